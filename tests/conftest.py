@@ -1,0 +1,45 @@
+import contextlib
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:  # Triton reads this when a kernel is defined, so it comes before any import of it
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("TORCHATTN_OPS_BACKEND", None)
+os.environ.pop("TORCHATTN_OPS_AUTOTUNE", None)
+
+from support import Backend  # noqa: E402
+
+import torchattn_ops  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torchattn_ops.reset_call_counts()
+
+
+@contextlib.contextmanager
+def using(name):
+    if name == "triton":
+        pytest.importorskip("triton")
+    interpreted = name == "triton" and not HAS_GPU
+    with (
+        torchattn_ops.testing.assume_target("gfx1201") if interpreted else contextlib.nullcontext()
+    ):
+        yield Backend(name)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    """Each of our backends: on the GPU if there is one, else Triton runs in its interpreter."""
+    with using(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture
+def triton_backend():
+    with using("triton") as chosen:
+        yield chosen

@@ -1,0 +1,67 @@
+"""Helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchattn_ops
+from torchattn_ops import reference
+from torchattn_ops.reference import TOLERANCE, relative_error
+from torchattn_ops.target import target_of
+
+ROOT = Path(__file__).parent.parent
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PRECISIONS = list(TOLERANCE)
+
+needs_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(*shape).to(DEVICE, dtype)
+
+
+def assert_close(actual, expected, precision="full"):
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) <= TOLERANCE[precision]
+
+
+def run_python(*args, env=None, check=True):
+    """Run Python in a new process that imports this checkout. `None` in `env` unsets a name."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": path, **(env or {})}
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        env={name: value for name, value in merged.items() if value is not None},
+        capture_output=True,
+        text=True,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
+class Backend:
+    """Calls ops on one backend, and asserts that it was that backend which ran."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def __call__(self, op, *args, **kwargs):
+        no_fp8 = self.name == "triton" and target_of(DEVICE).fp8 is None
+        if no_fp8 and kwargs.get("precision") == "int8_fp8":
+            pytest.skip("this GPU has no FP8")
+        before = torchattn_ops.call_counts()
+        result = getattr(torchattn_ops, op)(*args, backend=self.name, **kwargs)
+        assert torchattn_ops.call_counts() - before == {(op, self.name): 1}
+        return result
+
+    def check(self, op, *args, precision=None, smooth_k=None, **kwargs):
+        """Run the op, compare it with float64 and return its output."""
+        options = {"precision": precision, "smooth_k": smooth_k}
+        out = self(op, *args, **kwargs, **{k: v for k, v in options.items() if v is not None})
+        assert out.dtype == args[0].dtype
+        assert_close(out, getattr(reference, op)(*args, **kwargs), precision or "full")
+        return out

@@ -1,0 +1,8 @@
+"""`python -m torchattn_ops` is the `torchattn-ops` command."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""One module for each backend; `routing.Backend` says what a module provides."""

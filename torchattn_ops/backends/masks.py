@@ -1,0 +1,32 @@
+"""What the backends need to know about an attention mask."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+# An additive mask this far below a row's highest entry hides a key. fp16's lowest value counts.
+_HIDING_GAP = 6e4
+
+
+def compact_mask(mask: Tensor) -> Tensor:
+    """A 4-D view of the mask in which every broadcast dimension has size 1."""
+    mask = mask[(None,) * (4 - mask.ndim)]
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+
+
+def live_keys(mask: Tensor, batch: int, kv_heads: int, keys: int) -> Tensor:
+    """Boolean [batch, kv_heads, keys]: whether some query may see the key.
+
+    The other keys are padding, whose contents must not reach the quantisation scales.
+    """
+    mask = compact_mask(mask)
+    if mask.dtype == torch.bool:
+        live = mask.any(2)
+    else:
+        row_top = mask.amax(3).float().nan_to_num(torch.inf, torch.inf, torch.inf)
+        column_top = mask.amax(2).float()
+        live = ~(column_top < row_top.amin(2, keepdim=True) - _HIDING_GAP)
+    if live.shape[1] > kv_heads:
+        live = live.unflatten(1, (kv_heads, -1)).any(2)
+    return live.expand(batch, kv_heads, keys)

@@ -1,0 +1,118 @@
+"""Sage in PyTorch: quantise, then attend a few query rows at a time."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from ...calls import Result, SageCall
+from ...errors import ArgumentError
+from ..masks import live_keys
+from .chunks import grid_spans, scaled, spans
+from .quantise import balance, round_weights, value_range
+
+
+def sage(call: SageCall, precision: str) -> Result:
+    result = call.new_output()
+    q, k, v, out = map(call.heads_first, (call.q, call.k, call.v, result))
+    if call.cu_seqlens is None:
+        lse = call.new_lse() if call.with_lse else None
+        _attend(call, precision, q, k, v, out, lse)
+        return result if lse is None else (result, lse)
+    q_spans = _sequences("cu_seqlens_q", call.cu_seqlens[0], q.shape[2])
+    k_spans = _sequences("cu_seqlens_k", call.cu_seqlens[1], k.shape[2])
+    out.zero_()
+    for rows, keys in zip(q_spans, k_spans, strict=True):
+        if rows.stop > rows.start and keys.stop > keys.start:
+            _attend(call, precision, q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows])
+    return result
+
+
+def _sequences(name: str, cu_seqlens: Tensor, total: int) -> list[slice]:
+    bounds = cu_seqlens.tolist()
+    if any(a > b for a, b in itertools.pairwise([0, *bounds, total])):
+        raise ArgumentError(f"{name} must never decrease and must lie between 0 and {total}")
+    return [slice(a, b) for a, b in itertools.pairwise(bounds)]
+
+
+def _attend(
+    call: SageCall,
+    precision: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor | None = None,
+) -> None:
+    batch, heads, queries, dim = q.shape
+    kv_heads, keys = k.shape[1:3]
+    group = heads // kv_heads
+    seen = slice(queries if call.is_causal else keys)
+    mask = live = None
+    if call.mask is not None:
+        mask = call.mask.expand(batch, heads, queries, keys)[..., seen]
+        live = live_keys(call.mask, batch, kv_heads, keys)[..., seen, None]
+    k, v = k[:, :, seen], v[:, :, seen]
+    cost = group * queries * max(k.shape[2], dim) + keys * dim
+    for b, h in grid_spans(batch, kv_heads, cost, q.device):
+        at = (b, scaled(h, group))
+        _attend_heads(
+            call, precision, q[at].float(), k[b, h].float(), v[b, h].float(),
+            None if mask is None else mask[at], None if live is None else live[b, h],
+            out[at], None if lse is None else lse[at],
+        )  # fmt: skip
+
+
+def _attend_heads(
+    call: SageCall,
+    precision: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    live: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    batch, heads, queries, dim = q.shape
+
+    def stacked(x: Tensor) -> Tensor:
+        return x.reshape(batch, k.shape[1], -1, x.shape[-1])
+
+    def unstacked(x: Tensor) -> Tensor:
+        return x.view(batch, heads, -1, x.shape[-1])
+
+    if live is not None:
+        k, v = k.masked_fill(~live, 0), v.masked_fill(~live, 0)
+    shift = q.new_zeros(batch, heads, queries)
+    if precision != "full":
+        partial = call.is_causal or mask is not None
+        balanced = balance(stacked(q), k, live, call.smooth_k, partial)
+        shift = unstacked(stacked(q) @ balanced.centre.mT)[..., 0] * call.scale
+        q, k = balanced.queries(stacked(q)).view(q.shape), balanced.keys(k)
+    if precision == "int8_fp8":
+        rounding = value_range(v, live)
+        v = rounding.values(v)
+
+    for rows in spans(queries, batch * heads * max(k.shape[2], dim), q.device, least=16):
+        seen = slice(rows.stop if call.is_causal else None)
+        logits = unstacked(stacked(q[:, :, rows] * call.scale) @ k[:, :, seen].mT)
+        if mask is not None and mask.dtype == torch.bool:
+            logits.masked_fill_(~mask[:, :, rows, seen], -torch.inf)
+        elif mask is not None:
+            logits += mask[:, :, rows, seen]
+        if call.is_causal:
+            future = q.new_ones(logits.shape[2:], dtype=torch.bool).triu_(rows.start + 1)
+            logits.masked_fill_(future, -torch.inf)
+        weights = stacked(logits.softmax(-1))
+        if precision == "int8_fp8":
+            result = unstacked(round_weights(weights) @ v[:, :, seen] + rounding.centre)
+        else:
+            result = unstacked(weights @ v[:, :, seen])
+        if mask is not None:
+            result.masked_fill_(logits.amax(-1, keepdim=True) == -torch.inf, 0)
+        out[:, :, rows] = result
+        if lse is not None:
+            lse[:, :, rows] = logits.logsumexp(-1) + shift[:, :, rows]

@@ -1,0 +1,164 @@
+"""Checked calls, as the ops hand them to routing and to the backends."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .target import Target
+
+SOL_BLOCK = 64
+
+
+def _strides_in_order_of(
+    like: Sequence[int], strides: Sequence[int], shape: Sequence[int]
+) -> tuple[int, ...]:
+    """Dense strides for `shape`, in the memory order of a tensor with sizes `like`."""
+
+    def is_outside(a: int, b: int) -> bool:
+        return strides[a] > strides[b] or (strides[a] == strides[b] and like[b] == 1 != like[a])
+
+    # A broadcast dimension has no place in memory, so it keeps its logical place.
+    places = [dim for dim in range(len(shape)) if strides[dim] != 0]
+    ordered: list[int] = []
+    for dim in places:
+        at = next((i for i, other in enumerate(ordered) if is_outside(dim, other)), len(ordered))
+        ordered.insert(at, dim)
+    moved = dict(zip(places, ordered, strict=True))
+    result, step = [0] * len(shape), 1
+    for place in reversed(range(len(shape))):
+        dim = moved.get(place, place)
+        result[dim] = step
+        step = step * torch.sym_max(shape[dim], 1)
+    return tuple(result)
+
+
+_cached_strides = functools.lru_cache(maxsize=1024)(_strides_in_order_of)
+
+
+def output_like(q: Tensor, channels: int) -> Tensor:
+    """An uninitialised output with q's dtype and order of dimensions in memory."""
+    shape = (*q.shape[:-1], channels)
+    # Only plain tensors are sure to have plain, hashable sizes.
+    strides_of = _cached_strides if type(q) is Tensor else _strides_in_order_of
+    return q.new_empty_strided(shape, strides_of(q.shape, q.stride(), shape))
+
+
+@dataclass(slots=True)
+class _QKVCall:
+    op: str
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    layout: str  # "HND", "NHD", or "THD" for packed sequences
+    scale: float
+    precision: str  # as the caller gave it; see `precision_on`
+
+    def heads_first(self, tensor: Tensor) -> Tensor:
+        """View a tensor that is in the call's layout as [B, H, T, D]."""
+        if self.layout == "HND":
+            return tensor
+        return (tensor if self.layout == "NHD" else tensor[None]).transpose(1, 2)
+
+    def precision_on(self, target: Target) -> str:
+        if self.precision != "auto":
+            return self.precision
+        if target.family is None:
+            return "full" if self.op == "sol" else "int8"
+        return "int8" if target.fp8 is None else "int8_fp8"
+
+    def new_output(self) -> Tensor:
+        return output_like(self.q, self.v.shape[-1])
+
+    def is_empty(self) -> bool:
+        return self.q.numel() == 0 or self.v.numel() == 0
+
+    def variant(self) -> Hashable:
+        """What decides which kernel gets built; a failed build is remembered under it."""
+        return self.q.dtype, self.q.shape[-1], self.v.shape[-1], self.precision
+
+
+@dataclass(slots=True)
+class SageCall(_QKVCall):
+    """A call of sage, sage_with_lse or sage_varlen."""
+
+    is_causal: bool
+    smooth_k: bool
+    mask: Tensor | None = None  # broadcasts to [B, H, Tq, Tk]
+    cu_seqlens: tuple[Tensor, Tensor] | None = None  # of q and of k, for layout "THD"
+
+    @property
+    def with_lse(self) -> bool:
+        return self.op == "sage_with_lse"
+
+    def new_lse(self) -> Tensor:
+        batch, first, second, _ = self.q.shape
+        shape = (batch, first, second) if self.layout == "HND" else (batch, second, first)
+        return self.q.new_empty(shape, dtype=torch.float32)
+
+    def variant(self) -> Hashable:
+        return _QKVCall.variant(self), self.is_causal, self.mask is None
+
+
+@dataclass(slots=True)
+class SolCall(_QKVCall):
+    """A call of sol. The sink is the token range [sink_start, sink_start + sink_tokens)."""
+
+    tau: float
+    thresh_type: str
+    sink_start: int
+    sink_tokens: int
+    exact_sink_queries: bool
+
+    def sink_blocks(self) -> tuple[int, int]:
+        """The half-open range of blocks that overlap the sink."""
+        if self.sink_tokens == 0:
+            return 0, 0
+        return self.sink_start // SOL_BLOCK, -(-(self.sink_start + self.sink_tokens) // SOL_BLOCK)
+
+
+@dataclass(slots=True)
+class Dsv4Call:
+    """A call of sparse_dsv4."""
+
+    op: str
+    q: Tensor
+    window_pool: Tensor
+    cmp_pool: Tensor
+    attn_sink: Tensor
+    topk_idxs: Tensor
+    n_window: int
+    scale: float
+    cmp_counts: Tensor | None
+
+    def new_output(self) -> Tensor:
+        return output_like(self.q, self.q.shape[-1])
+
+    def is_empty(self) -> bool:
+        return self.q.numel() == 0 or self.topk_idxs.numel() == 0
+
+    def variant(self) -> Hashable:
+        return self.q.dtype, self.q.shape[-2:]
+
+
+Call = SageCall | SolCall | Dsv4Call
+Result = Tensor | tuple[Tensor, Tensor]
+
+
+def new_result(call: Call) -> Result:
+    """The call's outputs, uninitialised."""
+    if isinstance(call, SageCall) and call.with_lse:
+        return call.new_output(), call.new_lse()
+    return call.new_output()
+
+
+def empty_result(call: Call) -> Result:
+    """The result of a call without queries or without keys."""
+    result = new_result(call)
+    if isinstance(result, tuple):
+        return result[0].zero_(), result[1].fill_(-torch.inf)
+    return result.zero_()

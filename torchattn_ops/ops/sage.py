@@ -1,0 +1,189 @@
+"""The ops sage, sage_with_lse and sage_varlen."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..calls import SageCall
+from ..errors import ArgumentError
+from .checks import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    MAX_TOKENS,
+    check_choice,
+    check_qkv,
+    check_tensor,
+    checked_scale,
+    known,
+)
+from .library import define_op
+
+MAX_SEQUENCES = 2**20
+
+
+def _check_mask(mask: Tensor, q: Tensor, k: Tensor, layout: str) -> None:
+    head, token = (1, 2) if layout == "HND" else (2, 1)
+    full = (q.shape[0], q.shape[head], q.shape[token], k.shape[token])
+    pairs = zip(reversed(mask.shape), reversed(full), strict=False)
+    if mask.ndim > 4 or any(known((size != 1) & (size != wanted)) for size, wanted in pairs):
+        raise ArgumentError(
+            f"attn_mask must broadcast to [B, H, Tq, Tk] = {full}, got shape {tuple(mask.shape)}"
+        )
+    check_tensor("attn_mask", mask, "", mask.ndim, (torch.bool, *FLOAT_DTYPES), q)
+
+
+def _prepare(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    tensor_layout: str = "HND",
+    smooth_k: bool = True,
+    precision: str = "auto",
+    backend: str = "auto",
+) -> SageCall:
+    check_choice("tensor_layout", tensor_layout, ("HND", "NHD"))
+    check_qkv(q, k, v, tensor_layout, precision, backend)
+    if attn_mask is not None:
+        _check_mask(attn_mask, q, k, tensor_layout)
+    scale = checked_scale("scale", scale, q.shape[-1])
+    return SageCall(op, q, k, v, tensor_layout, scale, precision, is_causal, smooth_k, attn_mask)
+
+
+def _prepare_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    precision: str = "auto",
+    backend: str = "auto",
+) -> SageCall:
+    check_qkv(q, k, v, "THD", precision, backend)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, "[sequences + 1]", 1, INDEX_DTYPES, q)
+    check_tensor("cu_seqlens_k", cu_seqlens_k, "[sequences + 1]", 1, INDEX_DTYPES, q)
+    count, count_k = cu_seqlens_q.shape[0], cu_seqlens_k.shape[0]
+    if known((count != count_k) | (count < 1) | (count > MAX_SEQUENCES + 1)):
+        raise ArgumentError(
+            "cu_seqlens_q and cu_seqlens_k must both have one entry more than there are "
+            f"sequences (at most {MAX_SEQUENCES}), got {count} and {count_k} entries"
+        )
+    for name, value in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+        if known((value < 0) | (value > MAX_TOKENS)):
+            raise ArgumentError(f"{name} must be between 0 and {MAX_TOKENS}, got {value}")
+    scale = checked_scale("scale", scale, q.shape[-1])
+    bounds = (cu_seqlens_q, cu_seqlens_k)
+    return SageCall(
+        "sage_varlen", q, k, v, "THD", scale, precision, is_causal, smooth_k, cu_seqlens=bounds
+    )
+
+
+_ARGUMENTS = (
+    "(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, *, bool is_causal=False, "
+    'float? scale=None, str tensor_layout="HND", bool smooth_k=True, '
+    'str precision="auto", str backend="auto")'
+)
+define_op(f"sage{_ARGUMENTS} -> Tensor", functools.partial(_prepare, "sage"))
+define_op(
+    f"sage_with_lse{_ARGUMENTS} -> (Tensor, Tensor)", functools.partial(_prepare, "sage_with_lse")
+)
+define_op(
+    "sage_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, *, bool is_causal=False, float? scale=None, "
+    'bool smooth_k=True, str precision="auto", str backend="auto") -> Tensor',
+    _prepare_varlen,
+)
+
+
+def sage(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    tensor_layout: str = "HND",
+    smooth_k: bool = True,
+    precision: str = "auto",
+    backend: str = "auto",
+) -> Tensor:
+    """SageAttention: the result of `F.scaled_dot_product_attention`, up to quantisation.
+
+    Args:
+        q, k, v: fp16, bf16 or fp32, with any strides. The heads of k and v must divide q's.
+        attn_mask: boolean (True is visible) or additive; broadcasts to [B, H, Tq, Tk].
+        is_causal: query i sees keys 0 to i. It combines with `attn_mask`.
+        scale: multiplies the logits; the default is `D ** -0.5`.
+        tensor_layout: "HND" for [B, H, T, D], "NHD" for [B, T, H, D].
+        smooth_k: subtract K's mean over tokens before quantising it.
+        precision: "full", "int8", "int8_fp8", or "auto" for the target's fastest.
+        backend: "auto", or a backend's name; that one raises if it cannot serve the call.
+
+    Returns:
+        A tensor with q's dtype and order in memory. A row with no visible key is zero.
+    """
+    return torch.ops.rocmattn.sage.default(
+        q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
+        smooth_k=smooth_k, precision=precision, backend=backend,
+    )  # fmt: skip
+
+
+def sage_with_lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    tensor_layout: str = "HND",
+    smooth_k: bool = True,
+    precision: str = "auto",
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`sage`, and each row's log-sum-exp: fp32 [B, H, Tq], -inf where no key is visible."""
+    result = torch.ops.rocmattn.sage_with_lse.default(
+        q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
+        smooth_k=smooth_k, precision=precision, backend=backend,
+    )  # fmt: skip
+    return result[0], result[1]
+
+
+def sage_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    precision: str = "auto",
+    backend: str = "auto",
+) -> Tensor:
+    """`sage` over sequences packed as [total, H, D].
+
+    Sequence i owns rows `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. Output rows that belong to
+    no sequence are zero. The result does not depend on `max_seqlen_q` and `max_seqlen_k`.
+    """
+    return torch.ops.rocmattn.sage_varlen.default(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal=is_causal,
+        scale=scale, smooth_k=smooth_k, precision=precision, backend=backend,
+    )  # fmt: skip

@@ -1,0 +1,100 @@
+"""Which GPU a tensor is on, and what that GPU can do."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A device as routing and launch settings see it.
+
+    Targets compare by identity: there is one for each device, and one for each
+    `assume_target` block, so nothing cached for an assumed target outlives its block.
+    """
+
+    arch: str  # "gfx1201", "sm90", or the device type
+    vendor: str | None = None  # "amd" or "nvidia"
+    family: str | None = None  # picks the launch settings; None without usable matrix units
+    fp8: torch.dtype | None = None  # the FP8 format of the matrix units
+    shared_memory: int = 0  # bytes that one program may use
+    compute_units: int = 1
+    assumed: bool = False
+
+
+_NVIDIA_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # the others have 99
+
+
+def _amd(arch: str) -> Target:
+    def chip(family: str, fp8: torch.dtype | None, compute_units: int) -> Target:
+        return Target(arch, "amd", family, fp8, 64 * 1024, compute_units)
+
+    if re.fullmatch(r"gfx12\w\w", arch):
+        return chip("rdna4", torch.float8_e4m3fn, 32)
+    if re.fullmatch(r"gfx11\w\w", arch):
+        return chip("rdna3", None, 32)
+    if arch in ("gfx908", "gfx90a"):
+        return chip("cdna", None, 104)
+    if re.fullmatch(r"gfx94\w", arch):
+        return chip("cdna", torch.float8_e4m3fnuz, 304)
+    if re.fullmatch(r"gfx9[5-9]\w", arch):
+        return chip("cdna", torch.float8_e4m3fn, 256)
+    return Target(arch, "amd")
+
+
+def _nvidia(capability: int) -> Target:
+    arch = f"sm{capability}"
+    if capability < 80:
+        return Target(arch, "nvidia")
+    return Target(
+        arch,
+        "nvidia",
+        "hopper" if capability == 90 else "ampere",
+        torch.float8_e4m3fn if capability >= 89 else None,
+        _NVIDIA_SHARED_KIB.get(capability, 99) * 1024,
+        132,
+    )
+
+
+def parse_target(arch: str) -> Target:
+    """Describe an architecture given by name: "gfx1201", "gfx942:xnack-", "sm90" or "cpu"."""
+    name = arch.split(":")[0]
+    if name.startswith("gfx"):
+        return _amd(name)
+    if match := re.fullmatch(r"sm_?(\d{2,3})a?", name):
+        return _nvidia(int(match[1]))
+    if name == "cpu":
+        return Target(name)
+    raise ValueError(f"arch must look like 'gfx1201', 'sm90' or 'cpu', got {arch!r}")
+
+
+@functools.cache
+def _detect(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return Target(device.type)
+    properties = torch.cuda.get_device_properties(device)
+    # ROCm reports a compute capability that looks like NVIDIA's, so only the name is reliable.
+    if torch.version.hip:
+        target = _amd(properties.gcnArchName.split(":")[0])
+    else:
+        target = _nvidia(10 * properties.major + properties.minor)
+    return replace(target, compute_units=properties.multi_processor_count)
+
+
+assumed_targets: list[Target] = []  # the stack behind testing.assume_target
+
+
+def target_of(device: torch.device) -> Target:
+    """The target that calls on `device` are routed and tuned for."""
+    return assumed_targets[-1] if assumed_targets else _detect(device)
+
+
+def runtime_version() -> str:
+    """The GPU runtime that torch was built for."""
+    if torch.version.hip:
+        return f"ROCm {torch.version.hip}"
+    return f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU only"
