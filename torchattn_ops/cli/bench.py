@@ -1,0 +1,153 @@
+"""`torchattn-ops bench`: time each op beside PyTorch's own way and the installed peers."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from ..ops.checks import BACKEND_CHOICES, PRECISIONS
+from .benchmark import meters, report
+from .benchmark.cases import DEFAULT_TAUS, DEFAULTS, INPUT_KINDS, SWEEP_TAUS, Case, Defaults, Shape
+from .benchmark.runner import Row, Settings, run_case
+from .environment import add_device_option, describe_environment
+
+_OPS = ("sage", "sol", "sparse_dsv4")
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def _sizes(form: str) -> Callable[[str], Shape]:
+    def parse(text: str) -> Shape:
+        parts = [part.strip() for part in text.split(",")]
+        if len(parts) != len(form.split(",")) or not all(p.isdecimal() and int(p) for p in parts):
+            raise argparse.ArgumentTypeError(f"expected {form} as positive integers, got {text!r}")
+        return tuple(map(int, parts))
+
+    return parse
+
+
+def _finite(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise argparse.ArgumentTypeError(f"expected a finite number, got {text!r}")
+
+
+def _output(text: str) -> str:
+    if Path(text).is_dir() or not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got {text!r}")
+    return text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    def several(flag: str, help: str, **options: Any) -> None:
+        parser.add_argument(flag, nargs="+", action="extend", help=help, **options)
+
+    several("--ops", "the ops to time (default: those that have shapes)", choices=_OPS)
+    several("--shape", "shapes for sage and sol", type=_sizes("H,T,D"), metavar="H,T,D")
+    several("--dsv4-shape", "shapes for sparse_dsv4", type=_sizes("b,m"), metavar="b,m")
+    several("--tau", f"Sol's thresholds (default: {DEFAULT_TAUS})", type=_finite)
+    several("--precision", "default: auto", choices=PRECISIONS)
+    several("--backend", "default: auto, and triton if auto is a package", choices=BACKEND_CHOICES)
+    several("--lengths", "the token counts of --sweep", type=_sizes("T"), metavar="T")
+    add = parser.add_argument
+    add("--causal", action="store_true", help="make every sage call causal")
+    add("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
+    add("--inputs", choices=INPUT_KINDS, help="random normal (default), or in related runs")
+    add_device_option(parser)
+    add("--no-peers", action="store_true", help="leave out other installed kernels")
+    add("--sweep", action="store_true", help="vary the length, and Sol's tau, around each shape")
+    add("--budget-ms", type=_finite, default=100.0, help="time for each median (default: 100)")
+    add(
+        "--json", nargs="?", const="-", type=_output, metavar="FILE",
+        help="write JSON to FILE; without FILE, print it instead of the tables",
+    )  # fmt: skip
+
+
+def _cases(op: str, args: argparse.Namespace, defaults: Defaults) -> Iterator[Case]:
+    if op == "sparse_dsv4":
+        yield from (Case(op, shape) for shape in args.dsv4_shape or defaults.sparse_dsv4)
+        return
+    causal, inputs = args.causal and op == "sage", args.inputs or "normal"
+    taus = tuple(args.tau or DEFAULT_TAUS) if op == "sol" else ()
+    if not args.sweep:
+        for shape in args.shape or getattr(defaults, op):
+            yield Case(op, shape, causal, taus, inputs)
+        if op == "sage" and not args.shape and not causal:
+            yield Case(op, defaults.sage_causal, True, taus, inputs)
+        return
+    lengths = [length for (length,) in args.lengths or ()] or defaults.sweep_lengths
+    for heads, tokens, dim in args.shape or (defaults.sweep_shape,):
+        for length in lengths:
+            yield Case(op, (heads, length, dim), causal, taus, inputs, "length")
+        if op == "sol":
+            for kind in (args.inputs,) if args.inputs else INPUT_KINDS:
+                swept = tuple(args.tau or SWEEP_TAUS)
+                yield Case(op, (heads, tokens, dim), False, swept, kind, "tau")
+
+
+def _chosen_ops(args: argparse.Namespace) -> list[str]:
+    shaped = ["sage", "sol"] * bool(args.shape or args.sweep)
+    shaped += ["sparse_dsv4"] * bool(args.dsv4_shape)
+    return list(dict.fromkeys(args.ops or shaped or _OPS))
+
+
+def _measure(cases: list[Case], settings: Settings, rows: list[Row]) -> None:
+    console = Console(stderr=True)
+    # Without a refresh thread, nothing competes with the calls that are being timed.
+    progress = Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    )
+    device = torch.cuda.device(settings.device if settings.device.type == "cuda" else -1)
+    # Standard output may be JSON, so whatever a peer prints goes to standard error.
+    with progress, device, contextlib.redirect_stdout(sys.stderr), torch.no_grad():
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, description=f"{case.op} {case}", completed=done, refresh=True)
+            try:
+                for row in run_case(case, settings):
+                    rows.append(row)
+            except torch.OutOfMemoryError:
+                failure = "the inputs do not fit in memory; pass a smaller shape"
+                rows.append(Row(case, "inputs", "baseline", failure=failure))
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exits with 1 if one of our own calls failed. A peer's failure is only reported."""
+    if args.lengths and not args.sweep:
+        print("torchattn-ops bench: --lengths needs --sweep; or use --shape", file=sys.stderr)
+        return 2
+    defaults = DEFAULTS[args.device.type]
+    settings = Settings(
+        args.device,
+        _DTYPES.get(args.dtype, defaults.dtype),
+        args.precision or ("auto",),
+        args.backend,
+        not args.no_peers,
+        args.budget_ms,
+    )
+    environment = describe_environment(args.device) | {
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "timer": meters.timer_name(args.device),
+    }
+    cases = [case for op in _chosen_ops(args) for case in _cases(op, args, defaults)]
+    rows: list[Row] = []
+    try:
+        _measure(cases, settings, rows)
+    finally:  # an interrupt or a lost GPU keeps the rows so far
+        if args.json == "-":
+            print(report.as_json(environment, rows))
+        else:
+            report.print_tables(environment, rows)
+            if args.json:
+                Path(args.json).write_text(report.as_json(environment, rows) + "\n")
+    measured = {row.case for row in rows if row.role == "ours"}
+    return int(measured != set(cases) or any(row.failure for row in rows if row.role == "ours"))

@@ -1,0 +1,1 @@
+"""The parts of `torchattn-ops bench`."""

@@ -1,0 +1,103 @@
+"""What is measured: shapes, and the inputs made for them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COLUMNS = 64, 512, 128, 640
+DSV4_POOL_ROWS = 16384
+INPUT_KINDS = ("normal", "clustered")
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    shape: Shape  # (H, T, D) at batch 1; for sparse_dsv4, (b, m)
+    causal: bool = False
+    taus: tuple[float, ...] = ()
+    inputs: str = "normal"
+    sweep: str | None = None  # the quantity that this case's sweep varies
+
+    @property
+    def is_decode(self) -> bool:
+        return self.op == "sparse_dsv4" and self.shape[1] == 1
+
+    @property
+    def operations(self) -> float:
+        """Multiplications and additions in the two products. For Sol, those of dense attention."""
+        if self.op == "sparse_dsv4":
+            return 4.0 * self.shape[0] * self.shape[1] * DSV4_HEADS * DSV4_COLUMNS * DSV4_DIM
+        heads, tokens, dim = self.shape
+        return (2.0 if self.causal else 4.0) * heads * tokens**2 * dim
+
+    def __str__(self) -> str:
+        notes = ["causal"] * self.causal + [self.inputs] * (self.inputs != "normal")
+        return " ".join([",".join(map(str, self.shape)), *notes])
+
+
+@dataclass(frozen=True)
+class Defaults:
+    dtype: torch.dtype
+    sage: tuple[Shape, ...]
+    sage_causal: Shape
+    sol: tuple[Shape, ...]
+    sparse_dsv4: tuple[Shape, ...]
+    sweep_shape: Shape
+    sweep_lengths: tuple[int, ...]
+
+
+DEFAULT_TAUS = (1.0, 1.5)
+SWEEP_TAUS = (-1.0, 0.0, 0.5, 1.0, 1.5, 2.0, 2.5)
+DEFAULTS = {
+    "cuda": Defaults(
+        dtype=torch.bfloat16,
+        sage=((24, 4096, 128), (24, 16384, 128), (12, 32760, 128), (30, 17776, 64)),
+        sage_causal=(24, 16384, 128),
+        sol=((12, 32760, 128), (14, 109000, 128)),
+        sparse_dsv4=((1, 4096), (128, 1), (32, 1), (1, 1)),
+        sweep_shape=(12, 32760, 128),
+        sweep_lengths=(1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072),
+    ),
+    "cpu": Defaults(
+        dtype=torch.float32,
+        sage=((4, 1024, 64),),
+        sage_causal=(4, 1024, 64),
+        sol=((1, 8192, 64),),
+        sparse_dsv4=((1, 16), (1, 1)),
+        sweep_shape=(1, 4096, 64),
+        sweep_lengths=(512, 1024, 2048, 4096, 8192),
+    ),
+}
+
+
+def make_inputs(case: Case, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The op's tensor arguments, contiguous in its default layout. They repeat from run to run."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+    def integers(limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=generator, device=device, dtype=torch.int32)
+
+    if case.op == "sparse_dsv4":
+        return (
+            normal(*case.shape, DSV4_HEADS, DSV4_DIM),
+            normal(DSV4_POOL_ROWS, DSV4_DIM),
+            normal(DSV4_POOL_ROWS, DSV4_DIM),
+            normal(DSV4_HEADS).float(),
+            integers(DSV4_POOL_ROWS, *case.shape, DSV4_COLUMNS),
+        )
+    heads, tokens, dim = case.shape
+    qkv = [normal(1, tokens, heads, dim) for _ in range(3)]
+    if case.inputs == "clustered":
+        # Each run of 200 tokens is about one of 32 subjects, and attends mostly to that subject.
+        subject = integers(32, tokens // 200 + 1).repeat_interleave(200)[:tokens]
+        shared, values = normal(32, heads, dim)[subject], normal(32, heads, dim)[subject]
+        qkv = [(x + part) * 0.5**0.5 for x, part in zip(qkv, (shared, shared, values), strict=True)]
+    return tuple(x.transpose(1, 2).contiguous() if case.op == "sage" else x for x in qkv)

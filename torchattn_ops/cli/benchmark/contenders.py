@@ -1,0 +1,122 @@
+"""Who is measured: PyTorch's own way, our op, and the peers that are installed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import ops
+from ...backends import optional
+from ...backends.failures import Broken
+from ...target import target_of
+from ..environment import installed_version
+from .cases import DSV4_DIM, DSV4_WINDOW, Case
+
+Inputs = tuple[Tensor, ...]
+Attend = Callable[[], Tensor]
+_DSV4_ARGUMENTS = (DSV4_WINDOW, DSV4_DIM**-0.5)
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    role: str  # "baseline", "ours" or "peer"
+    attend: Attend | str  # the call, or why it cannot be made
+    tau: float | None = None
+    precision: str | None = None
+    backend: str | None = None  # as requested
+
+
+def _gather_attention(
+    q: Tensor, window_pool: Tensor, cmp_pool: Tensor, sink: Tensor, slots: Tensor
+) -> Tensor:
+    """DSV4 as one would write it in PyTorch, for slots that are all live."""
+    parts = []
+    for queries, at in zip(q.flatten(0, 1).split(512), slots.flatten(0, 1).split(512), strict=True):
+        rows = torch.cat([window_pool[at[:, :DSV4_WINDOW]], cmp_pool[at[:, DSV4_WINDOW:]]], 1)
+        logits = (queries @ rows.mT).float() * DSV4_DIM**-0.5
+        weights = torch.cat([logits, sink[:, None].expand(len(at), -1, 1)], 2).softmax(2)
+        parts.append(weights[..., :-1].to(q.dtype) @ rows)
+    return torch.cat(parts).view(q.shape)
+
+
+def baseline(case: Case, inputs: Inputs) -> Contender:
+    if case.op == "sparse_dsv4":
+        return Contender("torch gather", "baseline", lambda: _gather_attention(*inputs))
+    q, k, v = (x if case.op == "sage" else x.transpose(1, 2) for x in inputs)
+
+    def attend() -> Tensor:
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=case.causal)
+        return out if case.op == "sage" else out.transpose(1, 2)
+
+    return Contender("SDPA", "baseline", attend)
+
+
+def ours(
+    case: Case, inputs: Inputs, tau: float | None, precision: str | None, backend: str
+) -> Contender:
+    call = functools.partial(getattr(ops, case.op), *inputs, backend=backend)
+    if case.op == "sage":
+        call = functools.partial(call, is_causal=case.causal, precision=precision)
+    elif case.op == "sol":
+        call = functools.partial(call, tau=tau, precision=precision)
+    else:
+        call = functools.partial(call, *_DSV4_ARGUMENTS)
+    return Contender("torchattn-ops", "ours", call, tau, precision, backend)
+
+
+def _sageattention(module: ModuleType, case: Case, inputs: Inputs, tau: float | None) -> Attend:
+    q, k, v = inputs
+    k = k.clone()  # version 1 centres K in place
+    return lambda: module.sageattn(q, k, v, tensor_layout="HND", is_causal=case.causal)
+
+
+def _kitchen_int8(module: ModuleType, case: Case, inputs: Inputs, tau: float | None) -> Attend:
+    return lambda: module.int8_attention(*inputs)
+
+
+def _sol_attn(module: ModuleType, case: Case, inputs: Inputs, tau: float | None) -> Attend:
+    return lambda: module.sol_attn(*inputs, tau=tau)
+
+
+def _freetoken(module: ModuleType, case: Case, inputs: Inputs, tau: float | None) -> Attend:
+    return lambda: module.sparse_attn_paged(*inputs, *_DSV4_ARGUMENTS)
+
+
+@dataclass(frozen=True)
+class _Peer:
+    op: str
+    module: str
+    bind: Callable[[ModuleType, Case, Inputs, float | None], Attend]
+    has_causal: bool = False
+
+
+_PEERS = (
+    _Peer("sage", "sageattention", _sageattention, has_causal=True),
+    _Peer("sage", "comfy_kitchen", _kitchen_int8),
+    _Peer("sol", "sol_attn", _sol_attn),
+    _Peer("sol", "comfy_kitchen", _sol_attn),
+    _Peer("sparse_dsv4", "freetoken.kernel.triton.dsv4.sparse_attn", _freetoken),
+)
+
+
+def peers(case: Case, inputs: Inputs, tau: float | None) -> Iterator[Contender]:
+    target = target_of(inputs[0].device)
+    for peer in _PEERS:
+        if peer.op != case.op or (case.causal and not peer.has_causal):
+            continue
+        package = peer.module.partition(".")[0]
+        module = optional.load(package, target)
+        if not isinstance(module, str):
+            module = optional.load(peer.module, target)
+        elif not isinstance(module, Broken):
+            continue
+        name = f"{package} {installed_version(package) or ''}".strip()
+        attend = module if isinstance(module, str) else peer.bind(module, case, inputs, tau)
+        yield Contender(name, "peer", attend, tau)

@@ -1,0 +1,86 @@
+"""Show the rows as tables, or as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .runner import Row
+
+_NOTES = {
+    "sage": "Shapes are H,T,D.",
+    "sol": "Shapes are H,T,D. TOPS counts dense attention's work. "
+    "Error is against Sol's definition, and 'vs dense' against exact attention.",
+    "sparse_dsv4": "Shapes are b,m. On a GPU, decode (m = 1) is timed as a graph replay.",
+}
+
+
+def as_json(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
+    results = []
+    for row in rows:
+        fields = dataclasses.asdict(row)
+        case = fields.pop("case")
+        del case["taus"]
+        results.append(case | fields)
+    return json.dumps({"environment": environment, "results": results}, indent=1, allow_nan=False)
+
+
+def _label(row: Row) -> str:
+    if row.role != "ours":
+        return row.name
+    precision = "" if row.precision in (None, "auto") else f" {row.precision}"
+    return f"ours: {row.backend}{precision}"
+
+
+def _cells(row: Row) -> dict[str, str]:
+    def show(value: float | None, form: str) -> str:
+        return "" if value is None else form.format(value)
+
+    mebibytes = None if row.extra_bytes is None else row.extra_bytes / 2**20
+    return {
+        "tau": show(row.tau, "{:g}"),
+        "ms": "failed" if row.failure else show(row.ms, "{:.4g}"),
+        "speed": show(row.speedup, "{:.2f}x"),
+        "TOPS": show(row.tops, "{:.0f}" if (row.tops or 0) >= 100 else "{:.3g}"),
+        "error": show(row.error, "{:.2g}"),
+        "vs dense": show(row.dense_error, "{:.2g}"),
+        "extra MiB": show(mebibytes, "{:.1f}"),
+    }
+
+
+def _table(op: str, rows: Sequence[Row]) -> Table:
+    cells = [_cells(row) for row in rows]
+    columns = [name for name in cells[0] if any(line[name] for line in cells)]
+    table = Table(title=op, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
+    table.add_column("shape", overflow="fold")
+    table.add_column("kernel", overflow="fold")
+    for name in columns:
+        table.add_column(name, justify="right", overflow="fold")
+    for row, line in zip(rows, cells, strict=True):
+        shape = str(row.case) if row.role == "baseline" else ""
+        style = "bold" if row.role == "ours" else None
+        table.add_row(shape, _label(row), *(line[name] for name in columns), style=style)
+    return table
+
+
+def print_tables(environment: Mapping[str, str], rows: Sequence[Row]) -> None:
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 120
+    console.print(
+        "{device} ({arch}); torch {torch}; Triton {triton}; {dtype}\n"
+        "Median of the whole call, by {timer}. Errors are relative L2 against float64, "
+        "on a sample of queries.\n".format_map(environment)
+    )
+    for op in dict.fromkeys(row.case.op for row in rows):
+        console.print(_table(op, [row for row in rows if row.case.op == op]))
+        console.print(_NOTES[op] + "\n", style="dim")
+    for line in dict.fromkeys(
+        f"{row.case.op}, {_label(row)}: {row.failure}" for row in rows if row.failure
+    ):
+        console.print(line, style="yellow", soft_wrap=True)
