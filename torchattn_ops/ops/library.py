@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from .. import routing
 from ..calls import Call, Result, new_result
+from .parallel import CONTEXT_PARALLEL, refuse_context_parallel
 
 Prepare = Callable[..., Call]
 Autocast = Callable[..., Result]
@@ -85,6 +87,8 @@ def define_op(schema: str, prepare: Prepare, autocast: Autocast = _cast_like_sdp
     preparers[name] = prepare
 
     def real(*args: Any, **kwargs: Any) -> Result:
+        if CONTEXT_PARALLEL in sys.modules:
+            refuse_context_parallel(name)
         return routing.run(prepare(*args, **kwargs), kwargs.get("backend", "auto"))
 
     def fake(*args: Any, **kwargs: Any) -> Result:

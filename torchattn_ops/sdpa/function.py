@@ -1,0 +1,182 @@
+"""The functions that have SDPA's signature."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from ..ops.parallel import CONTEXT_PARALLEL, context_parallel_sdpa
+from .policy import Policy
+from .speed import TOO_SHORT, fewest_tokens
+from .tracing import log_native, logged
+from .translate import (
+    TRAINING,
+    SdpaCall,
+    autocast_dtype,
+    choose_op,
+    is_ordinary,
+    kind_refusal,
+    refuse,
+    run_op,
+)
+
+Sdpa = Callable[..., Tensor]
+
+native_sdpa: Sdpa = torch._C._nn.scaled_dot_product_attention  # whatever F's name is bound to
+rebinding = threading.RLock()  # held while F's name is rebound
+
+
+class Settings:
+    """What one SDPA function does at present."""
+
+    def __init__(self, policy: Policy | None, fallback: Sdpa) -> None:
+        self.fallback = fallback
+        self.set(policy)
+
+    def set(self, policy: Policy | None) -> None:
+        """None hands every call to the fallback."""
+        self.policy = policy
+        self.shortest = 0 if policy is None or policy.strict else fewest_tokens(policy)
+
+
+def _call(function: Sdpa, call: SdpaCall) -> Tensor:
+    return function(
+        call.query, call.key, call.value, attn_mask=call.attn_mask, dropout_p=call.dropout_p,
+        is_causal=call.is_causal, scale=call.scale, enable_gqa=call.enable_gqa,
+    )  # fmt: skip
+
+
+def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
+    if all(is_ordinary(tensor) for tensor in call.tensors()):
+        return _call(context_parallel_sdpa() or fallback, call)
+    if is_dynamo_compiling() or F.scaled_dot_product_attention is fallback:
+        return _call(fallback, call)
+    # A subclass may recognise SDPA by `func is F.scaled_dot_product_attention`, and would take a
+    # patched one for some other function. Other threads get exact attention for this moment.
+    with rebinding:
+        bound = F.scaled_dot_product_attention
+        F.scaled_dot_product_attention = native_sdpa
+        try:
+            return _call(fallback, call)
+        finally:
+            F.scaled_dot_product_attention = bound
+
+
+def _without_causal_bias(call: SdpaCall) -> SdpaCall:
+    """Spell out a mask from `torch.nn.attention.bias` that means the same as `is_causal`."""
+    bias: Any = call.attn_mask
+    if bias is None or type(bias).__name__ != "CausalBias" or call.is_causal:
+        return call
+    if bias.seq_len_q == bias.seq_len_kv or bias.variant.name == "UPPER_LEFT":
+        return SdpaCall(*call[:3], None, call.dropout_p, True, call.scale, call.enable_gqa)
+    return call
+
+
+def _state_refusal(call: SdpaCall) -> str | None:
+    """Why what surrounds the call rules the ops out, if it does."""
+    if context_parallel_sdpa() is not None:
+        return "it is inside context_parallel, where each rank holds only some of the keys"
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors()):
+        return TRAINING
+    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return "it is inside forward-mode differentiation or a torch.func transform"
+    if torch.jit.is_tracing():
+        return "TorchScript is tracing it"
+    return None
+
+
+def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
+    if not is_dynamo_compiling():
+        for argument in call:
+            if isinstance(argument, Proxy):  # symbolic_trace knows no shapes: decide at run time
+                args = (tuple(policy), *call)
+                return argument.tracer.create_proxy("call_function", rocmattn_sdpa, args, {})  # type: ignore[return-value]
+    call = _without_causal_bias(call)
+    reason = kind_refusal(call) or _state_refusal(call)
+    if reason is not None:
+        refuse(policy, reason)
+    elif op := choose_op(policy, call, autocast_dtype(call.query.device)):
+        return run_op(op, policy, call)
+    return _leave_to_torch(fallback, call)
+
+
+def rocmattn_sdpa(policy: tuple[Any, ...], *args: Any, **kwargs: Any) -> Tensor:
+    """The node that stands for SDPA in an FX graph without shapes. It decides when it runs."""
+    return _attend(Policy(*policy), native_sdpa, SdpaCall(*args, **kwargs))
+
+
+def _scriptable(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    return torch.ops.aten.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def make_sdpa(settings: Settings) -> Sdpa:
+    """A function with SDPA's name and signature that follows `settings`."""
+    modules = sys.modules
+
+    def scaled_dot_product_attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """`F.scaled_dot_product_attention`, on Sage where that is expected to be faster.
+
+        Every other call goes to torch, and the reason is logged once. Inside `patch_sdpa`, that
+        patch's options apply.
+        """
+        # A short call takes torch only microseconds, so it is handed over with the fewest steps.
+        if (
+            not is_dynamo_compiling()
+            and type(query) is type(key) is type(value) is Tensor
+            and (attn_mask is None or type(attn_mask) is Tensor)
+        ):
+            try:
+                short = query.shape[-2] < settings.shortest or key.shape[-2] < settings.shortest
+            except (IndexError, RuntimeError):  # too few dimensions, or a nested tensor
+                short = False
+            if short and (CONTEXT_PARALLEL not in modules or context_parallel_sdpa() is None):
+                if TOO_SHORT not in logged:
+                    log_native(TOO_SHORT)
+                fallback = settings.fallback
+                if scale is None and enable_gqa is False:
+                    return fallback(query, key, value, attn_mask, dropout_p, is_causal)
+                return fallback(
+                    query, key, value, attn_mask, dropout_p, is_causal,
+                    scale=scale, enable_gqa=enable_gqa,
+                )  # fmt: skip
+        call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        if settings.policy is None:
+            return _leave_to_torch(settings.fallback, call)
+        return _attend(settings.policy, settings.fallback, call)
+
+    scaled_dot_product_attention.__qualname__ = "scaled_dot_product_attention"
+    scaled_dot_product_attention.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]
+    return scaled_dot_product_attention
+
+
+default_settings = Settings(Policy(), native_sdpa)
+scaled_dot_product_attention = make_sdpa(default_settings)

@@ -1,0 +1,92 @@
+"""The options that `patch_sdpa`, `replace_sdpa` and the compile backend share."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import ArgumentError
+from ..ops.checks import BACKEND_CHOICES, MAX_TOKENS, PRECISIONS, check_choice
+from ..ops.library import preparers
+
+_SOL_OPTIONS = {
+    "tau": (int, float),
+    "thresh_type": (str,),
+    "kv_splits": (int,),
+    "sink_tokens": (int,),
+    "sink_start": (int, type(None)),
+    "exact_sink_queries": (bool,),
+}
+
+
+class Policy(NamedTuple):
+    """Checked options. `make_policy` builds one; `patch_sdpa` documents the fields."""
+
+    min_tokens: int | None = None
+    strict: bool = False
+    precision: str = "auto"
+    backend: str = "auto"
+    smooth_k: bool = True
+    sol: tuple[tuple[str, Any], ...] | None = None  # the op's keywords; None turns Sol off
+    sol_min_tokens: int = 0  # at least the end of the sink
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 0:
+        raise ArgumentError(f"{name} must be a whole number of tokens, 0 or more, got {value!r}")
+
+
+def _sol_keywords(sol: bool | Mapping[str, Any]) -> dict[str, Any]:
+    if sol is True:
+        return {}
+    if not isinstance(sol, Mapping):
+        raise ArgumentError(
+            f"sol must be True, False or a dict such as {{'tau': 1.5}}, got {sol!r}"
+        )
+    for name, value in sol.items():
+        check_choice("each key of sol", name, tuple(_SOL_OPTIONS))
+        if not isinstance(value, _SOL_OPTIONS[name]):
+            wanted = _SOL_OPTIONS[name][-1 if name == "tau" else 0].__name__
+            raise ArgumentError(f"sol[{name!r}] must be of type {wanted}, got {value!r}")
+    longest = torch.empty(1, MAX_TOKENS, 1, 1, dtype=torch.float32, device="meta")
+    preparers["sol"](longest, longest, longest, **sol)
+    return dict(sol)
+
+
+def make_policy(
+    min_tokens: int | None = None,
+    strict: bool = False,
+    *,
+    precision: str = "auto",
+    backend: str = "auto",
+    smooth_k: bool = True,
+    sol: bool | Mapping[str, Any] = False,
+    sol_min_tokens: int = 0,
+    **unknown: Any,
+) -> Policy:
+    """Check the options now, so that a mistake does not wait for the first long call."""
+    for name in unknown:
+        raise ArgumentError(f"unknown option {name!r}; the options are {OPTIONS}")
+    if min_tokens is not None:
+        _check_count("min_tokens", min_tokens)
+    _check_count("sol_min_tokens", sol_min_tokens)
+    check_choice("strict", strict, (False, True))
+    check_choice("smooth_k", smooth_k, (False, True))
+    check_choice("precision", precision, PRECISIONS)
+    check_choice("backend", backend, BACKEND_CHOICES)
+    policy = Policy(min_tokens, bool(strict), precision, backend, bool(smooth_k))
+    if sol is False:
+        if sol_min_tokens:
+            raise ArgumentError("sol_min_tokens has no effect without Sol; also pass sol=True")
+        return policy
+    keywords = _sol_keywords(sol)
+    sink_end = (keywords.get("sink_start") or 0) + keywords.get("sink_tokens", 0)
+    return policy._replace(
+        sol=tuple(sorted(keywords.items())), sol_min_tokens=max(sol_min_tokens, sink_end)
+    )
+
+
+OPTIONS = tuple(inspect.signature(make_policy).parameters)[:-1]
