@@ -14,10 +14,9 @@ from .target import Target
 SOL_BLOCK = 64
 
 
-def _strides_in_order_of(
-    like: Sequence[int], strides: Sequence[int], shape: Sequence[int]
-) -> tuple[int, ...]:
-    """Dense strides for `shape`, in the memory order of a tensor with sizes `like`."""
+def output_strides(like: Sequence[int], strides: Sequence[int], channels: int) -> tuple[int, ...]:
+    """Dense strides in the memory order of a tensor, with its last size set to `channels`."""
+    shape = (*like[:-1], channels)
 
     def is_outside(a: int, b: int) -> bool:
         return strides[a] > strides[b] or (strides[a] == strides[b] and like[b] == 1 != like[a])
@@ -37,15 +36,14 @@ def _strides_in_order_of(
     return tuple(result)
 
 
-_cached_strides = functools.lru_cache(maxsize=1024)(_strides_in_order_of)
+_cached_strides = functools.lru_cache(maxsize=1024)(output_strides)
 
 
 def output_like(q: Tensor, channels: int) -> Tensor:
     """An uninitialised output with q's dtype and order of dimensions in memory."""
-    shape = (*q.shape[:-1], channels)
     # Only plain tensors are sure to have plain, hashable sizes.
-    strides_of = _cached_strides if type(q) is Tensor else _strides_in_order_of
-    return q.new_empty_strided(shape, strides_of(q.shape, q.stride(), shape))
+    strides_of = _cached_strides if type(q) is Tensor else output_strides
+    return q.new_empty_strided((*q.shape[:-1], channels), strides_of(q.shape, q.stride(), channels))
 
 
 @dataclass(slots=True)

@@ -1,0 +1,56 @@
+"""The ops as Triton kernels, one source for AMD and NVIDIA. Triton is imported on first use."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...calls import Call, Dsv4Call, Result
+from ...target import Target
+
+MAX_HEAD_DIM = 256
+_MODULES = {"sol": "sol", "sparse_dsv4": "dsv4"}  # the other ops are forms of sage
+
+
+@functools.cache
+def _unavailable() -> str | None:
+    try:
+        import triton
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        return "Triton is not installed; install the build that matches your torch"
+    if [int(part) for part in re.findall(r"\d+", triton.__version__)[:2]] < [3, 6]:
+        return f"Triton 3.6 or later is needed, and {triton.__version__} is installed"
+    return None
+
+
+def refusal(call: Call, target: Target, named: bool) -> str | None:
+    if target.vendor is None:
+        return f"the kernels need an AMD or NVIDIA GPU, and the tensors are on {target.arch}"
+    if target.family is None:
+        return f"{target.arch} has no matrix units that the kernels are known to be able to use"
+    if not isinstance(call, Dsv4Call):
+        if call.q.shape[-1] > MAX_HEAD_DIM or call.v.shape[-1] > MAX_HEAD_DIM:
+            return f"the kernels take a head dimension of at most {MAX_HEAD_DIM}"
+        if call.precision == "int8_fp8" and target.fp8 is None:
+            return f"{target.arch} has no FP8 matrix units; use precision 'int8' or 'auto'"
+    return _unavailable()
+
+
+@functools.cache
+def _runner(op: str) -> Callable[[Any, Target], Result]:
+    return importlib.import_module(f"{__name__}.{_MODULES.get(op, 'sage')}").run
+
+
+def run(call: Call, target: Target) -> Result:
+    index = call.q.get_device()
+    if index < 0 or index == torch.cuda.current_device():
+        return _runner(call.op)(call, target)
+    with torch.cuda.device(index):  # Triton launches on the current device
+        return _runner(call.op)(call, target)

@@ -1,0 +1,48 @@
+"""Launch a kernel with little work on the host."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+from ...target import Target
+from .settings import INTERPRETED
+
+MAX_PROGRAMS = 2**22  # HIP counts a grid's threads in 32 bits
+
+compile_lock = threading.RLock()  # neither Triton's caches nor its interpreter expect threads
+
+
+class Launch:
+    """A kernel with its grid and every argument but the leading tensors bound.
+
+    Triton inspects each argument on each call to find the compiled kernel. With the scalars
+    fixed, only the tensors' addresses are left to inspect. The caller keeps their dtypes fixed.
+    """
+
+    def __init__(
+        self, kernel: Any, target: Target, programs: int, warps: int, stages: int = 1, registers: int | None = None, **bound: Any
+    ) -> None:
+        self._kernel, self._grid = kernel, (programs, 1, 1)
+        self._bound = tuple(bound[name] for name in kernel.arg_names[-len(bound) :])
+        self._options = {"num_warps": warps, "num_stages": stages}
+        if registers:
+            self._options["maxnreg"] = registers
+        self._amd = target.vendor == "amd"
+        self._direct = not target.assumed and not INTERPRETED
+        self._compiled: dict[Hashable, Callable[..., None]] = {}
+
+    def __call__(self, *tensors: Any) -> None:
+        key = [t.data_ptr() % 16 for t in tensors if isinstance(t, Tensor)]
+        if self._amd:  # storages under 2 GiB get 32-bit buffer addressing
+            key += [t.untyped_storage().nbytes() < 2**31 for t in tensors if isinstance(t, Tensor)]
+        if compiled := self._compiled.get(tuple(key)):
+            compiled(*tensors, *self._bound)
+            return
+        with compile_lock:
+            kernel = self._kernel[self._grid](*tensors, *self._bound, **self._options)
+        if self._direct and kernel is not None:
+            self._compiled[tuple(key)] = kernel[self._grid]

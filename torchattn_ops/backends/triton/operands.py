@@ -1,0 +1,192 @@
+"""The host side of preparing K and V, for Sage and Sol.
+
+A call is served in passes over its KV heads, so that its scratch memory stays bounded.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from ...calls import SOL_BLOCK, SageCall, SolCall, output_strides
+from ...target import Target
+from .launch import MAX_PROGRAMS, Launch
+from .quantise import quantise_kernel
+from .settings import Format
+from .statistics import CHUNK, PARTIAL_ROWS, SCALE_ROWS, SLICE, measure_kernel, scales_kernel
+
+Sizes = tuple[int, ...]
+_MIN_SCRATCH, _MAX_SCRATCH = 2**26, 2**30  # bytes; between them, under half of q, k and v
+
+
+class Problem(NamedTuple):
+    """Everything about a call's q, k and v that its launches depend on, but their addresses."""
+
+    target: Target
+    device: torch.device
+    dtype: torch.dtype
+    precision: str
+    layout: str
+    shapes: tuple[Sizes, Sizes, Sizes]
+    strides: tuple[Sizes, Sizes, Sizes]
+
+    @staticmethod
+    def of(call: SageCall | SolCall, target: Target) -> Problem:
+        q, k, v = call.q, call.k, call.v
+        return Problem(
+            target, q.device, q.dtype, call.precision_on(target), call.layout,
+            (q.shape, k.shape, v.shape), (q.stride(), k.stride(), v.stride()),
+        )  # fmt: skip
+
+
+class Geometry:
+    """A problem's sizes, and its strides in the order (batch, head, token, channel)."""
+
+    def __init__(self, problem: Problem, sequences: int | None = None) -> None:
+        def heads_first(values: Sizes, missing: int) -> Sizes:
+            a, b, c, d = (missing, *values)[-4:]
+            return (a, b, c, d) if problem.layout == "HND" else (a, c, b, d)
+
+        q, k, v = (heads_first(shape, 1) for shape in problem.shapes)
+        self.batch, self.heads, self.queries, self.dim = q
+        _, self.kv_heads, self.keys, self.dim_v = v
+        self.group = self.heads // k[1]
+        self.packed, self.sequences = sequences is not None, sequences or 1
+        self.q_strides, self.k_strides, self.v_strides = (
+            heads_first(strides, 0) for strides in problem.strides
+        )
+        out_strides = output_strides(problem.shapes[0], problem.strides[0], self.dim_v)
+        self.out_strides = heads_first(out_strides, 0)
+
+    def slots(self, tokens: int, size: int) -> int:
+        """Tiles of `size` tokens, with room for ragged ends where sequences are packed."""
+        return tokens // size + self.sequences if self.packed else cdiv(tokens, size)
+
+
+def _value_dtype(problem: Problem) -> torch.dtype:
+    return (problem.precision == "int8_fp8" and problem.target.fp8) or torch.float16
+
+
+def head_passes(problem: Problem, g: Geometry, form: Format, extra_bytes: int = 0) -> list[range]:
+    """Split the batch's KV heads, given what each needs beside its quantised K and V."""
+    need = extra_bytes + 1
+    if form.quantised:
+        row = form.pad + form.pad_v * _value_dtype(problem).itemsize + 4
+        need += g.slots(g.keys, form.tile) * form.tile * row
+        need += g.slots(g.keys, CHUNK.value) * (PARTIAL_ROWS + SCALE_ROWS).value * form.width * 4
+    heads = g.batch * g.kv_heads
+    inputs = g.group * g.queries * g.dim + g.keys * (g.dim + g.dim_v)
+    budget = min(max(heads * inputs * problem.dtype.itemsize * 0.48, _MIN_SCRATCH), _MAX_SCRATCH)
+    programs = max(g.group * g.slots(g.queries, 32), g.slots(g.keys, 64), 16 * g.sequences)
+    most = max(1, min(int(budget // need), MAX_PROGRAMS // programs))
+    size = cdiv(heads, cdiv(heads, most))
+    return [range(first, min(first + size, heads)) for first in range(0, heads, size)]
+
+
+class Operands(NamedTuple):
+    """What an attention kernel reads in place of k and v. At "full", they are the caller's."""
+
+    k: Tensor
+    v: Tensor
+    steps: Tensor | None = None
+    scales: Tensor | None = None
+
+
+class Preparation:
+    """The launches that measure and quantise one pass of KV heads.
+
+    With `pooled`, they also take Sol's block means, and quantise them as tiles after the keys'.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        g: Geometry,
+        form: Format,
+        heads: range,
+        *,
+        causal: bool = False,
+        smooth_k: bool = True,
+        pooled: bool = False,
+    ) -> None:
+        target, count = problem.target, len(heads)
+        chunks, blocks = g.slots(g.keys, CHUNK.value), cdiv(g.keys, SOL_BLOCK)
+        tiles, mean_tiles = g.slots(g.keys, form.tile), cdiv(blocks, form.tile) * pooled
+        self.all_tiles = tiles + mean_tiles
+        self._quantised, self._v_dtype = form.quantised, _value_dtype(problem)
+        self._partials = count * chunks * PARTIAL_ROWS.value * form.width
+        self._scales = count * g.sequences * SCALE_ROWS.value * form.width
+        self._k_shape = (count * self.all_tiles * form.tile, form.pad)
+        self._v_shape = (count * self.all_tiles * form.pad_v, form.tile)
+        self._steps = count * self.all_tiles * (form.tile if form.key_steps else 1)
+        self._mean_shapes = [
+            (count * g.group, blocks, form.pad),
+            (count, blocks, form.pad),
+            (count, blocks, form.pad_v),
+        ] * pooled
+
+        lengths = {"sequences": g.sequences, "queries": g.queries, "keys": g.keys}
+        common: dict[str, Any] = {**lengths, "F": form, "CAUSAL": causal}
+        source: dict[str, Any] = {
+            "k_strides": g.k_strides,
+            "v_strides": g.v_strides,
+            "first_head": heads.start,
+            "kv_heads": g.kv_heads,
+        }
+        warps = 4 if form.width <= 128 else 8
+        self._measure = Launch(
+            measure_kernel, target, count * chunks, warps,
+            q_strides=g.q_strides, group=g.group, chunks=chunks, **source, **common,
+        )  # fmt: skip
+        self._finish = Launch(
+            scales_kernel, target, count * g.sequences * form.width // SLICE.value, 4,
+            chunks=chunks, smooth_k=int(smooth_k), **common,
+        )  # fmt: skip
+        warps = 4 if form.width * form.tile <= 64 * 128 and target.vendor != "amd" else 8
+        self._quantise = Launch(
+            quantise_kernel, target, count * tiles, warps,
+            tiles=tiles, first_tile=0, all_tiles=self.all_tiles, **source, **common,
+        )  # fmt: skip
+        self._quantise_means = Launch(
+            quantise_kernel, target, count * mean_tiles, warps,
+            k_strides=mean_strides(blocks, form.pad), v_strides=mean_strides(blocks, form.pad_v),
+            first_head=0, kv_heads=1, tiles=mean_tiles, first_tile=tiles,
+            all_tiles=self.all_tiles, **(common | {"keys": blocks}),
+        )  # fmt: skip
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        live: Tensor | None = None,
+        cu_q: Tensor | None = None,
+        cu_k: Tensor | None = None,
+    ) -> tuple[Operands, list[Tensor]]:
+        """The operands, and the block means of q, k and v if they were asked for."""
+        means = [q.new_empty(shape, dtype=torch.float32) for shape in self._mean_shapes]
+        partials = q.new_empty(self._partials, dtype=torch.float32) if self._quantised else None
+        if means or self._quantised:
+            self._measure(q, k, v, live, cu_q, cu_k, partials, *(means or (None, None, None)))
+        if not self._quantised:
+            return Operands(k, v), means
+        scales = q.new_empty(self._scales, dtype=torch.float32)
+        self._finish(partials, cu_q, cu_k, scales)
+        del partials
+        stored = (
+            q.new_empty(self._k_shape, dtype=torch.int8),
+            q.new_empty(self._v_shape, dtype=self._v_dtype),
+            q.new_empty(self._steps, dtype=torch.float32),
+        )
+        self._quantise(k, v, live, cu_q, cu_k, scales, *stored)
+        if means:
+            self._quantise_means(means[1], means[2], None, None, None, scales, *stored)
+        return Operands(*stored, scales), means
+
+
+def mean_strides(blocks: int, pad: int) -> Sizes:
+    """Strides of a pass's block means, seen as a batch of single heads."""
+    return blocks * pad, 0, pad, 1

@@ -1,0 +1,126 @@
+"""What the kernels are compiled for, and their tile sizes on each GPU family.
+
+The NVIDIA tiles come from timing an H100. The AMD tiles come from the compiled code: no spills,
+and the fewest vector and LDS instructions for each matrix instruction. On AMD there is always
+one stage, because the software pipeliner of Triton 3.6 crashes on these loops.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from ...target import Target
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+class Tiles(NamedTuple):
+    rows: int  # queries, or for DSV4 heads, in one program
+    keys: int  # keys in one step of its loop
+    warps: int
+    stages: int = 1
+    registers: int | None = None  # a cap that lets one more program share a multiprocessor
+    gluon: bool = False  # the kernel in hopper/ runs in place of the portable one
+
+
+class Format(NamedTuple):
+    """How the operands of Sage and Sol are stored and multiplied. A compile-time constant."""
+
+    dim: int
+    dim_v: int
+    pad: int  # the head dimensions, rounded up to what a dot takes
+    pad_v: int
+    width: int  # the larger of the two
+    quantised: bool
+    tile: int  # keys in one tile of the quantised K and V
+    key_steps: bool  # K has a scale for each key, rather than for each tile
+    v_max: float  # what a channel's largest value is scaled to
+    p_offset: float  # log2 of what a tile's largest weight is scaled to
+    pv_gain: float  # undoes the factors that `fp8_by_bits` brings
+    fp8_by_bits: bool
+    nvidia_fp8: bool  # keys are in operand order, and the dot's accumulator is narrow
+
+
+def padded(dim: int) -> int:
+    return max(32, triton.next_power_of_2(dim))
+
+
+def format_for(
+    target: Target, precision: str, dim: int, dim_v: int, tile: int, key_steps: bool
+) -> Format:
+    fp8 = precision == "int8_fp8"
+    fnuz = target.fp8 == torch.float8_e4m3fnuz  # the same bytes as OCP, at half the value
+    # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
+    by_bits = fp8 and (target.family == "rdna4" or INTERPRETED)
+    if by_bits:
+        v_max, p_offset, pv_gain = 448.0, 0.0, 1 / 64 if fnuz else 1 / 256
+    elif fp8:
+        v_max, p_offset, pv_gain = (224.0, 7.0, 1.0) if fnuz else (448.0, 8.0, 1.0)
+    else:
+        v_max, p_offset, pv_gain = 32768.0, 0.0, 1.0
+    return Format(
+        dim, dim_v, padded(dim), padded(dim_v), padded(max(dim, dim_v)),
+        precision != "full", tile, key_steps,
+        v_max, p_offset, pv_gain, by_bits, fp8 and target.vendor == "nvidia",
+    )  # fmt: skip
+
+
+def hopper_kernels(target: Target) -> bool:
+    return target.family == "hopper" and triton.__version__.startswith("3.6.") and not INTERPRETED
+
+
+def attention_tiles(
+    target: Target, precision: str, dtype: torch.dtype, width: int, masked: bool, rows: int
+) -> list[Tiles]:
+    """Tiles for Sage and Sol: the default first, then the others that autotuning may try.
+
+    `width` is the larger padded head dimension, and `rows` the most queries that can share keys.
+    """
+    wide = width > 128
+    if hopper_kernels(target) and precision == "int8_fp8" and not masked and not wide:
+        return [Tiles(64, 64, 4, 3, 168, True) if rows == 64 else Tiles(192, 128, 4, 4, 168, True)]
+    if precision == "full" and dtype == torch.float32:
+        choices = [Tiles(32 if wide else 64, 16 if target.vendor == "amd" else 32, 4)]
+    elif target.family == "rdna4":
+        choices = [Tiles(128, 16 if wide else 32, 8), Tiles(64, 32, 4), Tiles(128, 64, 8)]
+    elif target.family == "rdna3":
+        choices = [Tiles(128, 16 if wide else 32, 8), Tiles(64, 32, 4), Tiles(128, 16, 8)]
+    elif target.family == "cdna":
+        choices = [Tiles(128, 32, 4), Tiles(128, 64, 4), Tiles(64, 64, 4)]
+    elif wide:
+        choices = [Tiles(64, 32, 4, 2), Tiles(64, 64, 4, 2)]
+    elif target.family == "hopper" and not masked:
+        choices = [Tiles(64, 128, 4, 2), Tiles(128, 128, 8, 3), Tiles(64, 64, 4, 3)]
+    else:
+        choices = [Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 2), Tiles(128, 32, 4, 3)]
+    if rows <= 64:
+        choices = [
+            Tiles(min(c.rows, 64), min(c.keys, 64), min(c.warps, 4), c.stages) for c in choices
+        ]
+    return list(dict.fromkeys(choices))
+
+
+def dsv4_tiles(target: Target, dtype: torch.dtype, heads: int, queries: int, standard: bool) -> list[Tiles]:
+    """Tiles for DSV4: the default first, then the others that autotuning may try."""
+    if dtype == torch.float32:
+        choices = [Tiles(16, 16, 8)]
+    elif target.vendor == "amd":
+        choices = [Tiles(64, 16, 8), Tiles(32, 16, 8), Tiles(16, 16, 8)]
+    elif queries * 8 < target.compute_units:
+        choices = [Tiles(16, 32, 4, 1)]
+    elif hopper_kernels(target) and standard:
+        return [Tiles(64, 64, 8, gluon=True)]
+    elif target.family == "hopper":
+        choices = [Tiles(64, 64, 8, 2), Tiles(64, 32, 8, 3)]
+    else:
+        choices = [Tiles(32, 32, 8, 2), Tiles(16, 32, 4, 2)]
+    rows = max(16, triton.next_power_of_2(heads))
+    return list(dict.fromkeys(c._replace(rows=min(c.rows, rows)) for c in choices))
+
+
+def dsv4_piece(target: Target, dtype: torch.dtype, pad: int) -> int:
+    """Channels in one dot of Q with the gathered rows. Fewer than all relieves the registers."""
+    return min(pad, 64 if target.vendor == "amd" or dtype == torch.float32 else 512)

@@ -1,0 +1,106 @@
+"""Sol's attention kernel."""
+
+import triton
+import triton.language as tl
+
+from .attend import (
+    accumulate_tile,
+    finish_rows,
+    key_source,
+    prepare_queries,
+    score_tile,
+    start_state,
+    with_bias,
+)
+from .softmax import NEG_INF, narrowed
+from .statistics import SCALE_ROWS
+from .tiles import head_start, load_rows, store_rows
+
+
+@triton.jit(do_not_specialize=["first_head", "kv_heads", "group", "tokens", "first_row", "row_count", "all_tiles", "size_class"])  # fmt: skip
+def sol_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    steps_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    k_means_ptr: tl.tensor,
+    v_means_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    out_strides: tl.tuple,
+    scale: tl.tensor,
+    first_head: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    tokens: tl.tensor,
+    first_row: tl.tensor,
+    row_count: tl.tensor,
+    all_tiles: tl.tensor,
+    size_class: tl.tensor,
+    F: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One program for each ROWS queries of the query blocks that sol_select.py chose for."""
+    choice = tl.program_id(0) // (64 // ROWS)
+    local_head, blocks = choice // row_count, tl.cdiv(tokens, 64)
+    head, heads = first_head * group + local_head, kv_heads * group
+    local_kv = (local_head // group).to(tl.int64)
+    lists_ptr += choice.to(tl.int64) * (tl.cdiv(blocks, 64) * 64)
+    bias_ptr += choice.to(tl.int64) * (tl.cdiv(blocks, 64) * 64)
+    tile = local_kv * all_tiles
+    source = key_source(
+        k_ptr, v_ptr, steps_ptr, k_strides, v_strides, head // group, kv_heads, 0, tile, F
+    )
+    if F.quantised:
+        scales_ptr += local_kv * (SCALE_ROWS * F.width)
+        means = key_source(k_ptr, v_ptr, steps_ptr, k_strides, v_strides, 0, 0, 0, tile + blocks, F)
+    else:
+        k_means_ptr += local_kv * blocks * F.pad
+        v_means_ptr += local_kv * blocks * F.pad_v
+        pad: tl.constexpr = F.pad
+        pad_v: tl.constexpr = F.pad_v
+        means = (k_means_ptr, (0, 0, pad, 1), v_means_ptr, (0, 0, pad_v, 1), 0)
+
+    rows = (first_row + choice % row_count) * 64 + tl.program_id(0) % (64 // ROWS) * ROWS
+    rows += tl.arange(0, ROWS)
+    q_ptr = head_start(q_ptr, q_strides, head, heads)
+    q = load_rows(q_ptr, q_strides, rows, rows < tokens, tl.arange(0, F.pad), F.dim)
+    q, row_scale, _ = prepare_queries(q, scale, scales_ptr, tl.arange(0, F.pad), F)
+    acc, state = start_state(ROWS, F.pad_v)
+
+    parts: tl.constexpr = 64 // KEYS
+    for step in range(tl.load(counts_ptr + choice) * parts):
+        at = tl.load(lists_ptr + step // parts) * 64 + step % parts * KEYS
+        scores, tile_scale = score_tile(q, row_scale, source, at, None, KEYS, F)
+        acc, state = accumulate_tile(
+            acc, state, scores, tile_scale, source, at, None, None, q.dtype, F
+        )
+
+    for at in range(0, blocks, KEYS):
+        scores, tile_scale = score_tile(q, row_scale, means, at, blocks, KEYS, F)
+        bias = tl.load(bias_ptr + at + tl.arange(0, KEYS))
+        scores, tile_scale = with_bias(scores, tile_scale, bias[None, :])
+        acc, state = accumulate_tile(
+            acc, state, scores, tile_scale, means, at, blocks, None, q.dtype, F
+        )
+
+    ragged_end = tl.where(tl.load(bias_ptr + blocks - 1) == NEG_INF, tokens, 0)
+    for at in tl.range(tokens // 64 * 64, ragged_end, KEYS, num_stages=1):
+        scores, tile_scale = score_tile(q, row_scale, source, at, tokens, KEYS, F)
+        visible = at + tl.arange(0, KEYS) < tokens
+        scores = tl.where(visible[None, :], scores.to(tl.float32), NEG_INF)
+        acc, state = accumulate_tile(
+            acc, state, scores, tile_scale, source, at, tokens, None, q.dtype, F
+        )
+
+    out = finish_rows(acc, state[0], scales_ptr, tl.arange(0, F.pad_v), F)
+    out = narrowed(out, out_ptr.dtype.element_ty)
+    out_ptr = head_start(out_ptr, out_strides, head, heads)
+    store_rows(out_ptr, out_strides, rows, rows < tokens, tl.arange(0, F.pad_v), F.dim_v, out)

@@ -1,0 +1,107 @@
+"""Read registers, spills and instruction mixes out of compiled kernels."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass
+class Mix:
+    """Instructions by kind. A dual-issue pair counts once."""
+
+    matrix: int = 0
+    vector: int = 0
+    lds: int = 0
+    memory: int = 0
+    other: int = 0
+
+
+@dataclass
+class Code:
+    registers: int
+    spills: int  # registers on AMD; on NVIDIA, the stack in 4-byte words
+    matrix: int  # matrix instructions in the whole kernel
+    loops: list[Mix]  # the outermost loops that hold any, in program order
+
+
+_AMD_KINDS = {
+    "matrix": r"v_(wmma|mfma|smfmac)",
+    "vector": r"v_",
+    "lds": r"ds_",
+    "memory": r"(buffer|global|flat|scratch)_(load|store)",
+}
+_NVIDIA_KINDS = {
+    "matrix": r"(UTC)?[HIQ]G?MMA",
+    "lds": r"LDS|STS",
+    "memory": r"LD[GL]|ST[GL]|UTMA",
+    "other": r"U|BRA|BAR|NOP|WARP|SYNCS|DEPBAR|FENCE|BSSY|BSYNC|R2UR",
+    "vector": r"",
+}
+
+
+def _mix(names: Iterable[str], kinds: dict[str, str]) -> Mix:
+    def kind(name: str) -> str:
+        return next((kind for kind, start in kinds.items() if re.match(start, name)), "other")
+
+    return Mix(**Counter(map(kind, names)))
+
+
+def _number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    if match is None:
+        raise ValueError(f"the compiler's output has nothing like {pattern!r}")
+    return int(match[1])
+
+
+def read_amd(text: str) -> Code:
+    """Read AMDGCN assembly, in which LLVM notes the loop that each block belongs to."""
+    bodies: dict[str | None, list[str]] = defaultdict(list)
+    outer: dict[str, str] = {}
+    for block in re.split(r"(?m)^(?=\.LBB|; %bb\.)", text):
+        loop = None
+        if match := re.search(r"in Loop: Header=(\w+)", block):
+            loop = match[1]
+        elif "Loop Header" in block and (match := re.match(r"\.L(\w+)", block)):
+            loop = match[1]
+            if parent := re.search(r"Parent Loop (\w+) Depth=1", block):
+                outer[loop] = parent[1]
+        bodies[loop] += re.findall(r"(?m)^\t([a-z]\w+)", block)
+    for loop, parent_loop in outer.items():
+        bodies[parent_loop] += bodies.pop(loop)
+    mixes = {loop: _mix(names, _AMD_KINDS) for loop, names in bodies.items()}
+    return Code(
+        _number(r"\.vgpr_count:\s+(\d+)", text),
+        _number(r"\.vgpr_spill_count:\s+(\d+)", text),
+        sum(mix.matrix for mix in mixes.values()),
+        [mix for loop, mix in mixes.items() if loop and mix.matrix],
+    )
+
+
+def read_nvidia(cuobjdump: str, cubin: str) -> Code:
+    """Disassemble a cubin, in which a loop is a branch backwards."""
+    text = subprocess.check_output([cuobjdump, "-res-usage", "-sass", cubin], text=True)
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", text)
+    code = [(int(address, 16), name, operands) for address, name, operands in found]
+    last_exit = max(address for address, name, _ in code if name.startswith("EXIT"))
+    spans = [
+        range(int(target[1], 16), address + 1)
+        for address, name, operands in code
+        # What follows the last exit is out-of-line code that jumps back, not a loop.
+        if name.startswith("BRA") and address < last_exit
+        if (target := re.search(r"0x([0-9a-f]+)", operands))
+    ]
+    loops = {span: _mix((n for at, n, _ in code if at in span), _NVIDIA_KINDS) for span in spans}
+    return Code(
+        _number(r"REG:(\d+)", text),
+        _number(r"STACK:(\d+)", text) // 4,
+        _mix((name for _, name, _ in code), _NVIDIA_KINDS).matrix,
+        [
+            mix
+            for span, mix in loops.items()
+            if mix.matrix and not any(span.start in s and span.stop < s.stop for s in loops)
+        ],
+    )

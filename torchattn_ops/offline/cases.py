@@ -1,0 +1,82 @@
+"""The calls that `torchattn-ops compile` makes. Their tensors are never read or written."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from .. import ops
+from ..target import Target
+
+ARCHITECTURES = (
+    "gfx1200", "gfx1201", "gfx1100", "gfx1101", "gfx1151", "gfx90a", "gfx942", "gfx950",
+    "sm80", "sm89", "sm90", "sm120",
+)  # fmt: skip
+_DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+_TOKENS = 1000
+
+
+def _qkv(dim: int, form: str) -> list[torch.Tensor]:
+    """[B, T, H, D] views of one fused tensor, whose storage is past 2 GiB for the form "large"."""
+    tokens = 2**30 // (6 * dim) + 1 if form == "large" else _TOKENS
+    fused = torch.empty(1, tokens, 3, 2, dim, dtype=_DTYPES.get(form, torch.bfloat16))
+    return list(fused[:, :_TOKENS].unbind(2))
+
+
+def _sage(precision: str, dim: int, form: str) -> object:
+    q, k, v = _qkv(dim, form)
+    if form == "varlen":
+        bounds = torch.tensor([0, 300, _TOKENS], dtype=torch.int32)
+        return ops.sage_varlen(
+            q[0], k[0], v[0], bounds, bounds, 700, 700, precision=precision, backend="triton"
+        )
+    mask = {
+        "boolmask": torch.ones(_TOKENS, _TOKENS, dtype=torch.bool),
+        "addmask": torch.zeros(_TOKENS, _TOKENS, dtype=q.dtype),
+        "keymask": torch.ones(_TOKENS, dtype=torch.bool),
+    }.get(form)
+    return (ops.sage_with_lse if form == "lse" else ops.sage)(
+        q, k, v, mask, is_causal=form == "causal", tensor_layout="NHD", precision=precision,
+        backend="triton",
+    )  # fmt: skip
+
+
+def _sol(precision: str, dim: int, form: str) -> object:
+    thresh_type = "exact" if form == "exact" else "diag"
+    return ops.sol(*_qkv(dim, form), thresh_type=thresh_type, precision=precision, backend="triton")
+
+
+def _dsv4(phase: str, form: str) -> object:
+    dtype = _DTYPES.get(form, torch.bfloat16)
+    heads, dim = (8, 96) if form == "narrow" else (64, 512)
+    queries = (1, 1024) if phase == "prefill" else (1, 1)
+    rows = {"largewindow": (2**21, 64), "largecmp": (64, 2**21), "large": (2**21, 2**21)}
+    window, compressed = (torch.empty(n, dim, dtype=dtype) for n in rows.get(form, (64, 64)))
+    return ops.sparse_dsv4(
+        torch.empty(*queries, heads, dim, dtype=dtype), window, compressed, torch.empty(heads),
+        torch.empty(*queries, 640, dtype=torch.int32), 128, None,
+        torch.empty(queries, dtype=torch.int32) if phase == "decode" else None, backend="triton",
+    )  # fmt: skip
+
+
+def cases_for(target: Target) -> dict[str, Callable[[], object]]:
+    """The calls by name, such as "sage-int8-d128-causal" or "dsv4-decode-largecmp"."""
+    precisions = ["full", "int8", *["int8_fp8"] * (target.fp8 is not None)]
+    cases: dict[str, Callable[[], object]] = {}
+    for name, call, forms, forms_at_128 in (
+        ("sage", _sage, ["plain", "causal", "boolmask", "varlen"], ["addmask", "keymask", "lse"]),
+        ("sol", _sol, ["plain"], ["exact"]),
+    ):
+        for precision, dim in itertools.product(precisions, (64, 96, 128, 256)):
+            extra = [*forms_at_128, "fp16", "large"] * (dim == 128) + ["fp32"] * (dim >= 128)
+            for form in forms + extra:
+                cases[f"{name}-{precision}-d{dim}-{form}"] = partial(call, precision, dim, form)
+    for phase, form in itertools.product(
+        ("prefill", "decode"),
+        ("plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow"),
+    ):
+        cases[f"dsv4-{phase}-{form}"] = partial(_dsv4, phase, form)
+    return cases

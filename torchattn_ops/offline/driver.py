@@ -1,0 +1,88 @@
+"""A Triton driver that compiles each launch for a target and runs nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
+
+from ..target import Target
+from ..testing import assume_target
+from .assembly import Code, read_amd, read_nvidia
+
+
+@dataclass
+class Kernel:
+    name: str
+    warps: int
+    stages: int
+    shared_memory: int
+    code: Code
+
+
+def _describe(metadata: Any) -> Kernel:
+    cache = get_cache_manager(metadata.hash)
+    if metadata.target.backend == "hip":
+        with open(cache.get_file(f"{metadata.name}.amdgcn")) as file:
+            code = read_amd(file.read())
+    else:
+        cubin = cache.get_file(f"{metadata.name}.cubin")
+        code = read_nvidia(triton.knobs.nvidia.cuobjdump.path, cubin)
+    return Kernel(metadata.name, metadata.num_warps, metadata.num_stages, metadata.shared, code)
+
+
+class _Driver:
+    launched: list[Kernel] = []  # noqa: RUF012 (Triton keeps launchers beyond their driver)
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.utils = target, self
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        kernel = _describe(metadata)
+        return lambda *args: None if kernel in self.launched else self.launched.append(kernel)
+
+    def get_current_target(self) -> GPUTarget:
+        if self.target.vendor == "nvidia":
+            return GPUTarget("cuda", int(self.target.arch[2:]), 32)
+        return GPUTarget("hip", self.target.arch, 64 if self.target.family == "cdna" else 32)
+
+    def get_current_device(self) -> str:
+        return f"absent {self.target.arch}"  # Triton keeps compiled kernels apart by device
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_device_properties(self, device: object) -> dict[str, int]:
+        return {"max_shared_mem": self.target.shared_memory}
+
+    def load_binary(self, *args: object) -> tuple[object, object, int, int, int]:
+        return self, self, 0, 0, 1024  # module, function, registers, spills, most threads
+
+    def unload_module(self, module: object) -> None:
+        """Nothing was loaded."""
+
+
+@contextlib.contextmanager
+def compiling_for(arch: str) -> Iterator[list[Kernel]]:
+    """Compile the launches made on CPU tensors in this block, and list their kernels.
+
+    A kernel that needs more shared memory than the target has raises, as it would there.
+    """
+    drivers = triton.runtime.driver
+    previous = drivers._active  # reading `active` would look for a real GPU
+    with assume_target(arch) as target:
+        drivers.set_active(_Driver(target))
+        _Driver.launched = []
+        try:
+            yield _Driver.launched
+        finally:
+            drivers.set_active(previous)
