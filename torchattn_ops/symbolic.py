@@ -1,0 +1,25 @@
+"""Keep Python ints symbolic under torch.compile. Imported on first use: it loads Dynamo."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import comptime
+
+
+def _realise_as_symbol(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    variable = tracer.symbolic_locals["value"]
+    if not variable.is_realized() and type(variable.peek_value()) is int:
+        with torch.compiler.config.patch(dynamic_sources=".*"):
+            variable.realize()
+
+
+def keep_symbolic(value: object) -> None:
+    """Have an int that the trace has not used yet become an input of the graph.
+
+    Dynamo bakes an int into the graph until it has seen it change, and for good if it is a
+    module's attribute. That costs a compilation for each such int, or for each of its values.
+    """
+    comptime(_realise_as_symbol)
