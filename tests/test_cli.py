@@ -1,0 +1,202 @@
+"""The bench and doctor commands."""
+
+import json
+import sys
+import types
+
+import pytest
+import torch
+from stand_ins import install_sageattention, put_on_path, replace_triton
+from support import DEVICE, ROOT, needs_gpu, run_python
+
+from torchattn_ops import reference
+from torchattn_ops.backends import torch as torch_backend
+from torchattn_ops.cli import main
+from torchattn_ops.cli.benchmark import accuracy, meters
+from torchattn_ops.cli.benchmark.cases import Case, make_inputs
+from torchattn_ops.cli.selftest.checks import CHECKS, perform
+from torchattn_ops.reference import TOLERANCE
+from torchattn_ops.testing import assume_target
+
+CPU = torch.device("cpu")
+QUICK = "bench --budget-ms 1 --device cpu"
+
+
+@pytest.fixture(autouse=True)
+def no_peers(monkeypatch):
+    for name in ("sageattention", "comfy_kitchen", "sol_attn", "freetoken"):
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+@pytest.fixture
+def bench(capsys):
+    def run(options, status=0):
+        assert main(f"{QUICK} {options} --json".split()) == status
+        return json.loads(capsys.readouterr().out)["results"]
+
+    return run
+
+
+def test_bench_measures_every_op_beside_its_baseline(bench):
+    rows = bench("--shape 2,600,64 --dsv4-shape 2,1 1,3 --tau 1")
+    assert [(row["op"], row["name"], row["backend"]) for row in rows] == [
+        ("sage", "SDPA", None),
+        ("sage", "torchattn-ops", "torch"),
+        ("sol", "SDPA", None),
+        ("sol", "torchattn-ops", "torch"),
+        *[("sparse_dsv4", "torch gather", None), ("sparse_dsv4", "torchattn-ops", "torch")] * 2,
+    ]
+    for base, ours in zip(rows[::2], rows[1::2], strict=True):
+        assert base["error"] < 1e-5
+        assert ours["error"] < (TOLERANCE["int8"] if ours["op"] == "sage" else 1e-5)
+        assert ours["speedup"] == pytest.approx(base["ms"] / ours["ms"])
+        assert ours["extra_bytes"] > 0
+    assert rows[1]["error"] > 1e-3  # Sage quantises
+    assert rows[3]["dense_error"] > 0.1  # Sol is lossy
+    assert rows[0]["tops"] * rows[0]["ms"] == pytest.approx(4 * 2 * 600**2 * 64 / 1e9)
+
+
+def test_bench_prints_a_table_and_writes_json(tmp_path, capsys):
+    options = "--ops sage --shape 1,300,32 --causal --precision full int8 --dtype bf16 --json"
+    assert main([*f"{QUICK} {options}".split(), str(tmp_path / "out.json")]) == 0
+    table = capsys.readouterr().out
+    assert "1,300,32 causal" in table and "ours: torch int8" in table and "extra MiB" in table
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["environment"]["dtype"] == "bfloat16"
+    assert all(row["error"] < TOLERANCE[row["precision"] or "full"] for row in report["results"])
+
+
+@pytest.mark.parametrize("tau", [None, 0.5])
+def test_sampled_errors_agree_with_the_whole_reference(tau):
+    case = Case("sol", (2, 1000, 32), inputs="clustered")
+    inputs = make_inputs(case, CPU, torch.float32)
+    whole = reference.sol(*inputs, tau=-1e9 if tau is None else tau)
+    judge = accuracy.Accuracy(case, inputs)
+    assert judge.error(whole, tau) < 1e-12
+    assert judge.error(whole * 1.1, tau) == pytest.approx(0.1)
+
+
+def test_extra_memory_is_the_peak_beyond_the_output():
+    def call():
+        out = torch.empty(2**16, dtype=torch.uint8, device=DEVICE)
+        for size in (2**18, 2**17):
+            torch.empty(size, dtype=torch.uint8, device=DEVICE)
+        return out
+
+    assert meters.extra_bytes(call, DEVICE) == 2**18
+
+
+def test_peers_are_measured_and_their_failures_only_reported(bench, monkeypatch, tmp_path):
+    install_sageattention(monkeypatch, 1)
+    put_on_path(
+        monkeypatch, tmp_path, "comfy_kitchen", "print('noise'); raise OSError('no libcuda')"
+    )
+    sol_attn = types.SimpleNamespace(sol_attn=lambda q, k, v, tau: q * torch.nan)
+    monkeypatch.setitem(sys.modules, "sol_attn", sol_attn)
+    rows = [row for row in bench("--shape 1,128,64 --tau 1") if row["role"] == "peer"]
+    names = [row["name"].split()[0] for row in rows]
+    assert names == ["sageattention", "comfy_kitchen", "sol_attn", "comfy_kitchen"]
+    assert rows[0]["error"] < TOLERANCE["int8"]
+    assert "no libcuda" in rows[1]["failure"] and "not finite" in rows[2]["failure"]
+    assert all(row["role"] != "peer" for row in bench("--shape 1,128,64 --no-peers"))
+
+
+def test_our_own_stand_in_is_no_peer(bench, monkeypatch):
+    install_sageattention(monkeypatch, 2).__torchattn_ops_stand_in__ = True
+    assert [row["role"] for row in bench("--ops sage --shape 1,64,64")] == ["baseline", "ours"]
+
+
+def test_triton_is_measured_too_when_auto_takes_a_package(bench, monkeypatch):
+    install_sageattention(monkeypatch, 2)
+    replace_triton(monkeypatch)
+    with assume_target("sm90"):
+        rows = bench("--ops sage --shape 1,64,64 --dtype bf16 --no-peers")
+    assert [row["backend"] for row in rows] == [None, "sageattention", "triton"]
+
+
+def test_bench_fails_when_our_call_does(bench):
+    _, row = bench("--ops sage --shape 1,64,64 --backend aiter", status=1)
+    assert "gfx1201 only" in row["failure"] and row["ms"] is None
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "bench --shape 2,64",
+        "bench --dsv4-shape 0,1",
+        "bench --tau nan",
+        "bench --json no/such/folder.json",
+        "bench --device cuda:99",
+        "doctor --device tpu",
+        "doctor --timeout 0",
+    ],
+)
+def test_a_bad_option_is_named(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert f"argument {arguments.split()[1]}" in capsys.readouterr().err
+
+
+def test_a_sweep_can_be_plotted(tmp_path):
+    sweep, picture = tmp_path / "sweep.json", tmp_path / "plot.png"
+    options = "--sweep --shape 1,1024,32 --lengths 128 256 --tau 0 1 --inputs normal --json"
+    assert main([*f"{QUICK} {options}".split(), str(sweep)]) == 0
+    rows = [row for row in json.loads(sweep.read_text())["results"] if row["role"] == "ours"]
+    assert [row["shape"][1] for row in rows if row["op"] == "sage"] == [128, 256]
+    low, high = (row for row in rows if row["sweep"] == "tau")
+    assert low["dense_error"] < high["dense_error"]
+    pytest.importorskip("matplotlib")
+    run_python(ROOT / "docs" / "plot_performance.py", sweep, "--output", picture)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@needs_gpu
+def test_bench_replays_decode_as_a_graph(bench):
+    rows = bench("--device cuda --dsv4-shape 2,1")
+    assert [(row["graph_replay"], row["failure"]) for row in rows] == [(True, None)] * 2
+    assert rows[1]["error"] < TOLERANCE["full"]
+
+
+def test_doctor_without_triton(monkeypatch, tmp_path, capsys):
+    (tmp_path / "triton.py").write_text("raise ModuleNotFoundError(name='triton')")
+    (tmp_path / "aiter.py").write_text("raise RuntimeError('no ROCm here')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with assume_target("gfx1201"):
+        assert main(["doctor", "--device", "cpu"]) == 0
+    report = capsys.readouterr().out
+    assert torch.__version__ in report and "gfx1201 (family: rdna4" in report
+    assert "triton: Triton is not installed" in report
+    assert "broken" in report and "no ROCm here" in report
+    assert f"{len(CHECKS)} passed, 0 failed" in report
+
+
+def test_doctor_goes_on_after_an_abort(monkeypatch, tmp_path, capsys):
+    source = """
+import os, resource, torch
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+def gfx1201_sage_attention(query, key, value):
+    os.write(2, b"Assertion failed in the compiler")
+    os.abort()
+def gfx1201_sol_attention(query, key, value, **options):
+    heads_first = (x.float().transpose(1, 2) for x in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(1, 2).bfloat16()
+"""
+    pytest.importorskip("resource")
+    (tmp_path / "aiter.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with assume_target("gfx1201"):
+        assert main(["doctor", "--device", "cpu", "--backend", "aiter"]) == 1
+    report = capsys.readouterr().out
+    assert "SIGABRT" in report and "Assertion failed in the compiler" in report
+    assert "ok      sol, uniform blocks" in report and "1 passed, 1 failed" in report
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (1.02, "FAILED"), (torch.nan, "FAILED")])
+def test_a_wrong_result_fails_its_check(monkeypatch, factor, status):
+    replace_triton(monkeypatch, run=lambda *args: torch_backend.run(*args) * factor)
+    assert perform("triton", CHECKS[0], CPU).status == status
+
+
+@needs_gpu
+def test_doctor_passes_on_this_gpu():
+    assert " 0 failed" in run_python("-m", "torchattn_ops", "doctor").stdout

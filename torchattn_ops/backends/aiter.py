@@ -1,0 +1,93 @@
+"""Sage and Sol on gfx1201, through ROCm's aiter."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..calls import Call, Dsv4Call, Result, SageCall, SolCall
+from ..target import Target
+from . import conditioning, optional
+
+_FUNCTIONS = {"sage": "gfx1201_sage_attention", "sol": "gfx1201_sol_attention"}
+_HEAD_DIM = 128
+_MAX_SOL_TOKENS = 262_144
+
+
+@functools.lru_cache(maxsize=8)
+def _takes_scale(function: Callable[..., Any]) -> bool:
+    return "softmax_scale" in inspect.signature(function).parameters
+
+
+def _has_default_scale(call: SageCall | SolCall) -> bool:
+    return math.isclose(call.scale, _HEAD_DIM**-0.5, rel_tol=1e-6)
+
+
+def _option_refusal(call: SageCall | SolCall) -> str | None:
+    if call.precision not in ("auto", "int8_fp8"):
+        return f"it computes only precision 'int8_fp8', not {call.precision!r}"
+    if isinstance(call, SageCall):
+        if call.mask is not None:
+            return "it takes no attn_mask"
+        return "it has no causal mask (is_causal)" if call.is_causal else None
+    if call.thresh_type != "diag":
+        return f"it has only thresh_type 'diag', not {call.thresh_type!r}"
+    if call.exact_sink_queries and call.sink_tokens:
+        return "it has no exact_sink_queries"
+    if call.heads_first(call.q).shape[2] > _MAX_SOL_TOKENS:
+        return f"its Sol takes at most {_MAX_SOL_TOKENS} tokens"
+    return None
+
+
+def _tensor_refusal(call: SageCall | SolCall) -> str | None:
+    if call.q.dtype != torch.bfloat16:
+        return f"it needs dtype torch.bfloat16, not {call.q.dtype}"
+    if call.q.shape[3] != _HEAD_DIM:
+        return f"it needs head dimension {_HEAD_DIM}, not {call.q.shape[3]}"
+    if not call.q.shape == call.k.shape == call.v.shape:
+        return "it needs q, k and v of one shape: no grouped heads, Tq != Tk or Dv != D"
+    return conditioning.size_refusal(call)
+
+
+def refusal(call: Call, target: Target, named: bool) -> str | None:
+    if target.arch != "gfx1201":
+        return f"its kernels are for gfx1201 only, and this is {target.arch}"
+    name = _FUNCTIONS.get(call.op)
+    if name is None or isinstance(call, Dsv4Call):
+        return f"it serves sage and sol, not {call.op}"
+    module = optional.load("aiter", target)
+    if isinstance(module, str):
+        return module
+    function = getattr(module, name, None)
+    if function is None:
+        return f"this aiter has no {name}; it must be a build of ROCm/aiter with that function"
+    if not _has_default_scale(call) and not _takes_scale(function):
+        return f"this build's {name} has no softmax_scale, so scale must be the default"
+    return _option_refusal(call) or _tensor_refusal(call)
+
+
+def run(call: Call, target: Target) -> Result:
+    import aiter
+
+    assert not isinstance(call, Dsv4Call)
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if isinstance(call, SolCall):
+            return aiter.gfx1201_sol_attention(
+                q, k, v, tau=call.tau, sink_tokens=call.sink_tokens, sink_start=call.sink_start,
+                softmax_scale=call.scale,
+            )  # fmt: skip
+        if _takes_scale(aiter.gfx1201_sage_attention):
+            return aiter.gfx1201_sage_attention(q, k, v, softmax_scale=call.scale)
+        return aiter.gfx1201_sage_attention(q, k, v)
+
+    try:
+        return conditioning.attend(call, kernel, "NHD", call.new_output())
+    except SystemExit as error:  # a failed build on first use must not end the caller's program
+        raise RuntimeError(f"aiter tried to exit: {error}") from error

@@ -1,0 +1,104 @@
+"""`torchattn-ops doctor`: versions, routes and a self-test, as plain text to paste into a bug."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import itertools
+import os
+import textwrap
+from collections.abc import Iterable
+
+import torch
+
+from ..routing import BACKENDS
+from ..target import target_of
+from .environment import add_device_option, describe_environment, installed_version
+from .selftest.checks import ROUTE, Check, Outcome
+from .selftest.supervisor import outcomes
+
+_PACKAGES = ("aiter", "sageattention", "diffusers", "transformers")
+_VARIABLES = (
+    "TORCHATTN_OPS_BACKEND",
+    "TORCHATTN_OPS_AUTOTUNE",
+    "TRITON_INTERPRET",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+)
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
+    return int(text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_device_option(parser)
+    parser.add_argument(
+        "--backend", nargs="+", action="extend", choices=BACKENDS, help="test only these backends"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=600,
+        metavar="SECONDS",
+        help="for one check, with its compilation (default: %(default)s)",
+    )
+
+
+def _line(label: str, text: str, width: int) -> None:
+    first, _, rest = text.partition("\n")
+    print(f"  {label:<{width}} {first}", flush=True)
+    if rest:
+        print(textwrap.indent(rest, " " * (width + 5)), flush=True)
+
+
+def _print_environment(device: torch.device) -> None:
+    facts = describe_environment(device)
+    if (target := target_of(device)).vendor:
+        fp8 = str(target.fp8).removeprefix("torch.")
+        facts["arch"] += f" (family: {target.family}, FP8: {fp8})"
+    facts["GPUs seen"] = str(torch.cuda.device_count())
+    facts |= {name: installed_version(name) or "not installed" for name in _PACKAGES}
+    facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    print("Environment")
+    for name, value in facts.items():
+        _line(name, value, max(map(len, facts)))
+
+
+def _print_section(backend: str, results: Iterable[tuple[str, Check, Outcome]]) -> list[str]:
+    """Print the routes, or one backend's checks, as they arrive. Returns their statuses."""
+    is_route = backend == ROUTE
+    print(
+        "\nRoutes of an unmasked bf16 call" if is_route else f"\nSelf-test of {backend}", flush=True
+    )
+    statuses = []
+    unserved: dict[Outcome, list[Check]] = {}
+    for _, check, outcome in results:
+        statuses.append(outcome.status)
+        if is_route:
+            _line(check.op, "FAILED: " * (outcome.status != "ok") + outcome.detail, 14)
+        elif outcome.status in ("refused", "broken"):
+            unserved.setdefault(outcome, []).append(check)
+        else:
+            _line(f"{outcome.status:<8}{check.op}, {check.title}", outcome.detail, 38)
+    for outcome, checks in unserved.items():
+        what = f"{len(checks)} checks" if len(checks) > 1 else f"{checks[0].op}, {checks[0].title}"
+        _line(f"{outcome.status:<8}{what}", outcome.detail, 38)
+    return statuses
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exits with 1 if a check fails, or if none could run."""
+    _print_environment(args.device)
+    results = outcomes(args.device, list(dict.fromkeys(args.backend or BACKENDS)), args.timeout)
+    passed = failed = 0
+    for backend, section in itertools.groupby(results, key=lambda result: result[0]):
+        statuses = collections.Counter(_print_section(backend, section))
+        failed += statuses["FAILED"]
+        passed += statuses["ok"] if backend != ROUTE else 0
+    print(f"\n{passed} passed, {failed} failed. Errors are relative L2 against float64.")
+    return int(failed > 0 or passed == 0)

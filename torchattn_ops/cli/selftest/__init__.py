@@ -1,0 +1,1 @@
+"""The self-test of `torchattn-ops doctor`. It runs in another process, which may abort."""

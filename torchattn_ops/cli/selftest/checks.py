@@ -1,0 +1,128 @@
+"""Small calls of every op, and how each is judged against float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import ops, reference
+from ...backends.failures import Broken
+from ...calls import SOL_BLOCK
+from ...target import target_of
+
+Arguments = tuple[Any, ...]
+ROUTE = "route"  # in place of a backend: ask where `auto` goes
+
+
+class Outcome(NamedTuple):
+    status: str  # "ok", "FAILED", "refused" or "broken"; for a route, "ok" or "FAILED"
+    detail: str
+
+
+@dataclass(frozen=True)
+class Check:
+    op: str
+    title: str
+    make: Callable[[], Arguments]  # on the CPU
+    options: dict[str, Any] = field(default_factory=dict)
+    precision: str = "auto"
+    depends_on_selection: bool = False
+
+
+def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape).to(dtype)
+
+
+def _qkv(*shape: int) -> Callable[[], Arguments]:
+    return lambda: tuple(_normal(*shape) for _ in range(3))
+
+
+def _grouped() -> Arguments:
+    return tuple(_normal(2, heads, 256, 64, dtype=torch.float16) for heads in (4, 2, 2))
+
+
+def _masked() -> Arguments:
+    return *_qkv(1, 2, 200, 64)(), torch.rand(200, 200) < 0.7
+
+
+def _packed() -> Arguments:
+    bounds = torch.tensor([0, 70, 71, 300], dtype=torch.int32)
+    return *_qkv(300, 2, 64)(), bounds, bounds, 229, 229
+
+
+def _uniform_blocks() -> Arguments:
+    """Each block repeats one key, so its summary is exact whichever blocks are selected."""
+    q, k, v = _qkv(1, 1100, 2, 128)()
+    # The offset leaves room for a backend that rounds V to FP8 before and after pooling it.
+    return q, k[:, torch.arange(1100) // SOL_BLOCK], v + 0.05
+
+
+def _dsv4(batch: int, queries: int) -> Callable[[], Arguments]:
+    def make() -> Arguments:
+        slots = torch.randint(-20, 700, (batch, queries, 640), dtype=torch.int32).clamp_min(-1)
+        counts = torch.randint(300, 513, (batch, queries), dtype=torch.int32)
+        pools = _normal(700, 512), _normal(700, 512)
+        return _normal(batch, queries, 64, 512), *pools, torch.randn(64), slots, 128, None, counts
+
+    return make
+
+
+_SAGE, _SOL = _qkv(1, 2, 333, 128), _qkv(1, 1100, 2, 128)
+CHECKS = (
+    Check("sage", "fastest precision", _SAGE),
+    Check("sage", "int8", _SAGE, precision="int8"),
+    Check("sage", "full", _SAGE, precision="full"),
+    Check("sage", "causal, grouped, fp16", _grouped, {"is_causal": True}),
+    Check("sage_with_lse", "unmasked", _SAGE),
+    Check("sage_with_lse", "masked", _masked),
+    Check("sage_varlen", "three sequences", _packed),
+    Check("sol", "uniform blocks", _uniform_blocks, {"tau": 2.0}),
+    Check("sol", "fastest precision", _SOL, {"sink_tokens": 70}, depends_on_selection=True),
+    Check("sol", "full", _SOL, precision="full", depends_on_selection=True),
+    Check("sparse_dsv4", "decode", _dsv4(2, 1), precision="full"),
+    Check("sparse_dsv4", "prefill", _dsv4(1, 160), precision="full"),
+)
+
+
+def jobs(backends: list[str]) -> list[tuple[str, Check]]:
+    """Each op's route, for its first check, and then every check on every backend."""
+    ops_in_order = dict.fromkeys(check.op for check in CHECKS)
+    routes = [(ROUTE, next(c for c in CHECKS if c.op == op)) for op in ops_in_order]
+    return routes + [(backend, check) for backend in backends for check in CHECKS]
+
+
+def perform(backend: str, check: Check, device: torch.device) -> Outcome:
+    torch.manual_seed(0)
+    on_cpu = check.make()
+    arguments = [x.to(device, copy=True) if isinstance(x, Tensor) else x for x in on_cpu]
+    options = dict(check.options, backend="auto" if backend == ROUTE else backend)
+    if check.op != "sparse_dsv4":
+        options["precision"] = check.precision
+    route = ops.explain(check.op, *arguments, **options)
+    if backend == ROUTE:
+        reasons = "".join(f"\n{name}: {reason}" for name, reason in route.refused.items())
+        return Outcome("ok", f"{route.backend or 'no backend'}{reasons}")
+    if route.backend is None:
+        reason = route.refused[backend]
+        return Outcome("broken" if isinstance(reason, Broken) else "refused", reason)
+    if backend == "aiter" and check.depends_on_selection:
+        return Outcome("refused", "not comparable, as its Sol selects more blocks than ours")
+
+    actual = getattr(ops, check.op)(*arguments, **options)
+    expected = getattr(reference, check.op)(*on_cpu, **check.options)
+    pairs = (
+        zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
+    )
+    error = max(reference.relative_error(ours.cpu(), exact) for ours, exact in pairs)
+    precision = check.precision
+    if precision == "auto":
+        precision = "int8" if target_of(device).fp8 is None else "int8_fp8"
+    limit = reference.TOLERANCE[precision]
+    if not math.isfinite(error):
+        return Outcome("FAILED", "the output is not finite")
+    return Outcome("ok" if error <= limit else "FAILED", f"error {error:.4f}, limit {limit}")

@@ -1,0 +1,34 @@
+"""Do the jobs from a given one on, and print each outcome as soon as it is known."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import warnings
+
+import torch
+
+from ...backends.failures import describe, is_fatal
+from ...errors import FallbackWarning
+from ...testing import assume_target
+from .checks import Outcome, jobs, perform
+from .supervisor import MARK
+
+
+def main(first: str, device: str, assumed_arch: str, *backends: str) -> None:
+    warnings.simplefilter("ignore", FallbackWarning)  # the outcomes give the same reasons
+    with assume_target(assumed_arch) if assumed_arch else contextlib.nullcontext():
+        for backend, check in jobs(list(backends))[int(first) :]:
+            device_lost = False
+            try:
+                outcome = perform(backend, check, torch.device(device))
+            except Exception as error:
+                outcome, device_lost = Outcome("FAILED", describe(error)), is_fatal(error)
+            print(f"\n{MARK}{json.dumps([*outcome, device_lost])}", flush=True)
+            if device_lost:
+                return
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
