@@ -266,7 +266,9 @@ _from_json = functools.lru_cache(SolAttention.from_config)
 
 
 # A graph cannot branch on a tensor's value, so this op does. A CUDA graph would freeze its choice.
-@torch.library.custom_op("rocmattn::_scheduled", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op(
+    "rocmattn::_scheduled", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 def _scheduled(
     q: Tensor,
     k: Tensor,

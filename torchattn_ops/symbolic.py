@@ -12,7 +12,7 @@ def _realise_as_symbol(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variable = tracer.symbolic_locals["value"]
     if not variable.is_realized() and type(variable.peek_value()) is int:
-        with torch.compiler.config.patch(dynamic_sources=".*"):
+        with torch.compiler.config.patch(dynamic_sources=".*"):  # type: ignore[attr-defined]
             variable.realize()
 
 
