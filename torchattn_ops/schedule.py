@@ -145,8 +145,8 @@ class SolAttention:
         if torch.compiler.is_dynamo_compiling():
             from .symbolic import keep_symbolic
 
-            keep_symbolic(step)
-            keep_symbolic(layer)
+            keep_symbolic(value=step)
+            keep_symbolic(value=layer)
         check_choice("tensor_layout", tensor_layout, ("HND", "NHD"))
         if q.ndim not in (3, 4) or k.ndim != q.ndim or v.ndim != q.ndim:
             raise ArgumentError(

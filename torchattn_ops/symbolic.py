@@ -16,10 +16,11 @@ def _realise_as_symbol(context: Any) -> None:
             variable.realize()
 
 
-def keep_symbolic(value: object) -> None:
+def keep_symbolic(*, value: object) -> None:
     """Have an int that the trace has not used yet become an input of the graph.
 
     Dynamo bakes an int into the graph until it has seen it change, and for good if it is a
     module's attribute. That costs a compilation for each such int, or for each of its values.
+    `value` is keyword-only because torch 2.10 uses the first positional argument of any call.
     """
     comptime(_realise_as_symbol)

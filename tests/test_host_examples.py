@@ -1,0 +1,102 @@
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+from hosts import ops_run
+from support import DEVICE, ROOT
+
+from torchattn_ops.reference import TOLERANCE
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs an example in this process, which saves importing its libraries again."""
+
+    def run(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        with torch.enable_grad():
+            runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    torch.compiler.reset()
+    yield run
+    torch.set_default_device(None)
+
+
+def fetch(model):
+    pytest.importorskip("transformers")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot fetch {model}: {error}")
+
+
+def row(output, name):
+    """The figures on the line that starts with `name`, and its call counts by op."""
+    (line,) = (line.removeprefix(name) for line in output.splitlines() if line.startswith(name))
+    counts = {op: int(count) for op, count in re.findall(r"\('(\w+)', '\w+'\): (\d+)", line)}
+    return [float(number) for number in re.findall(r"-?\d+\.\d+", line)], counts
+
+
+def test_dinov2(example, tmp_path):
+    pytest.importorskip("skimage")
+    pytest.importorskip("matplotlib")
+    picture = tmp_path / "features.png"
+    output = example(
+        "dinov2.py", "--model", fetch("facebook/dinov2-small"), "--size", 280, "--tau", 0,
+        "--precision", "int8", "--compile", "eager", "--picture", picture,
+    )  # fmt: skip
+    (cosine, *_), counts = row(output, "Sage int8")
+    assert counts == {"sage": 12}
+    assert cosine >= 0.999
+    (cosine, *_), counts = row(output, "Sol tau 0")
+    assert counts == {"sol": 12}
+    assert 0.95 < cosine < 1
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_language_model(example):
+    model = fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
+    output = example(
+        "language_model.py", "--model", model, "--tokens", 256, "--new-tokens", 2,
+        "--precision", "int8",
+    )  # fmt: skip
+    (_, percent), counts = row(output, "Sage int8")
+    assert counts == {"sage": 30}
+    assert abs(percent) < 1
+    assert ops_run() == {"sage": 3 * 30}
+    assert output.count("The capital of France is Paris") == 2
+
+
+def test_wan(example):
+    pytest.importorskip("diffusers")
+    output = example("wan.py", "--size", "tiny", "--steps", 4)
+    assert "randomly initialised" in output
+    (*_, error), counts = row(output, "sage")
+    assert counts == {"sage": 16}
+    assert 0 < error < 0.01
+    assert row(output, "sol")[1] == {"sage": 12, "sol": 4}
+
+
+def test_wan_compiled_from_a_checkpoint(example, tmp_path):
+    model = pytest.importorskip("diffusers").WanTransformer3DModel(
+        num_attention_heads=1, num_layers=3, ffn_dim=16, text_dim=16
+    )
+    model.save_pretrained(tmp_path / "transformer")
+    output = example(
+        "wan.py", "--size", "tiny", "--steps", 3, "--checkpoint", tmp_path, "--attention", "sol",
+        "--guidance", 1, "--compile", "model", "--compile-backend", "eager",
+    )  # fmt: skip
+    assert "randomly initialised" not in output
+    assert row(output, "sol")[1] == {"sage": 7, "sol": 2}
+
+
+def test_dsv4_decode(example):
+    output = example("dsv4_decode.py", "--steps", 150, "--heads", 8, "--dim", 64, "--topk", 32)
+    assert "128 window +  32 compressed rows" in output
+    assert row(output, "worst error")[0][0] <= TOLERANCE["full"]
+    assert ops_run() == {"sparse_dsv4": 2 if DEVICE.type == "cuda" else 151}

@@ -1,0 +1,14 @@
+"""Use the ops from other libraries. Importing this package imports none of them."""
+
+from .diffusers import DiffusersHandle, enable_diffusers
+from .handle import Handle
+from .stand_ins import install_stand_ins
+from .transformers import register_transformers
+
+__all__ = [
+    "DiffusersHandle",
+    "Handle",
+    "enable_diffusers",
+    "install_stand_ins",
+    "register_transformers",
+]

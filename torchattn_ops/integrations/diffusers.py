@@ -1,0 +1,332 @@
+"""Sage, or Sol with its schedule, in a diffusers pipeline or model.
+
+Attention processors differ from model to model, but all end in `F.scaled_dot_product_attention`.
+So each attention module notes when it is running, and a function bound to that name serves the
+calls that come from inside one. Every other call passes through.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..config import Config
+from ..errors import ArgumentError
+from ..ops.checks import FLOAT_DTYPES
+from ..schedule import SolAttention, warn_once
+from ..sdpa.function import Settings, make_sdpa, rebinding
+from ..sdpa.translate import TRAINING, SdpaCall, kind_refusal
+from .handle import Handle
+from .steps import StepCounter
+
+_TIMESTEP_NAMES = ("timestep", "timesteps", "t")
+_enabled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# Functions of undone handles that something else still wraps, each with the one it replaced.
+_retired: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}
+
+
+class _Running(threading.local):
+    """The attention module that this thread is in."""
+
+    def __init__(self) -> None:
+        self.site: _Site | None = None
+        self.cross_length = 0
+        self.served = False
+
+
+_running = _Running()
+
+
+class DiffusersHandle(Handle):
+    """What `enable_diffusers` returns."""
+
+    def __init__(self, attention: SolAttention, use_sol: bool) -> None:
+        super().__init__()
+        self.attention = attention
+        self.use_sol = use_sol
+        self.layers: list[str] = []  # the blocks that `dense_layers` numbers, in the first model
+        self._counter = StepCounter()
+        self._step = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._grid: tuple[int, ...] | None = None
+
+    @property
+    def step(self) -> int:
+        """The step of the latest call. Steps are counted only if the schedule has dense steps."""
+        return self._counter.step
+
+    def reset(self) -> None:
+        """Make the next call step 0. A pipeline does this itself at the start of each run."""
+        self._counter.reset()
+
+
+class _Argument:
+    """Finds one argument of a module's `forward`, given by position or by name."""
+
+    def __init__(self, module: nn.Module, *names: str) -> None:
+        parameters = list(inspect.signature(type(module).forward).parameters)[1:]
+        self.name = next((name for name in names if name in parameters), None)
+        self.position = parameters.index(self.name) if self.name else len(parameters)
+
+    def get(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.name is None:
+            return None
+        return args[self.position] if self.position < len(args) else kwargs.get(self.name)
+
+
+class _ModelHook:
+    """Reads the step and the token grid from the arguments of a denoising model."""
+
+    def __init__(self, handle: DiffusersHandle, model: nn.Module) -> None:
+        self.handle = handle
+        self.timestep = _Argument(model, *_TIMESTEP_NAMES)
+        self.latents = _Argument(model, "hidden_states")
+        self.patch: Any = getattr(getattr(model, "config", None), "patch_size", None)
+        name = type(model).__name__
+        if handle.attention.dense_steps and self.timestep.name is None:
+            raise ArgumentError(
+                f"dense_steps needs a timestep, but {name}.forward has no argument named one of "
+                f"{_TIMESTEP_NAMES}; set dense_steps=0"
+            )
+        is_video = isinstance(self.patch, list | tuple) and len(self.patch) == 3
+        if handle.attention.reorder != "none" and not (is_video and self.latents.name):
+            raise ArgumentError(
+                "reorder='morton3d' needs a video model with a 3-D patch_size, such as Wan; "
+                f"{name} has patch_size={self.patch}. Use reorder='none'."
+            )
+
+    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        handle = self.handle
+        if handle.attention.dense_steps:
+            timestep = self.timestep.get(args, kwargs)
+            if timestep is None:
+                raise ArgumentError(f"dense_steps needs {self.timestep.name}, but it was not given")
+            handle._step = handle._counter.count(timestep)
+        if handle.attention.reorder != "none":
+            shape = self.latents.get(args, kwargs).shape
+            handle._grid = tuple(shape[axis] // self.patch[axis] for axis in (-3, -2, -1))
+
+
+class _Site:
+    """One attention module. It holds no layer number, so compiled blocks can share a graph."""
+
+    def __init__(self, handle: DiffusersHandle, module: nn.Module, scheduled: bool) -> None:
+        self.handle = handle
+        self.scheduled = scheduled
+        self.module = module
+        self.inner = module.forward
+        self.active = True
+        self.states = _Argument(module, "hidden_states")
+        self.context = _Argument(module, "encoder_hidden_states")
+
+    def retire(self) -> None:
+        """Pass calls through from now on, for whoever has wrapped our `forward`."""
+        self.active = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's `forward`. Unlike a pair of hooks, it cleans up after Ctrl-C too."""
+        if not self.active:
+            return self.inner(*args, **kwargs)
+        states, context = self.states.get(args, kwargs), self.context.get(args, kwargs)
+        has_context = isinstance(states, Tensor) and context is not None and context is not states
+        # With a context, attention is joint if it has more queries than the module has tokens.
+        _running.cross_length = _tokens(states) if has_context else 0
+        _running.served = False
+        _running.site = self
+        try:
+            output = self.inner(*args, **kwargs)
+        finally:
+            _running.site = None
+        if not _running.served:
+            warn_once(
+                f"{type(self.module.processor).__name__} runs without torchattn_ops: its attention "
+                "did not reach our F.scaled_dot_product_attention. It may use another attention "
+                "backend, or that function was patched after enable_diffusers."
+            )
+        return output
+
+    def attend(self, call: SdpaCall) -> Tensor | None:
+        """The result, or None to leave the call to torch."""
+        _running.served = True
+        q, k, v, mask = call.query, call.key, call.value, call.attn_mask
+        reason = kind_refusal(call) or _refusal(call)
+        if reason is not None:
+            warn_once(f"diffusers attention is left to torch: {reason}")
+            return None
+        if q.shape[2] != k.shape[2] or q.shape[2] <= _running.cross_length:
+            return None
+        handle = self.handle
+        options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}
+        if self.scheduled:
+            options.update(step=handle._step, grid=handle._grid)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        attend = handle.attention if self.scheduled else handle.attention.dense
+        return attend(q, k, v, mask, **options).transpose(1, 2)
+
+
+def _tokens(states: Tensor) -> int:
+    return states.shape[2] * states.shape[3] if states.ndim == 4 else states.shape[-2]
+
+
+def _refusal(call: SdpaCall) -> str | None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors()):
+        return TRAINING
+    if call.query.dtype not in FLOAT_DTYPES:
+        return f"the ops do not take {call.query.dtype}"
+    if any(x.ndim != 4 or x.shape[0] != call.query.shape[0] for x in call.tensors()[:3]):
+        return "query, key and value are not [B, H, T, D] with one batch size"
+    return None
+
+
+def _bind_sdpa(handle: Handle) -> None:
+    with rebinding:
+        previous = F.scaled_dot_product_attention
+        pass_on = make_sdpa(Settings(None, previous))
+
+        def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
+            site = _running.site
+            out = None if site is None else site.attend(SdpaCall(*args, **kwargs))
+            if out is None:
+                _running.site = None  # so that another handle's function does not ask again
+                out = pass_on(*args, **kwargs)
+                _running.site = site
+            return out
+
+        function: Any = scaled_dot_product_attention
+        function.__prepare_scriptable__ = pass_on.__prepare_scriptable__  # type: ignore[attr-defined]
+        F.scaled_dot_product_attention = function
+
+    def unbind() -> None:
+        with rebinding:
+            _retired[function] = previous
+            while F.scaled_dot_product_attention in _retired:
+                F.scaled_dot_product_attention = _retired.pop(F.scaled_dot_product_attention)
+
+    handle.on_undo(unbind)
+
+
+def _denoisers(target: Any) -> list[nn.Module]:
+    if isinstance(target, nn.Module):
+        models = [target]
+    else:
+        components = getattr(target, "components", {})
+        names = [name for name in components if "transformer" in name or name == "unet"]
+        models = [components[name] for name in names if isinstance(components[name], nn.Module)]
+    models = list(dict.fromkeys(getattr(model, "_orig_mod", model) for model in models))
+    if not models or not all(any(_attention_modules(model)) for model in models):
+        raise ArgumentError(
+            "target must be a diffusers pipeline with a transformer or unet, or such a model; "
+            f"found no attention processors in this {type(target).__name__}"
+        )
+    if any(model in _enabled for model in models):
+        raise ArgumentError("target is already enabled; call undo() on the earlier handle first")
+    return models
+
+
+def _attention_modules(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((name, each) for name, each in module.named_modules() if hasattr(each, "processor"))
+
+
+def _blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The members of the model's own module lists that have attention, in order."""
+    return {
+        f"{name}.{index}": block
+        for name, child in model.named_children()
+        if isinstance(child, nn.ModuleList)
+        for index, block in enumerate(child)
+        if any(_attention_modules(block))
+    }
+
+
+def _hook_model(handle: DiffusersHandle, model: nn.Module, dense_layers: Any) -> None:
+    blocks = _blocks(model)
+    if handle.use_sol and not blocks:
+        raise ArgumentError(
+            f"sol needs a model with a list of blocks, and {type(model).__name__} has none; "
+            "pass the whole transformer or pipeline"
+        )
+    handle.layers = handle.layers or list(blocks)
+    if handle.use_sol:
+        hook = _ModelHook(handle, model).before
+        handle.on_undo(model.register_forward_pre_hook(hook, with_kwargs=True).remove)
+    scheduled = {
+        module
+        for layer, block in enumerate(blocks.values())
+        if handle.use_sol and layer not in dense_layers
+        for _, module in _attention_modules(block)
+    }
+    for _, module in _attention_modules(model):
+        if getattr(module, "is_cross_attention", False):
+            continue
+        site = _Site(handle, module, module in scheduled)
+        handle.set_item(vars(module), "forward", site.forward)
+        handle.on_undo(site.retire)
+        if getattr(module.processor, "_attention_backend", None) is not None:
+            handle.set_item(vars(module.processor), "_attention_backend", None)
+    _enabled.add(model)
+    handle.on_undo(functools.partial(_enabled.discard, model))
+
+
+def _reset_on_each_run(handle: DiffusersHandle, pipeline: Any) -> None:
+    """A pipeline opens its progress bar, shown or not, just before its denoising loop."""
+    progress_bar = pipeline.progress_bar
+
+    def reset_and_open(*args: Any, **kwargs: Any) -> Any:
+        handle.reset()
+        return progress_bar(*args, **kwargs)
+
+    handle.set_item(vars(pipeline), "progress_bar", reset_and_open)
+
+
+def _drop_compiled_graphs() -> None:
+    """torch.compile does not notice that a module's hooks have changed."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def enable_diffusers(
+    target: Any,
+    sol: bool | Config | SolAttention = False,
+    *,
+    precision: str | None = None,
+    backend: str | None = None,
+) -> DiffusersHandle:
+    """Run the self-attention of a pipeline's denoiser, or of such a model, on Sage or Sol.
+
+    Cross-attention, text encoders and the VAE are left as they are. This call and its undo both
+    clear torch.compile's graphs in memory.
+
+    Args:
+        target: a pipeline, or a transformer or UNet; compiled or not.
+        sol: False for Sage. Otherwise Sol's schedule: True for the defaults, a `SolAttention`,
+            or what `SolAttention.from_config` takes.
+        precision, backend: as for `sage`; they override the schedule's.
+    """
+    if isinstance(sol, SolAttention):
+        sol = sol.to_config()
+    options = {"precision": precision, "backend": backend}
+    given = {name: value for name, value in options.items() if value is not None}
+    schedule = SolAttention.from_config({} if isinstance(sol, bool) else sol, **given)
+    models = _denoisers(target)
+    by_step = SolAttention.from_config(schedule.to_config(), dense_layers=())
+    handle = DiffusersHandle(by_step, use_sol=sol is not False)
+    handle.on_undo(_drop_compiled_graphs)
+    try:
+        for model in models:
+            _hook_model(handle, model, schedule.dense_layers)
+        if not isinstance(target, nn.Module) and hasattr(target, "progress_bar"):
+            _reset_on_each_run(handle, target)
+        _bind_sdpa(handle)
+    except BaseException:
+        handle.undo()
+        raise
+    _drop_compiled_graphs()
+    return handle
