@@ -1,10 +1,20 @@
 """Fast attention as `torch.ops.rocmattn.*`. Importing this package registers the ops."""
 
-from . import testing
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import graph, imports, testing
 from .errors import ArgumentError, BackendError, FallbackWarning
+from .graph import replace_sdpa
 from .ops import explain, sage, sage_varlen, sage_with_lse, sol, sparse_dsv4
 from .routing import Route, call_counts, reset_call_counts
+from .schedule import SolAttention
 from .sdpa import patch_sdpa, scaled_dot_product_attention
+
+if TYPE_CHECKING:
+    from . import distributed as distributed
+    from . import integrations as integrations
 
 __version__ = "0.1.0"
 
@@ -13,9 +23,11 @@ __all__ = [
     "BackendError",
     "FallbackWarning",
     "Route",
+    "SolAttention",
     "call_counts",
     "explain",
     "patch_sdpa",
+    "replace_sdpa",
     "reset_call_counts",
     "sage",
     "sage_varlen",
@@ -25,3 +37,15 @@ __all__ = [
     "sparse_dsv4",
     "testing",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("distributed", "integrations"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+imports.after_import("torch._dynamo", graph.register_backend)
+imports.after_import(
+    "torch.distributed.tensor", lambda: importlib.import_module(".ops.dtensor", __name__)
+)

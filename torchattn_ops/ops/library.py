@@ -82,8 +82,7 @@ def _cast_like_sdpa(op: Callable[..., Result], dtype: torch.dtype, *args: Any, *
 
 def define_op(schema: str, prepare: Prepare, autocast: Autocast = _cast_like_sdpa) -> None:
     """Define `rocmattn::<schema>`. `prepare` takes the op's arguments and checks them."""
-    name = _library.define(schema, tags=_TAGS)
-    op = getattr(torch.ops.rocmattn, name).default
+    name = schema.partition("(")[0]
     preparers[name] = prepare
 
     def real(*args: Any, **kwargs: Any) -> Result:
@@ -93,6 +92,20 @@ def define_op(schema: str, prepare: Prepare, autocast: Autocast = _cast_like_sdp
 
     def fake(*args: Any, **kwargs: Any) -> Result:
         return new_result(prepare(*args, **kwargs))
+
+    register_kernels(schema, real, fake, autocast)
+
+
+def register_kernels(
+    schema: str,
+    real: Callable[..., Result],
+    fake: Callable[..., Result],
+    autocast: Autocast = _cast_like_sdpa,
+    tags: tuple[torch.Tag, ...] = (),
+) -> None:
+    """Define an inference-only op with these kernels."""
+    name = _library.define(schema, tags=(*_TAGS, *tags))
+    op = getattr(torch.ops.rocmattn, name).default
 
     def redispatch(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
         with torch._C._AutoDispatchBelowAutograd():

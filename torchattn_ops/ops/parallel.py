@@ -11,13 +11,27 @@ from torch import Tensor
 CONTEXT_PARALLEL = "torch.distributed.tensor.experimental._context_parallel._attention"
 
 
-def context_parallel_sdpa() -> Callable[..., Tensor] | None:
-    """The ring attention that `context_parallel` has put in SDPA's place, while it is active."""
+def context_parallel_is_on() -> bool:
+    """Whether DTensor sends SDPA to ring attention, as it does in both forms of the feature."""
     if CONTEXT_PARALLEL not in sys.modules:
+        return False
+    module = sys.modules[CONTEXT_PARALLEL]
+    try:
+        return module.DTensor._op_dispatcher._custom_op_handlers is not module.existing_custom_ops
+    except AttributeError:  # another thread is still importing it
+        return False
+
+
+def context_parallel_sdpa() -> Callable[..., Tensor] | None:
+    """The wrapper that `context_parallel` has put in SDPA's place, while it is active.
+
+    The feature's other form has none: its module hooks hand DTensors to SDPA.
+    """
+    if not context_parallel_is_on():
         return None
-    for wrapper in getattr(sys.modules[CONTEXT_PARALLEL], "_replaced_functions", ()):
-        return wrapper
-    return None
+    module = sys.modules[CONTEXT_PARALLEL]
+    wrappers = list(module._replaced_functions)  # those of earlier blocks are never removed
+    return wrappers[-1] if wrappers and module._dispatch_mode.name == "MONKEY_PATCH" else None
 
 
 def refuse_context_parallel(op: str) -> None:

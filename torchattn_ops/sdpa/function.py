@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +22,7 @@ from .speed import TOO_SHORT, fewest_tokens
 from .tracing import log_native, logged
 from .translate import (
     TRAINING,
+    TRANSFORMED,
     SdpaCall,
     autocast_dtype,
     choose_op,
@@ -87,7 +91,7 @@ def _state_refusal(call: SdpaCall) -> str | None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors()):
         return TRAINING
     if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        return "it is inside forward-mode differentiation or a torch.func transform"
+        return TRANSFORMED
     if torch.jit.is_tracing():
         return "TorchScript is tracing it"
     return None
@@ -111,6 +115,22 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
 def rocmattn_sdpa(policy: tuple[Any, ...], *args: Any, **kwargs: Any) -> Tensor:
     """The node that stands for SDPA in an FX graph without shapes. It decides when it runs."""
     return _attend(Policy(*policy), native_sdpa, SdpaCall(*args, **kwargs))
+
+
+def rocmattn_multi_head_attention(policy: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
+    """The node that stands for `F.multi_head_attention_forward`, which hides an SDPA call."""
+    return _multi_head_attention(Policy(*policy))(*args, **kwargs)
+
+
+@functools.cache
+def _multi_head_attention(policy: Policy) -> Callable[..., Any]:
+    """torch's function over its own copy of F's names, so that no other caller is affected."""
+    original: Any = inspect.unwrap(F.multi_head_attention_forward)
+    names = dict(vars(F), scaled_dot_product_attention=functools.partial(rocmattn_sdpa, policy))
+    function = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
+    function.__kwdefaults__ = original.__kwdefaults__
+    names[original.__name__] = function
+    return function
 
 
 def _scriptable(

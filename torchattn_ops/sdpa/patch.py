@@ -25,7 +25,7 @@ def _marked(forward: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
         return forward(*args, **kwargs)
 
     multi_head_attention_forward.__code__ = multi_head_attention_forward.__code__.replace()
-    return multi_head_attention_forward
+    return functools.update_wrapper(multi_head_attention_forward, forward)
 
 
 def _follow(policy: Policy | None) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from ..routing import logger
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 logged: set[str] = set()
+_by_example = ContextVar("by_example", default=False)
 
 
 def run_while_tracing(function: _F) -> _F:
@@ -31,6 +34,21 @@ def log_native(reason: str) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def deciding_by_example() -> Iterator[None]:
+    """Decide as under export, for a graph that has already been traced."""
+    token = _by_example.set(True)
+    try:
+        yield
+    finally:
+        _by_example.reset(token)
+
+
+def cannot_guard() -> bool:
+    """Whether the graph must serve every size that it was declared for, with no recompiling."""
+    return not is_dynamo_compiling() and (_by_example.get() or torch.compiler.is_exporting())
+
+
 def holds(condition: Any) -> bool:
     """Decide a condition on sizes. One that depends on a tensor's values counts as false.
 
@@ -40,8 +58,8 @@ def holds(condition: Any) -> bool:
     if not is_dynamo_compiling():
         if isinstance(condition, bool):
             return condition
-        if torch.compiler.is_exporting():
-            return bool(condition.node.hint)
+        if cannot_guard():
+            return certainly(condition) or bool(condition.node.hint)
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
 
     return guard_or_false(condition)
@@ -58,6 +76,6 @@ def certainly(condition: Any) -> bool:
 
 def constant(size: Any) -> int:
     """A size as a plain number, decided as in `holds`."""
-    if not is_dynamo_compiling() and not isinstance(size, int) and torch.compiler.is_exporting():
-        return int(size.node.hint)
+    if not is_dynamo_compiling() and not isinstance(size, int) and cannot_guard():
+        return int(size.node.hint or 0)
     return operator.index(size)

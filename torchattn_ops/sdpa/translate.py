@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ from ..errors import BackendError
 from ..ops.checks import FLOAT_DTYPES, MAX_TOKENS
 from .policy import Policy
 from .speed import why_slower
-from .tracing import certainly, holds, log_native
+from .tracing import cannot_guard, certainly, holds, log_native
 
 # Subclasses that stand for an ordinary tensor. They are named because some are slow to import.
 _ORDINARY = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+TRANSFORMED = "it is inside forward-mode differentiation or a torch.func transform"
 TRAINING = "an input requires grad, and the ops have no backward; use torch.no_grad() to infer"
 
 
@@ -41,6 +42,25 @@ def is_ordinary(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and type(tensor).__name__ in _ORDINARY
 
 
+def is_dtensor(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def _holds_whole_heads(tensor: Any) -> bool:
+    """Whether this is a [B, H, T, D] DTensor that no rank must exchange to attend to."""
+    return (
+        is_dtensor(tensor)
+        and tensor.ndim == 4
+        and all(p.is_replicate() or p.is_shard(0) or p.is_shard(1) for p in tensor.placements)
+    )
+
+
+def _ranks_sharing(q: Any) -> int:
+    """Among how many ranks the work is split."""
+    placements = q.placements if is_dtensor(q) else ()
+    return math.prod([q.device_mesh.size(i) for i, p in enumerate(placements) if p.is_shard()])
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     if device.type in _AUTOCAST_DEVICES and torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
@@ -49,12 +69,13 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def kind_refusal(call: SdpaCall) -> str | None:
     """Why the arguments are not ordinary tensors and numbers, if they are not."""
+    sharded = all(_holds_whole_heads(tensor) for tensor in call.tensors())
     for tensor in call.tensors():
         if not isinstance(tensor, Tensor):
             return "query, key, value or attn_mask is not a tensor"
         if tensor.is_nested:
             return "an input is a nested tensor"
-        if not is_ordinary(tensor):
+        if not sharded and not is_ordinary(tensor):
             return f"an input is a {type(tensor).__name__}, which has its own attention"
         if tensor.layout != torch.strided:
             return "an input is not a dense tensor"
@@ -171,11 +192,12 @@ def choose_op(policy: Policy, call: SdpaCall, autocast: torch.dtype | None) -> s
         return None
     q, masked = call.query, call.attn_mask is not None
     queries, keys = q.shape[-2], call.key.shape[-2]
-    sizes = (math.prod(layout[0]) * layout[1], queries, keys, q.shape[-1], call.value.shape[-1])
+    heads = math.prod(layout[0]) * layout[1] // _ranks_sharing(q)
+    sizes = (heads, queries, keys, q.shape[-1], call.value.shape[-1])
     ops = ["sage"]
     if policy.sol is not None and not masked and not call.is_causal:
         # Lengths that merely agree in an exported example are not self-attention.
-        same = certainly if torch.compiler.is_exporting() else holds
+        same = certainly if cannot_guard() else holds
         if same(queries == keys) and holds(queries >= policy.sol_min_tokens):
             ops = ["sol", "sage"]
     dtype = q.dtype if autocast is None else autocast

@@ -1,0 +1,285 @@
+import io
+import operator
+import os
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, ROOT, assert_close, needs_gpu, randn, run_python
+from torch.export import Dim, ExportedProgram, export
+from torch.fx import GraphModule, symbolic_trace
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import torchattn_ops
+from torchattn_ops import ArgumentError, BackendError, call_counts, replace_sdpa
+from torchattn_ops.graph import compile_backend
+
+EXACT = {"min_tokens": 0, "precision": "full", "backend": "torch"}
+SAGE, SOL = ("sage", "torch"), ("sol", "torch")
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch._dynamo.reset()
+    with torch.no_grad():
+        yield
+
+
+def floats(*shape):
+    return randn(*shape, dtype=torch.float32)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.qkv, self.options = torch.nn.Linear(32, 96, device=DEVICE), options
+
+    def forward(self, x):
+        qkv = self.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        out = F.scaled_dot_product_attention(qkv[0], key=qkv[1], value=qkv[2], **self.options)
+        return out.transpose(1, 2).flatten(2)
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def two_blocks():
+    return torch.nn.Sequential(Block(), Block(is_causal=True, scale=0.3))
+
+
+def saved_and_loaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+def dynamic_program(model):
+    shapes = [{0: Dim("batch"), 1: Dim("tokens")}]
+    return export(model, (floats(2, 20, 32),), dynamic_shapes=shapes)
+
+
+TRACERS = {
+    "export": dynamic_program,
+    "loaded": lambda model: saved_and_loaded(dynamic_program(model)),
+    "export module": lambda model: dynamic_program(model).module(),
+    "strict export": lambda model: export(model, (floats(3, 9, 32),), strict=True),
+    "symbolic_trace": symbolic_trace,
+    "make_fx": lambda model: make_fx(model)(floats(3, 9, 32)),
+    "make_fx pre_dispatch": lambda model: make_fx(model, pre_dispatch=True)(floats(3, 9, 32)),
+}
+
+
+def callable_of(graph):
+    return graph.module() if isinstance(graph, ExportedProgram) else graph
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_copy_of_the_same_kind_runs_the_ops(tracer):
+    model, x = two_blocks(), floats(3, 9, 32)
+    original = TRACERS[tracer](model)
+    replaced = replace_sdpa(original, strict=True, sol={"tau": 0.5}, **EXACT)
+    assert isinstance(
+        replaced, GraphModule if isinstance(original, GraphModule) else ExportedProgram
+    )
+    expected = callable_of(original)(x)
+    assert call_counts() == {}
+    assert_close(callable_of(replaced)(x), expected)
+    assert call_counts() == {SOL: 1, SAGE: 1}
+    weights = zip(original.parameters(), replaced.parameters(), strict=True)
+    assert all(old.data_ptr() == new.data_ptr() for old, new in weights)
+
+
+def test_a_program_stays_dynamic_and_can_be_saved_and_decomposed():
+    model = two_blocks()
+    with torch.enable_grad():
+        original = dynamic_program(model)
+    program = replace_sdpa(original, **{**EXACT, "min_tokens": 16})
+    assert program.range_constraints == original.range_constraints
+    assert [node.target for node in program.graph.nodes].count(torch.ops.rocmattn.sage.default) == 2
+    x = floats(5, 7, 32)
+    for form in (saved_and_loaded(program), program.run_decompositions()):
+        assert_close(form.module()(x), model(x))
+    assert call_counts() == {SAGE: 4}
+
+
+def test_broadcasting_follows_dynamic_sizes():
+    def attend(q, k, mask):
+        return F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)
+
+    def inputs(batch, tokens):
+        return floats(batch, 3, 4, tokens, 16), floats(2, 6, 16), floats(batch, 1, 1, tokens, 6)
+
+    sizes = {0: Dim("batch"), 3: Dim("tokens")}
+    original = export(
+        Calls(attend), inputs(2, 5), dynamic_shapes=[(sizes, None, sizes)], strict=False
+    )
+    program = saved_and_loaded(replace_sdpa(original, strict=True, **EXACT))
+    args = inputs(4, 9)
+    assert_close(program.module()(*args), attend(*args))
+    assert call_counts() == {SAGE: 1}
+
+
+def test_the_result_has_the_strides_that_the_graph_recorded():
+    def attend(q, k):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q.transpose(1, 2), k, k).view(-1)
+
+    args = floats(2, 9, 3, 16), floats(2, 3, 9, 16)
+    graph = replace_sdpa(make_fx(attend, pre_dispatch=True)(*args), **EXACT)
+    assert_close(graph(*args), attend(*args))
+    assert call_counts() == {SAGE: 1}
+
+
+def test_calls_inside_higher_order_ops_are_replaced():
+    def attend(q, k):
+        out = torch.cond(
+            q.sum() > 0,
+            lambda q: F.scaled_dot_product_attention(q, q, q).contiguous(),
+            lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True).contiguous(),
+            (q,),
+        )
+        with torch.autocast(DEVICE.type, torch.float16):
+            return F.scaled_dot_product_attention(out, k, k)
+
+    q, k = floats(1, 2, 9, 16), floats(1, 2, 9, 16).half()
+    original = export(Calls(attend), (q, k))
+    program = replace_sdpa(original, strict=True, **EXACT)
+    for x in (q, -q):
+        out = program.module()(x, k)
+        assert out.dtype == torch.float16
+        assert_close(out, original.module()(x, k))
+    assert call_counts() == {SAGE: 4}
+
+
+def test_lengths_that_only_happen_to_agree_are_not_self_attention():
+    module = Calls(lambda q, k: F.scaled_dot_product_attention(q, k, k))
+    shapes = [({2: Dim("queries")}, {2: Dim("keys")})]
+    original = export(module, (floats(1, 2, 9, 16), floats(1, 2, 9, 16)), dynamic_shapes=shapes)
+    args = floats(1, 2, 5, 16), floats(1, 2, 7, 16)
+    assert_close(replace_sdpa(original, sol=True, **EXACT).module()(*args), module(*args))
+    assert call_counts() == {SAGE: 1}
+
+
+def test_calls_that_cannot_be_served_or_would_not_gain_stay():
+    x = floats(2, 20, 32)
+    dropout, plain = export(Block(dropout_p=0.5), (x,)), export(Block(), (x,))
+    for program in (replace_sdpa(dropout, 0), replace_sdpa(plain), replace_sdpa(plain, 21)):
+        assert "aten.scaled_dot_product_attention" in program.graph_module.code
+    with pytest.raises(BackendError, match="dropout"):
+        replace_sdpa(dropout, strict=True)
+
+
+def test_a_kernel_whose_lse_is_used_stays():
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    graph = make_fx(lambda q: kernel(q, q, q)[1])(torch.randn(1, 2, 9, 16))
+    assert any(node.target is operator.getitem for node in graph.graph.nodes)
+    with pytest.raises(BackendError, match="log-sum-exp"):
+        replace_sdpa(graph, 0, strict=True)
+
+
+def test_misuse_is_explained():
+    program = export(Block(), (floats(2, 20, 32),))
+    with pytest.warns(UserWarning, match="before run_decompositions"):
+        replace_sdpa(program.run_decompositions(), 0)
+    with pytest.raises(ArgumentError, match="export it first"):
+        replace_sdpa(Block())
+    with pytest.raises(ArgumentError, match="unknown option 'tau'"):
+        replace_sdpa(program, tau=1.5)
+    with pytest.raises(RuntimeError, match="unknown option 'min_token'"):
+        torch.compile(Block(), backend="rocmattn", options={"min_token": 0})(floats(2, 20, 32))
+
+
+def test_the_backend_guards_on_min_tokens():
+    model, options = Block(), {**EXACT, "min_tokens": 16, "epilogue_fusion": False}
+    compiled = torch.compile(
+        model, backend="rocmattn", options=options, fullgraph=True, dynamic=True
+    )
+    for tokens, total in ((20, 1), (9, 1)):
+        x = floats(2, tokens, 32)
+        assert_close(compiled(x), model(x))
+        assert call_counts() == {SAGE: total}
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(floats(2, 40, 32))
+    assert call_counts() == {SAGE: 2}
+
+
+def test_the_backend_reaches_multihead_attention_and_does_not_leak_into_inductors_cache():
+    module, x = torch.nn.MultiheadAttention(32, 2).to(DEVICE).eval(), floats(9, 2, 32)
+
+    def function(x):
+        return module(x, x, x, need_weights=False)[0]
+
+    for keywords in ({"backend": "rocmattn", "options": EXACT}, {"backend": "inductor"}):
+        assert_close(torch.compile(function, fullgraph=True, **keywords)(x), function(x))
+        assert call_counts() == {SAGE: 1}
+
+
+@pytest.fixture
+def inductor_options(monkeypatch):
+    """What each compilation would have asked of Inductor. The rewritten graph runs as it is."""
+    asked = []
+
+    def record(graph, inputs, options):
+        asked.append(options)
+        return graph.forward
+
+    monkeypatch.setattr("torch._inductor.compile", record)
+    return asked
+
+
+def test_the_backend_passes_modes_on(inductor_options):
+    model, x = Block(), floats(2, 9, 32)
+    torch.compile(model, backend=compile_backend, mode="reduce-overhead")(x)
+    assert call_counts() == {}
+    options = {**EXACT, "mode": "reduce-overhead", "max_autotune": True}
+    torch.compile(model, backend="rocmattn", options=options)(x)
+    assert call_counts() == {SAGE: 1}
+    graphs = {"triton.cudagraphs": True}
+    assert inductor_options == [graphs, {**graphs, "max_autotune": True}]
+
+
+def test_the_backend_leaves_training_to_torch(inductor_options):
+    model, x = Block(), floats(2, 9, 32)
+    compiled = torch.compile(model, backend="rocmattn", options=EXACT, fullgraph=True)
+    with torch.enable_grad():
+        grads = [torch.autograd.grad(f(x).sum(), model.qkv.weight)[0] for f in (compiled, model)]
+    assert_close(*grads)
+    assert call_counts() == {}
+    compiled(x)
+    assert call_counts() == {SAGE: 1}
+
+
+def test_the_backend_is_found_without_its_entry_point():
+    script = """
+import importlib.metadata, torch, torchattn_ops
+importlib.metadata.entry_points = lambda **kwargs: importlib.metadata.EntryPoints()
+print("rocmattn" in torch.compiler.list_backends())
+"""
+    assert run_python("-c", script).stdout.strip() == "True"
+
+
+@needs_gpu
+@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
+def test_an_aotinductor_package_runs_the_ops(tmp_path):
+    model = two_blocks()
+    shapes = [{1: Dim("tokens", max=4096)}]
+    original = export(model, (floats(2, 20, 32),), dynamic_shapes=shapes)
+    program = replace_sdpa(original, 0, sol=True, precision="full")
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    x = floats(2, 100, 32)
+    assert_close(torch._inductor.aoti_load_package(path)(x), model(x))
+    assert sorted(op for op, _ in torchattn_ops.call_counts().elements()) == ["sage", "sol"]
+
+
+def test_the_export_example():
+    printed = run_python(ROOT / "examples" / "export_and_load.py").stdout
+    assert "rocmattn.sage.default" in printed
+    assert printed.count("sage ran on") == 2

@@ -1,0 +1,56 @@
+"""Register with a part of torch that is slow to import, if and when the program imports it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_waiting: dict[str, Callable[[], object]] = {}
+
+
+class _Loader:
+    """Runs a module with its own loader, and then its callback."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        if callback := _waiting.pop(self._spec.name, None):
+            callback()
+
+
+class _Finder:
+    """Finds nothing itself, and ignores every module that no callback waits for."""
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _waiting:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None and spec.loader is not None:
+                spec.loader = _Loader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+def after_import(module: str, callback: Callable[[], object]) -> None:
+    """Call `callback` as soon as `module` has been imported, which may be now."""
+    if module in sys.modules:
+        if sys.modules[module] is not None:
+            callback()
+        return
+    _waiting[module] = callback
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
