@@ -160,7 +160,7 @@ def check_dtensor_through_the_patch():
         sdpa_kernel(SDPBackend.MATH),  # torch traces its own SDPA first; no other CPU kernel shards
         mock.patch("torch._inductor.compile", lambda graph, *rest: graph.forward),
     ):
-        same(counted("sage", compiled, *sharded).full_tensor(), expected)
+        same(counted("sage", compiled, *spread(inputs, mesh, Shard(0))).full_tensor(), expected)
 
 
 def check_dtensor_errors():

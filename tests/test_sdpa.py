@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_close, randn, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torchattn_ops
@@ -183,6 +184,15 @@ def test_a_causal_bias_that_means_is_causal_is_served():
     assert_close(out, native_sdpa(q, k, v, is_causal=True))
 
 
+def test_a_bottom_right_causal_bias_compiles():
+    q, k, v = floats(1, 2, 3, 16), floats(1, 2, 9, 16), floats(1, 2, 9, 16)
+    bias = causal_lower_right(3, 9)
+    with every_call():
+        out = torch.compile(attend, backend="aot_eager", fullgraph=True)(q, k, v, bias)
+    assert ran() == {"sage": 1}
+    assert_close(out, native_sdpa(q, k, v, bias))
+
+
 def test_a_subclass_still_recognises_sdpa():
     class Doubling(torch.Tensor):
         @classmethod
@@ -195,6 +205,7 @@ def test_a_subclass_still_recognises_sdpa():
         assert torch.equal(attend(q, k.as_subclass(Doubling), v), 2 * native_sdpa(q, k, v))
 
 
+@sdpa_kernel(SDPBackend.MATH)  # the only kernel with forward-mode derivatives
 def test_derivatives_are_torchs():
     q, k, v = qkv(2, 9, 16)
 
@@ -402,6 +413,7 @@ def test_symbolic_trace_keeps_the_options_and_decides_at_run_time():
         assert ran() == expected
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_torchscript_gets_torchs_function():
     inputs = qkv(1, 2, 9, 16)

@@ -283,20 +283,22 @@ def compile_backend(
     *,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="rocmattn")`: replace SDPA, then compile with Inductor.
 
     `options` takes the keywords of `patch_sdpa` and Inductor's options. It also takes "mode",
-    because torch.compile refuses `mode=` beside `options=`.
+    because torch.compile refuses `mode=` beside `options=`. `name`, a label that newer
+    versions of torch.compile pass on, is ignored.
     """
     from torch import _inductor as inductor
 
-    rest = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    policy = make_policy(**{name: rest.pop(name) for name in OPTIONS if name in rest})
+    rest = {key.replace("-", "_"): value for key, value in (options or {}).items()}
+    policy = make_policy(**{key: rest.pop(key) for key in OPTIONS if key in rest})
     preset = inductor.list_mode_options(rest.pop("mode", mode) or "default")
-    for name in rest.keys() - inductor.list_options():
+    for key in rest.keys() - inductor.list_options():
         raise ArgumentError(
-            f"unknown option {name!r}; options takes {(*OPTIONS, 'mode')} and Inductor's options"
+            f"unknown option {key!r}; options takes {(*OPTIONS, 'mode')} and Inductor's options"
         )
     _rewrite(graph, policy)
     return inductor.compile(graph, list(example_inputs), {**preset, **rest})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 # torch has no public way to ask. Until this module is imported, the answer is no.
@@ -15,11 +16,8 @@ def context_parallel_is_on() -> bool:
     """Whether DTensor sends SDPA to ring attention, as it does in both forms of the feature."""
     if CONTEXT_PARALLEL not in sys.modules:
         return False
-    module = sys.modules[CONTEXT_PARALLEL]
-    try:
-        return module.DTensor._op_dispatcher._custom_op_handlers is not module.existing_custom_ops
-    except AttributeError:  # another thread is still importing it
-        return False
+    handlers = sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher._custom_op_handlers
+    return torch.ops.aten._scaled_dot_product_flash_attention.default in handlers
 
 
 def context_parallel_sdpa() -> Callable[..., Tensor] | None:
@@ -27,11 +25,13 @@ def context_parallel_sdpa() -> Callable[..., Tensor] | None:
 
     The feature's other form has none: its module hooks hand DTensors to SDPA.
     """
-    if not context_parallel_is_on():
+    if CONTEXT_PARALLEL not in sys.modules:
         return None
     module = sys.modules[CONTEXT_PARALLEL]
-    wrappers = list(module._replaced_functions)  # those of earlier blocks are never removed
-    return wrappers[-1] if wrappers and module._dispatch_mode.name == "MONKEY_PATCH" else None
+    wrappers = getattr(module, "_replaced_functions", None)  # it keeps those of earlier blocks too
+    if wrappers and context_parallel_is_on() and module._dispatch_mode.name == "MONKEY_PATCH":
+        return list(wrappers)[-1]
+    return None
 
 
 def refuse_context_parallel(op: str) -> None:

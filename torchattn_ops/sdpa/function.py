@@ -75,12 +75,15 @@ def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
 
 
 def _without_causal_bias(call: SdpaCall) -> SdpaCall:
-    """Spell out a mask from `torch.nn.attention.bias` that means the same as `is_causal`."""
+    """Spell out a mask from `torch.nn.attention.bias`, unless torch has a kernel for it."""
     bias: Any = call.attn_mask
     if bias is None or type(bias).__name__ != "CausalBias" or call.is_causal:
         return call
     if bias.seq_len_q == bias.seq_len_kv or bias.variant.name == "UPPER_LEFT":
         return SdpaCall(*call[:3], None, call.dropout_p, True, call.scale, call.enable_gqa)
+    if is_dynamo_compiling():  # it cannot trace the bias's own dispatch through a patched F
+        visible = call.query.new_ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool)
+        return SdpaCall(*call[:3], visible.tril(bias.seq_len_kv - bias.seq_len_q), *call[4:])
     return call
 
 

@@ -67,8 +67,8 @@ class Patch:
             if fallback is scaled_dot_product_attention:
                 fallback = default_settings.fallback
             self._settings: Settings = Settings(self.policy, fallback)
-            self._function: Any = make_sdpa(self._settings)
-            self._function._rocmattn_patch = self
+            self._function = make_sdpa(self._settings)
+            vars(self._function)["_rocmattn_patch"] = self
             F.scaled_dot_product_attention = self._function
             _patches.append(self)
             _follow(self.policy)
