@@ -189,6 +189,15 @@ def test_inductor_with_morton_order(qkv, as_step):
     assert counter.frame_count == (2 if as_step is int else 1)
 
 
+@pytest.mark.parametrize("step", [0, 1])
+def test_the_op_behind_a_tensor_step_passes_opcheck(step):
+    q, k, v = (randn(1, 2, 315, 32).transpose(1, 2) for _ in range(3))
+    setting = '{"dense_steps": 1, "reorder": "morton3d"}'
+    arguments = (q, k, v, torch.tensor(step), GRID, None, "NHD", setting)
+    results = torch.library.opcheck(torch.ops.rocmattn._scheduled.default, arguments)
+    assert set(results.values()) == {"SUCCESS"}
+
+
 def test_a_tensor_step_follows_autocast_and_refuses_backward():
     q, k, v = (randn(1, 315, 2, 32, dtype=torch.float32).requires_grad_() for _ in range(3))
     attention = SolAttention(dense_steps=1)

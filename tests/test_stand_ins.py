@@ -123,7 +123,7 @@ def test_the_real_package_is_hidden_only_until_the_last_undo(monkeypatch):
 
 
 PROGRAM = """
-import multiprocessing, sys
+import multiprocessing, os, sys
 import sibling
 
 def child():
@@ -131,6 +131,7 @@ def child():
     print("child", sol_attn.__torchattn_ops_stand_in__)
 
 if __name__ == "__main__":
+    assert os.path.samefile(sys.path[0], os.path.dirname(__file__))
     import torch
     from sageattention import sageattn
     sageattn(*torch.randn(3, 1, 1, 8, 8))

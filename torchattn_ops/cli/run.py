@@ -39,12 +39,15 @@ def run(args: argparse.Namespace) -> int:
         return 2
     name = program[0]
     sys.argv = program
-    sys.path.insert(0, os.getcwd() if args.module else os.path.dirname(os.path.realpath(name)))
+    home = os.getcwd() if args.module else os.path.dirname(os.path.realpath(name))
+    sys.path.insert(0, home)
     if not _exists(name, args.module):
         kind = "module" if args.module else "script"
         print(f"torchattn-ops run: cannot find the {kind} {name!r}", file=sys.stderr)
         return 2
     install_stand_ins()  # never undone: the program's threads may outlive its main module
+    sys.path.remove(home)
+    sys.path.insert(0, home)  # programs take sys.path[0] for their own folder
     try:
         if args.module:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
