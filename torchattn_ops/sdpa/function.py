@@ -178,7 +178,12 @@ def make_sdpa(settings: Settings) -> Sdpa:
             and (attn_mask is None or type(attn_mask) is Tensor)
         ):
             try:
-                short = query.shape[-2] < settings.shortest or key.shape[-2] < settings.shortest
+                shortest = settings.shortest
+                short = (
+                    query.numel() < shortest  # cheaper to ask than the shape
+                    or query.shape[-2] < shortest
+                    or key.shape[-2] < shortest
+                )
             except (IndexError, RuntimeError):  # too few dimensions, or a nested tensor
                 short = False
             if short and (CONTEXT_PARALLEL not in modules or context_parallel_sdpa() is None):
@@ -186,6 +191,8 @@ def make_sdpa(settings: Settings) -> Sdpa:
                     log_native(TOO_SHORT)
                 fallback = settings.fallback
                 if scale is None and enable_gqa is False:
+                    if attn_mask is None and dropout_p == 0 and is_causal is False:
+                        return fallback(query, key, value)
                     return fallback(query, key, value, attn_mask, dropout_p, is_causal)
                 return fallback(
                     query, key, value, attn_mask, dropout_p, is_causal,
