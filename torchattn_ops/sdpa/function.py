@@ -83,7 +83,8 @@ def _without_causal_bias(call: SdpaCall) -> SdpaCall:
         return SdpaCall(*call[:3], None, call.dropout_p, True, call.scale, call.enable_gqa)
     if is_dynamo_compiling():  # it cannot trace the bias's own dispatch through a patched F
         visible = call.query.new_ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool)
-        return SdpaCall(*call[:3], visible.tril(bias.seq_len_kv - bias.seq_len_q), *call[4:])
+        visible = visible.tril(bias.seq_len_kv - bias.seq_len_q)
+        return SdpaCall(*call[:3], visible, call.dropout_p, False, call.scale, call.enable_gqa)
     return call
 
 
