@@ -10,7 +10,7 @@ import triton.language as tl
 from .quantise import round_int8, row_steps, step_from, to_operand_order
 from .softmax import LOG2E, LOWEST, TINY, dot, fp8_byte, narrowed, softmax_step
 from .statistics import GAIN, K_CENTRE, V_CENTRE, V_STEP
-from .tiles import head_start, load_rows
+from .tiles import at_token, head_start, live_rows, load_rows
 
 
 @triton.jit
@@ -33,9 +33,8 @@ def key_source(
         steps_ptr += tile * (F.tile if F.key_steps else 1)
         source = (k_ptr, k_strides, v_ptr, v_strides, steps_ptr)
     else:
-        start = tl.cast(start, tl.int64)
-        k_ptr = head_start(k_ptr, k_strides, head, kv_heads) + start * k_strides[2]
-        v_ptr = head_start(v_ptr, v_strides, head, kv_heads) + start * v_strides[2]
+        k_ptr = at_token(head_start(k_ptr, k_strides, head, kv_heads), k_strides, start)
+        v_ptr = at_token(head_start(v_ptr, v_strides, head, kv_heads), v_strides, start)
         source = (k_ptr, k_strides, v_ptr, v_strides, 0)
     return source
 
@@ -60,6 +59,27 @@ def prepare_queries(
 
 
 @triton.jit
+def load_queries(
+    q_ptr: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    scales_ptr: tl.tensor,
+    F: tl.constexpr,
+) -> tl.tuple:
+    """Load and prepare the first `count` of `rows`."""
+    channels = tl.arange(0, F.pad)
+    q = load_rows(q_ptr, strides, rows, rows < count, channels, F.dim, F.wide)
+    q, scale, removed = prepare_queries(q, scale, scales_ptr, channels, F)
+    if F.quantised:
+        # These gathers move nothing. They stop the compiler from preparing Q a second time in
+        # the dot's layout, which costs about 60 registers for the whole kernel.
+        scale, removed = tl.gather(scale, rows, 0), tl.gather(removed, rows, 0)
+    return q, scale, removed
+
+
+@triton.jit
 def start_state(rows: tl.constexpr, channels: tl.constexpr) -> tl.tuple:
     zeros = tl.zeros([rows], tl.float32)
     return tl.zeros([rows, channels], tl.float32), (zeros, zeros + LOWEST, zeros + LOWEST)
@@ -71,13 +91,19 @@ def _load_unquantised(
     strides: tl.tuple,
     first: tl.tensor,
     end: tl.tensor,
-    keys: tl.constexpr,
+    live_ptr: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
     dim: tl.constexpr,
-    pad: tl.constexpr,
+    wide: tl.constexpr,
 ) -> tl.tensor:
-    rows = tl.arange(0, keys)
-    wanted = tl.full([keys], True, tl.int1) if end is None else first + rows < end
-    return load_rows(ptr + tl.cast(first, tl.int64) * strides[2], strides, rows, wanted, tl.arange(0, pad), dim)
+    ptr = at_token(ptr, strides, first)
+    if end is None and live_ptr is None:
+        tile = load_rows(ptr, strides, rows, None, channels, dim, wide)
+    else:  # a weight of zero would not cancel a NaN in the padding
+        wanted = live_rows(first + rows, first + rows.shape[0] if end is None else end, live_ptr)
+        tile = load_rows(ptr, strides, rows, wanted, channels, dim, wide)
+    return tile
 
 
 @triton.jit
@@ -91,19 +117,19 @@ def score_tile(
     F: tl.constexpr,
 ) -> tl.tuple:
     """Scores for the keys from `first` on, and their scale. `end` is None for a whole tile."""
+    rows, channels = tl.arange(0, keys), tl.arange(0, F.pad)
     if F.quantised:
-        rows, channels = tl.arange(0, keys), tl.arange(0, F.pad)
         k_ptr = source[0] + tl.cast(first, tl.int64) * F.pad
         k = tl.load(k_ptr + (rows[None, :] * F.pad + channels[:, None]))
         scores = tl.dot(q, k, out_dtype=tl.int32)
         if F.key_steps:
-            steps = tl.load(source[4] + tl.multiple_of(first, keys) + rows)
+            steps = tl.load(source[4] + tl.multiple_of(tl.cast(first, tl.int64), keys) + rows)
             scores = scores.to(tl.float32) * steps[None, :]
         else:
             scale *= tl.load(source[4] + first // F.tile)
     else:
-        k = _load_unquantised(source[0], source[1], first, end, keys, F.dim, F.pad)
-        scores = dot(q, narrowed(k, q.dtype).T, None)
+        k = _load_unquantised(source[0], source[1], first, end, None, rows, channels, F.dim, F.wide)
+        scores = dot(q, k.T, None)
     return scores, scale + TINY
 
 
@@ -123,23 +149,20 @@ def accumulate_tile(
     first: tl.tensor,
     end: tl.tensor,
     live_ptr: tl.tensor,
-    q_dtype: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tuple:
     """Take a tile's softmax step, and add its values."""
     keys: tl.constexpr = scores.shape[1]
-    rows = tl.arange(0, keys)
+    rows, channels = tl.arange(0, keys), tl.arange(0, F.pad_v)
     if F.quantised:
         v_ptr = source[2] + tl.cast(first // F.tile, tl.int64) * (F.tile * F.pad_v)
         if keys < F.tile:
             v_ptr += tl.multiple_of(first % F.tile, keys)
-        v = tl.load(v_ptr + (tl.arange(0, F.pad_v)[None, :] * F.tile + rows[:, None]))
+        v = tl.load(v_ptr + (channels[None, :] * F.tile + rows[:, None]))
     else:
-        v = _load_unquantised(source[2], source[3], first, end, keys, F.dim_v, F.pad_v)
-        v = narrowed(v, q_dtype)
-        if live_ptr is not None:  # a weight of zero does not cancel a NaN in the padding
-            live = tl.load(live_ptr + first + rows, mask=first + rows < end, other=0) != 0
-            v = tl.where(live[:, None], v, tl.zeros_like(v))
+        v = _load_unquantised(
+            source[2], source[3], first, end, live_ptr, rows, channels, F.dim_v, F.wide
+        )
     narrow: tl.constexpr = v.dtype.is_fp8() or v.dtype.is_fp16()
     weights, decay, state = softmax_step(scores, scale, state, narrow, F.p_offset)
     if F.fp8_by_bits:
@@ -162,6 +185,7 @@ def finish_rows(
     out = acc * (F.pv_gain / total)[:, None]
     if F.quantised:
         out *= tl.load(scales_ptr + V_STEP * F.width + channels)[None, :]
+        tl.debug_barrier()  # RDNA3 has no registers for both rows at once
         out += tl.load(scales_ptr + V_CENTRE * F.width + channels)[None, :]
     return tl.where((total == 0)[:, None], 0.0, out)
 

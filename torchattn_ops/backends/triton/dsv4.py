@@ -27,6 +27,7 @@ class Shape(NamedTuple):
     dim: int
     pad: int  # output channels in one program
     piece: int  # channels in one dot of Q with the gathered rows
+    wide: bool  # offsets within one query need 64 bits
     negative: bool  # the sign of the scale
 
 
@@ -50,7 +51,8 @@ class _Plan:
         queries, dtype = batch * length, dtypes[0]
         assert dtype is not None
         pad = min(padded(dim), 512)
-        shape = Shape(dim, pad, dsv4_piece(target, dtype, pad), scale < 0)
+        wide = heads * strides[0][2] + dim * strides[0][3] >= 2**29
+        shape = Shape(dim, pad, dsv4_piece(target, dtype, pad), wide, scale < 0)
         aligned &= all(s[-1] == 1 and all(n % 16 == 0 for n in s[:-1]) for s in strides[:3])
         choices = dsv4_tiles(target, dtype, heads, queries, aligned and dim == 512)
         choices = choices if autotune else choices[:1]

@@ -56,7 +56,7 @@ def _attend_pool(
             scores = tl.zeros([acc.shape[0], KEYS], tl.float32)
             for piece in range(0, S.dim, S.piece):
                 some = piece + tl.arange(0, S.piece)
-                q_piece = load_rows(q[0], q[1], q[2], q[3], some, S.dim)
+                q_piece = load_rows(q[0], q[1], q[2], q[3], some, S.dim, S.wide)
                 k_piece = load_rows(pool_ptr, pool_strides, slot, live, some, S.dim)
                 scores = dot(q_piece, k_piece.T, scores)
             rows = load_rows(pool_ptr, pool_strides, slot, live, channels, S.dim)

@@ -15,7 +15,7 @@ from ...calls import SOL_BLOCK, SageCall, SolCall, output_strides
 from ...target import Target
 from .launch import MAX_PROGRAMS, Launch
 from .quantise import quantise_kernel
-from .settings import Format
+from .settings import Format, value_dtype
 from .statistics import CHUNK, PARTIAL_ROWS, SCALE_ROWS, SLICE, measure_kernel, scales_kernel
 
 Sizes = tuple[int, ...]
@@ -60,27 +60,25 @@ class Geometry:
         )
         out_strides = output_strides(problem.shapes[0], problem.strides[0], self.dim_v)
         self.out_strides = heads_first(out_strides, 0)
+        every = (self.q_strides, self.k_strides, self.v_strides, self.out_strides)
+        self.tile_strides = [stride for strides in every for stride in strides[2:]]
 
     def slots(self, tokens: int, size: int) -> int:
         """Tiles of `size` tokens, with room for ragged ends where sequences are packed."""
         return tokens // size + self.sequences if self.packed else cdiv(tokens, size)
 
 
-def _value_dtype(problem: Problem) -> torch.dtype:
-    return (problem.precision == "int8_fp8" and problem.target.fp8) or torch.float16
-
-
 def head_passes(problem: Problem, g: Geometry, form: Format, extra_bytes: int = 0) -> list[range]:
     """Split the batch's KV heads, given what each needs beside its quantised K and V."""
     need = extra_bytes + 1
     if form.quantised:
-        row = form.pad + form.pad_v * _value_dtype(problem).itemsize + 4
+        row = form.pad + form.pad_v * value_dtype(problem.target, problem.precision).itemsize + 4
         need += g.slots(g.keys, form.tile) * form.tile * row
         need += g.slots(g.keys, CHUNK.value) * (PARTIAL_ROWS + SCALE_ROWS).value * form.width * 4
     heads = g.batch * g.kv_heads
     inputs = g.group * g.queries * g.dim + g.keys * (g.dim + g.dim_v)
     budget = min(max(heads * inputs * problem.dtype.itemsize * 0.48, _MIN_SCRATCH), _MAX_SCRATCH)
-    programs = max(g.group * g.slots(g.queries, 32), g.slots(g.keys, 64), 16 * g.sequences)
+    programs = max(g.group * g.slots(g.queries, 32), 3 * g.slots(g.keys, 64), 32 * g.sequences)
     most = max(1, min(int(budget // need), MAX_PROGRAMS // programs))
     size = cdiv(heads, cdiv(heads, most))
     return [range(first, min(first + size, heads)) for first in range(0, heads, size)]
@@ -116,7 +114,7 @@ class Preparation:
         chunks, blocks = g.slots(g.keys, CHUNK.value), cdiv(g.keys, SOL_BLOCK)
         tiles, mean_tiles = g.slots(g.keys, form.tile), cdiv(blocks, form.tile) * pooled
         self.all_tiles = tiles + mean_tiles
-        self._quantised, self._v_dtype = form.quantised, _value_dtype(problem)
+        self._quantised, self._v_dtype = form.quantised, value_dtype(problem.target, problem.precision)
         self._partials = count * chunks * PARTIAL_ROWS.value * form.width
         self._scales = count * g.sequences * SCALE_ROWS.value * form.width
         self._k_shape = (count * self.all_tiles * form.tile, form.pad)
@@ -138,7 +136,7 @@ class Preparation:
         }
         warps = 4 if form.width <= 128 else 8
         self._measure = Launch(
-            measure_kernel, target, count * chunks, warps,
+            measure_kernel, target, 3 * count * chunks, warps,
             q_strides=g.q_strides, group=g.group, chunks=chunks, **source, **common,
         )  # fmt: skip
         self._finish = Launch(

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .softmax import TINY, fp8_byte
 from .statistics import GAIN, K_CENTRE, SCALE_ROWS, V_CENTRE, V_STEP
-from .tiles import extents, head_start, load_rows, locate
+from .tiles import extents, head_start, live_rows, load_rows, locate
 
 
 @triton.jit
@@ -46,14 +46,6 @@ def to_operand_order(weights: tl.tensor) -> tl.tensor:
 def _key_in_place(place: tl.tensor) -> tl.tensor:
     """The key that `to_operand_order` puts in a place."""
     return (place & ~14) | (place & 2) << 2 | (place & 12) >> 1
-
-
-@triton.jit
-def _wanted(rows: tl.tensor, length: tl.tensor, live_ptr: tl.tensor) -> tl.tensor:
-    wanted = rows < length
-    if live_ptr is not None:
-        wanted &= tl.load(live_ptr + rows, mask=wanted, other=0) != 0
-    return wanted
 
 
 @triton.jit(do_not_specialize=["first_head", "kv_heads", "sequences", "queries", "keys", "tiles", "first_tile", "all_tiles"])  # fmt: skip
@@ -93,11 +85,11 @@ def quantise_kernel(
     tile = local_head.to(tl.int64) * all_tiles + first_tile + slot
     places, channels, channels_v = tl.arange(0, F.tile), tl.arange(0, F.pad), tl.arange(0, F.pad_v)
 
-    wanted = _wanted(first + places, length, live_ptr)
+    wanted = live_rows(first + places, length, live_ptr)
     k_ptr = head_start(k_ptr, k_strides, head, kv_heads)
     k = load_rows(k_ptr, k_strides, start + first + places, wanted, tl.arange(0, F.pad), F.dim)
     v_rows = first + (_key_in_place(places) if F.nvidia_fp8 else places)
-    v_wanted = _wanted(v_rows, length, live_ptr)
+    v_wanted = live_rows(v_rows, length, live_ptr)
     v_ptr = head_start(v_ptr, v_strides, head, kv_heads)
     v = load_rows(v_ptr, v_strides, start + v_rows, v_wanted, tl.arange(0, F.pad_v), F.dim_v)
 
@@ -121,7 +113,7 @@ def quantise_kernel(
     dtype: tl.constexpr = v_out_ptr.dtype.element_ty
     if F.fp8_by_bits:
         size = fp8_byte(tl.abs(v) * (1 / 256))
-        signed = tl.where((v < 0) & (size != 0), size | 0x80, size)  # -0 is FNUZ's NaN
+        signed = tl.where(v < 0, size | 0x80, size)
         rounded = signed.to(tl.uint8).to(dtype, bitcast=True)
     else:
         rounded = v.to(dtype)

@@ -38,8 +38,9 @@ def _plan(problem: Problem, options: _Options) -> list[tuple[Preparation, Callab
     tile = max(64, *(choice.keys for choice in choices))
     # Where a query sees only some keys, those it cannot see must not coarsen the others.
     key_steps = (masked or options.causal) and problem.precision != "full"
-    form = format_for(target, problem.precision, g.dim, g.dim_v, tile, key_steps)
     mask_strides = options.mask[1] if options.mask else (0, 0, 0, 0)
+    strides = (*g.tile_strides, *mask_strides[2:])
+    form = format_for(target, problem.precision, g.dim, g.dim_v, tile, key_steps, strides)
 
     def plan_pass(heads: range) -> tuple[Preparation, Callable[..., None]]:
         prepare = Preparation(

@@ -7,15 +7,54 @@ from .attend import (
     accumulate_tile,
     finish_rows,
     key_source,
+    load_queries,
     log_sum_exp,
-    prepare_queries,
     score_tile,
     start_state,
     with_bias,
 )
 from .softmax import LOG2E, NEG_INF, narrowed
 from .statistics import SCALE_ROWS
-from .tiles import extents, head_start, load_rows, locate, store_rows
+from .tiles import at_token, extents, head_start, locate, offsets, store_rows
+
+
+@triton.jit
+def _attend_tile(
+    acc: tl.tensor,
+    state: tl.tuple,
+    queries_of: tl.tuple,
+    source: tl.tuple,
+    mask_ptr: tl.tensor,
+    live_ptr: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    F: tl.constexpr,
+    DIAGONAL: tl.constexpr,
+    KEY_MASK: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Attend to the keys from `first` on. `end` is None for a whole tile."""
+    columns = tl.arange(0, KEYS)
+    if mask_ptr is not None:
+        # Loaded after the dot, the mask would impose its layout on the whole softmax.
+        strides = queries_of[4]
+        mask_ptr += tl.cast(first, tl.int64) * strides[3]
+        mask_rows = tl.arange(0, 1) if KEY_MASK else queries_of[3]
+        mask_columns = columns if end is None else tl.minimum(columns, end - 1 - first)
+        mask = tl.load(mask_ptr + offsets(strides, mask_rows, mask_columns, F.wide))
+    scores, scale = score_tile(queries_of[0], queries_of[1], source, first, end, KEYS, F)
+    if mask_ptr is not None:
+        if mask.dtype.is_int():
+            scores = tl.where(mask != 0, scores.to(tl.float32), NEG_INF)
+        else:
+            bias = mask.to(tl.float32)
+            finite = tl.where(bias < -1e30, -1e30, bias)  # finfo.min would overflow
+            scores, scale = with_bias(scores, scale, finite * LOG2E)
+            scores = tl.where(bias == NEG_INF, NEG_INF, scores)
+    if end is not None:
+        last = tl.minimum(queries_of[2], end - 1)[:, None] if DIAGONAL else end - 1
+        scores = tl.where((first + columns)[None, :] <= last, scores.to(tl.float32), NEG_INF)
+    return accumulate_tile(acc, state, scores, scale, source, first, end, live_ptr, F)
 
 
 @triton.jit(do_not_specialize=["first_head", "kv_heads", "group", "sequences", "queries", "keys", "all_tiles", "size_class"])  # fmt: skip
@@ -69,56 +108,33 @@ def sage_kernel(
     if F.quantised:
         scales_ptr += (local_kv * sequences + sequence) * (SCALE_ROWS * F.width)
     if mask_ptr is not None:
-        mask_ptr = head_start(mask_ptr, mask_strides, head, heads)
+        mask_ptr = at_token(head_start(mask_ptr, mask_strides, head, heads), mask_strides, first)
         live_ptr += (head // group).to(tl.int64) * keys
 
-    rows = first + tl.arange(0, ROWS)
-    q_ptr = head_start(q_ptr, q_strides, head, heads)
-    q = load_rows(q_ptr, q_strides, q_start + rows, rows < q_length, tl.arange(0, F.pad), F.dim)
-    q, row_scale, removed = prepare_queries(q, scale, scales_ptr, tl.arange(0, F.pad), F)
+    rows, count = tl.arange(0, ROWS), q_length - first
+    q_ptr = at_token(head_start(q_ptr, q_strides, head, heads), q_strides, q_start + first)
+    q, row_scale, removed = load_queries(q_ptr, q_strides, rows, count, scale, scales_ptr, F)
     acc, state = start_state(ROWS, F.pad_v)
 
-    # Tiles in which every query sees every key come first, and need no mask.
+    # Whole tiles below the diagonal come first, and need no bounds.
     whole_end, end = length // KEYS * KEYS, length
     if CAUSAL:
         whole_end = tl.minimum(whole_end, first // KEYS * KEYS)
         end = tl.minimum(end, first + ROWS)
-    if mask_ptr is None:
-        for at in range(0, whole_end, KEYS):
-            scores, tile_scale = score_tile(q, row_scale, source, at, None, KEYS, F)
-            acc, state = accumulate_tile(
-                acc, state, scores, tile_scale, source, at, None, None, q.dtype, F
-            )
-    else:
-        whole_end = 0
-    for at in tl.range(whole_end, end, KEYS, num_stages=1 if mask_ptr is None else None):
-        scores, tile_scale = score_tile(q, row_scale, source, at, end, KEYS, F)
-        columns = at + tl.arange(0, KEYS)
-        visible = (columns < end)[None, :]
-        if mask_ptr is not None:
-            mask_at = mask_ptr + columns.to(tl.int64)[None, :] * mask_strides[3]
-            if not KEY_MASK:
-                mask_at += rows.to(tl.int64)[:, None] * mask_strides[2]
-                visible &= (rows < q_length)[:, None]
-            mask = tl.load(mask_at, mask=visible, other=0)
-            if mask.dtype.is_int():
-                visible &= mask != 0
-            else:
-                bias = mask.to(tl.float32)
-                visible &= bias != NEG_INF
-                bias = tl.where(bias < -1e30, -1e30, bias)  # finfo.min would overflow
-                scores, tile_scale = with_bias(scores, tile_scale, bias * LOG2E)
-        if CAUSAL:
-            visible &= columns[None, :] <= rows[:, None]
-        scores = tl.where(visible, scores.to(tl.float32), NEG_INF)
-        acc, state = accumulate_tile(
-            acc, state, scores, tile_scale, source, at, end, live_ptr, q.dtype, F
+    queries_of = (q, row_scale, first + rows, tl.minimum(rows, count - 1), mask_strides)
+    for at in range(0, whole_end, KEYS):
+        acc, state = _attend_tile(
+            acc, state, queries_of, source, mask_ptr, live_ptr, at, None, F, False, KEY_MASK, KEYS
+        )
+    for at in tl.range(whole_end, end, KEYS, num_stages=1):
+        acc, state = _attend_tile(
+            acc, state, queries_of, source, mask_ptr, live_ptr, at, end, F, CAUSAL, KEY_MASK, KEYS
         )
 
     out = finish_rows(acc, state[0], scales_ptr, tl.arange(0, F.pad_v), F)
     out = narrowed(out, out_ptr.dtype.element_ty)
-    out_ptr = head_start(out_ptr, out_strides, head, heads)
-    store_rows(out_ptr, out_strides, q_start + rows, rows < q_length, tl.arange(0, F.pad_v), F.dim_v, out)
+    out_ptr = at_token(head_start(out_ptr, out_strides, head, heads), out_strides, q_start + first)
+    store_rows(out_ptr, out_strides, rows, rows < count, tl.arange(0, F.pad_v), F.dim_v, out, F.wide)
     if lse_ptr is not None:
-        lse_ptr += head.to(tl.int64) * queries
-        tl.store(lse_ptr + rows, log_sum_exp(state, removed, F), mask=rows < q_length)
+        lse_ptr += head.to(tl.int64) * queries + first
+        tl.store(lse_ptr + rows, log_sum_exp(state, removed, F), mask=rows < count)

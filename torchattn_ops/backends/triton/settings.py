@@ -7,6 +7,7 @@ one stage, because the software pipeliner of Triton 3.6 crashes on these loops.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ class Format(NamedTuple):
     quantised: bool
     tile: int  # keys in one tile of the quantised K and V
     key_steps: bool  # K has a scale for each key, rather than for each tile
+    wide: bool  # offsets within one tile of the caller's tensors need 64 bits
     v_max: float  # what a channel's largest value is scaled to
     p_offset: float  # log2 of what a tile's largest weight is scaled to
     pv_gain: float  # undoes the factors that `fp8_by_bits` brings
@@ -48,22 +50,29 @@ def padded(dim: int) -> int:
     return max(32, triton.next_power_of_2(dim))
 
 
+def value_dtype(target: Target, precision: str) -> torch.dtype:
+    """What quantised V is stored as. The interpreter knows only OCP's FP8."""
+    if precision != "int8_fp8" or target.fp8 is None:
+        return torch.float16
+    return torch.float8_e4m3fn if INTERPRETED else target.fp8
+
+
 def format_for(
-    target: Target, precision: str, dim: int, dim_v: int, tile: int, key_steps: bool
+    target: Target, precision: str, dim: int, dim_v: int, tile: int, key_steps: bool, strides: Sequence[int]
 ) -> Format:
     fp8 = precision == "int8_fp8"
-    fnuz = target.fp8 == torch.float8_e4m3fnuz  # the same bytes as OCP, at half the value
+    fnuz = target.fp8 == torch.float8_e4m3fnuz
     # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
     by_bits = fp8 and (target.family == "rdna4" or INTERPRETED)
     if by_bits:
-        v_max, p_offset, pv_gain = 448.0, 0.0, 1 / 64 if fnuz else 1 / 256
+        v_max, p_offset, pv_gain = 448.0, 0.0, 1 / 256
     elif fp8:
         v_max, p_offset, pv_gain = (224.0, 7.0, 1.0) if fnuz else (448.0, 8.0, 1.0)
     else:
         v_max, p_offset, pv_gain = 32768.0, 0.0, 1.0
     return Format(
         dim, dim_v, padded(dim), padded(dim_v), padded(max(dim, dim_v)),
-        precision != "full", tile, key_steps,
+        precision != "full", tile, key_steps, max(strides) >= 2**20,
         v_max, p_offset, pv_gain, by_bits, fp8 and target.vendor == "nvidia",
     )  # fmt: skip
 
@@ -81,7 +90,7 @@ def attention_tiles(
     """
     wide = width > 128
     if hopper_kernels(target) and precision == "int8_fp8" and not masked and not wide:
-        return [Tiles(64, 64, 4, 3, 168, True) if rows == 64 else Tiles(192, 128, 4, 4, 168, True)]
+        return [Tiles(64, 128, 4, 2, 168, True) if width > 64 else Tiles(64, 128, 4, 3, 128, True)]
     if precision == "full" and dtype == torch.float32:
         choices = [Tiles(32 if wide else 64, 16 if target.vendor == "amd" else 32, 4)]
     elif target.family == "rdna4":

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from .launch import Launch
 from .operands import Geometry, Preparation, Problem, head_passes
 from .settings import Format, Tiles, attention_tiles, format_for, padded
 from .sol_kernel import sol_kernel
-from .sol_select import SELECT_ROWS, moments_kernel, select_kernel
+from .sol_select import moments_kernel, score_kernel, select_kernel
 from .statistics import SLICE
 
 # The lists of exact blocks are quadratic in the length, so only this many rows exist at a time.
@@ -60,15 +61,16 @@ class _Pass:
             blocks=blocks, PAD=form.pad,
         )  # fmt: skip
 
-        def launches(first_row: int) -> tuple[Launch, object]:
+        def launches(first_row: int) -> tuple[Launch, Launch, Callable[..., None]]:
             count = min(rows, blocks - first_row)
-            common = {
+            common: dict[str, Any] = {
                 "scale": options.scale, "group": g.group, "tokens": g.keys,
-                "first_row": first_row, "row_count": count, "F": form,
+                "first_row": first_row, "row_count": count,
             }  # fmt: skip
+            programs = q_heads * cdiv(count, 64) * width // 64
+            score = Launch(score_kernel, target, programs, 4, PAD=form.pad, **common)
             select = Launch(
-                select_kernel, target, q_heads * cdiv(count, SELECT_ROWS.value), 4,
-                1 if target.vendor == "amd" else 3,
+                select_kernel, target, q_heads * count, 1, PAD=form.pad,
                 tau=options.tau, sink_first=options.sink_blocks[0], sink_end=options.sink_blocks[1],
                 sink_queries=int(options.exact_sink_queries),
                 EXACT_VARIANCE=options.thresh_type == "exact", **common,
@@ -78,9 +80,9 @@ class _Pass:
                 lambda rows: q_heads * count * (SOL_BLOCK // rows), (g.keys,),
                 q_strides=g.q_strides, k_strides=g.k_strides, v_strides=g.v_strides,
                 out_strides=g.out_strides, first_head=heads.start, kv_heads=g.kv_heads,
-                all_tiles=self._prepare.all_tiles, **common,
+                all_tiles=self._prepare.all_tiles, F=form, **common,
             )  # fmt: skip
-            return select, attend
+            return score, select, attend
 
         self._parts = [launches(first_row) for first_row in range(0, blocks, rows)]
 
@@ -96,9 +98,11 @@ class _Pass:
         )
         if out is None:  # allocated while the GPU is already busy
             out = call.new_output()
-        for select, attend in self._parts:
-            select(q_means, k_means, moments, *selection)
-            attend(q, *operands, k_means, v_means, *selection, out)
+        means = (None, None) if operands.scales is not None else (k_means.to(q.dtype), v_means.to(q.dtype))
+        for score, select, attend in self._parts:
+            score(q_means, k_means, moments, selection[2])
+            select(q_means, moments, *selection)
+            attend(q, *operands, *means, *selection, out)
         return out
 
 
@@ -108,7 +112,7 @@ def _plan(problem: Problem, options: _Options) -> list[_Pass]:
     width = padded(max(g.dim, g.dim_v))
     choices = attention_tiles(target, problem.precision, problem.dtype, width, False, SOL_BLOCK)
     choices = choices if options.autotune else choices[:1]
-    form = format_for(target, problem.precision, g.dim, g.dim_v, SOL_BLOCK, False)
+    form = format_for(target, problem.precision, g.dim, g.dim_v, SOL_BLOCK, False, g.tile_strides)
     rows, columns = _list_shape(g.keys)
     means = cdiv(g.keys, SOL_BLOCK) * (g.group + 2) * width * 4 + columns * width * 3
     passes = head_passes(problem, g, form, means + g.group * rows * columns * 8)

@@ -7,14 +7,14 @@ from .attend import (
     accumulate_tile,
     finish_rows,
     key_source,
-    prepare_queries,
+    load_queries,
     score_tile,
     start_state,
     with_bias,
 )
 from .softmax import NEG_INF, narrowed
 from .statistics import SCALE_ROWS
-from .tiles import head_start, load_rows, store_rows
+from .tiles import at_token, head_start, store_rows
 
 
 @triton.jit(do_not_specialize=["first_head", "kv_heads", "group", "tokens", "first_row", "row_count", "all_tiles", "size_class"])  # fmt: skip
@@ -68,11 +68,10 @@ def sol_kernel(
         pad_v: tl.constexpr = F.pad_v
         means = (k_means_ptr, (0, 0, pad, 1), v_means_ptr, (0, 0, pad_v, 1), 0)
 
-    rows = (first_row + choice % row_count) * 64 + tl.program_id(0) % (64 // ROWS) * ROWS
-    rows += tl.arange(0, ROWS)
-    q_ptr = head_start(q_ptr, q_strides, head, heads)
-    q = load_rows(q_ptr, q_strides, rows, rows < tokens, tl.arange(0, F.pad), F.dim)
-    q, row_scale, _ = prepare_queries(q, scale, scales_ptr, tl.arange(0, F.pad), F)
+    first = (first_row + choice % row_count) * 64 + tl.program_id(0) % (64 // ROWS) * ROWS
+    rows, count = tl.arange(0, ROWS), tokens - first
+    q_ptr = at_token(head_start(q_ptr, q_strides, head, heads), q_strides, first)
+    q, row_scale, _ = load_queries(q_ptr, q_strides, rows, count, scale, scales_ptr, F)
     acc, state = start_state(ROWS, F.pad_v)
 
     parts: tl.constexpr = 64 // KEYS
@@ -80,7 +79,7 @@ def sol_kernel(
         at = tl.load(lists_ptr + step // parts) * 64 + step % parts * KEYS
         scores, tile_scale = score_tile(q, row_scale, source, at, None, KEYS, F)
         acc, state = accumulate_tile(
-            acc, state, scores, tile_scale, source, at, None, None, q.dtype, F
+            acc, state, scores, tile_scale, source, at, None, None, F
         )
 
     for at in range(0, blocks, KEYS):
@@ -88,7 +87,7 @@ def sol_kernel(
         bias = tl.load(bias_ptr + at + tl.arange(0, KEYS))
         scores, tile_scale = with_bias(scores, tile_scale, bias[None, :])
         acc, state = accumulate_tile(
-            acc, state, scores, tile_scale, means, at, blocks, None, q.dtype, F
+            acc, state, scores, tile_scale, means, at, blocks, None, F
         )
 
     ragged_end = tl.where(tl.load(bias_ptr + blocks - 1) == NEG_INF, tokens, 0)
@@ -97,10 +96,10 @@ def sol_kernel(
         visible = at + tl.arange(0, KEYS) < tokens
         scores = tl.where(visible[None, :], scores.to(tl.float32), NEG_INF)
         acc, state = accumulate_tile(
-            acc, state, scores, tile_scale, source, at, tokens, None, q.dtype, F
+            acc, state, scores, tile_scale, source, at, tokens, None, F
         )
 
     out = finish_rows(acc, state[0], scales_ptr, tl.arange(0, F.pad_v), F)
     out = narrowed(out, out_ptr.dtype.element_ty)
-    out_ptr = head_start(out_ptr, out_strides, head, heads)
-    store_rows(out_ptr, out_strides, rows, rows < tokens, tl.arange(0, F.pad_v), F.dim_v, out)
+    out_ptr = at_token(head_start(out_ptr, out_strides, head, heads), out_strides, first)
+    store_rows(out_ptr, out_strides, rows, rows < count, tl.arange(0, F.pad_v), F.dim_v, out, F.wide)

@@ -11,7 +11,6 @@ import triton.language as tl
 from .softmax import LOG2E, NEG_INF, dot
 from .statistics import SLICE
 
-SELECT_ROWS = tl.constexpr(32)  # query blocks in one program
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -36,33 +35,51 @@ def moments_kernel(
     tl.store(moments_ptr + (head * 2 + 1) * PAD + channels, tl.sum(total, 0) / blocks)
 
 
-@triton.jit
-def _scores(
-    q_rows: tl.tensor,
+@triton.jit(do_not_specialize=["group", "tokens", "first_row", "row_count"])
+def score_kernel(
+    q_means_ptr: tl.tensor,
     k_means_ptr: tl.tensor,
     moments_ptr: tl.tensor,
-    columns: tl.tensor,
-    blocks: tl.tensor,
-    F: tl.constexpr,
-) -> tl.tensor:
-    """Unscaled scores less their row's mean; zero past the last block."""
-    scores = tl.zeros([SELECT_ROWS, 64], tl.float32)
-    for piece in range(0, F.pad, 32):
-        channels = piece + tl.arange(0, 32)
-        q = tl.load(q_rows[:, None] + channels[None, :])
-        k = tl.load(k_means_ptr + tl.minimum(columns, blocks - 1)[None, :] * F.pad + channels[:, None])
-        scores = dot(q, k - tl.load(moments_ptr + channels)[:, None], scores)
-    return tl.where((columns < blocks)[None, :], scores, 0.0)
+    scores_ptr: tl.tensor,
+    scale: tl.tensor,
+    group: tl.tensor,
+    tokens: tl.tensor,
+    first_row: tl.tensor,
+    row_count: tl.tensor,
+    PAD: tl.constexpr,
+) -> None:
+    """Scores less their row's mean, for the query blocks [first_row, first_row + row_count).
+
+    One program for each 64 x 64 of each head. A score near the threshold decides a whole block,
+    so this is done in fp32.
+    """
+    blocks = tl.cdiv(tokens, 64)
+    across, down = tl.cdiv(blocks, 64), tl.cdiv(row_count, 64)
+    head = tl.program_id(0) // (across * down)
+    local = tl.program_id(0) // across % down * 64 + tl.arange(0, 64)
+    columns = tl.program_id(0) % across * 64 + tl.arange(0, 64)
+    q_means_ptr += (head.to(tl.int64) * blocks + first_row) * PAD
+    k_means_ptr += (head // group).to(tl.int64) * blocks * PAD
+    moments_ptr += (head // group).to(tl.int64) * 2 * PAD
+    scores = tl.zeros([64, 64], tl.float32)
+    for piece in range(0, PAD, 32):
+        channels = piece + tl.arange(0, 32)[None, :]
+        q = tl.load(q_means_ptr + (tl.minimum(local, row_count - 1)[:, None] * PAD + channels))
+        k = tl.load(k_means_ptr + (tl.minimum(columns, blocks - 1)[:, None] * PAD + channels))
+        scores = dot(q, (k - tl.load(moments_ptr + channels)).T, scores)
+    scores = tl.where((columns < blocks)[None, :], scores * (scale * LOG2E), 0.0)
+    scores_ptr += head.to(tl.int64) * row_count * across * 64
+    at = local[:, None] * (across * 64) + columns[None, :]
+    tl.store(scores_ptr + at, scores, (local < row_count)[:, None])
 
 
 @triton.jit(do_not_specialize=["group", "tokens", "first_row", "row_count", "sink_first", "sink_end", "sink_queries"])  # fmt: skip
 def select_kernel(
     q_means_ptr: tl.tensor,
-    k_means_ptr: tl.tensor,
     moments_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     counts_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
     scale: tl.tensor,
     tau: tl.tensor,
     group: tl.tensor,
@@ -72,50 +89,41 @@ def select_kernel(
     sink_first: tl.tensor,
     sink_end: tl.tensor,
     sink_queries: tl.tensor,
-    F: tl.constexpr,
+    PAD: tl.constexpr,
     EXACT_VARIANCE: tl.constexpr,
 ) -> None:
-    """Choose for the query blocks [first_row, first_row + row_count) of each head."""
-    blocks, programs = tl.cdiv(tokens, 64), tl.cdiv(row_count, SELECT_ROWS)
+    """One program for each query block. It replaces the block's scores by its bias."""
+    choice, blocks = tl.program_id(0), tl.cdiv(tokens, 64)
+    head, row = choice // row_count, first_row + choice % row_count
     width = tl.cdiv(blocks, 64) * 64
-    head = (tl.program_id(0) // programs).to(tl.int64)
-    local = tl.program_id(0) % programs * SELECT_ROWS + tl.arange(0, SELECT_ROWS)
-    wanted = local < row_count
-    rows = first_row + tl.minimum(local, row_count - 1)
-    q_rows = q_means_ptr + head * blocks * F.pad + rows * F.pad
-    k_means_ptr += head // group * blocks * F.pad
-    moments_ptr += head // group * 2 * F.pad
-    unit = scale * LOG2E
+    lists_ptr += choice.to(tl.int64) * width
+    scores_ptr += choice.to(tl.int64) * width
 
     if EXACT_VARIANCE:
-        squares = tl.zeros([SELECT_ROWS, 64], tl.float32)
-        for first in range(0, blocks, 64):
-            columns = first + tl.arange(0, 64)
-            scores = _scores(q_rows, k_means_ptr, moments_ptr, columns, blocks, F) * unit
+        squares = tl.zeros([256], tl.float32)
+        for first in range(0, width, 256):
+            columns = first + tl.arange(0, 256)
+            scores = tl.load(scores_ptr + columns, columns < width, 0.0)
             squares += scores * scores
-        variance = tl.sum(squares, 1) / blocks
+        variance = tl.sum(squares, 0) / blocks
     else:
-        channels = tl.arange(0, F.pad)
-        q = tl.load(q_rows[:, None] + channels[None, :]) * unit
-        variance = tl.sum(q * q * tl.load(moments_ptr + F.pad + channels)[None, :], 1)
+        channels = tl.arange(0, PAD)
+        q = tl.load(q_means_ptr + (head.to(tl.int64) * blocks + row) * PAD + channels)
+        spread = tl.load(moments_ptr + ((head // group).to(tl.int64) * 2 + 1) * PAD + channels)
+        q *= scale * LOG2E
+        variance = tl.sum(q * q * spread, 0)
     threshold = tau * tl.sqrt_rn(variance + 1e-6)
-    dense = (rows >= sink_first) & (rows < sink_end) & (sink_queries != 0)
+    dense = (row >= sink_first) & (row < sink_end) & (sink_queries != 0)
 
-    lists_ptr += head * row_count * width
-    bias_ptr += head * row_count * width
-    row_start = (local * width)[:, None]
-    counts = tl.zeros([SELECT_ROWS], tl.int32)
-    for first in range(0, blocks, 64):
-        columns = first + tl.arange(0, 64)
-        scores = _scores(q_rows, k_means_ptr, moments_ptr, columns, blocks, F) * unit
-        exact = (scores > threshold[:, None]) | (tl.abs(rows[:, None] - columns[None, :]) <= 1)
-        exact |= ((columns >= sink_first) & (columns < sink_end))[None, :] | dense[:, None]
+    count = tl.zeros([], tl.int32)
+    for first in range(0, width, 256):
+        columns = first + tl.arange(0, 256)
+        exact = tl.load(scores_ptr + columns, columns < width, 0.0) > threshold
+        exact |= (tl.abs(columns - row) <= 1) | (columns >= sink_first) & (columns < sink_end) | dense
         length = tl.minimum(tokens - columns * 64, 64)
-        bias = tl.where(length > 0, tl.log2(tl.maximum(length, 1).to(tl.float32)), NEG_INF)
-        bias = tl.where(exact, NEG_INF, bias[None, :])
-        tl.store(bias_ptr + row_start + columns[None, :], bias, mask=wanted[:, None])
-        listed = (exact & (length == 64)[None, :]).to(tl.int32)
-        place = counts[:, None] + tl.cumsum(listed, 1) - 1
-        tl.store(lists_ptr + row_start + place, columns[None, :], wanted[:, None] & (listed != 0))
-        counts += tl.sum(listed, 1)
-    tl.store(counts_ptr + head * row_count + local, counts, mask=wanted)
+        bias = tl.log2(tl.maximum(length, 1).to(tl.float32))
+        tl.store(scores_ptr + columns, tl.where(exact | (length <= 0), NEG_INF, bias), columns < width)
+        listed = (exact & (length == 64)).to(tl.int32)
+        tl.store(lists_ptr + count + tl.cumsum(listed, 0) - 1, columns, listed != 0)
+        count += tl.sum(listed, 0)
+    tl.store(counts_ptr + choice, count)

@@ -8,15 +8,15 @@ import triton
 import triton.language as tl
 
 from .softmax import NEG_INF, TINY
-from .tiles import extents, head_start, load_rows, locate
+from .tiles import extents, head_start, live_rows, load_rows, locate
 
 CHUNK = tl.constexpr(256)  # tokens that one program measures
-SLICE = tl.constexpr(16)  # channels that one program finishes
+SLICE = tl.constexpr(8)  # channels that one program finishes
 _Q_SAMPLE = tl.constexpr(32)  # rows of Q that are looked at for each chunk
 
 # The rows of a chunk's partial results, and of a sequence's scales.
 PARTIAL_ROWS = tl.constexpr(8)
-_K_SUM, _K_WEIGHT, _K_LOW, _K_HIGH, _V_SUM, _V_LOW, _V_HIGH, _Q_RANGE = map(tl.constexpr, range(8))
+_K_SUM, _K_LOW, _K_HIGH, _K_WEIGHT, _V_SUM, _V_LOW, _V_HIGH, _Q_RANGE = map(tl.constexpr, range(8))
 SCALE_ROWS = tl.constexpr(4)
 K_CENTRE, GAIN, V_CENTRE, V_STEP = map(tl.constexpr, range(4))
 
@@ -40,29 +40,30 @@ def _scan(
     weighted: tl.constexpr,
 ) -> tl.tuple:
     """Each channel's weighted sum, low and high over a chunk, and the sum of the weights."""
-    # Eight rows stay apart until the end, so that threads exchange nothing inside the loop.
-    total = tl.zeros([8, pad], tl.float32)
-    low = tl.full([8, pad], -NEG_INF, tl.float32)
-    high = tl.full([8, pad], NEG_INF, tl.float32)
+    # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
+    kept: tl.constexpr = max(8, 1024 // pad)
+    total = tl.zeros([kept, pad], tl.float32)
+    low, high = total - NEG_INF, total + NEG_INF
     weights = tl.zeros([64], tl.float32)
     for block in range(first, end, 64):
         rows = block + tl.arange(0, 64)
-        wanted = rows < end
-        if live_ptr is not None:
-            wanted &= tl.load(live_ptr + rows, mask=wanted, other=0) != 0
-        x = load_rows(ptr, strides, start + rows, wanted, tl.arange(0, pad), dim).to(tl.float32)
-        weight = wanted.to(tl.float32)
+        wanted = live_rows(rows, end, live_ptr)
+        # Repeating the last row spares the low and the high a mask.
+        rows = start + tl.minimum(rows, end - 1)
+        x = load_rows(ptr, strides, rows, None, tl.arange(0, pad), dim).to(tl.float32)
+        weight, lows, highs = wanted.to(tl.float32), x, x
         if weighted:
             x = _finite(x)
             size = tl.minimum(tl.maximum(tl.max(tl.abs(x), 1), 1e-12), 1e12)
-            weight /= size * size
-            block_sum = tl.sum((x * weight[:, None]).reshape(8, 8, pad), 0)
-        else:
-            block_sum = tl.sum(x.reshape(8, 8, pad), 0)
+            weight, lows, highs = weight / (size * size), x, x
+        if live_ptr is not None:
+            lows, highs = tl.where(wanted[:, None], x, -NEG_INF), tl.where(wanted[:, None], x, NEG_INF)
+            x = tl.where(wanted[:, None], x, 0.0)
+        block_sum = tl.sum((x * weight[:, None]).reshape(64 // kept, kept, pad), 0)
         total += block_sum
         weights += weight
-        low = tl.minimum(low, tl.min(tl.where(wanted[:, None], x, -NEG_INF).reshape(8, 8, pad), 0))
-        high = tl.maximum(high, tl.max(tl.where(wanted[:, None], x, NEG_INF).reshape(8, 8, pad), 0))
+        low = tl.minimum(low, tl.min(lows.reshape(64 // kept, kept, pad), 0))
+        high = tl.maximum(high, tl.max(highs.reshape(64 // kept, kept, pad), 0))
         if means_ptr is not None:
             mean = tl.sum(block_sum, 0) / tl.minimum(end - block, 64)
             tl.store(means_ptr + block // 64 * pad + tl.arange(0, pad), mean)
@@ -87,6 +88,13 @@ def _query_range(
     q = load_rows(q_ptr, strides, rows, rows < start + length, tl.arange(0, F.pad), F.dim)
     size = tl.max(tl.abs(_finite(q.to(tl.float32))), 0)
     return tl.maximum(size, tl.sum(size, 0) / (64 * F.dim))  # a sample can miss a rare channel
+
+
+@triton.jit
+def _store_partials(ptr: tl.tensor, first_row: tl.constexpr, rows: tl.tuple, F: tl.constexpr) -> None:
+    if ptr is not None:
+        for row in tl.static_range(len(rows)):
+            tl.store(ptr + (first_row + row) * F.width + tl.arange(0, rows[0].shape[0]), rows[row])
 
 
 @triton.jit(do_not_specialize=["first_head", "kv_heads", "group", "sequences", "queries", "keys", "chunks"])  # fmt: skip
@@ -114,49 +122,46 @@ def measure_kernel(
     F: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> None:
-    """One program for each chunk of each KV head."""
-    local_head = tl.program_id(0) // chunks
+    """Three programs for each chunk of each KV head: one each for Q, K and V."""
+    program, role = tl.program_id(0) // 3, tl.program_id(0) % 3
+    local_head = program // chunks
     head = first_head + local_head
-    sequence, first = locate(cu_k_ptr, tl.program_id(0) % chunks, sequences, keys, CHUNK)
+    sequence, first = locate(cu_k_ptr, program % chunks, sequences, keys, CHUNK)
     q_start, q_length, start, length = extents(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)
     if first >= length:
         return
-    end = tl.minimum(first + CHUNK, length)
+    end, blocks = tl.minimum(first + CHUNK, length), tl.cdiv(keys, 64).to(tl.int64)
     q_ptr = head_start(q_ptr, q_strides, head * group, kv_heads * group)
+    k_ptr = head_start(k_ptr, k_strides, head, kv_heads)
+    v_ptr = head_start(v_ptr, v_strides, head, kv_heads)
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys
     if q_means_ptr is not None:
-        blocks = tl.cdiv(keys, 64).to(tl.int64)
         k_means_ptr += local_head * blocks * F.pad
         v_means_ptr += local_head * blocks * F.pad_v
-        for member in range(group):
-            q_means = q_means_ptr + (local_head * group + member) * blocks * F.pad
-            q_head = q_ptr + tl.cast(member, tl.int64) * q_strides[1]
-            _scan(q_head, q_strides, start, first, end, None, q_means, F.dim, F.pad, False)
+    if partials_ptr is not None:
+        partials_ptr += program.to(tl.int64) * (PARTIAL_ROWS * F.width)
 
-    k_ptr = head_start(k_ptr, k_strides, head, kv_heads)
-    k_sum, k_low, k_high, k_weight = _scan(
-        k_ptr, k_strides, start, first, end, live_ptr, k_means_ptr, F.dim, F.pad, F.key_steps
-    )
-    v_ptr = head_start(v_ptr, v_strides, head, kv_heads)
-    v_sum, v_low, v_high, _ = _scan(
-        v_ptr, v_strides, start, first, end, live_ptr, v_means_ptr, F.dim_v, F.pad_v, False
-    )
-    if F.quantised:
-        q_range = _query_range(
-            q_ptr, q_strides, group, q_start, q_length, first // CHUNK, tl.cdiv(length, CHUNK), F
+    if role == 0:
+        if q_means_ptr is not None:
+            for member in range(group):
+                q_means = q_means_ptr + (local_head * group + member) * blocks * F.pad
+                q_head = q_ptr + tl.cast(member, tl.int64) * q_strides[1]
+                _scan(q_head, q_strides, start, first, end, None, q_means, F.dim, F.pad, False)
+        if partials_ptr is not None:
+            chunk, count = first // CHUNK, tl.cdiv(length, CHUNK)
+            q_range = _query_range(q_ptr, q_strides, group, q_start, q_length, chunk, count, F)
+            _store_partials(partials_ptr, _Q_RANGE, (q_range,), F)
+    elif role == 1:
+        of_k = _scan(
+            k_ptr, k_strides, start, first, end, live_ptr, k_means_ptr, F.dim, F.pad, F.key_steps
         )
-        partials_ptr += tl.program_id(0).to(tl.int64) * (PARTIAL_ROWS * F.width)
-        at = partials_ptr + tl.arange(0, F.pad)
-        tl.store(at + _K_SUM * F.width, k_sum)
-        tl.store(at + _K_WEIGHT * F.width, k_weight)
-        tl.store(at + _K_LOW * F.width, k_low)
-        tl.store(at + _K_HIGH * F.width, k_high)
-        tl.store(at + _Q_RANGE * F.width, q_range)
-        at_v = partials_ptr + tl.arange(0, F.pad_v)
-        tl.store(at_v + _V_SUM * F.width, v_sum)
-        tl.store(at_v + _V_LOW * F.width, v_low)
-        tl.store(at_v + _V_HIGH * F.width, v_high)
+        _store_partials(partials_ptr, _K_SUM, of_k, F)
+    else:
+        of_v = _scan(
+            v_ptr, v_strides, start, first, end, live_ptr, v_means_ptr, F.dim_v, F.pad_v, False
+        )
+        _store_partials(partials_ptr, _V_SUM, (of_v[0], of_v[1], of_v[2]), F)
 
 
 @triton.jit(do_not_specialize=["sequences", "queries", "keys", "chunks", "smooth_k"])
@@ -181,12 +186,12 @@ def scales_kernel(
     slot = problem // sequences * chunks + start // CHUNK + sequence
     partials_ptr += slot * (PARTIAL_ROWS * F.width)
 
-    zeros = tl.zeros([32, SLICE], tl.float32)
+    zeros = tl.zeros([64, SLICE], tl.float32)
     k_sum, k_weight, v_sum, q_range = zeros, zeros, zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
     k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
-    for first in range(0, tl.cdiv(length, CHUNK), 32):
-        rows = first + tl.arange(0, 32)[:, None]
+    for first in range(0, tl.cdiv(length, CHUNK), 64):
+        rows = first + tl.arange(0, 64)[:, None]
         at = partials_ptr + rows * (PARTIAL_ROWS * F.width) + channels[None, :]
         in_k = (rows * CHUNK < length) & (channels < F.pad)[None, :]
         in_v = (rows * CHUNK < length) & (channels < F.pad_v)[None, :]

@@ -1,6 +1,6 @@
 """Device functions that find a program's tokens and move tiles of the caller's tensors.
 
-Offsets into the caller's tensors are 64-bit. Strides are (batch, head, token, channel).
+Strides are (batch, head, token, channel).
 """
 
 import triton
@@ -14,16 +14,16 @@ def head_start(ptr: tl.tensor, strides: tl.tuple, head: tl.tensor, heads: tl.ten
 
 
 @triton.jit
-def _offsets(strides: tl.tuple, rows: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    return rows.to(tl.int64)[:, None] * strides[2] + channels.to(tl.int64)[None, :] * strides[3]
+def at_token(ptr: tl.tensor, strides: tl.tuple, token: tl.tensor) -> tl.tensor:
+    return ptr + tl.cast(token, tl.int64) * strides[2]
 
 
 @triton.jit
-def _inside(wanted: tl.tensor, channels: tl.tensor, dim: tl.constexpr) -> tl.tensor:
-    mask = wanted[:, None]
-    if dim % channels.shape[0] != 0:
-        mask &= (channels < dim)[None, :]
-    return mask
+def offsets(strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, wide: tl.constexpr) -> tl.tensor:
+    """Offsets within one tile spare registers by taking 32 bits, unless the strides are huge."""
+    if wide:
+        rows, columns = rows.to(tl.int64), columns.to(tl.int64)
+    return rows[:, None] * strides[2] + columns[None, :] * strides[3]
 
 
 @triton.jit
@@ -34,9 +34,25 @@ def load_rows(
     wanted: tl.tensor,
     channels: tl.tensor,
     dim: tl.constexpr,
+    wide: tl.constexpr = True,
 ) -> tl.tensor:
-    """[rows, channels] of a head, zero past `dim` and in the rows that are not wanted."""
-    return tl.load(ptr + _offsets(strides, rows, channels), _inside(wanted, channels, dim), 0.0)
+    """[rows, channels] of a head; zero past `dim` and in unwanted rows. None wants them all."""
+    at = ptr + offsets(strides, rows, channels, wide)
+    if tl.constexpr(dim) % channels.shape[0] == 0:
+        values = tl.load(at) if wanted is None else tl.load(at, wanted[:, None], 0.0)
+    else:
+        inside = (channels < dim)[None, :]
+        values = tl.load(at, inside if wanted is None else wanted[:, None] & inside, 0.0)
+    return values
+
+
+@triton.jit
+def live_rows(rows: tl.tensor, end: tl.tensor, live_ptr: tl.tensor) -> tl.tensor:
+    """Which keys exist and, where there is a mask, are seen by some query."""
+    wanted = rows < end
+    if live_ptr is not None:
+        wanted &= tl.load(live_ptr + rows, mask=wanted, other=0) != 0
+    return wanted
 
 
 @triton.jit
@@ -48,8 +64,9 @@ def store_rows(
     channels: tl.tensor,
     dim: tl.constexpr,
     values: tl.tensor,
+    wide: tl.constexpr = True,
 ) -> None:
-    tl.store(ptr + _offsets(strides, rows, channels), values, _inside(wanted, channels, dim))
+    tl.store(ptr + offsets(strides, rows, channels, wide), values, wanted[:, None] & (channels < dim)[None, :])
 
 
 @triton.jit

@@ -1,8 +1,10 @@
 """Sage and Sol at precision "int8_fp8" on sm90.
 
-A warpgroup attends for 64 queries. The first one also keeps a ring of K and V tiles filled by
-bulk copies. Sage runs several warpgroups on one ring, each at its own pace, so that one's softmax
-overlaps another's dots. Sol's warpgroups share no keys, so each is a program of its own.
+A program is one warpgroup, which attends for 64 queries and keeps its own ring of K and V tiles
+filled by bulk copies. Registers are capped so that three or four programs share a multiprocessor:
+one's softmax then overlaps another's dots. A step takes 128 keys: one tile, or two of Sol's blocks.
+
+`walk` is (first tile, tiles that need no mask, all tiles, keys, Sol's list, Sol's bias).
 """
 
 from triton.experimental import gluon
@@ -12,9 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..attend import finish_rows, log_sum_exp, prepare_queries, with_bias
 from ..quantise import to_operand_order
-from ..softmax import LOWEST, NEG_INF, TINY, softmax_step
+from ..softmax import LOWEST, NEG_INF, TINY, advance, tile_top, weigh
 from ..statistics import SCALE_ROWS
 from ..tiles import extents, head_start, load_rows, locate, store_rows
+
 
 
 @gluon.constexpr_function
@@ -23,39 +26,71 @@ def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _make_ring(k_desc: gl.tensor, v_desc: gl.tensor, STAGES: gl.constexpr, GROUPS: gl.constexpr) -> gl.tuple:
+def _make_ring(k_desc: gl.tensor, v_desc: gl.tensor, KEYS: gl.constexpr, STAGES: gl.constexpr) -> gl.tuple:
     k_shape: gl.constexpr = k_desc.block_type.shape
     v_shape: gl.constexpr = v_desc.block_type.shape
-    k = gl.allocate_shared_memory(k_desc.dtype, [STAGES, k_shape[0], k_shape[1]], k_desc.layout)
-    v = gl.allocate_shared_memory(v_desc.dtype, [STAGES, v_shape[0], v_shape[1]], v_desc.layout)
+    places: gl.constexpr = STAGES * KEYS // k_shape[0]
+    k = gl.allocate_shared_memory(k_desc.dtype, [places, k_shape[0], k_shape[1]], k_desc.layout)
+    v = gl.allocate_shared_memory(v_desc.dtype, [places, v_shape[0], v_shape[1]], v_desc.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(freed.index(stage), count=GROUPS)
     hopper.fence_async_shared()
-    return k_desc, v_desc, k, v, filled, freed
+    return k_desc, v_desc, k, v, filled
 
 
 @gluon.jit
-def _tile_at(step: gl.tensor, walk: gl.tuple, SOL: gl.constexpr) -> gl.tensor:
-    """Sage walks the tiles in order. Sol walks its list, the block means, and a ragged block."""
-    if SOL:
+def _tile_at(place: gl.tensor, walk: gl.tuple, MODE: gl.constexpr) -> gl.tensor:
+    """Sage walks the tiles in order. Sol walks its list, the block means, then the last block."""
+    if MODE == "sol":
         _, listed, _, length, lists_ptr, _ = walk
         blocks = gl.cdiv(length, 64)
-        unlisted = gl.where(step - listed < gl.cdiv(blocks, 64), step - listed, -1) + blocks
-        step = gl.load(lists_ptr + step, mask=step < listed, other=unlisted)
-    return step
+        unlisted = gl.where(place - listed < gl.cdiv(blocks, 64), place - listed, -1) + blocks
+        place = gl.load(lists_ptr + place, mask=place < listed, other=unlisted)
+    return place
 
 
 @gluon.jit
-def _fill(ring: gl.tuple, step: gl.tensor, walk: gl.tuple, SOL: gl.constexpr) -> None:
-    k_desc, v_desc, k, v, filled, _ = ring
-    stage, wanted = step % k.shape[0], step < walk[2]
-    tile, barrier = walk[0] + _tile_at(step, walk, SOL), filled.index(stage)
-    mbarrier.expect(barrier, k_desc.block_type.nbytes + v_desc.block_type.nbytes, wanted)
-    tma.async_copy_global_to_shared(k_desc, [tile * k.shape[1], 0], barrier, k.index(stage), wanted)
-    tma.async_copy_global_to_shared(v_desc, [tile * v.shape[1], 0], barrier, v.index(stage), wanted)
+def _fill(ring: gl.tuple, step: gl.tensor, walk: gl.tuple, MODE: gl.constexpr) -> None:
+    k_desc, v_desc, k, v, filled = ring
+    parts: gl.constexpr = k.shape[0] // filled.shape[0]
+    stage, wanted = step % filled.shape[0], step * parts < walk[2]
+    tiles = ()
+    for part in gl.static_range(parts):
+        tiles += (walk[0] + _tile_at(step * parts + part, walk, MODE),)
+    barrier = filled.index(stage)
+    mbarrier.expect(barrier, parts * (k_desc.block_type.nbytes + v_desc.block_type.nbytes), wanted)
+    for part in gl.static_range(parts):
+        k_to, v_to = k.index(stage * parts + part), v.index(stage * parts + part)
+        tma.async_copy_global_to_shared(k_desc, [tiles[part] * k.shape[1], 0], barrier, k_to, wanted)
+        tma.async_copy_global_to_shared(v_desc, [tiles[part] * v.shape[1], 0], barrier, v_to, wanted)
+
+
+@gluon.jit
+def _masked(
+    scores: gl.tensor,
+    scale: gl.tensor,
+    rows: gl.tensor,
+    place: gl.tensor,
+    walk: gl.tuple,
+    MODE: gl.constexpr,
+) -> gl.tuple:
+    keys: gl.constexpr = scores.shape[1]
+    tile, length = _tile_at(place, walk, MODE), walk[3]
+    columns = gl.arange(0, keys, gl.SliceLayout(0, scores.type.layout))
+    if MODE == "sol":
+        # Past the walk's end there is nothing. The bias masks the padding of the block means.
+        mean_tile = tile - gl.cdiv(length, 64)
+        end = gl.where(place < walk[2], gl.where(mean_tile >= 0, tile * 64 + 64, length), 0)
+        bias = gl.load(walk[5] + mean_tile * 64 + columns, mask=mean_tile >= 0, other=0.0)
+        bias = gl.where(tile * 64 + columns < end, bias, NEG_INF)
+        scores, scale = with_bias(scores, scale, bias[None, :])
+    elif MODE == "causal":
+        visible = (tile * keys + columns)[None, :] <= gl.minimum(rows, length - 1)[:, None]
+        scores = gl.where(visible, scores, NEG_INF)
+    else:
+        scores = gl.where((tile * keys + columns < length)[None, :], scores.to(gl.float32), NEG_INF)
+    return scores, scale
 
 
 @gluon.jit
@@ -69,62 +104,62 @@ def _step(
     steps_ptr: gl.tensor,
     F: gl.constexpr,
     MODE: gl.constexpr,
-    GROUP: gl.constexpr,
-    GROUPS: gl.constexpr,
     EDGE: gl.constexpr,
 ) -> gl.tuple:
-    q, scale, rows = queries
-    _, _, k, v, filled, freed = ring
-    stages: gl.constexpr = k.shape[0]
-    keys: gl.constexpr = k.shape[1]
+    q, row_scale, rows = queries
+    _, _, k, v, filled = ring
+    stages: gl.constexpr = filled.shape[0]
+    keys: gl.constexpr = F.tile
+    parts: gl.constexpr = k.shape[0] // stages
     layout: gl.constexpr = _mma_layout(keys)
     acc_layout: gl.constexpr = acc.type.layout
-    stage, tile = step % stages, _tile_at(step, walk, MODE == "sol")
-    columns = gl.arange(0, keys, gl.SliceLayout(0, layout))
+    first_place = step % stages * parts
 
-    mbarrier.wait(filled.index(stage), step // stages & 1)
-    scores = hopper.warpgroup_mma(
-        q, k.index(stage).permute((1, 0)), gl.zeros([64, keys], gl.int32, layout),
-        use_acc=False, is_async=True,
-    )  # fmt: skip
-    if F.key_steps:
-        key_steps = gl.load(steps_ptr + tile.to(gl.int64) * keys + columns)
-    else:
-        scale *= gl.load(steps_ptr + tile)
-    scale += TINY
-    if EDGE and MODE == "sol":
-        mean_tile = tile - gl.cdiv(walk[3], 64)
-        bias = gl.load(walk[5] + mean_tile * 64 + columns, mask=mean_tile >= 0, other=0.0)
-    if GROUP == 0:
-        # With several warpgroups, refilling two steps behind lets the others trail by one.
-        behind: gl.constexpr = 1 if GROUPS == 1 else 2
-        if GROUPS > 1:
-            old = step + stages - behind
-            mbarrier.wait(freed.index(old % stages), old // stages & 1 ^ 1)
-        _fill(ring, step + stages - behind, walk, MODE == "sol")
-    scores = hopper.warpgroup_mma_wait(0, deps=[scores])
-
-    if F.key_steps:
-        scores = scores.to(gl.float32) * key_steps[None, :]
-    if EDGE:
-        columns += tile * keys
-        if MODE == "sol":
-            bias = gl.where((mean_tile >= 0) | (columns < walk[3]), bias, NEG_INF)
-            scores, scale = with_bias(scores, scale, bias[None, :])
-        elif MODE == "causal":
-            visible = columns[None, :] <= gl.minimum(rows, walk[3] - 1)[:, None]
-            scores = gl.where(visible, scores, NEG_INF)
+    mbarrier.wait(filled.index(step % stages), step // stages & 1)
+    pending = ()
+    for part in gl.static_range(parts):
+        k_tile, zeros = k.index(first_place + part), gl.zeros([64, keys], gl.int32, layout)
+        pending += (
+            hopper.warpgroup_mma(q, k_tile.permute((1, 0)), zeros, use_acc=False, is_async=True),
+        )
+    scales = ()
+    for part in gl.static_range(parts):
+        if F.key_steps:
+            scales += (row_scale + TINY,)
         else:
-            scores = gl.where((columns < walk[3])[None, :], scores.to(gl.float32), NEG_INF)
-    weights, decay, state = softmax_step(scores, scale, state, True, F.p_offset)
-    p = to_operand_order(weights.to(gl.float8e4nv))
-    p = gl.convert_layout(p, gl.DotOperandLayout(0, acc_layout, 4), assert_trivial=True)
-    # These matrix units keep about 14 bits of a sum, so each tile starts from zero.
-    added = hopper.warpgroup_mma(p, v.index(stage).permute((1, 0)), gl.zeros_like(acc), use_acc=False)
-    gl.thread_barrier()  # every warp is done with the stage
-    if GROUPS > 1:
-        mbarrier.arrive(freed.index(stage))
-    decay = gl.convert_layout(decay, gl.SliceLayout(1, acc_layout), assert_trivial=True)
+            key_step = gl.load(steps_ptr + _tile_at(step * parts + part, walk, MODE))
+            scales += (row_scale * key_step + TINY,)
+    _fill(ring, step + stages - 1, walk, MODE)
+    done = hopper.warpgroup_mma_wait(0, deps=pending)
+
+    tiles = ()
+    for part in gl.static_range(parts):
+        scores, scale = done if parts == 1 else done[part], scales[part]
+        if F.key_steps:
+            columns = step * keys + gl.arange(0, keys, gl.SliceLayout(0, layout))
+            scores = scores.to(gl.float32) * gl.load(steps_ptr + columns)[None, :]
+        if EDGE:
+            scores, scale = _masked(scores, scale, rows, step * parts + part, walk, MODE)
+        top = tile_top(scores, scale)
+        top_logit = top[0] if part == 0 else gl.maximum(top_logit, top[0])  # noqa: F821
+        tiles += ((scores, top),)
+    decay, state = advance(state, top_logit, True)
+    operands = ()
+    for part in gl.static_range(parts):
+        weights = weigh(tiles[part][0], tiles[part][1], state[1], F.p_offset)
+        state = (state[0] + gl.sum(weights, 1), state[1], state[2])
+        p = to_operand_order(weights.to(gl.float8e4nv))
+        operands += (gl.convert_layout(p, gl.DotOperandLayout(0, acc_layout, 4), True),)
+
+    # These matrix units keep about 14 bits of a sum, so each step starts from zero.
+    added = gl.zeros_like(acc)
+    for part in gl.static_range(parts):
+        v_tile = v.index(first_place + part).permute((1, 0))
+        added = hopper.warpgroup_mma(
+            operands[part], v_tile, added, use_acc=part > 0, is_async=part + 1 < parts
+        )
+    gl.thread_barrier()  # every warp is done with this stage before the next step refills it
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, acc_layout), True)
     return gl.fma(acc, decay[:, None], added), state
 
 
@@ -138,25 +173,17 @@ def _attend(
     lse_ptr: gl.tensor,
     F: gl.constexpr,
     MODE: gl.constexpr,
-    GROUP: gl.constexpr,
-    GROUPS: gl.constexpr,
 ) -> None:
-    """One warpgroup's work.
-
-    `walk` is (first tile, steps that need no mask, all steps, keys, Sol's list, Sol's bias).
-    """
     q_ptr, q_strides, out_ptr, out_strides, scale, start, first, length = rows_of
     plain: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     row_layout: gl.constexpr = gl.SliceLayout(1, _mma_layout(F.tile))
     acc_layout: gl.constexpr = _mma_layout(F.pad_v)
-    if GROUP == 0:
-        for step in gl.static_range(ring[2].shape[0] - (1 if GROUPS == 1 else 2)):
-            _fill(ring, gl.to_tensor(step), walk, MODE == "sol")
-
-    first += 64 * GROUP
+    parts: gl.constexpr = ring[2].shape[0] // ring[4].shape[0]
     rows = first + gl.arange(0, 64, gl.SliceLayout(1, plain))
     channels = gl.arange(0, F.pad, gl.SliceLayout(0, plain))
     q = load_rows(q_ptr, q_strides, start + rows, rows < length, channels, F.dim)
+    for step in gl.static_range(ring[4].shape[0] - 1):
+        _fill(ring, gl.to_tensor(step), walk, MODE)
     q, scale, removed = prepare_queries(q, scale, scales_ptr, channels, F)
     q = gl.allocate_shared_memory(gl.int8, q.shape, ring[0].layout, q)
     hopper.fence_async_shared()
@@ -170,14 +197,10 @@ def _attend(
     state = (zeros, zeros + LOWEST, zeros + LOWEST)
     pad_v: gl.constexpr = F.pad_v
     acc = gl.zeros([64, pad_v], gl.float32, acc_layout)
-    for step in range(walk[1]):
-        acc, state = _step(
-            acc, state, step, queries, ring, walk, steps_ptr, F, MODE, GROUP, GROUPS, False
-        )
-    for step in range(walk[1], walk[2]):
-        acc, state = _step(
-            acc, state, step, queries, ring, walk, steps_ptr, F, MODE, GROUP, GROUPS, True
-        )
+    for step in range(walk[1] // parts):
+        acc, state = _step(acc, state, step, queries, ring, walk, steps_ptr, F, MODE, False)
+    for step in range(walk[1] // parts, gl.cdiv(walk[2], parts)):
+        acc, state = _step(acc, state, step, queries, ring, walk, steps_ptr, F, MODE, True)
 
     total = gl.convert_layout(state[0], gl.SliceLayout(1, acc_layout))
     out = finish_rows(acc, total, scales_ptr, gl.arange(0, pad_v, gl.SliceLayout(0, acc_layout)), F)
@@ -213,16 +236,16 @@ def sage_hopper_kernel(
     all_tiles: gl.tensor,
     F: gl.constexpr,
     CAUSAL: gl.constexpr,
-    ROWS: gl.constexpr,
+    KEYS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """One program for each ROWS queries of each head. It takes sage_kernel's tensors, but no mask."""
+    """One program for each 64 queries of each head. It takes sage_kernel's tensors, but no mask."""
     gl.static_assert(mask_ptr is None and live_ptr is None)
-    slots = gl.cdiv(queries, ROWS) if cu_q_ptr is None else queries // ROWS + sequences
+    slots = gl.cdiv(queries, 64) if cu_q_ptr is None else queries // 64 + sequences
     local_head, slot = gl.program_id(0) // slots, gl.program_id(0) % slots
     if CAUSAL:  # the longest rows start first
         slot = slots - 1 - slot
-    sequence, first = locate(cu_q_ptr, slot, sequences, queries, ROWS)
+    sequence, first = locate(cu_q_ptr, slot, sequences, queries, 64)
     q_start, q_length, start, length = extents(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)
     if first >= q_length:
         return
@@ -234,36 +257,15 @@ def sage_hopper_kernel(
         lse_ptr += head.to(gl.int64) * queries
     whole_end, end = length, length
     if CAUSAL:
-        whole_end, end = gl.minimum(length, first), gl.minimum(length, first + ROWS)
+        whole_end, end = gl.minimum(length, first), gl.minimum(length, first + 64)
     walk = (tile, whole_end // F.tile, gl.cdiv(end, F.tile), length)
     rows_of = (
         head_start(q_ptr, q_strides, head, heads), q_strides,
         head_start(out_ptr, out_strides, head, heads), out_strides,
         scale, q_start, first, q_length,
     )  # fmt: skip
-
-    groups: gl.constexpr = ROWS // 64
     mode: gl.constexpr = "causal" if CAUSAL else "dense"
-    ring = _make_ring(k_desc, v_desc, STAGES, groups)
-    if groups == 1:
-        _attend(rows_of, ring, walk, steps_ptr, scales_ptr, lse_ptr, F, mode, 0, groups)
-    elif groups == 2:
-        gl.warp_specialize(
-            [
-                (_attend, (rows_of, ring, walk, steps_ptr, scales_ptr, lse_ptr, F, mode, 0, groups)),
-                (_attend, (rows_of, ring, walk, steps_ptr, scales_ptr, lse_ptr, F, mode, 1, groups)),
-            ],
-            [4], [248],
-        )  # fmt: skip
-    else:
-        gl.warp_specialize(
-            [
-                (_attend, (rows_of, ring, walk, steps_ptr, scales_ptr, lse_ptr, F, mode, 0, groups)),
-                (_attend, (rows_of, ring, walk, steps_ptr, scales_ptr, lse_ptr, F, mode, 1, groups)),
-                (_attend, (rows_of, ring, walk, steps_ptr, scales_ptr, lse_ptr, F, mode, 2, groups)),
-            ],
-            [4, 4], [168, 168],
-        )  # fmt: skip
+    _attend(rows_of, _make_ring(k_desc, v_desc, KEYS, STAGES), walk, steps_ptr, scales_ptr, lse_ptr, F, mode)
 
 
 @gluon.jit(do_not_specialize=["first_head", "kv_heads", "group", "tokens", "first_row", "row_count", "all_tiles"])  # fmt: skip
@@ -290,6 +292,7 @@ def sol_hopper_kernel(
     row_count: gl.tensor,
     all_tiles: gl.tensor,
     F: gl.constexpr,
+    KEYS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     """One program for each query block. It takes sol_kernel's tensors."""
@@ -308,5 +311,5 @@ def sol_hopper_kernel(
         head_start(out_ptr, out_strides, head, heads), out_strides,
         scale, 0, (first_row + choice % row_count) * 64, tokens,
     )  # fmt: skip
-    ring = _make_ring(k_desc, v_desc, STAGES, 1)
-    _attend(rows_of, ring, walk, steps_ptr + tile, scales_ptr, None, F, "sol", 0, 1)
+    ring = _make_ring(k_desc, v_desc, KEYS, STAGES)
+    _attend(rows_of, ring, walk, steps_ptr + tile, scales_ptr, None, F, "sol")

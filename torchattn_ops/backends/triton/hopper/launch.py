@@ -26,7 +26,7 @@ def hopper_launch(
     portable: Any, target: Target, programs: int, tiles: Tiles, **bound: Any
 ) -> Callable[..., None]:
     kernel = _KERNELS[portable.__name__]
-    bound |= {"ROWS": tiles.rows, "STAGES": tiles.stages}
+    bound |= {"KEYS": tiles.keys, "STAGES": tiles.stages}
     bound = {name: bound[name] for name in kernel.arg_names if name in bound}
     launch = Launch(kernel, target, programs, tiles.warps, registers=tiles.registers, **bound)
     if kernel is dsv4_hopper_kernel:
