@@ -71,9 +71,12 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
         ("sol", _sol, ["plain"], ["exact"]),
     ):
         for precision, dim in itertools.product(precisions, (64, 96, 128, 256)):
-            extra = [*forms_at_128, "fp16", "large"] * (dim == 128) + ["fp32"] * (dim >= 128)
+            extra = [*forms_at_128, "large"] * (dim == 128)
+            if precision == "full":  # otherwise the dtype ends at the first load
+                extra += ["fp16"] * (dim == 128) + ["fp32"] * (dim >= 128)
             for form in forms + extra:
                 cases[f"{name}-{precision}-d{dim}-{form}"] = partial(call, precision, dim, form)
+    cases["sage-int8-d256-fp32"] = partial(_sage, "int8", 256, "fp32")
     for phase, form in itertools.product(
         ("prefill", "decode"),
         ("plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow"),

@@ -10,7 +10,7 @@ import triton.language as tl
 from .quantise import round_int8, row_steps, step_from, to_operand_order
 from .softmax import LOG2E, LOWEST, TINY, dot, fp8_byte, narrowed, softmax_step
 from .statistics import GAIN, K_CENTRE, V_CENTRE, V_STEP
-from .tiles import at_token, head_start, live_rows, load_rows
+from .tiles import at_token, head_start, live_rows, load_rows, store_rows
 
 
 @triton.jit
@@ -178,16 +178,41 @@ def accumulate_tile(
 
 
 @triton.jit
-def finish_rows(
-    acc: tl.tensor, total: tl.tensor, scales_ptr: tl.tensor, channels: tl.tensor, F: tl.constexpr
-) -> tl.tensor:
+def value_range(scales_ptr: tl.tensor, channels: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    step = tl.load(scales_ptr + V_STEP * F.width + channels) * F.pv_gain
+    return step, tl.load(scales_ptr + V_CENTRE * F.width + channels)
+
+
+@triton.jit
+def finish_rows(acc: tl.tensor, total: tl.tensor, step: tl.tensor, centre: tl.tensor) -> tl.tensor:
     """The normalised output in fp32; zero in a row that saw no key."""
-    out = acc * (F.pv_gain / total)[:, None]
-    if F.quantised:
-        out *= tl.load(scales_ptr + V_STEP * F.width + channels)[None, :]
-        tl.debug_barrier()  # RDNA3 has no registers for both rows at once
-        out += tl.load(scales_ptr + V_CENTRE * F.width + channels)[None, :]
+    out = acc * (1 / total)[:, None]
+    if step is not None:
+        out = out * step[None, :] + centre[None, :]
     return tl.where((total == 0)[:, None], 0.0, out)
+
+
+@triton.jit
+def store_output(
+    out_ptr: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    count: tl.tensor,
+    acc: tl.tensor,
+    total: tl.tensor,
+    scales_ptr: tl.tensor,
+    F: tl.constexpr,
+) -> None:
+    """Finish and store the first `count` of `rows`."""
+    channels = tl.arange(0, F.pad_v)
+    if F.quantised:
+        # Gathered as in `load_queries`: else RDNA3 holds a 64-bit address for each channel.
+        step, centre = value_range(scales_ptr, channels, F)
+        out = finish_rows(acc, total, tl.gather(step, channels, 0), tl.gather(centre, channels, 0))
+    else:
+        out = finish_rows(acc, total, None, None)
+    out = narrowed(out, out_ptr.dtype.element_ty)
+    store_rows(out_ptr, strides, rows, rows < count, channels, F.dim_v, out, F.wide)
 
 
 @triton.jit

@@ -45,7 +45,7 @@ def _attend_pool(
     """Attend to the columns [first, end), all of which name rows of one pool."""
     pool_ptr, pool_strides, pool_rows = pool
     slots_ptr, slot_stride = slots
-    for at in range(first, end, KEYS):
+    for at in range(first, tl.where(pool_rows > 0, end, 0), KEYS):
         columns = at + tl.arange(0, KEYS)
         slot = tl.load(slots_ptr + columns.to(tl.int64) * slot_stride, columns < end, -1)
         live = (slot >= 0) & (slot < pool_rows)
@@ -53,13 +53,16 @@ def _attend_pool(
             rows = load_rows(pool_ptr, pool_strides, slot, live, channels, S.dim)
             scores = dot(q[0], rows.T, None)
         else:
+            # Dead columns read row 0: on AMD, each masked load from a large pool is a branch.
+            slot = tl.where(live, slot, 0)
             scores = tl.zeros([acc.shape[0], KEYS], tl.float32)
             for piece in range(0, S.dim, S.piece):
                 some = piece + tl.arange(0, S.piece)
                 q_piece = load_rows(q[0], q[1], q[2], q[3], some, S.dim, S.wide)
-                k_piece = load_rows(pool_ptr, pool_strides, slot, live, some, S.dim)
+                k_piece = load_rows(pool_ptr, pool_strides, slot, None, some, S.dim)
                 scores = dot(q_piece, k_piece.T, scores)
-            rows = load_rows(pool_ptr, pool_strides, slot, live, channels, S.dim)
+            rows = load_rows(pool_ptr, pool_strides, slot, None, channels, S.dim)
+            rows = tl.where(live[:, None], rows, tl.zeros_like(rows))
         scores = tl.where(live[None, :], -scores if S.negative else scores, NEG_INF)
         weights, decay, state = softmax_step(scores, scale, state, rows.dtype.is_fp16(), 0.0)
         acc = dot(narrowed(weights, rows.dtype), rows, acc * decay[:, None])

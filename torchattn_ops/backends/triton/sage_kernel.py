@@ -5,17 +5,17 @@ import triton.language as tl
 
 from .attend import (
     accumulate_tile,
-    finish_rows,
     key_source,
     load_queries,
     log_sum_exp,
     score_tile,
     start_state,
+    store_output,
     with_bias,
 )
-from .softmax import LOG2E, NEG_INF, narrowed
+from .softmax import LOG2E, NEG_INF
 from .statistics import SCALE_ROWS
-from .tiles import at_token, extents, head_start, locate, offsets, store_rows
+from .tiles import at_token, extents, head_start, locate, offsets
 
 
 @triton.jit
@@ -131,10 +131,8 @@ def sage_kernel(
             acc, state, queries_of, source, mask_ptr, live_ptr, at, end, F, CAUSAL, KEY_MASK, KEYS
         )
 
-    out = finish_rows(acc, state[0], scales_ptr, tl.arange(0, F.pad_v), F)
-    out = narrowed(out, out_ptr.dtype.element_ty)
     out_ptr = at_token(head_start(out_ptr, out_strides, head, heads), out_strides, q_start + first)
-    store_rows(out_ptr, out_strides, rows, rows < count, tl.arange(0, F.pad_v), F.dim_v, out, F.wide)
+    store_output(out_ptr, out_strides, rows, count, acc, state[0], scales_ptr, F)
     if lse_ptr is not None:
         lse_ptr += head.to(tl.int64) * queries + first
         tl.store(lse_ptr + rows, log_sum_exp(state, removed, F), mask=rows < count)

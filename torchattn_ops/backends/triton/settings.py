@@ -81,6 +81,30 @@ def hopper_kernels(target: Target) -> bool:
     return target.family == "hopper" and triton.__version__.startswith("3.6.") and not INTERPRETED
 
 
+def _amd_tiles(family: str | None, precision: str, width: int, masked: bool, rows: int) -> list[Tiles]:
+    if family == "cdna":
+        keys = 32 if masked or width > 128 else 64
+        return [Tiles(rows, keys, 4), Tiles(rows, 32, rows // 16), Tiles(64, keys, 4)]
+    # The most keys that fit the registers; each step rescales the whole accumulator.
+    keys = 64 if family == "rdna4" else 32
+    if masked or precision == "full" or width > 128 or (rows == 64 and precision == "int8"):
+        keys //= 2
+    return [Tiles(rows, keys, rows // 16), Tiles(rows, max(16, keys // 2), rows // 16), Tiles(64, keys, 4)]
+
+
+def _nvidia_tiles(target: Target, precision: str, width: int, masked: bool, rows: int) -> list[Tiles]:
+    if width > 128:
+        return [Tiles(64, 32 if precision == "full" else 64, 4, 2), Tiles(64, 32, 4, 2)]
+    if target.family == "hopper" and precision == "int8_fp8" and not masked:
+        if hopper_kernels(target):
+            return [Tiles(64, 128, 4, *((2, 168) if width > 64 else (3, 128)), gluon=True)]
+        first = Tiles(64, 128, 4, 2, 168) if rows > 64 else Tiles(64, 64, 4, 3, 168)
+        return [first, Tiles(64, 64, 4, 2, 168), Tiles(64, 64, 4, 3)]
+    if target.family == "hopper" and rows > 64 and not masked:
+        return [Tiles(128, 64, 8, 3, 128), Tiles(128, 128, 8, 2), Tiles(64, 64, 4, 2)]
+    return [Tiles(64, 64, 4, 2), Tiles(rows, 64, rows // 16, 2), Tiles(rows, 32, 4, 3)]
+
+
 def attention_tiles(
     target: Target, precision: str, dtype: torch.dtype, width: int, masked: bool, rows: int
 ) -> list[Tiles]:
@@ -88,38 +112,23 @@ def attention_tiles(
 
     `width` is the larger padded head dimension, and `rows` the most queries that can share keys.
     """
-    wide = width > 128
-    if hopper_kernels(target) and precision == "int8_fp8" and not masked and not wide:
-        return [Tiles(64, 128, 4, 2, 168, True) if width > 64 else Tiles(64, 128, 4, 3, 128, True)]
     if precision == "full" and dtype == torch.float32:
-        choices = [Tiles(32 if wide else 64, 16 if target.vendor == "amd" else 32, 4)]
-    elif target.family == "rdna4":
-        choices = [Tiles(128, 16 if wide else 32, 8), Tiles(64, 32, 4), Tiles(128, 64, 8)]
-    elif target.family == "rdna3":
-        choices = [Tiles(128, 16 if wide else 32, 8), Tiles(64, 32, 4), Tiles(128, 16, 8)]
-    elif target.family == "cdna":
-        choices = [Tiles(128, 32, 4), Tiles(128, 64, 4), Tiles(64, 64, 4)]
-    elif wide:
-        choices = [Tiles(64, 32, 4, 2), Tiles(64, 64, 4, 2)]
-    elif target.family == "hopper" and not masked:
-        choices = [Tiles(64, 128, 4, 2), Tiles(128, 128, 8, 3), Tiles(64, 64, 4, 3)]
-    else:
-        choices = [Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 2), Tiles(128, 32, 4, 3)]
-    if rows <= 64:
-        choices = [
-            Tiles(min(c.rows, 64), min(c.keys, 64), min(c.warps, 4), c.stages) for c in choices
-        ]
-    return list(dict.fromkeys(choices))
+        return [Tiles(32 if width > 128 else 64, 16 if target.vendor == "amd" else 32, 4)]
+    if target.vendor == "amd":
+        return list(dict.fromkeys(_amd_tiles(target.family, precision, width, masked, rows)))
+    return list(dict.fromkeys(_nvidia_tiles(target, precision, width, masked, rows)))
 
 
 def dsv4_tiles(target: Target, dtype: torch.dtype, heads: int, queries: int, standard: bool) -> list[Tiles]:
     """Tiles for DSV4: the default first, then the others that autotuning may try."""
     if dtype == torch.float32:
         choices = [Tiles(16, 16, 8)]
+    elif queries * 8 < target.compute_units:  # small programs, so that there are enough
+        choices = [Tiles(16, 32, 8), Tiles(16, 16, 8), Tiles(32, 32, 8)]
+    elif target.family == "cdna":
+        choices = [Tiles(64, 32, 8), Tiles(64, 16, 8), Tiles(32, 32, 8)]
     elif target.vendor == "amd":
-        choices = [Tiles(64, 16, 8), Tiles(32, 16, 8), Tiles(16, 16, 8)]
-    elif queries * 8 < target.compute_units:
-        choices = [Tiles(16, 32, 4, 1)]
+        choices = [Tiles(64, 32, 16), Tiles(32, 32, 8), Tiles(64, 16, 8)]
     elif hopper_kernels(target) and standard:
         return [Tiles(64, 64, 8, gluon=True)]
     elif target.family == "hopper":

@@ -68,7 +68,8 @@ class _Pass:
                 "first_row": first_row, "row_count": count,
             }  # fmt: skip
             programs = q_heads * cdiv(count, 64) * width // 64
-            score = Launch(score_kernel, target, programs, 4, PAD=form.pad, **common)
+            warps, piece = (8, 16) if target.vendor == "amd" else (4, 32)
+            score = Launch(score_kernel, target, programs, warps, PAD=form.pad, PIECE=piece, **common)
             select = Launch(
                 select_kernel, target, q_heads * count, 1, PAD=form.pad,
                 tau=options.tau, sink_first=options.sink_blocks[0], sink_end=options.sink_blocks[1],

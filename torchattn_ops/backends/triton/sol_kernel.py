@@ -5,16 +5,16 @@ import triton.language as tl
 
 from .attend import (
     accumulate_tile,
-    finish_rows,
     key_source,
     load_queries,
     score_tile,
     start_state,
+    store_output,
     with_bias,
 )
-from .softmax import NEG_INF, narrowed
+from .softmax import NEG_INF
 from .statistics import SCALE_ROWS
-from .tiles import at_token, head_start, store_rows
+from .tiles import at_token, head_start
 
 
 @triton.jit(do_not_specialize=["first_head", "kv_heads", "group", "tokens", "first_row", "row_count", "all_tiles", "size_class"])  # fmt: skip
@@ -99,7 +99,5 @@ def sol_kernel(
             acc, state, scores, tile_scale, source, at, tokens, None, F
         )
 
-    out = finish_rows(acc, state[0], scales_ptr, tl.arange(0, F.pad_v), F)
-    out = narrowed(out, out_ptr.dtype.element_ty)
     out_ptr = at_token(head_start(out_ptr, out_strides, head, heads), out_strides, first)
-    store_rows(out_ptr, out_strides, rows, rows < count, tl.arange(0, F.pad_v), F.dim_v, out, F.wide)
+    store_output(out_ptr, out_strides, rows, count, acc, state[0], scales_ptr, F)

@@ -47,6 +47,7 @@ def score_kernel(
     first_row: tl.tensor,
     row_count: tl.tensor,
     PAD: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     """Scores less their row's mean, for the query blocks [first_row, first_row + row_count).
 
@@ -62,8 +63,8 @@ def score_kernel(
     k_means_ptr += (head // group).to(tl.int64) * blocks * PAD
     moments_ptr += (head // group).to(tl.int64) * 2 * PAD
     scores = tl.zeros([64, 64], tl.float32)
-    for piece in range(0, PAD, 32):
-        channels = piece + tl.arange(0, 32)[None, :]
+    for piece in range(0, PAD, PIECE):
+        channels = piece + tl.arange(0, PIECE)[None, :]
         q = tl.load(q_means_ptr + (tl.minimum(local, row_count - 1)[:, None] * PAD + channels))
         k = tl.load(k_means_ptr + (tl.minimum(columns, blocks - 1)[:, None] * PAD + channels))
         scores = dot(q, (k - tl.load(moments_ptr + channels)).T, scores)

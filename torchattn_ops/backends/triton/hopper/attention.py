@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ..attend import finish_rows, log_sum_exp, prepare_queries, with_bias
+from ..attend import finish_rows, log_sum_exp, prepare_queries, value_range, with_bias
 from ..quantise import to_operand_order
 from ..softmax import LOWEST, NEG_INF, TINY, advance, tile_top, weigh
 from ..statistics import SCALE_ROWS
@@ -203,7 +203,8 @@ def _attend(
         acc, state = _step(acc, state, step, queries, ring, walk, steps_ptr, F, MODE, True)
 
     total = gl.convert_layout(state[0], gl.SliceLayout(1, acc_layout))
-    out = finish_rows(acc, total, scales_ptr, gl.arange(0, pad_v, gl.SliceLayout(0, acc_layout)), F)
+    v_step, centre = value_range(scales_ptr, gl.arange(0, pad_v, gl.SliceLayout(0, acc_layout)), F)
+    out = finish_rows(acc, total, v_step, centre)
     out = gl.convert_layout(out.to(out_ptr.dtype.element_ty), plain)
     channels_v = gl.arange(0, pad_v, gl.SliceLayout(0, plain))
     store_rows(out_ptr, out_strides, start + rows, rows < length, channels_v, F.dim_v, out)
