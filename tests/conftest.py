@@ -23,12 +23,14 @@ def fresh_state():
 
 @contextlib.contextmanager
 def using(name):
-    if name == "triton":
-        pytest.importorskip("triton")
-    interpreted = name == "triton" and not HAS_GPU
-    with (
-        torchattn_ops.testing.assume_target("gfx1201") if interpreted else contextlib.nullcontext()
-    ):
+    with contextlib.ExitStack() as stack:
+        if name == "triton":
+            pytest.importorskip("triton")
+            if not HAS_GPU:
+                stack.enter_context(torchattn_ops.testing.assume_target("gfx1201"))
+        # In this mode torch fills fresh allocations with NaN, which exposes reads of stale memory.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        stack.callback(torch.use_deterministic_algorithms, False)
         yield Backend(name)
 
 

@@ -17,11 +17,27 @@ ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = list(TOLERANCE)
 
+every_precision = pytest.mark.parametrize("precision", PRECISIONS)
 needs_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
 
 
 def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(*shape).to(DEVICE, dtype)
+
+
+def qkv(*shape, dtype=torch.bfloat16):
+    return [randn(*shape, dtype=dtype) for _ in range(3)]
+
+
+def dsv4_inputs(b=2, m=1, h=8, d=64, n_window=20, topk=70, dtype=torch.bfloat16):
+    """sparse_dsv4's positional arguments, with some slots out of range on either side."""
+    slots = torch.randint(-5, 55, (b, m, topk), dtype=torch.int32).to(DEVICE)
+    pools = [randn(rows, d, dtype=dtype) for rows in (40, 50)]
+    return [randn(b, m, h, d, dtype=dtype), *pools, randn(h, dtype=torch.float32), slots, n_window]
+
+
+def bounds(*values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def assert_close(actual, expected, precision="full"):

@@ -2,7 +2,6 @@
 
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from . import graph, imports, testing
 from .errors import ArgumentError, BackendError, FallbackWarning
@@ -11,10 +10,6 @@ from .ops import explain, sage, sage_varlen, sage_with_lse, sol, sparse_dsv4
 from .routing import Route, call_counts, reset_call_counts
 from .schedule import SolAttention
 from .sdpa import patch_sdpa, scaled_dot_product_attention
-
-if TYPE_CHECKING:
-    from . import distributed as distributed
-    from . import integrations as integrations
 
 __version__ = "0.1.0"
 

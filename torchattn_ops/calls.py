@@ -56,6 +56,10 @@ class _QKVCall:
     scale: float
     precision: str  # as the caller gave it; see `precision_on`
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The tensor arguments that were given, in the schema's order."""
+        return self.q, self.k, self.v
+
     def heads_first(self, tensor: Tensor) -> Tensor:
         """View a tensor that is in the call's layout as [B, H, T, D]."""
         if self.layout == "HND":
@@ -92,6 +96,14 @@ class SageCall(_QKVCall):
     @property
     def with_lse(self) -> bool:
         return self.op == "sage_with_lse"
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        extra = self.cu_seqlens or (() if self.mask is None else (self.mask,))
+        return self.q, self.k, self.v, *extra
+
+    def is_empty(self) -> bool:
+        no_sequences = self.cu_seqlens is not None and len(self.cu_seqlens[0]) == 1
+        return no_sequences or _QKVCall.is_empty(self)
 
     def new_lse(self) -> Tensor:
         batch, first, second, _ = self.q.shape
@@ -132,6 +144,10 @@ class Dsv4Call:
     n_window: int
     scale: float
     cmp_counts: Tensor | None
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        counts = () if self.cmp_counts is None else (self.cmp_counts,)
+        return self.q, self.window_pool, self.cmp_pool, self.attn_sink, self.topk_idxs, *counts
 
     def new_output(self) -> Tensor:
         return output_like(self.q, self.q.shape[-1])

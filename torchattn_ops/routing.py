@@ -74,6 +74,11 @@ def call_counts() -> Counter[tuple[str, str]]:
         return _counts.copy()
 
 
+def count(op_and_backend: tuple[str, str]) -> None:
+    with _lock:
+        _counts[op_and_backend] += 1
+
+
 def reset_call_counts() -> None:
     """Set every count to zero."""
     with _lock:
@@ -171,8 +176,8 @@ def _cannot_serve(call: Call, target: Target, backend: str, reason: str) -> Back
     )
 
 
-def run(call: Call, backend: str) -> Result:
-    """Serve the call with the named backend, or with the first one that can."""
+def run(call: Call, backend: str) -> tuple[Result, str]:
+    """Serve the call with the named backend or the first that can, and say which one did."""
     target, named = target_of(call.q.device), _named_backend(backend)
     while True:
         name, refused = _choose(call, target, named)
@@ -187,7 +192,6 @@ def run(call: Call, backend: str) -> Result:
             if named:
                 raise _cannot_serve(call, target, backend, describe(error)) from error
             _set_aside(name, call, target, error)
-    with _lock:
-        _counts[call.op, name] += 1
+    count((call.op, name))
     _report(call.op, name, target, refused)
-    return result
+    return result, name

@@ -24,7 +24,9 @@ class Outcome:
     error: str | None = None
 
 
-def _serve(arch: str, cases: list[tuple[str, Callable[[], object]]], log: str, pipe: Connection) -> None:
+def _serve(
+    arch: str, cases: list[tuple[str, Callable[[], object]]], log: str, pipe: Connection
+) -> None:
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)  # the compiler writes to stderr directly
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.pop("TORCHATTN_OPS_AUTOTUNE", None)
@@ -58,7 +60,9 @@ def compile_cases(arch: str, cases: Mapping[str, Callable[[], object]]) -> Itera
         log.touch()
         while pending:
             ours, theirs = context.Pipe(duplex=False)
-            child = context.Process(target=_serve, args=(arch, pending, str(log), theirs), daemon=True)
+            child = context.Process(
+                target=_serve, args=(arch, pending, str(log), theirs), daemon=True
+            )
             child.start()
             theirs.close()
             try:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
 from ..calls import Call, Result, new_result
 from .parallel import CONTEXT_PARALLEL, refuse_context_parallel
+from .repeats import serve
 
 Prepare = Callable[..., Call]
 Autocast = Callable[..., Result]
@@ -80,6 +80,14 @@ def _cast_like_sdpa(op: Callable[..., Result], dtype: torch.dtype, *args: Any, *
     return op(*map(cast, args), **kw)
 
 
+def changed(wrapper: Callable[..., Any], **options: Any) -> dict[str, Any]:
+    """The options that are not the wrapper's defaults. Each one sent costs about a microsecond."""
+    if torch.compiler.is_compiling():
+        return options
+    defaults: Any = wrapper.__kwdefaults__
+    return {name: value for name, value in options.items() if value is not defaults[name]}
+
+
 def define_op(schema: str, prepare: Prepare, autocast: Autocast = _cast_like_sdpa) -> None:
     """Define `rocmattn::<schema>`. `prepare` takes the op's arguments and checks them."""
     name = schema.partition("(")[0]
@@ -88,7 +96,7 @@ def define_op(schema: str, prepare: Prepare, autocast: Autocast = _cast_like_sdp
     def real(*args: Any, **kwargs: Any) -> Result:
         if CONTEXT_PARALLEL in sys.modules:
             refuse_context_parallel(name)
-        return routing.run(prepare(*args, **kwargs), kwargs.get("backend", "auto"))
+        return serve(name, prepare, args, kwargs)
 
     def fake(*args: Any, **kwargs: Any) -> Result:
         return new_result(prepare(*args, **kwargs))

@@ -19,7 +19,7 @@ from .checks import (
     checked_scale,
     known,
 )
-from .library import define_op
+from .library import changed, define_op
 
 MAX_SEQUENCES = 2**20
 
@@ -136,10 +136,11 @@ def sage(
     Returns:
         A tensor with q's dtype and order in memory. A row with no visible key is zero.
     """
-    return torch.ops.rocmattn.sage.default(
-        q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
-        smooth_k=smooth_k, precision=precision, backend=backend,
+    options = changed(
+        sage, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout, smooth_k=smooth_k,
+        precision=precision, backend=backend,
     )  # fmt: skip
+    return torch.ops.rocmattn.sage.default(q, k, v, attn_mask, **options)
 
 
 def sage_with_lse(
@@ -156,10 +157,11 @@ def sage_with_lse(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`sage`, and each row's log-sum-exp: fp32 [B, H, Tq], -inf where no key is visible."""
-    result = torch.ops.rocmattn.sage_with_lse.default(
-        q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
+    options = changed(
+        sage_with_lse, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
         smooth_k=smooth_k, precision=precision, backend=backend,
     )  # fmt: skip
+    result = torch.ops.rocmattn.sage_with_lse.default(q, k, v, attn_mask, **options)
     return result[0], result[1]
 
 
@@ -183,7 +185,10 @@ def sage_varlen(
     Sequence i owns rows `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. Output rows that belong to
     no sequence are zero. The result does not depend on `max_seqlen_q` and `max_seqlen_k`.
     """
-    return torch.ops.rocmattn.sage_varlen.default(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal=is_causal,
-        scale=scale, smooth_k=smooth_k, precision=precision, backend=backend,
+    options = changed(
+        sage_varlen, is_causal=is_causal, scale=scale, smooth_k=smooth_k, precision=precision,
+        backend=backend,
     )  # fmt: skip
+    return torch.ops.rocmattn.sage_varlen.default(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..calls import SolCall
 from ..errors import ArgumentError
 from .checks import check_choice, check_finite, check_qkv, checked_scale, known
-from .library import define_op
+from .library import changed, define_op
 
 THRESH_TYPES = ("diag", "exact")
 KV_SPLITS = (1, 2, 4)
@@ -97,8 +97,9 @@ def sol(
         tensor_layout: "NHD" for [B, T, H, D], "HND" for [B, H, T, D].
         precision, backend: as for `sage`.
     """
-    return torch.ops.rocmattn.sol.default(
-        q, k, v, scale=scale, tau=tau, thresh_type=thresh_type, kv_splits=kv_splits,
+    options = changed(
+        sol, scale=scale, tau=tau, thresh_type=thresh_type, kv_splits=kv_splits,
         sink_tokens=sink_tokens, sink_start=sink_start, exact_sink_queries=exact_sink_queries,
         tensor_layout=tensor_layout, precision=precision, backend=backend,
     )  # fmt: skip
+    return torch.ops.rocmattn.sol.default(q, k, v, **options)

@@ -44,7 +44,7 @@ def _finite(x: Tensor) -> Tensor:
 
 
 def balance(q: Tensor, k: Tensor, live: Tensor | None, smooth: bool, partial: bool) -> Balance:
-    """Centre K, and give each channel the same range in Q as in K.
+    """Centre K, and share out each channel's size evenly between Q and K.
 
     `live` marks the keys that count. `partial` says that a query may see only some of them:
     large keys then weigh less in the centre, so that they cannot swamp the small ones.
@@ -58,9 +58,10 @@ def balance(q: Tensor, k: Tensor, live: Tensor | None, smooth: bool, partial: bo
     weight = weight / weight.sum(2, keepdim=True).clamp_min(_TINY)
     centre = (k * weight).sum(2, keepdim=True) * smooth
     k_range = ((k - centre).abs_() * (weight > 0)).amax(2, keepdim=True)
-    q_range = _finite(q).abs_().amax(2, keepdim=True)
-    q_range = torch.maximum(q_range, q_range.mean(-1, keepdim=True) / 64)
-    return Balance(centre, k_range.clamp_min(_TINY).sqrt() / q_range.clamp_min(_TINY).sqrt())
+    q = _finite(q).abs_()
+    q_size = (q / (q.amax(-1, keepdim=True) + _TINY)).mean(2, keepdim=True)
+    q_size = torch.maximum(q_size, q_size.mean(-1, keepdim=True) / 64)
+    return Balance(centre, k_range.clamp_min(_TINY).sqrt() / (q_size + 1e-6).sqrt())
 
 
 class ValueRange(NamedTuple):

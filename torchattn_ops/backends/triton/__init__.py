@@ -13,6 +13,7 @@ import torch
 from ...calls import Call, Dsv4Call, Result
 from ...target import Target
 
+AUTOTUNE_VARIABLE = "TORCHATTN_OPS_AUTOTUNE"
 MAX_HEAD_DIM = 256
 _MODULES = {"sol": "sol", "sparse_dsv4": "dsv4"}  # the other ops are forms of sage
 
@@ -44,13 +45,22 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
 
 
 @functools.cache
-def _runner(op: str) -> Callable[[Any, Target], Result]:
-    return importlib.import_module(f"{__name__}.{_MODULES.get(op, 'sage')}").run
+def _planner(op: str) -> Callable[[Any, Target], Callable[..., Result]]:
+    return importlib.import_module(f"{__name__}.{_MODULES.get(op, 'sage')}").plan
+
+
+def bind(call: Call, target: Target) -> Callable[..., Result]:
+    """A function of `call.tensors()` that serves every call which differs only in their values."""
+    plan, index = _planner(call.op)(call, target), call.q.get_device()
+    if index < 0 or torch.cuda.device_count() == 1:
+        return plan
+
+    def on_its_device(*tensors: torch.Tensor) -> Result:
+        with torch.cuda.device(index):  # Triton launches on the current device
+            return plan(*tensors)
+
+    return on_its_device
 
 
 def run(call: Call, target: Target) -> Result:
-    index = call.q.get_device()
-    if index < 0 or index == torch.cuda.current_device():
-        return _runner(call.op)(call, target)
-    with torch.cuda.device(index):  # Triton launches on the current device
-        return _runner(call.op)(call, target)
+    return bind(call, target)(*call.tensors())

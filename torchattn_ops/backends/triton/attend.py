@@ -25,12 +25,13 @@ def key_source(
     start: tl.tensor,
     tile: tl.tensor,
     F: tl.constexpr,
+    KEY_STEPS: tl.constexpr,
 ) -> tl.tuple:
     """`tile` is the sequence's first quantised tile; `head` and `start` locate unquantised keys."""
     if F.quantised:
         k_ptr += tile * (F.tile * F.pad)
         v_ptr += tile * (F.tile * F.pad_v)
-        steps_ptr += tile * (F.tile if F.key_steps else 1)
+        steps_ptr += tile * (F.tile if KEY_STEPS else 1)
         source = (k_ptr, k_strides, v_ptr, v_strides, steps_ptr)
     else:
         k_ptr = at_token(head_start(k_ptr, k_strides, head, kv_heads), k_strides, start)
@@ -115,6 +116,7 @@ def score_tile(
     end: tl.tensor,
     keys: tl.constexpr,
     F: tl.constexpr,
+    KEY_STEPS: tl.constexpr,
 ) -> tl.tuple:
     """Scores for the keys from `first` on, and their scale. `end` is None for a whole tile."""
     rows, channels = tl.arange(0, keys), tl.arange(0, F.pad)
@@ -122,7 +124,7 @@ def score_tile(
         k_ptr = source[0] + tl.cast(first, tl.int64) * F.pad
         k = tl.load(k_ptr + (rows[None, :] * F.pad + channels[:, None]))
         scores = tl.dot(q, k, out_dtype=tl.int32)
-        if F.key_steps:
+        if KEY_STEPS:
             steps = tl.load(source[4] + tl.multiple_of(tl.cast(first, tl.int64), keys) + rows)
             scores = scores.to(tl.float32) * steps[None, :]
         else:
@@ -165,10 +167,7 @@ def accumulate_tile(
         )
     narrow: tl.constexpr = v.dtype.is_fp8() or v.dtype.is_fp16()
     weights, decay, state = softmax_step(scores, scale, state, narrow, F.p_offset)
-    if F.fp8_by_bits:
-        p = fp8_byte(weights).to(v.dtype, bitcast=True)
-    else:
-        p = narrowed(weights, v.dtype)
+    p = fp8_byte(weights).to(v.dtype, bitcast=True) if F.fp8_by_bits else narrowed(weights, v.dtype)
     if F.nvidia_fp8:
         # These matrix units keep about 14 bits of a sum, so each tile starts from zero.
         acc = tl.fma(acc, decay[:, None], tl.dot(to_operand_order(p), v))

@@ -11,10 +11,9 @@ import torch
 import triton
 
 from ...target import Target
+from . import AUTOTUNE_VARIABLE
 from .launch import Launch, compile_lock
 from .settings import INTERPRETED, Tiles
-
-AUTOTUNE_VARIABLE = "TORCHATTN_OPS_AUTOTUNE"
 
 
 def autotuning() -> bool:

@@ -37,7 +37,7 @@ class _Plan:
     def __init__(
         self,
         target: Target,
-        dtypes: tuple[torch.dtype | None, ...],
+        dtypes: tuple[torch.dtype, ...],
         q_shape: Sizes,
         strides: tuple[Sizes, ...],
         pool_rows: tuple[int, int],
@@ -49,7 +49,6 @@ class _Plan:
     ) -> None:
         batch, length, heads, dim = q_shape
         queries, dtype = batch * length, dtypes[0]
-        assert dtype is not None
         pad = min(padded(dim), 512)
         wide = heads * strides[0][2] + dim * strides[0][3] >= 2**29
         shape = Shape(dim, pad, dsv4_piece(target, dtype, pad), wide, scale < 0)
@@ -63,23 +62,25 @@ class _Plan:
         tiles = cdiv(n_window, choices[0].keys) + cdiv(topk - n_window, choices[0].keys)
         splits = max(1, min(target.compute_units // programs, tiles, _MAX_SPLITS))
         splits = cdiv(tiles, cdiv(tiles, splits))
-        self.out_strides = output_strides(q_shape, strides[0], dim)
-        written = (*self.out_strides, 0)
-        self.merge = None
+        out_strides = output_strides(q_shape, strides[0], dim)
+        self._output = (q_shape, out_strides)
+        written = (*out_strides, 0)
+        self._merge = None
         if splits > 1:
-            self.parts, self.lse = queries * heads * splits * dim, queries * heads * splits * 2
+            self._parts, self._lse = queries * heads * splits * dim, queries * heads * splits * 2
             row = splits * dim
             written = (length * heads * row, heads * row, row, 1, dim)
-            self.merge = Launch(
-                merge_kernel, target, queries * heads * slabs, 4 if splits > 4 else 1,
-                out_strides=self.out_strides, length=length, heads=heads, splits=splits,
+            self._merge = Launch(
+                merge_kernel, target, queries * heads * slabs, max(1, next_power_of_2(splits) // 8),
+                out_strides=out_strides, length=length, heads=heads, splits=splits,
                 S=shape, SPLITS=max(4, next_power_of_2(splits)),
             )  # fmt: skip
 
         bound: dict[str, Any] = {
             "q_strides": strides[0], "window_strides": (0, 0, *strides[1]),
             "cmp_strides": (0, 0, *strides[2]),
-            "sink_stride": strides[3][0], "slot_strides": strides[4], "count_strides": strides[5],
+            "sink_stride": strides[3][0], "slot_strides": strides[4],
+            "count_strides": (*strides, (0, 0))[5],
             "out_strides": written, "scale": scale, "length": length, "heads": heads,
             "topk": topk, "n_window": n_window, "window_rows": pool_rows[0],
             "cmp_rows": pool_rows[1], "splits": splits, "S": shape,
@@ -93,30 +94,38 @@ class _Plan:
                 (queries, heads, topk), first_query=first, **bound,
             )  # fmt: skip
 
-        self.attend = [launch(first) for first in range(0, queries, step)]
+        self._attend = [launch(first) for first in range(0, queries, step)]
+
+    def __call__(
+        self,
+        q: Tensor,
+        window: Tensor,
+        cmp: Tensor,
+        sink: Tensor,
+        slots: Tensor,
+        counts: Tensor | None = None,
+    ) -> Tensor:
+        if self._merge is None:
+            written, lse = q.new_empty_strided(*self._output), None
+        else:
+            written, lse = q.new_empty(self._parts), q.new_empty(self._lse, dtype=torch.float32)
+        for attend in self._attend:
+            attend(q, window, cmp, sink, slots, counts, written, lse)
+        if self._merge is None:
+            return written
+        out = q.new_empty_strided(*self._output)
+        self._merge(written, lse, out)
+        return out
 
 
 _plan = functools.lru_cache(maxsize=256)(_Plan)
 
 
-def run(call: Dsv4Call, target: Target) -> Tensor:
-    q, window, cmp, sink = call.q, call.window_pool, call.cmp_pool, call.attn_sink
-    slots, counts = call.topk_idxs, call.cmp_counts
-    count_dtype, count_strides = (None, (0, 0)) if counts is None else (counts.dtype, counts.stride())
-    plan = _plan(
-        target, (q.dtype, sink.dtype, slots.dtype, count_dtype), q.shape,
-        (q.stride(), window.stride(), cmp.stride(), sink.stride(), slots.stride(), count_strides),
-        (window.shape[0], cmp.shape[0]), slots.shape[2], call.n_window, call.scale,
+def plan(call: Dsv4Call, target: Target) -> _Plan:
+    tensors = call.tensors()
+    q, window, cmp = tensors[:3]
+    return _plan(
+        target, tuple(x.dtype for x in tensors), q.shape, tuple(x.stride() for x in tensors),
+        (window.shape[0], cmp.shape[0]), call.topk_idxs.shape[2], call.n_window, call.scale,
         (q.data_ptr() | window.data_ptr() | cmp.data_ptr()) % 16 == 0, autotuning(),
     )  # fmt: skip
-    if plan.merge is None:
-        written, lse = q.new_empty_strided(q.shape, plan.out_strides), None
-    else:
-        written, lse = q.new_empty(plan.parts), q.new_empty(plan.lse, dtype=torch.float32)
-    for attend in plan.attend:
-        attend(q, window, cmp, sink, slots, counts, written, lse)
-    if plan.merge is None:
-        return written
-    out = q.new_empty_strided(q.shape, plan.out_strides)
-    plan.merge(written, lse, out)
-    return out

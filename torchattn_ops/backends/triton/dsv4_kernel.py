@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .softmax import LOG2E, LOWEST, NEG_INF, TINY, dot, narrowed, softmax_step
-from .tiles import head_start, load_rows, store_rows
+from .tiles import SIZES, head_start, load_rows, store_rows
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def _attend_pool(
         live = (slot >= 0) & (slot < pool_rows)
         if S.piece >= S.dim:
             rows = load_rows(pool_ptr, pool_strides, slot, live, channels, S.dim)
-            scores = dot(q[0], rows.T, None)
+            scores = dot(q, rows.T, None)
         else:
             # Dead columns read row 0: on AMD, each masked load from a large pool is a branch.
             slot = tl.where(live, slot, 0)
@@ -77,7 +77,7 @@ def store_lse(lse_ptr: tl.tensor, state: tl.tuple, parts: tl.tensor, wanted: tl.
         tl.store(lse_ptr + 2 * parts + 1, state[0], wanted)
 
 
-@triton.jit(do_not_specialize=["first_query", "length", "heads", "topk", "n_window", "window_rows", "cmp_rows", "splits", "size_class"])  # fmt: skip
+@triton.jit(do_not_specialize=SIZES)
 def dsv4_kernel(
     q_ptr: tl.tensor,
     window_ptr: tl.tensor,
@@ -131,10 +131,9 @@ def dsv4_kernel(
     cmp_first = window_end + first - window_tiles * KEYS
 
     q_ptr += b * q_strides[0] + m * q_strides[1]
-    if S.piece >= S.dim:
-        q = (load_rows(q_ptr, q_strides, head, wanted, channels, S.dim),)
-    else:
-        q = (q_ptr, q_strides, head, wanted)
+    q = (q_ptr, q_strides, head, wanted)
+    if S.piece >= S.dim:  # Q stays loaded; otherwise each step reads it again, piece by piece
+        q = load_rows(q_ptr, q_strides, head, wanted, channels, S.dim)
     slots = (slots_ptr + b * slot_strides[0] + m * slot_strides[1], slot_strides[2])
     row_scale = tl.zeros([ROWS], tl.float32) + (tl.abs(scale) * LOG2E + TINY)
     state = sink_state(tl.load(sink_ptr + head.to(tl.int64) * sink_stride, wanted, 0.0), split)
@@ -156,7 +155,7 @@ def dsv4_kernel(
     store_lse(lse_ptr, state, (query * heads + head) * splits + split, wanted)
 
 
-@triton.jit(do_not_specialize=["length", "heads", "splits"])
+@triton.jit(do_not_specialize=SIZES)
 def merge_kernel(
     parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
@@ -176,7 +175,9 @@ def merge_kernel(
     dim: tl.constexpr = S.dim
     parts = load_rows(parts_ptr, (0, 0, dim, 1), part, wanted, channels, dim).to(tl.float32)
     reference = tl.load(lse_ptr + 2 * part, wanted, LOWEST)
-    weights = tl.load(lse_ptr + 2 * part + 1, wanted, 0.0) * tl.exp2(reference - tl.max(reference, 0))
+    weights = tl.load(lse_ptr + 2 * part + 1, wanted, 0.0) * tl.exp2(
+        reference - tl.max(reference, 0)
+    )
     out = tl.sum(parts * (weights / tl.sum(weights, 0))[:, None], 0)
     out_ptr = head_start(out_ptr, out_strides, row // heads, length)
     at = (row % heads).to(tl.int64) * out_strides[2] + channels.to(tl.int64) * out_strides[3]

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import triton
 from torch import Tensor
 
 from ...target import Target
@@ -24,7 +25,14 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Any, target: Target, programs: int, warps: int, stages: int = 1, registers: int | None = None, **bound: Any
+        self,
+        kernel: Any,
+        target: Target,
+        programs: int,
+        warps: int,
+        stages: int = 1,
+        registers: int | None = None,
+        **bound: Any,
     ) -> None:
         self._kernel, self._grid = kernel, (programs, 1, 1)
         self._bound = tuple(bound[name] for name in kernel.arg_names[-len(bound) :])
@@ -33,16 +41,20 @@ class Launch:
             self._options["maxnreg"] = registers
         self._amd = target.vendor == "amd"
         self._direct = not target.assumed and not INTERPRETED
+        self._stream: Callable[[int], int]
         self._compiled: dict[Hashable, Callable[..., None]] = {}
 
     def __call__(self, *tensors: Any) -> None:
-        key = [t.data_ptr() % 16 for t in tensors if isinstance(t, Tensor)]
+        """The first argument is a tensor; the others may also be None or tensor descriptors."""
+        addresses = [t.data_ptr() if isinstance(t, Tensor) else t for t in tensors]
+        key = [address % 16 for address in addresses if type(address) is int]
         if self._amd:  # storages under 2 GiB get 32-bit buffer addressing
-            key += [t.untyped_storage().nbytes() < 2**31 for t in tensors if isinstance(t, Tensor)]
+            key += [t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None]
         if compiled := self._compiled.get(tuple(key)):
-            compiled(*tensors, *self._bound)
+            compiled(*addresses, *self._bound, stream=self._stream(tensors[0].get_device()))
             return
         with compile_lock:
             kernel = self._kernel[self._grid](*tensors, *self._bound, **self._options)
         if self._direct and kernel is not None:
+            self._stream = triton.runtime.driver.active.get_current_stream
             self._compiled[tuple(key)] = kernel[self._grid]

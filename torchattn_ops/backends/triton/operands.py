@@ -5,6 +5,7 @@ A call is served in passes over its KV heads, so that its scratch memory stays b
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,11 @@ from ...calls import SOL_BLOCK, SageCall, SolCall, output_strides
 from ...target import Target
 from .launch import MAX_PROGRAMS, Launch
 from .quantise import quantise_kernel
-from .settings import Format, value_dtype
+from .settings import Format, measure_tiles, value_dtype
 from .statistics import CHUNK, PARTIAL_ROWS, SCALE_ROWS, SLICE, measure_kernel, scales_kernel
 
 Sizes = tuple[int, ...]
-_MIN_SCRATCH, _MAX_SCRATCH = 2**26, 2**30  # bytes; between them, under half of q, k and v
+_MIN_SCRATCH, _MAX_SCRATCH = 3 * 2**26, 2**30  # bytes; between them, under half of q, k and v
 
 
 class Problem(NamedTuple):
@@ -59,6 +60,7 @@ class Geometry:
             heads_first(strides, 0) for strides in problem.strides
         )
         out_strides = output_strides(problem.shapes[0], problem.strides[0], self.dim_v)
+        self.output = ((*problem.shapes[0][:-1], self.dim_v), out_strides)  # in the call's layout
         self.out_strides = heads_first(out_strides, 0)
         every = (self.q_strides, self.k_strides, self.v_strides, self.out_strides)
         self.tile_strides = [stride for strides in every for stride in strides[2:]]
@@ -89,7 +91,8 @@ class Operands(NamedTuple):
 
     k: Tensor
     v: Tensor
-    steps: Tensor | None = None
+    steps: Tensor | None = None  # K's scale for each tile
+    key_steps: Tensor | None = None  # and for each key
     scales: Tensor | None = None
 
 
@@ -107,6 +110,7 @@ class Preparation:
         heads: range,
         *,
         causal: bool = False,
+        masked: bool = False,
         smooth_k: bool = True,
         pooled: bool = False,
     ) -> None:
@@ -114,17 +118,19 @@ class Preparation:
         chunks, blocks = g.slots(g.keys, CHUNK.value), cdiv(g.keys, SOL_BLOCK)
         tiles, mean_tiles = g.slots(g.keys, form.tile), cdiv(blocks, form.tile) * pooled
         self.all_tiles = tiles + mean_tiles
-        self._quantised, self._v_dtype = form.quantised, value_dtype(problem.target, problem.precision)
+        self._quantised, self._v_dtype = (
+            form.quantised,
+            value_dtype(problem.target, problem.precision),
+        )
         self._partials = count * chunks * PARTIAL_ROWS.value * form.width
         self._scales = count * g.sequences * SCALE_ROWS.value * form.width
-        self._k_shape = (count * self.all_tiles * form.tile, form.pad)
-        self._v_shape = (count * self.all_tiles * form.pad_v, form.tile)
-        self._steps = count * self.all_tiles * (form.tile if form.key_steps else 1)
-        self._mean_shapes = [
-            (count * g.group, blocks, form.pad),
-            (count, blocks, form.pad),
-            (count, blocks, form.pad_v),
-        ] * pooled
+        stored = count * self.all_tiles
+        self.second_copy = stored if causal and not masked else 0
+        self._k_shape = ((stored + self.second_copy) * form.tile, form.pad)
+        self._v_shape = (stored * form.pad_v, form.tile)
+        self._steps = (0 if masked else stored, stored * form.tile if causal or masked else 0)
+        pads = (g.group * form.pad, form.pad, form.pad_v)
+        self._means = [count * blocks * pad for pad in pads] * pooled
 
         lengths = {"sequences": g.sequences, "queries": g.queries, "keys": g.keys}
         common: dict[str, Any] = {**lengths, "F": form, "CAUSAL": causal}
@@ -134,25 +140,27 @@ class Preparation:
             "first_head": heads.start,
             "kv_heads": g.kv_heads,
         }
-        warps = 4 if form.width <= 128 else 8
+        scan = measure_tiles(target, problem.dtype, form.width)
         self._measure = Launch(
-            measure_kernel, target, 3 * count * chunks, warps,
-            q_strides=g.q_strides, group=g.group, chunks=chunks, **source, **common,
+            measure_kernel, target, 3 * count * chunks, scan.warps, registers=scan.registers,
+            q_strides=g.q_strides, group=g.group, chunks=chunks, STAGES=scan.stages,
+            **source, **common,
         )  # fmt: skip
         self._finish = Launch(
             scales_kernel, target, count * g.sequences * form.width // SLICE.value, 4,
             chunks=chunks, smooth_k=int(smooth_k), **common,
         )  # fmt: skip
         warps = 4 if form.width * form.tile <= 64 * 128 and target.vendor != "amd" else 8
+        common |= {"all_tiles": self.all_tiles, "second_copy": self.second_copy}
         self._quantise = Launch(
             quantise_kernel, target, count * tiles, warps,
-            tiles=tiles, first_tile=0, all_tiles=self.all_tiles, **source, **common,
+            tiles=tiles, first_tile=0, **source, **common,
         )  # fmt: skip
         self._quantise_means = Launch(
             quantise_kernel, target, count * mean_tiles, warps,
             k_strides=mean_strides(blocks, form.pad), v_strides=mean_strides(blocks, form.pad_v),
             first_head=0, kv_heads=1, tiles=mean_tiles, first_tile=tiles,
-            all_tiles=self.all_tiles, **(common | {"keys": blocks}),
+            **(common | {"keys": blocks}),
         )  # fmt: skip
 
     def __call__(
@@ -163,22 +171,22 @@ class Preparation:
         live: Tensor | None = None,
         cu_q: Tensor | None = None,
         cu_k: Tensor | None = None,
-    ) -> tuple[Operands, list[Tensor]]:
-        """The operands, and the block means of q, k and v if they were asked for."""
-        means = [q.new_empty(shape, dtype=torch.float32) for shape in self._mean_shapes]
+    ) -> tuple[Operands, Sequence[Tensor]]:
+        """The operands, and the flat block means of q, k and v if they were asked for."""
+        pooled = q.new_empty(sum(self._means), dtype=torch.float32) if self._means else None
         partials = q.new_empty(self._partials, dtype=torch.float32) if self._quantised else None
-        if means or self._quantised:
-            self._measure(q, k, v, live, cu_q, cu_k, partials, *(means or (None, None, None)))
-        if not self._quantised:
+        if pooled is not None or partials is not None:
+            self._measure(q, k, v, live, cu_q, cu_k, partials, pooled)
+        means = () if pooled is None else pooled.split_with_sizes(self._means)
+        if partials is None:
             return Operands(k, v), means
-        scales = q.new_empty(self._scales, dtype=torch.float32)
+        scales = partials.new_empty(self._scales)
         self._finish(partials, cu_q, cu_k, scales)
         del partials
-        stored = (
-            q.new_empty(self._k_shape, dtype=torch.int8),
-            q.new_empty(self._v_shape, dtype=self._v_dtype),
-            q.new_empty(self._steps, dtype=torch.float32),
-        )
+        steps, key_steps = (scales.new_empty(size) if size else None for size in self._steps)
+        k_stored = q.new_empty(self._k_shape, dtype=torch.int8)
+        v_stored = q.new_empty(self._v_shape, dtype=self._v_dtype)
+        stored = (k_stored, v_stored, steps, key_steps)
         self._quantise(k, v, live, cu_q, cu_k, scales, *stored)
         if means:
             self._quantise_means(means[1], means[2], None, None, None, scales, *stored)

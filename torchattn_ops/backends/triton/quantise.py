@@ -2,6 +2,11 @@
 
 For each KV head, K is stored as [rows, pad] and V as [rows / tile, pad_v, tile], so that both
 dots read along their inner dimension. Rows past a sequence's end, and hidden keys, hold zeros.
+
+K has a scale for each tile, which costs the attention loop nothing. Where a query sees only part
+of a tile, the keys it cannot see must not coarsen the others, so a mask gets a scale for each key.
+A causal call gets both: a second copy of K, `second_copy` tiles on, serves the diagonal.
+
 Q is not stored: each attention program rounds its own rows.
 """
 
@@ -10,7 +15,7 @@ import triton.language as tl
 
 from .softmax import TINY, fp8_byte
 from .statistics import GAIN, K_CENTRE, SCALE_ROWS, V_CENTRE, V_STEP
-from .tiles import extents, head_start, live_rows, load_rows, locate
+from .tiles import SIZES, extents, head_start, live_rows, load_rows, locate
 
 
 @triton.jit
@@ -48,7 +53,7 @@ def _key_in_place(place: tl.tensor) -> tl.tensor:
     return (place & ~14) | (place & 2) << 2 | (place & 12) >> 1
 
 
-@triton.jit(do_not_specialize=["first_head", "kv_heads", "sequences", "queries", "keys", "tiles", "first_tile", "all_tiles"])  # fmt: skip
+@triton.jit(do_not_specialize=SIZES)
 def quantise_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
@@ -59,6 +64,7 @@ def quantise_kernel(
     k_out_ptr: tl.tensor,
     v_out_ptr: tl.tensor,
     steps_ptr: tl.tensor,
+    key_steps_ptr: tl.tensor,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     first_head: tl.tensor,
@@ -69,6 +75,7 @@ def quantise_kernel(
     tiles: tl.tensor,
     first_tile: tl.tensor,
     all_tiles: tl.tensor,
+    second_copy: tl.tensor,
     F: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> None:
@@ -96,16 +103,17 @@ def quantise_kernel(
     k = k.to(tl.float32) - tl.load(scales_ptr + K_CENTRE * F.width + channels)[None, :]
     k *= 1 / tl.load(scales_ptr + GAIN * F.width + channels)[None, :]
     k = tl.where(wanted[:, None], k, 0.0)
-    if F.key_steps:
-        steps = step_from(row_steps(k))
-        tl.store(steps_ptr + tile * F.tile + places, steps)
-        k *= (1 / steps)[:, None]
-    else:
-        step = step_from(tl.max(row_steps(k), 0))
+    sizes = row_steps(k)
+    k_at = places[:, None] * F.pad + channels[None, :]
+    if steps_ptr is not None:
+        step = step_from(tl.max(sizes, 0))
         tl.store(steps_ptr + tile, step)
-        k *= 1 / step
-    k_out_ptr += tile * (F.tile * F.pad)
-    tl.store(k_out_ptr + places[:, None] * F.pad + channels[None, :], round_int8(k))
+        tl.store(k_out_ptr + tile * (F.tile * F.pad) + k_at, round_int8(k * (1 / step)))
+    if key_steps_ptr is not None:
+        steps = step_from(sizes)
+        tl.store(key_steps_ptr + tile * F.tile + places, steps)
+        k_out_ptr += (tile + second_copy) * (F.tile * F.pad)
+        tl.store(k_out_ptr + k_at, round_int8(k * (1 / steps)[:, None]))
 
     v = v.to(tl.float32) - tl.load(scales_ptr + V_CENTRE * F.width + channels_v)[None, :]
     v *= 1 / tl.load(scales_ptr + V_STEP * F.width + channels_v)[None, :]

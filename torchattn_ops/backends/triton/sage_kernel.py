@@ -15,7 +15,7 @@ from .attend import (
 )
 from .softmax import LOG2E, NEG_INF
 from .statistics import SCALE_ROWS
-from .tiles import at_token, extents, head_start, locate, offsets
+from .tiles import SIZES, at_token, extents, head_start, locate, offsets
 
 
 @triton.jit
@@ -35,6 +35,7 @@ def _attend_tile(
 ) -> tl.tuple:
     """Attend to the keys from `first` on. `end` is None for a whole tile."""
     columns = tl.arange(0, KEYS)
+    partly: tl.constexpr = DIAGONAL or mask_ptr is not None
     if mask_ptr is not None:
         # Loaded after the dot, the mask would impose its layout on the whole softmax.
         strides = queries_of[4]
@@ -42,7 +43,7 @@ def _attend_tile(
         mask_rows = tl.arange(0, 1) if KEY_MASK else queries_of[3]
         mask_columns = columns if end is None else tl.minimum(columns, end - 1 - first)
         mask = tl.load(mask_ptr + offsets(strides, mask_rows, mask_columns, F.wide))
-    scores, scale = score_tile(queries_of[0], queries_of[1], source, first, end, KEYS, F)
+    scores, scale = score_tile(queries_of[0], queries_of[1], source, first, end, KEYS, F, partly)
     if mask_ptr is not None:
         if mask.dtype.is_int():
             scores = tl.where(mask != 0, scores.to(tl.float32), NEG_INF)
@@ -57,12 +58,13 @@ def _attend_tile(
     return accumulate_tile(acc, state, scores, scale, source, first, end, live_ptr, F)
 
 
-@triton.jit(do_not_specialize=["first_head", "kv_heads", "group", "sequences", "queries", "keys", "all_tiles", "size_class"])  # fmt: skip
+@triton.jit(do_not_specialize=SIZES)
 def sage_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     steps_ptr: tl.tensor,
+    key_steps_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
@@ -83,6 +85,7 @@ def sage_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     all_tiles: tl.tensor,
+    second_copy: tl.tensor,
     size_class: tl.tensor,
     F: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -102,14 +105,22 @@ def sage_kernel(
     head, heads = first_head * group + local_head, kv_heads * group
     local_kv = (local_head // group).to(tl.int64)
     tile = local_kv * all_tiles + start // F.tile + sequence
-    source = key_source(
-        k_ptr, v_ptr, steps_ptr, k_strides, v_strides, head // group, kv_heads, start, tile, F
-    )
+    kv_head = head // group
+    if key_steps_ptr is None:
+        edge_source = key_source(
+            k_ptr, v_ptr, steps_ptr, k_strides, v_strides, kv_head, kv_heads, start, tile, F, False
+        )
+    else:
+        k_copy = k_ptr + second_copy.to(tl.int64) * (F.tile * F.pad)
+        edge_source = key_source(k_copy, v_ptr, key_steps_ptr, 0, 0, 0, 0, 0, tile, F, True)
+    source = edge_source
+    if steps_ptr is not None and key_steps_ptr is not None:
+        source = key_source(k_ptr, v_ptr, steps_ptr, 0, 0, 0, 0, 0, tile, F, False)
     if F.quantised:
         scales_ptr += (local_kv * sequences + sequence) * (SCALE_ROWS * F.width)
     if mask_ptr is not None:
         mask_ptr = at_token(head_start(mask_ptr, mask_strides, head, heads), mask_strides, first)
-        live_ptr += (head // group).to(tl.int64) * keys
+        live_ptr += kv_head.to(tl.int64) * keys
 
     rows, count = tl.arange(0, ROWS), q_length - first
     q_ptr = at_token(head_start(q_ptr, q_strides, head, heads), q_strides, q_start + first)
@@ -128,7 +139,18 @@ def sage_kernel(
         )
     for at in tl.range(whole_end, end, KEYS, num_stages=1):
         acc, state = _attend_tile(
-            acc, state, queries_of, source, mask_ptr, live_ptr, at, end, F, CAUSAL, KEY_MASK, KEYS
+            acc,
+            state,
+            queries_of,
+            edge_source,
+            mask_ptr,
+            live_ptr,
+            at,
+            end,
+            F,
+            CAUSAL,
+            KEY_MASK,
+            KEYS,
         )
 
     out_ptr = at_token(head_start(out_ptr, out_strides, head, heads), out_strides, q_start + first)

@@ -37,7 +37,6 @@ class Format(NamedTuple):
     width: int  # the larger of the two
     quantised: bool
     tile: int  # keys in one tile of the quantised K and V
-    key_steps: bool  # K has a scale for each key, rather than for each tile
     wide: bool  # offsets within one tile of the caller's tensors need 64 bits
     v_max: float  # what a channel's largest value is scaled to
     p_offset: float  # log2 of what a tile's largest weight is scaled to
@@ -58,7 +57,12 @@ def value_dtype(target: Target, precision: str) -> torch.dtype:
 
 
 def format_for(
-    target: Target, precision: str, dim: int, dim_v: int, tile: int, key_steps: bool, strides: Sequence[int]
+    target: Target,
+    precision: str,
+    dim: int,
+    dim_v: int,
+    tile: int,
+    strides: Sequence[int],
 ) -> Format:
     fp8 = precision == "int8_fp8"
     fnuz = target.fp8 == torch.float8_e4m3fnuz
@@ -72,7 +76,7 @@ def format_for(
         v_max, p_offset, pv_gain = 32768.0, 0.0, 1.0
     return Format(
         dim, dim_v, padded(dim), padded(dim_v), padded(max(dim, dim_v)),
-        precision != "full", tile, key_steps, max(strides) >= 2**20,
+        precision != "full", tile, max(strides) >= 2**20,
         v_max, p_offset, pv_gain, by_bits, fp8 and target.vendor == "nvidia",
     )  # fmt: skip
 
@@ -81,7 +85,9 @@ def hopper_kernels(target: Target) -> bool:
     return target.family == "hopper" and triton.__version__.startswith("3.6.") and not INTERPRETED
 
 
-def _amd_tiles(family: str | None, precision: str, width: int, masked: bool, rows: int) -> list[Tiles]:
+def _amd_tiles(
+    family: str | None, precision: str, width: int, masked: bool, rows: int
+) -> list[Tiles]:
     if family == "cdna":
         keys = 32 if masked or width > 128 else 64
         return [Tiles(rows, keys, 4), Tiles(rows, 32, rows // 16), Tiles(64, keys, 4)]
@@ -89,15 +95,22 @@ def _amd_tiles(family: str | None, precision: str, width: int, masked: bool, row
     keys = 64 if family == "rdna4" else 32
     if masked or precision == "full" or width > 128 or (rows == 64 and precision == "int8"):
         keys //= 2
-    return [Tiles(rows, keys, rows // 16), Tiles(rows, max(16, keys // 2), rows // 16), Tiles(64, keys, 4)]
+    return [
+        Tiles(rows, keys, rows // 16),
+        Tiles(rows, max(16, keys // 2), rows // 16),
+        Tiles(64, keys, 4),
+    ]
 
 
-def _nvidia_tiles(target: Target, precision: str, width: int, masked: bool, rows: int) -> list[Tiles]:
+def _nvidia_tiles(
+    target: Target, precision: str, width: int, masked: bool, rows: int
+) -> list[Tiles]:
     if width > 128:
         return [Tiles(64, 32 if precision == "full" else 64, 4, 2), Tiles(64, 32, 4, 2)]
     if target.family == "hopper" and precision == "int8_fp8" and not masked:
         if hopper_kernels(target):
-            return [Tiles(64, 128, 4, *((2, 168) if width > 64 else (3, 128)), gluon=True)]
+            keys, stages = (128, 2 if width > 64 else 3) if rows > 64 else (64, 3)
+            return [Tiles(64, keys, 4, stages, 168 if width > 64 else 128, gluon=True)]
         first = Tiles(64, 128, 4, 2, 168) if rows > 64 else Tiles(64, 64, 4, 3, 168)
         return [first, Tiles(64, 64, 4, 2, 168), Tiles(64, 64, 4, 3)]
     if target.family == "hopper" and rows > 64 and not masked:
@@ -119,11 +132,18 @@ def attention_tiles(
     return list(dict.fromkeys(_nvidia_tiles(target, precision, width, masked, rows)))
 
 
-def dsv4_tiles(target: Target, dtype: torch.dtype, heads: int, queries: int, standard: bool) -> list[Tiles]:
+def measure_tiles(target: Target, dtype: torch.dtype, width: int) -> Tiles:
+    pipelined = target.family == "hopper" and dtype != torch.float32
+    return Tiles(64, 64, 4 if width <= 128 else 8, 3 if pipelined else 1)
+
+
+def dsv4_tiles(
+    target: Target, dtype: torch.dtype, heads: int, queries: int, standard: bool
+) -> list[Tiles]:
     """Tiles for DSV4: the default first, then the others that autotuning may try."""
     if dtype == torch.float32:
         choices = [Tiles(16, 16, 8)]
-    elif queries * 8 < target.compute_units:  # small programs, so that there are enough
+    elif queries * 64 <= target.compute_units:  # small programs, so that there are enough
         choices = [Tiles(16, 32, 8), Tiles(16, 16, 8), Tiles(32, 32, 8)]
     elif target.family == "cdna":
         choices = [Tiles(64, 32, 8), Tiles(64, 16, 8), Tiles(32, 32, 8)]
@@ -141,4 +161,6 @@ def dsv4_tiles(target: Target, dtype: torch.dtype, heads: int, queries: int, sta
 
 def dsv4_piece(target: Target, dtype: torch.dtype, pad: int) -> int:
     """Channels in one dot of Q with the gathered rows. Fewer than all relieves the registers."""
+    if target.family == "rdna3":
+        return 32
     return min(pad, 64 if target.vendor == "amd" or dtype == torch.float32 else 512)

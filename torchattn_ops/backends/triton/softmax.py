@@ -22,44 +22,6 @@ _FP32_DOT = tl.constexpr("ieee" if INTERPRETED else "bf16x6")
 
 
 @triton.jit
-def tile_top(scores: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """Each row's highest logit, and the line that takes its scores to logits less that one.
-
-    The logits are `scores * scale`, with a positive scale for each row.
-    """
-    top = tl.max(scores, 1).to(tl.float32)
-    top_logit = top * scale
-    # A fused multiply-add cancels `top * slope` only up to its rounding error, which overflows
-    # the exponential once logits reach 2^30. Logits past 2^20 give one key all the weight
-    # whatever the slope, so the slope is capped there. Integer scores stay under 2^22.
-    if scores.dtype.is_int():
-        slope = tl.minimum(scale, 0.25)
-    else:
-        top = tl.maximum(top, -1e37)
-        root = tl.rsqrt(tl.abs(top) + TINY) * 1024.0
-        slope = tl.minimum(scale, root * root)
-    return top_logit, slope, -top * slope
-
-
-@triton.jit
-def advance(state: tl.tuple, top_logit: tl.tensor, narrow: tl.constexpr) -> tl.tuple:
-    """Move the reference for a new tile. Also returns the factor for what came before."""
-    total, reference, peak = state
-    peak = tl.maximum(peak, top_logit)
-    moved = tl.maximum(top_logit, peak - 40.0) if narrow else peak
-    decay = tl.exp2(reference - moved)
-    return decay, (total * decay, moved, peak)
-
-
-@triton.jit
-def weigh(scores: tl.tensor, top: tl.tuple, reference: tl.tensor, offset: tl.constexpr) -> tl.tensor:
-    """The weights times 2^offset."""
-    top_logit, slope, intercept = top
-    shift = (top_logit - reference) + offset + intercept
-    return tl.exp2(tl.fma(scores.to(tl.float32), slope[:, None], shift[:, None]))
-
-
-@triton.jit
 def softmax_step(
     scores: tl.tensor,
     scale: tl.tensor,
@@ -67,11 +29,28 @@ def softmax_step(
     narrow: tl.constexpr,
     offset: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's weights, the factor for what was accumulated before it, and the new state."""
-    top = tile_top(scores, scale)
-    decay, state = advance(state, top[0], narrow)
-    weights = weigh(scores, top, state[1], offset)
-    return weights, decay, (state[0] + tl.sum(weights, 1), state[1], state[2])
+    """Weigh a tile whose logits are `scores * scale`, with a positive scale for each row.
+
+    Returns the weights times 2^offset, the factor for what was accumulated before, and the state.
+    """
+    total, reference, peak = state
+    top = tl.max(scores, 1).to(tl.float32)
+    top_logit = top * scale
+    # The fused multiply-add below cancels `top * slope` only up to its rounding error, which
+    # overflows the exponential once logits reach 2^30. Logits past 2^20 give one key all the
+    # weight whatever the slope, so the slope is capped there. Integer scores stay under 2^22.
+    if scores.dtype.is_int():
+        slope = tl.minimum(scale, 0.25)
+    else:
+        top = tl.maximum(top, -1e37)
+        root = tl.rsqrt(tl.abs(top) + TINY) * 1024.0
+        slope = tl.minimum(scale, root * root)
+    peak = tl.maximum(peak, top_logit)
+    moved = tl.maximum(top_logit, peak - 40.0) if narrow else peak
+    shift = (top_logit - moved) + offset - top * slope
+    weights = tl.exp2(tl.fma(scores.to(tl.float32), slope[:, None], shift[:, None]))
+    decay = tl.exp2(reference - moved)
+    return weights, decay, (total * decay + tl.sum(weights, 1), moved, peak)
 
 
 @triton.jit

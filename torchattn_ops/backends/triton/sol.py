@@ -55,6 +55,7 @@ class _Pass:
         blocks = cdiv(g.keys, SOL_BLOCK)
         rows, width = _list_shape(g.keys)
         self._lists, self._moments = (q_heads * rows, width), (len(heads), 2, form.pad)
+        self._output = g.output
         self._prepare = Preparation(problem, g, form, heads, pooled=True)
         self._take_moments = Launch(
             moments_kernel, target, len(heads) * form.pad // SLICE.value, 4,
@@ -69,7 +70,9 @@ class _Pass:
             }  # fmt: skip
             programs = q_heads * cdiv(count, 64) * width // 64
             warps, piece = (8, 16) if target.vendor == "amd" else (4, 32)
-            score = Launch(score_kernel, target, programs, warps, PAD=form.pad, PIECE=piece, **common)
+            score = Launch(
+                score_kernel, target, programs, warps, PAD=form.pad, PIECE=piece, **common
+            )
             select = Launch(
                 select_kernel, target, q_heads * count, 1, PAD=form.pad,
                 tau=options.tau, sink_first=options.sink_blocks[0], sink_end=options.sink_blocks[1],
@@ -87,9 +90,8 @@ class _Pass:
 
         self._parts = [launches(first_row) for first_row in range(0, blocks, rows)]
 
-    def __call__(self, call: SolCall, out: Tensor | None) -> Tensor:
-        q = call.q
-        operands, (q_means, k_means, v_means) = self._prepare(q, call.k, call.v)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Tensor:
+        operands, (q_means, k_means, v_means) = self._prepare(q, k, v)
         moments = q.new_empty(self._moments, dtype=torch.float32)
         self._take_moments(k_means, moments)
         selection = (
@@ -98,8 +100,12 @@ class _Pass:
             q.new_empty(self._lists, dtype=torch.float32),
         )
         if out is None:  # allocated while the GPU is already busy
-            out = call.new_output()
-        means = (None, None) if operands.scales is not None else (k_means.to(q.dtype), v_means.to(q.dtype))
+            out = q.new_empty_strided(*self._output)
+        means = (
+            (None, None)
+            if operands.scales is not None
+            else (k_means.to(q.dtype), v_means.to(q.dtype))
+        )
         for score, select, attend in self._parts:
             score(q_means, k_means, moments, selection[2])
             select(q_means, moments, *selection)
@@ -108,25 +114,29 @@ class _Pass:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(problem: Problem, options: _Options) -> list[_Pass]:
+def _plan(problem: Problem, options: _Options) -> Callable[..., Tensor]:
     target, g = problem.target, Geometry(problem)
     width = padded(max(g.dim, g.dim_v))
     choices = attention_tiles(target, problem.precision, problem.dtype, width, False, SOL_BLOCK)
     choices = choices if options.autotune else choices[:1]
-    form = format_for(target, problem.precision, g.dim, g.dim_v, SOL_BLOCK, False, g.tile_strides)
+    form = format_for(target, problem.precision, g.dim, g.dim_v, SOL_BLOCK, g.tile_strides)
     rows, columns = _list_shape(g.keys)
     means = cdiv(g.keys, SOL_BLOCK) * (g.group + 2) * width * 4 + columns * width * 3
     passes = head_passes(problem, g, form, means + g.group * rows * columns * 8)
-    return [_Pass(problem, options, g, form, choices, heads) for heads in passes]
+    first, *others = (_Pass(problem, options, g, form, choices, heads) for heads in passes)
+
+    def serve(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = first(q, k, v, None)
+        for other in others:
+            other(q, k, v, out)
+        return out
+
+    return serve
 
 
-def run(call: SolCall, target: Target) -> Tensor:
+def plan(call: SolCall, target: Target) -> Callable[..., Tensor]:
     options = _Options(
         call.scale, call.tau, call.thresh_type, call.sink_blocks(), call.exact_sink_queries,
         autotuning(),
     )  # fmt: skip
-    first, *others = _plan(Problem.of(call, target), options)
-    out = first(call, None)
-    for serve in others:
-        serve(call, out)
-    return out
+    return _plan(Problem.of(call, target), options)

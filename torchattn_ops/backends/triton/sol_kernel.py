@@ -14,15 +14,16 @@ from .attend import (
 )
 from .softmax import NEG_INF
 from .statistics import SCALE_ROWS
-from .tiles import at_token, head_start
+from .tiles import SIZES, at_token, head_start
 
 
-@triton.jit(do_not_specialize=["first_head", "kv_heads", "group", "tokens", "first_row", "row_count", "all_tiles", "size_class"])  # fmt: skip
+@triton.jit(do_not_specialize=SIZES)
 def sol_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     steps_ptr: tl.tensor,
+    key_steps_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     k_means_ptr: tl.tensor,
     v_means_ptr: tl.tensor,
@@ -56,11 +57,13 @@ def sol_kernel(
     bias_ptr += choice.to(tl.int64) * (tl.cdiv(blocks, 64) * 64)
     tile = local_kv * all_tiles
     source = key_source(
-        k_ptr, v_ptr, steps_ptr, k_strides, v_strides, head // group, kv_heads, 0, tile, F
+        k_ptr, v_ptr, steps_ptr, k_strides, v_strides, head // group, kv_heads, 0, tile, F, False
     )
     if F.quantised:
         scales_ptr += local_kv * (SCALE_ROWS * F.width)
-        means = key_source(k_ptr, v_ptr, steps_ptr, k_strides, v_strides, 0, 0, 0, tile + blocks, F)
+        means = key_source(
+            k_ptr, v_ptr, steps_ptr, k_strides, v_strides, 0, 0, 0, tile + blocks, F, False
+        )
     else:
         k_means_ptr += local_kv * blocks * F.pad
         v_means_ptr += local_kv * blocks * F.pad_v
@@ -77,27 +80,21 @@ def sol_kernel(
     parts: tl.constexpr = 64 // KEYS
     for step in range(tl.load(counts_ptr + choice) * parts):
         at = tl.load(lists_ptr + step // parts) * 64 + step % parts * KEYS
-        scores, tile_scale = score_tile(q, row_scale, source, at, None, KEYS, F)
-        acc, state = accumulate_tile(
-            acc, state, scores, tile_scale, source, at, None, None, F
-        )
+        scores, tile_scale = score_tile(q, row_scale, source, at, None, KEYS, F, False)
+        acc, state = accumulate_tile(acc, state, scores, tile_scale, source, at, None, None, F)
 
     for at in range(0, blocks, KEYS):
-        scores, tile_scale = score_tile(q, row_scale, means, at, blocks, KEYS, F)
+        scores, tile_scale = score_tile(q, row_scale, means, at, blocks, KEYS, F, False)
         bias = tl.load(bias_ptr + at + tl.arange(0, KEYS))
         scores, tile_scale = with_bias(scores, tile_scale, bias[None, :])
-        acc, state = accumulate_tile(
-            acc, state, scores, tile_scale, means, at, blocks, None, F
-        )
+        acc, state = accumulate_tile(acc, state, scores, tile_scale, means, at, blocks, None, F)
 
     ragged_end = tl.where(tl.load(bias_ptr + blocks - 1) == NEG_INF, tokens, 0)
     for at in tl.range(tokens // 64 * 64, ragged_end, KEYS, num_stages=1):
-        scores, tile_scale = score_tile(q, row_scale, source, at, tokens, KEYS, F)
+        scores, tile_scale = score_tile(q, row_scale, source, at, tokens, KEYS, F, False)
         visible = at + tl.arange(0, KEYS) < tokens
         scores = tl.where(visible[None, :], scores.to(tl.float32), NEG_INF)
-        acc, state = accumulate_tile(
-            acc, state, scores, tile_scale, source, at, tokens, None, F
-        )
+        acc, state = accumulate_tile(acc, state, scores, tile_scale, source, at, tokens, None, F)
 
     out_ptr = at_token(head_start(out_ptr, out_strides, head, heads), out_strides, first)
     store_output(out_ptr, out_strides, rows, count, acc, state[0], scales_ptr, F)

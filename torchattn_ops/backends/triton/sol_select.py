@@ -10,10 +10,10 @@ import triton.language as tl
 
 from .softmax import LOG2E, NEG_INF, dot
 from .statistics import SLICE
+from .tiles import SIZES
 
 
-
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=SIZES)
 def moments_kernel(
     k_means_ptr: tl.tensor, moments_ptr: tl.tensor, blocks: tl.tensor, PAD: tl.constexpr
 ) -> None:
@@ -35,7 +35,7 @@ def moments_kernel(
     tl.store(moments_ptr + (head * 2 + 1) * PAD + channels, tl.sum(total, 0) / blocks)
 
 
-@triton.jit(do_not_specialize=["group", "tokens", "first_row", "row_count"])
+@triton.jit(do_not_specialize=SIZES)
 def score_kernel(
     q_means_ptr: tl.tensor,
     k_means_ptr: tl.tensor,
@@ -74,7 +74,7 @@ def score_kernel(
     tl.store(scores_ptr + at, scores, (local < row_count)[:, None])
 
 
-@triton.jit(do_not_specialize=["group", "tokens", "first_row", "row_count", "sink_first", "sink_end", "sink_queries"])  # fmt: skip
+@triton.jit(do_not_specialize=SIZES)
 def select_kernel(
     q_means_ptr: tl.tensor,
     moments_ptr: tl.tensor,
@@ -120,10 +120,14 @@ def select_kernel(
     for first in range(0, width, 256):
         columns = first + tl.arange(0, 256)
         exact = tl.load(scores_ptr + columns, columns < width, 0.0) > threshold
-        exact |= (tl.abs(columns - row) <= 1) | (columns >= sink_first) & (columns < sink_end) | dense
+        exact |= (
+            (tl.abs(columns - row) <= 1) | (columns >= sink_first) & (columns < sink_end) | dense
+        )
         length = tl.minimum(tokens - columns * 64, 64)
         bias = tl.log2(tl.maximum(length, 1).to(tl.float32))
-        tl.store(scores_ptr + columns, tl.where(exact | (length <= 0), NEG_INF, bias), columns < width)
+        tl.store(
+            scores_ptr + columns, tl.where(exact | (length <= 0), NEG_INF, bias), columns < width
+        )
         listed = (exact & (length == 64)).to(tl.int32)
         tl.store(lists_ptr + count + tl.cumsum(listed, 0) - 1, columns, listed != 0)
         count += tl.sum(listed, 0)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .softmax import NEG_INF, TINY
-from .tiles import extents, head_start, live_rows, load_rows, locate
+from .tiles import SIZES, extents, head_start, live_rows, load_rows, locate
 
 CHUNK = tl.constexpr(256)  # tokens that one program measures
 SLICE = tl.constexpr(8)  # channels that one program finishes
@@ -16,7 +16,7 @@ _Q_SAMPLE = tl.constexpr(32)  # rows of Q that are looked at for each chunk
 
 # The rows of a chunk's partial results, and of a sequence's scales.
 PARTIAL_ROWS = tl.constexpr(8)
-_K_SUM, _K_LOW, _K_HIGH, _K_WEIGHT, _V_SUM, _V_LOW, _V_HIGH, _Q_RANGE = map(tl.constexpr, range(8))
+_K_SUM, _K_LOW, _K_HIGH, _K_WEIGHT, _V_SUM, _V_LOW, _V_HIGH, _Q_SIZE = map(tl.constexpr, range(8))
 SCALE_ROWS = tl.constexpr(4)
 K_CENTRE, GAIN, V_CENTRE, V_STEP = map(tl.constexpr, range(4))
 
@@ -38,6 +38,7 @@ def _scan(
     dim: tl.constexpr,
     pad: tl.constexpr,
     weighted: tl.constexpr,
+    stages: tl.constexpr,
 ) -> tl.tuple:
     """Each channel's weighted sum, low and high over a chunk, and the sum of the weights."""
     # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
@@ -45,7 +46,7 @@ def _scan(
     total = tl.zeros([kept, pad], tl.float32)
     low, high = total - NEG_INF, total + NEG_INF
     weights = tl.zeros([64], tl.float32)
-    for block in range(first, end, 64):
+    for block in tl.range(first, end, 64, num_stages=stages):
         rows = block + tl.arange(0, 64)
         wanted = live_rows(rows, end, live_ptr)
         # Repeating the last row spares the low and the high a mask.
@@ -57,7 +58,10 @@ def _scan(
             size = tl.minimum(tl.maximum(tl.max(tl.abs(x), 1), 1e-12), 1e12)
             weight, lows, highs = weight / (size * size), x, x
         if live_ptr is not None:
-            lows, highs = tl.where(wanted[:, None], x, -NEG_INF), tl.where(wanted[:, None], x, NEG_INF)
+            lows, highs = (
+                tl.where(wanted[:, None], x, -NEG_INF),
+                tl.where(wanted[:, None], x, NEG_INF),
+            )
             x = tl.where(wanted[:, None], x, 0.0)
         block_sum = tl.sum((x * weight[:, None]).reshape(64 // kept, kept, pad), 0)
         total += block_sum
@@ -71,7 +75,7 @@ def _scan(
 
 
 @triton.jit
-def _query_range(
+def _query_sizes(
     q_ptr: tl.tensor,
     strides: tl.tuple,
     heads: tl.tensor,
@@ -81,23 +85,26 @@ def _query_range(
     chunks: tl.tensor,
     F: tl.constexpr,
 ) -> tl.tensor:
-    """Each channel's largest magnitude in a sample of the rows of `heads` query heads."""
+    """Each channel's mean size within its row, in a sample of the rows of `heads` heads."""
     sample = chunk * _Q_SAMPLE + tl.arange(0, _Q_SAMPLE)
     rows = start + (sample.to(tl.float32) / (chunks * _Q_SAMPLE) * (length - 1)).to(tl.int32)
     q_ptr += (sample % heads).to(tl.int64)[:, None] * strides[1]
     q = load_rows(q_ptr, strides, rows, rows < start + length, tl.arange(0, F.pad), F.dim)
-    size = tl.max(tl.abs(_finite(q.to(tl.float32))), 0)
+    q = tl.abs(_finite(q.to(tl.float32)))
+    size = tl.sum(q * (1 / (tl.max(q, 1) + TINY))[:, None], 0) / _Q_SAMPLE
     return tl.maximum(size, tl.sum(size, 0) / (64 * F.dim))  # a sample can miss a rare channel
 
 
 @triton.jit
-def _store_partials(ptr: tl.tensor, first_row: tl.constexpr, rows: tl.tuple, F: tl.constexpr) -> None:
+def _store_partials(
+    ptr: tl.tensor, first_row: tl.constexpr, rows: tl.tuple, F: tl.constexpr
+) -> None:
     if ptr is not None:
         for row in tl.static_range(len(rows)):
             tl.store(ptr + (first_row + row) * F.width + tl.arange(0, rows[0].shape[0]), rows[row])
 
 
-@triton.jit(do_not_specialize=["first_head", "kv_heads", "group", "sequences", "queries", "keys", "chunks"])  # fmt: skip
+@triton.jit(do_not_specialize=SIZES)
 def measure_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -106,9 +113,7 @@ def measure_kernel(
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     partials_ptr: tl.tensor,
-    q_means_ptr: tl.tensor,
-    k_means_ptr: tl.tensor,
-    v_means_ptr: tl.tensor,
+    means_ptr: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -121,6 +126,7 @@ def measure_kernel(
     chunks: tl.tensor,
     F: tl.constexpr,
     CAUSAL: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Three programs for each chunk of each KV head: one each for Q, K and V."""
     program, role = tl.program_id(0) // 3, tl.program_id(0) % 3
@@ -136,35 +142,41 @@ def measure_kernel(
     v_ptr = head_start(v_ptr, v_strides, head, kv_heads)
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys
-    if q_means_ptr is not None:
-        k_means_ptr += local_head * blocks * F.pad
-        v_means_ptr += local_head * blocks * F.pad_v
+    if means_ptr is not None:  # those of all the heads of Q, then of K, then of V
+        heads = tl.num_programs(0) // 3 // chunks
+        k_means_at = (heads * group + local_head) * blocks * F.pad
+        v_means_at = (heads * (group + 1) * blocks) * F.pad + local_head * blocks * F.pad_v
     if partials_ptr is not None:
         partials_ptr += program.to(tl.int64) * (PARTIAL_ROWS * F.width)
 
     if role == 0:
-        if q_means_ptr is not None:
+        if means_ptr is not None:
             for member in range(group):
-                q_means = q_means_ptr + (local_head * group + member) * blocks * F.pad
+                q_means = means_ptr + (local_head * group + member) * blocks * F.pad
                 q_head = q_ptr + tl.cast(member, tl.int64) * q_strides[1]
-                _scan(q_head, q_strides, start, first, end, None, q_means, F.dim, F.pad, False)
+                _scan(
+                    q_head, q_strides, start, first, end, None, q_means, F.dim, F.pad, False, STAGES
+                )
         if partials_ptr is not None:
             chunk, count = first // CHUNK, tl.cdiv(length, CHUNK)
-            q_range = _query_range(q_ptr, q_strides, group, q_start, q_length, chunk, count, F)
-            _store_partials(partials_ptr, _Q_RANGE, (q_range,), F)
+            q_size = _query_sizes(q_ptr, q_strides, group, q_start, q_length, chunk, count, F)
+            _store_partials(partials_ptr, _Q_SIZE, (q_size,), F)
     elif role == 1:
+        partly: tl.constexpr = CAUSAL or live_ptr is not None
         of_k = _scan(
-            k_ptr, k_strides, start, first, end, live_ptr, k_means_ptr, F.dim, F.pad, F.key_steps
-        )
+            k_ptr, k_strides, start, first, end, live_ptr,
+            None if means_ptr is None else means_ptr + k_means_at, F.dim, F.pad, partly, STAGES,
+        )  # fmt: skip
         _store_partials(partials_ptr, _K_SUM, of_k, F)
     else:
         of_v = _scan(
-            v_ptr, v_strides, start, first, end, live_ptr, v_means_ptr, F.dim_v, F.pad_v, False
-        )
+            v_ptr, v_strides, start, first, end, live_ptr,
+            None if means_ptr is None else means_ptr + v_means_at, F.dim_v, F.pad_v, False, STAGES,
+        )  # fmt: skip
         _store_partials(partials_ptr, _V_SUM, (of_v[0], of_v[1], of_v[2]), F)
 
 
-@triton.jit(do_not_specialize=["sequences", "queries", "keys", "chunks", "smooth_k"])
+@triton.jit(do_not_specialize=SIZES)
 def scales_kernel(
     partials_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
@@ -187,7 +199,7 @@ def scales_kernel(
     partials_ptr += slot * (PARTIAL_ROWS * F.width)
 
     zeros = tl.zeros([64, SLICE], tl.float32)
-    k_sum, k_weight, v_sum, q_range = zeros, zeros, zeros, zeros
+    k_sum, k_weight, v_sum, q_size = zeros, zeros, zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
     k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
     for first in range(0, tl.cdiv(length, CHUNK), 64):
@@ -199,14 +211,14 @@ def scales_kernel(
         k_weight += tl.load(at + _K_WEIGHT * F.width, in_k, 0.0)
         k_low = tl.minimum(k_low, tl.load(at + _K_LOW * F.width, in_k, -NEG_INF))
         k_high = tl.maximum(k_high, tl.load(at + _K_HIGH * F.width, in_k, NEG_INF))
-        q_range = tl.maximum(q_range, tl.load(at + _Q_RANGE * F.width, in_k, 0.0))
+        q_size = tl.maximum(q_size, tl.load(at + _Q_SIZE * F.width, in_k, 0.0))
         v_sum += tl.load(at + _V_SUM * F.width, in_v, 0.0)
         v_low = tl.minimum(v_low, tl.load(at + _V_LOW * F.width, in_v, -NEG_INF))
         v_high = tl.maximum(v_high, tl.load(at + _V_HIGH * F.width, in_v, NEG_INF))
 
     centre = tl.where(smooth_k != 0, tl.sum(k_sum, 0) / (tl.sum(k_weight, 0) + TINY), 0.0)
     k_range = tl.maximum(tl.max(k_high, 0) - centre, centre - tl.min(k_low, 0))
-    gain = tl.sqrt(tl.maximum(k_range, TINY)) / tl.sqrt(tl.max(q_range, 0) + TINY)
+    gain = tl.sqrt(tl.maximum(k_range, TINY)) / tl.sqrt(tl.max(q_size, 0) + 1e-6)
 
     low, high = tl.min(v_low, 0), tl.max(v_high, 0)
     low, high = tl.where(low > high, 0.0, low), tl.where(low > high, 0.0, high)

@@ -6,11 +6,21 @@ Strides are (batch, head, token, channel).
 import triton
 import triton.language as tl
 
+# Kernel arguments whose value must not cause another compilation.
+SIZES = (
+    "all_tiles", "blocks", "chunks", "cmp_rows", "first_head", "first_query", "first_row",
+    "first_tile", "group", "heads", "keys", "kv_heads", "length", "n_window", "queries",
+    "row_count", "second_copy", "sequences", "sink_end", "sink_first", "sink_queries", "size_class",
+    "smooth_k", "splits", "tiles", "tokens", "topk", "window_rows",
+)  # fmt: skip
+
 
 @triton.jit
 def head_start(ptr: tl.tensor, strides: tl.tuple, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
     """The start of a head, where `head` counts through the whole batch."""
-    return ptr + (head // heads).to(tl.int64) * strides[0] + (head % heads).to(tl.int64) * strides[1]
+    return (
+        ptr + (head // heads).to(tl.int64) * strides[0] + (head % heads).to(tl.int64) * strides[1]
+    )
 
 
 @triton.jit
@@ -19,7 +29,9 @@ def at_token(ptr: tl.tensor, strides: tl.tuple, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def offsets(strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, wide: tl.constexpr) -> tl.tensor:
+def offsets(
+    strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, wide: tl.constexpr
+) -> tl.tensor:
     """Offsets within one tile spare registers by taking 32 bits, unless the strides are huge."""
     if wide:
         rows, columns = rows.to(tl.int64), columns.to(tl.int64)
@@ -66,7 +78,11 @@ def store_rows(
     values: tl.tensor,
     wide: tl.constexpr = True,
 ) -> None:
-    tl.store(ptr + offsets(strides, rows, channels, wide), values, wanted[:, None] & (channels < dim)[None, :])
+    tl.store(
+        ptr + offsets(strides, rows, channels, wide),
+        values,
+        wanted[:, None] & (channels < dim)[None, :],
+    )
 
 
 @triton.jit

@@ -2,9 +2,10 @@
 
 A program is one warpgroup, which attends for 64 queries and keeps its own ring of K and V tiles
 filled by bulk copies. Registers are capped so that three or four programs share a multiprocessor:
-one's softmax then overlaps another's dots. A step takes 128 keys: one tile, or two of Sol's blocks.
+one's softmax then overlaps another's dots.
 
-`walk` is (first tile, tiles that need no mask, all tiles, keys, Sol's list, Sol's bias).
+`walk` is (first tile, steps that need no mask, all steps, keys, ...). For causal Sage, its last
+item is how far the copy of K with a scale for each key lies; for Sol, the list and the bias follow.
 """
 
 from triton.experimental import gluon
@@ -14,10 +15,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..attend import finish_rows, log_sum_exp, prepare_queries, value_range, with_bias
 from ..quantise import to_operand_order
-from ..softmax import LOWEST, NEG_INF, TINY, advance, tile_top, weigh
+from ..softmax import LOWEST, NEG_INF, TINY, softmax_step
 from ..statistics import SCALE_ROWS
-from ..tiles import extents, head_start, load_rows, locate, store_rows
-
+from ..tiles import SIZES, extents, head_start, load_rows, locate, store_rows
 
 
 @gluon.constexpr_function
@@ -26,12 +26,11 @@ def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _make_ring(k_desc: gl.tensor, v_desc: gl.tensor, KEYS: gl.constexpr, STAGES: gl.constexpr) -> gl.tuple:
+def _make_ring(k_desc: gl.tensor, v_desc: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     k_shape: gl.constexpr = k_desc.block_type.shape
     v_shape: gl.constexpr = v_desc.block_type.shape
-    places: gl.constexpr = STAGES * KEYS // k_shape[0]
-    k = gl.allocate_shared_memory(k_desc.dtype, [places, k_shape[0], k_shape[1]], k_desc.layout)
-    v = gl.allocate_shared_memory(v_desc.dtype, [places, v_shape[0], v_shape[1]], v_desc.layout)
+    k = gl.allocate_shared_memory(k_desc.dtype, [STAGES, k_shape[0], k_shape[1]], k_desc.layout)
+    v = gl.allocate_shared_memory(v_desc.dtype, [STAGES, v_shape[0], v_shape[1]], v_desc.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), count=1)
@@ -40,57 +39,26 @@ def _make_ring(k_desc: gl.tensor, v_desc: gl.tensor, KEYS: gl.constexpr, STAGES:
 
 
 @gluon.jit
-def _tile_at(place: gl.tensor, walk: gl.tuple, MODE: gl.constexpr) -> gl.tensor:
-    """Sage walks the tiles in order. Sol walks its list, the block means, then the last block."""
+def _tile_at(step: gl.tensor, walk: gl.tuple, MODE: gl.constexpr) -> gl.tensor:
+    """Sage walks the tiles in order. Sol walks its list, the block means, then a ragged block."""
     if MODE == "sol":
         _, listed, _, length, lists_ptr, _ = walk
         blocks = gl.cdiv(length, 64)
-        unlisted = gl.where(place - listed < gl.cdiv(blocks, 64), place - listed, -1) + blocks
-        place = gl.load(lists_ptr + place, mask=place < listed, other=unlisted)
-    return place
+        unlisted = gl.where(step - listed < gl.cdiv(blocks, 64), step - listed, -1) + blocks
+        step = gl.load(lists_ptr + step, mask=step < listed, other=unlisted)
+    return step
 
 
 @gluon.jit
 def _fill(ring: gl.tuple, step: gl.tensor, walk: gl.tuple, MODE: gl.constexpr) -> None:
     k_desc, v_desc, k, v, filled = ring
-    parts: gl.constexpr = k.shape[0] // filled.shape[0]
-    stage, wanted = step % filled.shape[0], step * parts < walk[2]
-    tiles = ()
-    for part in gl.static_range(parts):
-        tiles += (walk[0] + _tile_at(step * parts + part, walk, MODE),)
-    barrier = filled.index(stage)
-    mbarrier.expect(barrier, parts * (k_desc.block_type.nbytes + v_desc.block_type.nbytes), wanted)
-    for part in gl.static_range(parts):
-        k_to, v_to = k.index(stage * parts + part), v.index(stage * parts + part)
-        tma.async_copy_global_to_shared(k_desc, [tiles[part] * k.shape[1], 0], barrier, k_to, wanted)
-        tma.async_copy_global_to_shared(v_desc, [tiles[part] * v.shape[1], 0], barrier, v_to, wanted)
-
-
-@gluon.jit
-def _masked(
-    scores: gl.tensor,
-    scale: gl.tensor,
-    rows: gl.tensor,
-    place: gl.tensor,
-    walk: gl.tuple,
-    MODE: gl.constexpr,
-) -> gl.tuple:
-    keys: gl.constexpr = scores.shape[1]
-    tile, length = _tile_at(place, walk, MODE), walk[3]
-    columns = gl.arange(0, keys, gl.SliceLayout(0, scores.type.layout))
-    if MODE == "sol":
-        # Past the walk's end there is nothing. The bias masks the padding of the block means.
-        mean_tile = tile - gl.cdiv(length, 64)
-        end = gl.where(place < walk[2], gl.where(mean_tile >= 0, tile * 64 + 64, length), 0)
-        bias = gl.load(walk[5] + mean_tile * 64 + columns, mask=mean_tile >= 0, other=0.0)
-        bias = gl.where(tile * 64 + columns < end, bias, NEG_INF)
-        scores, scale = with_bias(scores, scale, bias[None, :])
-    elif MODE == "causal":
-        visible = (tile * keys + columns)[None, :] <= gl.minimum(rows, length - 1)[:, None]
-        scores = gl.where(visible, scores, NEG_INF)
-    else:
-        scores = gl.where((tile * keys + columns < length)[None, :], scores.to(gl.float32), NEG_INF)
-    return scores, scale
+    stage, wanted = step % k.shape[0], step < walk[2]
+    tile, barrier = walk[0] + _tile_at(step, walk, MODE), filled.index(stage)
+    k_tile = tile + gl.where(step < walk[1], 0, walk[4]) if MODE == "causal" else tile
+    k_at, v_at = k_tile * k.shape[1], tile * v.shape[1]
+    mbarrier.expect(barrier, k_desc.block_type.nbytes + v_desc.block_type.nbytes, wanted)
+    tma.async_copy_global_to_shared(k_desc, [k_at, 0], barrier, k.index(stage), wanted)
+    tma.async_copy_global_to_shared(v_desc, [v_at, 0], barrier, v.index(stage), wanted)
 
 
 @gluon.jit
@@ -101,65 +69,51 @@ def _step(
     queries: gl.tuple,
     ring: gl.tuple,
     walk: gl.tuple,
-    steps_ptr: gl.tensor,
+    steps: gl.tuple,
     F: gl.constexpr,
     MODE: gl.constexpr,
     EDGE: gl.constexpr,
 ) -> gl.tuple:
-    q, row_scale, rows = queries
+    q, scale, rows = queries
     _, _, k, v, filled = ring
-    stages: gl.constexpr = filled.shape[0]
-    keys: gl.constexpr = F.tile
-    parts: gl.constexpr = k.shape[0] // stages
+    stages: gl.constexpr = k.shape[0]
+    keys: gl.constexpr = k.shape[1]
     layout: gl.constexpr = _mma_layout(keys)
     acc_layout: gl.constexpr = acc.type.layout
-    first_place = step % stages * parts
+    stage, tile, length = step % stages, _tile_at(step, walk, MODE), walk[3]
+    columns = tile * keys + gl.arange(0, keys, gl.SliceLayout(0, layout))
 
-    mbarrier.wait(filled.index(step % stages), step // stages & 1)
-    pending = ()
-    for part in gl.static_range(parts):
-        k_tile, zeros = k.index(first_place + part), gl.zeros([64, keys], gl.int32, layout)
-        pending += (
-            hopper.warpgroup_mma(q, k_tile.permute((1, 0)), zeros, use_acc=False, is_async=True),
-        )
-    scales = ()
-    for part in gl.static_range(parts):
-        if F.key_steps:
-            scales += (row_scale + TINY,)
-        else:
-            key_step = gl.load(steps_ptr + _tile_at(step * parts + part, walk, MODE))
-            scales += (row_scale * key_step + TINY,)
+    mbarrier.wait(filled.index(stage), step // stages & 1)
+    k_tile, zeros = k.index(stage).permute((1, 0)), gl.zeros([64, keys], gl.int32, layout)
+    scores = hopper.warpgroup_mma(q, k_tile, zeros, use_acc=False, is_async=True)
+    if not (EDGE and MODE == "causal"):
+        scale *= gl.load(steps[0] + tile)
+    scale += TINY
+    if EDGE and MODE == "sol":
+        first_mean = gl.cdiv(length, 64) * 64
+        is_mean = tile * 64 >= first_mean
+        bias = gl.load(walk[5] - first_mean + columns, mask=is_mean, other=0.0)
     _fill(ring, step + stages - 1, walk, MODE)
-    done = hopper.warpgroup_mma_wait(0, deps=pending)
+    scores = hopper.warpgroup_mma_wait(0, deps=[scores])
 
-    tiles = ()
-    for part in gl.static_range(parts):
-        scores, scale = done if parts == 1 else done[part], scales[part]
-        if F.key_steps:
-            columns = step * keys + gl.arange(0, keys, gl.SliceLayout(0, layout))
-            scores = scores.to(gl.float32) * gl.load(steps_ptr + columns)[None, :]
-        if EDGE:
-            scores, scale = _masked(scores, scale, rows, step * parts + part, walk, MODE)
-        top = tile_top(scores, scale)
-        top_logit = top[0] if part == 0 else gl.maximum(top_logit, top[0])  # noqa: F821
-        tiles += ((scores, top),)
-    decay, state = advance(state, top_logit, True)
-    operands = ()
-    for part in gl.static_range(parts):
-        weights = weigh(tiles[part][0], tiles[part][1], state[1], F.p_offset)
-        state = (state[0] + gl.sum(weights, 1), state[1], state[2])
-        p = to_operand_order(weights.to(gl.float8e4nv))
-        operands += (gl.convert_layout(p, gl.DotOperandLayout(0, acc_layout, 4), True),)
-
-    # These matrix units keep about 14 bits of a sum, so each step starts from zero.
-    added = gl.zeros_like(acc)
-    for part in gl.static_range(parts):
-        v_tile = v.index(first_place + part).permute((1, 0))
-        added = hopper.warpgroup_mma(
-            operands[part], v_tile, added, use_acc=part > 0, is_async=part + 1 < parts
+    if EDGE and MODE == "sol":
+        bias = gl.where(is_mean | (columns < length), bias, NEG_INF)
+        scores, scale = with_bias(scores, scale, bias[None, :])
+    elif EDGE and MODE == "causal":
+        scores = scores.to(gl.float32) * gl.load(steps[1] + columns)[None, :]
+        scores = gl.where(
+            columns[None, :] <= gl.minimum(rows, length - 1)[:, None], scores, NEG_INF
         )
+    elif EDGE:
+        scores = gl.where((columns < length)[None, :], scores.to(gl.float32), NEG_INF)
+    weights, decay, state = softmax_step(scores, scale, state, True, F.p_offset)
+    p = to_operand_order(weights.to(gl.float8e4nv))
+    p = gl.convert_layout(p, gl.DotOperandLayout(0, acc_layout, 4), assert_trivial=True)
+    # These matrix units keep about 14 bits of a sum, so each tile starts from zero.
+    v_tile = v.index(stage).permute((1, 0))
+    added = hopper.warpgroup_mma(p, v_tile, gl.zeros_like(acc), use_acc=False)
     gl.thread_barrier()  # every warp is done with this stage before the next step refills it
-    decay = gl.convert_layout(decay, gl.SliceLayout(1, acc_layout), True)
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, acc_layout), assert_trivial=True)
     return gl.fma(acc, decay[:, None], added), state
 
 
@@ -168,7 +122,7 @@ def _attend(
     rows_of: gl.tuple,
     ring: gl.tuple,
     walk: gl.tuple,
-    steps_ptr: gl.tensor,
+    steps: gl.tuple,
     scales_ptr: gl.tensor,
     lse_ptr: gl.tensor,
     F: gl.constexpr,
@@ -178,7 +132,6 @@ def _attend(
     plain: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     row_layout: gl.constexpr = gl.SliceLayout(1, _mma_layout(F.tile))
     acc_layout: gl.constexpr = _mma_layout(F.pad_v)
-    parts: gl.constexpr = ring[2].shape[0] // ring[4].shape[0]
     rows = first + gl.arange(0, 64, gl.SliceLayout(1, plain))
     channels = gl.arange(0, F.pad, gl.SliceLayout(0, plain))
     q = load_rows(q_ptr, q_strides, start + rows, rows < length, channels, F.dim)
@@ -197,10 +150,13 @@ def _attend(
     state = (zeros, zeros + LOWEST, zeros + LOWEST)
     pad_v: gl.constexpr = F.pad_v
     acc = gl.zeros([64, pad_v], gl.float32, acc_layout)
-    for step in range(walk[1] // parts):
-        acc, state = _step(acc, state, step, queries, ring, walk, steps_ptr, F, MODE, False)
-    for step in range(walk[1] // parts, gl.cdiv(walk[2], parts)):
-        acc, state = _step(acc, state, step, queries, ring, walk, steps_ptr, F, MODE, True)
+    for step in range(walk[1]):
+        acc, state = _step(acc, state, step, queries, ring, walk, steps, F, MODE, False)
+    if MODE == "sol":
+        for step in range(walk[1], walk[2]):
+            acc, state = _step(acc, state, step, queries, ring, walk, steps, F, MODE, True)
+    elif walk[1] < walk[2]:  # one step at most; as a loop, it would hold registers in the first
+        acc, state = _step(acc, state, walk[1], queries, ring, walk, steps, F, MODE, True)
 
     total = gl.convert_layout(state[0], gl.SliceLayout(1, acc_layout))
     v_step, centre = value_range(scales_ptr, gl.arange(0, pad_v, gl.SliceLayout(0, acc_layout)), F)
@@ -212,12 +168,13 @@ def _attend(
         gl.store(lse_ptr + mma_rows, log_sum_exp(state, removed, F), mask=mma_rows < length)
 
 
-@gluon.jit(do_not_specialize=["first_head", "kv_heads", "group", "sequences", "queries", "keys", "all_tiles"])  # fmt: skip
+@gluon.jit(do_not_specialize=SIZES)
 def sage_hopper_kernel(
     q_ptr: gl.tensor,
     k_desc: gl.tensor,
     v_desc: gl.tensor,
     steps_ptr: gl.tensor,
+    key_steps_ptr: gl.tensor,
     scales_ptr: gl.tensor,
     mask_ptr: gl.tensor,
     live_ptr: gl.tensor,
@@ -235,9 +192,9 @@ def sage_hopper_kernel(
     queries: gl.tensor,
     keys: gl.tensor,
     all_tiles: gl.tensor,
+    second_copy: gl.tensor,
     F: gl.constexpr,
     CAUSAL: gl.constexpr,
-    KEYS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     """One program for each 64 queries of each head. It takes sage_kernel's tensors, but no mask."""
@@ -252,29 +209,31 @@ def sage_hopper_kernel(
         return
     head, heads = first_head * group + local_head, kv_heads * group
     tile = local_head // group * all_tiles + start // F.tile + sequence
-    steps_ptr += tile.to(gl.int64) * (F.tile if F.key_steps else 1)
+    steps = (steps_ptr + tile, key_steps_ptr + tile.to(gl.int64) * F.tile if CAUSAL else 0)
     scales_ptr += (local_head // group * sequences + sequence).to(gl.int64) * (SCALE_ROWS * F.width)
     if lse_ptr is not None:
         lse_ptr += head.to(gl.int64) * queries
     whole_end, end = length, length
     if CAUSAL:
         whole_end, end = gl.minimum(length, first), gl.minimum(length, first + 64)
-    walk = (tile, whole_end // F.tile, gl.cdiv(end, F.tile), length)
+    walk = (tile, whole_end // F.tile, gl.cdiv(end, F.tile), length, second_copy)
     rows_of = (
         head_start(q_ptr, q_strides, head, heads), q_strides,
         head_start(out_ptr, out_strides, head, heads), out_strides,
         scale, q_start, first, q_length,
     )  # fmt: skip
     mode: gl.constexpr = "causal" if CAUSAL else "dense"
-    _attend(rows_of, _make_ring(k_desc, v_desc, KEYS, STAGES), walk, steps_ptr, scales_ptr, lse_ptr, F, mode)
+    ring = _make_ring(k_desc, v_desc, STAGES)
+    _attend(rows_of, ring, walk, steps, scales_ptr, lse_ptr, F, mode)
 
 
-@gluon.jit(do_not_specialize=["first_head", "kv_heads", "group", "tokens", "first_row", "row_count", "all_tiles"])  # fmt: skip
+@gluon.jit(do_not_specialize=SIZES)
 def sol_hopper_kernel(
     q_ptr: gl.tensor,
     k_desc: gl.tensor,
     v_desc: gl.tensor,
     steps_ptr: gl.tensor,
+    key_steps_ptr: gl.tensor,
     scales_ptr: gl.tensor,
     k_means_ptr: gl.tensor,
     v_means_ptr: gl.tensor,
@@ -293,7 +252,6 @@ def sol_hopper_kernel(
     row_count: gl.tensor,
     all_tiles: gl.tensor,
     F: gl.constexpr,
-    KEYS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     """One program for each query block. It takes sol_kernel's tensors."""
@@ -312,5 +270,5 @@ def sol_hopper_kernel(
         head_start(out_ptr, out_strides, head, heads), out_strides,
         scale, 0, (first_row + choice % row_count) * 64, tokens,
     )  # fmt: skip
-    ring = _make_ring(k_desc, v_desc, KEYS, STAGES)
-    _attend(rows_of, ring, walk, steps_ptr + tile, scales_ptr, None, F, "sol")
+    ring = _make_ring(k_desc, v_desc, STAGES)
+    _attend(rows_of, ring, walk, (steps_ptr + tile,), scales_ptr, None, F, "sol")

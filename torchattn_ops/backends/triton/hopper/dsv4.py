@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..dsv4_kernel import live_columns, sink_state, store_lse
 from ..softmax import LOG2E, NEG_INF, TINY, softmax_step
-from ..tiles import store_rows
+from ..tiles import SIZES, store_rows
 
 _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
@@ -31,7 +31,9 @@ def _slots(tile: gl.tensor, columns_of: gl.tuple, layout: gl.constexpr) -> gl.tu
 
 
 @gluon.jit
-def _copy_rows(to: gl.tensor, ptr: gl.tensor, rows: gl.tensor, stride: gl.tensor, wanted: gl.tensor) -> None:
+def _copy_rows(
+    to: gl.tensor, ptr: gl.tensor, rows: gl.tensor, stride: gl.tensor, wanted: gl.tensor
+) -> None:
     """Start copying rows to shared memory. Those that are not wanted become zeros."""
     channels = gl.arange(0, 512, gl.SliceLayout(0, _COPY))
     at = ptr + (rows.to(gl.int64) * stride)[:, None] + channels[None, :]
@@ -47,7 +49,7 @@ def _gather(to: gl.tensor, slots: gl.tuple, in_window: gl.tensor, pools: gl.tupl
         _copy_rows(to, pools[2], slots[0], pools[3], live)
 
 
-@gluon.jit(do_not_specialize=["first_query", "length", "heads", "topk", "n_window", "window_rows", "cmp_rows", "splits"])  # fmt: skip
+@gluon.jit(do_not_specialize=SIZES)
 def dsv4_hopper_kernel(
     q_ptr: gl.tensor,
     window_ptr: gl.tensor,

@@ -1,0 +1,47 @@
+"""One call of each op, as a module, with inputs of any length."""
+
+import torch
+from support import DEVICE, bounds, dsv4_inputs, randn
+
+OPS = ["sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4"]
+
+
+def sample(op, length=70):
+    """The tensors for `Attention(op)`. Q is transposed, and K and V are not."""
+    if op == "sparse_dsv4":
+        return tuple(dsv4_inputs(b=2, m=length, h=4, d=96, n_window=5, topk=12)[:5])
+    if op == "sage_varlen":
+        packing = (bounds(0, 9, length) for _ in range(2))
+        return (*(randn(length, 2, 96) for _ in range(3)), *packing)
+    q = randn(2, length, 4, 96).transpose(1, 2)
+    tensors = (q, randn(2, 2, length, 96), randn(2, 2, length, 96))
+    mask = torch.rand(length, length, device=DEVICE) > 0.2
+    return (*tensors, mask) if op == "sage_with_lse" else tensors
+
+
+def dynamic_shapes(op, dim):
+    """Where the length appears in `sample(op)`."""
+    return {
+        "sparse_dsv4": ({1: dim}, None, None, None, {1: dim}),
+        "sage_varlen": ({0: dim}, {0: dim}, {0: dim}, None, None),
+        "sage_with_lse": ({2: dim}, {2: dim}, {2: dim}, {0: dim, 1: dim}),
+    }.get(op, ({2: dim}, {2: dim}, {2: dim}))
+
+
+def arguments(op, tensors):
+    """The op's positional and keyword arguments."""
+    if op == "sparse_dsv4":
+        return (*tensors, 5), {}
+    if op == "sage_varlen":
+        return (*tensors, tensors[0].shape[0], tensors[1].shape[0]), {"is_causal": True}
+    return tensors, {"tensor_layout": "HND", **({"sink_tokens": 3} if op == "sol" else {})}
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
+    def forward(self, tensors):
+        args, kwargs = arguments(self.op, tensors)
+        return getattr(torch.ops.rocmattn, self.op)(*args, **kwargs)

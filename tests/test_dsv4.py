@@ -1,0 +1,98 @@
+import pytest
+import torch
+from support import DEVICE, dsv4_inputs, randn
+
+# One query splits its columns across programs; on a GPU, 140 queries do not.
+PHASES = pytest.mark.parametrize(
+    "m", [1, 140 if DEVICE.type == "cuda" else 3], ids=["decode", "prefill"]
+)
+
+
+@PHASES
+def test_the_real_shape(backend, m):
+    inputs = dsv4_inputs(b=1, m=m, h=64, d=512, n_window=128, topk=640 if m != 3 else 170)
+    backend.check("sparse_dsv4", *inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("b", [1, 5, 20])
+def test_dtypes_and_batches(backend, dtype, b):
+    backend.check("sparse_dsv4", *dsv4_inputs(b=b, topk=50, dtype=dtype), -0.2)
+
+
+@PHASES
+@pytest.mark.parametrize(
+    ("h", "d", "n_window", "topk"),
+    [(8, 64, 0, 1), (24, 512, 70, 70), (128, 40, 0, 192), (3, 576, 1, 33), (8, 32, 128, 1152)],
+)
+def test_shapes(backend, m, h, d, n_window, topk):
+    inputs = dsv4_inputs(1, m, h, d, n_window, topk)
+    inputs[4][..., 0] = 3
+    backend.check("sparse_dsv4", *inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("d", [64, 512])
+def test_counts_and_slots_out_of_range(backend, dtype, d):
+    limits = torch.iinfo(dtype)
+    counts = [0, 1, 33, 50, 51, -3, -99, limits.max, limits.min]
+    counts *= 1 if DEVICE.type == "cpu" else 3
+    inputs = dsv4_inputs(b=len(counts), d=d)
+    inputs[4] = inputs[4].to(dtype)
+    wild = [limits.max, limits.min, limits.max // 2 + 4]  # the last is 3 in its low 32 bits
+    inputs[4][..., 0:3] = inputs[4][..., 20:23] = torch.tensor(wild, dtype=dtype)
+    counts = torch.tensor(counts, dtype=dtype, device=DEVICE)[:, None]
+    backend.check("sparse_dsv4", *inputs, None, counts)
+
+
+@PHASES
+@pytest.mark.parametrize("d", [64, 512])
+def test_dead_columns_read_nothing(backend, m, d):
+    q, window, cmp, sink, slots, _ = dsv4_inputs(b=1, m=m, d=d, topk=65)
+    window[0] = cmp[0] = torch.nan
+    cmp[1] = 1
+    slots.fill_(-1)
+    nothing = backend("sparse_dsv4", q, window, cmp, sink, slots, 20)
+    assert torch.equal(nothing, torch.zeros_like(q))
+    slots[..., 64] = 1
+    half = backend("sparse_dsv4", q * 0, window, cmp, sink * 0, slots, 20)
+    assert torch.equal(half, torch.full_like(q, 0.5))
+
+
+@PHASES
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_extreme_sinks(backend, m, dtype):
+    inputs = dsv4_inputs(b=2, m=m, h=4, d=512, dtype=dtype)
+    inputs[3] = torch.tensor([-torch.inf, 100, -1e30, 12], device=DEVICE)
+    inputs[4][1] = -1
+    backend.check("sparse_dsv4", *inputs)
+    inputs[3].fill_(torch.inf)
+    assert not backend("sparse_dsv4", *inputs).any()
+
+
+@PHASES
+def test_huge_logits_and_values(backend, m):
+    q, window, cmp, *rest = dsv4_inputs(b=1, m=m, d=512)
+    backend.check("sparse_dsv4", q * 1e5, window * 1e5, cmp * 1e5, *rest)
+
+
+def test_one_tensor_as_both_pools(backend):
+    q, window, _, *rest = dsv4_inputs()
+    backend.check("sparse_dsv4", q, window, window, *rest)
+
+
+@pytest.mark.parametrize("empty", [1, 2])
+def test_an_empty_pool(backend, empty):
+    inputs = dsv4_inputs()
+    inputs[empty] = inputs[empty].new_empty(0, 64)
+    backend.check("sparse_dsv4", *inputs)
+
+
+@PHASES
+def test_strided_and_unaligned_arguments(backend, m):
+    slots = torch.randint(40, (m, 140, 2), device=DEVICE).permute(2, 0, 1)[..., ::2]
+    counts = torch.tensor(30, device=DEVICE).expand(2, m)
+    q = randn(8, m, 2, 513).permute(2, 1, 0, 3)[..., 1:]
+    pools = randn(512, 40).T, randn(80, 520)[::2, 3:515]
+    out = backend.check("sparse_dsv4", q, *pools, randn(16)[::2], slots, 20, None, counts)
+    assert out.permute(2, 1, 0, 3).is_contiguous()

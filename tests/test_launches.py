@@ -1,0 +1,130 @@
+"""Every family's launch settings give right results, as do passes and autotuning."""
+
+import pytest
+import torch
+from support import DEVICE, dsv4_inputs, needs_gpu, qkv, randn, run_python
+
+from torchattn_ops.ops import repeats
+from torchattn_ops.target import parse_target, target_of
+from torchattn_ops.testing import assume_target
+
+pytest.importorskip("triton")
+from torchattn_ops.backends.triton import dsv4, operands, sage, settings, sol
+
+ON_GPU = DEVICE.type == "cuda"
+LENGTH = 1111 if ON_GPU else 200
+
+
+def forget_plans():
+    repeats._served.clear()
+    for module in (sage, sol, dsv4):
+        module._plan.cache_clear()
+
+
+@pytest.fixture
+def replanned():
+    """Plans hold the settings that a test patches."""
+    forget_plans()
+    yield
+    forget_plans()
+
+
+def check_every_op(backend, precision):
+    q, k, v = qkv(1, 1, LENGTH, 128)
+    for options in ({}, {"is_causal": True}, {"attn_mask": randn(LENGTH, LENGTH) > 0}):
+        backend.check("sage", q, k, v, precision=precision, **options)
+    backend.check("sol", q, k, v, precision=precision, tensor_layout="HND")
+    if precision == "full":
+        for b in (1, 400 if ON_GPU else 5):
+            backend.check("sparse_dsv4", *dsv4_inputs(b=b, h=64, d=512))
+
+
+@pytest.mark.parametrize("precision", ["full", "int8", "int8_fp8"])
+@pytest.mark.parametrize("arch", ["gfx1201", "gfx1101", "gfx950", "sm89"])
+def test_the_settings_of_each_family(triton_backend, arch, precision):
+    here, there = target_of(DEVICE), parse_target(arch)
+    if ON_GPU and here.vendor == "amd" and there.family != here.family:
+        pytest.skip("an AMD GPU runs only its own family's settings")
+    if ON_GPU and precision == "int8_fp8" and here.fp8 != there.fp8:
+        pytest.skip("this GPU's FP8 differs")
+    with assume_target(arch):
+        check_every_op(triton_backend, precision)
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["full", "int8_fp8"])
+def test_the_portable_kernels_where_hopper_has_its_own(
+    triton_backend, replanned, monkeypatch, precision
+):
+    monkeypatch.setattr(settings, "hopper_kernels", lambda target: False)
+    check_every_op(triton_backend, precision)
+
+
+@pytest.mark.parametrize(
+    ("arch", "family", "fp8"),
+    [
+        ("gfx1209", "rdna4", torch.float8_e4m3fn),
+        ("gfx1153", "rdna3", None),
+        ("gfx90a:sramecc+:xnack-", "cdna", None),
+        ("gfx942", "cdna", torch.float8_e4m3fnuz),
+        ("gfx950", "cdna", torch.float8_e4m3fn),
+        ("gfx906", None, None),
+        ("sm86", "ampere", None),
+        ("sm120", "ampere", torch.float8_e4m3fn),
+    ],
+)
+def test_a_chip_gets_its_family(arch, family, fp8):
+    target = parse_target(arch)
+    assert (target.family, target.fp8) == (family, fp8)
+
+
+def test_passes_change_no_bit(triton_backend, replanned, monkeypatch):
+    q, k, v = randn(2, 200, 4, 64), randn(2, 200, 2, 64), randn(2, 200, 2, 64)
+    calls = [
+        ("sage", (q, k, v, randn(2, 1, 1, 200) > 0), {"tensor_layout": "NHD"}),
+        ("sol", (q, k, v), {}),
+        ("sparse_dsv4", dsv4_inputs(b=2, m=3, topk=30), {}),
+    ]
+    expected = [triton_backend(op, *args, **kwargs) for op, args, kwargs in calls]
+    monkeypatch.setattr(operands, "_MAX_SCRATCH", 1)
+    monkeypatch.setattr(sol, "_MAX_LISTS", 3)
+    monkeypatch.setattr(dsv4, "MAX_PROGRAMS", 4)
+    forget_plans()
+    for (op, args, kwargs), whole in zip(calls, expected, strict=True):
+        assert torch.equal(triton_backend(op, *args, **kwargs), whole)
+
+
+AUTOTUNED = """
+import sys, torch, torchattn_ops
+from torchattn_ops import reference
+
+def check(op, *args, **kwargs):
+    out = getattr(torchattn_ops, op)(*args, backend="triton", precision="int8", **kwargs)
+    assert reference.relative_error(out, getattr(reference, op)(*args, **kwargs)) < 0.015
+
+def inputs(length):
+    return torch.randn(3, 1, 2, length, 64, device="cuda", dtype=torch.bfloat16).unbind()
+
+tensors = inputs(500)
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    out = torchattn_ops.sage(*tensors, backend="triton", precision="int8")
+graph.replay()
+assert reference.relative_error(out, reference.sage(*tensors)) < 0.015
+print("captured")
+for length in (500, 600, 700):
+    check("sage", *inputs(length))
+    check("sol", *inputs(length), tensor_layout="HND")
+"""
+
+
+@needs_gpu
+def test_autotuning_runs_once_for_a_size_class_and_never_in_a_capture(tmp_path):
+    env = {
+        "TORCHATTN_OPS_AUTOTUNE": "1",
+        "TRITON_PRINT_AUTOTUNING": "1",
+        "TRITON_CACHE_DIR": str(tmp_path),
+    }
+    in_capture, after = run_python("-c", AUTOTUNED, env=env).stdout.split("captured")
+    assert "autotuning" not in in_capture.lower()
+    assert after.count("best config selected") == 2
+    assert "best config selected" not in run_python("-c", AUTOTUNED, env=env).stdout  # from disk

@@ -1,0 +1,91 @@
+"""The kernels compile for GPUs that are not here, and the AMD code has the shape that we claim."""
+
+import json
+import os
+from functools import partial
+
+import pytest
+from support import run_python
+
+from torchattn_ops.cli import main
+from torchattn_ops.offline.isolate import compile_cases
+from torchattn_ops.target import parse_target
+
+triton = pytest.importorskip("triton")
+OLDEST = triton.__version__.startswith("3.6.")
+MAIN_KERNELS = ("sage_", "sol_", "dsv4_")
+
+# A sample. `torchattn-ops compile --arch all` compiles every case for every target.
+SAMPLE = {
+    "gfx1201": [
+        "sage-int8*-d128-plain", "sage-int8*-d128-causal", "sage-full-d64-boolmask",
+        "sage-int8-d64-varlen", "sol-int8*-d128-plain", "dsv4-prefill-largecmp",
+        "dsv4-decode-plain",
+    ],
+    "gfx1101": ["sage-int8-d128-causal", "sol-int8-d128-plain", "dsv4-prefill-large"],
+    "gfx942": ["sage-int8_fp8-d128-plain", "sol-int8_fp8-d64-plain", "dsv4-decode-largewindow"],
+    "sm89": ["sage-int8_fp8-d256-plain", "dsv4-prefill-plain"],
+    "sm90": ["sage-int8_fp8-d128-causal", "sol-int8_fp8-d128-plain", "dsv4-prefill-plain"],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("arch", SAMPLE)
+def test_kernels_compile(arch):
+    command = ["-m", "torchattn_ops", "compile", "--json", "--jobs", "1", "--arch", arch]
+    outcomes = json.loads(run_python(*command, "--case", *SAMPLE[arch]).stdout)
+    assert len(outcomes) >= len(SAMPLE[arch])
+    target = parse_target(arch)
+    for outcome in outcomes:
+        case, kernels = outcome["case"], outcome["kernels"]
+        (main_kernel,) = (kernel for kernel in kernels if kernel["name"].startswith(MAIN_KERNELS))
+        loop = main_kernel["code"]["loops"][0]
+        assert loop["matrix"] > 0, case
+        assert all(kernel["shared_memory"] <= target.shared_memory for kernel in kernels), case
+        if target.vendor == "amd":
+            assert all(k["stages"] == 1 and k["code"]["spills"] == 0 for k in kernels), case
+        if arch == "gfx1201" and OLDEST and "int8" in case and "d128" in case:
+            assert loop["vector"] <= 6 * loop["matrix"] and loop["lds"] <= loop["matrix"], case
+
+
+def call_faulty(name, argument):
+    import faulty_kernels  # only in the child, where the interpreter is off
+
+    getattr(faulty_kernels, name)(argument)
+
+
+@pytest.mark.skipif(not OLDEST, reason="later releases fix these faults")
+def test_the_check_catches_both_compiler_faults():
+    cases = {
+        "four stages": partial(call_faulty, "pipelined_loop", 4),
+        "one stage": partial(call_faulty, "pipelined_loop", 1),
+        "chosen pointer": partial(call_faulty, "pointer_choice", True),
+        "masked loads": partial(call_faulty, "pointer_choice", False),
+    }
+    errors = {outcome.case: outcome.error for outcome in compile_cases("gfx1201", cases)}
+    assert "operation destroyed but still has uses" in errors["four stages"]
+    assert "CanonicalizePointers" in errors["chosen pointer"]
+    assert errors["one stage"] is None and errors["masked loads"] is None
+
+
+def test_the_check_survives_an_abort():
+    aborted, after = compile_cases("gfx1201", {"aborts": os.abort, "next": os.getpid})
+    assert "aborted" in aborted.error and after.error is None
+
+
+def test_the_command_fails_with_a_case(monkeypatch, capsys):
+    monkeypatch.setattr("torchattn_ops.cli.compile.cases_for", lambda _: {"bad": partial(int, "x")})
+    assert main(["compile", "--arch", "gfx1201"]) == 1
+    assert "FAILED: ValueError" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--arch", "navi48"], "must look like 'gfx1201'"),
+        (["--arch", "gfx1030"], "no matrix units"),
+        (["--arch", "gfx1201", "--case", "flash"], "matches nothing"),
+    ],
+)
+def test_bad_command_lines(capsys, arguments, message):
+    assert main(["compile", *arguments]) == 2
+    assert message in capsys.readouterr().err
