@@ -19,6 +19,7 @@ import torchattn_ops  # noqa: E402
 def fresh_state():
     torch.manual_seed(0)
     torchattn_ops.reset_call_counts()
+    torchattn_ops.ops.repeats.forget()  # a test may have replaced a backend or its settings
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ LENGTH = 1111 if ON_GPU else 200
 
 
 def forget_plans():
-    repeats._served.clear()
+    repeats.forget()
     for module in (sage, sol, dsv4):
         module._plan.cache_clear()
 

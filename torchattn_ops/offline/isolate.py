@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import pickle
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -24,15 +25,13 @@ class Outcome:
     error: str | None = None
 
 
-def _serve(
-    arch: str, cases: list[tuple[str, Callable[[], object]]], log: str, pipe: Connection
-) -> None:
+def _serve(arch: str, cases: bytes, log: str, pipe: Connection) -> None:
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)  # the compiler writes to stderr directly
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.pop("TORCHATTN_OPS_AUTOTUNE", None)
     from .driver import compiling_for
 
-    for name, case in cases:
+    for name, case in pickle.loads(cases):  # only now, because that may import Triton
         os.truncate(log, 0)
         outcome = Outcome(arch, name)
         try:
@@ -61,7 +60,7 @@ def compile_cases(arch: str, cases: Mapping[str, Callable[[], object]]) -> Itera
         while pending:
             ours, theirs = context.Pipe(duplex=False)
             child = context.Process(
-                target=_serve, args=(arch, pending, str(log), theirs), daemon=True
+                target=_serve, args=(arch, pickle.dumps(pending), str(log), theirs), daemon=True
             )
             child.start()
             theirs.close()

@@ -30,6 +30,10 @@ _BACKEND, _AUTOTUNE = (
 )
 
 
+def forget() -> None:
+    _served.clear()
+
+
 def serve(
     op: str, prepare: Callable[..., Call], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Result:
@@ -54,7 +58,7 @@ def serve(
     result, backend = routing.run(call, kwargs.get("backend", "auto"))
     if backend == "triton" and not call.is_empty() and not _capturing(call):
         if len(_served) >= _MOST:
-            _served.clear()
+            forget()
         _served[signature] = triton.bind(call, target_of(call.q.device))
     return result
 
