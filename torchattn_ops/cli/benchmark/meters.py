@@ -50,6 +50,29 @@ def median_ms(call: Callable[[], object], device: torch.device, budget_ms: float
     return do_bench(call, warmup=budget_ms / 4, rep=repeat_ms, return_mode="median")
 
 
+def host_us(call: Callable[[], object], repeats: int) -> float:
+    """The median time from an eager call's start to its first Triton launch, with a warm host."""
+    from triton import knobs
+
+    launches: list[float] = []
+    waits = []
+
+    def note(_: object) -> None:
+        launches.append(time.perf_counter())
+
+    knobs.runtime.launch_enter_hook.add(note)
+    try:
+        for _ in range(repeats):
+            launches.clear()
+            start = time.perf_counter()
+            call()
+            waits.append(launches[0] - start)
+    finally:
+        knobs.runtime.launch_enter_hook.remove(note)
+    torch.cuda.synchronize()
+    return statistics.median(waits) * 1e6
+
+
 def captured(call: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     """The replay of `call` as a CUDA graph, and the output that a replay wrote."""
     side = torch.cuda.Stream()

@@ -50,6 +50,7 @@ def _cells(row: Row) -> dict[str, str]:
         "error": show(row.error, "{:.2g}"),
         "vs dense": show(row.dense_error, "{:.2g}"),
         "extra MiB": show(mebibytes, "{:.1f}"),
+        "host us": show(row.host_us, "{:.0f}"),
     }
 
 

@@ -43,6 +43,7 @@ class Row:
     error: float | None = None  # against the float64 definition of what the contender computes
     dense_error: float | None = None  # Sol only: against exact attention
     extra_bytes: int | None = None
+    host_us: float | None = None  # small calls on our kernels: before the first launch
     failure: str | None = None
 
 
@@ -66,6 +67,8 @@ def _fill(row: Row, contender: Contender, accuracy: Accuracy, settings: Settings
     row.ms = meters.median_ms(replay or attend, settings.device, settings.budget_ms)
     row.tops = row.case.operations / row.ms / 1e9
     row.error, row.extra_bytes = error, extra_bytes
+    if row.backend == "triton" and settings.device.type == "cuda" and row.ms < 0.5:
+        row.host_us = meters.host_us(attend, repeats=100)
     if row.case.op == "sol":
         row.dense_error = accuracy.error(out)
 
