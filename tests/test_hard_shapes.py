@@ -165,3 +165,9 @@ def test_bad_cu_seqlens_raise_where_the_host_reads_them(values):
     good, bad = bounds(0, 50, 100), bounds(*values)
     with pytest.raises(torchattn_ops.ArgumentError, match="cu_seqlens_k must never decrease"):
         torchattn_ops.sage_varlen(*qkv(100, 1, 64), good, bad, 100, 100, backend="torch")
+
+
+def test_cu_seqlens_padded_with_zeros(triton_backend):
+    inputs, padded, cu = qkv(300, 1, 64), bounds(0, 300, 0, 0, 0), bounds(0, 300)
+    out = triton_backend("sage_varlen", *inputs, padded, padded, 300, 300)
+    assert torch.equal(out, triton_backend("sage_varlen", *inputs, cu, cu, 300, 300))

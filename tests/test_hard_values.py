@@ -139,7 +139,7 @@ def test_hidden_keys_set_no_scale(backend, precision, kind, shape):
     assert_close(backend("sage", q, k, v, mask, precision=precision), expected, precision)
 
 
-@pytest.mark.parametrize("kind", ["bool", "-inf"])
+@every_mask
 def test_hidden_keys_may_hold_nan(backend, precision, kind):
     q, k, v = inputs()
     expected = reference.sage(q, k[:, :, 70:], v[:, :, 70:])
@@ -217,3 +217,51 @@ def test_non_finite_input_never_gives_a_finite_wrong_answer(backend, precision, 
     assert relative_error(out[finite], expected[finite]) <= reference.TOLERANCE[precision]
     if place == 0:
         assert finite[0, 0, 4:].all()
+
+
+@pytest.mark.parametrize("place", [1, 2], ids=["k", "v"])
+@pytest.mark.parametrize("value", [0.1, 0.3, 0.7])
+def test_a_constant_channel_whose_block_means_round(backend, precision, place, value):
+    tensors = qkv(1, 1, 263, 64, dtype=torch.float32)
+    tensors[1] += randn(5, 64).repeat_interleave(64, 0)[:263] / 2
+    tensors[place][..., 0] = value
+    backend.check("sol", *tensors, precision=precision, **HND)
+
+
+def test_block_means_with_a_large_offset(backend, precision):
+    q, k, v = inputs("sol")
+    backend.check("sol", q, k + 100, v, precision=precision, **HND)
+
+
+def test_a_key_of_zeros_does_not_undo_the_smoothing(backend, precision):
+    q, k, v = inputs()
+    k += 30
+    k[:, :, -1] = 0
+    out = backend("sage", q, k, v, is_causal=True, precision=precision)
+    assert_close(out[:, :, :-1], reference.sage(q, k, v, is_causal=True)[:, :, :-1], precision)
+
+
+@pytest.mark.parametrize("shape", [(128,), (128, 128)])
+def test_future_keys_do_not_hide_earlier_ones(backend, precision, shape):
+    mask = (COLUMNS * 1000.0).expand(shape).contiguous()
+    backend.check("sage", *inputs(), mask, is_causal=True, precision=precision)
+
+
+def test_keys_hidden_by_mask_and_causality_together(backend, precision):
+    q, k, v = inputs()
+    mask = (COLUMNS < 70)[:, None].repeat(1, 128)
+    expected = reference.sage(q, k, v, mask, is_causal=True)
+    k[:, :, 70:] = v[:, :, 70:] = math.nan
+    out = backend("sage", q, k, v, mask, is_causal=True, precision=precision)
+    assert_close(out, expected, precision)
+
+
+def test_the_largest_fp16_values(backend, precision):
+    q, k, v = inputs(dtype=torch.float16)
+    v.fill_(65504)[:, :, 0] = 0
+    backend.check("sage", q, k, v, precision=precision)
+
+
+def test_the_largest_mask_value(backend, precision):
+    mask = (COLUMNS == 9) * torch.finfo(torch.float32).max
+    backend.check("sage", *inputs(), mask, precision=precision)

@@ -97,3 +97,11 @@ def test_tensors_on_another_device(triton_backend, op):
     assert out.isfinite().all() and torch.allclose(
         out.cpu(), triton_backend(op, *inputs).cpu(), atol=0.05
     )
+
+
+def test_a_neighbour_s_selection_changes_no_bit():
+    inputs = qkv(2, 1500, 1, 64, dtype=torch.float32)
+    before = torchattn_ops.sol(*inputs, backend="torch")
+    inputs[0][1] = inputs[0][1].flip(0)
+    assert torch.equal(torchattn_ops.sol(*inputs, backend="torch")[0], before[0])
+    assert torchattn_ops.call_counts() == {("sol", "torch"): 2}

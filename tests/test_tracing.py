@@ -113,6 +113,27 @@ def test_autocast(op, compiled, dtype):
 
 
 @every_op
+def test_forward_mode_raises(op):
+    q, *rest = sample(op)
+    with pytest.raises(RuntimeError, match=f"{op} is for inference only"):
+        torch.func.jvp(lambda q: Attention(op)((q, *rest)), (q,), (torch.ones_like(q),))
+
+
+@pytest.mark.parametrize("op", ["sage", "sol"])
+@pytest.mark.parametrize(("layout", "token"), [("HND", 2), ("NHD", 1)])
+def test_a_length_that_depends_on_data(op, layout, token):
+    def attend(x, keep):
+        kept = x.index_select(token, keep.nonzero()[:, 0])
+        return getattr(torchattn_ops, op)(kept, kept, kept, tensor_layout=layout)
+
+    x = qkv(2, 6, 6, 64)[0]
+    keep = torch.arange(6, device=DEVICE) % 2 == 0
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        out = torch.compile(attend, fullgraph=True, backend="aot_eager")(x, keep)
+    assert_close(out, attend(x, keep), **EXACTLY)
+
+
+@every_op
 def test_inference_mode(op):
     inputs = sample(op)
     with torch.inference_mode():

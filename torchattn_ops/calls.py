@@ -14,15 +14,27 @@ from .target import Target
 SOL_BLOCK = 64
 
 
+def _holds(condition: bool | torch.SymBool) -> bool:
+    """A condition on a data-dependent size counts as false unless it is certain."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
+
+
 def output_strides(like: Sequence[int], strides: Sequence[int], channels: int) -> tuple[int, ...]:
     """Dense strides in the memory order of a tensor, with its last size set to `channels`."""
     shape = (*like[:-1], channels)
 
     def is_outside(a: int, b: int) -> bool:
-        return strides[a] > strides[b] or (strides[a] == strides[b] and like[b] == 1 != like[a])
+        tied = (
+            _holds(like[b] == 1) and not _holds(like[a] == 1) and _holds(strides[a] == strides[b])
+        )
+        return tied or _holds(strides[a] > strides[b])
 
     # A broadcast dimension has no place in memory, so it keeps its logical place.
-    places = [dim for dim in range(len(shape)) if strides[dim] != 0]
+    places = [dim for dim in range(len(shape)) if not _holds(strides[dim] == 0)]
     ordered: list[int] = []
     for dim in places:
         at = next((i for i, other in enumerate(ordered) if is_outside(dim, other)), len(ordered))

@@ -15,18 +15,25 @@ def compact_mask(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
 
 
-def live_keys(mask: Tensor, batch: int, kv_heads: int, keys: int) -> Tensor:
+def live_keys(mask: Tensor, batch: int, kv_heads: int, keys: int, causal: bool) -> Tensor:
     """Boolean [batch, kv_heads, keys]: whether some query may see the key.
 
     The other keys are padding, whose contents must not reach the quantisation scales.
     """
     mask = compact_mask(mask)
+    if causal and min(mask.shape[2:]) > 1:
+        future = mask.new_ones(mask.shape[2:], dtype=torch.bool).triu_(1)
+        mask = mask.masked_fill(future, False if mask.dtype == torch.bool else -torch.inf)
     if mask.dtype == torch.bool:
         live = mask.any(2)
     else:
-        row_top = mask.amax(3).float().nan_to_num(torch.inf, torch.inf, torch.inf)
+        if causal and mask.shape[2] == 1:  # a query that sees a key sees all before it
+            lowest_top = mask.cummax(3).values[:, :, 0].float()
+        else:
+            row_top = mask.amax(3).float().nan_to_num(torch.inf, torch.inf, torch.inf)
+            lowest_top = row_top.amin(2, keepdim=True)
         column_top = mask.amax(2).float()
-        live = ~(column_top < row_top.amin(2, keepdim=True) - _HIDING_GAP)
+        live = ~(column_top < lowest_top - _HIDING_GAP) & (column_top != -torch.inf)
     if live.shape[1] > kv_heads:
         live = live.unflatten(1, (kv_heads, -1)).any(2)
     return live.expand(batch, kv_heads, keys)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..calls import Call, Result, new_result
 from .parallel import CONTEXT_PARALLEL, refuse_context_parallel
@@ -54,6 +55,10 @@ _library.impl("_no_backward", _refuse_gradient, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "rocmattn::_no_backward", lambda grad, size, op: grad.new_empty(size), lib=_library
 )
+
+
+def _has_tangent(arg: object) -> bool:
+    return isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None
 
 
 class _InferenceOnly(torch.autograd.Function):
@@ -121,6 +126,8 @@ def register_kernels(
 
     def autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
         keys = keys & _BELOW_AUTOGRAD
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+            raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             return _InferenceOnly.apply(name, functools.partial(redispatch, keys, **kwargs), *args)
         if keys.raw_repr() in _PLAIN_KEYS:  # saves a second trip through the dispatcher

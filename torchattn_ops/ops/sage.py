@@ -21,7 +21,7 @@ from .checks import (
 )
 from .library import changed, define_op
 
-MAX_SEQUENCES = 2**20
+MAX_SEQUENCES = 2**18
 
 
 def _check_mask(mask: Tensor, q: Tensor, k: Tensor, layout: str) -> None:

@@ -52,12 +52,15 @@ def balance(q: Tensor, k: Tensor, live: Tensor | None, smooth: bool, partial: bo
     k = _finite(k)
     weight = torch.ones_like(k[..., :1])
     if partial:
-        weight = k.abs().amax(-1, keepdim=True).clamp(1e-12, 1e12) ** -2
+        size = k.abs().amax(-1, keepdim=True)
+        weight = size.clamp(1e-12, 1e12) ** -2 * (size > 0)  # zeros would outweigh all the rest
     if live is not None:
         weight = weight * live
     weight = weight / weight.sum(2, keepdim=True).clamp_min(_TINY)
     centre = (k * weight).sum(2, keepdim=True) * smooth
-    k_range = ((k - centre).abs_() * (weight > 0)).amax(2, keepdim=True)
+    distance = (k - centre).abs_()
+    k_range = (distance if live is None else distance * live).amax(2, keepdim=True)
+    k_range += centre.abs() * 2**-20  # rounding can take Sol's block means past a constant
     q = _finite(q).abs_()
     q_size = (q / (q.amax(-1, keepdim=True) + _TINY)).mean(2, keepdim=True)
     q_size = torch.maximum(q_size, q_size.mean(-1, keepdim=True) / 64)
@@ -73,6 +76,10 @@ class ValueRange(NamedTuple):
     def values(self, v: Tensor) -> Tensor:
         """The rounded `v - centre`."""
         return _round_fp8(((v - self.centre) / self.step).clamp(-_FP8_MAX, _FP8_MAX)) * self.step
+
+    def restored(self, mixed: Tensor) -> Tensor:
+        """A weighted mean of `values` plus the centre. Rounded weights may not overshoot."""
+        return mixed.clamp(-_FP8_MAX * self.step, _FP8_MAX * self.step) + self.centre
 
 
 def value_range(v: Tensor, live: Tensor | None) -> ValueRange:

@@ -53,7 +53,7 @@ def _attend(
     mask = live = None
     if call.mask is not None:
         mask = call.mask.expand(batch, heads, queries, keys)[..., seen]
-        live = live_keys(call.mask, batch, kv_heads, keys)[..., seen, None]
+        live = live_keys(call.mask, batch, kv_heads, keys, call.is_causal)[..., seen, None]
     k, v = k[:, :, seen], v[:, :, seen]
     cost = group * queries * max(k.shape[2], dim) + keys * dim
     for b, h in grid_spans(batch, kv_heads, cost, q.device):
@@ -108,7 +108,7 @@ def _attend_heads(
             logits.masked_fill_(future, -torch.inf)
         weights = stacked(logits.softmax(-1))
         if precision == "int8_fp8":
-            result = unstacked(round_weights(weights) @ v[:, :, seen] + rounding.centre)
+            result = unstacked(rounding.restored(round_weights(weights) @ v[:, :, seen]))
         else:
             result = unstacked(weights @ v[:, :, seen])
         if mask is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import torch
@@ -9,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...calls import SOL_BLOCK, SolCall
-from .chunks import grid_spans, scaled, spans
+from .chunks import budget, scaled, spans
 from .quantise import balance, round_weights, value_range
+
+_FEW_BLOCKS = 8  # up to here, every query block gathers all the tiles
 
 
 def sol(call: SolCall, precision: str) -> Tensor:
@@ -19,7 +22,10 @@ def sol(call: SolCall, precision: str) -> Tensor:
     batch, heads, tokens, dim = q.shape
     group = heads // k.shape[1]
     cost = group * max(tokens, 2 * SOL_BLOCK) * dim
-    for b, h in grid_spans(batch, k.shape[1], cost, q.device):
+    # The widest selection in a piece sets the order of its sums, so samples go one by one.
+    per_sample = k.shape[1] * cost if tokens <= _FEW_BLOCKS * SOL_BLOCK else budget(q.device)
+    pieces = spans(batch, per_sample, q.device), spans(k.shape[1], cost, q.device)
+    for b, h in itertools.product(*pieces):
         at = (b, scaled(h, group))
         out[at] = _attend(call, precision, q[at].float(), k[b, h].float(), v[b, h].float())
     return result
@@ -55,7 +61,7 @@ def exact_blocks(call: SolCall, q_means: Tensor, k_means: Tensor, rows: slice) -
     forced = ((block[rows, None] - block).abs() <= 1) | in_sink
     if call.exact_sink_queries:
         forced |= in_sink[rows, None]
-    return (scores > call.tau * (variance + 1e-6).sqrt()) | forced
+    return ~(scores <= call.tau * (variance + 1e-6).sqrt()) | forced  # a NaN score is exact
 
 
 def _attend(call: SolCall, precision: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -95,14 +101,17 @@ def _attend(call: SolCall, precision: str, q: Tensor, k: Tensor, v: Tensor) -> T
             result[part] = weights @ gathered
         out[:, :, rows] = result.view(batch, heads, -1, *result.shape[1:])
     out = out.flatten(2, 3)[:, :, :tokens]
-    return out + rounding.centre.repeat_interleave(group, 1) if precision == "int8_fp8" else out
+    if precision == "int8_fp8":
+        out = rounding.restored(out.reshape(batch, k.shape[1], -1, v.shape[-1])).view(out.shape)
+    return out
 
 
 def _by_width(exact: Tensor, tile_cost: int, extra_tiles: int) -> list[tuple[Tensor, int]]:
     """Batches of query blocks with similar numbers of exact blocks, and each one's largest."""
     counts, order = exact.sum(1).sort(descending=True, stable=True)
     capturing = exact.is_cuda and torch.cuda.is_current_stream_capturing()
-    widths = [exact.shape[1]] * len(order) if capturing else counts.tolist()
+    whole = capturing or exact.shape[1] <= _FEW_BLOCKS
+    widths = [exact.shape[1]] * len(order) if whole else counts.tolist()
     batches, start = [], 0
     while start < len(order):
         cost = (widths[start] + extra_tiles) * tile_cost

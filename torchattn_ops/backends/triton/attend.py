@@ -46,15 +46,17 @@ def prepare_queries(
 ) -> tl.tuple:
     """Q as an operand, each row's positive log2 scale, and the logit that centring K removes."""
     signed = tl.where(scale < 0, -1.0, 1.0) * q.to(tl.float32)
-    if F.quantised:
+    if scales_ptr is None:
+        removed = tl.zeros([q.shape[0]], tl.float32)
+    else:
         centre = tl.load(scales_ptr + K_CENTRE * F.width + channels)
         removed = tl.sum(signed * centre[None, :], 1) * tl.abs(scale)
+    if F.quantised:
         signed *= tl.load(scales_ptr + GAIN * F.width + channels)[None, :]
         steps = step_from(row_steps(signed))
         operand = round_int8(signed * (1 / steps)[:, None])
     else:
-        removed = tl.zeros([q.shape[0]], tl.float32)
-        steps = removed + 1.0
+        steps = tl.full([q.shape[0]], 1.0, tl.float32)
         operand = signed.to(q.dtype)
     return operand, steps * (tl.abs(scale) * LOG2E), removed
 
@@ -73,7 +75,7 @@ def load_queries(
     channels = tl.arange(0, F.pad)
     q = load_rows(q_ptr, strides, rows, rows < count, channels, F.dim, F.wide)
     q, scale, removed = prepare_queries(q, scale, scales_ptr, channels, F)
-    if F.quantised:
+    if scales_ptr is not None:
         # These gathers move nothing. They stop the compiler from preparing Q a second time in
         # the dot's layout, which costs about 60 registers for the whole kernel.
         scale, removed = tl.gather(scale, rows, 0), tl.gather(removed, rows, 0)
@@ -114,6 +116,7 @@ def score_tile(
     source: tl.tuple,
     first: tl.tensor,
     end: tl.tensor,
+    live_ptr: tl.tensor,
     keys: tl.constexpr,
     F: tl.constexpr,
     KEY_STEPS: tl.constexpr,
@@ -130,7 +133,9 @@ def score_tile(
         else:
             scale *= tl.load(source[4] + first // F.tile)
     else:
-        k = _load_unquantised(source[0], source[1], first, end, None, rows, channels, F.dim, F.wide)
+        k = _load_unquantised(
+            source[0], source[1], first, end, live_ptr, rows, channels, F.dim, F.wide
+        )
         scores = dot(q, k.T, None)
     return scores, scale + TINY
 
@@ -183,12 +188,16 @@ def value_range(scales_ptr: tl.tensor, channels: tl.tensor, F: tl.constexpr) -> 
 
 
 @triton.jit
-def finish_rows(acc: tl.tensor, total: tl.tensor, step: tl.tensor, centre: tl.tensor) -> tl.tensor:
-    """The normalised output in fp32; zero in a row that saw no key."""
+def finish_rows(
+    acc: tl.tensor, total: tl.tensor, step: tl.tensor, centre: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """The normalised output; zero in a row that saw no key."""
     out = acc * (1 / total)[:, None]
     if step is not None:
         out = out * step[None, :] + centre[None, :]
-    return tl.where((total == 0)[:, None], 0.0, out)
+        if dtype.is_fp16():  # rounded weights can sum to a little more than one
+            out = tl.clamp(out, -65504.0, 65504.0, tl.PropagateNan.ALL)
+    return narrowed(tl.where((total == 0)[:, None], 0.0, out), dtype)
 
 
 @triton.jit
@@ -204,13 +213,15 @@ def store_output(
 ) -> None:
     """Finish and store the first `count` of `rows`."""
     channels = tl.arange(0, F.pad_v)
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
     if F.quantised:
         # Gathered as in `load_queries`: else RDNA3 holds a 64-bit address for each channel.
         step, centre = value_range(scales_ptr, channels, F)
-        out = finish_rows(acc, total, tl.gather(step, channels, 0), tl.gather(centre, channels, 0))
+        out = finish_rows(
+            acc, total, tl.gather(step, channels, 0), tl.gather(centre, channels, 0), dtype
+        )
     else:
-        out = finish_rows(acc, total, None, None)
-    out = narrowed(out, out_ptr.dtype.element_ty)
+        out = finish_rows(acc, total, None, None, dtype)
     store_rows(out_ptr, strides, rows, rows < count, channels, F.dim_v, out, F.wide)
 
 

@@ -68,9 +68,10 @@ class _Plan:
         mask = live = cu_q = cu_k = out = lse = None
         if options.mask:
             mask = others[0].view(torch.uint8) if others[0].dtype == torch.bool else others[0]
-            live = live_keys(others[0], g.batch, g.kv_heads, g.keys).contiguous().view(torch.uint8)
-        elif options.packing:
-            cu_q, cu_k = others[0].contiguous(), others[1].contiguous()
+            live = live_keys(others[0], g.batch, g.kv_heads, g.keys, options.causal)
+            live = live.contiguous().view(torch.uint8)
+        elif options.packing:  # the kernels search the bounds, so they must never decrease
+            cu_q, cu_k = others[0].cummax(0).values, others[1].cummax(0).values
         for prepare, attend in self._passes:
             operands, _ = prepare(q, k, v, live, cu_q, cu_k)
             if out is None:  # allocated while the GPU is already busy

@@ -43,13 +43,15 @@ def _attend_tile(
         mask_rows = tl.arange(0, 1) if KEY_MASK else queries_of[3]
         mask_columns = columns if end is None else tl.minimum(columns, end - 1 - first)
         mask = tl.load(mask_ptr + offsets(strides, mask_rows, mask_columns, F.wide))
-    scores, scale = score_tile(queries_of[0], queries_of[1], source, first, end, KEYS, F, partly)
+    scores, scale = score_tile(
+        queries_of[0], queries_of[1], source, first, end, live_ptr, KEYS, F, partly
+    )
     if mask_ptr is not None:
         if mask.dtype.is_int():
             scores = tl.where(mask != 0, scores.to(tl.float32), NEG_INF)
         else:
             bias = mask.to(tl.float32)
-            finite = tl.where(bias < -1e30, -1e30, bias)  # finfo.min would overflow
+            finite = tl.clamp(bias, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
             scores, scale = with_bias(scores, scale, finite * LOG2E)
             scores = tl.where(bias == NEG_INF, NEG_INF, scores)
     if end is not None:

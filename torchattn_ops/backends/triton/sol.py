@@ -101,11 +101,11 @@ class _Pass:
         )
         if out is None:  # allocated while the GPU is already busy
             out = q.new_empty_strided(*self._output)
-        means = (
-            (None, None)
-            if operands.scales is not None
-            else (k_means.to(q.dtype), v_means.to(q.dtype))
-        )
+        means: tuple[Tensor | None, Tensor | None] = (None, None)
+        if operands.scales is None:  # K's means are centred first, or 16 bits would not hold them
+            centred = k_means.view(len(moments), -1, moments.shape[2]) - moments[:, :1]
+            means = (centred.to(q.dtype), v_means.to(q.dtype))
+            operands = operands._replace(scales=moments)
         for score, select, attend in self._parts:
             score(q_means, k_means, moments, selection[2])
             select(q_means, moments, *selection)

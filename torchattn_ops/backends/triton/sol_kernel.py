@@ -12,7 +12,7 @@ from .attend import (
     store_output,
     with_bias,
 )
-from .softmax import NEG_INF
+from .softmax import LOG2E, NEG_INF
 from .statistics import SCALE_ROWS
 from .tiles import SIZES, at_token, head_start
 
@@ -65,6 +65,7 @@ def sol_kernel(
             k_ptr, v_ptr, steps_ptr, k_strides, v_strides, 0, 0, 0, tile + blocks, F, False
         )
     else:
+        scales_ptr += local_kv * 2 * F.pad  # the moments, whose mean left the block means of K
         k_means_ptr += local_kv * blocks * F.pad
         v_means_ptr += local_kv * blocks * F.pad_v
         pad: tl.constexpr = F.pad
@@ -74,24 +75,26 @@ def sol_kernel(
     first = (first_row + choice % row_count) * 64 + tl.program_id(0) % (64 // ROWS) * ROWS
     rows, count = tl.arange(0, ROWS), tokens - first
     q_ptr = at_token(head_start(q_ptr, q_strides, head, heads), q_strides, first)
-    q, row_scale, _ = load_queries(q_ptr, q_strides, rows, count, scale, scales_ptr, F)
+    q, row_scale, removed = load_queries(q_ptr, q_strides, rows, count, scale, scales_ptr, F)
     acc, state = start_state(ROWS, F.pad_v)
 
     parts: tl.constexpr = 64 // KEYS
     for step in range(tl.load(counts_ptr + choice) * parts):
         at = tl.load(lists_ptr + step // parts) * 64 + step % parts * KEYS
-        scores, tile_scale = score_tile(q, row_scale, source, at, None, KEYS, F, False)
+        scores, tile_scale = score_tile(q, row_scale, source, at, None, None, KEYS, F, False)
         acc, state = accumulate_tile(acc, state, scores, tile_scale, source, at, None, None, F)
 
     for at in range(0, blocks, KEYS):
-        scores, tile_scale = score_tile(q, row_scale, means, at, blocks, KEYS, F, False)
-        bias = tl.load(bias_ptr + at + tl.arange(0, KEYS))
-        scores, tile_scale = with_bias(scores, tile_scale, bias[None, :])
+        scores, tile_scale = score_tile(q, row_scale, means, at, blocks, None, KEYS, F, False)
+        bias = tl.load(bias_ptr + at + tl.arange(0, KEYS))[None, :]
+        if not F.quantised:
+            bias += removed[:, None] * LOG2E
+        scores, tile_scale = with_bias(scores, tile_scale, bias)
         acc, state = accumulate_tile(acc, state, scores, tile_scale, means, at, blocks, None, F)
 
     ragged_end = tl.where(tl.load(bias_ptr + blocks - 1) == NEG_INF, tokens, 0)
     for at in tl.range(tokens // 64 * 64, ragged_end, KEYS, num_stages=1):
-        scores, tile_scale = score_tile(q, row_scale, source, at, tokens, KEYS, F, False)
+        scores, tile_scale = score_tile(q, row_scale, source, at, tokens, None, KEYS, F, False)
         visible = at + tl.arange(0, KEYS) < tokens
         scores = tl.where(visible[None, :], scores.to(tl.float32), NEG_INF)
         acc, state = accumulate_tile(acc, state, scores, tile_scale, source, at, tokens, None, F)

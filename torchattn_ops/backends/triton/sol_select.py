@@ -119,7 +119,7 @@ def select_kernel(
     count = tl.zeros([], tl.int32)
     for first in range(0, width, 256):
         columns = first + tl.arange(0, 256)
-        exact = tl.load(scores_ptr + columns, columns < width, 0.0) > threshold
+        exact = ~(tl.load(scores_ptr + columns, columns < width, 0.0) <= threshold)  # or NaN
         exact |= (
             (tl.abs(columns - row) <= 1) | (columns >= sink_first) & (columns < sink_end) | dense
         )

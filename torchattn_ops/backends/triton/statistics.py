@@ -55,7 +55,9 @@ def _scan(
         weight, lows, highs = wanted.to(tl.float32), x, x
         if weighted:
             x = _finite(x)
-            size = tl.minimum(tl.maximum(tl.max(tl.abs(x), 1), 1e-12), 1e12)
+            size = tl.max(tl.abs(x), 1)
+            weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
+            size = tl.minimum(tl.maximum(size, 1e-12), 1e12)
             weight, lows, highs = weight / (size * size), x, x
         if live_ptr is not None:
             lows, highs = (
@@ -218,6 +220,8 @@ def scales_kernel(
 
     centre = tl.where(smooth_k != 0, tl.sum(k_sum, 0) / (tl.sum(k_weight, 0) + TINY), 0.0)
     k_range = tl.maximum(tl.max(k_high, 0) - centre, centre - tl.min(k_low, 0))
+    # Both ranges leave room for Sol's block means, which rounding can take past a constant.
+    k_range += tl.abs(centre) * 2.0**-20
     gain = tl.sqrt(tl.maximum(k_range, TINY)) / tl.sqrt(tl.max(q_size, 0) + 1e-6)
 
     low, high = tl.min(v_low, 0), tl.max(v_high, 0)
@@ -225,7 +229,8 @@ def scales_kernel(
     # The middle of V's range, as far as moving there makes no value larger.
     v_centre = tl.maximum(0.5 * low + 0.5 * high, 2 * tl.minimum(high, 0.0))
     v_centre = tl.minimum(v_centre, 2 * tl.maximum(low, 0.0))
-    v_step = (tl.maximum(high - v_centre, v_centre - low) + TINY) / F.v_max
+    v_range = tl.maximum(high - v_centre, v_centre - low) + tl.abs(v_centre) * 2.0**-18
+    v_step = (v_range + TINY) / F.v_max
     poison = tl.sum(v_sum, 0)  # minimum and maximum skip a NaN; the sum does not
 
     at = scales_ptr + problem * (SCALE_ROWS * F.width) + channels

@@ -160,8 +160,8 @@ def _attend(
 
     total = gl.convert_layout(state[0], gl.SliceLayout(1, acc_layout))
     v_step, centre = value_range(scales_ptr, gl.arange(0, pad_v, gl.SliceLayout(0, acc_layout)), F)
-    out = finish_rows(acc, total, v_step, centre)
-    out = gl.convert_layout(out.to(out_ptr.dtype.element_ty), plain)
+    out = finish_rows(acc, total, v_step, centre, out_ptr.dtype.element_ty)
+    out = gl.convert_layout(out, plain)
     channels_v = gl.arange(0, pad_v, gl.SliceLayout(0, plain))
     store_rows(out_ptr, out_strides, start + rows, rows < length, channels_v, F.dim_v, out)
     if lse_ptr is not None:
