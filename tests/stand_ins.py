@@ -150,6 +150,7 @@ def replace_triton(monkeypatch, run=torch_backend.run, refusal=torch_backend.ref
     """Let the Triton backend serve CPU tensors at once, whether or not Triton is installed."""
     monkeypatch.setattr(triton_backend, "refusal", refusal)
     monkeypatch.setattr(triton_backend, "run", run)
+    monkeypatch.setattr(triton_backend, "bind", lambda call, target: None)  # so no call skips `run`
 
 
 def assert_refused(backend, reason, op, *args, **kwargs):

@@ -186,7 +186,7 @@ def test_a_kernel_whose_lse_is_used_stays():
 
 
 def test_misuse_is_explained():
-    program = export(Block(), (floats(2, 20, 32),))
+    program = export(Block().cpu(), (floats(2, 20, 32).cpu(),))  # a GPU's fused op would remain
     with pytest.warns(UserWarning, match="before run_decompositions"):
         replace_sdpa(program.run_decompositions(), 0)
     with pytest.raises(ArgumentError, match="export it first"):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from typing import Any, NamedTuple
 
 import torch
 
+from ..backends.triton import has_hopper_kernels
 from ..ops import explain
+from ..routing import BACKEND_VARIABLE
 from ..target import target_of
 from .policy import Policy
 from .tracing import constant, holds, run_while_tracing
@@ -28,10 +32,15 @@ _ANY_DIM = tuple(range(48, 129))
 # of those kinds, for which torch has no fast kernel.
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
-        "dense": Gain(8192, 8192, 1e11),
-        "causal": Gain(16384, 16384, 4e11),
+        "dense": Gain(4096, 4096, 1e11, (64, 80, 96, 128)),
+        "causal": Gain(8192, 8192, 1e11),
         "fp32": Gain(2048, 2048, 5e9, _ANY_DIM),
-        "sol": Gain(8192, 8192, 5e10, _ANY_DIM),
+        "sol": Gain(4096, 4096, 5e10, _ANY_DIM),
+    },
+    "hopper, portable kernels": {
+        "dense": Gain(16384, 16384, 4e11),
+        "fp32": Gain(2048, 2048, 5e9, _ANY_DIM),
+        "sol": Gain(4096, 4096, 5e10, _ANY_DIM),
     },
     # Every row from here on is an estimate; none was measured.
     "ampere": {
@@ -68,9 +77,23 @@ def fewest_tokens(policy: Policy) -> int:
     return min(min(gain.queries, gain.keys) for row in GAINS.values() for gain in row.values())
 
 
+def _row(device: torch.device, kind: str, precision: str) -> dict[str, Gain]:
+    target = target_of(device)
+    if target.family != "hopper":
+        return GAINS.get(target.family or "", {})
+    if precision == "int8" and kind in ("dense", "causal"):  # cuDNN's 16 bits are as fast
+        return {}
+    with contextlib.suppress(Exception):  # routing reports a Triton that fails to import
+        if has_hopper_kernels():
+            return GAINS["hopper"]
+    return GAINS["hopper, portable kernels"]
+
+
 @run_while_tracing
-def _thresholds(device: torch.device, kind: str, dim: int, value_dim: int) -> tuple[Any, ...]:
-    gain = GAINS.get(target_of(device).family or "", {}).get(kind)
+def _thresholds(
+    device: torch.device, kind: str, precision: str, dim: int, value_dim: int
+) -> tuple[Any, ...]:
+    gain = _row(device, kind, precision).get(kind)
     if gain is None or dim not in gain.head_dims or value_dim not in gain.head_dims:
         return ()
     return gain.queries, gain.keys, int(gain.work)
@@ -94,6 +117,19 @@ def _has_kernel(
         mask = q.new_empty(1, 1, dtype=torch.bool) if masked else None
         options.update(attn_mask=mask, is_causal=causal)
     return explain(op, q, q, v, **options).backend != "torch"
+
+
+@run_while_tracing
+def _sageattention_is_ahead(device: torch.device) -> bool:
+    q = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16, device=device)
+    routes = (explain("sage", q, q, q, backend=name).backend for name in ("auto", "triton"))
+    return not os.environ.get(BACKEND_VARIABLE) and tuple(routes) == ("sageattention", "triton")
+
+
+def sage_backend(policy: Policy, device: torch.device) -> str:
+    """`GAINS` holds for our kernels, so the default rule passes over the sageattention package."""
+    by_default = policy.min_tokens is None and policy.backend == "auto"
+    return "triton" if by_default and _sageattention_is_ahead(device) else policy.backend
 
 
 def why_slower(
@@ -121,7 +157,7 @@ def why_slower(
     else:
         kind = "masked" if masked else "causal" if causal else "dense"
     dims = constant(dim), constant(value_dim)
-    least = _thresholds(device, kind, *dims)
+    least = _thresholds(device, kind, policy.precision, *dims)
     if not least:
         return (
             f"{kind} attention with head dimension {dims[0]} is not expected to gain on "

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import BackendError
 from ..ops.checks import FLOAT_DTYPES, MAX_TOKENS
 from .policy import Policy
-from .speed import why_slower
+from .speed import sage_backend, why_slower
 from .tracing import cannot_guard, certainly, holds, log_native
 
 # Subclasses that stand for an ordinary tensor. They are named because some are slow to import.
@@ -241,7 +241,7 @@ def run_op(op: str, policy: Policy, call: SdpaCall) -> Tensor:
         mask = None if call.attn_mask is None else _as_4d(call.attn_mask, batch, None)
         out = torch.ops.rocmattn.sage.default(
             q, k, v, mask, is_causal=call.is_causal, scale=call.scale, smooth_k=policy.smooth_k,
-            precision=policy.precision, backend=policy.backend,
+            precision=policy.precision, backend=sage_backend(policy, q.device),
         )  # fmt: skip
     # torch's fused kernels follow q's order in memory. What they cannot take comes out contiguous.
     fused = q is call.query and k is call.key and v is call.value and holds(q.stride(-1) == 1)

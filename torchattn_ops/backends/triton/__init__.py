@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,12 @@ def _unavailable() -> str | None:
     if [int(part) for part in re.findall(r"\d+", triton.__version__)[:2]] < [3, 6]:
         return f"Triton 3.6 or later is needed, and {triton.__version__} is installed"
     return None
+
+
+def has_hopper_kernels() -> bool:
+    """Whether the installed Triton is the release that the Gluon kernels have been run on."""
+    triton = sys.modules.get("triton") if _unavailable() is None else None
+    return triton is not None and triton.__version__.startswith("3.6.")
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:

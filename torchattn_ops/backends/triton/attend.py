@@ -110,6 +110,29 @@ def _load_unquantised(
 
 
 @triton.jit
+def _load_values(
+    source: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    live_ptr: tl.tensor,
+    rows: tl.tensor,
+    F: tl.constexpr,
+) -> tl.tensor:
+    keys: tl.constexpr = rows.shape[0]
+    channels = tl.arange(0, F.pad_v)
+    if F.quantised:
+        v_ptr = source[2] + tl.cast(first // F.tile, tl.int64) * (F.tile * F.pad_v)
+        if keys < F.tile:
+            v_ptr += tl.multiple_of(first % F.tile, keys)
+        v = tl.load(v_ptr + (channels[None, :] * F.tile + rows[:, None]))
+    else:
+        v = _load_unquantised(
+            source[2], source[3], first, end, live_ptr, rows, channels, F.dim_v, F.wide
+        )
+    return v
+
+
+@triton.jit
 def score_tile(
     q: tl.tensor,
     scale: tl.tensor,
@@ -121,8 +144,13 @@ def score_tile(
     F: tl.constexpr,
     KEY_STEPS: tl.constexpr,
 ) -> tl.tuple:
-    """Scores for the keys from `first` on, and their scale. `end` is None for a whole tile."""
+    """Scores for the keys from `first` on, their scale, and the keys' values.
+
+    `end` is None for a whole tile.
+    """
     rows, channels = tl.arange(0, keys), tl.arange(0, F.pad)
+    if F.values_first:
+        v = _load_values(source, first, end, live_ptr, rows, F)
     if F.quantised:
         k_ptr = source[0] + tl.cast(first, tl.int64) * F.pad
         k = tl.load(k_ptr + (rows[None, :] * F.pad + channels[:, None]))
@@ -137,7 +165,9 @@ def score_tile(
             source[0], source[1], first, end, live_ptr, rows, channels, F.dim, F.wide
         )
         scores = dot(q, k.T, None)
-    return scores, scale + TINY
+    if not F.values_first:
+        v = _load_values(source, first, end, live_ptr, rows, F)
+    return scores, scale + TINY, v
 
 
 @triton.jit
@@ -152,24 +182,10 @@ def accumulate_tile(
     state: tl.tuple,
     scores: tl.tensor,
     scale: tl.tensor,
-    source: tl.tuple,
-    first: tl.tensor,
-    end: tl.tensor,
-    live_ptr: tl.tensor,
+    v: tl.tensor,
     F: tl.constexpr,
 ) -> tl.tuple:
     """Take a tile's softmax step, and add its values."""
-    keys: tl.constexpr = scores.shape[1]
-    rows, channels = tl.arange(0, keys), tl.arange(0, F.pad_v)
-    if F.quantised:
-        v_ptr = source[2] + tl.cast(first // F.tile, tl.int64) * (F.tile * F.pad_v)
-        if keys < F.tile:
-            v_ptr += tl.multiple_of(first % F.tile, keys)
-        v = tl.load(v_ptr + (channels[None, :] * F.tile + rows[:, None]))
-    else:
-        v = _load_unquantised(
-            source[2], source[3], first, end, live_ptr, rows, channels, F.dim_v, F.wide
-        )
     narrow: tl.constexpr = v.dtype.is_fp8() or v.dtype.is_fp16()
     weights, decay, state = softmax_step(scores, scale, state, narrow, F.p_offset)
     p = fp8_byte(weights).to(v.dtype, bitcast=True) if F.fp8_by_bits else narrowed(weights, v.dtype)

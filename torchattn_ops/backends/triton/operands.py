@@ -16,7 +16,7 @@ from ...calls import SOL_BLOCK, SageCall, SolCall, output_strides
 from ...target import Target
 from .launch import MAX_PROGRAMS, Launch
 from .quantise import quantise_kernel
-from .settings import Format, measure_tiles, value_dtype
+from .settings import Format, measure_warps, value_dtype
 from .statistics import CHUNK, PARTIAL_ROWS, SCALE_ROWS, SLICE, measure_kernel, scales_kernel
 
 Sizes = tuple[int, ...]
@@ -140,11 +140,9 @@ class Preparation:
             "first_head": heads.start,
             "kv_heads": g.kv_heads,
         }
-        scan = measure_tiles(target, problem.dtype, form.width)
         self._measure = Launch(
-            measure_kernel, target, 3 * count * chunks, scan.warps, registers=scan.registers,
-            q_strides=g.q_strides, group=g.group, chunks=chunks, STAGES=scan.stages,
-            **source, **common,
+            measure_kernel, target, 3 * count * chunks, measure_warps(target, form.width, pooled),
+            q_strides=g.q_strides, group=g.group, chunks=chunks, **source, **common,
         )  # fmt: skip
         self._finish = Launch(
             scales_kernel, target, count * g.sequences * form.width // SLICE.value, 4,

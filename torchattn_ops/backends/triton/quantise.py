@@ -31,8 +31,11 @@ def step_from(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_int8(x: tl.tensor) -> tl.tensor:
-    """Adding 1.5 * 2^23 leaves the nearest integer in the low bits."""
-    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    """Adding 1.5 * 2^23 rounds to the nearest integer.
+
+    Taking the sum's low byte would be shorter, but ptxas 12.8 stores that as a conversion.
+    """
+    return (x + 12582912.0 - 12582912.0).to(tl.int8)
 
 
 @triton.jit

@@ -43,7 +43,7 @@ def _attend_tile(
         mask_rows = tl.arange(0, 1) if KEY_MASK else queries_of[3]
         mask_columns = columns if end is None else tl.minimum(columns, end - 1 - first)
         mask = tl.load(mask_ptr + offsets(strides, mask_rows, mask_columns, F.wide))
-    scores, scale = score_tile(
+    scores, scale, v = score_tile(
         queries_of[0], queries_of[1], source, first, end, live_ptr, KEYS, F, partly
     )
     if mask_ptr is not None:
@@ -57,7 +57,7 @@ def _attend_tile(
     if end is not None:
         last = tl.minimum(queries_of[2], end - 1)[:, None] if DIAGONAL else end - 1
         scores = tl.where((first + columns)[None, :] <= last, scores.to(tl.float32), NEG_INF)
-    return accumulate_tile(acc, state, scores, scale, source, first, end, live_ptr, F)
+    return accumulate_tile(acc, state, scores, scale, v, F)
 
 
 @triton.jit(do_not_specialize=SIZES)

@@ -14,6 +14,7 @@ import torch
 import triton
 
 from ...target import Target
+from . import has_hopper_kernels
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -43,6 +44,9 @@ class Format(NamedTuple):
     pv_gain: float  # undoes the factors that `fp8_by_bits` brings
     fp8_by_bits: bool
     nvidia_fp8: bool  # keys are in operand order, and the dot's accumulator is narrow
+    # On sm90, ptxas before 13.1 can miscompile a loop in which K and V take turns at one place in
+    # shared memory. Loading V before the first dot keeps them apart.
+    values_first: bool
 
 
 def padded(dim: int) -> int:
@@ -78,11 +82,12 @@ def format_for(
         dim, dim_v, padded(dim), padded(dim_v), padded(max(dim, dim_v)),
         precision != "full", tile, max(strides) >= 2**20,
         v_max, p_offset, pv_gain, by_bits, fp8 and target.vendor == "nvidia",
+        target.family == "hopper",
     )  # fmt: skip
 
 
 def hopper_kernels(target: Target) -> bool:
-    return target.family == "hopper" and triton.__version__.startswith("3.6.") and not INTERPRETED
+    return target.family == "hopper" and has_hopper_kernels() and not INTERPRETED
 
 
 def _amd_tiles(
@@ -114,7 +119,8 @@ def _nvidia_tiles(
         first = Tiles(64, 128, 4, 2, 168) if rows > 64 else Tiles(64, 64, 4, 3, 168)
         return [first, Tiles(64, 64, 4, 2, 168), Tiles(64, 64, 4, 3)]
     if target.family == "hopper" and rows > 64 and not masked:
-        return [Tiles(128, 64, 8, 3, 128), Tiles(128, 128, 8, 2), Tiles(64, 64, 4, 2)]
+        large = [Tiles(128, 64, 8, 3, 128), Tiles(128, 128, 8, 2)]
+        return [*(large[::-1] if precision == "full" else large), Tiles(64, 64, 4, 2)]
     return [Tiles(64, 64, 4, 2), Tiles(rows, 64, rows // 16, 2), Tiles(rows, 32, 4, 3)]
 
 
@@ -126,15 +132,18 @@ def attention_tiles(
     `width` is the larger padded head dimension, and `rows` the most queries that can share keys.
     """
     if precision == "full" and dtype == torch.float32:
-        return [Tiles(32 if width > 128 else 64, 16 if target.vendor == "amd" else 32, 4)]
+        if target.vendor == "amd":
+            return [Tiles(32 if width > 128 else 64, 16, 4)]
+        return [Tiles(32, 32, 4 if width > 128 else 2)]  # too few rows for that ptxas fault
     if target.vendor == "amd":
         return list(dict.fromkeys(_amd_tiles(target.family, precision, width, masked, rows)))
     return list(dict.fromkeys(_nvidia_tiles(target, precision, width, masked, rows)))
 
 
-def measure_tiles(target: Target, dtype: torch.dtype, width: int) -> Tiles:
-    pipelined = target.family == "hopper" and dtype != torch.float32
-    return Tiles(64, 64, 4 if width <= 128 else 8, 3 if pipelined else 1)
+def measure_warps(target: Target, width: int, pooled: bool) -> int:
+    """Few threads, because Sol's block means are summed across all of them."""
+    threads = (64 if pooled and target.vendor == "nvidia" else 128) * (2 if width > 128 else 1)
+    return threads // (64 if target.family == "cdna" else 32)
 
 
 def dsv4_tiles(
@@ -151,7 +160,7 @@ def dsv4_tiles(
         choices = [Tiles(64, 32, 16), Tiles(32, 32, 8), Tiles(64, 16, 8)]
     elif hopper_kernels(target) and standard:
         return [Tiles(64, 64, 8, gluon=True)]
-    elif target.family == "hopper":
+    elif target.family == "hopper" and standard:  # unpipelined, these tiles risk the ptxas fault
         choices = [Tiles(64, 64, 8, 2), Tiles(64, 32, 8, 3)]
     else:
         choices = [Tiles(32, 32, 8, 2), Tiles(16, 32, 4, 2)]

@@ -47,7 +47,8 @@ def softmax_step(
         slope = tl.minimum(scale, root * root)
     peak = tl.maximum(peak, top_logit)
     moved = tl.maximum(top_logit, peak - 40.0) if narrow else peak
-    shift = (top_logit - moved) + offset - top * slope
+    # Compared first, or the compiler would fuse the product in `top_logit` into the difference.
+    shift = tl.where(top_logit == moved, 0.0, top_logit - moved) + offset - top * slope
     weights = tl.exp2(tl.fma(scores.to(tl.float32), slope[:, None], shift[:, None]))
     decay = tl.exp2(reference - moved)
     return weights, decay, (total * decay + tl.sum(weights, 1), moved, peak)

@@ -81,23 +81,23 @@ def sol_kernel(
     parts: tl.constexpr = 64 // KEYS
     for step in range(tl.load(counts_ptr + choice) * parts):
         at = tl.load(lists_ptr + step // parts) * 64 + step % parts * KEYS
-        scores, tile_scale = score_tile(q, row_scale, source, at, None, None, KEYS, F, False)
-        acc, state = accumulate_tile(acc, state, scores, tile_scale, source, at, None, None, F)
+        scores, tile_scale, v = score_tile(q, row_scale, source, at, None, None, KEYS, F, False)
+        acc, state = accumulate_tile(acc, state, scores, tile_scale, v, F)
 
     for at in range(0, blocks, KEYS):
-        scores, tile_scale = score_tile(q, row_scale, means, at, blocks, None, KEYS, F, False)
+        scores, tile_scale, v = score_tile(q, row_scale, means, at, blocks, None, KEYS, F, False)
         bias = tl.load(bias_ptr + at + tl.arange(0, KEYS))[None, :]
         if not F.quantised:
             bias += removed[:, None] * LOG2E
         scores, tile_scale = with_bias(scores, tile_scale, bias)
-        acc, state = accumulate_tile(acc, state, scores, tile_scale, means, at, blocks, None, F)
+        acc, state = accumulate_tile(acc, state, scores, tile_scale, v, F)
 
     ragged_end = tl.where(tl.load(bias_ptr + blocks - 1) == NEG_INF, tokens, 0)
     for at in tl.range(tokens // 64 * 64, ragged_end, KEYS, num_stages=1):
-        scores, tile_scale = score_tile(q, row_scale, source, at, tokens, None, KEYS, F, False)
+        scores, tile_scale, v = score_tile(q, row_scale, source, at, tokens, None, KEYS, F, False)
         visible = at + tl.arange(0, KEYS) < tokens
         scores = tl.where(visible[None, :], scores.to(tl.float32), NEG_INF)
-        acc, state = accumulate_tile(acc, state, scores, tile_scale, source, at, tokens, None, F)
+        acc, state = accumulate_tile(acc, state, scores, tile_scale, v, F)
 
     out_ptr = at_token(head_start(out_ptr, out_strides, head, heads), out_strides, first)
     store_output(out_ptr, out_strides, rows, count, acc, state[0], scales_ptr, F)

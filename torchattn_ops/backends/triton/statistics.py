@@ -38,7 +38,6 @@ def _scan(
     dim: tl.constexpr,
     pad: tl.constexpr,
     weighted: tl.constexpr,
-    stages: tl.constexpr,
 ) -> tl.tuple:
     """Each channel's weighted sum, low and high over a chunk, and the sum of the weights."""
     # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
@@ -46,7 +45,7 @@ def _scan(
     total = tl.zeros([kept, pad], tl.float32)
     low, high = total - NEG_INF, total + NEG_INF
     weights = tl.zeros([64], tl.float32)
-    for block in tl.range(first, end, 64, num_stages=stages):
+    for block in range(first, end, 64):
         rows = block + tl.arange(0, 64)
         wanted = live_rows(rows, end, live_ptr)
         # Repeating the last row spares the low and the high a mask.
@@ -128,7 +127,6 @@ def measure_kernel(
     chunks: tl.tensor,
     F: tl.constexpr,
     CAUSAL: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """Three programs for each chunk of each KV head: one each for Q, K and V."""
     program, role = tl.program_id(0) // 3, tl.program_id(0) % 3
@@ -156,9 +154,7 @@ def measure_kernel(
             for member in range(group):
                 q_means = means_ptr + (local_head * group + member) * blocks * F.pad
                 q_head = q_ptr + tl.cast(member, tl.int64) * q_strides[1]
-                _scan(
-                    q_head, q_strides, start, first, end, None, q_means, F.dim, F.pad, False, STAGES
-                )
+                _scan(q_head, q_strides, start, first, end, None, q_means, F.dim, F.pad, False)
         if partials_ptr is not None:
             chunk, count = first // CHUNK, tl.cdiv(length, CHUNK)
             q_size = _query_sizes(q_ptr, q_strides, group, q_start, q_length, chunk, count, F)
@@ -167,13 +163,13 @@ def measure_kernel(
         partly: tl.constexpr = CAUSAL or live_ptr is not None
         of_k = _scan(
             k_ptr, k_strides, start, first, end, live_ptr,
-            None if means_ptr is None else means_ptr + k_means_at, F.dim, F.pad, partly, STAGES,
+            None if means_ptr is None else means_ptr + k_means_at, F.dim, F.pad, partly,
         )  # fmt: skip
         _store_partials(partials_ptr, _K_SUM, of_k, F)
     else:
         of_v = _scan(
             v_ptr, v_strides, start, first, end, live_ptr,
-            None if means_ptr is None else means_ptr + v_means_at, F.dim_v, F.pad_v, False, STAGES,
+            None if means_ptr is None else means_ptr + v_means_at, F.dim_v, F.pad_v, False,
         )  # fmt: skip
         _store_partials(partials_ptr, _V_SUM, (of_v[0], of_v[1], of_v[2]), F)
 
