@@ -3,7 +3,7 @@
 import os
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from support import DEVICE, PRECISIONS, bounds, randn
 
@@ -16,6 +16,7 @@ quick = settings(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.generate],  # shrinking would compile a kernel for each attempt
     suppress_health_check=list(HealthCheck),
 )
 DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])

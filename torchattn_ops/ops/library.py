@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -28,14 +29,13 @@ _AUTOCAST_KEYS = {
     "mps": "AutocastMPS",
 }
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-# What is left to dispatch on for ordinary tensors when no mode or tracer is active.
+# What ordinary tensors dispatch on when no mode or tracer is active.
 _PLAIN_KEYS = {
-    (torch.DispatchKeySet(key) | extra).raw_repr()
-    for key in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-    for extra in (
-        torch.DispatchKeySet(key),
-        torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView),
-    )
+    functools.reduce(
+        operator.or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in keys)
+    ).raw_repr()
+    for device in ("CPU", "CUDA")
+    for keys in ([device, f"Autograd{device}"], [device, f"Autograd{device}", "ADInplaceOrView"])
 }
 
 preparers: dict[str, Prepare] = {}  # op name -> the function that checks its arguments
@@ -90,7 +90,11 @@ def changed(wrapper: Callable[..., Any], **options: Any) -> dict[str, Any]:
     if torch.compiler.is_compiling():
         return options
     defaults: Any = wrapper.__kwdefaults__
-    return {name: value for name, value in options.items() if value is not defaults[name]}
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not defaults[name] and (type(value) is not str or value != defaults[name])
+    }
 
 
 def define_op(schema: str, prepare: Prepare, autocast: Autocast = _cast_like_sdpa) -> None:
@@ -122,10 +126,9 @@ def register_kernels(
 
     def redispatch(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
         with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys, *args, **kwargs)
+            return op.redispatch(keys & _BELOW_AUTOGRAD, *args, **kwargs)
 
     def autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
-        keys = keys & _BELOW_AUTOGRAD
         if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
             raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):

@@ -45,7 +45,7 @@ def serve(
     for arg in args:
         if isinstance(arg, Tensor):
             tensors.append(arg)
-            facts += arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % 16
+            facts += arg.shape, arg.stride(), arg.dtype, arg.get_device(), arg.data_ptr() % 16
         else:
             facts.append(arg)
     signature = tuple(facts)

@@ -46,8 +46,12 @@ class Launch:
 
     def __call__(self, *tensors: Any) -> None:
         """The first argument is a tensor; the others may also be None or tensor descriptors."""
-        addresses = [t.data_ptr() if isinstance(t, Tensor) else t for t in tensors]
-        key = [address % 16 for address in addresses if type(address) is int]
+        addresses, key = [], []
+        for tensor in tensors:
+            if tensor is not None and isinstance(tensor, Tensor):
+                tensor = tensor.data_ptr()
+                key.append(tensor & 15)
+            addresses.append(tensor)
         if self._amd:  # storages under 2 GiB get 32-bit buffer addressing
             key += [t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None]
         if compiled := self._compiled.get(tuple(key)):

@@ -116,7 +116,9 @@ def _nvidia_tiles(
         if hopper_kernels(target):
             keys, stages = (128, 2 if width > 64 else 3) if rows > 64 else (64, 3)
             return [Tiles(64, keys, 4, stages, 168 if width > 64 else 128, gluon=True)]
-        first = Tiles(64, 128, 4, 2, 168) if rows > 64 else Tiles(64, 64, 4, 3, 168)
+        first = Tiles(64, 64, 4, 3, 168)
+        if rows > 64:
+            first = Tiles(64, 128, 4, 2, 168 if width <= 64 else None)
         return [first, Tiles(64, 64, 4, 2, 168), Tiles(64, 64, 4, 3)]
     if target.family == "hopper" and rows > 64 and not masked:
         large = [Tiles(128, 64, 8, 3, 128), Tiles(128, 128, 8, 2)]
