@@ -136,7 +136,7 @@ def attention_tiles(
     if precision == "full" and dtype == torch.float32:
         if target.vendor == "amd":
             return [Tiles(32 if width > 128 else 64, 16, 4)]
-        return [Tiles(32, 32, 4 if width > 128 else 2)]  # too few rows for that ptxas fault
+        return [Tiles(32, 32, 4 if width > 128 else 2)]  # small: see Format.values_first
     if target.vendor == "amd":
         return list(dict.fromkeys(_amd_tiles(target.family, precision, width, masked, rows)))
     return list(dict.fromkeys(_nvidia_tiles(target, precision, width, masked, rows)))
@@ -151,7 +151,10 @@ def measure_warps(target: Target, width: int, pooled: bool) -> int:
 def dsv4_tiles(
     target: Target, dtype: torch.dtype, heads: int, queries: int, standard: bool
 ) -> list[Tiles]:
-    """Tiles for DSV4: the default first, then the others that autotuning may try."""
+    """Tiles for DSV4: the default first, then the others that autotuning may try.
+
+    `standard` says that q and the pools have 512 contiguous, aligned channels.
+    """
     if dtype == torch.float32:
         choices = [Tiles(16, 16, 8)]
     elif queries * 64 <= target.compute_units:  # small programs, so that there are enough
@@ -162,7 +165,7 @@ def dsv4_tiles(
         choices = [Tiles(64, 32, 16), Tiles(32, 32, 8), Tiles(64, 16, 8)]
     elif hopper_kernels(target) and standard:
         return [Tiles(64, 64, 8, gluon=True)]
-    elif target.family == "hopper" and standard:  # unpipelined, these tiles risk the ptxas fault
+    elif target.family == "hopper" and standard:  # only pipelined: see Format.values_first
         choices = [Tiles(64, 64, 8, 2), Tiles(64, 32, 8, 3)]
     else:
         choices = [Tiles(32, 32, 8, 2), Tiles(16, 32, 4, 2)]
