@@ -39,15 +39,18 @@ pixels = torch.tensor(photo).permute(2, 0, 1)[None] / 255
 pixels = F.interpolate(pixels, (args.size, args.size), mode="bicubic", antialias=True)
 mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 pixels = ((pixels - mean) / std).to(device, dtype)
-run = model if args.compile == "off" else torch.compile(model, backend=args.compile, fullgraph=True)
+if args.compile != "off":
+    # Traced whole on torch 2.10, the model would pass a mask of ones, and Sol takes no mask.
+    for layer in model.encoder.layer:
+        layer.compile(backend=args.compile, fullgraph=True)
 
 
 def measure() -> tuple[Tensor, float]:
     """The output tokens and the seconds they took, after a call that compiles."""
-    run(pixels).last_hidden_state.cpu()
+    model(pixels).last_hidden_state.cpu()
     torchattn_ops.reset_call_counts()
     start = time.perf_counter()
-    tokens = run(pixels).last_hidden_state[0].cpu()
+    tokens = model(pixels).last_hidden_state[0].cpu()
     return tokens.float(), time.perf_counter() - start
 
 
@@ -60,7 +63,8 @@ def chosen_blocks(tau: float) -> Tensor:
         for name, module in attention.named_modules()
         if name.rpartition(".")[2] in ("query", "key", "q_proj", "k_proj")
     ]
-    model(pixels)
+    with torch.compiler.set_stance("force_eager"):  # compiled layers would skip the new hooks
+        model(pixels)
     for hook in hooks:
         hook.remove()
     heads = model.config.num_attention_heads

@@ -41,6 +41,7 @@ def main() -> None:
     sharded = [distribute_tensor(x, mesh, [Shard(2)]) for x in (q, k, v)]
     out = torchattn_ops.sage(*sharded, tensor_layout="NHD").full_tensor()
     report("Sage, split by heads", out, torchattn_ops.sage(q, k, v, tensor_layout="NHD"))
+    dist.barrier()  # gloo can abort if a process exits while it still holds a tensor
     dist.destroy_process_group()
 
 
