@@ -7,19 +7,21 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton reads this when a kernel is defined, so it comes before any import of it
     os.environ["TRITON_INTERPRET"] = "1"
-os.environ.pop("TORCHATTN_OPS_BACKEND", None)
-os.environ.pop("TORCHATTN_OPS_AUTOTUNE", None)
+for name in ("BACKEND", "AUTOTUNE", "PORTABLE"):
+    os.environ.pop(f"TORCHATTN_OPS_{name}", None)
 
 from support import Backend  # noqa: E402
 
 import torchattn_ops  # noqa: E402
+from torchattn_ops.dispatch import plans, reports  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
     torchattn_ops.reset_call_counts()
-    torchattn_ops.ops.repeats.forget()  # a test may have replaced a backend or its settings
+    plans.forget()  # a test may have replaced a backend
+    reports.forget()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Stand-ins for aiter and sageattention, with their signatures, demands and known faults."""
 
 import ast
+import dataclasses
 import importlib
 import inspect
 import sys
@@ -14,6 +15,7 @@ import torchattn_ops
 from torchattn_ops import reference
 from torchattn_ops.backends import torch as torch_backend
 from torchattn_ops.backends import triton as triton_backend
+from torchattn_ops.backends.triton import sm90 as sm90_kernels
 
 
 def stub_signatures(package, function):
@@ -146,11 +148,36 @@ def put_on_path(monkeypatch, folder, name, source):
     importlib.invalidate_caches()
 
 
-def replace_triton(monkeypatch, run=torch_backend.run, refusal=torch_backend.refusal):
-    """Let the Triton backend serve CPU tensors at once, whether or not Triton is installed."""
+def replace_triton(monkeypatch, run=torch_backend.run, refusal=torch_backend.refusal, sm90=None):
+    """Let the Triton backend serve CPU tensors at once, whether or not Triton is installed.
+
+    Its plans are cached as real ones are. With `sm90`, that function stands for the Gluon kernels.
+    """
+
+    def planner(function):
+        def plan(call, target):
+            def launch(*tensors):
+                given = dict(zip(map(id, call.tensors()), tensors, strict=True))
+                fields = {
+                    field.name: getattr(call, field.name) for field in dataclasses.fields(call)
+                }
+                now = {name: given.get(id(value), value) for name, value in fields.items()}
+                return function(type(call)(**now), target)
+
+            plans.append(launch)
+            return launch
+
+        return plan
+
+    def sm90_refusal(*args):
+        return refusal(*args) or (None if sm90 else "this test has none")
+
+    plans = []
     monkeypatch.setattr(triton_backend, "refusal", refusal)
-    monkeypatch.setattr(triton_backend, "run", run)
-    monkeypatch.setattr(triton_backend, "bind", lambda call, target: None)  # so no call skips `run`
+    monkeypatch.setattr(triton_backend, "plan", planner(run))
+    monkeypatch.setattr(sm90_kernels, "refusal", sm90_refusal)
+    monkeypatch.setattr(sm90_kernels, "plan", planner(sm90))
+    return plans
 
 
 def assert_refused(backend, reason, op, *args, **kwargs):

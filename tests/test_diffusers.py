@@ -9,11 +9,11 @@ from support import DEVICE, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torchattn_ops
-from torchattn_ops import ArgumentError, FallbackWarning, schedule
+from torchattn_ops import ArgumentError, FallbackWarning
 from torchattn_ops.integrations import enable_diffusers
-from torchattn_ops.integrations.steps import StepCounter
 from torchattn_ops.reference import relative_error
 from torchattn_ops.schedule import SolAttention
+from torchattn_ops.schedule.steps import StepCounter
 from torchattn_ops.sdpa import native_sdpa
 
 diffusers = pytest.importorskip("diffusers")
@@ -25,7 +25,6 @@ TIMESTEPS = (999, 750, 500, 250)
 
 @pytest.fixture(autouse=True)
 def inference():
-    schedule._warned.clear()
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(torchattn_ops|left to torch|Sol cannot)")
         yield
@@ -250,12 +249,17 @@ def test_together_with_patch_sdpa(wan, inputs):
     with torchattn_ops.patch_sdpa(min_tokens=0), enable_diffusers(wan, True):
         forward(wan, inputs)
     assert ops_run() == {"sol": 3, "sage": 3}
-    with (
-        enable_diffusers(wan, True),
-        torchattn_ops.patch_sdpa(min_tokens=0),
-        pytest.warns(FallbackWarning, match="patched after"),
-    ):
+    with enable_diffusers(wan, True), torchattn_ops.patch_sdpa(min_tokens=0):
         forward(wan, inputs)
+    assert ops_run() == {"sol": 6, "sage": 6}
+
+
+def test_another_librarys_sdpa_in_our_place_is_noticed(wan, inputs, monkeypatch):
+    with enable_diffusers(wan), monkeypatch.context() as theirs:
+        theirs.setattr(F, "scaled_dot_product_attention", native_sdpa)
+        with pytest.warns(FallbackWarning, match="runs without torchattn_ops"):
+            forward(wan, inputs)
+    assert not ops_run()
 
 
 def test_a_chosen_attention_backend_is_set_aside_and_restored(wan, inputs):

@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, BackendError
-from torchattn_ops.distributed import _deal_heads
+from torchattn_ops.ops.ulysses import _deal_heads
 
 if not dist.is_available():
     pytest.skip("this build of torch has no torch.distributed", allow_module_level=True)

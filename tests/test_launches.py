@@ -4,29 +4,13 @@ import pytest
 import torch
 from support import DEVICE, dsv4_inputs, needs_gpu, qkv, randn, run_python
 
-from torchattn_ops.ops import repeats
 from torchattn_ops.target import parse_target, target_of
-from torchattn_ops.testing import assume_target
+from torchattn_ops.testing import assume_target, override_limits
 
 pytest.importorskip("triton")
-from torchattn_ops.backends.triton import dsv4, operands, sage, settings, sol
 
 ON_GPU = DEVICE.type == "cuda"
 LENGTH = 1111 if ON_GPU else 200
-
-
-def forget_plans():
-    repeats.forget()
-    for module in (sage, sol, dsv4):
-        module._plan.cache_clear()
-
-
-@pytest.fixture
-def replanned():
-    """Plans hold the settings that a test patches."""
-    forget_plans()
-    yield
-    forget_plans()
 
 
 def check_every_op(backend, precision):
@@ -53,10 +37,8 @@ def test_the_settings_of_each_family(triton_backend, arch, precision):
 
 @needs_gpu
 @pytest.mark.parametrize("precision", ["full", "int8_fp8"])
-def test_the_portable_kernels_where_hopper_has_its_own(
-    triton_backend, replanned, monkeypatch, precision
-):
-    monkeypatch.setattr(settings, "hopper_kernels", lambda target: False)
+def test_the_portable_kernels_where_hopper_has_its_own(triton_backend, monkeypatch, precision):
+    monkeypatch.setenv("TORCHATTN_OPS_PORTABLE", "1")
     check_every_op(triton_backend, precision)
 
 
@@ -70,6 +52,7 @@ def test_the_portable_kernels_where_hopper_has_its_own(
         ("gfx950", "cdna", torch.float8_e4m3fn),
         ("gfx906", None, None),
         ("sm86", "ampere", None),
+        ("sm100", "blackwell", torch.float8_e4m3fn),
         ("sm120", "ampere", torch.float8_e4m3fn),
     ],
 )
@@ -78,7 +61,7 @@ def test_a_chip_gets_its_family(arch, family, fp8):
     assert (target.family, target.fp8) == (family, fp8)
 
 
-def test_passes_change_no_bit(triton_backend, replanned, monkeypatch):
+def test_passes_change_no_bit(triton_backend):
     q, k, v = randn(2, 200, 4, 64), randn(2, 200, 2, 64), randn(2, 200, 2, 64)
     calls = [
         ("sage", (q, k, v, randn(2, 1, 1, 200) > 0), {"tensor_layout": "NHD"}),
@@ -86,12 +69,9 @@ def test_passes_change_no_bit(triton_backend, replanned, monkeypatch):
         ("sparse_dsv4", dsv4_inputs(b=2, m=3, topk=30), {}),
     ]
     expected = [triton_backend(op, *args, **kwargs) for op, args, kwargs in calls]
-    monkeypatch.setattr(operands, "_MAX_SCRATCH", 1)
-    monkeypatch.setattr(sol, "_MAX_LISTS", 3)
-    monkeypatch.setattr(dsv4, "MAX_PROGRAMS", 4)
-    forget_plans()
-    for (op, args, kwargs), whole in zip(calls, expected, strict=True):
-        assert torch.equal(triton_backend(op, *args, **kwargs), whole)
+    with override_limits(most_scratch_bytes=1, list_rows=3, programs=4):
+        for (op, args, kwargs), whole in zip(calls, expected, strict=True):
+            assert torch.equal(triton_backend(op, *args, **kwargs), whole)
 
 
 AUTOTUNED = """

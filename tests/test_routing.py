@@ -21,7 +21,7 @@ ARGUMENTS = {
     "sparse_dsv4": (X, X[0, 0], X[0, 1], torch.zeros(8), SLOTS, 2),
 }
 PACKAGES = pytest.mark.parametrize(
-    ("name", "arch"), [("aiter", "gfx1201"), ("sageattention", "sm90")]
+    ("name", "arch"), [("aiter", "gfx1201"), ("sageattention", "sm89")]
 )
 
 

@@ -10,9 +10,9 @@ from support import DEVICE, assert_close, randn, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torchattn_ops
-from torchattn_ops import ArgumentError, FallbackWarning, reference, schedule
-from torchattn_ops.morton import morton_order
+from torchattn_ops import ArgumentError, FallbackWarning, reference
 from torchattn_ops.schedule import SolAttention
+from torchattn_ops.schedule.morton import morton_order
 
 GRID = (5, 7, 9)
 
@@ -20,7 +20,6 @@ GRID = (5, 7, 9)
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    schedule._warned.clear()
 
 
 @pytest.fixture

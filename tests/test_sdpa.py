@@ -7,13 +7,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from stand_ins import replace_triton
 from support import DEVICE, assert_close, randn, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torchattn_ops
-from torchattn_ops import ArgumentError, BackendError, patch_sdpa, routing
+from torchattn_ops import ArgumentError, BackendError, patch_sdpa
 from torchattn_ops.sdpa import native_sdpa, speed, tracing
 from torchattn_ops.testing import assume_target
 
@@ -247,8 +248,7 @@ def small_gains(monkeypatch):
     """A GPU whose thresholds are small, and whose Triton backend is the torch one."""
     gain = speed.Gain(queries=32, keys=16, work=4 * 32 * 16 * 64)
     monkeypatch.setitem(speed.GAINS, "cdna", {"dense": gain})
-    real = routing._backend
-    monkeypatch.setattr(routing, "_backend", lambda name: real(name.replace("triton", "torch")))
+    replace_triton(monkeypatch)
     with assume_target("gfx90a"):
         yield
 
@@ -276,14 +276,10 @@ def test_the_default_follows_the_targets_thresholds(small_gains, compiled):
 
 
 def test_the_default_needs_a_gpu_kernel(small_gains, monkeypatch, caplog):
-    stand_in = routing._backend
+    def without_triton(*args):
+        raise ImportError("No module named 'triton'")
 
-    def without_triton(name):
-        if name == "triton":
-            raise ImportError("No module named 'triton'")
-        return stand_in(name)
-
-    monkeypatch.setattr(routing, "_backend", without_triton)
+    replace_triton(monkeypatch, refusal=without_triton)
     q = randn(1, 4, 32, 64)
     with patch_sdpa(), pytest.warns(torchattn_ops.FallbackWarning):
         assert torch.equal(attend(q, q, q), native_sdpa(q, q, q))

@@ -4,10 +4,10 @@ import importlib
 from types import ModuleType
 
 from . import graph, imports, testing
+from .dispatch import Route, call_counts, reset_call_counts
 from .errors import ArgumentError, BackendError, FallbackWarning
 from .graph import replace_sdpa
 from .ops import explain, sage, sage_varlen, sage_with_lse, sol, sparse_dsv4
-from .routing import Route, call_counts, reset_call_counts
 from .schedule import SolAttention
 from .sdpa import patch_sdpa, scaled_dot_product_attention
 

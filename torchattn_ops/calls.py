@@ -2,64 +2,56 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from ._compat.shapes import holds
 from .target import Target
 
 SOL_BLOCK = 64
 
 
-def _holds(condition: bool | torch.SymBool) -> bool:
-    """A condition on a data-dependent size counts as false unless it is certain."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
-
-    return guard_or_false(condition)
-
-
 def output_strides(like: Sequence[int], strides: Sequence[int], channels: int) -> tuple[int, ...]:
     """Dense strides in the memory order of a tensor, with its last size set to `channels`."""
     shape = (*like[:-1], channels)
+    plain = all(type(n) is int for n in (*shape, *strides))  # the symbolic forms are slow
+    is_true, larger = (bool, max) if plain else (holds, torch.sym_max)
 
     def is_outside(a: int, b: int) -> bool:
-        tied = (
-            _holds(like[b] == 1) and not _holds(like[a] == 1) and _holds(strides[a] == strides[b])
-        )
-        return tied or _holds(strides[a] > strides[b])
+        if is_true(like[b] == 1) and not is_true(like[a] == 1):
+            return is_true(strides[a] == strides[b]) or is_true(strides[a] > strides[b])
+        return is_true(strides[a] > strides[b])
 
     # A broadcast dimension has no place in memory, so it keeps its logical place.
-    places = [dim for dim in range(len(shape)) if not _holds(strides[dim] == 0)]
+    places = [dim for dim, stride in enumerate(strides) if not is_true(stride == 0)]
     ordered: list[int] = []
     for dim in places:
-        at = next((i for i, other in enumerate(ordered) if is_outside(dim, other)), len(ordered))
+        at = 0
+        while at < len(ordered) and not is_outside(dim, ordered[at]):
+            at += 1
         ordered.insert(at, dim)
-    moved = dict(zip(places, ordered, strict=True))
-    result, step = [0] * len(shape), 1
+    result, stride = [0] * len(shape), 1
     for place in reversed(range(len(shape))):
-        dim = moved.get(place, place)
-        result[dim] = step
-        step = step * torch.sym_max(shape[dim], 1)
+        dim = ordered.pop() if place in places else place
+        result[dim] = stride
+        stride = stride * larger(shape[dim], 1)
     return tuple(result)
-
-
-_cached_strides = functools.lru_cache(maxsize=1024)(output_strides)
 
 
 def output_like(q: Tensor, channels: int) -> Tensor:
     """An uninitialised output with q's dtype and order of dimensions in memory."""
-    # Only plain tensors are sure to have plain, hashable sizes.
-    strides_of = _cached_strides if type(q) is Tensor else output_strides
-    return q.new_empty_strided((*q.shape[:-1], channels), strides_of(q.shape, q.stride(), channels))
+    strides = output_strides(q.shape, q.stride(), channels)
+    return q.new_empty_strided((*q.shape[:-1], channels), strides)
 
 
 @dataclass(slots=True)
 class _QKVCall:
+    precision_on_cpu: ClassVar[str]  # what "auto" means without matrix units
+
     op: str
     q: Tensor
     k: Tensor
@@ -82,7 +74,7 @@ class _QKVCall:
         if self.precision != "auto":
             return self.precision
         if target.family is None:
-            return "full" if self.op == "sol" else "int8"
+            return self.precision_on_cpu
         return "int8" if target.fp8 is None else "int8_fp8"
 
     def new_output(self) -> Tensor:
@@ -100,14 +92,14 @@ class _QKVCall:
 class SageCall(_QKVCall):
     """A call of sage, sage_with_lse or sage_varlen."""
 
+    kind: ClassVar[str] = "dense"  # the folder of its Triton kernels
+    precision_on_cpu: ClassVar[str] = "int8"
+
     is_causal: bool
     smooth_k: bool
     mask: Tensor | None = None  # broadcasts to [B, H, Tq, Tk]
     cu_seqlens: tuple[Tensor, Tensor] | None = None  # of q and of k, for layout "THD"
-
-    @property
-    def with_lse(self) -> bool:
-        return self.op == "sage_with_lse"
+    with_lse: bool = False
 
     def tensors(self) -> tuple[Tensor, ...]:
         extra = self.cu_seqlens or (() if self.mask is None else (self.mask,))
@@ -130,6 +122,9 @@ class SageCall(_QKVCall):
 class SolCall(_QKVCall):
     """A call of sol. The sink is the token range [sink_start, sink_start + sink_tokens)."""
 
+    kind: ClassVar[str] = "sparse"
+    precision_on_cpu: ClassVar[str] = "full"
+
     tau: float
     thresh_type: str
     sink_start: int
@@ -146,6 +141,8 @@ class SolCall(_QKVCall):
 @dataclass(slots=True)
 class Dsv4Call:
     """A call of sparse_dsv4."""
+
+    kind: ClassVar[str] = "dsv4"
 
     op: str
     q: Tensor
@@ -173,6 +170,8 @@ class Dsv4Call:
 
 Call = SageCall | SolCall | Dsv4Call
 Result = Tensor | tuple[Tensor, Tensor]
+# A function of `call.tensors()` that serves every call which differs only in their values.
+Plan = Callable[..., Result]
 
 
 def new_result(call: Call) -> Result:

@@ -1,7 +1,9 @@
-"""Register with a part of torch that is slow to import, if and when the program imports it."""
+"""Import late: our modules when a call needs them, and torch's when the program does."""
 
 from __future__ import annotations
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -54,3 +56,9 @@ def after_import(module: str, callback: Callable[[], object]) -> None:
     _waiting[module] = callback
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+@functools.cache
+def load(name: str) -> Any:
+    """One of this package's modules. Unlike an import statement, it is quick the second time."""
+    return importlib.import_module(f"{__package__}.{name}")

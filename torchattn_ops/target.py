@@ -26,12 +26,16 @@ class Target:
     assumed: bool = False
 
 
+# By major version. sm12x is with the others: its matrix instructions are still Ampere's kind.
+_NVIDIA_FAMILIES = {9: "hopper", 10: "blackwell", 11: "blackwell"}
 _NVIDIA_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # the others have 99
 
 
 def _amd(arch: str) -> Target:
     def chip(family: str, fp8: torch.dtype | None, compute_units: int) -> Target:
-        return Target(arch, "amd", family, fp8, 64 * 1024, compute_units)
+        return Target(
+            arch, "amd", family, fp8, shared_memory=64 * 1024, compute_units=compute_units
+        )
 
     if re.fullmatch(r"gfx12\w\w", arch):
         return chip("rdna4", torch.float8_e4m3fn, 32)
@@ -53,10 +57,10 @@ def _nvidia(capability: int) -> Target:
     return Target(
         arch,
         "nvidia",
-        "hopper" if capability == 90 else "ampere",
-        torch.float8_e4m3fn if capability >= 89 else None,
-        _NVIDIA_SHARED_KIB.get(capability, 99) * 1024,
-        132,
+        family=_NVIDIA_FAMILIES.get(capability // 10, "ampere"),
+        fp8=torch.float8_e4m3fn if capability >= 89 else None,
+        shared_memory=_NVIDIA_SHARED_KIB.get(capability, 99) * 1024,
+        compute_units=132,
     )
 
 
@@ -91,6 +95,16 @@ assumed_targets: list[Target] = []  # the stack behind testing.assume_target
 def target_of(device: torch.device) -> Target:
     """The target that calls on `device` are routed and tuned for."""
     return assumed_targets[-1] if assumed_targets else _detect(device)
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether work on the tensor's device is being recorded in a CUDA graph."""
+    if not tensor.is_cuda:
+        return False
+    if torch.cuda.device_count() == 1:
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(tensor.device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def runtime_version() -> str:

@@ -1,11 +1,15 @@
-"""Help for testing GPU routes without the GPU."""
+"""Help for testing GPU routes without the GPU, and large calls' routes with small ones."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
+from .backends.triton.limits import limits
+from .dispatch import plans
+from .errors import ArgumentError
 from .target import Target, assumed_targets, parse_target
 
 
@@ -22,3 +26,22 @@ def assume_target(arch: str) -> Iterator[Target]:
         yield target
     finally:
         assumed_targets.remove(target)
+
+
+@contextlib.contextmanager
+def override_limits(**values: Any) -> Iterator[None]:
+    """Plan within other bounds, in every thread. `backends/triton/limits.py` has the fields."""
+    before = dataclasses.asdict(limits)
+    for name in values.keys() - before.keys():
+        raise ArgumentError(f"unknown limit {name!r}; the limits are {tuple(before)}")
+
+    def apply(chosen: dict[str, Any]) -> None:
+        for name, value in chosen.items():
+            setattr(limits, name, value)
+        plans.forget()
+
+    apply(values)
+    try:
+        yield
+    finally:
+        apply(before)

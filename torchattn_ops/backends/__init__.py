@@ -1,1 +1,1 @@
-"""One module for each backend; `routing.Backend` says what a module provides."""
+"""One module for each backend; `dispatch.candidates.Candidate` says what a module provides."""

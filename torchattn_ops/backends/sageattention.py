@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..calls import Call, Result, SageCall, new_result
-from ..target import Target
+from ..target import Target, is_capturing
 from . import conditioning, optional
 
 # What version 2's `sageattn` computes on each chip that it accepts.
@@ -74,18 +74,11 @@ def _version_2_refusal(call: SageCall, target: Target) -> str | None:
         return "it always smooths K, so it cannot honour smooth_k=False"
     if not _LEAST_SCALE <= call.scale <= _GREATEST_SCALE:
         return f"it is right only for a scale from {_LEAST_SCALE:g} to {_GREATEST_SCALE:g}"
-    if _is_capturing(call.q):
+    if is_capturing(call.q):
         return "it launches on the default stream, which a CUDA graph capture would miss"
     if target.arch == "sm86" and (reason := _causal_tile_refusal(call)):
         return reason
     return _precision_refusal(call, _PRECISIONS[target.arch])
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    if not tensor.is_cuda:
-        return False
-    with torch.cuda.device(tensor.device):
-        return torch.cuda.is_current_stream_capturing()
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 
 import torch
 
-from ..routing import BACKENDS
+from .. import variables
+from ..dispatch import BACKENDS
 from ..target import target_of
 from .environment import add_device_option, describe_environment, installed_version
 from .selftest.checks import ROUTE, Check, Outcome
@@ -19,8 +20,7 @@ from .selftest.supervisor import outcomes
 
 _PACKAGES = ("aiter", "sageattention", "diffusers", "transformers")
 _VARIABLES = (
-    "TORCHATTN_OPS_BACKEND",
-    "TORCHATTN_OPS_AUTOTUNE",
+    *variables.NAMES,
     "TRITON_INTERPRET",
     "HSA_OVERRIDE_GFX_VERSION",
     "HIP_VISIBLE_DEVICES",

@@ -8,8 +8,8 @@ import os
 import runpy
 import sys
 
+from ..dispatch import call_counts
 from ..integrations import install_stand_ins
-from ..routing import call_counts
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

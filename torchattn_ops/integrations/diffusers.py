@@ -1,8 +1,8 @@
 """Sage, or Sol with its schedule, in a diffusers pipeline or model.
 
 Attention processors differ from model to model, but all end in `F.scaled_dot_product_attention`.
-So each attention module notes when it is running, and a function bound to that name serves the
-calls that come from inside one. Every other call passes through.
+So each attention module notes when it is running, and our SDPA function hands us the calls that
+come from inside one. Every other call passes through.
 """
 
 from __future__ import annotations
@@ -12,26 +12,26 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import Config
+from .._compat.hosts import ATTENTION_BACKEND
+from .._compat.torch import uncompiled
+from ..dispatch.reports import warn_once
 from ..errors import ArgumentError
-from ..ops.checks import FLOAT_DTYPES
-from ..schedule import SolAttention, warn_once
-from ..sdpa.function import Settings, make_sdpa, rebinding
-from ..sdpa.translate import TRAINING, SdpaCall, kind_refusal
+from ..schedule import SolAttention
+from ..schedule.config import Config
+from ..schedule.steps import StepCounter
+from ..sdpa.binding import Binding
+from ..sdpa.call import SdpaCall, attend_in_4d, broadcast
+from ..sdpa.refusal import present, refusal
 from .handle import Handle
-from .steps import StepCounter
 
 _TIMESTEP_NAMES = ("timestep", "timesteps", "t")
 _enabled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-# Functions of undone handles that something else still wraps, each with the one it replaced.
-_retired: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}
 
 
 class _Running(threading.local):
@@ -149,68 +149,39 @@ class _Site:
             warn_once(
                 f"{type(self.module.processor).__name__} runs without torchattn_ops: its attention "
                 "did not reach our F.scaled_dot_product_attention. It may use another attention "
-                "backend, or that function was patched after enable_diffusers."
+                "backend, or another library has since replaced that function."
             )
         return output
 
     def attend(self, call: SdpaCall) -> Tensor | None:
         """The result, or None to leave the call to torch."""
         _running.served = True
-        q, k, v, mask = call.query, call.key, call.value, call.attn_mask
-        reason = kind_refusal(call) or _refusal(call)
-        if reason is not None:
+        if reason := refusal(call, present(call)):
             warn_once(f"diffusers attention is left to torch: {reason}")
             return None
-        if q.shape[2] != k.shape[2] or q.shape[2] <= _running.cross_length:
+        queries, sizes = call.query.shape[-2], broadcast(call)
+        if sizes is None or queries != call.key.shape[-2] or queries <= _running.cross_length:
             return None
         handle = self.handle
         options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}
         if self.scheduled:
             options.update(step=handle._step, grid=handle._grid)
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        attend = handle.attention if self.scheduled else handle.attention.dense
-        return attend(q, k, v, mask, **options).transpose(1, 2)
+        attention = handle.attention if self.scheduled else handle.attention.dense
+
+        def tokens_first(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            return attention(q, k, v, mask, **options).transpose(1, 2)
+
+        return attend_in_4d(call, sizes, tokens_first)
+
+
+def _serve(call: SdpaCall) -> Tensor | None:
+    site = _running.site
+    return None if site is None else site.attend(call)
 
 
 def _tokens(states: Tensor) -> int:
     return states.shape[2] * states.shape[3] if states.ndim == 4 else states.shape[-2]
-
-
-def _refusal(call: SdpaCall) -> str | None:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors()):
-        return TRAINING
-    if call.query.dtype not in FLOAT_DTYPES:
-        return f"the ops do not take {call.query.dtype}"
-    if any(x.ndim != 4 or x.shape[0] != call.query.shape[0] for x in call.tensors()[:3]):
-        return "query, key and value are not [B, H, T, D] with one batch size"
-    return None
-
-
-def _bind_sdpa(handle: Handle) -> None:
-    with rebinding:
-        previous = F.scaled_dot_product_attention
-        pass_on = make_sdpa(Settings(None, previous))
-
-        def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
-            site = _running.site
-            out = None if site is None else site.attend(SdpaCall(*args, **kwargs))
-            if out is None:
-                _running.site = None  # so that another handle's function does not ask again
-                out = pass_on(*args, **kwargs)
-                _running.site = site
-            return out
-
-        function: Any = scaled_dot_product_attention
-        function.__prepare_scriptable__ = pass_on.__prepare_scriptable__  # type: ignore[attr-defined]
-        F.scaled_dot_product_attention = function
-
-    def unbind() -> None:
-        with rebinding:
-            _retired[function] = previous
-            while F.scaled_dot_product_attention in _retired:
-                F.scaled_dot_product_attention = _retired.pop(F.scaled_dot_product_attention)
-
-    handle.on_undo(unbind)
 
 
 def _denoisers(target: Any) -> list[nn.Module]:
@@ -220,7 +191,7 @@ def _denoisers(target: Any) -> list[nn.Module]:
         components = getattr(target, "components", {})
         names = [name for name in components if "transformer" in name or name == "unet"]
         models = [components[name] for name in names if isinstance(components[name], nn.Module)]
-    models = list(dict.fromkeys(getattr(model, "_orig_mod", model) for model in models))
+    models = list(dict.fromkeys(map(uncompiled, models)))
     if not models or not all(any(_attention_modules(model)) for model in models):
         raise ArgumentError(
             "target must be a diffusers pipeline with a transformer or unet, or such a model; "
@@ -269,8 +240,8 @@ def _hook_model(handle: DiffusersHandle, model: nn.Module, dense_layers: Any) ->
         site = _Site(handle, module, module in scheduled)
         handle.set_item(vars(module), "forward", site.forward)
         handle.on_undo(site.retire)
-        if getattr(module.processor, "_attention_backend", None) is not None:
-            handle.set_item(vars(module.processor), "_attention_backend", None)
+        if getattr(module.processor, ATTENTION_BACKEND, None) is not None:
+            handle.set_item(vars(module.processor), ATTENTION_BACKEND, None)
     _enabled.add(model)
     handle.on_undo(functools.partial(_enabled.discard, model))
 
@@ -324,7 +295,7 @@ def enable_diffusers(
             _hook_model(handle, model, schedule.dense_layers)
         if not isinstance(target, nn.Module) and hasattr(target, "progress_bar"):
             _reset_on_each_run(handle, target)
-        _bind_sdpa(handle)
+        handle.on_undo(Binding(host=_serve).undo)
     except BaseException:
         handle.undo()
         raise

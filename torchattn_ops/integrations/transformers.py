@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat.hosts import registry_of, takes_registered_attention
+from ..dispatch.reports import warn_once
 from ..errors import ArgumentError
 from ..ops import sage
 from ..ops.checks import BACKEND_CHOICES, PRECISIONS, check_choice
-from ..schedule import warn_once
 from .handle import Handle
 
 NAME = "rocmattn"
@@ -101,9 +102,7 @@ def _refuse_unsuitable_models(handle: Handle, base: Any) -> None:
     check = base.get_correct_attn_implementation
 
     def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
-        if requested_attention == NAME and not (
-            model._supports_sdpa and model._can_set_attn_implementation()
-        ):
+        if requested_attention == NAME and not takes_registered_attention(model):
             raise ArgumentError(
                 f'{type(model).__name__} cannot use attn_implementation="{NAME}", which needs a '
                 "model that supports SDPA through AttentionInterface. Load it without that "
@@ -140,7 +139,7 @@ def register_transformers(*, precision: str = "auto", backend: str = "auto") -> 
     if not _registered:
         # Without a mask function of the same name, transformers drops padding silently.
         mask = functools.partial(_mask, sdpa_mask)
-        _shared.set_item(AttentionMaskInterface._global_mapping, NAME, mask)
+        _shared.set_item(registry_of(AttentionMaskInterface), NAME, mask)
         _refuse_unsuitable_models(_shared, PreTrainedModel)
     _registered.append(attention)
     AttentionInterface.register(NAME, attention)
@@ -150,7 +149,7 @@ def register_transformers(*, precision: str = "auto", backend: str = "auto") -> 
         if _registered:
             AttentionInterface.register(NAME, _registered[-1])
         else:
-            del AttentionInterface._global_mapping[NAME]
+            del registry_of(AttentionInterface)[NAME]
             _shared.undo()
 
     handle = Handle()

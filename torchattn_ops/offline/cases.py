@@ -13,7 +13,7 @@ from ..target import Target
 
 ARCHITECTURES = (
     "gfx1200", "gfx1201", "gfx1100", "gfx1101", "gfx1151", "gfx90a", "gfx942", "gfx950",
-    "sm80", "sm89", "sm90", "sm120",
+    "sm80", "sm89", "sm90", "sm100", "sm120",
 )  # fmt: skip
 _DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 _TOKENS = 1000

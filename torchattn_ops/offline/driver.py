@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.cache import get_cache_manager
 
+from .._compat.triton import active_driver, cached_file, cuobjdump
 from ..target import Target
 from ..testing import assume_target
 from .assembly import Code, read_amd, read_nvidia
@@ -27,13 +26,11 @@ class Kernel:
 
 
 def _describe(metadata: Any) -> Kernel:
-    cache = get_cache_manager(metadata.hash)
     if metadata.target.backend == "hip":
-        with open(cache.get_file(f"{metadata.name}.amdgcn")) as file:
+        with open(cached_file(metadata, "amdgcn")) as file:
             code = read_amd(file.read())
     else:
-        cubin = cache.get_file(f"{metadata.name}.cubin")
-        code = read_nvidia(triton.knobs.nvidia.cuobjdump.path, cubin)
+        code = read_nvidia(cuobjdump(), cached_file(metadata, "cubin"))
     return Kernel(metadata.name, metadata.num_warps, metadata.num_stages, metadata.shared, code)
 
 
@@ -77,12 +74,6 @@ def compiling_for(arch: str) -> Iterator[list[Kernel]]:
 
     A kernel that needs more shared memory than the target has raises, as it would there.
     """
-    drivers = triton.runtime.driver
-    previous = drivers._active  # reading `active` would look for a real GPU
-    with assume_target(arch) as target:
-        drivers.set_active(_Driver(target))
+    with assume_target(arch) as target, active_driver(_Driver(target)):
         _Driver.launched = []
-        try:
-            yield _Driver.launched
-        finally:
-            drivers.set_active(previous)
+        yield _Driver.launched

@@ -11,8 +11,9 @@ import math
 import torch
 from torch import Tensor
 
+from .._compat.shapes import certainly
+from ..dispatch import BACKENDS
 from ..errors import ArgumentError
-from ..routing import BACKENDS
 
 MAX_TOKENS = 2**24
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -26,15 +27,6 @@ _LAYOUTS = {
     "NHD": ("[B, T, H, D]", 4, 2, 1),
     "THD": ("[total, H, D]", 3, 1, 0),
 }
-
-
-def known(condition: bool | torch.SymBool) -> bool:
-    """Whether the condition certainly holds."""
-    if condition is True or condition is False:
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-    return statically_known_true(condition)
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -63,7 +55,7 @@ def check_tensor(
 
 
 def checked_scale(name: str, scale: float | None, head_dim: int) -> float:
-    if known(head_dim == 0):
+    if certainly(head_dim == 0):
         raise ArgumentError("the head dimension of q must be at least 1, got 0")
     if scale is None:
         return head_dim**-0.5 if isinstance(head_dim, int) else 1.0  # a fake kernel needs none
@@ -80,15 +72,19 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, layout: str, precision: str, back
     check_tensor("v", v, form, rank, (q.dtype,), q)
     qs, ks, vs = q.shape, k.shape, v.shape
     problem = None
-    if rank == 4 and known((qs[0] != ks[0]) | (qs[0] != vs[0])):
+    if rank == 4 and certainly((qs[0] != ks[0]) | (qs[0] != vs[0])):
         problem = "q, k and v must have the same batch size"
-    elif known(qs[-1] != ks[-1]):
+    elif certainly(qs[-1] != ks[-1]):
         problem = "q and k must have the same head dimension"
-    elif known((ks[head] != vs[head]) | (ks[token] != vs[token])):
+    elif certainly((ks[head] != vs[head]) | (ks[token] != vs[token])):
         problem = "k and v must have the same number of heads and the same length in tokens"
-    elif known(qs[head] != 0) if known(ks[head] == 0) else known(qs[head] % ks[head] != 0):
+    elif (
+        certainly(qs[head] != 0)
+        if certainly(ks[head] == 0)
+        else certainly(qs[head] % ks[head] != 0)
+    ):
         problem = "the heads of k and v must divide the heads of q"
-    elif known((qs[token] > MAX_TOKENS) | (ks[token] > MAX_TOKENS)):
+    elif certainly((qs[token] > MAX_TOKENS) | (ks[token] > MAX_TOKENS)):
         problem = f"q and k are limited to at most {MAX_TOKENS} tokens; split the sequence"
     if problem:
         hint = f"tensor_layout={layout!r}, " if rank == 4 else ""

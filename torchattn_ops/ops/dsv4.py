@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat.shapes import certainly
 from ..calls import Dsv4Call
 from ..errors import ArgumentError
 from .checks import (
@@ -18,9 +19,9 @@ from .checks import (
     check_choice,
     check_tensor,
     checked_scale,
-    known,
 )
 from .library import define_op
+from .spec import Dtypes, OpSpec, Splits
 
 
 def _prepare(
@@ -40,10 +41,10 @@ def _prepare(
     b, m, h, d = q.shape
     for name, pool in (("window_pool", window_pool), ("cmp_pool", cmp_pool)):
         check_tensor(name, pool, "[rows, d]", 2, (q.dtype,), q)
-        if known(pool.shape[1] != d):
+        if certainly(pool.shape[1] != d):
             raise ArgumentError(f"{name} must have q's d = {d}, got shape {tuple(pool.shape)}")
     check_tensor("attn_sink", attn_sink, "[h]", 1, FLOAT_DTYPES, q)
-    if known(attn_sink.shape[0] != h):
+    if certainly(attn_sink.shape[0] != h):
         raise ArgumentError(
             f"attn_sink must have one entry for each of q's {h} heads, got {attn_sink.shape[0]}"
         )
@@ -51,16 +52,16 @@ def _prepare(
     if cmp_counts is not None:
         check_tensor("cmp_counts", cmp_counts, "[b, m]", 2, INDEX_DTYPES, q)
     for name, tensor in (("topk_idxs", topk_idxs), ("cmp_counts", cmp_counts)):
-        if tensor is not None and known((tensor.shape[0] != b) | (tensor.shape[1] != m)):
+        if tensor is not None and certainly((tensor.shape[0] != b) | (tensor.shape[1] != m)):
             raise ArgumentError(
                 f"{name} must start with q's [b, m] = {(b, m)}, got shape {tuple(tensor.shape)}"
             )
     topk = topk_idxs.shape[2]
-    if known((n_window < 0) | (n_window > topk)):
+    if certainly((n_window < 0) | (n_window > topk)):
         raise ArgumentError(
             f"n_window must be between 0 and the {topk} columns of topk_idxs, got {n_window}"
         )
-    if known((b * m > MAX_TOKENS) | (topk > MAX_TOKENS)):
+    if certainly((b * m > MAX_TOKENS) | (topk > MAX_TOKENS)):
         raise ArgumentError(
             f"topk_idxs is limited to at most {MAX_TOKENS} queries and as many columns, "
             f"got shape {tuple(topk_idxs.shape)}; split the call"
@@ -71,21 +72,33 @@ def _prepare(
     )
 
 
-def _autocast(
-    op: Callable[..., Tensor], dtype: torch.dtype, q: Tensor, pool: Tensor, *args: Any, **kw: Any
-) -> Tensor:
-    """Casting a pool would copy gigabytes, so compute in its dtype and cast the result."""
-    if q.dtype in FLOAT_DTYPES and pool.dtype in FLOAT_DTYPES:
-        q = q.to(pool.dtype)
-    return op(q, pool, *args, **kw).to(dtype)
+def _autocast(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
+    """Casting a pool would copy gigabytes, so compute in its dtype. Only the result is cast."""
+    q, pool = args[:2]
+    both_float = q.dtype in FLOAT_DTYPES and pool.dtype in FLOAT_DTYPES
+    return [pool.dtype if both_float else None, *[None] * (len(args) - 1)]
 
+
+_BY_QUERY = {"batch": 0, "queries": 1}
+_SPLITS: dict[str, Splits] = {
+    "q": {**_BY_QUERY, "heads": 2},
+    "out": {**_BY_QUERY, "heads": 2},
+    "topk_idxs": _BY_QUERY,
+    "cmp_counts": _BY_QUERY,
+    "attn_sink": {"heads": 0},
+}
 
 define_op(
-    "sparse_dsv4(Tensor q, Tensor window_pool, Tensor cmp_pool, Tensor attn_sink, "
-    "Tensor topk_idxs, SymInt n_window, float? softmax_scale=None, Tensor? cmp_counts=None, *, "
-    'str backend="auto") -> Tensor',
-    _prepare,
-    _autocast,
+    OpSpec(
+        name="sparse_dsv4",
+        arguments="Tensor q, Tensor window_pool, Tensor cmp_pool, Tensor attn_sink, "
+        "Tensor topk_idxs, SymInt n_window, float? softmax_scale=None, Tensor? cmp_counts=None, "
+        '*, str backend="auto"',
+        prepare=_prepare,
+        splits=lambda name, tensor, layout: _SPLITS.get(name, {}),
+        autocast=_autocast,
+        attends_over_tokens=False,
+    )
 )
 
 

@@ -10,6 +10,7 @@ KV heads divide among all the ranks that share them.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,34 +18,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from .._compat import context_parallel
+from .._compat.torch import argument_names
 from ..calls import Result, new_result
 from ..errors import ArgumentError
-from .library import preparers
-from .parallel import context_parallel_is_on, refuse_context_parallel
-
-Dims = dict[str, int]  # the ways in which a tensor may be split, each with its dimension
+from .library import refuse_context_parallel, specs
+from .spec import OpSpec, Splits
 
 
-def _dims(op: str, name: str, tensor: Tensor, layout: str) -> Dims:
-    """How one argument or result of an op may be split. A dimension that broadcasts may not."""
-    if op == "sparse_dsv4":
-        if name in ("q", "out"):
-            return {"batch": 0, "queries": 1, "heads": 2}
-        if name in ("topk_idxs", "cmp_counts"):
-            return {"batch": 0, "queries": 1}
-        return {"heads": 0} if name == "attn_sink" else {}
-    if name.startswith("cu_seqlens"):
-        return {}
-    if name == "attn_mask":
-        dims = {"batch": tensor.ndim - 4, "heads": tensor.ndim - 3}
-    elif op == "sage_varlen":
-        dims = {"heads": 1}
-    else:
-        dims = {"batch": 0, "heads": 1 if layout == "HND" or name == "lse" else 2}
-    return {way: dim for way, dim in dims.items() if dim >= 0 and tensor.shape[dim] != 1}
-
-
-def _choose_splits(inputs: dict[str, DTensor], dims: dict[str, Dims]) -> list[str | None]:
+def _choose_splits(inputs: dict[str, DTensor], dims: dict[str, Splits]) -> list[str | None]:
     """For each dimension of the mesh, how the work is split along it. None repeats the work."""
     q = inputs["q"]
     splits: list[str | None] = []
@@ -71,7 +53,7 @@ def _choose_splits(inputs: dict[str, DTensor], dims: dict[str, Dims]) -> list[st
     return splits
 
 
-def _placements(dims: Dims, splits: list[str | None]) -> list[Placement]:
+def _placements(dims: Splits, splits: list[str | None]) -> list[Placement]:
     return [Shard(dims[way]) if way in dims else Replicate() for way in splits]
 
 
@@ -82,7 +64,7 @@ def _wrap(local: Tensor, like: Tensor, mesh: Any, placements: Sequence[Placement
     return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
 
 
-def _check_inputs(op: str, inputs: dict[str, Any]) -> None:
+def _check_inputs(spec: OpSpec, inputs: dict[str, Any]) -> None:
     mesh = next(tensor.device_mesh for tensor in inputs.values() if isinstance(tensor, DTensor))
     for name, tensor in inputs.items():
         if not isinstance(tensor, DTensor):
@@ -92,13 +74,13 @@ def _check_inputs(op: str, inputs: dict[str, Any]) -> None:
             )
         if tensor.device_mesh != mesh:
             raise ArgumentError(f"{name} is on another device mesh than q; put them on one mesh")
-    refuse_context_parallel(op)
+    refuse_context_parallel(spec)
 
 
-def _refuse_balanced_tokens(op: str, q: DTensor, dims: Dims) -> None:
+def _refuse_balanced_tokens(op: str, q: DTensor, dims: Splits) -> None:
     """torch's context parallelism deals tokens out of order, which a DTensor does not record."""
     tokens = any(isinstance(p, Shard) and p.dim not in dims.values() for p in q.placements)
-    if tokens and context_parallel_is_on():
+    if tokens and context_parallel.is_on():
         raise RuntimeError(
             f"rocmattn::{op} got tokens sharded by torch's context parallelism, which may have "
             "reordered them. Call scaled_dot_product_attention here."
@@ -106,11 +88,12 @@ def _refuse_balanced_tokens(op: str, q: DTensor, dims: Dims) -> None:
 
 
 @torch.no_grad()
-def _attend(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Result:
-    name = op._schema.name.partition("::")[2]
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+def _attend(
+    spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Result:
+    given = dict(zip(argument_names(op), args, strict=False))
     inputs: dict[str, Any] = {key: arg for key, arg in given.items() if isinstance(arg, Tensor)}
-    _check_inputs(name, inputs)
+    _check_inputs(spec, inputs)
     q, mesh = inputs["q"], inputs["q"].device_mesh
 
     # Errors must be about the whole tensors, and be raised on every rank before any exchange.
@@ -118,11 +101,11 @@ def _attend(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[st
         key: torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         for key, tensor in inputs.items()
     }
-    expected = new_result(preparers[name](*{**given, **whole}.values(), **kwargs))
+    expected = new_result(spec.prepare(*{**given, **whole}.values(), **kwargs))
 
-    layout = kwargs.get("tensor_layout", "NHD" if name == "sol" else "HND")
-    dims = {key: _dims(name, key, tensor, layout) for key, tensor in inputs.items()}
-    _refuse_balanced_tokens(name, q, dims["q"])
+    layout = spec.layout(kwargs)
+    dims = {key: spec.splits(key, tensor, layout) for key, tensor in inputs.items()}
+    _refuse_balanced_tokens(spec.name, q, dims["q"])
     splits = _choose_splits(inputs, dims)
     shards = {
         key: tensor.detach().redistribute(mesh, _placements(dims[key], splits)).to_local()
@@ -131,7 +114,7 @@ def _attend(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[st
     result = op(*{**given, **shards}.values(), **kwargs)
 
     def finish(key: str, local: Tensor, like: Tensor) -> DTensor:
-        placements = _placements(_dims(name, key, like, layout), splits)
+        placements = _placements(spec.splits(key, like, layout), splits)
         tensor = _wrap(local, like, mesh, placements)
         # The result is placed as q is. The LSE has q's first three dimensions, heads first.
         moved = (0, 1, 2, 3) if key == "out" else (0, 1, 2) if layout == "HND" else (0, 2, 1)
@@ -144,7 +127,8 @@ def _attend(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[st
         return _wrap(tensor.redistribute(mesh, wanted).to_local(), like, mesh, wanted)
 
     if isinstance(expected, tuple):
-        return finish("out", result[0], expected[0]), finish("lse", result[1], expected[1])
+        out, lse = map(finish, spec.results, result, expected)
+        return out, lse
     return finish("out", result, expected)
 
 
@@ -154,6 +138,7 @@ def _no_backward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: An
         return DTensor.from_local(op(grad.to_local(), *args[1:]), mesh, [Replicate()] * mesh.ndim)
 
 
-for _name in preparers:
-    torch.library.register_torch_dispatch(f"rocmattn::{_name}", DTensor, _attend)
+for _spec in specs.values():
+    _kernel = functools.partial(_attend, _spec)
+    torch.library.register_torch_dispatch(f"rocmattn::{_spec.name}", DTensor, _kernel)
 torch.library.register_torch_dispatch("rocmattn::_no_backward", DTensor, _no_backward)

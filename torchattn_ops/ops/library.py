@@ -3,42 +3,28 @@
 from __future__ import annotations
 
 import functools
-import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ..calls import Call, Result, new_result
-from .parallel import CONTEXT_PARALLEL, refuse_context_parallel
-from .repeats import serve
-
-Prepare = Callable[..., Call]
-Autocast = Callable[..., Result]
+from .._compat import autograd, context_parallel
+from ..calls import Result, new_result
+from ..dispatch.plans import serve
+from .spec import OpSpec
 
 # `torch.library.custom_op` would do most of this, but costs more than 25 us a call.
 _library = torch.library.Library("rocmattn", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-_AUTOCAST_KEYS = {
+AUTOCAST_KEYS = {
     "cpu": "AutocastCPU",
     "cuda": "AutocastCUDA",
     "xpu": "AutocastXPU",
     "mps": "AutocastMPS",
 }
-_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-# What ordinary tensors dispatch on when no mode or tracer is active.
-_PLAIN_KEYS = {
-    functools.reduce(
-        operator.or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in keys)
-    ).raw_repr()
-    for device in ("CPU", "CUDA")
-    for keys in ([device, f"Autograd{device}"], [device, f"Autograd{device}", "ADInplaceOrView"])
-}
 
-preparers: dict[str, Prepare] = {}  # op name -> the function that checks its arguments
+specs: dict[str, OpSpec] = {}  # of the public ops, by name
 
 
 def _refuse_gradient(grad: Tensor, size: list[int], op: str) -> Tensor:
@@ -57,10 +43,6 @@ torch.library.register_fake(
 )
 
 
-def _has_tangent(arg: object) -> bool:
-    return isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None
-
-
 class _InferenceOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, run: Callable[..., Result], *args: Any) -> Result:
@@ -77,73 +59,70 @@ class _InferenceOnly(torch.autograd.Function):
         return None, None, *grads
 
 
-def _cast_like_sdpa(op: Callable[..., Result], dtype: torch.dtype, *args: Any, **kw: Any) -> Result:
-    def cast(arg: Any) -> Any:
-        eligible = isinstance(arg, Tensor) and arg.is_floating_point()
-        return arg.to(dtype) if eligible and arg.dtype != torch.float64 else arg
-
-    return op(*map(cast, args), **kw)
-
-
-def changed(wrapper: Callable[..., Any], **options: Any) -> dict[str, Any]:
-    """The options that are not the wrapper's defaults. Each one sent costs about a microsecond."""
-    if torch.compiler.is_compiling():
-        return options
-    defaults: Any = wrapper.__kwdefaults__
-    return {
-        name: value
-        for name, value in options.items()
-        if value is not defaults[name] and (type(value) is not str or value != defaults[name])
-    }
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What autocast casts to on a device, if it is on."""
+    kind = device.type
+    if kind in AUTOCAST_KEYS and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
 
 
-def define_op(schema: str, prepare: Prepare, autocast: Autocast = _cast_like_sdpa) -> None:
-    """Define `rocmattn::<schema>`. `prepare` takes the op's arguments and checks them."""
-    name = schema.partition("(")[0]
-    preparers[name] = prepare
+def refuse_context_parallel(spec: OpSpec) -> None:
+    if spec.attends_over_tokens and context_parallel.hides_keys():
+        raise RuntimeError(
+            f"rocmattn::{spec.name} was called inside context_parallel, where it would attend to "
+            "this rank's keys only. Call scaled_dot_product_attention here, or leave "
+            "context_parallel and use torchattn_ops.distributed.ulysses_sage or ulysses_sol."
+        )
+
+
+def define_op(spec: OpSpec) -> OpSpec:
+    """Define the public op `rocmattn::<spec.name>`."""
+    name, request = spec.name, spec.request
 
     def real(*args: Any, **kwargs: Any) -> Result:
-        if CONTEXT_PARALLEL in sys.modules:
-            refuse_context_parallel(name)
-        return serve(name, prepare, args, kwargs)
+        refuse_context_parallel(spec)
+        return serve(name, request, args, kwargs)
 
     def fake(*args: Any, **kwargs: Any) -> Result:
-        return new_result(prepare(*args, **kwargs))
+        return new_result(spec.prepare(*args, **kwargs))
 
-    register_kernels(schema, real, fake, autocast)
+    register_kernels(spec, real, fake)
+    specs[name] = spec
+    return spec
 
 
 def register_kernels(
-    schema: str,
+    spec: OpSpec,
     real: Callable[..., Result],
     fake: Callable[..., Result],
-    autocast: Autocast = _cast_like_sdpa,
     tags: tuple[torch.Tag, ...] = (),
 ) -> None:
-    """Define an inference-only op with these kernels."""
-    name = _library.define(schema, tags=(*_TAGS, *tags))
+    """Define an inference-only op with the spec's schema and autocast rule."""
+    name = _library.define(spec.schema, tags=(*_TAGS, *tags))
     op = getattr(torch.ops.rocmattn, name).default
 
-    def redispatch(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & _BELOW_AUTOGRAD, *args, **kwargs)
-
-    def autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+    def under_autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
+        if autograd.has_tangent(args):
             raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return _InferenceOnly.apply(name, functools.partial(redispatch, keys, **kwargs), *args)
-        if keys.raw_repr() in _PLAIN_KEYS:  # saves a second trip through the dispatcher
+        if torch.is_grad_enabled():
+            for arg in args:
+                if getattr(arg, "requires_grad", False):
+                    run = functools.partial(autograd.redispatch, op, keys, **kwargs)
+                    return _InferenceOnly.apply(name, run, *args)
+        if autograd.is_plain(keys):  # saves a second trip through the dispatcher
             return real(*args, **kwargs)
-        return redispatch(keys, *args, **kwargs)
+        return autograd.redispatch(op, keys, *args, **kwargs)
 
     def under_autocast(device_type: str, *args: Any, **kwargs: Any) -> Result:
         dtype = torch.get_autocast_dtype(device_type)
+        pairs = zip(args, spec.autocast(args, dtype), strict=True)
         with torch.autocast(device_type, enabled=False):
-            return autocast(op, dtype, *args, **kwargs)
+            result = op(*(arg if to is None else arg.to(to) for arg, to in pairs), **kwargs)
+        return result.to(dtype) if isinstance(result, Tensor) else result
 
     _library.impl(name, real, "CompositeExplicitAutograd")
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
+    _library.impl(name, under_autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
-    for device_type, key in _AUTOCAST_KEYS.items():
+    for device_type, key in AUTOCAST_KEYS.items():
         _library.impl(name, functools.partial(under_autocast, device_type), key)

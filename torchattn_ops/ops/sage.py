@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import torch
 from torch import Tensor
 
+from .._compat.shapes import certainly
 from ..calls import SageCall
 from ..errors import ArgumentError
 from .checks import (
@@ -17,9 +19,9 @@ from .checks import (
     check_qkv,
     check_tensor,
     checked_scale,
-    known,
 )
-from .library import changed, define_op
+from .library import define_op
+from .spec import OpSpec, Splits, batch_and_heads
 
 MAX_SEQUENCES = 2**18
 
@@ -28,7 +30,7 @@ def _check_mask(mask: Tensor, q: Tensor, k: Tensor, layout: str) -> None:
     head, token = (1, 2) if layout == "HND" else (2, 1)
     full = (q.shape[0], q.shape[head], q.shape[token], k.shape[token])
     pairs = zip(reversed(mask.shape), reversed(full), strict=False)
-    if mask.ndim > 4 or any(known((size != 1) & (size != wanted)) for size, wanted in pairs):
+    if mask.ndim > 4 or any(certainly((size != 1) & (size != wanted)) for size, wanted in pairs):
         raise ArgumentError(
             f"attn_mask must broadcast to [B, H, Tq, Tk] = {full}, got shape {tuple(mask.shape)}"
         )
@@ -37,6 +39,7 @@ def _check_mask(mask: Tensor, q: Tensor, k: Tensor, layout: str) -> None:
 
 def _prepare(
     op: str,
+    with_lse: bool,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -54,7 +57,10 @@ def _prepare(
     if attn_mask is not None:
         _check_mask(attn_mask, q, k, tensor_layout)
     scale = checked_scale("scale", scale, q.shape[-1])
-    return SageCall(op, q, k, v, tensor_layout, scale, precision, is_causal, smooth_k, attn_mask)
+    return SageCall(
+        op, q, k, v, layout=tensor_layout, scale=scale, precision=precision, is_causal=is_causal,
+        smooth_k=smooth_k, mask=attn_mask, with_lse=with_lse,
+    )  # fmt: skip
 
 
 def _prepare_varlen(
@@ -76,35 +82,54 @@ def _prepare_varlen(
     check_tensor("cu_seqlens_q", cu_seqlens_q, "[sequences + 1]", 1, INDEX_DTYPES, q)
     check_tensor("cu_seqlens_k", cu_seqlens_k, "[sequences + 1]", 1, INDEX_DTYPES, q)
     count, count_k = cu_seqlens_q.shape[0], cu_seqlens_k.shape[0]
-    if known((count != count_k) | (count < 1) | (count > MAX_SEQUENCES + 1)):
+    if certainly((count != count_k) | (count < 1) | (count > MAX_SEQUENCES + 1)):
         raise ArgumentError(
             "cu_seqlens_q and cu_seqlens_k must both have one entry more than there are "
             f"sequences (at most {MAX_SEQUENCES}), got {count} and {count_k} entries"
         )
     for name, value in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-        if known((value < 0) | (value > MAX_TOKENS)):
+        if certainly((value < 0) | (value > MAX_TOKENS)):
             raise ArgumentError(f"{name} must be between 0 and {MAX_TOKENS}, got {value}")
     scale = checked_scale("scale", scale, q.shape[-1])
-    bounds = (cu_seqlens_q, cu_seqlens_k)
     return SageCall(
-        "sage_varlen", q, k, v, "THD", scale, precision, is_causal, smooth_k, cu_seqlens=bounds
+        "sage_varlen", q, k, v, layout="THD", scale=scale, precision=precision, is_causal=is_causal,
+        smooth_k=smooth_k, cu_seqlens=(cu_seqlens_q, cu_seqlens_k),
+    )  # fmt: skip
+
+
+def _varlen_splits(name: str, tensor: Tensor, layout: str) -> Splits:
+    return {} if name.startswith("cu_seqlens") or tensor.shape[1] == 1 else {"heads": 1}
+
+
+SAGE = define_op(
+    OpSpec(
+        name="sage",
+        arguments="Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, *, bool is_causal=False, "
+        'float? scale=None, str tensor_layout="HND", bool smooth_k=True, str precision="auto", '
+        'str backend="auto"',
+        prepare=functools.partial(_prepare, "sage", False),
+        splits=batch_and_heads,
+        packages=("aiter", "sageattention"),
     )
-
-
-_ARGUMENTS = (
-    "(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, *, bool is_causal=False, "
-    'float? scale=None, str tensor_layout="HND", bool smooth_k=True, '
-    'str precision="auto", str backend="auto")'
-)
-define_op(f"sage{_ARGUMENTS} -> Tensor", functools.partial(_prepare, "sage"))
-define_op(
-    f"sage_with_lse{_ARGUMENTS} -> (Tensor, Tensor)", functools.partial(_prepare, "sage_with_lse")
 )
 define_op(
-    "sage_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
-    "SymInt max_seqlen_q, SymInt max_seqlen_k, *, bool is_causal=False, float? scale=None, "
-    'bool smooth_k=True, str precision="auto", str backend="auto") -> Tensor',
-    _prepare_varlen,
+    dataclasses.replace(
+        SAGE,
+        name="sage_with_lse",
+        results=("out", "lse"),
+        prepare=functools.partial(_prepare, "sage_with_lse", True),
+    )
+)
+define_op(
+    dataclasses.replace(
+        SAGE,
+        name="sage_varlen",
+        arguments="Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+        "SymInt max_seqlen_q, SymInt max_seqlen_k, *, bool is_causal=False, float? scale=None, "
+        'bool smooth_k=True, str precision="auto", str backend="auto"',
+        prepare=_prepare_varlen,
+        splits=_varlen_splits,
+    )
 )
 
 
@@ -136,11 +161,10 @@ def sage(
     Returns:
         A tensor with q's dtype and order in memory. A row with no visible key is zero.
     """
-    options = changed(
-        sage, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout, smooth_k=smooth_k,
-        precision=precision, backend=backend,
+    return torch.ops.rocmattn.sage.default(
+        q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
+        smooth_k=smooth_k, precision=precision, backend=backend,
     )  # fmt: skip
-    return torch.ops.rocmattn.sage.default(q, k, v, attn_mask, **options)
 
 
 def sage_with_lse(
@@ -157,11 +181,10 @@ def sage_with_lse(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`sage`, and each row's log-sum-exp: fp32 [B, H, Tq], -inf where no key is visible."""
-    options = changed(
-        sage_with_lse, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
+    result = torch.ops.rocmattn.sage_with_lse.default(
+        q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
         smooth_k=smooth_k, precision=precision, backend=backend,
     )  # fmt: skip
-    result = torch.ops.rocmattn.sage_with_lse.default(q, k, v, attn_mask, **options)
     return result[0], result[1]
 
 
@@ -185,10 +208,7 @@ def sage_varlen(
     Sequence i owns rows `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. Output rows that belong to
     no sequence are zero. The result does not depend on `max_seqlen_q` and `max_seqlen_k`.
     """
-    options = changed(
-        sage_varlen, is_causal=is_causal, scale=scale, smooth_k=smooth_k, precision=precision,
-        backend=backend,
-    )  # fmt: skip
     return torch.ops.rocmattn.sage_varlen.default(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options
-    )
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal=is_causal,
+        scale=scale, smooth_k=smooth_k, precision=precision, backend=backend,
+    )  # fmt: skip

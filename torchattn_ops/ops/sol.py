@@ -5,10 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._compat.shapes import certainly
 from ..calls import SolCall
 from ..errors import ArgumentError
-from .checks import check_choice, check_finite, check_qkv, checked_scale, known
-from .library import changed, define_op
+from .checks import check_choice, check_finite, check_qkv, checked_scale
+from .library import define_op
+from .spec import OpSpec, batch_and_heads
 
 THRESH_TYPES = ("diag", "exact")
 KV_SPLITS = (1, 2, 4)
@@ -37,30 +39,37 @@ def _prepare(
     check_qkv(q, k, v, tensor_layout, precision, backend)
     token = 2 if tensor_layout == "HND" else 1
     tokens = q.shape[token]
-    if known(tokens != k.shape[token]):
+    if certainly(tokens != k.shape[token]):
         raise ArgumentError(
             f"sol is self-attention, so q and k must have the same length; got {tokens} and "
             f"{k.shape[token]} tokens with tensor_layout={tensor_layout!r}. Use sage otherwise."
         )
     start = tokens - sink_tokens if sink_start is None else sink_start
-    if known((sink_tokens < 0) | (start < 0) | (start + sink_tokens > tokens)):
+    if certainly((sink_tokens < 0) | (start < 0) | (start + sink_tokens > tokens)):
         raise ArgumentError(
             f"sink_start={sink_start} and sink_tokens={sink_tokens} must give a range inside "
             f"the sequence of {tokens} tokens"
         )
     scale = checked_scale("scale", scale, q.shape[-1])
     return SolCall(
-        "sol", q, k, v, tensor_layout, scale, precision,
-        tau, thresh_type, start, sink_tokens, exact_sink_queries,
+        "sol", q, k, v, layout=tensor_layout, scale=scale, precision=precision, tau=tau,
+        thresh_type=thresh_type, sink_start=start, sink_tokens=sink_tokens,
+        exact_sink_queries=exact_sink_queries,
     )  # fmt: skip
 
 
-define_op(
-    "sol(Tensor q, Tensor k, Tensor v, *, float? scale=None, float tau=1.0, "
-    'str thresh_type="diag", int kv_splits=1, SymInt sink_tokens=0, SymInt? sink_start=None, '
-    'bool exact_sink_queries=False, str tensor_layout="NHD", str precision="auto", '
-    'str backend="auto") -> Tensor',
-    _prepare,
+SOL = define_op(
+    OpSpec(
+        name="sol",
+        arguments="Tensor q, Tensor k, Tensor v, *, float? scale=None, float tau=1.0, "
+        'str thresh_type="diag", int kv_splits=1, SymInt sink_tokens=0, SymInt? sink_start=None, '
+        'bool exact_sink_queries=False, str tensor_layout="NHD", str precision="auto", '
+        'str backend="auto"',
+        prepare=_prepare,
+        splits=batch_and_heads,
+        default_layout="NHD",
+        packages=("aiter",),
+    )
 )
 
 
@@ -97,9 +106,8 @@ def sol(
         tensor_layout: "NHD" for [B, T, H, D], "HND" for [B, H, T, D].
         precision, backend: as for `sage`.
     """
-    options = changed(
-        sol, scale=scale, tau=tau, thresh_type=thresh_type, kv_splits=kv_splits,
+    return torch.ops.rocmattn.sol.default(
+        q, k, v, scale=scale, tau=tau, thresh_type=thresh_type, kv_splits=kv_splits,
         sink_tokens=sink_tokens, sink_start=sink_start, exact_sink_queries=exact_sink_queries,
         tensor_layout=tensor_layout, precision=precision, backend=backend,
     )  # fmt: skip
-    return torch.ops.rocmattn.sol.default(q, k, v, **options)

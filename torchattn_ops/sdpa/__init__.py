@@ -1,6 +1,7 @@
 """Serve calls of `F.scaled_dot_product_attention` with the ops."""
 
-from .function import native_sdpa, scaled_dot_product_attention
+from .._compat.torch import native_sdpa
+from .function import scaled_dot_product_attention
 from .patch import Patch, patch_sdpa
 from .policy import Policy
 

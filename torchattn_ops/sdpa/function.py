@@ -16,39 +16,33 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from ..ops.parallel import CONTEXT_PARALLEL, context_parallel_sdpa
+from .._compat import context_parallel
+from .._compat.context_parallel import DTENSOR
+from .._compat.torch import native_sdpa
+from ..dispatch.plans import remembered
+from .call import SdpaCall, is_ordinary
 from .policy import Policy
+from .refusal import present
 from .speed import TOO_SHORT, fewest_tokens
 from .tracing import log_native, logged
-from .translate import (
-    TRAINING,
-    TRANSFORMED,
-    SdpaCall,
-    autocast_dtype,
-    choose_op,
-    is_ordinary,
-    kind_refusal,
-    refuse,
-    run_op,
-)
+from .translate import Decision, account_for, choose_op, run_op
 
 Sdpa = Callable[..., Tensor]
+Host = Callable[[SdpaCall], Tensor | None]  # serves its own calls; None for any other
 
-native_sdpa: Sdpa = torch._C._nn.scaled_dot_product_attention  # whatever F's name is bound to
 rebinding = threading.RLock()  # held while F's name is rebound
 
 
-class Settings:
-    """What one SDPA function does at present."""
+class Rules:
+    """What an SDPA function does at present: it asks the hosts, and then follows the policy."""
 
-    def __init__(self, policy: Policy | None, fallback: Sdpa) -> None:
-        self.fallback = fallback
-        self.set(policy)
+    def __init__(self, policy: Policy | None) -> None:
+        self.set(policy, ())
 
-    def set(self, policy: Policy | None) -> None:
-        """None hands every call to the fallback."""
-        self.policy = policy
-        self.shortest = 0 if policy is None or policy.strict else fewest_tokens(policy)
+    def set(self, policy: Policy | None, hosts: tuple[Host, ...]) -> None:
+        """Without a policy, what the hosts leave goes to the fallback."""
+        self.policy, self.hosts = policy, hosts
+        self.shortest = 0 if hosts or policy is None or policy.strict else fewest_tokens(policy)
 
 
 def _call(function: Sdpa, call: SdpaCall) -> Tensor:
@@ -60,7 +54,9 @@ def _call(function: Sdpa, call: SdpaCall) -> Tensor:
 
 def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
     if all(is_ordinary(tensor) for tensor in call.tensors()):
-        return _call(context_parallel_sdpa() or fallback, call)
+        return _call(
+            context_parallel.ring_sdpa() if context_parallel.hides_keys() else fallback, call
+        )
     if is_dynamo_compiling() or F.scaled_dot_product_attention is fallback:
         return _call(fallback, call)
     # A subclass may recognise SDPA by `func is F.scaled_dot_product_attention`, and would take a
@@ -88,17 +84,29 @@ def _without_causal_bias(call: SdpaCall) -> SdpaCall:
     return call
 
 
-def _state_refusal(call: SdpaCall) -> str | None:
-    """Why what surrounds the call rules the ops out, if it does."""
-    if context_parallel_sdpa() is not None:
-        return "it is inside context_parallel, where each rank holds only some of the keys"
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors()):
-        return TRAINING
-    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        return TRANSFORMED
-    if torch.jit.is_tracing():
-        return "TorchScript is tracing it"
-    return None
+def _plain_signature(call: SdpaCall) -> tuple[Any, ...] | None:
+    """All that `choose_op` reads from a call of plain tensors and numbers. None for any other."""
+    facts: list[Any] = []
+    for tensor in call.tensors():
+        if type(tensor) is not Tensor or tensor.is_nested:
+            return None
+        facts += tensor.shape, tensor.dtype, tensor.device, tensor.layout
+    plain = (
+        type(call.is_causal) is type(call.enable_gqa) is bool
+        and type(call.dropout_p) in (float, int)
+        and (call.scale is None or type(call.scale) is float)
+    )
+    return (*facts, call.dropout_p, call.is_causal, call.scale, call.enable_gqa) if plain else None
+
+
+def _decide(policy: Policy, call: SdpaCall) -> Decision:
+    surroundings = present(call)
+    if is_dynamo_compiling() or surroundings.script_tracing:
+        return choose_op(policy, call, surroundings)
+    signature = _plain_signature(call)
+    if signature is None:
+        return choose_op(policy, call, surroundings)
+    return remembered(choose_op, (policy, surroundings, signature), policy, call, surroundings)
 
 
 def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
@@ -108,11 +116,10 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
                 args = (tuple(policy), *call)
                 return argument.tracer.create_proxy("call_function", rocmattn_sdpa, args, {})  # type: ignore[return-value]
     call = _without_causal_bias(call)
-    reason = kind_refusal(call) or _state_refusal(call)
-    if reason is not None:
-        refuse(policy, reason)
-    elif op := choose_op(policy, call, autocast_dtype(call.query.device)):
-        return run_op(op, policy, call)
+    decision = _decide(policy, call)
+    if decision.op is not None:
+        return run_op(policy, call, decision)
+    account_for(policy, decision)
     return _leave_to_torch(fallback, call)
 
 
@@ -152,8 +159,8 @@ def _scriptable(
     )
 
 
-def make_sdpa(settings: Settings) -> Sdpa:
-    """A function with SDPA's name and signature that follows `settings`."""
+def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
+    """A function with SDPA's name and signature that follows `rules`."""
     modules = sys.modules
 
     def scaled_dot_product_attention(
@@ -179,7 +186,7 @@ def make_sdpa(settings: Settings) -> Sdpa:
             and (attn_mask is None or type(attn_mask) is Tensor)
         ):
             try:
-                shortest = settings.shortest
+                shortest = rules.shortest
                 short = (
                     query.numel() < shortest  # cheaper to ask than the shape
                     or query.shape[-2] < shortest
@@ -187,10 +194,9 @@ def make_sdpa(settings: Settings) -> Sdpa:
                 )
             except (IndexError, RuntimeError):  # too few dimensions, or a nested tensor
                 short = False
-            if short and (CONTEXT_PARALLEL not in modules or context_parallel_sdpa() is None):
+            if short and (DTENSOR not in modules or not context_parallel.hides_keys()):
                 if TOO_SHORT not in logged:
                     log_native(TOO_SHORT)
-                fallback = settings.fallback
                 if scale is None and enable_gqa is False:
                     if attn_mask is None and dropout_p == 0 and is_causal is False:
                         return fallback(query, key, value)
@@ -200,14 +206,19 @@ def make_sdpa(settings: Settings) -> Sdpa:
                     scale=scale, enable_gqa=enable_gqa,
                 )  # fmt: skip
         call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        if settings.policy is None:
-            return _leave_to_torch(settings.fallback, call)
-        return _attend(settings.policy, settings.fallback, call)
+        for host in rules.hosts:
+            out = host(call)
+            if out is not None:
+                return out
+        policy = rules.policy
+        return (
+            _leave_to_torch(fallback, call) if policy is None else _attend(policy, fallback, call)
+        )
 
     scaled_dot_product_attention.__qualname__ = "scaled_dot_product_attention"
     scaled_dot_product_attention.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]
     return scaled_dot_product_attention
 
 
-default_settings = Settings(Policy(), native_sdpa)
-scaled_dot_product_attention = make_sdpa(default_settings)
+default_rules = Rules(Policy())
+scaled_dot_product_attention = make_sdpa(default_rules, native_sdpa)

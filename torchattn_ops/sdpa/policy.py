@@ -10,7 +10,7 @@ import torch
 
 from ..errors import ArgumentError
 from ..ops.checks import BACKEND_CHOICES, MAX_TOKENS, PRECISIONS, check_choice
-from ..ops.library import preparers
+from ..ops.sol import SOL
 
 _SOL_OPTIONS = {
     "tau": (int, float),
@@ -52,7 +52,7 @@ def _sol_keywords(sol: bool | Mapping[str, Any]) -> dict[str, Any]:
             wanted = _SOL_OPTIONS[name][-1 if name == "tau" else 0].__name__
             raise ArgumentError(f"sol[{name!r}] must be of type {wanted}, got {value!r}")
     longest = torch.empty(1, MAX_TOKENS, 1, 1, dtype=torch.float32, device="meta")
-    preparers["sol"](longest, longest, longest, **sol)
+    SOL.prepare(longest, longest, longest, **sol)
     return dict(sol)
 
 

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.triton import has_hopper_kernels
-from ..ops import explain
-from ..routing import BACKEND_VARIABLE
+from .._compat.torch import run_while_tracing
+from ..dispatch.plans import remembered
+from ..dispatch.routing import route
+from ..ops.library import specs
 from ..target import target_of
 from .policy import Policy
-from .tracing import constant, holds, run_while_tracing
+from .tracing import constant, decide
+
+
+class Work(NamedTuple):
+    """What a call's speed depends on."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int  # B * H, on this rank
+    queries: int
+    keys: int
+    dim: int
+    dim_v: int
+    causal: bool
+    masked: bool
 
 
 class Gain(NamedTuple):
@@ -32,40 +45,46 @@ _ANY_DIM = tuple(range(48, 129))
 # of those kinds, for which torch has no fast kernel.
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
-        "dense": Gain(4096, 4096, 1e11, (64, 80, 96, 128)),
-        "causal": Gain(8192, 8192, 1e11),
-        "fp32": Gain(2048, 2048, 5e9, _ANY_DIM),
-        "sol": Gain(4096, 4096, 5e10, _ANY_DIM),
+        "dense": Gain(queries=4096, keys=4096, work=1e11, head_dims=(64, 80, 96, 128)),
+        "causal": Gain(queries=8192, keys=8192, work=1e11),
+        "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
+        "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
     },
     "hopper, portable kernels": {
-        "dense": Gain(16384, 16384, 4e11),
-        "fp32": Gain(2048, 2048, 5e9, _ANY_DIM),
-        "sol": Gain(4096, 4096, 5e10, _ANY_DIM),
+        "dense": Gain(queries=16384, keys=16384, work=4e11),
+        "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
+        "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
     },
     # Every row from here on is an estimate; none was measured.
     "ampere": {
-        "dense": Gain(4096, 4096, 3e10),
-        "causal": Gain(8192, 8192, 1e11),
-        "fp32": Gain(2048, 2048, 5e9, _ANY_DIM),
-        "sol": Gain(4096, 4096, 2e10, _ANY_DIM),
+        "dense": Gain(queries=4096, keys=4096, work=3e10),
+        "causal": Gain(queries=8192, keys=8192, work=1e11),
+        "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
+        "sol": Gain(queries=4096, keys=4096, work=2e10, head_dims=_ANY_DIM),
+    },
+    "blackwell": {  # torch's 16-bit kernels use its new matrix units; ours are not tuned for them
+        "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
+        "sol": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
     },
     "rdna4": {
-        "dense": Gain(2048, 2048, 1e10),
-        "causal": Gain(4096, 4096, 3e10),
-        "masked": Gain(4096, 4096, 3e10),
-        "fp32": Gain(2048, 2048, 2e9, _ANY_DIM),
-        "sol": Gain(4096, 4096, 1e10, _ANY_DIM),
+        "dense": Gain(queries=2048, keys=2048, work=1e10),
+        "causal": Gain(queries=4096, keys=4096, work=3e10),
+        "masked": Gain(queries=4096, keys=4096, work=3e10),
+        "fp32": Gain(queries=2048, keys=2048, work=2e9, head_dims=_ANY_DIM),
+        "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
     },
     "rdna3": {  # its INT8 matrix instructions are no faster than its 16-bit ones
-        "fp32": Gain(2048, 2048, 2e9, _ANY_DIM),
-        "sol": Gain(4096, 4096, 1e10, _ANY_DIM),
+        "fp32": Gain(queries=2048, keys=2048, work=2e9, head_dims=_ANY_DIM),
+        "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
     },
     "cdna": {
-        "dense": Gain(16384, 16384, 2e11),
-        "fp32": Gain(4096, 4096, 1e10, _ANY_DIM),
-        "sol": Gain(8192, 8192, 5e10, _ANY_DIM),
+        "dense": Gain(queries=16384, keys=16384, work=2e11),
+        "fp32": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
+        "sol": Gain(queries=8192, keys=8192, work=5e10, head_dims=_ANY_DIM),
     },
 }
+# The guards around the sageattention package take about a millisecond of the host's time.
+_LEAST_SAGEATTENTION_WORK = 1e11
 
 TOO_SHORT = "the call is too short to gain; min_tokens=0 replaces every call"
 
@@ -77,30 +96,7 @@ def fewest_tokens(policy: Policy) -> int:
     return min(min(gain.queries, gain.keys) for row in GAINS.values() for gain in row.values())
 
 
-def _row(device: torch.device, kind: str, precision: str) -> dict[str, Gain]:
-    target = target_of(device)
-    if target.family != "hopper":
-        return GAINS.get(target.family or "", {})
-    if precision == "int8" and kind in ("dense", "causal"):  # cuDNN's 16 bits are as fast
-        return {}
-    with contextlib.suppress(Exception):  # routing reports a Triton that fails to import
-        if has_hopper_kernels():
-            return GAINS["hopper"]
-    return GAINS["hopper, portable kernels"]
-
-
-@run_while_tracing
-def _thresholds(
-    device: torch.device, kind: str, precision: str, dim: int, value_dim: int
-) -> tuple[Any, ...]:
-    gain = _row(device, kind, precision).get(kind)
-    if gain is None or dim not in gain.head_dims or value_dim not in gain.head_dims:
-        return ()
-    return gain.queries, gain.keys, int(gain.work)
-
-
-@run_while_tracing
-def _has_kernel(
+def _find_thresholds(
     op: str,
     device: torch.device,
     dtype: torch.dtype,
@@ -109,63 +105,70 @@ def _has_kernel(
     masked: bool,
     precision: str,
     backend: str,
-) -> bool:
-    """Whether routing would give such a call to something faster than the `torch` backend."""
+) -> tuple[int, int, int] | str:
+    """The least queries, keys and work at which such calls gain, or why none does."""
+    if op == "sol":
+        kind = "sol"
+    elif dtype == torch.float32:
+        kind = "fp32"
+    elif precision == "full":
+        return "without quantisation there is nothing to gain; min_tokens=0 replaces every call"
+    else:
+        kind = "masked" if masked else "causal" if causal else "dense"
+    no_gain = (
+        f"{kind} attention with head dimension {dims[0]} is not expected to gain on "
+        f"this {device.type} device; min_tokens=0 replaces every call"
+    )
+    family = target_of(device).family or ""
+    if kind not in GAINS.get(family, {}):
+        return no_gain
+    if family == "hopper" and precision == "int8" and kind in ("dense", "causal"):
+        return no_gain  # cuDNN's 16 bits are as fast
+    if not all(dim in GAINS[family][kind].head_dims for dim in dims):
+        return no_gain
+
     q, v = (torch.empty(1, 1, 1, dim, dtype=dtype, device=device) for dim in dims)
     options: dict[str, Any] = {"precision": precision, "backend": backend}
     if op == "sage":
         mask = q.new_empty(1, 1, dtype=torch.bool) if masked else None
         options.update(attn_mask=mask, is_causal=causal)
-    return explain(op, q, q, v, **options).backend != "torch"
+    taken = route(specs[op].request(q, q, v, **options))
+    gain = GAINS["hopper, portable kernels" if taken.why_portable else family].get(kind)
+    if gain is None or not all(dim in gain.head_dims for dim in dims):
+        return no_gain
+    if taken.backend == "torch":
+        return "no GPU kernel can serve the call; `torchattn-ops doctor` says why"
+    least_work = _LEAST_SAGEATTENTION_WORK if taken.backend == "sageattention" else 0
+    return gain.queries, gain.keys, int(max(gain.work, least_work))
 
 
 @run_while_tracing
-def _sageattention_is_ahead(device: torch.device) -> bool:
-    q = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16, device=device)
-    routes = (explain("sage", q, q, q, backend=name).backend for name in ("auto", "triton"))
-    return not os.environ.get(BACKEND_VARIABLE) and tuple(routes) == ("sageattention", "triton")
+def _thresholds(*facts: Any) -> tuple[int, int, int] | str:
+    return remembered(_find_thresholds, facts, *facts)
 
 
-def sage_backend(policy: Policy, device: torch.device) -> str:
-    """`GAINS` holds for our kernels, so the default rule passes over the sageattention package."""
-    by_default = policy.min_tokens is None and policy.backend == "auto"
-    return "triton" if by_default and _sageattention_is_ahead(device) else policy.backend
-
-
-def why_slower(
-    op: str,
-    policy: Policy,
-    device: torch.device,
-    dtype: torch.dtype,
-    sizes: tuple[int, int, int, int, int],
-    causal: bool,
-    masked: bool,
-) -> str | None:
-    """None if the op should take a call whose `sizes` are (B * H, Tq, Tk, D, Dv), else why not."""
-    heads, queries, keys, dim, value_dim = sizes
+def why_slower(op: str, policy: Policy, work: Work) -> str | None:
+    """None if the op should take the call, else why not."""
+    queries, keys = work.queries, work.keys
     if policy.min_tokens is not None:
         if policy.min_tokens == 0:
             return None
-        long = holds(queries >= policy.min_tokens) and holds(keys >= policy.min_tokens)
+        long = decide(queries >= policy.min_tokens) and decide(keys >= policy.min_tokens)
         return None if long else TOO_SHORT
-    if op == "sol":
-        kind = "sol"
-    elif dtype == torch.float32:
-        kind = "fp32"
-    elif policy.precision == "full":
-        return "without quantisation there is nothing to gain; min_tokens=0 replaces every call"
-    else:
-        kind = "masked" if masked else "causal" if causal else "dense"
-    dims = constant(dim), constant(value_dim)
-    least = _thresholds(device, kind, policy.precision, *dims)
-    if not least:
-        return (
-            f"{kind} attention with head dimension {dims[0]} is not expected to gain on "
-            f"this {device.type} device; min_tokens=0 replaces every call"
-        )
-    work = heads * queries * keys * dims[0]
-    if not holds((queries >= least[0]) & (keys >= least[1]) & (work >= least[2])):
-        return TOO_SHORT
-    if not _has_kernel(op, device, dtype, dims, causal, masked, policy.precision, policy.backend):
-        return "no GPU kernel can serve the call; `torchattn-ops doctor` says why"
-    return None
+    dims = constant(work.dim), constant(work.dim_v)
+    least = _thresholds(
+        op,
+        work.device,
+        work.dtype,
+        dims,
+        work.causal,
+        work.masked,
+        policy.precision,
+        policy.backend,
+    )
+    if isinstance(least, str):
+        return least
+    least_queries, least_keys, least_work = least
+    total = work.heads * queries * keys * dims[0]
+    gains = decide((queries >= least_queries) & (keys >= least_keys) & (total >= least_work))
+    return None if gains else TOO_SHORT

@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ..routing import logger
-
-_F = TypeVar("_F", bound=Callable[..., Any])
+from .._compat.shapes import certainly, holds, in_the_example
+from .._compat.torch import run_while_tracing
+from ..dispatch.reports import logger
 
 logged: set[str] = set()
 _by_example = ContextVar("by_example", default=False)
-
-
-def run_while_tracing(function: _F) -> _F:
-    """`torch.compiler.assume_constant_result`, which would import torch._dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @run_while_tracing
@@ -49,7 +43,7 @@ def cannot_guard() -> bool:
     return not is_dynamo_compiling() and (_by_example.get() or torch.compiler.is_exporting())
 
 
-def holds(condition: Any) -> bool:
+def decide(condition: Any) -> bool:
     """Decide a condition on sizes. One that depends on a tensor's values counts as false.
 
     torch.compile guards on the answer. An exported program cannot recompile, so there the
@@ -59,23 +53,12 @@ def holds(condition: Any) -> bool:
         if isinstance(condition, bool):
             return condition
         if cannot_guard():
-            return certainly(condition) or bool(condition.node.hint)
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
-
-    return guard_or_false(condition)
-
-
-def certainly(condition: Any) -> bool:
-    """Whether a condition holds for every size that the graph accepts. Adds no guard."""
-    if not is_dynamo_compiling() and isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
+            return certainly(condition) or bool(in_the_example(condition))
+    return holds(condition)
 
 
 def constant(size: Any) -> int:
-    """A size as a plain number, decided as in `holds`."""
+    """A size as a plain number, found as in `decide`."""
     if not is_dynamo_compiling() and not isinstance(size, int) and cannot_guard():
-        return int(size.node.hint or 0)
+        return int(in_the_example(size) or 0)
     return operator.index(size)

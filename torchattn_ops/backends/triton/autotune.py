@@ -3,93 +3,93 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import triton
 
-from ...target import Target
-from . import AUTOTUNE_VARIABLE
-from .launch import Launch, compile_lock
-from .settings import INTERPRETED, Tiles
+from ..._compat import triton as compat
+from ...target import Target, is_capturing
+from .launch import Kernel, Launch, Scalars, compile_lock
+from .tiles import Tiles
+
+_TUNED = ("ROWS", "KEYS")
 
 
-def autotuning() -> bool:
-    return os.environ.get(AUTOTUNE_VARIABLE, "0") not in ("", "0") and not INTERPRETED
-
-
-def _size_class(sizes: tuple[int, ...]) -> int:
+def _size_class(sizes: Sequence[int]) -> int:
     """Sizes share a class when each lies between the same two powers of four."""
     return functools.reduce(lambda code, size: code * 16 + (size.bit_length() + 1) // 2, sizes, 0)
 
 
+def _config(tiles: Tiles) -> Any:
+    return triton.Config(
+        {"ROWS": tiles.rows, "KEYS": tiles.keys},
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        maxnreg=tiles.registers,
+    )
+
+
 @functools.cache
-def _tuner(kernel: Any, arch: str, choices: tuple[Tiles, ...]) -> Any:
+def _tuner(kernel: Kernel, arch: str, choices: tuple[Tiles, ...]) -> Any:
     def without_spills(configs: list[Any], args: dict[str, Any], **_: Any) -> list[Any]:
         def fits(config: Any) -> bool:
-            compiled = kernel.warmup(**args, **config.all_kwargs(), grid=(1,))
+            options = config.all_kwargs() | compat.COMPILE_OPTIONS
             try:
-                compiled[1, 1, 1]  # loads it, which counts its spills
+                return compat.spills(kernel.jitted.warmup(**args, **options, grid=(1,))) == 0
             except triton.OutOfResources:
                 return False
-            return compiled.n_spills == 0
 
-        return [config for config in configs if fits(config)] or configs[:1]
+        # The default stays whatever it spills: under a register cap, a few spills can pay.
+        return configs[:1] + [config for config in configs[1:] if fits(config)]
 
-    configs = [
-        triton.Config({"ROWS": c.rows, "KEYS": c.keys}, num_warps=c.warps, num_stages=c.stages)
-        for c in choices
-    ]
-    constants = [p.name for p in kernel.params if p.is_constexpr and p.name not in ("ROWS", "KEYS")]
     return triton.autotune(
-        configs,
-        key=["size_class", *constants],
+        [_config(tiles) for tiles in choices],
+        key=["size_class", *(name for name in kernel.constant_names if name not in _TUNED)],
         prune_configs_by={"early_config_prune": without_spills},
         cache_results=True,
-    )(kernel)
+    )(kernel.jitted)
 
 
 def tiled_launch(
-    kernel: Any,
+    kernel: Kernel,
     target: Target,
-    choices: list[Tiles],
+    scalars: Scalars,
+    choices: Sequence[Tiles],
+    *,
     programs: Callable[[int], int],
-    sizes: tuple[int, ...],
-    **bound: Any,
+    sizes: Sequence[int],
 ) -> Callable[..., None]:
-    """Launch a kernel that takes ROWS and KEYS, with the only choice or with the fastest.
+    """Launch a kernel that ends in ROWS and KEYS, with the only choice or with the fastest.
 
-    `programs` gives the size of the grid for a value of ROWS.
+    `programs` gives the size of the grid for a value of ROWS. A choice is tuned for `sizes`.
     """
-    if choices[0].gluon:
-        from .hopper.launch import hopper_launch
 
-        return hopper_launch(kernel, target, programs(choices[0].rows), choices[0], **bound)
-    bound["size_class"] = _size_class(sizes)
-
-    @functools.cache
     def launch(tiles: Tiles) -> Launch:
         return Launch(
-            kernel, target, programs(tiles.rows), tiles.warps, tiles.stages, tiles.registers,
-            ROWS=tiles.rows, KEYS=tiles.keys, **bound,
+            kernel, target, {**scalars, "size_class": 0, "ROWS": tiles.rows, "KEYS": tiles.keys},
+            programs=programs(tiles.rows), warps=tiles.warps, stages=tiles.stages,
+            registers=tiles.registers,
         )  # fmt: skip
 
     if len(choices) == 1:
         return launch(choices[0])
     tuner = _tuner(kernel, target.arch, tuple(choices))
-    chosen: list[Tiles] = []
+    fastest: Launch | None = None
 
-    def tuned(*tensors: Any) -> None:
-        if chosen or (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            launch((chosen or choices)[0])(*tensors)
-            return
-        scalars = [bound[name] for name in kernel.arg_names[len(tensors) : -2]]
+    def tuned(**named: Any) -> None:
+        nonlocal fastest
+        if fastest is not None:
+            return fastest(**named)
+        tensors = kernel.tensors(named)
+        if is_capturing(tensors[0]):
+            return launch(choices[0])(**named)
+        known = {**scalars, "size_class": _size_class(sizes)}
+        fixed = [known[name] for name in kernel.scalar_names if name not in _TUNED]
         with compile_lock:
-            tuner[lambda meta: (programs(meta["ROWS"]),)](*tensors, *scalars)
+            run = tuner[lambda meta: (programs(meta["ROWS"]),)]
+            run(*tensors, *fixed, **compat.COMPILE_OPTIONS)
             best = tuner.best_config
-        tile = best.kwargs
-        chosen.append(Tiles(tile["ROWS"], tile["KEYS"], best.num_warps, best.num_stages))
+        fastest = launch(next(tiles for tiles in choices if _config(tiles) == best))
 
     return tuned

@@ -1,144 +1,134 @@
-"""Device functions that find a program's tokens and move tiles of the caller's tensors.
+"""The tile sizes on each GPU family. In a list, the default comes first; autotuning tries the rest.
 
-Strides are (batch, head, token, channel).
+The NVIDIA tiles come from timing an H100. The AMD tiles come from the compiled code: no spills,
+and the fewest vector and LDS instructions for each matrix instruction. On AMD there is always
+one stage, because the software pipeliner of Triton 3.6 crashes on these loops.
 """
 
-import triton
-import triton.language as tl
+from __future__ import annotations
 
-# Kernel arguments whose value must not cause another compilation.
-SIZES = (
-    "all_tiles", "blocks", "chunks", "cmp_rows", "first_head", "first_query", "first_row",
-    "first_tile", "group", "heads", "keys", "kv_heads", "length", "n_window", "queries",
-    "row_count", "second_copy", "sequences", "sink_end", "sink_first", "sink_queries", "size_class",
-    "smooth_k", "splits", "tiles", "tokens", "topk", "window_rows",
-)  # fmt: skip
+from typing import NamedTuple
+
+import torch
+
+from ...target import Target
+from .arithmetic import power_of_two
 
 
-@triton.jit
-def head_start(ptr: tl.tensor, strides: tl.tuple, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
-    """The start of a head, where `head` counts through the whole batch."""
-    return (
-        ptr + (head // heads).to(tl.int64) * strides[0] + (head % heads).to(tl.int64) * strides[1]
-    )
+class Tiles(NamedTuple):
+    rows: int  # queries, or for DSV4 heads, in one program
+    keys: int  # keys in one trip of its loop
+    warps: int
+    stages: int = 1
+    registers: int | None = None  # a cap that lets one more program share a multiprocessor
 
 
-@triton.jit
-def at_token(ptr: tl.tensor, strides: tl.tuple, token: tl.tensor) -> tl.tensor:
-    return ptr + tl.cast(token, tl.int64) * strides[2]
+SM90_DSV4 = Tiles(rows=64, keys=64, warps=8)
 
 
-@triton.jit
-def offsets(
-    strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, wide: tl.constexpr
-) -> tl.tensor:
-    """Offsets within one tile spare registers by taking 32 bits, unless the strides are huge."""
-    if wide:
-        rows, columns = rows.to(tl.int64), columns.to(tl.int64)
-    return rows[:, None] * strides[2] + columns[None, :] * strides[3]
+def sm90_attention_tiles(*, width: int, keys: int) -> Tiles:
+    """For the Gluon kernels of Sage and Sol. `width` is the larger padded head dimension."""
+    stages = 2 if width > 64 and keys > 64 else 3
+    return Tiles(rows=64, keys=keys, warps=4, stages=stages, registers=168 if width > 64 else 128)
 
 
-@triton.jit
-def load_rows(
-    ptr: tl.tensor,
-    strides: tl.tuple,
-    rows: tl.tensor,
-    wanted: tl.tensor,
-    channels: tl.tensor,
-    dim: tl.constexpr,
-    wide: tl.constexpr = True,
-) -> tl.tensor:
-    """[rows, channels] of a head; zero past `dim` and in unwanted rows. None wants them all."""
-    at = ptr + offsets(strides, rows, channels, wide)
-    if tl.constexpr(dim) % channels.shape[0] == 0:
-        values = tl.load(at) if wanted is None else tl.load(at, wanted[:, None], 0.0)
-    else:
-        inside = (channels < dim)[None, :]
-        values = tl.load(at, inside if wanted is None else wanted[:, None] & inside, 0.0)
-    return values
+def _amd_tiles(
+    family: str | None, precision: str, width: int, masked: bool, rows: int
+) -> list[Tiles]:
+    if family == "cdna":
+        keys = 32 if masked or width > 128 else 64
+        return [
+            Tiles(rows=rows, keys=keys, warps=4),
+            Tiles(rows=rows, keys=32, warps=rows // 16),
+            Tiles(rows=64, keys=keys, warps=4),
+        ]
+    # The most keys that fit the registers; each trip rescales the whole accumulator.
+    keys = 64 if family == "rdna4" else 32
+    if masked or precision == "full" or width > 128 or (rows == 64 and precision == "int8"):
+        keys //= 2
+    return [
+        Tiles(rows=rows, keys=keys, warps=rows // 16),
+        Tiles(rows=rows, keys=max(16, keys // 2), warps=rows // 16),
+        Tiles(rows=64, keys=keys, warps=4),
+    ]
 
 
-@triton.jit
-def live_rows(rows: tl.tensor, end: tl.tensor, live_ptr: tl.tensor) -> tl.tensor:
-    """Which keys exist and, where there is a mask, are seen by some query."""
-    wanted = rows < end
-    if live_ptr is not None:
-        wanted &= tl.load(live_ptr + rows, mask=wanted, other=0) != 0
-    return wanted
+def _nvidia_tiles(
+    family: str | None, precision: str, width: int, masked: bool, rows: int
+) -> list[Tiles]:
+    small = Tiles(rows=64, keys=64, warps=4, stages=2)
+    if width > 128:
+        narrow = small._replace(keys=32)
+        return [narrow] if precision == "full" else [small, narrow]
+    if family == "hopper" and precision == "int8_fp8" and not masked:
+        if rows > 64:
+            first = small._replace(keys=128, registers=168 if width <= 64 else None)
+        else:
+            first = small._replace(stages=3, registers=168)
+        return [first, small._replace(registers=168), small._replace(stages=3)]
+    if family == "hopper" and rows > 64 and not masked:
+        capped = Tiles(rows=128, keys=64, warps=8, stages=3, registers=128)
+        square = Tiles(rows=128, keys=128, warps=8, stages=2)
+        return [square, capped, small] if precision == "full" else [capped, square, small]
+    return [
+        small,
+        Tiles(rows=rows, keys=64, warps=rows // 16, stages=2),
+        Tiles(rows=rows, keys=32, warps=4, stages=3),
+    ]
 
 
-@triton.jit
-def store_rows(
-    ptr: tl.tensor,
-    strides: tl.tuple,
-    rows: tl.tensor,
-    wanted: tl.tensor,
-    channels: tl.tensor,
-    dim: tl.constexpr,
-    values: tl.tensor,
-    wide: tl.constexpr = True,
-) -> None:
-    tl.store(
-        ptr + offsets(strides, rows, channels, wide),
-        values,
-        wanted[:, None] & (channels < dim)[None, :],
-    )
+def attention_tiles(
+    target: Target, precision: str, dtype: torch.dtype, *, width: int, masked: bool, rows: int
+) -> list[Tiles]:
+    """For the portable kernels of Sage and Sol.
 
-
-@triton.jit
-def _bound(cu_ptr: tl.tensor, index: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(cu_ptr + index), 0), total).to(tl.int32)
-
-
-@triton.jit
-def extent(cu_ptr: tl.tensor, sequence: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """A sequence's first token and length. They lie in the tensor whatever `cu_ptr` holds."""
-    if cu_ptr is None:
-        start = 0
-        length = total
-    else:
-        start = _bound(cu_ptr, sequence, total)
-        length = tl.maximum(_bound(cu_ptr, sequence + 1, total) - start, 0)
-    return start, length
-
-
-@triton.jit
-def extents(
-    cu_q_ptr: tl.tensor,
-    cu_k_ptr: tl.tensor,
-    sequence: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    causal: tl.constexpr,
-) -> tl.tuple:
-    """The extents of a sequence's queries and of the keys that they can see."""
-    q_start, q_length = extent(cu_q_ptr, sequence, queries)
-    k_start, k_length = extent(cu_k_ptr, sequence, keys)
-    if causal:
-        k_length = tl.minimum(k_length, q_length)
-    return q_start, q_length, k_start, k_length
-
-
-@triton.jit
-def locate(
-    cu_ptr: tl.tensor, slot: tl.tensor, sequences: tl.tensor, total: tl.tensor, size: tl.constexpr
-) -> tl.tuple:
-    """The sequence that owns a slot, and the slot's first token within that sequence.
-
-    Sequence i owns the slots from `start // size + i` on, which leaves room for each ragged
-    end without a prefix sum. A slot that nobody needs gets a token past the sequence's end.
+    `width` is the larger padded head dimension, and `rows` the most queries that can share keys.
     """
-    if cu_ptr is None:
-        sequence = 0
-        first = slot * size
+    if precision == "full" and dtype == torch.float32:
+        if target.vendor == "amd":
+            return [Tiles(rows=32 if width > 128 else 64, keys=16, warps=4)]
+        return [Tiles(rows=32, keys=32, warps=4 if width > 128 else 2)]  # see Format.values_first
+    table = _amd_tiles if target.vendor == "amd" else _nvidia_tiles
+    return list(dict.fromkeys(table(target.family, precision, width, masked, rows)))
+
+
+def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
+    """Few threads, because Sol's block means are summed across all of them."""
+    threads = (64 if block_means and target.vendor == "nvidia" else 128) * (2 if width > 128 else 1)
+    return threads // (64 if target.family == "cdna" else 32)
+
+
+def dsv4_has_few_queries(target: Target, queries: int) -> bool:
+    """Whether only small programs would be enough to fill the GPU."""
+    return queries * 64 <= target.compute_units
+
+
+def dsv4_tiles(
+    target: Target, dtype: torch.dtype, *, heads: int, queries: int, standard: bool
+) -> list[Tiles]:
+    """For the portable kernel. `standard`: q and the pools have 512 aligned channels in a row."""
+    medium = Tiles(rows=32, keys=32, warps=8)
+    if dtype == torch.float32:
+        choices = [Tiles(rows=16, keys=16, warps=8)]
+    elif dsv4_has_few_queries(target, queries):
+        choices = [Tiles(rows=16, keys=32, warps=8), Tiles(rows=16, keys=16, warps=8), medium]
+    elif target.family == "cdna":
+        choices = [Tiles(rows=64, keys=32, warps=8), Tiles(rows=64, keys=16, warps=8), medium]
+    elif target.vendor == "amd":
+        choices = [Tiles(rows=64, keys=32, warps=16), medium, Tiles(rows=64, keys=16, warps=8)]
+    elif target.family == "hopper" and standard:  # only pipelined: see Format.values_first
+        choices = [
+            Tiles(rows=64, keys=64, warps=8, stages=2),
+            Tiles(rows=64, keys=32, warps=8, stages=3),
+        ]
     else:
-        sequence = slot * 0
-        end = sequences
-        while end - sequence > 1:
-            middle = (sequence + end) // 2
-            reached = _bound(cu_ptr, middle, total) // size + middle <= slot
-            sequence = tl.where(reached, middle, sequence)
-            end = tl.where(reached, end, middle)
-        tile = slot - _bound(cu_ptr, sequence, total) // size - sequence
-        first = tl.where(tile < 0, total, tile * size)
-    return sequence, first
+        choices = [medium._replace(stages=2), Tiles(rows=16, keys=32, warps=4, stages=2)]
+    rows = max(16, power_of_two(heads))
+    return list(dict.fromkeys(c if c.rows <= rows else c._replace(rows=rows) for c in choices))
+
+
+def dsv4_piece(target: Target, dtype: torch.dtype, pad: int) -> int:
+    """Channels in one dot of Q with the gathered rows. Fewer than all relieves the registers."""
+    if target.family == "rdna3":
+        return 32
+    return min(pad, 64 if target.vendor == "amd" or dtype == torch.float32 else 512)

@@ -12,6 +12,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..._compat.triton import launch_hooks
+
 _LEAST_SAMPLES = 3
 
 
@@ -52,15 +54,14 @@ def median_ms(call: Callable[[], object], device: torch.device, budget_ms: float
 
 def host_us(call: Callable[[], object], repeats: int) -> float:
     """The median time from an eager call's start to its first Triton launch, with a warm host."""
-    from triton import knobs
-
+    hooks = launch_hooks()
     launches: list[float] = []
     waits = []
 
     def note(_: object) -> None:
         launches.append(time.perf_counter())
 
-    knobs.runtime.launch_enter_hook.add(note)
+    hooks.add(note)
     try:
         for _ in range(repeats):
             launches.clear()
@@ -68,7 +69,7 @@ def host_us(call: Callable[[], object], repeats: int) -> float:
             call()
             waits.append(launches[0] - start)
     finally:
-        knobs.runtime.launch_enter_hook.remove(note)
+        hooks.remove(note)
     torch.cuda.synchronize()
     return statistics.median(waits) * 1e6
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ...backends.failures import describe
-from ...routing import call_counts
+from ...dispatch import call_counts
 from . import contenders, meters
 from .accuracy import Accuracy
 from .cases import Case, make_inputs

@@ -13,6 +13,7 @@ from torch import Tensor
 from ... import ops, reference
 from ...backends.failures import Broken
 from ...calls import SOL_BLOCK
+from ...dispatch import Route
 from ...target import target_of
 
 Arguments = tuple[Any, ...]
@@ -96,6 +97,15 @@ def jobs(backends: list[str]) -> list[tuple[str, Check]]:
     return routes + [(backend, check) for backend in backends for check in CHECKS]
 
 
+def _describe(route: Route) -> str:
+    lines = [route.backend or "no backend", *map(": ".join, route.refused.items())]
+    if route.kernels == "sm90" or route.why_portable:
+        lines[0] += f", on the {route.kernels} kernels"
+    if route.why_portable:
+        lines.append(f"the sm90 kernels: {route.why_portable}")
+    return "\n".join(lines)
+
+
 def perform(backend: str, check: Check, device: torch.device) -> Outcome:
     torch.manual_seed(0)
     on_cpu = check.make()
@@ -105,8 +115,7 @@ def perform(backend: str, check: Check, device: torch.device) -> Outcome:
         options["precision"] = check.precision
     route = ops.explain(check.op, *arguments, **options)
     if backend == ROUTE:
-        reasons = "".join(f"\n{name}: {reason}" for name, reason in route.refused.items())
-        return Outcome("ok", f"{route.backend or 'no backend'}{reasons}")
+        return Outcome("ok", _describe(route))
     if route.backend is None:
         reason = route.refused[backend]
         return Outcome("broken" if isinstance(reason, Broken) else "refused", reason)
@@ -114,6 +123,9 @@ def perform(backend: str, check: Check, device: torch.device) -> Outcome:
         return Outcome("refused", "not comparable, as its Sol selects more blocks than ours")
 
     actual = getattr(ops, check.op)(*arguments, **options)
+    fell_back = ops.explain(check.op, *arguments, **options).why_portable
+    if isinstance(fell_back, Broken):
+        return Outcome("FAILED", f"the sm90 kernels: {fell_back}")
     expected = getattr(reference, check.op)(*on_cpu, **check.options)
     pairs = (
         zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]

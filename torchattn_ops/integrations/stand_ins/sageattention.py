@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...dispatch.reports import warn_once
 from ...errors import ArgumentError
 from ...ops import sage, sage_varlen, sage_with_lse
-from ...schedule import warn_once
 
 __all__ = [
     "sageattn",

@@ -1,0 +1,68 @@
+"""Step below autograd in the dispatcher, and notice the kinds of differentiation."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .names import find, missing, require
+
+_PURPOSE = "register its ops"
+_BELOW_AUTOGRAD = require(torch, "_C._after_autograd_keyset", to=_PURPOSE)
+_without_autograd = require(torch, "_C._AutoDispatchBelowAutograd", to=_PURPOSE)
+_HAS_LEVEL = isinstance(find(forward_ad, "_current_level"), int)
+_HAS_TRANSFORMS = find(torch, "_C._are_functorch_transforms_active") is not None
+
+
+def _plain_key_sets() -> set[int]:
+    """What ordinary tensors dispatch on when no mode or tracer is active."""
+    try:
+        return {
+            functools.reduce(
+                operator.or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, k)) for k in keys)
+            ).raw_repr()
+            for device in ("CPU", "CUDA")
+            for extra in ([], ["ADInplaceOrView"])
+            for keys in [[device, f"Autograd{device}", *extra]]
+        }
+    except AttributeError:  # every call then takes a second trip through the dispatcher
+        return set()
+
+
+_PLAIN = _plain_key_sets()
+
+
+def is_plain(keys: torch.DispatchKeySet) -> bool:
+    """Whether nothing lies between autograd and the op's real kernel."""
+    return bool(_PLAIN) and keys.raw_repr() in _PLAIN
+
+
+def redispatch(op: Any, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    with _without_autograd():
+        return op.redispatch(keys & _BELOW_AUTOGRAD, *args, **kwargs)
+
+
+def has_tangent(arguments: Iterable[object]) -> bool:
+    """Whether forward-mode differentiation follows any of them."""
+    if _HAS_LEVEL and forward_ad._current_level < 0:
+        return False
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def is_transformed(arguments: Iterable[object]) -> bool:
+    """Whether a call on them is inside forward-mode differentiation or a `torch.func` transform."""
+    if not _HAS_TRANSFORMS:
+        raise missing("torch._C._are_functorch_transforms_active", "replace SDPA safely")
+    in_dual_level = forward_ad._current_level >= 0 if _HAS_LEVEL else has_tangent(arguments)
+    return in_dual_level or torch._C._are_functorch_transforms_active()
+
+
+def is_wrapped_by_transform(tensor: Tensor) -> bool:
+    return require(torch, "_C._functorch.is_functorch_wrapped_tensor", to="rewrite graphs")(tensor)

@@ -1,0 +1,30 @@
+"""Conditions on sizes, which are symbolic while torch traces. Dynamo can trace these functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+
+def certainly(condition: Any) -> bool:
+    """Whether a condition holds for every size that the graph accepts. It adds no guard."""
+    if not is_dynamo_compiling() and (condition is True or condition is False):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
+
+
+def holds(condition: Any) -> bool:
+    """Whether it holds now; the graph is guarded on that. One on a tensor's values is false."""
+    if not is_dynamo_compiling() and (condition is True or condition is False):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def in_the_example(symbol: Any) -> Any:
+    """A symbolic size's or condition's value for the example inputs, or None. It adds no guard."""
+    return symbol.node.hint

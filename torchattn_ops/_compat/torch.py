@@ -1,0 +1,52 @@
+"""torch's private names that need no more than looking up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .names import find, require
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# torch's own, whatever F's name is bound to.
+native_sdpa: Callable[..., Tensor] = require(
+    torch, "_C._nn.scaled_dot_product_attention", to="hand calls back to torch"
+)
+
+
+def run_while_tracing(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, which would import torch._dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def argument_names(op: Any) -> list[str]:
+    return [each.name for each in require(op, "_schema.arguments", to="read an op's arguments")]
+
+
+def process_group(name: str) -> Any:
+    module = "torch.distributed.distributed_c10d"
+    return require(module, "_resolve_process_group", to="find a process group by name")(name)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def inductor() -> Any:
+    """Has `compile`, `list_options` and `list_mode_options`."""
+    return require("torch", "_inductor", to="compile with Inductor")
+
+
+def register_compile_backend(name: str, backend: Callable[..., Any]) -> None:
+    """For a checkout, which has no entry point."""
+    module = "torch._dynamo.backends.registry"
+    register, known = find(module, "register_backend"), find(module, "_BACKENDS")
+    # Once torch has seen the entry point it registers the name itself, and refuses a duplicate.
+    if register is not None and known is not None and name not in known:
+        register(backend, name)

@@ -1,0 +1,92 @@
+"""What differs between Triton releases. Importing this module does not import Triton."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .names import find, require
+
+OLDEST = (3, 6)
+NEWEST_TESTED = (3, 9)
+# Triton 3.9 warns unless this is given, and later releases turn it off. The softmax counts on it.
+COMPILE_OPTIONS = {"enable_fp_fusion": True}
+
+
+@functools.cache
+def release() -> tuple[int, ...]:
+    """The installed Triton's major and minor version."""
+    import triton
+
+    return tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why there is no Triton to use, if there is none. One that is broken raises."""
+    try:
+        import triton
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        return "Triton is not installed; install the build that matches your torch"
+    if release() < OLDEST:
+        oldest = ".".join(map(str, OLDEST))
+        return f"Triton {oldest} or later is needed, and {triton.__version__} is installed"
+    return None
+
+
+@functools.cache
+def interpreting() -> bool:
+    return require("triton", "knobs.runtime.interpret", to="tell whether its interpreter is on")
+
+
+def stride_classes(strides: Sequence[int]) -> list[int]:
+    """What a tested release compiles into a kernel about each of these integer arguments.
+
+    That is whether it is 1, whether 16 divides it, and whether it takes 64 bits.
+    """
+    return [
+        1 if n == 1 else (0 if n & 15 else 2) if n < 2**31 else (4 if n & 15 else 6)
+        for n in strides
+    ]
+
+
+def stream_getter() -> Callable[[int], int] | None:
+    """Gives the current stream of a device, for launching a compiled kernel directly."""
+    return find("triton.runtime", "driver.active.get_current_stream")
+
+
+def spills(compiled: Any) -> int:
+    """Load a compiled kernel and count its spills. It raises if the GPU cannot hold it."""
+    compiled[1, 1, 1]
+    return require(compiled, "n_spills", to="tune the tile sizes")
+
+
+def launch_hooks() -> Any:
+    """Has `add` and `remove`, for functions that Triton calls before each launch."""
+    return require("triton", "knobs.runtime.launch_enter_hook", to="time the host")
+
+
+def cuobjdump() -> str:
+    return require("triton", "knobs.nvidia.cuobjdump.path", to="read NVIDIA machine code")
+
+
+def cached_file(metadata: Any, extension: str) -> str:
+    """The path of one of a compiled kernel's stages."""
+    manager = require("triton.runtime.cache", "get_cache_manager", to="read machine code")
+    return manager(metadata.hash).get_file(f"{metadata.name}.{extension}")
+
+
+@contextlib.contextmanager
+def active_driver(driver: object) -> Iterator[None]:
+    drivers = require("triton.runtime", "driver", to="compile for a GPU that is absent")
+    previous = find(drivers, "_active")  # reading `active` would look for a real GPU
+    drivers.set_active(driver)
+    try:
+        yield
+    finally:
+        drivers.set_active(previous)

@@ -1,0 +1,1 @@
+"""Sage: every query attends to every key that it may see."""

@@ -1,0 +1,85 @@
+"""Plan and launch sage, sage_with_lse and sage_varlen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ....calls import Result, SageCall
+from ....imports import load
+from ....target import Target
+from ...masks import live_keys
+from ..device.rows import Strides
+from ..prepare.plan import Preparation, head_passes
+from ..problem import Problem
+from .portable import sage_kernel
+
+
+def _mask_strides(mask: Tensor) -> Strides:
+    """Zero in each dimension that broadcasts."""
+    given = [0 if size == 1 else n for size, n in zip(mask.shape, mask.stride(), strict=True)]
+    return Strides(*[0] * (4 - len(given)), *given)
+
+
+class Plan:
+    """The launches for calls of one signature."""
+
+    def __init__(self, call: SageCall, target: Target, sm90: bool) -> None:
+        self._masked, self._causal = call.mask is not None, call.is_causal
+        self._with_lse = call.with_lse
+        self._problem = problem = Problem(
+            call,
+            target,
+            sm90=sm90,
+            shared_queries=128,
+            sequences=None if call.cu_seqlens is None else call.cu_seqlens[0].shape[0] - 1,
+            mask_strides=None if call.mask is None else _mask_strides(call.mask),
+        )
+        problem.scalars["KEY_MASK"] = problem.scalars["mask_strides"].token == 0
+
+        def plan_pass(heads: range) -> tuple[Preparation, Callable[..., None]]:
+            def programs(rows: int) -> int:
+                return len(heads) * problem.group * problem.slots(problem.queries, rows)
+
+            prepare = Preparation(
+                problem, heads, causal=self._causal, masked=self._masked, smooth_k=call.smooth_k
+            )
+            if sm90:
+                kernel = load("backends.triton.dense.sm90").sage_hopper_kernel
+                return prepare, problem.sm90_launch(kernel, prepare.scalars, programs)
+            return prepare, problem.portable_launch(sage_kernel, prepare.scalars, programs)
+
+        form, second_copy_bytes = problem.form, 0
+        if self._causal and form.quantised:
+            second_copy_bytes = problem.slots(problem.keys, form.tile) * form.tile * form.pad
+        self._passes = [plan_pass(heads) for heads in head_passes(problem, second_copy_bytes)]
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Result:
+        problem = self._problem
+        mask = live = cu_q = cu_k = out = lse = None
+        if self._masked:
+            (mask,) = others
+            live = live_keys(mask, problem.batch, problem.kv_heads, problem.keys, self._causal)
+            live = live.contiguous().view(torch.uint8)
+            mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+        elif problem.packed:  # the kernels search the bounds, so they must never decrease
+            cu_q, cu_k = (bounds.cummax(0).values for bounds in others)
+        for prepare, attend in self._passes:
+            operands = prepare(q, k, v, live=live, cu_q=cu_q, cu_k=cu_k)
+            if out is None:  # allocated while the GPU is already busy
+                out = problem.new_output(q)
+                if problem.packed:  # some rows may belong to no sequence
+                    out.zero_()
+                if self._with_lse:
+                    shape = (problem.batch, problem.heads, problem.queries)
+                    lse = q.new_empty(shape, dtype=torch.float32)
+            attend(
+                q=q, k=operands.k, v=operands.v, tile_scales=operands.tile_scales,
+                key_scales=operands.key_scales, calibration=operands.calibration,
+                mask=mask, live=live, cu_q=cu_q, cu_k=cu_k, out=out, lse=lse,
+            )  # fmt: skip
+            del operands  # the next pass takes its memory
+        assert out is not None
+        return out if lse is None else (out, lse)

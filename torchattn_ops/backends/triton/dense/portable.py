@@ -1,0 +1,152 @@
+"""Sage's kernel for every GPU."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..device.calibration import K_CENTRE, calibration_of
+from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
+from ..device.numbers import LOG2E, NEG_INF
+from ..device.queries import Queries, load_queries, rows_at, store_output
+from ..device.rows import Rows, Strides, addresses, from_row, head_rows, moved
+from ..device.softmax import Softmax, empty_softmax, log_sum_exp, only_where, with_bias
+from ..launch import kernel
+from .program import KeyRange, locate_program, visible
+
+
+class Mask(NamedTuple):
+    matrix: Rows  # its channels are keys
+    rows: tl.tensor  # the row that each query reads, or one row for them all
+    live_ptr: tl.tensor  # for each key, whether some query sees it
+
+
+@triton.jit
+def _attend_tile(
+    acc: tl.tensor,
+    softmax: Softmax,
+    queries: Queries,
+    source: tl.tuple,
+    mask: Mask,
+    seen: KeyRange,
+    first: tl.tensor,
+    FORM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    KEYS: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tl.tuple:
+    """Attend to KEYS keys from `first` on. `mask` may be None."""
+    columns = tl.arange(0, KEYS)
+    if mask is not None:
+        # Loaded after the dot, the mask would impose its layout on the whole softmax.
+        tile = moved(mask.matrix, tl.cast(first, tl.int64) * mask.matrix.channel_stride)
+        existing = columns if WHOLE else tl.minimum(columns, seen.end - 1 - first)
+        entries = tl.load(addresses(tile, mask.rows, existing, FORM.wide))
+    scores, v = score_tile(
+        queries, source, first, FORM, KEYS,
+        end=None if WHOLE else seen.end,
+        live_ptr=None if mask is None else mask.live_ptr,
+        PER_KEY=mask is not None or (CAUSAL and not WHOLE),
+    )  # fmt: skip
+    if mask is not None:
+        if entries.dtype.is_int():
+            scores = only_where(scores, entries != 0)
+        else:
+            bias = entries.to(tl.float32)
+            finite = tl.clamp(bias, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
+            scores = only_where(with_bias(scores, finite * LOG2E), ~(bias == NEG_INF))
+    if not WHOLE:
+        rows = tl.arange(0, acc.shape[0])
+        scores = only_where(scores, visible(seen, rows, first + columns, CAUSAL))
+    return accumulate(acc, softmax, scores, v, FORM)
+
+
+@kernel(triton.jit)
+def sage_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    tile_scales_ptr: tl.tensor,
+    key_scales_ptr: tl.tensor,
+    calibration_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    live_ptr: tl.tensor,
+    cu_q_ptr: tl.tensor,
+    cu_k_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    q_strides: Strides,
+    k_strides: Strides,
+    v_strides: Strides,
+    mask_strides: Strides,
+    out_strides: Strides,
+    scale: tl.tensor,
+    first_head: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    head_tiles: tl.tensor,
+    second_copy: tl.tensor,
+    size_class: tl.tensor,
+    FORM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    KEY_MASK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """KEY_MASK says that all queries share one row of the mask."""
+    place, seen = locate_program(
+        cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles,
+        FORM, CAUSAL, ROWS, KEYS,
+    )  # fmt: skip
+    if place.remaining <= 0:
+        return
+    rows = tl.arange(0, ROWS)
+    if FORM.quantised:
+        calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
+        if tile_scales_ptr is not None:
+            by_tile = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, place.first_tile, FORM, False)
+        if key_scales_ptr is not None:
+            k_copy = k_ptr + second_copy.to(tl.int64) * (FORM.tile * FORM.pad)
+            by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, place.first_tile, FORM, True)
+        whole_source = by_key if tile_scales_ptr is None else by_tile
+        cut_source = by_tile if key_scales_ptr is None else by_key
+    else:
+        whole_source = PlainKeys(
+            k=from_row(head_rows(k_ptr, k_strides, place.kv_head, kv_heads), seen.start),
+            v=from_row(head_rows(v_ptr, v_strides, place.kv_head, kv_heads), seen.start),
+        )
+        cut_source = whole_source
+    if mask_ptr is None:
+        mask: tl.constexpr = None
+    else:
+        mask = Mask(
+            matrix=rows_at(mask_ptr, mask_strides, place),
+            rows=tl.arange(0, 1) if KEY_MASK else tl.minimum(rows, place.remaining - 1),
+            live_ptr=live_ptr + place.kv_head.to(tl.int64) * keys,
+        )
+
+    q = load_queries(
+        rows_at(q_ptr, q_strides, place), place.remaining, scale,
+        calibration_ptr + K_CENTRE * FORM.width if FORM.quantised else None, calibration_ptr,
+        FORM, ROWS,
+    )  # fmt: skip
+    pad_v: tl.constexpr = FORM.pad_v
+    acc, softmax = tl.zeros([ROWS, pad_v], tl.float32), empty_softmax(tl.zeros([ROWS], tl.float32))
+    for first in range(0, seen.whole_tiles * KEYS, KEYS):
+        acc, softmax = _attend_tile(
+            acc, softmax, q, whole_source, mask, seen, first, FORM, CAUSAL, KEYS, WHOLE=True
+        )
+    for first in tl.range(seen.whole_tiles * KEYS, seen.end, KEYS, num_stages=1):
+        acc, softmax = _attend_tile(
+            acc, softmax, q, cut_source, mask, seen, first, FORM, CAUSAL, KEYS, WHOLE=False
+        )
+
+    out = rows_at(out_ptr, out_strides, place)
+    store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM)
+    if lse_ptr is not None:
+        lse_ptr += place.head.to(tl.int64) * queries + place.token
+        lse = log_sum_exp(softmax, FORM.p_offset) + q.centre_logit
+        tl.store(lse_ptr + rows, lse, mask=rows < place.remaining)

@@ -1,0 +1,65 @@
+"""The prologue of both of Sage's kernels: which queries a program has, and which keys they see."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..device.queries import Place
+from ..device.sequences import first_slot, owner_of, spans
+
+
+class KeyRange(NamedTuple):
+    """Positions count from the sequence's first token."""
+
+    start: tl.tensor  # that token, in k and v
+    first_query: tl.tensor  # the position of the program's first query
+    whole_tiles: tl.tensor  # leading tiles that neither the diagonal nor the end cuts
+    end: tl.tensor  # no query of the program sees a key from here on
+
+
+@triton.jit
+def locate_program(
+    cu_q_ptr: tl.tensor,
+    cu_k_ptr: tl.tensor,
+    first_head: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    head_tiles: tl.tensor,
+    FORM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """A `Place` and a `KeyRange`. There is a program for each ROWS queries of each head."""
+    slots = tl.cdiv(queries, ROWS) if cu_q_ptr is None else queries // ROWS + sequences
+    local_head, slot = tl.program_id(0) // slots, tl.program_id(0) % slots
+    if CAUSAL:  # the longest rows start first
+        slot = slots - 1 - slot
+    sequence, first = owner_of(slot, cu_q_ptr, sequences, queries, ROWS)
+    q_span, k_span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)
+    local_kv = local_head // group
+    place = Place(
+        head=first_head * group + local_head,
+        heads=kv_heads * group,
+        kv_head=first_head + local_kv,
+        token=q_span.start + first,
+        remaining=q_span.length - first,
+        first_tile=local_kv * head_tiles + first_slot(k_span, sequence, FORM.tile),
+        calibration=local_kv * sequences + sequence,
+    )
+    whole_end, end = k_span.length, k_span.length
+    if CAUSAL:
+        whole_end, end = tl.minimum(end, first), tl.minimum(end, first + ROWS)
+    seen = KeyRange(start=k_span.start, first_query=first, whole_tiles=whole_end // KEYS, end=end)
+    return place, seen
+
+
+@triton.jit
+def visible(seen: KeyRange, rows: tl.tensor, columns: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
+    """Which of the keys at `columns` the program's `rows` see, in a tile that is not whole."""
+    last = tl.minimum(seen.first_query + rows, seen.end - 1)[:, None] if CAUSAL else seen.end - 1
+    return columns[None, :] <= last

@@ -1,0 +1,1 @@
+"""What the kernels share. Everything here runs on the device."""

@@ -1,0 +1,139 @@
+"""One trip of a portable Sage or Sol loop: score a tile of keys, then add up its values."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .numbers import TINY, dot, fp8_byte, narrowed, to_operand_order
+from .queries import Queries
+from .rows import Rows, from_row, live_rows, load_rows
+from .softmax import Scores, Softmax, weigh
+
+
+class PlainKeys(NamedTuple):
+    """One sequence of one head at precision "full"."""
+
+    k: Rows
+    v: Rows
+
+
+class QuantisedKeys(NamedTuple):
+    """One sequence of one head, as prepare/quantise.py stored it."""
+
+    k_ptr: tl.tensor
+    v_ptr: tl.tensor
+    scales_ptr: tl.tensor  # K's, for each tile or for each key
+
+
+@triton.jit
+def quantised_keys(
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    first_tile: tl.tensor,
+    FORM: tl.constexpr,
+    PER_KEY: tl.constexpr,
+) -> QuantisedKeys:
+    tile = first_tile.to(tl.int64)
+    return QuantisedKeys(
+        k_ptr=k_ptr + tile * (FORM.tile * FORM.pad),
+        v_ptr=v_ptr + tile * (FORM.tile * FORM.pad_v),
+        scales_ptr=scales_ptr + tile * (FORM.tile if PER_KEY else 1),
+    )
+
+
+@triton.jit
+def _load_plain(
+    matrix: Rows,
+    first: tl.tensor,
+    end: tl.tensor,
+    live_ptr: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    dim: tl.constexpr,
+    wide: tl.constexpr,
+) -> tl.tensor:
+    tile = from_row(matrix, first)
+    if end is None and live_ptr is None:
+        values = load_rows(tile, rows, None, channels, dim, wide)
+    else:  # a weight of zero would not cancel a NaN in the padding
+        wanted = live_rows(first + rows, first + rows.shape[0] if end is None else end, live_ptr)
+        values = load_rows(tile, rows, wanted, channels, dim, wide)
+    return values
+
+
+@triton.jit
+def _load_values(
+    source: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    live_ptr: tl.tensor,
+    rows: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    keys: tl.constexpr = rows.shape[0]
+    channels = tl.arange(0, FORM.pad_v)
+    if FORM.quantised:
+        v_ptr = source.v_ptr + tl.cast(first // FORM.tile, tl.int64) * (FORM.tile * FORM.pad_v)
+        if keys < FORM.tile:
+            v_ptr += tl.multiple_of(first % FORM.tile, keys)
+        v = tl.load(v_ptr + (channels[None, :] * FORM.tile + rows[:, None]))
+    else:
+        v = _load_plain(source.v, first, end, live_ptr, rows, channels, FORM.dim_v, FORM.wide)
+    return v
+
+
+@triton.jit
+def score_tile(
+    queries: Queries,
+    source: tl.tuple,
+    first: tl.tensor,
+    FORM: tl.constexpr,
+    KEYS: tl.constexpr,
+    end: tl.tensor = None,
+    live_ptr: tl.tensor = None,
+    PER_KEY: tl.constexpr = False,
+) -> tl.tuple:
+    """The scores of KEYS keys from `first` on, and their values.
+
+    `source` is `QuantisedKeys` if FORM.quantised, else `PlainKeys`.
+    Nothing is read from `end` on, or where `live_ptr` holds zero. The caller hides those scores.
+    """
+    rows, channels, scale = tl.arange(0, KEYS), tl.arange(0, FORM.pad), queries.scale
+    if FORM.values_first:
+        v = _load_values(source, first, end, live_ptr, rows, FORM)
+    if FORM.quantised:
+        k_ptr = source.k_ptr + tl.cast(first, tl.int64) * FORM.pad
+        k = tl.load(k_ptr + (rows[None, :] * FORM.pad + channels[:, None]))
+        raw = tl.dot(queries.operand, k, out_dtype=tl.int32)
+        if PER_KEY:
+            scales_ptr = source.scales_ptr + tl.multiple_of(tl.cast(first, tl.int64), KEYS)
+            key_scales = tl.load(scales_ptr + rows)
+            raw = raw.to(tl.float32) * key_scales[None, :]
+        else:
+            scale *= tl.load(source.scales_ptr + first // FORM.tile)
+    else:
+        k = _load_plain(source.k, first, end, live_ptr, rows, channels, FORM.dim, FORM.wide)
+        raw = dot(queries.operand, k.T, None)
+    if not FORM.values_first:
+        v = _load_values(source, first, end, live_ptr, rows, FORM)
+    return Scores(raw=raw, scale=scale + TINY), v
+
+
+@triton.jit
+def accumulate(
+    acc: tl.tensor, softmax: Softmax, scores: Scores, v: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    narrow: tl.constexpr = v.dtype.is_fp8() or v.dtype.is_fp16()
+    weights, decay, softmax = weigh(softmax, scores, narrow, FORM.p_offset)
+    if FORM.fp8_by_bits:
+        p = fp8_byte(weights).to(v.dtype, bitcast=True)
+    else:
+        p = narrowed(weights, v.dtype)
+    if FORM.nvidia_fp8:
+        # These matrix units keep about 14 bits of a sum, so each tile starts from zero.
+        acc = tl.fma(acc, decay[:, None], tl.dot(to_operand_order(p), v))
+    else:
+        acc = dot(p, v, acc * decay[:, None])
+    return acc, softmax

@@ -1,0 +1,252 @@
+"""Kernels that measure Q, K and V: the calibration for quantising, and Sol's block means.
+
+docs/numerics.md gives the reason for each. The order of every sum is fixed by the
+sequence alone, so a result has the same bits in any batch or pack.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ....calls import SOL_BLOCK
+from ..device.calibration import GAIN, K_CENTRE, V_CENTRE, V_SCALE, calibration_of
+from ..device.numbers import NEG_INF, TINY
+from ..device.rows import Rows, Strides, head_rows, live_rows, load_rows, moved
+from ..device.sequences import Span, first_slot, owner_of, spans
+from ..launch import kernel
+
+CHUNK = tl.constexpr(256)  # tokens that one program measures
+_BLOCK = tl.constexpr(SOL_BLOCK)  # tokens that it takes at a time
+SLICE = tl.constexpr(8)  # channels that one program finishes
+_CHUNKS = tl.constexpr(64)  # chunks that it takes at a time
+_Q_SAMPLE = tl.constexpr(32)  # rows of Q that are looked at for each chunk
+
+# The rows of a chunk's partial results.
+PARTIAL_ROWS = tl.constexpr(8)
+_K_SUM, _K_LOW, _K_HIGH, _K_WEIGHT, _V_SUM, _V_LOW, _V_HIGH, _Q_SIZE = map(tl.constexpr, range(8))
+
+
+class Extent(NamedTuple):
+    """Of each channel over a chunk."""
+
+    total: tl.tensor  # the weighted sum
+    low: tl.tensor
+    high: tl.tensor
+    weight: tl.tensor  # the sum of the weights, one for all channels
+
+
+@triton.jit
+def _finite(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < -NEG_INF, x, 0.0)
+
+
+@triton.jit
+def _scan(
+    matrix: Rows,
+    start: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    live_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    dim: tl.constexpr,
+    pad: tl.constexpr,
+    weighted: tl.constexpr,
+) -> Extent:
+    """Measure the tokens [first, end) of the sequence at `start`, and store their block means."""
+    # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
+    kept: tl.constexpr = max(8, 1024 // pad)
+    total = tl.zeros([kept, pad], tl.float32)
+    low, high = total - NEG_INF, total + NEG_INF
+    weights = tl.zeros([_BLOCK], tl.float32)
+    for block in range(first, end, _BLOCK):
+        rows = block + tl.arange(0, _BLOCK)
+        wanted = live_rows(rows, end, live_ptr)
+        # Repeating the last row spares the low and the high a mask.
+        rows = start + tl.minimum(rows, end - 1)
+        x = load_rows(matrix, rows, None, tl.arange(0, pad), dim).to(tl.float32)
+        weight, lows, highs = wanted.to(tl.float32), x, x
+        if weighted:
+            x = _finite(x)
+            size = tl.max(tl.abs(x), 1)
+            weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
+            size = tl.minimum(tl.maximum(size, 1e-12), 1e12)
+            weight, lows, highs = weight / (size * size), x, x
+        if live_ptr is not None:
+            lows, highs = (
+                tl.where(wanted[:, None], x, -NEG_INF),
+                tl.where(wanted[:, None], x, NEG_INF),
+            )
+            x = tl.where(wanted[:, None], x, 0.0)
+        block_sum = tl.sum((x * weight[:, None]).reshape(_BLOCK // kept, kept, pad), 0)
+        total += block_sum
+        weights += weight
+        low = tl.minimum(low, tl.min(lows.reshape(_BLOCK // kept, kept, pad), 0))
+        high = tl.maximum(high, tl.max(highs.reshape(_BLOCK // kept, kept, pad), 0))
+        if means_ptr is not None:
+            mean = tl.sum(block_sum, 0) / tl.minimum(end - block, _BLOCK)
+            tl.store(means_ptr + block // _BLOCK * pad + tl.arange(0, pad), mean)
+    return Extent(
+        total=tl.sum(total, 0), low=tl.min(low, 0), high=tl.max(high, 0), weight=tl.sum(weights, 0)
+    )
+
+
+@triton.jit
+def _query_sizes(
+    matrix: Rows,
+    head_stride: tl.tensor,
+    heads: tl.tensor,
+    span: Span,
+    chunk: tl.tensor,
+    chunks: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """Each channel's mean size within its row, in a sample of the rows of `heads` heads."""
+    sample = chunk * _Q_SAMPLE + tl.arange(0, _Q_SAMPLE)
+    share = sample.to(tl.float32) / (chunks * _Q_SAMPLE)
+    rows = span.start + (share * (span.length - 1)).to(tl.int32)
+    sampled = moved(matrix, (sample % heads).to(tl.int64)[:, None] * head_stride)
+    q = load_rows(sampled, rows, rows < span.start + span.length, tl.arange(0, FORM.pad), FORM.dim)
+    q = tl.abs(_finite(q.to(tl.float32)))
+    size = tl.sum(q * (1 / (tl.max(q, 1) + TINY))[:, None], 0) / _Q_SAMPLE
+    return tl.maximum(size, tl.sum(size, 0) / (64 * FORM.dim))  # a sample can miss a rare channel
+
+
+@kernel(triton.jit)
+def measure_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    live_ptr: tl.tensor,
+    cu_q_ptr: tl.tensor,
+    cu_k_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    q_strides: Strides,
+    k_strides: Strides,
+    v_strides: Strides,
+    first_head: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    chunks: tl.tensor,
+    FORM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> None:
+    """Three programs for each chunk of each KV head: one each for Q, K and V."""
+    program, role = tl.program_id(0) // 3, tl.program_id(0) % 3
+    local_head = program // chunks
+    head = first_head + local_head
+    sequence, first = owner_of(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
+    q_span, k_span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)
+    if first >= k_span.length:
+        return
+    start, end = k_span.start, tl.minimum(first + CHUNK, k_span.length)
+    blocks = tl.cdiv(keys, _BLOCK).to(tl.int64)
+    q = head_rows(q_ptr, q_strides, head * group, kv_heads * group)
+    k = head_rows(k_ptr, k_strides, head, kv_heads)
+    v = head_rows(v_ptr, v_strides, head, kv_heads)
+    if live_ptr is not None:
+        live_ptr += head.to(tl.int64) * keys
+    if means_ptr is not None:  # those of all the heads of Q, then of K, then of V
+        heads = tl.num_programs(0) // 3 // chunks
+        k_means_at = (heads * group + local_head) * blocks * FORM.pad
+        v_means_at = (heads * (group + 1) * blocks) * FORM.pad + local_head * blocks * FORM.pad_v
+    if partials_ptr is not None:
+        partials_ptr += program.to(tl.int64) * (PARTIAL_ROWS * FORM.width)
+    channels, channels_v = tl.arange(0, FORM.pad), tl.arange(0, FORM.pad_v)
+
+    if role == 0:
+        if means_ptr is not None:
+            for member in range(group):
+                q_means = means_ptr + (local_head * group + member) * blocks * FORM.pad
+                q_head = moved(q, tl.cast(member, tl.int64) * q_strides.head)
+                _scan(q_head, start, first, end, None, q_means, FORM.dim, FORM.pad, weighted=False)
+        if partials_ptr is not None:
+            chunk, count = first // CHUNK, tl.cdiv(k_span.length, CHUNK)
+            q_size = _query_sizes(q, q_strides.head, group, q_span, chunk, count, FORM)
+            tl.store(partials_ptr + _Q_SIZE * FORM.width + channels, q_size)
+    elif role == 1:
+        some_hidden: tl.constexpr = CAUSAL or live_ptr is not None
+        of_k = _scan(
+            k, start, first, end, live_ptr, None if means_ptr is None else means_ptr + k_means_at,
+            FORM.dim, FORM.pad, weighted=some_hidden,
+        )  # fmt: skip
+        if partials_ptr is not None:
+            tl.store(partials_ptr + _K_SUM * FORM.width + channels, of_k.total)
+            tl.store(partials_ptr + _K_LOW * FORM.width + channels, of_k.low)
+            tl.store(partials_ptr + _K_HIGH * FORM.width + channels, of_k.high)
+            tl.store(partials_ptr + _K_WEIGHT * FORM.width + channels, of_k.weight)
+    else:
+        of_v = _scan(
+            v, start, first, end, live_ptr, None if means_ptr is None else means_ptr + v_means_at,
+            FORM.dim_v, FORM.pad_v, weighted=False,
+        )  # fmt: skip
+        if partials_ptr is not None:
+            tl.store(partials_ptr + _V_SUM * FORM.width + channels_v, of_v.total)
+            tl.store(partials_ptr + _V_LOW * FORM.width + channels_v, of_v.low)
+            tl.store(partials_ptr + _V_HIGH * FORM.width + channels_v, of_v.high)
+
+
+@kernel(triton.jit)
+def calibrate_kernel(
+    partials_ptr: tl.tensor,
+    cu_q_ptr: tl.tensor,
+    cu_k_ptr: tl.tensor,
+    calibration_ptr: tl.tensor,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    chunks: tl.tensor,
+    smooth_k: tl.tensor,
+    FORM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> None:
+    """One program for each slice of the channels of each sequence of each KV head."""
+    problem = (tl.program_id(0) // (FORM.width // SLICE)).to(tl.int64)
+    channels = tl.program_id(0) % (FORM.width // SLICE) * SLICE + tl.arange(0, SLICE)
+    sequence = problem % sequences
+    _, span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)
+    slot = problem // sequences * chunks + first_slot(span, sequence, CHUNK)
+    partials_ptr += slot * (PARTIAL_ROWS * FORM.width)
+
+    zeros = tl.zeros([_CHUNKS, SLICE], tl.float32)
+    k_sum, k_weight, v_sum, q_size = zeros, zeros, zeros, zeros
+    k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
+    k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
+    for first in range(0, tl.cdiv(span.length, CHUNK), _CHUNKS):
+        rows = first + tl.arange(0, _CHUNKS)[:, None]
+        at = partials_ptr + rows * (PARTIAL_ROWS * FORM.width) + channels[None, :]
+        in_k = (rows * CHUNK < span.length) & (channels < FORM.pad)[None, :]
+        in_v = (rows * CHUNK < span.length) & (channels < FORM.pad_v)[None, :]
+        k_sum += tl.load(at + _K_SUM * FORM.width, in_k, 0.0)
+        k_weight += tl.load(at + _K_WEIGHT * FORM.width, in_k, 0.0)
+        k_low = tl.minimum(k_low, tl.load(at + _K_LOW * FORM.width, in_k, -NEG_INF))
+        k_high = tl.maximum(k_high, tl.load(at + _K_HIGH * FORM.width, in_k, NEG_INF))
+        q_size = tl.maximum(q_size, tl.load(at + _Q_SIZE * FORM.width, in_k, 0.0))
+        v_sum += tl.load(at + _V_SUM * FORM.width, in_v, 0.0)
+        v_low = tl.minimum(v_low, tl.load(at + _V_LOW * FORM.width, in_v, -NEG_INF))
+        v_high = tl.maximum(v_high, tl.load(at + _V_HIGH * FORM.width, in_v, NEG_INF))
+
+    centre = tl.where(smooth_k != 0, tl.sum(k_sum, 0) / (tl.sum(k_weight, 0) + TINY), 0.0)
+    k_range = tl.maximum(tl.max(k_high, 0) - centre, centre - tl.min(k_low, 0))
+    # Both ranges leave room for Sol's block means, which rounding can take past a constant.
+    k_range += tl.abs(centre) * 2.0**-20
+    gain = tl.sqrt(tl.maximum(k_range, TINY)) / tl.sqrt(tl.max(q_size, 0) + 1e-6)
+
+    low, high = tl.min(v_low, 0), tl.max(v_high, 0)
+    low, high = tl.where(low > high, 0.0, low), tl.where(low > high, 0.0, high)
+    # The middle of V's range, as far as moving there makes no value larger.
+    v_centre = tl.maximum(0.5 * low + 0.5 * high, 2 * tl.minimum(high, 0.0))
+    v_centre = tl.minimum(v_centre, 2 * tl.maximum(low, 0.0))
+    v_range = tl.maximum(high - v_centre, v_centre - low) + tl.abs(v_centre) * 2.0**-18
+    v_scale = (v_range + TINY) / FORM.v_max
+    poison = tl.sum(v_sum, 0)  # minimum and maximum skip a NaN; the sum does not
+
+    at = calibration_of(calibration_ptr, problem, FORM) + channels
+    tl.store(at + K_CENTRE * FORM.width, centre)
+    tl.store(at + GAIN * FORM.width, gain)
+    tl.store(at + V_CENTRE * FORM.width, v_centre)
+    tl.store(at + V_SCALE * FORM.width, tl.where(poison != poison, poison, v_scale))

@@ -1,0 +1,61 @@
+"""Which calls the Gluon kernels serve. Routing asks here before it asks the portable kernels."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ... import variables
+from ..._compat.triton import interpreting, release
+from ...calls import Call, Dsv4Call, Plan, SageCall
+from ...target import Target, is_capturing
+from .. import triton as portable
+from ..failures import Broken
+from . import trial
+from .dsv4.layout import has_standard_rows
+from .limits import limits
+from .tiles import dsv4_has_few_queries
+
+
+def _call_refusal(call: Call, target: Target) -> str | None:
+    if isinstance(call, Dsv4Call):
+        if call.q.dtype == torch.float32 or not has_standard_rows(call):
+            return "they need 16-bit q and pools with 512 contiguous, aligned channels"
+        if dsv4_has_few_queries(target, math.prod(call.q.shape[:2])):
+            return "so few queries are faster on the portable kernel"
+        return None
+    if call.precision_on(target) != "int8_fp8":
+        return f"they compute only precision 'int8_fp8', not {call.precision!r}"
+    if max(call.q.shape[-1], call.v.shape[-1]) > 128:
+        return "they take a head dimension of at most 128"
+    return (
+        "they take no attn_mask" if isinstance(call, SageCall) and call.mask is not None else None
+    )
+
+
+def _needs_trial(call: Call, target: Target) -> bool:
+    """Gluon is experimental: on a later release, the same source may mean something else."""
+    runs = not call.q.is_cpu  # on CPU tensors, `torchattn-ops compile` only compiles
+    return release() > limits.newest_tested_triton and runs and not trial.has_passed(call, target)
+
+
+def refusal(call: Call, target: Target, named: bool) -> str | None:
+    if reason := portable.refusal(call, target, named) or _call_refusal(call, target):
+        return reason
+    if variables.is_on(variables.PORTABLE):
+        return f"{variables.PORTABLE} is set"
+    if interpreting():
+        return "Triton's interpreter cannot run Gluon"
+    if _needs_trial(call, target) and is_capturing(call.q):
+        return Broken(
+            "on this untested Triton release they must first be checked, which a graph capture "
+            "does not allow; make one such call before capturing"
+        )
+    return None
+
+
+def plan(call: Call, target: Target) -> Plan:
+    if _needs_trial(call, target):
+        trial.compare(call, target)
+    return portable.plan(call, target, sm90=True)

@@ -1,0 +1,84 @@
+"""Check the Gluon kernels against the portable ones, once for each kind of call.
+
+The inputs are our own: the caller's could be zeros or NaN, and then would prove nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+import torch
+from torch import Tensor
+
+from ...calls import Call, Dsv4Call, SageCall
+from ...target import Target
+from .. import triton
+
+# The two differ by rounding alone. A quarter of a tile that is masked wrongly is far beyond this.
+LIMIT = 0.01
+_TOKENS = 845  # more tiles than the ring has stages, and a ragged one
+
+_passed: set[Hashable] = set()
+
+
+def _key(call: Call, target: Target) -> Hashable:
+    return target, call.op, call.variant()
+
+
+def has_passed(call: Call, target: Target) -> bool:
+    return _key(call, target) in _passed
+
+
+def _samples(call: Call, target: Target) -> Iterator[Call]:
+    """Small calls of the same kind. They leave the program's random numbers alone."""
+    device = call.q.device
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=call.q.dtype)
+
+    def integers(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=generator, device=device)
+
+    if isinstance(call, Dsv4Call):
+        heads, dim = call.q.shape[2:]
+        for queries in (3, target.compute_units):  # with the columns split, and without
+            yield dataclasses.replace(
+                call, q=normal(1, queries, heads, dim), window_pool=normal(90, dim),
+                cmp_pool=normal(200, dim), attn_sink=normal(heads).float(),
+                topk_idxs=integers(-9, 210, 1, queries, 300).int(), n_window=70, scale=dim**-0.5,
+                cmp_counts=integers(100, 231, 1, queries).int(),
+            )  # fmt: skip
+        return
+    dim, dim_v = call.q.shape[-1], call.v.shape[-1]
+    q, k, v = normal(1, _TOKENS, 2, dim), normal(1, _TOKENS, 1, dim), normal(1, _TOKENS, 1, dim_v)
+    sample = dataclasses.replace(call, q=q, k=k, v=v, layout="NHD", scale=dim**-0.5)
+    if not isinstance(sample, SageCall):
+        yield dataclasses.replace(sample, tau=0.0, sink_start=0, sink_tokens=0)
+    elif sample.cu_seqlens is None:
+        yield sample
+    else:
+        bounds = torch.tensor([0, 300, _TOKENS], dtype=torch.int32, device=device)
+        yield dataclasses.replace(
+            sample, q=q[0], k=k[0], v=v[0], layout="THD", cu_seqlens=(bounds, bounds)
+        )
+
+
+def _outputs(sample: Call, target: Target, sm90: bool) -> list[Tensor]:
+    result = triton.plan(sample, target, sm90=sm90)(*sample.tensors())
+    return [x.float() for x in (result if isinstance(result, tuple) else [result])]
+
+
+def compare(call: Call, target: Target) -> None:
+    """Raise unless both kernels agree on calls like this one. It waits for the device."""
+    for sample in _samples(call, target):
+        results = (_outputs(sample, target, sm90) for sm90 in (True, False))
+        for tried, trusted in zip(*results, strict=True):
+            difference = float((tried - trusted).norm() / trusted.norm())
+            if not difference <= LIMIT:
+                raise RuntimeError(
+                    f"on this untested Triton release, their result is {difference:.2g} "
+                    f"(relative L2) from the portable kernel's, and the limit is {LIMIT}"
+                )
+    _passed.add(_key(call, target))

@@ -1,0 +1,137 @@
+"""One call of SDPA, and how its shapes map to the ops' [B, H, T, D]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._compat.shapes import certainly
+from .tracing import decide
+
+# Subclasses that stand for an ordinary tensor. They are named because some are slow to import.
+_ORDINARY = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
+
+
+class SdpaCall(NamedTuple):
+    """SDPA's arguments."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        qkv = (self.query, self.key, self.value)
+        return qkv if self.attn_mask is None else (*qkv, self.attn_mask)
+
+
+class Broadcast(NamedTuple):
+    """A call's leading sizes after broadcasting."""
+
+    batch: list[int]
+    heads: int
+    kv_heads: int
+
+
+def is_ordinary(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and type(tensor).__name__ in _ORDINARY
+
+
+def is_dtensor(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def _leading(tensor: Tensor, rank: int) -> list[int]:
+    """The sizes before the last two, padded with ones to those of a tensor of this rank."""
+    return [1] * (rank - tensor.ndim) + list(tensor.shape[:-2])
+
+
+def _common(sizes: list[int]) -> int | None:
+    common = sizes[0]
+    for size in sizes[1:]:
+        if decide(common == 1):
+            common = size
+        elif not (decide(size == 1) or decide(size == common)):
+            return None
+    return common
+
+
+def broadcast(call: SdpaCall) -> Broadcast | None:
+    """None if the shapes do not fit together."""
+    q, k, v = call.query, call.key, call.value
+    if min(q.ndim, k.ndim, v.ndim) < (3 if call.enable_gqa else 2):
+        return None
+    if not (decide(q.shape[-1] == k.shape[-1]) and decide(k.shape[-2] == v.shape[-2])):
+        return None
+    given = max(q.ndim, k.ndim, v.ndim)
+    rank = max(given, 4)
+    qs, ks, vs = _leading(q, rank), _leading(k, rank), _leading(v, rank)
+    batch = []
+    for dim in range(rank - 3):
+        size = _common([qs[dim], ks[dim], vs[dim]])
+        if size is None:
+            return None
+        batch.append(size)
+    kv_heads = _common([ks[-1], vs[-1]])
+    if kv_heads is None:
+        return None
+    if call.enable_gqa:
+        heads = qs[-1] if decide(qs[-1] % kv_heads == 0) else None
+    else:
+        heads = _common([qs[-1], kv_heads])
+    if heads is None:
+        return None
+    mask = call.attn_mask
+    if mask is not None:
+        if not 2 <= mask.ndim <= max(q.ndim, k.ndim):
+            return None
+        # SDPA adds the mask to q @ k.mT in place, so only q and k give it room.
+        room = [ks[dim] if decide(qs[dim] == 1) else qs[dim] for dim in range(rank - 2)]
+        room += [q.shape[-2], k.shape[-2]]
+        for dim in range(-mask.ndim, 0):
+            if not (decide(mask.shape[dim] == 1) or decide(mask.shape[dim] == room[dim])):
+                return None
+    return Broadcast(batch, heads, kv_heads)
+
+
+def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
+    """Broadcast to [B, H, T, D]. With `heads=None`, for a mask, the op does what it can of that."""
+    if len(batch) == 1 and tensor.ndim <= 4:
+        shape = tensor.shape
+        if heads is None or (
+            len(shape) == 4 and certainly((shape[0] == batch[0]) & (shape[1] == heads))
+        ):
+            return tensor
+    *own, own_heads = _leading(tensor, len(batch) + 3)
+    if heads is None and all(decide(size == 1) for size in own):
+        batch = own
+    wanted = [*batch, own_heads if heads is None else heads]
+    if tensor.ndim != len(wanted) + 2 or any(
+        certainly(tensor.shape[dim] == 1) and not certainly(size == 1)
+        for dim, size in enumerate(wanted)
+    ):
+        tensor = tensor.expand(*wanted, -1, -1)
+    return tensor if tensor.ndim == 4 else tensor.flatten(0, -4)
+
+
+def attend_in_4d(call: SdpaCall, sizes: Broadcast, attend: Callable[..., Tensor]) -> Tensor:
+    """SDPA's result, with its shape and strides, from `attend(q, k, v, mask)` on [B, H, T, D]."""
+    batch = sizes.batch
+    q = _as_4d(call.query, batch, sizes.heads)
+    k, v = _as_4d(call.key, batch, sizes.kv_heads), _as_4d(call.value, batch, sizes.kv_heads)
+    out = attend(q, k, v, None if call.attn_mask is None else _as_4d(call.attn_mask, batch, None))
+    # torch's fused kernels follow q's order in memory. What they cannot take comes out contiguous.
+    fused = q is call.query and k is call.key and v is call.value and decide(q.stride(-1) == 1)
+    if fused and (not q.is_cpu or decide(q.shape[-1] == v.shape[-1])):
+        return out
+    out = out.contiguous()
+    rank = max(call.query.ndim, call.key.ndim, call.value.ndim)
+    if rank == 4:
+        return out
+    return out.view([*batch, *out.shape[1:]][-rank:])

@@ -1,0 +1,121 @@
+"""Whether an op can stand in for an SDPA call. Eager calls, graphs and hosts all ask here."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._compat import autograd, context_parallel
+from .._compat.shapes import certainly
+from ..ops.checks import FLOAT_DTYPES, MAX_TOKENS
+from ..ops.library import autocast_dtype
+from .call import SdpaCall, broadcast, is_dtensor, is_ordinary
+
+
+class Surroundings(NamedTuple):
+    """What matters beside the arguments. A graph's node records it; otherwise see `present`."""
+
+    autocast: torch.dtype | None = None
+    needs_grad: bool = False
+    transformed: bool = False
+    context_parallel: bool = False
+    script_tracing: bool = False
+
+
+def present(call: SdpaCall) -> Surroundings:
+    """The surroundings of a call that is being made now."""
+    tensors, needs_grad = call.tensors(), False
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            needs_grad = needs_grad or (isinstance(tensor, Tensor) and tensor.requires_grad)
+    return Surroundings(
+        autocast=autocast_dtype(call.query.device) if isinstance(call.query, Tensor) else None,
+        needs_grad=needs_grad,
+        transformed=autograd.is_transformed(tensors),
+        context_parallel=context_parallel.hides_keys(),
+        script_tracing=torch.jit.is_tracing(),
+    )
+
+
+def _has_whole_heads(tensor: Any) -> bool:
+    """Whether this is a [B, H, T, D] DTensor that no rank must exchange to attend to."""
+    return (
+        is_dtensor(tensor)
+        and tensor.ndim == 4
+        and all(p.is_replicate() or p.is_shard(0) or p.is_shard(1) for p in tensor.placements)
+    )
+
+
+def _kind_refusal(call: SdpaCall) -> str | None:
+    """Why the arguments are not ordinary tensors and numbers, if they are not."""
+    sharded = all(_has_whole_heads(tensor) for tensor in call.tensors())
+    for tensor in call.tensors():
+        if not isinstance(tensor, Tensor):
+            return "query, key, value or attn_mask is not a tensor"
+        if tensor.is_nested:
+            return "an input is a nested tensor"
+        if not sharded and not is_ordinary(tensor):
+            return f"an input is a {type(tensor).__name__}, which has its own attention"
+        if tensor.layout != torch.strided:
+            return "an input is not a dense tensor"
+        if tensor.device != call.query.device:
+            return "the inputs are on different devices"
+    if not isinstance(call.is_causal, bool) or not isinstance(call.enable_gqa, bool):
+        return "is_causal or enable_gqa is not a bool"
+    if not isinstance(call.dropout_p, (int, float)) or call.dropout_p != 0:
+        return "dropout_p is not 0, and the ops have no dropout"
+    if call.scale is not None and (
+        not isinstance(call.scale, (int, float, torch.SymFloat))
+        or certainly(call.scale != call.scale)
+        or certainly(abs(call.scale) > 3e38)
+    ):
+        return "scale is not a finite number"
+    return None
+
+
+def _surroundings_refusal(surroundings: Surroundings) -> str | None:
+    if surroundings.context_parallel:
+        return "it is inside context_parallel, where each rank holds only some of the keys"
+    if surroundings.needs_grad:
+        return "an input requires grad, and the ops have no backward; use torch.no_grad() to infer"
+    if surroundings.transformed:
+        return "it is inside forward-mode differentiation or a torch.func transform"
+    return "TorchScript is tracing it" if surroundings.script_tracing else None
+
+
+def _dtype_refusal(call: SdpaCall, autocast: torch.dtype | None) -> str | None:
+    dtype = call.query.dtype
+    for tensor in (call.query, call.key, call.value):
+        if tensor.dtype not in FLOAT_DTYPES:
+            return f"the ops take float16, bfloat16 and float32, not {tensor.dtype}"
+        if autocast is None and tensor.dtype != dtype:
+            return "query, key and value differ in dtype"
+    additive = (torch.float32, dtype) if autocast is None else FLOAT_DTYPES
+    if call.attn_mask is not None and call.attn_mask.dtype not in (torch.bool, *additive):
+        return f"attn_mask is {call.attn_mask.dtype} but query is {dtype}"
+    return None
+
+
+def _size_refusal(call: SdpaCall) -> str | None:
+    for tensor in (call.query, call.key, call.value):
+        if certainly(tensor.numel() == 0):
+            return "an input is empty"
+        if tensor.ndim >= 2 and certainly(tensor.shape[-2] > MAX_TOKENS):
+            return f"the ops take at most {MAX_TOKENS} tokens"
+    if call.is_causal and call.attn_mask is not None:
+        return "attn_mask and is_causal are both given, which only some of torch's kernels allow"
+    if broadcast(call) is None:
+        return "the shapes of query, key, value and attn_mask do not fit together"
+    return None
+
+
+def refusal(call: SdpaCall, surroundings: Surroundings) -> str | None:
+    """Why no op can serve the call, if none can. It says nothing about speed."""
+    return (
+        _kind_refusal(call)
+        or _surroundings_refusal(surroundings)
+        or _dtype_refusal(call, surroundings.autocast)
+        or _size_refusal(call)
+    )

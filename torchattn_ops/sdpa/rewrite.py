@@ -1,0 +1,206 @@
+"""Put the ops in place of the SDPA nodes of an FX graph."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from .._compat.autograd import is_wrapped_by_transform
+from .._compat.shapes import certainly
+from .._compat.torch import argument_names, native_sdpa
+from .call import SdpaCall, is_dtensor
+from .function import rocmattn_multi_head_attention, rocmattn_sdpa
+from .policy import Policy
+from .refusal import Surroundings, refusal
+from .tracing import constant, deciding_by_example
+from .translate import Decision, account_for, choose_op, refuse, run_op
+
+_SDPA = "scaled_dot_product_attention"
+# What SDPA becomes in make_fx graphs. Each returns the output first, then data for backward.
+_KERNELS = (
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+)
+_CLOSED = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+# What an exported program records about where each node came from.
+_ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
+
+
+def _torch_name(node: Node) -> str | None:
+    """The name of the torch function or ATen op that a node calls."""
+    target: Any = node.target
+    if node.op != "call_function":
+        return None
+    if target is native_sdpa:
+        return _SDPA
+    if str(target).startswith("aten."):
+        return str(target).split(".")[1]
+    ours = getattr(target, "__module__", None) in ("torch", "torch.nn.functional")
+    return target.__name__ if ours else None
+
+
+def recorded_value(argument: Any) -> Any:
+    """The fake value that tracing recorded for a node. The node itself if there is none."""
+    if not isinstance(argument, Node):
+        return argument
+    return argument.meta.get("val", argument.meta.get("example_value", argument))
+
+
+def _arguments(node: Node, name: str) -> SdpaCall:
+    """A node's arguments, which are nodes and constants, in SDPA's terms."""
+    names = argument_names(getattr(torch.ops.aten, name).default)
+    given: dict[str, Any] = dict(zip(names, node.args, strict=False), **node.kwargs)
+    if name != _SDPA:  # the kernels group heads without being asked
+        given.update(attn_mask=given.get("attn_mask", given.get("attn_bias")), enable_gqa=True)
+    return SdpaCall(**{field: given[field] for field in SdpaCall._fields if field in given})
+
+
+def _surroundings(node: Node, call: SdpaCall, expected: Tensor) -> Surroundings:
+    was_cast = any(x.dtype != expected.dtype for x in (call.query, call.key, call.value))
+    in_dual_level = any("dual_level" in str(other.target) for other in node.graph.nodes)
+    return Surroundings(
+        autocast=expected.dtype if was_cast else None,
+        # Only torch.compile knows whether backward will run: it guards on the grad mode.
+        needs_grad=getattr(node.meta.get("example_value"), "requires_grad", False),
+        transformed=in_dual_level or any(map(is_wrapped_by_transform, call.tensors())),
+    )
+
+
+def _unlike_sdpa(node: Node, name: str, call: SdpaCall) -> str | None:
+    """How the node of one of SDPA's kernels differs from a call of SDPA, if it does."""
+    extras = [user for user in node.users if user.users and user.args[1:] != (0,)]
+    if extras or any(user.target is not operator.getitem for user in node.users):
+        return "the graph also uses the kernel's log-sum-exp"
+    square = certainly(call.query.shape[-2] == call.key.shape[-2])
+    if name == "_scaled_dot_product_flash_attention" and call.is_causal and not square:
+        return "the flash kernel aligns its causal mask to the bottom right"
+    return None
+
+
+def _in_memory_order(out: Tensor, like: Tensor) -> Tensor:
+    """Lay `out` out as SDPA's result was: the rest of the graph may take views of it."""
+    with deciding_by_example():
+        order = sorted(range(like.ndim), key=lambda dim: -constant(like.stride(dim)))
+        if all(
+            certainly(size == 1) or constant(ours) == constant(theirs)
+            for size, ours, theirs in zip(like.shape, out.stride(), like.stride(), strict=True)
+        ):
+            return out
+    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
+
+
+def _trace(policy: Policy, call: SdpaCall, decision: Decision, expected: Tensor) -> GraphModule:
+    """A graph from the call's tensors to the op's result."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
+
+    def attend(*tensors: Tensor) -> Tensor:
+        q, k, v = (x if x.dtype == expected.dtype else x.to(expected.dtype) for x in tensors[:3])
+        mask = tensors[3] if len(tensors) > 3 else None
+        out = run_op(policy, call._replace(query=q, key=k, value=v, attn_mask=mask), decision)
+        return _in_memory_order(out, expected)
+
+    with getattr(expected, "fake_mode", None) or contextlib.nullcontext():
+        # New tensors: q, k and v may be one, and make_fx gives each value its own fake mode.
+        inputs = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            for x in call.tensors()
+        ]
+        return make_fx(attend, pre_dispatch=True)(*inputs)
+
+
+def _splice(replacement: GraphModule, inputs: Sequence[Any], old: Node) -> None:
+    """Put the replacement's nodes where `old` is. Its result takes over `old`'s name."""
+    graph = old.graph
+    replacement.graph.eliminate_dead_code()
+    placeholders = replacement.graph.find_nodes(op="placeholder")
+    copies: dict[Node, Node] = dict(zip(placeholders, inputs, strict=True))
+    with graph.inserting_before(old):
+        result: Any = graph.graph_copy(replacement.graph, copies)
+    for node in copies.keys() - placeholders:
+        meta = copies[node].meta
+        for key in _ORIGIN:
+            meta.pop(key, None)
+        meta.update({key: old.meta[key] for key in _ORIGIN if key in old.meta})
+        if "example_value" in old.meta:
+            meta["example_value"] = meta.pop("val")
+    old.replace_all_uses_with(result)
+    graph.erase_node(old)
+    result.name = old.name  # an exported program's signature refers to outputs by name
+
+
+def _decide_at_run_time(node: Node, target: Callable[..., Any], policy: Policy) -> None:
+    node.target, node.args = target, (tuple(policy), *node.args)
+
+
+def _replace(node: Node, name: str, policy: Policy) -> None:
+    arguments = _arguments(node, name)
+    call = SdpaCall(*map(recorded_value, arguments))
+    # A scalar that the graph computes cannot be baked into the replacement.
+    computed = any(isinstance(argument, Node) for argument in arguments[4:])
+    if computed or any(isinstance(value, Node) for value in (*call, recorded_value(node))):
+        if name == _SDPA and not (computed and "val" in node.meta):
+            _decide_at_run_time(node, rocmattn_sdpa, policy)
+        else:
+            refuse(policy, "the graph does not record the call's shapes, or computes its scale")
+        return
+    if name != _SDPA and (reason := _unlike_sdpa(node, name, call)):
+        refuse(policy, reason)
+        return
+    expected = recorded_value(node) if name == _SDPA else recorded_value(node)[0]
+    surroundings = _surroundings(node, call, expected)
+    if is_dtensor(call.query) and not refusal(call, surroundings):
+        _decide_at_run_time(node, rocmattn_sdpa, policy)  # a replacement is of plain tensors
+        return
+    decision = choose_op(policy, call, surroundings)
+    if decision.op is None:
+        account_for(policy, decision)
+        return
+    replacement = _trace(policy, call, decision, expected)
+    if name == _SDPA:
+        _splice(replacement, arguments.tensors(), node)
+        return
+    for user in list(node.users):
+        if user.users:
+            _splice(replacement, arguments.tensors(), user)
+        else:
+            node.graph.erase_node(user)
+    node.graph.erase_node(node)
+
+
+def rewrite(root: GraphModule, policy: Policy) -> bool:
+    """Rewrite a graph and those nested in it, in place. False if it has no attention at all."""
+    found = False
+    for module in root.modules():
+        if isinstance(module, torch.nn.MultiheadAttention):
+            found = True
+            refuse(policy, "nn.MultiheadAttention is a leaf of this graph; use patch_sdpa")
+        if not isinstance(module, GraphModule):
+            continue
+        for node in list(module.graph.nodes):
+            name = _torch_name(node)
+            if name is None:
+                found = found or "rocmattn" in str(node.target)
+                continue
+            if name == _SDPA or name in _KERNELS:
+                _replace(node, name, policy)
+            elif name == "multi_head_attention_forward":
+                _decide_at_run_time(node, rocmattn_multi_head_attention, policy)
+            elif name in _CLOSED:
+                refuse(
+                    policy,
+                    "nn.MultiheadAttention took its fused fast path; "
+                    "torch.backends.mha.set_fastpath_enabled(False) turns that off",
+                )
+            else:
+                continue
+            found = True
+        module.recompile()
+    return found

@@ -1,0 +1,25 @@
+"""The environment variables that change how a call is served. They are read at each call."""
+
+from __future__ import annotations
+
+import os
+
+from ._compat.environ import reader
+
+BACKEND = "TORCHATTN_OPS_BACKEND"
+AUTOTUNE = "TORCHATTN_OPS_AUTOTUNE"
+PORTABLE = "TORCHATTN_OPS_PORTABLE"
+NAMES = (BACKEND, AUTOTUNE, PORTABLE)
+
+_READERS = {name: reader(name) for name in NAMES}
+snapshot = reader(*NAMES)  # changes when any of them does
+
+
+def value(name: str) -> str:
+    """Empty if the variable is not set."""
+    (raw,) = _READERS[name]()
+    return "" if raw is None else os.fsdecode(raw).strip()
+
+
+def is_on(name: str) -> bool:
+    return value(name) not in ("", "0")
