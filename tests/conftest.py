@@ -13,14 +13,15 @@ for name in ("BACKEND", "AUTOTUNE", "PORTABLE"):
 from support import Backend  # noqa: E402
 
 import torchattn_ops  # noqa: E402
-from torchattn_ops.dispatch import plans, reports  # noqa: E402
+from torchattn_ops import cache  # noqa: E402
+from torchattn_ops.dispatch import reports  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
     torchattn_ops.reset_call_counts()
-    plans.forget()  # a test may have replaced a backend
+    cache.forget()  # a test may have replaced a backend
     reports.forget()
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,9 @@ class Backend:
         if no_fp8 and kwargs.get("precision") == "int8_fp8":
             pytest.skip("this GPU has no FP8")
         before = torchattn_ops.call_counts()
-        result = getattr(torchattn_ops, op)(*args, backend=self.name, **kwargs)
+        with warnings.catch_warnings():  # or a portable kernel could stand in for a Gluon one
+            warnings.simplefilter("error", torchattn_ops.FallbackWarning)
+            result = getattr(torchattn_ops, op)(*args, backend=self.name, **kwargs)
         assert torchattn_ops.call_counts() - before == {(op, self.name): 1}
         return result
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import DEVICE, dsv4_inputs, needs_gpu, qkv, randn, run_python
 
+import torchattn_ops
 from torchattn_ops.target import parse_target, target_of
 from torchattn_ops.testing import assume_target, override_limits
 
@@ -95,6 +96,36 @@ for length in (500, 600, 700):
     check("sage", *inputs(length))
     check("sol", *inputs(length), tensor_layout="HND")
 """
+
+
+def test_autotuning_keeps_the_register_cap_and_fuses(monkeypatch):
+    from torchattn_ops.backends.triton import autotune
+    from torchattn_ops.backends.triton.dense.portable import sage_kernel
+
+    launched, tuned = [], []
+
+    class Jitted:
+        def __getitem__(self, grid):
+            return lambda *args, **options: launched.append(options)
+
+    class Tuner(Jitted):
+        def __init__(self, configs, **options):
+            tuned.extend(config.maxnreg for config in configs)
+            self.best_config = configs[0]
+
+        def __call__(self, kernel):
+            return self
+
+    monkeypatch.setattr("torchattn_ops.backends.triton.problem.is_autotuning", lambda: True)
+    monkeypatch.setattr(autotune.triton, "autotune", Tuner)
+    monkeypatch.setattr(autotune, "_tuner", autotune._tuner.__wrapped__)
+    monkeypatch.setattr(sage_kernel, "jitted", Jitted())
+    with assume_target("sm90"):
+        for _ in range(2):
+            torchattn_ops.sage(*qkv(1, 1, 9, 32), precision="int8", backend="triton")
+    assert tuned == [128, None, None]
+    assert [options["enable_fp_fusion"] for options in launched] == [True, True]
+    assert launched[1]["maxnreg"] == 128
 
 
 @needs_gpu

@@ -5,7 +5,7 @@ import os
 from functools import partial
 
 import pytest
-from support import run_python
+from support import ROOT, run_python
 
 from torchattn_ops.cli import main
 from torchattn_ops.offline.isolate import compile_cases
@@ -25,7 +25,10 @@ SAMPLE = {
     "gfx1101": ["sage-int8-d128-causal", "sol-int8-d128-plain", "dsv4-prefill-large"],
     "gfx942": ["sage-int8_fp8-d128-plain", "sol-int8_fp8-d64-plain", "dsv4-decode-largewindow"],
     "sm89": ["sage-int8_fp8-d256-plain", "dsv4-prefill-plain"],
-    "sm90": ["sage-int8_fp8-d128-causal", "sol-int8_fp8-d128-plain", "dsv4-prefill-plain"],
+    "sm90": [
+        "sage-int8_fp8-d128-causal", "sage-int8_fp8-d64-varlen", "sage-int8_fp8-d128-lse",
+        "sol-int8_fp8-d128-plain", "dsv4-prefill-plain",
+    ],
 }  # fmt: skip
 
 
@@ -38,6 +41,7 @@ def test_kernels_compile(arch):
     for outcome in outcomes:
         case, kernels = outcome["case"], outcome["kernels"]
         (main_kernel,) = (kernel for kernel in kernels if kernel["name"].startswith(MAIN_KERNELS))
+        assert ("hopper" in main_kernel["name"]) == (arch == "sm90"), case
         loop = main_kernel["code"]["loops"][0]
         assert loop["matrix"] > 0, case
         assert all(kernel["shared_memory"] <= target.shared_memory for kernel in kernels), case
@@ -45,6 +49,12 @@ def test_kernels_compile(arch):
             assert all(k["stages"] == 1 and k["code"]["spills"] == 0 for k in kernels), case
         if arch == "gfx1201" and OLDEST and "int8" in case and "d128" in case:
             assert loop["vector"] <= 6 * loop["matrix"] and loop["lds"] <= loop["matrix"], case
+
+
+@pytest.mark.parametrize("arch", ["sm90", "gfx1201"])
+def test_a_direct_launch_is_of_the_kernel_that_triton_would_choose(arch):
+    done = run_python(ROOT / "tests" / "direct_launches.py", arch, env={"TRITON_INTERPRET": None})
+    assert int(done.stdout) > 2000
 
 
 def call_faulty(name, argument):

@@ -15,30 +15,34 @@ from .target import Target
 SOL_BLOCK = 64
 
 
-def output_strides(like: Sequence[int], strides: Sequence[int], channels: int) -> tuple[int, ...]:
-    """Dense strides in the memory order of a tensor, with its last size set to `channels`."""
-    shape = (*like[:-1], channels)
-    plain = all(type(n) is int for n in (*shape, *strides))  # the symbolic forms are slow
-    is_true, larger = (bool, max) if plain else (holds, torch.sym_max)
+def _memory_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dimensions, outermost first. Of two with one stride, that of size 1 is the inner."""
+    if set(map(type, strides)) == {int} and 0 not in strides and len({*strides}) == len(strides):
+        return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
 
     def is_outside(a: int, b: int) -> bool:
-        if is_true(like[b] == 1) and not is_true(like[a] == 1):
-            return is_true(strides[a] == strides[b]) or is_true(strides[a] > strides[b])
-        return is_true(strides[a] > strides[b])
+        tied = holds(sizes[b] == 1) and not holds(sizes[a] == 1) and holds(strides[a] == strides[b])
+        return tied or holds(strides[a] > strides[b])
 
     # A broadcast dimension has no place in memory, so it keeps its logical place.
-    places = [dim for dim, stride in enumerate(strides) if not is_true(stride == 0)]
+    places = [dim for dim, stride in enumerate(strides) if not holds(stride == 0)]
     ordered: list[int] = []
     for dim in places:
         at = 0
         while at < len(ordered) and not is_outside(dim, ordered[at]):
             at += 1
         ordered.insert(at, dim)
+    return [ordered.pop(0) if dim in places else dim for dim in range(len(strides))]
+
+
+def output_strides(like: Sequence[int], strides: Sequence[int], channels: int) -> tuple[int, ...]:
+    """Dense strides in the memory order of a tensor, with its last size set to `channels`."""
+    *shape, _ = like
+    shape.append(channels)
     result, stride = [0] * len(shape), 1
-    for place in reversed(range(len(shape))):
-        dim = ordered.pop() if place in places else place
-        result[dim] = stride
-        stride = stride * larger(shape[dim], 1)
+    for dim in reversed(_memory_order(like, strides)):
+        result[dim], size = stride, shape[dim]
+        stride = stride * ((size or 1) if type(size) is int else torch.sym_max(size, 1))
     return tuple(result)
 
 

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from . import cache
 from .backends.triton.limits import limits
-from .dispatch import plans
 from .errors import ArgumentError
 from .target import Target, assumed_targets, parse_target
 
@@ -38,7 +38,7 @@ def override_limits(**values: Any) -> Iterator[None]:
     def apply(chosen: dict[str, Any]) -> None:
         for name, value in chosen.items():
             setattr(limits, name, value)
-        plans.forget()
+        cache.forget()
 
     apply(values)
     try:

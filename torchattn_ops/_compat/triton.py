@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .names import find, require
@@ -44,20 +44,45 @@ def interpreting() -> bool:
     return require("triton", "knobs.runtime.interpret", to="tell whether its interpreter is on")
 
 
-def stride_classes(strides: Sequence[int]) -> list[int]:
-    """What a tested release compiles into a kernel about each of these integer arguments.
+@functools.lru_cache(maxsize=64)  # q, k, v and the output mostly have the same
+def stride_class(strides: tuple[int, ...] | int) -> int:
+    """A code for what a tested release compiles into a kernel about integer arguments.
 
-    That is whether it is 1, whether 16 divides it, and whether it takes 64 bits.
+    That is whether each is 1, whether 16 divides it, and whether it takes 64 bits.
     """
-    return [
-        1 if n == 1 else (0 if n & 15 else 2) if n < 2**31 else (4 if n & 15 else 6)
-        for n in strides
-    ]
+    code = 0
+    for n in strides if isinstance(strides, tuple) else (strides,):
+        code = code * 8 + (n == 1) + 2 * (n % 16 == 0) + 4 * (n >= 2**31)
+    return code
 
 
-def stream_getter() -> Callable[[int], int] | None:
-    """Gives the current stream of a device, for launching a compiled kernel directly."""
-    return find("triton.runtime", "driver.active.get_current_stream")
+def direct_launcher(compiled: Any, device: int) -> Callable[..., None] | None:
+    """A function of (programs, *arguments) that launches a kernel that has run on `device`.
+
+    It takes addresses in place of tensors. None if this release offers no such way.
+    """
+    stream_of = find("triton.runtime", "driver.active.get_current_stream")
+    if stream_of is None or not hasattr(compiled, "__getitem__"):
+        return None
+
+    def by_index(programs: int, *arguments: Any) -> None:
+        compiled[programs, 1, 1](*arguments, stream=stream_of(device))
+
+    knobs = find("triton", "knobs.runtime")
+    inner = [find(compiled, name) for name in ("run", "function", "packed_metadata")]
+    if release() > NEWEST_TESTED or knobs is None or any(part is None for part in inner):
+        return by_index
+    run, function, metadata = inner
+
+    def without_hooks(programs: int, *arguments: Any) -> None:
+        """What `by_index` does, less the 3 us that it spends on describing the launch to hooks."""
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            by_index(programs, *arguments)
+        else:
+            run(programs, 1, 1, stream_of(device), function, metadata, None, None, None, *arguments)
+
+    return without_hooks
 
 
 def spills(compiled: Any) -> int:

@@ -1,4 +1,4 @@
-"""The one cache: what was decided about a call, under everything that the decision depends on.
+"""Serve a call that repeats an earlier one's signature without checking or routing it again.
 
 A model makes the same few calls over and over, and for a small one the checks, the routing and
 the planning take longer than the kernels.
@@ -7,54 +7,30 @@ the planning take longer than the kernels.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from .. import variables
+from .. import cache, variables
 from ..calls import Result
 from ..target import assumed_targets, is_capturing
 from . import routing
 from .candidates import PACKAGES
 from .counts import count
 
-_T = TypeVar("_T")
-_MOST = 1024
-_cache: dict[Hashable, Any] = {}
 
-
-def forget() -> None:
-    _cache.clear()
-
-
-def _keep(key: Hashable, value: object) -> None:
-    if len(_cache) >= _MOST:
-        forget()
-    _cache[key] = value
-
-
-def _circumstances() -> list[Any]:
+def circumstances() -> list[Any]:
     """All that a route depends on, but for the call itself and a graph capture."""
     packages = map(id, map(sys.modules.get, PACKAGES))
     return [len(routing.failures), *variables.snapshot(), *packages, *assumed_targets]
-
-
-def remembered(decide: Callable[..., _T], key: tuple[Hashable, ...], *args: Any) -> _T:
-    """`decide(*args)`, which depends on nothing but `key` and the routes, and is not None."""
-    key = (decide, *key, *_circumstances())
-    decision = _cache.get(key)
-    if decision is None:
-        decision = decide(*args)
-        _keep(key, decision)
-    return decision
 
 
 def serve(
     op: str, request: Callable[..., routing.Request], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Result:
     """Run an op. `request` checks its arguments, if they are not those of an earlier call."""
-    facts = _circumstances()
+    facts = circumstances()
     facts += op, *kwargs.items()
     tensors = []
     for arg in args:
@@ -64,13 +40,13 @@ def serve(
         else:
             facts.append(arg)
     signature = tuple(facts)
-    if plan := _cache.get(signature):
+    if plan := cache.find(signature):
         try:
             result = plan(*tensors)
         except Exception as error:
             if routing.must_propagate(error):
                 raise
-            _cache.pop(signature, None)  # routing meets the failure again, as a first call would
+            cache.drop(signature)  # routing meets the failure again, as a first call would
         else:
             count(op, "triton")
             return result
@@ -78,5 +54,5 @@ def serve(
     result, plan = routing.run(request(*args, **kwargs))
     # A candidate may refuse a call only because it is captured, so that route is not kept.
     if plan is not None and not is_capturing(tensors[0]):
-        _keep(signature, plan)
+        cache.keep(signature, plan)
     return result

@@ -53,10 +53,14 @@ def warn_of_broken(chosen: Candidate, refusals: Refusals, target: Target) -> Non
         name = candidate.backend
         if candidate == SM90:  # if the portable kernels are broken too, theirs is the warning
             if chosen == PORTABLE and _first_time(candidate, target, reason):
-                _warn(f"the sm90 kernels: {reason}. The slower portable kernels serve instead.")
+                message = f"the sm90 kernels: {reason}. The slower portable kernels serve instead."
+                _warn(message)
         # One fault in a package shows in many messages; each of our kernels can fail by itself.
         elif _first_time(candidate, target, None if name in PACKAGES else reason):
-            _warn(f"backend {name!r} on {target.arch}: {reason}. Going on with the next backend.")
+            message = (
+                f"backend {name!r} on {target.arch}: {reason}. Going on with the next backend."
+            )
+            _warn(message)
 
 
 def report_route(op: str, chosen: Candidate, refusals: Refusals, target: Target) -> None:
@@ -72,4 +76,5 @@ def report_route(op: str, chosen: Candidate, refusals: Refusals, target: Target)
         return
     # Reasons that differ only in a size are one reason.
     if _first_time("slower", target, re.sub(r"\d+", "", reason)):
-        _warn(f"{op} runs on the slower 'torch' backend on {target.arch}; triton: {reason}")
+        message = f"{op} runs on the slower 'torch' backend on {target.arch}; triton: {reason}"
+        _warn(message)

@@ -19,7 +19,8 @@ from torch.fx import Proxy
 from .._compat import context_parallel
 from .._compat.context_parallel import DTENSOR
 from .._compat.torch import native_sdpa
-from ..dispatch.plans import remembered
+from ..cache import remembered
+from ..dispatch.plans import circumstances
 from .call import SdpaCall, is_ordinary
 from .policy import Policy
 from .refusal import present
@@ -106,7 +107,8 @@ def _decide(policy: Policy, call: SdpaCall) -> Decision:
     signature = _plain_signature(call)
     if signature is None:
         return choose_op(policy, call, surroundings)
-    return remembered(choose_op, (policy, surroundings, signature), policy, call, surroundings)
+    key = (policy, surroundings, signature, *circumstances())
+    return remembered(choose_op, key, policy, call, surroundings)
 
 
 def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:

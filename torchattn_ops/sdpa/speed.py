@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compat.torch import run_while_tracing
-from ..dispatch.plans import remembered
+from ..cache import remembered
+from ..dispatch.plans import circumstances
 from ..dispatch.routing import route
 from ..ops.library import specs
 from ..target import target_of
@@ -144,7 +145,7 @@ def _find_thresholds(
 
 @run_while_tracing
 def _thresholds(*facts: Any) -> tuple[int, int, int] | str:
-    return remembered(_find_thresholds, facts, *facts)
+    return remembered(_find_thresholds, (facts, *circumstances()), *facts)
 
 
 def why_slower(op: str, policy: Policy, work: Work) -> str | None:

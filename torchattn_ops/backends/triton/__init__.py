@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 import torch
 
-from ... import variables
-from ..._compat.triton import interpreting, unavailable
+from ..._compat.triton import unavailable
 from ...calls import Call, Dsv4Call, Plan, Result
 from ...imports import load
 from ...target import Target
 
-_T = TypeVar("_T")
 MAX_HEAD_DIM = 256
-
-
-def tunable(choices: list[_T]) -> list[_T]:
-    """All the choices if autotuning is on, else the default alone."""
-    return choices if variables.is_on(variables.AUTOTUNE) and not interpreting() else choices[:1]
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import triton
 
+from ... import variables
 from ..._compat import triton as compat
 from ...target import Target, is_capturing
-from .launch import Kernel, Launch, Scalars, compile_lock
+from .launch import Bound, Kernel, Launch, Values, compile_lock
 from .tiles import Tiles
 
 _TUNED = ("ROWS", "KEYS")
+
+
+def is_autotuning() -> bool:
+    return variables.is_on(variables.AUTOTUNE) and not compat.interpreting()
 
 
 def _size_class(sizes: Sequence[int]) -> int:
@@ -51,45 +56,63 @@ def _tuner(kernel: Kernel, arch: str, choices: tuple[Tiles, ...]) -> Any:
     )(kernel.jitted)
 
 
-def tiled_launch(
-    kernel: Kernel,
-    target: Target,
-    scalars: Scalars,
-    choices: Sequence[Tiles],
-    *,
-    programs: Callable[[int], int],
-    sizes: Sequence[int],
-) -> Callable[..., None]:
-    """Launch a kernel that ends in ROWS and KEYS, with the only choice or with the fastest.
+class TiledLaunch:
+    """A `Launch` with the only choice of tiles, or with the fastest for each class of sizes."""
 
-    `programs` gives the size of the grid for a value of ROWS. A choice is tuned for `sizes`.
-    """
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        constants: Values,
+        choices: Sequence[Tiles],
+        described_rows: Mapping[str, int] | None = None,
+    ) -> None:
+        self._kernel, self._target, self._constants = kernel, target, constants
+        self.default = choices[0]
+        self._launches = {
+            tiles: Launch(
+                kernel, target,
+                {**constants, "ROWS": tiles.rows, "KEYS": tiles.keys, "STAGES": tiles.stages},
+                warps=tiles.warps, stages=tiles.stages, registers=tiles.registers,
+                described_rows=described_rows,
+            )
+            for tiles in choices
+        }  # fmt: skip
+        self._fastest: dict[int, Tiles] = {}
 
-    def launch(tiles: Tiles) -> Launch:
-        return Launch(
-            kernel, target, {**scalars, "size_class": 0, "ROWS": tiles.rows, "KEYS": tiles.keys},
-            programs=programs(tiles.rows), warps=tiles.warps, stages=tiles.stages,
-            registers=tiles.registers,
-        )  # fmt: skip
+    def bind(self, scalars: Values, programs: Callable[[int], int], sizes: Sequence[int]) -> Bound:
+        """`programs` gives the size of the grid for a value of ROWS."""
+        if len(self._launches) == 1:
+            return self._launches[self.default].bind(scalars, programs(self.default.rows))
+        size_class = _size_class(sizes)
 
-    if len(choices) == 1:
-        return launch(choices[0])
-    tuner = _tuner(kernel, target.arch, tuple(choices))
-    fastest: Launch | None = None
+        @functools.cache
+        def bound(tiles: Tiles) -> Bound:
+            return self._launches[tiles].bind(scalars, programs(tiles.rows))
 
-    def tuned(**named: Any) -> None:
-        nonlocal fastest
-        if fastest is not None:
-            return fastest(**named)
-        tensors = kernel.tensors(named)
-        if is_capturing(tensors[0]):
-            return launch(choices[0])(**named)
-        known = {**scalars, "size_class": _size_class(sizes)}
-        fixed = [known[name] for name in kernel.scalar_names if name not in _TUNED]
+        def tuned(**named: Any) -> None:
+            if tiles := self._fastest.get(size_class):
+                bound(tiles)(**named)
+            elif is_capturing(named["q"]):
+                bound(self.default)(**named)
+            else:
+                own = {**scalars, "size_class": size_class}
+                self._fastest[size_class] = self._tune(named, own, programs)
+
+        return tuned
+
+    def _tune(self, tensors: Values, scalars: Values, programs: Callable[[int], int]) -> Tiles:
+        """Launch with the fastest tiles, and return them."""
+        kernel = self._kernel
+        fixed = [self._constants[name] for name in kernel.constant_names if name not in _TUNED]
+        tuner = _tuner(kernel, self._target.arch, tuple(self._launches))
         with compile_lock:
             run = tuner[lambda meta: (programs(meta["ROWS"]),)]
-            run(*tensors, *fixed, **compat.COMPILE_OPTIONS)
+            run(
+                *kernel.pointers(tensors),
+                *kernel.scalars(scalars),
+                *fixed,
+                **compat.COMPILE_OPTIONS,
+            )
             best = tuner.best_config
-        fastest = launch(next(tiles for tiles in choices if _config(tiles) == best))
-
-    return tuned
+        return next(tiles for tiles in self._launches if _config(tiles) == best)

@@ -40,9 +40,8 @@ def value_dtype(target: Target, precision: str) -> torch.dtype:
 
 
 def format_for(
-    target: Target, precision: str, *, dim: int, dim_v: int, tile: int, largest_stride: int
+    target: Target, precision: str, *, dim: int, dim_v: int, tile: int, wide: bool
 ) -> Format:
-    """`largest_stride` is over the tokens and the channels of every tensor of the caller's."""
     fp8 = precision == "int8_fp8"
     # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
     by_bits = fp8 and (target.family == "rdna4" or interpreting())
@@ -63,7 +62,7 @@ def format_for(
         width=max(pad, pad_v),
         quantised=precision != "full",
         tile=tile,
-        wide=largest_stride >= 2**20,
+        wide=wide,
         v_max=v_max,
         p_offset=p_offset,
         pv_gain=pv_gain,

@@ -2,126 +2,114 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-import itertools
 import operator
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from ..._compat import triton as compat
+from ...imports import load
 from ...target import Target
 from .limits import limits
 
 compile_lock = threading.RLock()  # neither Triton's caches nor its interpreter expect threads
 
-Scalars = Mapping[str, Any]
-Builds = dict[Hashable, Any]  # compiled kernels, by what they assume about the tensors
+Values = Mapping[str, Any]  # by the names of parameters; a kernel takes those that it has
+Bound = Callable[..., None]  # a launch that lacks only its tensors, which it takes by keyword
 
 
-def _picker(names: list[str]) -> Callable[[Scalars], tuple[Any, ...]]:
+def _picker(names: list[str]) -> Callable[[Values], tuple[Any, ...]]:
     if len(names) > 1:
         return operator.itemgetter(*names)
-    return lambda values: tuple(values[name] for name in names)
+    return lambda values: (values[names[0]],) if names else ()
 
 
 class Kernel:
-    """A kernel whose parameters say by their names what they are.
+    """A kernel whose parameters say by their names what they are. They come in this order:
 
-    First come tensors, `x_ptr` or `x_desc`, which a launch is given as `x=`. The others are bound
-    when the call is planned: `x_stride` and `x_strides`, CONSTANTS, and sizes. No size is
-    compiled into the kernel, so a new length never costs a compilation.
+    - `x_ptr` and then `x_desc`: a tensor, given as `x=` to each launch. A pointer may be None.
+    - `x_stride`, `x_strides`, and sizes: known once a call is planned. No size is compiled into
+      the kernel, so a new length never costs a compilation.
+    - CONSTANTS: the same for every length.
     """
 
     def __init__(self, jit: Callable[..., Any], function: Callable[..., None]) -> None:
         names = list(inspect.signature(function).parameters)
-        tensors = [name.rpartition("_")[0] for name in names if name.endswith(("_ptr", "_desc"))]
-        self.scalar_names = scalars = names[len(tensors) :]
-        self.constant_names = [name for name in scalars if name.isupper()]
-        strides = [name for name in scalars if name.endswith("_strides")]
-        single = [name for name in scalars if name.endswith("_stride")]
-        sizes = [name for name in scalars if name not in (*self.constant_names, *strides, *single)]
+        pointers = [name.removesuffix("_ptr") for name in names if name.endswith("_ptr")]
+        self.described = [name.removesuffix("_desc") for name in names if name.endswith("_desc")]
+        self.constant_names = [name for name in names if name.isupper()]
+        scalars = names[len(pointers) + len(self.described) : -len(self.constant_names)]
+        sizes = [name for name in scalars if not name.endswith(("_stride", "_strides"))]
         self.jitted = jit(function, do_not_specialize=sizes)
-        self.tensors, self.scalars = _picker(tensors), _picker(scalars)
-        self._constants, self._sizes = _picker(self.constant_names), _picker(sizes)
-        self._strides, self._single = _picker(strides), _picker(single) if single else None
-        self._builds: dict[Hashable, Builds] = {}
-
-    def builds(self, target: Target, options: Hashable, scalars: Scalars) -> Builds:
-        """Shared by all launches whose scalars Triton compiles in the same way."""
-        if compat.release() > limits.newest_tested_triton or max(self._sizes(scalars)) >= 2**31:
-            return {}
-        strides = [*itertools.chain(*self._strides(scalars))]
-        if self._single:
-            strides += self._single(scalars)
-        key = (target, options, self._constants(scalars), *compat.stride_classes(strides))
-        return self._builds.setdefault(key, {})
+        self.pointers, self.scalars = _picker(pointers), _picker(scalars)
 
 
 def kernel(jit: Callable[..., Any]) -> Callable[[Callable[..., None]], Kernel]:
     """Decorates a kernel, given `triton.jit` or `gluon.jit`."""
-    return lambda function: Kernel(jit, function)
+    return functools.partial(Kernel, jit)
+
+
+def assumptions(tensors: Iterable[Tensor], strides: Iterable[Any]) -> Hashable:
+    """What Triton compiles into a kernel about a call's tensors and strides.
+
+    Scratch tensors follow from them. For a release that is untested, no two calls are alike.
+    """
+    if compat.release() > limits.newest_tested_triton:
+        return object()
+    of_tensors = [(tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors]
+    return *of_tensors, *map(compat.stride_class, strides)
 
 
 class Launch:
-    """A kernel with its grid and its scalars bound. It takes from `scalars` those that it names.
+    """A kernel with its constants, for calls of any length whose `assumptions` are the same.
 
-    Triton inspects every argument of every launch to find the compiled kernel. Here only the
-    tensors are left to inspect, and the compiled kernel is launched directly.
+    Triton inspects every argument of every launch to find the compiled kernel. Here that is done
+    once, and then the compiled kernel is launched directly.
     """
-
-    __slots__ = ("_amd", "_builds", "_grid", "_kernel", "_options", "_scalars")
 
     def __init__(
         self,
         kernel: Kernel,
         target: Target,
-        scalars: Scalars,
+        constants: Values,
         *,
-        programs: int,
         warps: int,
         stages: int = 1,
         registers: int | None = None,
+        described_rows: Mapping[str, int] | None = None,
     ) -> None:
-        self._kernel, self._grid = kernel, (programs, 1, 1)
-        self._scalars, self._options = kernel.scalars(scalars), (warps, stages, registers)
-        self._amd = target.vendor == "amd"
-        direct = not target.assumed and not compat.interpreting()
-        self._builds = kernel.builds(target, self._options, scalars) if direct else None
-
-    def __call__(self, **named: Any) -> None:
-        """The kernel's first argument is a tensor. The others may be None, or descriptors."""
-        tensors = self._kernel.tensors(named)
-        arguments: list[Any] = []
-        facts: list[Any] = []
-        for tensor in tensors:
-            if tensor is None or not isinstance(tensor, Tensor):
-                facts.append(None)
-                arguments.append(tensor)
-            else:
-                address = tensor.data_ptr()
-                facts += tensor.dtype, not address & 15
-                arguments.append(address)
-        if self._amd:  # storages under 2 GiB get 32-bit buffer addressing
-            facts += [t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None]
-        key = tuple(facts)
-        if self._builds and (build := self._builds.get(key)):
-            compiled, stream_of = build
-            stream = stream_of(tensors[0].get_device())
-            compiled[self._grid](*arguments, *self._scalars, stream=stream)
-        else:
-            self._through_triton(tensors, key)
-
-    def _through_triton(self, tensors: tuple[Any, ...], key: Hashable) -> None:
-        warps, stages, registers = self._options
-        options = {"num_warps": warps, "num_stages": stages, **compat.COMPILE_OPTIONS}
+        """`described_rows` has, for each `x_desc`, the rows of `x` in one bulk copy."""
+        self._kernel, self._amd = kernel, target.vendor == "amd"
+        self._constants = [constants[name] for name in kernel.constant_names]
+        self._options = {"num_warps": warps, "num_stages": stages, **compat.COMPILE_OPTIONS}
         if registers:
-            options["maxnreg"] = registers
-        with compile_lock:
-            compiled = self._kernel.jitted[self._grid](*tensors, *self._scalars, **options)
-        if self._builds is None or not hasattr(compiled, "__getitem__"):
+            self._options["maxnreg"] = registers
+        self._described = [(name, (described_rows or {})[name]) for name in kernel.described]
+        self._describe = load("_compat.gluon").tile_descriptor if self._described else None
+        self._is_direct = not target.assumed and not compat.interpreting()
+        self._launchers: dict[Hashable, Callable[..., None]] = {}
+
+    def bind(self, scalars: Values, programs: int) -> Bound:
+        values = (*self._kernel.scalars(scalars), *self._constants)
+        return functools.partial(self._launch, programs, values)
+
+    def _launch(self, programs: int, values: tuple[Any, ...], **named: Any) -> None:
+        tensors = self._kernel.pointers(named)
+        if self._describe:
+            values = (*[self._describe(named[x], rows) for x, rows in self._described], *values)
+        small = None
+        if self._amd:  # storages under 2 GiB get 32-bit buffer addressing
+            small = tuple([t is None or t.untyped_storage().nbytes() < 2**31 for t in tensors])
+        if launcher := self._launchers.get(small):
+            launcher(programs, *[t if t is None else t.data_ptr() for t in tensors], *values)
             return
-        if stream_of := compat.stream_getter():
-            self._builds[key] = compiled, stream_of
+        with compile_lock:
+            compiled = self._kernel.jitted[programs, 1, 1](*tensors, *values, **self._options)
+        if self._is_direct and (
+            launcher := compat.direct_launcher(compiled, tensors[0].get_device())
+        ):
+            self._launchers[small] = launcher

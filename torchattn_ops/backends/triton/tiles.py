@@ -7,6 +7,7 @@ one stage, because the software pipeliner of Triton 3.6 crashes on these loops.
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -103,14 +104,15 @@ def dsv4_has_few_queries(target: Target, queries: int) -> bool:
     return queries * 64 <= target.compute_units
 
 
+@functools.lru_cache(maxsize=64)
 def dsv4_tiles(
-    target: Target, dtype: torch.dtype, *, heads: int, queries: int, standard: bool
-) -> list[Tiles]:
+    target: Target, dtype: torch.dtype, *, heads: int, few_queries: bool, standard: bool
+) -> tuple[Tiles, ...]:
     """For the portable kernel. `standard`: q and the pools have 512 aligned channels in a row."""
     medium = Tiles(rows=32, keys=32, warps=8)
     if dtype == torch.float32:
         choices = [Tiles(rows=16, keys=16, warps=8)]
-    elif dsv4_has_few_queries(target, queries):
+    elif few_queries:
         choices = [Tiles(rows=16, keys=32, warps=8), Tiles(rows=16, keys=16, warps=8), medium]
     elif target.family == "cdna":
         choices = [Tiles(rows=64, keys=32, warps=8), Tiles(rows=64, keys=16, warps=8), medium]
@@ -124,7 +126,7 @@ def dsv4_tiles(
     else:
         choices = [medium._replace(stages=2), Tiles(rows=16, keys=32, warps=4, stages=2)]
     rows = max(16, power_of_two(heads))
-    return list(dict.fromkeys(c if c.rows <= rows else c._replace(rows=rows) for c in choices))
+    return tuple(dict.fromkeys(c._replace(rows=min(c.rows, rows)) for c in choices))
 
 
 def dsv4_piece(target: Target, dtype: torch.dtype, pad: int) -> int:

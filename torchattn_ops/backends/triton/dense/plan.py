@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from ....cache import remembered
 from ....calls import Result, SageCall
 from ....imports import load
 from ....target import Target
 from ...masks import live_keys
+from ..attention import attention_launch
 from ..device.rows import Strides
-from ..prepare.plan import Preparation, head_passes
-from ..problem import Problem
+from ..launch import Bound
+from ..prepare.plan import Preparation, PrepareKernels
+from ..problem import Problem, Variant
 from .portable import sage_kernel
 
 
@@ -23,38 +24,45 @@ def _mask_strides(mask: Tensor) -> Strides:
     return Strides(*[0] * (4 - len(given)), *given)
 
 
+class _Kernels:
+    """The launches for one variant."""
+
+    def __init__(self, variant: Variant) -> None:
+        kernel = (
+            load("backends.triton.dense.sm90").sage_hopper_kernel if variant.sm90 else sage_kernel
+        )
+        constants = {"CAUSAL": variant.causal, "KEY_MASK": variant.key_mask}
+        self.attend, form = attention_launch(variant, kernel, constants, shared_queries=128)
+        self.prepare = PrepareKernels(variant, form, block_means=False)
+
+
 class Plan:
-    """The launches for calls of one signature."""
+    """Those launches, bound to the sizes of calls of one signature."""
 
     def __init__(self, call: SageCall, target: Target, sm90: bool) -> None:
         self._masked, self._causal = call.mask is not None, call.is_causal
         self._with_lse = call.with_lse
-        self._problem = problem = Problem(
-            call,
-            target,
-            sm90=sm90,
-            shared_queries=128,
-            sequences=None if call.cu_seqlens is None else call.cu_seqlens[0].shape[0] - 1,
-            mask_strides=None if call.mask is None else _mask_strides(call.mask),
-        )
-        problem.scalars["KEY_MASK"] = problem.scalars["mask_strides"].token == 0
+        sequences = None if call.cu_seqlens is None else call.cu_seqlens[0].shape[0] - 1
+        mask_strides = None if call.mask is None else _mask_strides(call.mask)
+        self._problem = problem = Problem(call, sequences, mask_strides)
+        variant = problem.variant(
+            call, target, sm90, causal=self._causal, masked=self._masked,
+            key_mask=mask_strides is None or mask_strides.token == 0,
+        )  # fmt: skip
+        kernels = remembered(_Kernels, variant, variant)
 
-        def plan_pass(heads: range) -> tuple[Preparation, Callable[..., None]]:
+        def plan_pass(heads: range) -> tuple[Preparation, Bound]:
             def programs(rows: int) -> int:
                 return len(heads) * problem.group * problem.slots(problem.queries, rows)
 
-            prepare = Preparation(
-                problem, heads, causal=self._causal, masked=self._masked, smooth_k=call.smooth_k
-            )
-            if sm90:
-                kernel = load("backends.triton.dense.sm90").sage_hopper_kernel
-                return prepare, problem.sm90_launch(kernel, prepare.scalars, programs)
-            return prepare, problem.portable_launch(sage_kernel, prepare.scalars, programs)
+            prepare = Preparation(kernels.prepare, problem, heads, smooth_k=call.smooth_k)
+            sizes = (problem.queries, problem.keys)
+            return prepare, kernels.attend.bind(prepare.scalars, programs, sizes)
 
-        form, second_copy_bytes = problem.form, 0
+        form, second_copy_bytes = kernels.prepare.form, 0
         if self._causal and form.quantised:
             second_copy_bytes = problem.slots(problem.keys, form.tile) * form.tile * form.pad
-        self._passes = [plan_pass(heads) for heads in head_passes(problem, second_copy_bytes)]
+        self._passes = [*map(plan_pass, kernels.prepare.head_passes(problem, second_copy_bytes))]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Result:
         problem = self._problem

@@ -134,7 +134,7 @@ def sage_kernel(
         FORM, ROWS,
     )  # fmt: skip
     pad_v: tl.constexpr = FORM.pad_v
-    acc, softmax = tl.zeros([ROWS, pad_v], tl.float32), empty_softmax(tl.zeros([ROWS], tl.float32))
+    softmax, acc = empty_softmax(tl.zeros([ROWS], tl.float32)), tl.zeros([ROWS, pad_v], tl.float32)
     for first in range(0, seen.whole_tiles * KEYS, KEYS):
         acc, softmax = _attend_tile(
             acc, softmax, q, whole_source, mask, seen, first, FORM, CAUSAL, KEYS, WHOLE=True

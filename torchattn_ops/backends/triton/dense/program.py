@@ -48,13 +48,13 @@ def locate_program(
         kv_head=first_head + local_kv,
         token=q_span.start + first,
         remaining=q_span.length - first,
-        first_tile=local_kv * head_tiles + first_slot(k_span, sequence, FORM.tile),
-        calibration=local_kv * sequences + sequence,
+        first_tile=local_kv.to(tl.int64) * head_tiles + first_slot(k_span, sequence, FORM.tile),
+        calibration=local_kv.to(tl.int64) * sequences + sequence,
     )
-    whole_end, end = k_span.length, k_span.length
+    whole_tiles, end = k_span.length // KEYS, k_span.length
     if CAUSAL:
-        whole_end, end = tl.minimum(end, first), tl.minimum(end, first + ROWS)
-    seen = KeyRange(start=k_span.start, first_query=first, whole_tiles=whole_end // KEYS, end=end)
+        whole_tiles, end = tl.minimum(whole_tiles, first // KEYS), tl.minimum(end, first + ROWS)
+    seen = KeyRange(start=k_span.start, first_query=first, whole_tiles=whole_tiles, end=end)
     return place, seen
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ...._compat.gluon import gl, gluon
 from ..device import sm90
 from ..device.calibration import calibration_of
+from ..device.numbers import TINY
 from ..device.queries import Queries, rows_at
 from ..device.rows import Strides
 from ..device.softmax import Scores, Softmax, log_sum_exp, only_where
@@ -45,6 +46,7 @@ def _attend_tile(
     per_key: gl.constexpr = CAUSAL and not WHOLE
     pending = sm90.start_scores(queries, ring, trip)
     scale = queries.scale if per_key else queries.scale * gl.load(walk.tile_scales_ptr + trip)
+    scale += TINY
     _fill(ring, walk, trip + ring.k.shape[0] - 1)
     scores = sm90.await_scores(pending, scale)
     if not WHOLE:
@@ -59,8 +61,6 @@ def _attend_tile(
 @kernel(gluon.jit)
 def sage_hopper_kernel(
     q_ptr: gl.tensor,
-    k_desc: gl.tensor,
-    v_desc: gl.tensor,
     tile_scales_ptr: gl.tensor,
     key_scales_ptr: gl.tensor,
     calibration_ptr: gl.tensor,
@@ -69,6 +69,8 @@ def sage_hopper_kernel(
     cu_k_ptr: gl.tensor,
     out_ptr: gl.tensor,
     lse_ptr: gl.tensor,
+    k_desc: gl.tensor,
+    v_desc: gl.tensor,
     q_strides: Strides,
     out_strides: Strides,
     scale: gl.tensor,
@@ -94,12 +96,10 @@ def sage_hopper_kernel(
     walk = Walk(
         seen=seen,
         trips=gl.cdiv(seen.end, FORM.tile),
-        first_tile=place.first_tile,
+        first_tile=place.first_tile.to(gl.int32),
         second_copy=second_copy,
         tile_scales_ptr=tile_scales_ptr + place.first_tile,
-        key_scales_ptr=(
-            key_scales_ptr + place.first_tile.to(gl.int64) * FORM.tile if CAUSAL else None
-        ),
+        key_scales_ptr=(key_scales_ptr + place.first_tile * FORM.tile if CAUSAL else None),
     )
     calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
     out = rows_at(out_ptr, out_strides, place)
@@ -109,7 +109,7 @@ def sage_hopper_kernel(
     for ahead in gl.static_range(STAGES - 1):
         _fill(ring, walk, gl.to_tensor(ahead))
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
-    acc, softmax = sm90.empty_sums(FORM)
+    softmax, acc = sm90.empty_sums(FORM)
     for trip in range(seen.whole_tiles):
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, CAUSAL, WHOLE=True)
     if seen.whole_tiles < walk.trips:  # one at most; a loop would hold registers in the first

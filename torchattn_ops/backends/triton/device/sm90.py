@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...._compat.gluon import barrier, bulk_load, gl, gluon, hopper, mbarrier
 from .calibration import K_CENTRE, load_calibration
-from .numbers import TINY, to_operand_order
+from .numbers import to_operand_order
 from .queries import Queries, finish_rows, prepare_queries, value_range
 from .rows import Rows, load_rows, store_rows
 from .softmax import Scores, Softmax, empty_softmax, weigh
@@ -101,10 +101,10 @@ def share_queries(
 
 @gluon.jit
 def empty_sums(FORM: gl.constexpr) -> gl.tuple:
-    """The accumulator and the softmax before the first trip."""
+    """The softmax and the accumulator before the first trip."""
     pad_v: gl.constexpr = FORM.pad_v
     softmax = empty_softmax(gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, _mma_layout(FORM.tile))))
-    return gl.zeros([ROWS, pad_v], gl.float32, _mma_layout(pad_v)), softmax
+    return softmax, gl.zeros([ROWS, pad_v], gl.float32, _mma_layout(pad_v))
 
 
 @gluon.jit
@@ -119,7 +119,6 @@ def start_scores(queries: Queries, ring: Ring, trip: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def await_scores(pending: gl.tensor, scale: gl.tensor) -> Scores:
-    scale += TINY
     return Scores(raw=hopper.warpgroup_mma_wait(0, deps=[pending]), scale=scale)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
 from ....calls import Dsv4Call
@@ -9,11 +11,11 @@ from ....calls import Dsv4Call
 
 def _is_aligned(tensor: Tensor) -> bool:
     *outer, channel = tensor.stride()
+    if channel != 1 or math.gcd(*outer) % 16:
+        return False
     # A fake tensor, which `explain` may be given, has no address.
-    is_fake = tensor.untyped_storage().device.type == "meta"
-    return (
-        channel == 1 and not any(n % 16 for n in outer) and (is_fake or not tensor.data_ptr() % 16)
-    )
+    is_fake = type(tensor) is not Tensor and tensor.untyped_storage().device.type == "meta"
+    return is_fake or tensor.data_ptr() % 16 == 0
 
 
 def has_standard_rows(call: Dsv4Call) -> bool:

@@ -14,7 +14,7 @@ def merge_kernel(
     parts_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    out_strides: HeadStrides,
+    merged_strides: HeadStrides,
     length: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
@@ -33,7 +33,9 @@ def merge_kernel(
     weights = total * tl.exp2(reference - tl.max(reference, 0))
     out = tl.sum(parts * (weights / tl.sum(weights, 0))[:, None], 0)
     query = row // heads
-    out_ptr += (query // length).to(tl.int64) * out_strides.batch
-    out_ptr += (query % length).to(tl.int64) * out_strides.query
-    at = (row % heads).to(tl.int64) * out_strides.head + channels.to(tl.int64) * out_strides.channel
+    out_ptr += (query // length).to(tl.int64) * merged_strides.batch
+    out_ptr += (query % length).to(tl.int64) * merged_strides.query
+    at = (row % heads).to(tl.int64) * merged_strides.head + channels.to(
+        tl.int64
+    ) * merged_strides.channel
     tl.store(out_ptr + at, narrowed(out, out_ptr.dtype.element_ty), channels < dim)

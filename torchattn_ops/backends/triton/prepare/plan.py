@@ -14,35 +14,15 @@ from ....calls import SOL_BLOCK
 from ..arithmetic import cdiv, even_parts
 from ..device.calibration import CALIBRATION_ROWS
 from ..device.rows import Strides
-from ..formats import value_dtype
+from ..formats import Format, value_dtype
 from ..launch import Launch
 from ..limits import limits
-from ..problem import Problem
+from ..problem import Problem, Variant
 from ..tiles import measure_warps
 from .quantise import quantise_kernel
 from .statistics import CHUNK, PARTIAL_ROWS, SLICE, calibrate_kernel, measure_kernel
 
-
-def head_passes(problem: Problem, extra_bytes: int) -> list[range]:
-    """Split the batch's KV heads, given what each needs beside its quantised K and V."""
-    form, slots = problem.form, problem.slots
-    queries, keys, group = problem.queries, problem.keys, problem.group
-    need = extra_bytes + 1
-    if form.quantised:
-        row = form.pad + form.pad_v * value_dtype(problem.target, problem.precision).itemsize + 4
-        need += slots(keys, form.tile) * form.tile * row
-        need += (
-            slots(keys, CHUNK.value)
-            * (PARTIAL_ROWS.value + CALIBRATION_ROWS.value)
-            * form.width
-            * 4
-        )
-    heads = problem.batch * problem.kv_heads
-    inputs = heads * (group * queries * form.dim + keys * (form.dim + form.dim_v))
-    budget = max(inputs * problem.dtype.itemsize * 0.48, limits.least_scratch_bytes)
-    budget = min(budget, limits.most_scratch_bytes)
-    programs = max(group * slots(queries, 32), 3 * slots(keys, 64), 32 * problem.sequences)
-    return even_parts(heads, max(1, min(int(budget // need), limits.programs // programs)))
+_CHUNK, _PARTIAL_ROWS, _CALIBRATION_ROWS = CHUNK.value, PARTIAL_ROWS.value, CALIBRATION_ROWS.value
 
 
 class BlockMeans(NamedTuple):
@@ -64,29 +44,54 @@ class Operands(NamedTuple):
     means: BlockMeans | None = None
 
 
-class Preparation:
-    """The launches that measure and quantise one pass of KV heads.
+class PrepareKernels:
+    """The launches that measure and quantise K and V, for one variant.
 
     With `block_means`, they also take Sol's means, and quantise them as tiles after the keys'.
     """
 
+    def __init__(self, variant: Variant, form: Format, *, block_means: bool) -> None:
+        self.variant, self.form, self.block_means = variant, form, block_means
+        self.v_dtype = value_dtype(variant.target, variant.precision)
+        target, constants = variant.target, {"FORM": form, "CAUSAL": variant.causal}
+        warps = measure_warps(target, width=form.width, block_means=block_means)
+        self.measure = Launch(measure_kernel, target, constants, warps=warps)
+        self.calibrate = Launch(calibrate_kernel, target, constants, warps=4)
+        warps = 4 if form.width * form.tile <= 64 * 128 and target.vendor != "amd" else 8
+        self.quantise = Launch(quantise_kernel, target, constants, warps=warps)
+        self.quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
+
+    def head_passes(self, problem: Problem, extra_bytes: int) -> list[range]:
+        """Split the batch's KV heads, given what each needs beside its quantised K and V."""
+        form, slots = self.form, problem.slots
+        queries, keys, group = problem.queries, problem.keys, problem.group
+        need = extra_bytes + 1
+        if form.quantised:
+            row = form.pad + form.pad_v * self.v_dtype.itemsize + 4
+            need += slots(keys, form.tile) * form.tile * row
+            need += slots(keys, _CHUNK) * (_PARTIAL_ROWS + _CALIBRATION_ROWS) * form.width * 4
+        heads = problem.batch * problem.kv_heads
+        inputs = heads * (group * queries * form.dim + keys * (form.dim + form.dim_v))
+        budget = max(inputs * self.variant.dtype.itemsize * 0.48, limits.least_scratch_bytes)
+        budget = min(budget, limits.most_scratch_bytes)
+        programs = max(group * slots(queries, 32), 3 * slots(keys, 64), 32 * problem.sequences)
+        return even_parts(heads, max(1, min(int(budget // need), limits.programs // programs)))
+
+
+class Preparation:
+    """Those launches for one pass of one problem."""
+
     def __init__(
-        self,
-        problem: Problem,
-        heads: range,
-        *,
-        causal: bool = False,
-        masked: bool = False,
-        smooth_k: bool = True,
-        block_means: bool = False,
+        self, kernels: PrepareKernels, problem: Problem, heads: range, *, smooth_k: bool = True
     ) -> None:
-        target, form, count = problem.target, problem.form, len(heads)
-        chunks, tiles = (problem.slots(problem.keys, size) for size in (CHUNK.value, form.tile))
+        form, count = kernels.form, len(heads)
+        causal, masked = kernels.variant.causal, kernels.variant.masked
+        chunks, tiles = problem.slots(problem.keys, _CHUNK), problem.slots(problem.keys, form.tile)
         blocks = cdiv(problem.keys, SOL_BLOCK)
-        mean_tiles = cdiv(blocks, form.tile) if block_means else 0
+        mean_tiles = cdiv(blocks, form.tile) if kernels.block_means else 0
         stored = count * (tiles + mean_tiles)
         second_copy = stored if causal and not masked else 0
-        # The pass's attention kernel takes these too.
+        # The pass's other kernels take these too.
         self.scalars = scalars = {
             **problem.scalars,
             "first_head": heads.start,
@@ -97,35 +102,25 @@ class Preparation:
             "head_tiles": tiles + mean_tiles,
             "second_copy": second_copy,
             "smooth_k": int(smooth_k),
-            "CAUSAL": causal,
         }
-        self._quantised = form.quantised
-        pads = (problem.group * form.pad, form.pad, form.pad_v) if block_means else ()
-        self._mean_sizes = [count * blocks * pad for pad in pads]
-        if form.quantised or block_means:
-            warps = measure_warps(target, width=form.width, block_means=block_means)
-            self._measure = Launch(
-                measure_kernel, target, scalars, programs=3 * count * chunks, warps=warps
-            )
+        self._quantised, self._mean_sizes = form.quantised, []
+        if kernels.block_means:
+            of_k = count * blocks * form.pad
+            self._mean_sizes = [problem.group * of_k, of_k, count * blocks * form.pad_v]
+        self._measure = kernels.measure.bind(scalars, programs=3 * count * chunks)
         if not form.quantised:
             return
 
         channels = count * problem.sequences * form.width
-        self._partials_size = count * chunks * PARTIAL_ROWS.value * form.width
-        self._calibration_size = channels * CALIBRATION_ROWS.value
+        self._partials_size = count * chunks * _PARTIAL_ROWS * form.width
+        self._calibration_size = channels * _CALIBRATION_ROWS
         self._k_shape = ((stored + second_copy) * form.tile, form.pad)
-        self._v_shape = (stored * form.pad_v, form.tile)
-        self._v_dtype = value_dtype(target, problem.precision)
-        self._tile_scales_size = None if masked else stored
-        self._key_scales_size = stored * form.tile if causal or masked else None
-        self._calibrate = Launch(
-            calibrate_kernel, target, scalars, programs=channels // SLICE.value, warps=4
-        )
-        warps = 4 if form.width * form.tile <= 64 * 128 and target.vendor != "amd" else 8
-        self._quantise = Launch(
-            quantise_kernel, target, scalars, programs=count * tiles, warps=warps
-        )
-        if block_means:  # as a batch of single heads, whose keys are the means
+        self._v_shape, self._v_dtype = (stored * form.pad_v, form.tile), kernels.v_dtype
+        self._tile_scales_size = 0 if masked else stored
+        self._key_scales_size = stored * form.tile if causal or masked else 0
+        self._calibrate = kernels.calibrate.bind(scalars, programs=channels // SLICE.value)
+        self._quantise = kernels.quantise.bind(scalars, programs=count * tiles)
+        if kernels.block_means:  # as a batch of single heads, whose keys are the means
             of_means = {
                 **scalars,
                 "k_strides": Strides(batch=blocks * form.pad, head=0, token=form.pad, channel=1),
@@ -138,8 +133,8 @@ class Preparation:
                 "tiles": mean_tiles,
                 "first_tile": tiles,
             }
-            self._quantise_means = Launch(
-                quantise_kernel, target, of_means, programs=count * mean_tiles, warps=warps
+            self._quantise_means = kernels.quantise_means.bind(
+                of_means, programs=count * mean_tiles
             )
 
     def __call__(
@@ -169,10 +164,11 @@ class Preparation:
         calibration = partials.new_empty(self._calibration_size)
         self._calibrate(partials=partials, cu_q=cu_q, cu_k=cu_k, calibration=calibration)
         del partials
-        tile_scales, key_scales = (
-            None if size is None else calibration.new_empty(size)
-            for size in (self._tile_scales_size, self._key_scales_size)
-        )
+        tile_scales = key_scales = None
+        if self._tile_scales_size:
+            tile_scales = calibration.new_empty(self._tile_scales_size)
+        if self._key_scales_size:
+            key_scales = calibration.new_empty(self._key_scales_size)
         k_out = q.new_empty(self._k_shape, dtype=torch.int8)
         v_out = q.new_empty(self._v_shape, dtype=self._v_dtype)
         written = {

@@ -112,6 +112,11 @@ def _query_sizes(
     return tl.maximum(size, tl.sum(size, 0) / (64 * FORM.dim))  # a sample can miss a rare channel
 
 
+@triton.jit
+def _store_partial(ptr: tl.tensor, row: tl.constexpr, x: tl.tensor, FORM: tl.constexpr) -> None:
+    tl.store(ptr + row * FORM.width + tl.arange(0, x.shape[0]), x)
+
+
 @kernel(triton.jit)
 def measure_kernel(
     q_ptr: tl.tensor,
@@ -156,7 +161,6 @@ def measure_kernel(
         v_means_at = (heads * (group + 1) * blocks) * FORM.pad + local_head * blocks * FORM.pad_v
     if partials_ptr is not None:
         partials_ptr += program.to(tl.int64) * (PARTIAL_ROWS * FORM.width)
-    channels, channels_v = tl.arange(0, FORM.pad), tl.arange(0, FORM.pad_v)
 
     if role == 0:
         if means_ptr is not None:
@@ -167,7 +171,7 @@ def measure_kernel(
         if partials_ptr is not None:
             chunk, count = first // CHUNK, tl.cdiv(k_span.length, CHUNK)
             q_size = _query_sizes(q, q_strides.head, group, q_span, chunk, count, FORM)
-            tl.store(partials_ptr + _Q_SIZE * FORM.width + channels, q_size)
+            _store_partial(partials_ptr, _Q_SIZE, q_size, FORM)
     elif role == 1:
         some_hidden: tl.constexpr = CAUSAL or live_ptr is not None
         of_k = _scan(
@@ -175,19 +179,21 @@ def measure_kernel(
             FORM.dim, FORM.pad, weighted=some_hidden,
         )  # fmt: skip
         if partials_ptr is not None:
-            tl.store(partials_ptr + _K_SUM * FORM.width + channels, of_k.total)
-            tl.store(partials_ptr + _K_LOW * FORM.width + channels, of_k.low)
-            tl.store(partials_ptr + _K_HIGH * FORM.width + channels, of_k.high)
-            tl.store(partials_ptr + _K_WEIGHT * FORM.width + channels, of_k.weight)
+            _store_partial(partials_ptr, _K_SUM, of_k.total, FORM)
+            _store_partial(partials_ptr, _K_LOW, of_k.low, FORM)
+            _store_partial(partials_ptr, _K_HIGH, of_k.high, FORM)
+            _store_partial(
+                partials_ptr, _K_WEIGHT, of_k.weight.broadcast_to(of_k.total.shape), FORM
+            )
     else:
         of_v = _scan(
             v, start, first, end, live_ptr, None if means_ptr is None else means_ptr + v_means_at,
             FORM.dim_v, FORM.pad_v, weighted=False,
         )  # fmt: skip
         if partials_ptr is not None:
-            tl.store(partials_ptr + _V_SUM * FORM.width + channels_v, of_v.total)
-            tl.store(partials_ptr + _V_LOW * FORM.width + channels_v, of_v.low)
-            tl.store(partials_ptr + _V_HIGH * FORM.width + channels_v, of_v.high)
+            _store_partial(partials_ptr, _V_SUM, of_v.total, FORM)
+            _store_partial(partials_ptr, _V_LOW, of_v.low, FORM)
+            _store_partial(partials_ptr, _V_HIGH, of_v.high, FORM)
 
 
 @kernel(triton.jit)

@@ -2,42 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from ....cache import remembered
 from ....calls import SOL_BLOCK, SolCall
 from ....imports import load
 from ....target import Target
 from ..arithmetic import cdiv, even_parts
+from ..attention import attention_launch
+from ..launch import Bound, Values
 from ..limits import limits
-from ..prepare.plan import Preparation, head_passes
-from ..problem import Problem
+from ..prepare.plan import Preparation, PrepareKernels
+from ..problem import Problem, Variant
 from .portable import sol_kernel
-from .selection import Selection, list_width
+from .selection import Selection, SelectKernels, list_width, rule_scalars
+
+
+class _Kernels:
+    """The launches for one variant."""
+
+    def __init__(self, variant: Variant) -> None:
+        kernel = (
+            load("backends.triton.sparse.sm90").sol_hopper_kernel if variant.sm90 else sol_kernel
+        )
+        self.attend, form = attention_launch(variant, kernel, {}, shared_queries=SOL_BLOCK)
+        self.prepare = PrepareKernels(variant, form, block_means=True)
+        self.select = SelectKernels(variant, form.pad)
 
 
 class _Pass:
-    """The launches for some KV heads."""
+    """Those launches for some KV heads of one problem."""
 
     def __init__(
-        self, call: SolCall, problem: Problem, heads: range, parts: Sequence[range], sm90: bool
+        self, kernels: _Kernels, problem: Problem, heads: range, parts: Sequence[range]
     ) -> None:
-        self._problem = problem
-        self._prepare = Preparation(problem, heads, block_means=True)
-        self._select = Selection(call, problem, self._prepare.scalars, len(heads), parts)
+        self._problem, self._quantised = problem, kernels.prepare.form.quantised
+        self._prepare = Preparation(kernels.prepare, problem, heads)
+        of_parts = [
+            {**self._prepare.scalars, "first_row": part.start, "row_count": len(part)}
+            for part in parts
+        ]
+        self._select = Selection(kernels.select, problem, len(heads), of_parts)
 
-        def attend(part: range) -> Callable[..., None]:
-            def programs(rows: int) -> int:
-                return len(heads) * problem.group * len(part) * (SOL_BLOCK // rows)
+        def attend(scalars: Values) -> Bound:
+            queries = len(heads) * problem.group * scalars["row_count"] * SOL_BLOCK
+            return kernels.attend.bind(scalars, lambda rows: queries // rows, (problem.keys,))
 
-            scalars = {**self._prepare.scalars, "first_row": part.start, "row_count": len(part)}
-            if sm90:
-                kernel = load("backends.triton.sparse.sm90").sol_hopper_kernel
-                return problem.sm90_launch(kernel, scalars, programs)
-            return problem.portable_launch(sol_kernel, scalars, programs)
-
-        self._attend = [attend(part) for part in parts]
+        self._attend = [*map(attend, of_parts)]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Tensor:
         operands = self._prepare(q, k, v)
@@ -47,7 +60,7 @@ class _Pass:
         if out is None:  # allocated while the GPU is already busy
             out = self._problem.new_output(q)
         k_means = v_means = means_centre = None
-        if not self._problem.form.quantised:  # centred, or 16 bits would not hold K's means
+        if not self._quantised:  # centred, or 16 bits would not hold K's means
             means_centre = moments.centre
             heads, channels = means_centre.shape
             k_means = (means.k.view(heads, -1, channels) - means_centre[:, None]).to(q.dtype)
@@ -63,16 +76,19 @@ class _Pass:
 
 
 class Plan:
-    """The launches for calls of one signature."""
+    """The passes for calls of one signature."""
 
     def __init__(self, call: SolCall, target: Target, sm90: bool) -> None:
-        problem = Problem(call, target, sm90=sm90, shared_queries=SOL_BLOCK)
+        problem = Problem(call)
+        problem.scalars.update(rule_scalars(call))
+        variant = problem.variant(call, target, sm90, exact_variance=call.thresh_type == "exact")
+        kernels = remembered(_Kernels, variant, variant)
         blocks, width = cdiv(problem.keys, SOL_BLOCK), list_width(problem.keys)
         parts = even_parts(blocks, limits.list_rows)
-        means_bytes = (blocks * (problem.group + 2) * 4 + width * 3) * problem.form.width
+        means_bytes = (blocks * (problem.group + 2) * 4 + width * 3) * kernels.prepare.form.width
         list_bytes = problem.group * len(parts[0]) * width * 8
-        passes = head_passes(problem, means_bytes + list_bytes)
-        self._passes = [_Pass(call, problem, heads, parts, sm90) for heads in passes]
+        passes = kernels.prepare.head_passes(problem, means_bytes + list_bytes)
+        self._passes = [_Pass(kernels, problem, heads, parts) for heads in passes]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = None

@@ -10,7 +10,7 @@ from ..device.queries import load_queries, rows_at, store_output
 from ..device.rows import Rows, Strides, head_rows
 from ..device.softmax import empty_softmax, only_where, with_bias
 from ..launch import kernel
-from .program import BLOCK, BlockList, locate_program
+from .program import BLOCK, BlockList, has_cut_block, locate_program
 
 
 @kernel(triton.jit)
@@ -45,7 +45,7 @@ def sol_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Attend to the whole blocks of a list, to the block means, and to the blocks that are cut.
+    """Attend to the whole blocks of a list, to the block means, and to a block that is cut.
 
     Quantised means are the tiles after the keys'. At "full" they come apart, K's less a centre.
     """
@@ -94,10 +94,8 @@ def sol_kernel(
             bias += q.centre_logit[:, None] * LOG2E
         acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
 
-    # Only the last block can be cut, so its tiles past the end are the last trips.
-    trips = blocks.listed * parts - (key_blocks * parts - tl.cdiv(keys, KEYS))
-    for trip in tl.range(blocks.whole * parts, trips, num_stages=1):
-        first = tl.load(blocks.indices_ptr + trip // parts) * BLOCK + trip % parts * KEYS
+    cut_end = tl.where(has_cut_block(blocks), keys, 0)
+    for first in tl.range(keys // BLOCK * BLOCK, cut_end, KEYS, num_stages=1):
         scores, v = score_tile(q, exact, first, FORM, KEYS, end=keys)
         scores = only_where(scores, (first + tl.arange(0, KEYS) < keys)[None, :])
         acc, softmax = accumulate(acc, softmax, scores, v, FORM)

@@ -14,10 +14,11 @@ BLOCK = tl.constexpr(SOL_BLOCK)
 class BlockList(NamedTuple):
     """For each query block, the key blocks that are exact, and what stands for the others.
 
+    The last block is cut if BLOCK does not divide the keys.
     A row of `indices` and of `summary_bias` has `list_width` entries.
     """
 
-    indices: tl.tensor  # int32: the whole blocks first, then those that need a mask
+    indices: tl.tensor  # int32: the whole blocks first, then a cut one
     whole_counts: tl.tensor  # int32: how many of a row's indices are of whole blocks
     counts: tl.tensor  # int32: how many are of either kind
     summary_bias: tl.tensor  # fp32: log2 of the keys that a block's mean stands for, or -inf
@@ -30,6 +31,11 @@ class Blocks(NamedTuple):
     whole: tl.tensor
     listed: tl.tensor
     summary_bias_ptr: tl.tensor
+
+
+@triton.jit
+def has_cut_block(blocks: Blocks) -> tl.tensor:
+    return blocks.listed > blocks.whole
 
 
 @triton.jit

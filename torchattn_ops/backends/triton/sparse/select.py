@@ -1,5 +1,7 @@
 """The kernels that write Sol's `BlockList` from the block means of Q and K."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -77,6 +79,23 @@ def score_kernel(
     tl.store(scores_ptr + at, scores, (local < row_count)[:, None])
 
 
+class Rule(NamedTuple):
+    """Which key blocks are exact for one query block."""
+
+    threshold: tl.tensor
+    block: tl.tensor  # its neighbours are
+    sink_first: tl.tensor  # so are [sink_first, sink_end)
+    sink_end: tl.tensor
+    dense: tl.tensor  # all are
+
+
+@triton.jit
+def _is_exact(rule: Rule, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    exact = ~(scores <= rule.threshold)  # or NaN
+    in_sink = (columns >= rule.sink_first) & (columns < rule.sink_end)
+    return exact | ((tl.abs(columns - rule.block) <= 1) | in_sink | rule.dense)
+
+
 @kernel(triton.jit)
 def select_kernel(
     q_means_ptr: tl.tensor,
@@ -117,23 +136,29 @@ def select_kernel(
         spread = tl.load(variance_ptr + (head // group).to(tl.int64) * PAD + channels)
         q *= scale * LOG2E
         variance = tl.sum(q * q * spread, 0)
-    threshold = tau * tl.sqrt_rn(variance + 1e-6)
-    dense = (block >= sink_first) & (block < sink_end) & (sink_queries != 0)
+    rule = Rule(
+        threshold=tau * tl.sqrt_rn(variance + 1e-6),
+        block=block,
+        sink_first=sink_first,
+        sink_end=sink_end,
+        dense=(block >= sink_first) & (block < sink_end) & (sink_queries != 0),
+    )
 
-    # Only the last block can be cut, so in rising order the whole blocks come first.
-    whole, listed = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    # Decided here, because the loop overwrites its score.
+    has_cut = _is_exact(rule, blocks - 1, tl.load(scores_ptr + blocks - 1)) & (keys % BLOCK != 0)
+    has_cut = has_cut.to(tl.int32)
+    tl.debug_barrier()
+    whole = tl.zeros([], tl.int32)
     for first in range(0, width, _RUN):
         columns = first + tl.arange(0, _RUN)
-        exact = ~(tl.load(scores_ptr + columns, columns < width, 0.0) <= threshold)  # or NaN
-        exact |= (tl.abs(columns - block) <= 1) | (columns >= sink_first) & (columns < sink_end)
-        exact |= dense
+        exact = _is_exact(rule, columns, tl.load(scores_ptr + columns, columns < width, 0.0))
         length = tl.minimum(keys - columns * BLOCK, BLOCK)
         bias = tl.log2(tl.maximum(length, 1).to(tl.float32))
         bias = tl.where(exact | (length <= 0), NEG_INF, bias)
         tl.store(scores_ptr + columns, bias, columns < width)
-        taken = (exact & (length > 0)).to(tl.int32)
-        tl.store(indices_ptr + listed + tl.cumsum(taken, 0) - 1, columns, taken != 0)
-        listed += tl.sum(taken, 0)
-        whole += tl.sum((exact & (length == BLOCK)).to(tl.int32), 0)
+        listed = (exact & (length == BLOCK)).to(tl.int32)
+        tl.store(indices_ptr + whole + tl.cumsum(listed, 0) - 1, columns, listed != 0)
+        whole += tl.sum(listed, 0)
+    tl.store(indices_ptr + whole, blocks - 1, has_cut != 0)
     tl.store(whole_counts_ptr + row, whole)
-    tl.store(counts_ptr + row, listed)
+    tl.store(counts_ptr + row, whole + has_cut)

@@ -1,11 +1,11 @@
-"""Sol's Gluon kernel. It walks the list's whole blocks, the block means, then its cut blocks."""
+"""Sol's Gluon kernel. It walks the list's whole blocks, the block means, then a cut block."""
 
 from typing import NamedTuple
 
 from ...._compat.gluon import gl, gluon
 from ..device import sm90
 from ..device.calibration import calibration_of
-from ..device.numbers import NEG_INF
+from ..device.numbers import NEG_INF, TINY
 from ..device.queries import Queries, rows_at
 from ..device.rows import Strides
 from ..device.softmax import Softmax, with_bias
@@ -20,6 +20,7 @@ class Walk(NamedTuple):
     keys: gl.tensor
     key_blocks: gl.tensor
     mean_tiles: gl.tensor
+    trips: gl.tensor
     first_tile: gl.tensor
     tile_scales_ptr: gl.tensor  # from the first tile on
 
@@ -27,15 +28,14 @@ class Walk(NamedTuple):
 @gluon.jit
 def _tile_of(walk: Walk, trip: gl.tensor) -> gl.tensor:
     past = trip - walk.blocks.whole
-    entry = gl.where(past < 0, trip, trip - walk.mean_tiles)
-    is_listed = (past < 0) | (past >= walk.mean_tiles) & (entry < walk.blocks.listed)
-    return gl.load(walk.blocks.indices_ptr + entry, mask=is_listed, other=walk.key_blocks + past)
+    unlisted = walk.key_blocks + gl.where(past < walk.mean_tiles, past, -1)  # -1: the cut block
+    return gl.load(walk.blocks.indices_ptr + trip, mask=trip < walk.blocks.whole, other=unlisted)
 
 
 @gluon.jit
 def _fill(ring: sm90.Ring, walk: Walk, trip: gl.tensor) -> None:
     tile = walk.first_tile + _tile_of(walk, trip)
-    sm90.fill(ring, trip, tile, tile, trip < walk.blocks.listed + walk.mean_tiles)
+    sm90.fill(ring, trip, tile, tile, trip < walk.trips)
 
 
 @gluon.jit
@@ -52,6 +52,7 @@ def _attend_tile(
     tile = gl.load(walk.blocks.indices_ptr + trip) if WHOLE else _tile_of(walk, trip)
     pending = sm90.start_scores(queries, ring, trip)
     scale = queries.scale * gl.load(walk.tile_scales_ptr + tile)
+    scale += TINY
     if not WHOLE:
         columns, is_mean = tile * BLOCK + sm90.score_columns(FORM), tile >= walk.key_blocks
         bias_ptr = walk.blocks.summary_bias_ptr - walk.key_blocks * BLOCK
@@ -67,8 +68,6 @@ def _attend_tile(
 @kernel(gluon.jit)
 def sol_hopper_kernel(
     q_ptr: gl.tensor,
-    k_desc: gl.tensor,
-    v_desc: gl.tensor,
     tile_scales_ptr: gl.tensor,
     calibration_ptr: gl.tensor,
     indices_ptr: gl.tensor,
@@ -76,6 +75,8 @@ def sol_hopper_kernel(
     counts_ptr: gl.tensor,
     summary_bias_ptr: gl.tensor,
     out_ptr: gl.tensor,
+    k_desc: gl.tensor,
+    v_desc: gl.tensor,
     q_strides: Strides,
     out_strides: Strides,
     scale: gl.tensor,
@@ -99,20 +100,21 @@ def sol_hopper_kernel(
         keys=keys,
         key_blocks=key_blocks,
         mean_tiles=gl.cdiv(key_blocks, BLOCK),
+        trips=blocks.listed + gl.cdiv(key_blocks, BLOCK),
         first_tile=place.first_tile,
         tile_scales_ptr=tile_scales_ptr + place.first_tile,
     )
     calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
-    out = rows_at(out_ptr, out_strides, place)
 
     ring = sm90.make_ring(k_desc, v_desc, STAGES)
     rows = sm90.read_queries(rows_at(q_ptr, q_strides, place), place.remaining, FORM)
     for ahead in gl.static_range(STAGES - 1):
         _fill(ring, walk, gl.to_tensor(ahead))
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
-    acc, softmax = sm90.empty_sums(FORM)
+    softmax, acc = sm90.empty_sums(FORM)
     for trip in range(blocks.whole):
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, WHOLE=True)
-    for trip in range(blocks.whole, blocks.listed + walk.mean_tiles):
+    for trip in range(blocks.whole, walk.trips):
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, WHOLE=False)
+    out = rows_at(out_ptr, out_strides, place)
     sm90.store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM)

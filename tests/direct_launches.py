@@ -1,0 +1,113 @@
+"""Make many calls twice: launched directly, and each through Triton's own argument inspection.
+
+Nothing is compiled. A launch is recorded as the kernel that Triton would build, the grid and the
+scalars. Run as a script, without the interpreter, it prints how many launches were direct.
+"""
+
+import random
+import sys
+import warnings
+
+import torch
+from triton.runtime.jit import JITFunction
+
+import torchattn_ops
+from torchattn_ops import target as targets
+from torchattn_ops.offline.driver import compiling_for
+
+launches, direct = [], []
+
+
+class Built:
+    def __init__(self, kernel, identity):
+        self.identity = identity
+        self.scalars = [not name.endswith(("_ptr", "_desc")) for name in kernel.arg_names]
+
+    def record(self, grid, args):
+        scalars = [arg for arg, wanted in zip(args, self.scalars, strict=True) if wanted]
+        launches.append((self.identity, grid, scalars))
+
+    def __getitem__(self, grid):
+        direct.append(grid)
+        return lambda *args, stream: self.record(grid, args)
+
+
+def inspect_only(kernel, *args, grid, warmup, **options):
+    binder = kernel.device_caches["any"][-1]
+    built = Built(kernel, (kernel.__name__, repr(binder(*args, **options)[1]), options))
+    built.record(grid, args)
+    return built
+
+
+def laid_out(rng, *shape, dtype):
+    """Mostly contiguous; else unaligned, padded, transposed or broadcast."""
+    form = rng.choices(
+        ["plain", "unaligned", "padded", "transposed", "broadcast"], [12, 1, 1, 1, 1]
+    )
+    if form == ["unaligned"]:
+        return torch.zeros(torch.Size(shape).numel() + 1, dtype=dtype)[1:].view(shape)
+    if form == ["padded"]:
+        return torch.zeros(*shape[:-1], shape[-1] + rng.choice([3, 16]), dtype=dtype)[
+            ..., : shape[-1]
+        ]
+    if form == ["transposed"]:
+        return torch.zeros(shape[::-1], dtype=dtype).permute(*reversed(range(len(shape))))
+    rows = 1 if form == ["broadcast"] else shape[0]
+    return torch.zeros(rows, *shape[1:], dtype=dtype).expand(shape)
+
+
+def random_call(rng):
+    op = rng.choice(["sage", "sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4"])
+    dtype = rng.choice([torch.bfloat16] * 5 + [torch.float16])
+    length, heads = rng.choice([1, 16, 17, 64, 100, 130]), rng.choice([1, 2])
+
+    def tensor(*shape, dtype=dtype):
+        return laid_out(rng, *shape, dtype=dtype)
+
+    if op == "sparse_dsv4":
+        dim, topk = rng.choice([512, 512, 40]), rng.choice([1, 48, 300])
+        pools = [tensor(9, dim), tensor(1, dim).expand(rng.choice([5] * 5 + [2**31]), dim)]
+        integers = rng.choice([torch.int32] * 5 + [torch.int64])
+        counts = tensor(1, length, dtype=integers) if rng.random() < 0.3 else None
+        slots = tensor(1, length, topk, dtype=integers)
+        args = (tensor(1, length, heads, dim), *pools, tensor(heads), slots, 1)
+        return op, (*args, rng.choice([None] * 5 + [-0.1]), counts), {}
+    options = {"precision": rng.choice(["auto"] * 4 + ["int8", "full"])}
+    dim = rng.choice([64] * 5 + [40])
+    if op == "sol":
+        options["thresh_type"] = rng.choice(["diag", "exact"])
+        return op, [tensor(1, length, heads, dim) for _ in range(3)], options
+    options["is_causal"] = rng.random() < 0.3
+    if op == "sage_varlen":
+        bounds = torch.tensor([0, length], dtype=rng.choice([torch.int32, torch.int64]))
+        return op, [*(tensor(length, heads, dim) for _ in range(3)), bounds, bounds, 0, 0], options
+    args = [tensor(1, heads, length, dim) for _ in range(3)]
+    if rng.random() < 0.4:
+        args.append(tensor(rng.choice([1, length]), length, dtype=rng.choice([torch.bool, dtype])))
+    return op, args, options
+
+
+def launches_of(op, args, options):
+    launches.clear()
+    getattr(torchattn_ops, op)(*args, **options, backend="triton")
+    return list(launches)
+
+
+def main(arch):
+    warnings.simplefilter("error", torchattn_ops.FallbackWarning)
+    JITFunction.run = inspect_only
+    real = targets.parse_target(arch)
+    targets._detect = lambda device: real
+    rng = random.Random(0)
+    with compiling_for(arch):
+        for _ in range(2500):
+            call = random_call(rng)
+            expected = launches_of(*call)
+            assumed = targets.assumed_targets.pop()
+            assert launches_of(*call) == expected, call
+            targets.assumed_targets.append(assumed)
+    print(len(direct))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,36 @@
+"""The tiles, the format and the attention launch of a variant of Sage or Sol."""
+
+from __future__ import annotations
+
+from .arithmetic import padded
+from .autotune import TiledLaunch
+from .formats import Format, format_for
+from .launch import Kernel, Values
+from .problem import Variant
+from .tiles import attention_tiles, sm90_attention_tiles
+
+
+def attention_launch(
+    variant: Variant, kernel: Kernel, constants: Values, *, shared_queries: int
+) -> tuple[TiledLaunch, Format]:
+    """`shared_queries` is the most queries that attend to the same keys."""
+    target, width = variant.target, padded(max(variant.dim, variant.dim_v))
+    if variant.sm90:
+        choices = [sm90_attention_tiles(width=width, keys=shared_queries)]
+    else:
+        choices = attention_tiles(
+            target, variant.precision, variant.dtype,
+            width=width, masked=variant.masked, rows=shared_queries,
+        )  # fmt: skip
+        choices = choices if variant.autotune else choices[:1]
+    tile = max(64, *(tiles.keys for tiles in choices))
+    form = format_for(
+        target,
+        variant.precision,
+        dim=variant.dim,
+        dim_v=variant.dim_v,
+        tile=tile,
+        wide=variant.wide,
+    )
+    described_rows = {"k": form.tile, "v": form.pad_v}
+    return TiledLaunch(kernel, target, {**constants, "FORM": form}, choices, described_rows), form
