@@ -17,6 +17,7 @@ from torchattn_ops.target import target_of
 ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = list(TOLERANCE)
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 every_precision = pytest.mark.parametrize("precision", PRECISIONS)
 needs_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")

@@ -9,7 +9,7 @@ import torch
 from stand_ins import install_sageattention, put_on_path, replace_triton
 from support import DEVICE, ROOT, needs_gpu, run_python
 
-from torchattn_ops import reference
+from torchattn_ops import call_counts, reference
 from torchattn_ops.backends import torch as torch_backend
 from torchattn_ops.cli import main
 from torchattn_ops.cli.benchmark import accuracy, meters
@@ -109,7 +109,7 @@ def test_our_own_stand_in_is_no_peer(bench, monkeypatch):
 def test_triton_is_measured_too_when_auto_takes_a_package(bench, monkeypatch):
     install_sageattention(monkeypatch, 2)
     replace_triton(monkeypatch)
-    with assume_target("sm90"):
+    with assume_target("sm89"):
         rows = bench("--ops sage --shape 1,64,64 --dtype bf16 --no-peers")
     assert [row["backend"] for row in rows] == [None, "sageattention", "triton"]
 
@@ -135,6 +135,17 @@ def test_a_bad_option_is_named(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
     assert f"argument {arguments.split()[1]}" in capsys.readouterr().err
+
+
+def test_bench_times_the_host(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("torchattn_ops.cli.benchmark.host._WARM_UP", [130])
+    monkeypatch.setattr("torchattn_ops.cli.benchmark.host._MEASURED", [131, 132])
+    assert main([*QUICK.split(), "--host", "--json", str(tmp_path / "host.json")]) == 0
+    rows = json.loads((tmp_path / "host.json").read_text())["results"]
+    assert all(row["repeated_us"] > 0 and row["new_length_us"] > 0 for row in rows)
+    assert "through patch_sdpa" in capsys.readouterr().out
+    ops = {"sage": 10, "sol": 5, "sparse_dsv4": 5}
+    assert call_counts() == {(op, "torch"): count for op, count in ops.items()}
 
 
 def test_a_sweep_can_be_plotted(tmp_path):

@@ -1,51 +1,79 @@
-"""Saved programs hold our op schemas. A schema may gain trailing optional arguments, no more."""
+"""What was written for, or saved by, an earlier release still works."""
+
+import json
+import pickle
 
 import pytest
+import released
 import torch
-from op_samples import OPS, Attention, dynamic_shapes, sample
-from support import ROOT
+from op_samples import OPS
+from released import DATA
+from support import LOOPBACK, assert_close, run_python
 
-import torchattn_ops.distributed
-import torchattn_ops.integrations
-
-DATA = ROOT / "tests" / "data"
-
-
-class EveryOp(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.parts = torch.nn.ModuleList(map(Attention, OPS))
-
-    def forward(self, inputs):
-        return [part(tensors) for part, tensors in zip(self.parts, inputs, strict=True)]
+import torchattn_ops
+from torchattn_ops import reference
 
 
-def inputs(length):
-    return [tuple(x.cpu() for x in sample(op, length)) for op in OPS]
+def of_each_release(pattern):
+    paths = sorted(DATA.glob(pattern))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.name)
 
 
-def test_schemas_are_pinned():
-    names = [
-        name.split("::")[1]
-        for name in torch._C._dispatch_get_all_op_names()
-        if name.startswith("rocmattn::")
-    ]
-    schemas = sorted(str(getattr(torch.ops.rocmattn, name).default._schema) for name in names)
-    assert schemas == (DATA / "schemas.txt").read_text().splitlines()
+SCHEMAS = """
+import torch, torchattn_ops
+for name in sorted(torch._C._dispatch_get_all_op_names()):
+    if name.startswith("rocmattn::"):
+        print(getattr(torch.ops.rocmattn, name.split("::")[1]).default._schema)
+"""
 
 
-@pytest.mark.parametrize("path", sorted(DATA.glob("*.pt2")), ids=lambda path: path.name)
+def test_the_import_registers_every_op_with_its_pinned_schema():
+    """A schema may gain trailing optional arguments, no more."""
+    assert run_python("-c", SCHEMAS).stdout == (DATA / "schemas.txt").read_text()
+
+
+@of_each_release("interface-*.json")
+def test_released_names_and_flags_are_there(path):
+    now = released.names() | released.flags()
+    for name, promised in json.loads(path.read_text()).items():
+        assert [each for each in now[name] if each in promised] == promised, name
+        if " " not in name:  # a function: what it has gained is optional, and moves nothing
+            for at, gained in enumerate(now[name]):
+                trailing = gained[1] == "KEYWORD_ONLY" or at >= len(promised)
+                assert gained in promised or (trailing and gained[2] is not None), name
+
+
+@of_each_release("ops-*.pt2")
 def test_a_released_program_still_loads(path):
-    program, tensors = torch.export.load(path).module(), inputs(133)
+    program, tensors = torch.export.load(path).module(), released.every_op_inputs(133)
     out = program(tensors)
     assert torchattn_ops.call_counts() == {(op, "torch"): 1 for op in OPS}
-    torch.testing.assert_close(out, EveryOp()(tensors), rtol=0, atol=0)
+    torch.testing.assert_close(out, released.EveryOp()(tensors), rtol=0, atol=0)
 
 
-if __name__ == "__main__":  # run once for each release, on the oldest torch supported
-    shapes = [dynamic_shapes(op, torch.export.Dim("length")) for op in OPS]
-    exported = torch.export.export(EveryOp(), (inputs(10),), dynamic_shapes=(shapes,))
-    exported.example_inputs = None
-    for node in exported.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds local paths
-    torch.export.save(exported, DATA / f"ops-{torchattn_ops.__version__}.pt2")
+PRIVATE_OPS = """
+import sys, torch, torchattn_ops
+program = torch.export.load(sys.argv[1]).module()
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+q, state = torch.randn(1, 70, 2, 16), torch.tensor([torch.nan, 0, -1], dtype=torch.float64)
+sage, sol = torchattn_ops.sage, torchattn_ops.sol
+for timestep, scheduled in ((9.0, sage(q, q, q, tensor_layout="NHD")), (8.0, sol(q, q, q))):
+    outputs = program(q, torch.tensor(timestep), state)
+    assert all(map(torch.equal, outputs, (sage(q, q, q), sol(q, q, q), scheduled)))
+"""
+
+
+@of_each_release("private-ops-*.pt2")
+def test_the_import_alone_loads_a_program_with_private_ops(path):
+    run_python("-c", PRIVATE_OPS, path, env=LOOPBACK)
+
+
+@of_each_release("objects-*.pickle")
+def test_a_pickled_graph_and_schedule_still_load(path):
+    graph, schedule = pickle.loads(path.read_bytes())
+    q = torch.randn(1, 2, 9, 16)
+    assert_close(graph(q), reference.sage(q, q, q, is_causal=True))
+    assert torchattn_ops.call_counts() == {("sage", "torch"): 1}
+    assert schedule == torchattn_ops.SolAttention(tau=1.5, dense_layers=[0, 1])

@@ -1,5 +1,6 @@
 """Each `check_*` function runs on every rank of one group of gloo processes, on loopback."""
 
+import contextlib
 import datetime
 import functools
 import json
@@ -14,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import DEVICE, ROOT, assert_close, run_python
+from support import DEVICE, LOOPBACK, ROOT, assert_close, run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchattn_ops
@@ -26,8 +27,6 @@ if not dist.is_available():
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 # Without quantisation, whose rounding would hide small faults, the results agree to 1e-5.
 sage, sage_with_lse, sage_varlen, sol, ulysses_sage, ulysses_sol = (
@@ -243,6 +242,57 @@ def check_context_parallel_is_never_attended_to_locally():
     same(counted("sage", compiled, q, k, v), sage(q, k, v))
 
 
+@contextlib.contextmanager
+def moved_module(module):
+    """As if a later torch kept this module somewhere else."""
+    with mock.patch.dict(sys.modules):
+        del sys.modules[module.__name__]
+        yield
+
+
+def check_context_parallel_is_noticed_when_torch_renames_its_parts():
+    from torch.distributed.tensor.experimental import context_parallel
+    from torch.distributed.tensor.experimental._context_parallel import _attention
+
+    def wrapped_by_someone_else():
+        wrapper = F.scaled_dot_product_attention
+        return mock.patch.object(
+            F, "scaled_dot_product_attention", lambda *a, **k: wrapper(*a, **k)
+        )
+
+    def without(owner, name):
+        return lambda: mock.patch.object(owner, name, None)
+
+    handlers = without(DTensor._op_dispatcher, "_custom_op_handlers")
+    mode, wrappers = (
+        without(_attention, "_dispatch_mode"),
+        without(_attention, "_replaced_functions"),
+    )
+    mesh, (q, k, v) = line(), qkv()
+    torchattn_ops.reset_call_counts()
+    for changes in (
+        [lambda: moved_module(_attention)],
+        [handlers],
+        [wrapped_by_someone_else],
+        [wrapped_by_someone_else, lambda: moved_module(_attention), mode, wrappers],
+        [wrapped_by_someone_else, handlers],
+    ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0])
+            )
+            for change in changes:
+                stack.enter_context(change())
+            with pytest.raises(RuntimeError, match="context_parallel"):
+                sage(q, k, v)
+            if len(changes) > 1:  # ring attention cannot be found either
+                with pytest.raises(RuntimeError, match="context_parallel"):
+                    torchattn_ops.scaled_dot_product_attention(q, k, v)
+    assert torchattn_ops.call_counts() == {}
+    with handlers():
+        counted("sage", sage, q, k, v)
+
+
 def check_context_parallel_modules_cannot_hand_over_reordered_tokens():
     from torch.distributed.tensor.experimental import _context_parallel as modules
 
@@ -251,6 +301,10 @@ def check_context_parallel_modules_cannot_hand_over_reordered_tokens():
     try:
         with pytest.raises(RuntimeError, match=r"context.parallel"):
             sage(*inputs, is_causal=True)
+        with mock.patch.object(
+            modules._attention, "_replaced_functions", {}
+        ):  # as in a new process
+            counted("sage", sage, *qkv())
     finally:
         modules._disable_context_parallel_dispatcher()
 

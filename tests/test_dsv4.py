@@ -2,13 +2,29 @@ import pytest
 import torch
 from support import DEVICE, dsv4_inputs, randn
 
-# One query splits its columns across programs; on a GPU, 140 queries do not.
-PHASES = pytest.mark.parametrize(
-    "m", [1, 140 if DEVICE.type == "cuda" else 3], ids=["decode", "prefill"]
-)
+from torchattn_ops.testing import override_limits
 
 
-@PHASES
+@pytest.fixture(params=["decode", "prefill"])
+def m(request):
+    """The number of queries. Decode splits a query's columns among programs; prefill does not."""
+    if request.param == "decode":
+        yield 1
+        return
+    # Enough queries to fill a GPU would take the interpreter minutes.
+    with override_limits(dsv4_splits=1):
+        yield 140 if DEVICE.type == "cuda" else 3
+
+
+def test_decode_alone_splits_and_merges(triton_backend, monkeypatch, m):
+    from torchattn_ops.backends.triton.dsv4.merge import merge_kernel
+
+    merged, jitted = [], merge_kernel.jitted
+    monkeypatch.setattr(jitted, "run", lambda *a, run=jitted.run, **k: merged.append(run(*a, **k)))
+    triton_backend.check("sparse_dsv4", *dsv4_inputs(b=1, m=m))
+    assert len(merged) == (m == 1)
+
+
 def test_the_real_shape(backend, m):
     inputs = dsv4_inputs(b=1, m=m, h=64, d=512, n_window=128, topk=640 if m != 3 else 170)
     backend.check("sparse_dsv4", *inputs)
@@ -20,7 +36,6 @@ def test_dtypes_and_batches(backend, dtype, b):
     backend.check("sparse_dsv4", *dsv4_inputs(b=b, topk=50, dtype=dtype), -0.2)
 
 
-@PHASES
 @pytest.mark.parametrize(
     ("h", "d", "n_window", "topk"),
     [(8, 64, 0, 1), (24, 512, 70, 70), (128, 40, 0, 192), (3, 576, 1, 33), (8, 32, 128, 1152)],
@@ -45,7 +60,6 @@ def test_counts_and_slots_out_of_range(backend, dtype, d):
     backend.check("sparse_dsv4", *inputs, None, counts)
 
 
-@PHASES
 @pytest.mark.parametrize("d", [64, 512])
 def test_dead_columns_read_nothing(backend, m, d):
     q, window, cmp, sink, slots, _ = dsv4_inputs(b=1, m=m, d=d, topk=65)
@@ -59,7 +73,6 @@ def test_dead_columns_read_nothing(backend, m, d):
     assert torch.equal(half, torch.full_like(q, 0.5))
 
 
-@PHASES
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_extreme_sinks(backend, m, dtype):
     inputs = dsv4_inputs(b=2, m=m, h=4, d=512, dtype=dtype)
@@ -70,7 +83,6 @@ def test_extreme_sinks(backend, m, dtype):
     assert not backend("sparse_dsv4", *inputs).any()
 
 
-@PHASES
 def test_huge_logits_and_values(backend, m):
     q, window, cmp, *rest = dsv4_inputs(b=1, m=m, d=512)
     backend.check("sparse_dsv4", q * 1e5, window * 1e5, cmp * 1e5, *rest)
@@ -88,7 +100,6 @@ def test_an_empty_pool(backend, empty):
     backend.check("sparse_dsv4", *inputs)
 
 
-@PHASES
 def test_strided_and_unaligned_arguments(backend, m):
     slots = torch.randint(40, (m, 140, 2), device=DEVICE).permute(2, 0, 1)[..., ::2]
     counts = torch.tensor(30, device=DEVICE).expand(2, m)

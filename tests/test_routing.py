@@ -10,6 +10,7 @@ from support import assert_close, run_python
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, BackendError, FallbackWarning, call_counts, reference
+from torchattn_ops.backends import torch as torch_backend
 from torchattn_ops.testing import assume_target
 
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
@@ -68,6 +69,7 @@ def warnings_from(call):
         ("gfx1151", ["triton"] * 3),
         ("gfx942:sramecc+:xnack-", ["triton"] * 3),
         ("sm80", ["sageattention", "triton", "triton"]),
+        ("sm90", ["triton"] * 3),
         ("sm100", ["triton"] * 3),
         ("sm75", ["torch"] * 3),
         ("gfx1030", ["torch"] * 3),
@@ -182,6 +184,105 @@ def test_a_triton_that_cannot_compile_warns_once(monkeypatch):
     assert call_counts() == {("sage", "torch"): 2, ("sol", "torch"): 1}
 
 
+def breaking_after(calls, error):
+    def run(call, target):
+        run.count += 1
+        if run.count > calls:
+            raise error
+        return torch_backend.run(call, target)
+
+    run.count = 0
+    return run
+
+
+def test_a_repeated_call_reuses_its_plan_and_no_other_call_does(monkeypatch):
+    plans = replace_triton(monkeypatch)
+    y = torch.randn(3, 1, 2, 8, 128).bfloat16()
+    unaligned = torch.cat([X.new_zeros(1), X.flatten()])[1:].view(X.shape)
+    others = [X[:, :, :7], X.half(), X.transpose(1, 2).contiguous().transpose(1, 2), unaligned]
+    with assume_target("gfx1201"):
+        torchattn_ops.sage(*y.flip(0))
+        assert_close(torchattn_ops.sage(*y), reference.sage(*y), "int8_fp8")
+        assert len(plans) == 1
+        for x in others:
+            torchattn_ops.sage(x, x, x)
+        sage(scale=0.5), sage(is_causal=True), torchattn_ops.sage_with_lse(X, X, X)
+        monkeypatch.setenv("TORCHATTN_OPS_AUTOTUNE", "1")
+        sage()
+    assert len(plans) == 9
+    assert call_counts() == {("sage", "triton"): 9, ("sage_with_lse", "triton"): 1}
+
+
+def test_a_repeated_call_falls_back_as_a_first_one_does(monkeypatch):
+    replace_triton(monkeypatch, run=breaking_after(2, RuntimeError("it stopped")))
+    with assume_target("gfx1201"):
+        sage(), sage()
+        [message] = warnings_from(lambda: (sage(), sage()))
+        assert "it stopped" in message
+    assert call_counts() == {("sage", "triton"): 2, ("sage", "torch"): 2}
+
+
+def test_a_repeated_call_raises_what_a_first_one_does(monkeypatch):
+    kernel = breaking_after(1, torch.OutOfMemoryError())
+    replace_triton(monkeypatch, run=kernel)
+    with assume_target("gfx1201"):
+        sage()
+        with pytest.raises(torch.OutOfMemoryError):
+            sage()
+        assert (kernel.count, torchattn_ops.explain("sage", X, X, X).backend) == (2, "triton")
+
+
+def test_explain_and_a_repeated_call_agree_after_another_length_failed(monkeypatch):
+    def run(call, target):
+        assert call.q.shape[2] == 8
+        return torch_backend.run(call, target)
+
+    replace_triton(monkeypatch, run=run)
+    with assume_target("gfx1201"):
+        sage()
+        assert warnings_from(lambda: torchattn_ops.sage(*[X[:, :, :7]] * 3))
+        assert torchattn_ops.explain("sage", X, X, X).backend == "torch"
+        sage()
+    assert call_counts() == {("sage", "triton"): 1, ("sage", "torch"): 2}
+
+
+def test_explain_follows_autocast(monkeypatch):
+    install(monkeypatch, "aiter")
+    replace_triton(monkeypatch)
+    x = X.float()
+    with assume_target("gfx1201"):
+        assert torchattn_ops.explain("sage", x, x, v=x).backend == "triton"
+        with torch.autocast("cpu", torch.bfloat16):
+            assert torchattn_ops.explain("sage", x, x, v=x).backend == "aiter"
+            torchattn_ops.sage(x, x, x)
+    assert call_counts() == {("sage", "aiter"): 1}
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_the_portable_kernels_take_over_from_the_sm90_ones(monkeypatch, backend):
+    install(monkeypatch, "sageattention")
+    gluon = breaking_after(1, RuntimeError("no such layout"))
+    replace_triton(monkeypatch, sm90=gluon)
+    with assume_target("sm90"):
+        assert torchattn_ops.explain("sage", X, X, X, backend=backend).kernels == "sm90"
+        [message] = warnings_from(lambda: [sage(backend=backend) for _ in range(4)])
+        route = torchattn_ops.explain("sage", X, X, X, backend=backend)
+    assert "no such layout" in message and "portable" in message
+    assert (route.backend, route.refused, route.kernels) == ("triton", {}, "portable")
+    assert "no such layout" in route.why_portable
+    assert call_counts() == {("sage", "triton"): 4}
+
+
+def test_on_hopper_sageattention_serves_what_triton_cannot(monkeypatch):
+    install(monkeypatch, "sageattention")
+    broken = raising(RuntimeError("Failed to find C compiler"))
+    replace_triton(monkeypatch, run=broken, sm90=broken)
+    with assume_target("sm90"):
+        [message] = warnings_from(lambda: (sage(), sage()))
+    assert "C compiler" in message and "portable" not in message
+    assert call_counts() == {("sage", "sageattention"): 2}
+
+
 def test_a_slower_route_is_explained_once(monkeypatch):
     replace_triton(monkeypatch, refusal=lambda call, *_: f"D = {call.q.shape[3]} is too large")
     with assume_target("gfx1100"):
@@ -213,8 +314,9 @@ def test_the_environment_sets_the_default(monkeypatch):
         monkeypatch.setenv("TORCHATTN_OPS_BACKEND", "cuda")
         with pytest.raises(ArgumentError, match=r"TORCHATTN_OPS_BACKEND.*'cuda'"):
             sage()
-        monkeypatch.setenv("TORCHATTN_OPS_BACKEND", "")
-        assert torchattn_ops.explain("sage", X, X, X).backend == "triton"
+        for same_as_unset in ("", "auto", " auto "):
+            monkeypatch.setenv("TORCHATTN_OPS_BACKEND", same_as_unset)
+            assert torchattn_ops.explain("sage", X, X, X).backend == "triton"
 
 
 def test_threads_log_each_route_once_and_lose_no_count(monkeypatch, caplog):

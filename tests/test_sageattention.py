@@ -45,7 +45,7 @@ def version_of(module):
 def package(request, monkeypatch):
     with contextlib.ExitStack() as stack:
         if request.param != "real":
-            stack.enter_context(assume_target("sm90"))
+            stack.enter_context(assume_target("sm89"))
             module = install_sageattention(monkeypatch, int(request.param[-1]))
         elif target_of(DEVICE).vendor == "nvidia":
             module = real_package("sageattention")
@@ -58,7 +58,7 @@ def package(request, monkeypatch):
 @pytest.fixture
 def install(monkeypatch):
     replace_triton(monkeypatch)
-    with assume_target("sm90"):
+    with assume_target("sm89"):
         yield lambda version: install_sageattention(monkeypatch, version)
 
 
@@ -74,7 +74,9 @@ def test_real_signature():
 
 def test_auto_takes_version_2_only(package):
     route = torchattn_ops.explain("sage", *qkv(1, 2, 128, 64))
-    if package.version == 2:
+    if route.arch == "sm90":  # the real package, on a GPU where ours come first
+        assert route.backend == "triton"
+    elif package.version == 2:
         assert route.backend == "sageattention"
     else:
         assert "only by name" in route.refused["sageattention"]

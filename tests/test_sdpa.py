@@ -3,11 +3,12 @@ import functools
 import logging
 import pickle
 import random
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from stand_ins import replace_triton
+from stand_ins import install_sageattention, replace_triton
 from support import DEVICE, assert_close, randn, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,6 +16,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, BackendError, patch_sdpa
+from torchattn_ops.backends import torch as torch_backend
 from torchattn_ops.sdpa import native_sdpa, speed, tracing
 from torchattn_ops.testing import assume_target
 
@@ -287,6 +289,91 @@ def test_the_default_needs_a_gpu_kernel(small_gains, monkeypatch, caplog):
     assert "no GPU kernel" in reasons(caplog)[0]
 
 
+class Attention(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, q, k, v):
+        return attend(q, k, v, **self.options)
+
+
+def node_for(arch, tokens, dtype=torch.bfloat16, policy=None, **options):
+    """The node that a rewritten graph has for a call of 24 heads, which is never run."""
+    inputs = tuple(torch.empty(1, 24, tokens, 128, dtype=dtype, device="meta") for _ in range(3))
+    program = torch.export.export(Attention(**options), inputs)
+    with assume_target(arch):
+        program = torchattn_ops.replace_sdpa(program, **(policy or {}))
+    (node,) = (node for node in program.graph.nodes if node.op == "call_function")
+    return node
+
+
+def op_for(*args, **kwargs):
+    return str(node_for(*args, **kwargs).target).split(".")[1]
+
+
+TORCH = "scaled_dot_product_attention"
+
+
+def test_sm100_keeps_torchs_dense_kernels(monkeypatch):
+    replace_triton(monkeypatch)
+    for arch, dense in (("sm100", TORCH), ("sm103", TORCH), ("sm120", "sage")):
+        assert op_for(arch, 65536) == op_for(arch, 65536, is_causal=True) == dense
+        assert op_for(arch, 65536, policy={"sol": True}) == "sol"
+    assert op_for("sm100", 65536, policy={"min_tokens": 0}) == "sage"
+
+
+def test_hoppers_thresholds_are_those_of_the_kernels_that_would_run(monkeypatch):
+    replace_triton(monkeypatch, sm90=torch_backend.run)
+    assert op_for("sm90", 8192) == op_for("sm90", 16384, is_causal=True) == "sage"
+    replace_triton(monkeypatch, sm90=None)
+    assert op_for("sm90", 8192) == op_for("sm90", 16384, is_causal=True) == TORCH
+    assert op_for("sm90", 16384) == "sage"
+
+
+@pytest.mark.parametrize("variable", ["", "auto"])
+@pytest.mark.parametrize("arch", ["sm90", "sm89"])
+def test_a_rewritten_graph_names_no_backend(monkeypatch, arch, variable):
+    install_sageattention(monkeypatch, 2)
+    replace_triton(monkeypatch, sm90=torch_backend.run)
+    monkeypatch.setenv("TORCHATTN_OPS_BACKEND", variable)
+    node = node_for(arch, 16384)
+    assert (node.target, node.kwargs) == (torch.ops.rocmattn.sage.default, {})
+
+
+def test_sageattentions_guards_need_more_work_than_our_kernels(monkeypatch):
+    replace_triton(monkeypatch)
+    monkeypatch.setitem(sys.modules, "sageattention", None)
+    assert op_for("sm89", 4096) == "sage"
+    install_sageattention(monkeypatch, 2)
+    assert op_for("sm89", 4096) == TORCH
+
+
+def test_an_earlier_decision_holds_only_in_the_same_surroundings():
+    q, k, v = qkv(1, 2, 9, 16)
+    with every_call():
+        attend(q, k, v)
+        assert attend(q.clone().requires_grad_(), k, v).grad_fn.name() != "_InferenceOnlyBackward"
+        attend(q, k, v, dropout_p=0.5)
+        assert ran() == {"sage": 1}
+        for options in ({"scale": 0.5}, {"scale": 0.1}, {"is_causal": True}):
+            assert_close(attend(q, k, v, **options), native_sdpa(q, k, v, **options))
+        with pytest.raises(TypeError):
+            attend(q, k, v, is_causal=1)
+        with pytest.raises(RuntimeError, match="dtype"):
+            attend(q, k.bfloat16(), v)
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            attend(q, k.bfloat16(), v)
+    assert ran() == {"sage": 4}
+
+
+def test_smooth_k_reaches_the_op():
+    q, k, v = qkv(1, 2, 70, 16)
+    with patch_sdpa(0, smooth_k=False, backend="torch"):
+        out = attend(q, k + 9, v)
+    assert torch.equal(out, torchattn_ops.sage(q, k + 9, v, smooth_k=False, backend="torch"))
+
+
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_sol_takes_only_long_unmasked_self_attention(compiled):
     q, k, v = qkv(1, 2, 400, 16)
@@ -356,6 +443,47 @@ def test_someone_elses_patch_is_the_fallback_and_is_put_back(monkeypatch):
         assert attend(q, k, v) == "theirs"
 
 
+def test_someone_elses_wrapper_keeps_its_place_between_two_patches(monkeypatch):
+    q, k, v = qkv(1, 2, 9, 16)
+    exact = native_sdpa(q, k, v)
+    with monkeypatch.context() as theirs:
+        with every_call():
+            ours = F.scaled_dot_product_attention
+            wrapper = functools.wraps(ours)(lambda *args, **kwargs: 2 * ours(*args, **kwargs))
+            theirs.setattr(F, "scaled_dot_product_attention", wrapper)
+            with patch_sdpa(min_tokens=100):
+                assert_close(attend(q, k, v), 2 * exact)
+            assert ran() == {"sage": 1}
+        assert torch.equal(attend(q, k, v), 2 * exact)
+        assert F.scaled_dot_product_attention is wrapper and ran() == {}
+    every_call().undo()  # they have put our function back, and this takes it away
+
+
+def test_a_transform_with_symbolic_sizes_is_left_to_torch():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    (q,) = inputs = (floats(2, 9, 16),)
+    gradient = torch.func.grad(lambda x: attend(x, x, x).sum())
+    with every_call(), sdpa_kernel(SDPBackend.MATH):
+        traced = make_fx(gradient, tracing_mode="symbolic")(*inputs)
+    torch.testing.assert_close(traced(q), gradient(q))
+    assert ran() == {}
+
+
+def test_what_is_decided_in_a_capture_does_not_outlast_it(monkeypatch):
+    gain = speed.Gain(queries=32, keys=32, work=0)
+    monkeypatch.setitem(speed.GAINS, "cdna", {"dense": gain})
+    capturing = [True]
+    for module in ("function", "speed"):
+        monkeypatch.setattr(f"torchattn_ops.sdpa.{module}.is_capturing", lambda _: capturing[0])
+    replace_triton(monkeypatch, refusal=lambda *_: "not now" if capturing[0] else None)
+    q = randn(1, 1, 32, 64)
+    with assume_target("gfx90a"), patch_sdpa():
+        for capturing[0], ops in ((True, {}), (False, {"sage": 1})):
+            attend(q, q, q)
+            assert ran() == ops
+
+
 def test_no_compiled_graph_outlives_its_patch():
     q, k, v = qkv(1, 2, 9, 16)
     counter = CompileCounterWithBackend("aot_eager")
@@ -381,11 +509,6 @@ def test_one_graph_serves_every_length():
             with torch.compiler.set_stance("default" if tokens == 20 else "fail_on_recompile"):
                 assert_close(function(q, k, v, scale=0.3), native_sdpa(q, k, v, scale=0.3))
     assert ran() == {"sage": 20}
-
-
-class Attention(torch.nn.Module):
-    def forward(self, q, k, v):
-        return attend(q, k, v)
 
 
 @pytest.mark.parametrize(("min_tokens", "strict"), [(16, False), (0, False), (0, True)])

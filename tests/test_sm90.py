@@ -9,7 +9,7 @@ from support import DEVICE, assert_close, bounds, dsv4_inputs, qkv, randn, run_p
 import torchattn_ops
 from torchattn_ops import FallbackWarning, explain, reference
 from torchattn_ops.backends import triton as triton_backend
-from torchattn_ops.backends.triton import trial
+from torchattn_ops.backends.triton import sm90, trial
 from torchattn_ops.dispatch import routing
 from torchattn_ops.ops.library import specs
 from torchattn_ops.target import target_of
@@ -156,6 +156,17 @@ def test_the_trial_notices_a_fault(triton_backend, monkeypatch, fault):
     trial.compare(call, target)
     assert trial.has_passed(call, target)
     assert not trial.has_passed(specs["sage"].prepare(*qkv(1, 1, 5, 64)), target)
+
+
+@pytest.mark.parametrize(("newest", "trials"), [((3, 0), 1), ((99, 0), 0)])
+def test_only_an_untested_release_is_put_on_trial(monkeypatch, newest, trials):
+    tried = []
+    monkeypatch.setattr(trial, "compare", lambda call, target: tried.append(call))
+    monkeypatch.setattr(triton_backend, "plan", lambda call, target, sm90: None)
+    call = specs["sage"].prepare(*(x.to("meta") for x in qkv(1, 1, 5, 64)))
+    with override_limits(newest_tested_triton=newest):
+        sm90.plan(call, target_of(DEVICE))
+    assert len(tried) == trials
 
 
 RENAMED = """

@@ -55,9 +55,11 @@ def test_kv_splits_is_only_a_hint(backend, kv_splits):
 @every_precision
 @pytest.mark.parametrize("tau", [-3.0, 1.0, 50.0])
 def test_weights_sum_to_one(backend, precision, tau):
-    q, k, v = qkv(1, 270, 1, 64)
-    out = backend("sol", q, k, torch.ones_like(v), tau=tau, precision=precision)
-    assert (out.float() - 1).abs().max() <= 2**-7
+    """Each value is a one among zeros. A constant would pass with any weights: V is centred."""
+    q, k, _ = qkv(1, 270, 1, 64)
+    v = torch.eye(64)[torch.arange(270) % 61].to(q)[None, :, None]
+    total = backend("sol", q, k, v, tau=tau, precision=precision).float().sum(-1)
+    assert (total - 1).abs().max() <= (0.03 if precision == "int8_fp8" else 2**-7)
 
 
 @every_precision
@@ -66,6 +68,15 @@ def test_a_sink_over_everything_is_dense(backend, precision, tokens):
     inputs = qkv(1, tokens, 1, 64)
     out = backend("sol", *inputs, sink_tokens=tokens, precision=precision)
     assert_close(out, reference.sage(*inputs, tensor_layout="NHD"), precision)
+
+
+@pytest.mark.parametrize("tokens", [390, 440])
+def test_a_cut_last_block_counts_once_whether_it_is_exact_or_not(backend, tokens):
+    """Its keys outweigh all others, so that losing or doubling any of them shows."""
+    q, k, v = qkv(1, tokens, 1, 32, dtype=torch.float32)
+    q[..., 0], k[:, 384:, :, 0], v[:, 384:] = 2, 8, v[:, 384:] + 2
+    for tau in (0.5, 50.0):
+        backend.check("sol", q, k, v, tau=tau, precision="full")
 
 
 @needs_gpu

@@ -8,15 +8,20 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 _MOST = 4096
 _entries: dict[Hashable, Any] = {}
+_builds: dict[Hashable, Any] = {}  # apart, so that a stream of new lengths cannot push them out
 
 find = _entries.get
-forget = _entries.clear
 
 
-def keep(key: Hashable, value: object) -> None:
-    if len(_entries) >= _MOST:
-        forget()
-    _entries[key] = value
+def forget() -> None:
+    _entries.clear()
+    _builds.clear()
+
+
+def keep(key: Hashable, value: object, store: dict[Hashable, Any] = _entries) -> None:
+    if len(store) >= _MOST:
+        store.clear()
+    store[key] = value
 
 
 def drop(key: Hashable) -> None:
@@ -30,3 +35,12 @@ def remembered(decide: Callable[..., _T], key: Hashable, *args: Any) -> _T:
         decision = decide(*args)
         keep((decide, key), decision)
     return decision
+
+
+def built(build: Callable[[Any], _T], variant: Hashable) -> _T:
+    """`build(variant)`, for what is costly to make again and has no length in it."""
+    found = _builds.get((build, variant))
+    if found is None:
+        found = build(variant)
+        keep((build, variant), found, _builds)
+    return found

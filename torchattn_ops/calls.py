@@ -87,8 +87,8 @@ class _QKVCall:
     def is_empty(self) -> bool:
         return self.q.numel() == 0 or self.v.numel() == 0
 
-    def variant(self) -> Hashable:
-        """What decides which kernel gets built; a failed build is remembered under it."""
+    def kind(self) -> Hashable:
+        """Calls of one kind are expected to fail alike, so a failure is remembered under it."""
         return self.q.dtype, self.q.shape[-1], self.v.shape[-1], self.precision
 
 
@@ -96,7 +96,7 @@ class _QKVCall:
 class SageCall(_QKVCall):
     """A call of sage, sage_with_lse or sage_varlen."""
 
-    kind: ClassVar[str] = "dense"  # the folder of its Triton kernels
+    kernels: ClassVar[str] = "dense"  # the folder of its Triton kernels
     precision_on_cpu: ClassVar[str] = "int8"
 
     is_causal: bool
@@ -118,15 +118,15 @@ class SageCall(_QKVCall):
         shape = (batch, first, second) if self.layout == "HND" else (batch, second, first)
         return self.q.new_empty(shape, dtype=torch.float32)
 
-    def variant(self) -> Hashable:
-        return _QKVCall.variant(self), self.is_causal, self.mask is None
+    def kind(self) -> Hashable:
+        return _QKVCall.kind(self), self.is_causal, self.mask is None
 
 
 @dataclass(slots=True)
 class SolCall(_QKVCall):
     """A call of sol. The sink is the token range [sink_start, sink_start + sink_tokens)."""
 
-    kind: ClassVar[str] = "sparse"
+    kernels: ClassVar[str] = "sparse"
     precision_on_cpu: ClassVar[str] = "full"
 
     tau: float
@@ -146,7 +146,7 @@ class SolCall(_QKVCall):
 class Dsv4Call:
     """A call of sparse_dsv4."""
 
-    kind: ClassVar[str] = "dsv4"
+    kernels: ClassVar[str] = "dsv4"
 
     op: str
     q: Tensor
@@ -168,7 +168,7 @@ class Dsv4Call:
     def is_empty(self) -> bool:
         return self.q.numel() == 0 or self.topk_idxs.numel() == 0
 
-    def variant(self) -> Hashable:
+    def kind(self) -> Hashable:
         return self.q.dtype, self.q.shape[-2:]
 
 

@@ -97,13 +97,13 @@ def target_of(device: torch.device) -> Target:
     return assumed_targets[-1] if assumed_targets else _detect(device)
 
 
-def is_capturing(tensor: torch.Tensor) -> bool:
-    """Whether work on the tensor's device is being recorded in a CUDA graph."""
-    if not tensor.is_cuda:
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the device is being recorded in a CUDA graph."""
+    if device.type != "cuda":
         return False
     if torch.cuda.device_count() == 1:
         return torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(tensor.device):
+    with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
 

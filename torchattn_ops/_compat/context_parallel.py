@@ -76,8 +76,10 @@ def hides_keys() -> bool:
     handler = _ring_handler(handlers)
     if handler is None:
         return False
-    mode = getattr(handler, "__globals__", {}).get("_dispatch_mode")
-    return getattr(mode, "name", None) != "MODULE_WRAPPER"
+    names = getattr(handler, "__globals__", {})  # what cannot be read here counts as a yes
+    wrappers, mode = names.get("_replaced_functions"), names.get("_dispatch_mode")
+    never_wrapped = wrappers is not None and len(wrappers) == 0
+    return not never_wrapped and getattr(mode, "name", None) != "MODULE_WRAPPER"
 
 
 def ring_sdpa() -> Callable[..., Tensor]:

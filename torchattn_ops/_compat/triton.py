@@ -56,7 +56,7 @@ def stride_class(strides: tuple[int, ...] | int) -> int:
     return code
 
 
-def direct_launcher(compiled: Any, device: int) -> Callable[..., None] | None:
+def direct_launcher(compiled: Any, device: int, is_tested: bool) -> Callable[..., None] | None:
     """A function of (programs, *arguments) that launches a kernel that has run on `device`.
 
     It takes addresses in place of tensors. None if this release offers no such way.
@@ -70,7 +70,7 @@ def direct_launcher(compiled: Any, device: int) -> Callable[..., None] | None:
 
     knobs = find("triton", "knobs.runtime")
     inner = [find(compiled, name) for name in ("run", "function", "packed_metadata")]
-    if release() > NEWEST_TESTED or knobs is None or any(part is None for part in inner):
+    if not is_tested or knobs is None or any(part is None for part in inner):
         return by_index
     run, function, metadata = inner
 

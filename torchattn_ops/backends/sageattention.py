@@ -74,7 +74,7 @@ def _version_2_refusal(call: SageCall, target: Target) -> str | None:
         return "it always smooths K, so it cannot honour smooth_k=False"
     if not _LEAST_SCALE <= call.scale <= _GREATEST_SCALE:
         return f"it is right only for a scale from {_LEAST_SCALE:g} to {_GREATEST_SCALE:g}"
-    if is_capturing(call.q):
+    if is_capturing(call.q.device):
         return "it launches on the default stream, which a CUDA graph capture would miss"
     if target.arch == "sm86" and (reason := _causal_tile_refusal(call)):
         return reason

@@ -17,6 +17,7 @@ from rich.progress import Progress
 from ..ops.checks import BACKEND_CHOICES, PRECISIONS
 from .benchmark import meters, report
 from .benchmark.cases import DEFAULT_TAUS, DEFAULTS, INPUT_KINDS, SWEEP_TAUS, Case, Defaults, Shape
+from .benchmark.host import host_rows
 from .benchmark.runner import Row, Settings, run_case
 from .environment import add_device_option, describe_environment
 
@@ -65,6 +66,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
     add("--no-peers", action="store_true", help="leave out other installed kernels")
     add("--sweep", action="store_true", help="vary the length, and Sol's tau, around each shape")
+    add(
+        "--host", action="store_true", help="time the host instead: small calls, at new lengths too"
+    )
     add("--budget-ms", type=_finite, default=100.0, help="time for each median (default: 100)")
     add(
         "--json", nargs="?", const="-", type=_output, metavar="FILE",
@@ -120,6 +124,15 @@ def _measure(cases: list[Case], settings: Settings, rows: list[Row]) -> None:
                 rows.append(Row(case, "inputs", "baseline", failure=failure))
 
 
+def _show(destination: str | None, as_json: str, print_tables: Callable[[], None]) -> None:
+    if destination == "-":
+        print(as_json)
+        return
+    print_tables()
+    if destination:
+        Path(destination).write_text(as_json + "\n")
+
+
 def run(args: argparse.Namespace) -> int:
     """Exits with 1 if one of our own calls failed. A peer's failure is only reported."""
     if args.lengths and not args.sweep:
@@ -138,16 +151,24 @@ def run(args: argparse.Namespace) -> int:
         "dtype": str(settings.dtype).removeprefix("torch."),
         "timer": meters.timer_name(args.device),
     }
+    if args.host:
+        with torch.no_grad():
+            of_host = list(host_rows(args.device, settings.dtype))
+        _show(
+            args.json,
+            report.host_json(environment, of_host),
+            lambda: report.print_host(environment, of_host),
+        )
+        return 0
     cases = [case for op in _chosen_ops(args) for case in _cases(op, args, defaults)]
     rows: list[Row] = []
     try:
         _measure(cases, settings, rows)
     finally:  # an interrupt or a lost GPU keeps the rows so far
-        if args.json == "-":
-            print(report.as_json(environment, rows))
-        else:
-            report.print_tables(environment, rows)
-            if args.json:
-                Path(args.json).write_text(report.as_json(environment, rows) + "\n")
+        _show(
+            args.json,
+            report.as_json(environment, rows),
+            lambda: report.print_tables(environment, rows),
+        )
     measured = {row.case for row in rows if row.role == "ours"}
     return int(measured != set(cases) or any(row.failure for row in rows if row.role == "ours"))

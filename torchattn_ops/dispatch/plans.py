@@ -53,6 +53,6 @@ def serve(
 
     result, plan = routing.run(request(*args, **kwargs))
     # A candidate may refuse a call only because it is captured, so that route is not kept.
-    if plan is not None and not is_capturing(tensors[0]):
+    if plan is not None and not is_capturing(tensors[0].device):
         cache.keep(signature, plan)
     return result

@@ -57,7 +57,7 @@ def _has_successor(candidate: Candidate, named: str | None) -> bool:
 
 
 def _kind(candidate: Candidate, call: Call, target: Target) -> Hashable:
-    return candidate, target, call.op, call.variant()
+    return candidate, target, call.op, call.kind()
 
 
 def _set_aside(candidate: Candidate, call: Call, target: Target, error: Exception) -> Broken:

@@ -44,6 +44,6 @@ def _cached_order(grid: tuple[int, ...], device: torch.device) -> tuple[Tensor, 
 
 def morton_order_for(tokens: Tensor, grid: Sequence[int]) -> tuple[Tensor, Tensor]:
     """`morton_order` on the device of `tokens`; from a cache unless a graph is being recorded."""
-    if torch.compiler.is_compiling() or type(tokens) is not Tensor or is_capturing(tokens):
+    if torch.compiler.is_compiling() or type(tokens) is not Tensor or is_capturing(tokens.device):
         return morton_order(grid, tokens.device)
     return _cached_order(tuple(map(int, grid)), tokens.device)

@@ -11,22 +11,27 @@ from .function import Host, Rules, Sdpa, default_rules, make_sdpa, rebinding
 from .multihead import follow
 from .policy import Policy
 
-# Every function that we bind follows these, so the order of binding does not matter, and a
-# function that someone has kept or wrapped passes calls through once every binding has ended.
-_rules = Rules(None)
 _bindings: list[Binding] = []  # those in force, outermost first
-_ours: weakref.WeakSet[Sdpa] = weakref.WeakSet()
+# Bindings that follow one another share a function, so their order does not matter. One that comes
+# after someone else's wrapper gets another, so that the wrapper keeps its place between them.
+_rules: weakref.WeakKeyDictionary[Sdpa, Rules] = weakref.WeakKeyDictionary()
 
 
 def _is_ours(function: Sdpa) -> bool:
-    return any(function is ours for ours in _ours)  # someone else's may be unhashable
+    return any(function is ours for ours in _rules)  # someone else's may be unhashable
+
+
+def _innermost_policy(bindings: list[Binding]) -> Policy | None:
+    return next((each.policy for each in reversed(bindings) if each.policy is not None), None)
 
 
 def _update_rules() -> None:
-    policies = [each.policy for each in _bindings if each.policy is not None]
-    policy = policies[-1] if policies else None
-    hosts = tuple(dict.fromkeys(each.host for each in _bindings if each.host is not None))
-    _rules.set(policy, hosts)
+    """A function without bindings passes calls through, for whoever has kept or wrapped it."""
+    for function, rules in _rules.items():
+        own = [each for each in _bindings if each.function is function]
+        hosts = dict.fromkeys(each.host for each in own if each.host is not None)
+        rules.set(_innermost_policy(own), tuple(hosts))
+    policy = _innermost_policy(_bindings)
     default_rules.set(policy or Policy(), ())
     follow(policy)
 
@@ -39,11 +44,12 @@ class Binding:
         with rebinding:
             function: Sdpa = F.scaled_dot_product_attention
             if not _is_ours(function):
-                function, previous = make_sdpa(_rules, function), function
+                previous, rules = function, Rules(None)
+                function = make_sdpa(rules, previous)
                 setattr(function, FALLBACK, previous)
-                _ours.add(function)
+                _rules[function] = rules
                 F.scaled_dot_product_attention = function
-            self._function = function
+            self.function = function
             _bindings.append(self)
             _update_rules()
 
@@ -58,7 +64,7 @@ class Binding:
                 return
             _bindings.remove(self)
             while _is_ours(top := F.scaled_dot_product_attention):
-                if any(each._function is top for each in _bindings):
+                if any(each.function is top for each in _bindings):
                     break
                 F.scaled_dot_product_attention = getattr(top, FALLBACK)
             _update_rules()

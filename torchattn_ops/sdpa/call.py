@@ -37,6 +37,7 @@ class Broadcast(NamedTuple):
     batch: list[int]
     heads: int
     kv_heads: int
+    is_needed: bool = True  # False if the tensors have these sizes already
 
 
 def is_ordinary(tensor: object) -> bool:
@@ -62,9 +63,20 @@ def _common(sizes: list[int]) -> int | None:
     return common
 
 
+def _is_usual(call: SdpaCall) -> bool:
+    """Whether q, k and v are [B, H, T, D] with one B and H, and there is no mask."""
+    q, k, v = call.query.shape, call.key.shape, call.value.shape
+    if not (call.attn_mask is None and len(q) == len(k) == len(v) == 4):
+        return False
+    leading = (q[0] == k[0]) & (q[0] == v[0]) & (q[1] == k[1]) & (q[1] == v[1])
+    return certainly(leading & (q[3] == k[3]) & (k[2] == v[2]))
+
+
 def broadcast(call: SdpaCall) -> Broadcast | None:
     """None if the shapes do not fit together."""
     q, k, v = call.query, call.key, call.value
+    if _is_usual(call):
+        return Broadcast([q.shape[0]], q.shape[1], q.shape[1], is_needed=False)
     if min(q.ndim, k.ndim, v.ndim) < (3 if call.enable_gqa else 2):
         return None
     if not (decide(q.shape[-1] == k.shape[-1]) and decide(k.shape[-2] == v.shape[-2])):
@@ -102,12 +114,8 @@ def broadcast(call: SdpaCall) -> Broadcast | None:
 
 def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
     """Broadcast to [B, H, T, D]. With `heads=None`, for a mask, the op does what it can of that."""
-    if len(batch) == 1 and tensor.ndim <= 4:
-        shape = tensor.shape
-        if heads is None or (
-            len(shape) == 4 and certainly((shape[0] == batch[0]) & (shape[1] == heads))
-        ):
-            return tensor
+    if heads is None and tensor.ndim <= 4 and len(batch) == 1:
+        return tensor
     *own, own_heads = _leading(tensor, len(batch) + 3)
     if heads is None and all(decide(size == 1) for size in own):
         batch = own
@@ -122,10 +130,11 @@ def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
 
 def attend_in_4d(call: SdpaCall, sizes: Broadcast, attend: Callable[..., Tensor]) -> Tensor:
     """SDPA's result, with its shape and strides, from `attend(q, k, v, mask)` on [B, H, T, D]."""
-    batch = sizes.batch
-    q = _as_4d(call.query, batch, sizes.heads)
-    k, v = _as_4d(call.key, batch, sizes.kv_heads), _as_4d(call.value, batch, sizes.kv_heads)
-    out = attend(q, k, v, None if call.attn_mask is None else _as_4d(call.attn_mask, batch, None))
+    q, k, v, mask, batch = call.query, call.key, call.value, call.attn_mask, sizes.batch
+    if sizes.is_needed:
+        q, mask = _as_4d(q, batch, sizes.heads), None if mask is None else _as_4d(mask, batch, None)
+        k, v = _as_4d(k, batch, sizes.kv_heads), _as_4d(v, batch, sizes.kv_heads)
+    out = attend(q, k, v, mask)
     # torch's fused kernels follow q's order in memory. What they cannot take comes out contiguous.
     fused = q is call.query and k is call.key and v is call.value and decide(q.stride(-1) == 1)
     if fused and (not q.is_cpu or decide(q.shape[-1] == v.shape[-1])):

@@ -21,12 +21,13 @@ from .._compat.context_parallel import DTENSOR
 from .._compat.torch import native_sdpa
 from ..cache import remembered
 from ..dispatch.plans import circumstances
+from ..target import is_capturing
 from .call import SdpaCall, is_ordinary
 from .policy import Policy
 from .refusal import present
 from .speed import TOO_SHORT, fewest_tokens
 from .tracing import log_native, logged
-from .translate import Decision, account_for, choose_op, run_op
+from .translate import account_for, choose_op, run_op
 
 Sdpa = Callable[..., Tensor]
 Host = Callable[[SdpaCall], Tensor | None]  # serves its own calls; None for any other
@@ -43,6 +44,7 @@ class Rules:
     def set(self, policy: Policy | None, hosts: tuple[Host, ...]) -> None:
         """Without a policy, what the hosts leave goes to the fallback."""
         self.policy, self.hosts = policy, hosts
+        # Shorter calls skip both. A host serves any length, and `strict` must look at every call.
         self.shortest = 0 if hosts or policy is None or policy.strict else fewest_tokens(policy)
 
 
@@ -89,8 +91,8 @@ def _plain_signature(call: SdpaCall) -> tuple[Any, ...] | None:
     """All that `choose_op` reads from a call of plain tensors and numbers. None for any other."""
     facts: list[Any] = []
     for tensor in call.tensors():
-        if type(tensor) is not Tensor or tensor.is_nested:
-            return None
+        if type(tensor) is not Tensor or tensor.is_nested or type(tensor.numel()) is not int:
+            return None  # torch.func's wrappers pass for plain tensors, and may have symbolic sizes
         facts += tensor.shape, tensor.dtype, tensor.device, tensor.layout
     plain = (
         type(call.is_causal) is type(call.enable_gqa) is bool
@@ -100,27 +102,22 @@ def _plain_signature(call: SdpaCall) -> tuple[Any, ...] | None:
     return (*facts, call.dropout_p, call.is_causal, call.scale, call.enable_gqa) if plain else None
 
 
-def _decide(policy: Policy, call: SdpaCall) -> Decision:
-    surroundings = present(call)
-    if is_dynamo_compiling() or surroundings.script_tracing:
-        return choose_op(policy, call, surroundings)
-    signature = _plain_signature(call)
-    if signature is None:
-        return choose_op(policy, call, surroundings)
-    key = (policy, surroundings, signature, *circumstances())
-    return remembered(choose_op, key, policy, call, surroundings)
-
-
 def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
-    if not is_dynamo_compiling():
-        for argument in call:
+    is_eager = not is_dynamo_compiling()
+    signature = _plain_signature(call) if is_eager and not torch.jit.is_tracing() else None
+    if signature is None:
+        for argument in call if is_eager else ():
             if isinstance(argument, Proxy):  # symbolic_trace knows no shapes: decide at run time
                 args = (tuple(policy), *call)
                 return argument.tracer.create_proxy("call_function", rocmattn_sdpa, args, {})  # type: ignore[return-value]
-    call = _without_causal_bias(call)
-    decision = _decide(policy, call)
+        call = _without_causal_bias(call)
+        decision = choose_op(policy, call, present(call))
+    else:
+        surroundings = present(call)
+        key = (policy, surroundings, signature, is_capturing(call.query.device), *circumstances())
+        decision = remembered(choose_op, key, policy, call, surroundings)
     if decision.op is not None:
-        return run_op(policy, call, decision)
+        return run_op(call, decision)
     account_for(policy, decision)
     return _leave_to_torch(fallback, call)
 

@@ -97,14 +97,14 @@ def _in_memory_order(out: Tensor, like: Tensor) -> Tensor:
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
 
 
-def _trace(policy: Policy, call: SdpaCall, decision: Decision, expected: Tensor) -> GraphModule:
+def _trace(call: SdpaCall, decision: Decision, expected: Tensor) -> GraphModule:
     """A graph from the call's tensors to the op's result."""
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
     def attend(*tensors: Tensor) -> Tensor:
         q, k, v = (x if x.dtype == expected.dtype else x.to(expected.dtype) for x in tensors[:3])
         mask = tensors[3] if len(tensors) > 3 else None
-        out = run_op(policy, call._replace(query=q, key=k, value=v, attn_mask=mask), decision)
+        out = run_op(call._replace(query=q, key=k, value=v, attn_mask=mask), decision)
         return _in_memory_order(out, expected)
 
     with getattr(expected, "fake_mode", None) or contextlib.nullcontext():
@@ -163,7 +163,7 @@ def _replace(node: Node, name: str, policy: Policy) -> None:
     if decision.op is None:
         account_for(policy, decision)
         return
-    replacement = _trace(policy, call, decision, expected)
+    replacement = _trace(call, decision, expected)
     if name == _SDPA:
         _splice(replacement, arguments.tensors(), node)
         return

@@ -11,7 +11,7 @@ from ..cache import remembered
 from ..dispatch.plans import circumstances
 from ..dispatch.routing import route
 from ..ops.library import specs
-from ..target import target_of
+from ..target import is_capturing, target_of
 from .policy import Policy
 from .tracing import constant, decide
 
@@ -144,8 +144,9 @@ def _find_thresholds(
 
 
 @run_while_tracing
-def _thresholds(*facts: Any) -> tuple[int, int, int] | str:
-    return remembered(_find_thresholds, (facts, *circumstances()), *facts)
+def _thresholds(op: str, device: torch.device, *facts: Any) -> tuple[int, int, int] | str:
+    key = (op, device, facts, is_capturing(device), *circumstances())
+    return remembered(_find_thresholds, key, op, device, *facts)
 
 
 def why_slower(op: str, policy: Policy, work: Work) -> str | None:

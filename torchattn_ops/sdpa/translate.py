@@ -20,6 +20,7 @@ from .tracing import cannot_guard, decide, log_native
 class Decision(NamedTuple):
     op: str | None = None  # None leaves the call to torch
     sizes: Broadcast | None = None  # None if no op could serve it
+    options: tuple[tuple[str, Any], ...] = ()  # the op's keywords
     reason: str = ""  # why it is left to torch
 
 
@@ -27,6 +28,22 @@ def _ranks_sharing(q: Any) -> int:
     """Among how many ranks the work is split."""
     placements = q.placements if is_dtensor(q) else ()
     return math.prod([q.device_mesh.size(i) for i, p in enumerate(placements) if p.is_shard()])
+
+
+def _options(op: str, policy: Policy, call: SdpaCall) -> tuple[tuple[str, Any], ...]:
+    """Defaults are left out, so a graph names a backend or a precision only if its author did."""
+    options: list[tuple[str, Any]] = [] if call.scale is None else [("scale", call.scale)]
+    if policy.precision != "auto":
+        options.append(("precision", policy.precision))
+    if policy.backend != "auto":
+        options.append(("backend", policy.backend))
+    if op == "sol":
+        return *options, ("tensor_layout", "HND"), *(policy.sol or ())
+    if call.is_causal:
+        options.append(("is_causal", True))
+    if not policy.smooth_k:
+        options.append(("smooth_k", False))
+    return tuple(options)
 
 
 def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Decision:
@@ -54,7 +71,7 @@ def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Dec
     for op in ops:
         reason = why_slower(op, policy, work)
         if reason is None:
-            return Decision(op, sizes)
+            return Decision(op, sizes, _options(op, policy, call))
     return Decision(sizes=sizes, reason=str(reason))
 
 
@@ -76,20 +93,14 @@ def account_for(policy: Policy, decision: Decision) -> None:
         log_native(decision.reason)
 
 
-def run_op(policy: Policy, call: SdpaCall, decision: Decision) -> Tensor:
+def run_op(call: SdpaCall, decision: Decision) -> Tensor:
     """Serve a call with the op that `choose_op` gave."""
 
-    def sol(q: Tensor, k: Tensor, v: Tensor, mask: None) -> Tensor:
-        return torch.ops.rocmattn.sol.default(
-            q, k, v, scale=call.scale, tensor_layout="HND", precision=policy.precision,
-            backend=policy.backend, **dict(policy.sol or ()),
-        )  # fmt: skip
-
-    def sage(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        return torch.ops.rocmattn.sage.default(
-            q, k, v, mask, is_causal=call.is_causal, scale=call.scale, smooth_k=policy.smooth_k,
-            precision=policy.precision, backend=policy.backend,
-        )  # fmt: skip
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        op = torch.ops.rocmattn.sol if decision.op == "sol" else torch.ops.rocmattn.sage
+        if mask is None:
+            return op.default(q, k, v, **dict(decision.options))
+        return op.default(q, k, v, mask, **dict(decision.options))
 
     assert decision.sizes is not None
-    return attend_in_4d(call, decision.sizes, sol if decision.op == "sol" else sage)
+    return attend_in_4d(call, decision.sizes, attend)

@@ -26,7 +26,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
 
 
 def plan(call: Call, target: Target, sm90: bool = False) -> Plan:
-    launches = load(f"backends.triton.{call.kind}.plan").Plan(call, target, sm90)
+    launches = load(f"backends.triton.{call.kernels}.plan").Plan(call, target, sm90)
     index = call.q.get_device()
     if index < 0 or torch.cuda.device_count() == 1:
         return launches

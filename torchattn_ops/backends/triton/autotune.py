@@ -93,7 +93,7 @@ class TiledLaunch:
         def tuned(**named: Any) -> None:
             if tiles := self._fastest.get(size_class):
                 bound(tiles)(**named)
-            elif is_capturing(named["q"]):
+            elif is_capturing(named["q"].device):
                 bound(self.default)(**named)
             else:
                 own = {**scalars, "size_class": size_class}

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._compat import triton as compat
 from ...imports import load
 from ...target import Target
-from .limits import limits
+from .limits import triton_is_tested
 
 compile_lock = threading.RLock()  # neither Triton's caches nor its interpreter expect threads
 
@@ -42,7 +42,10 @@ class Kernel:
         pointers = [name.removesuffix("_ptr") for name in names if name.endswith("_ptr")]
         self.described = [name.removesuffix("_desc") for name in names if name.endswith("_desc")]
         self.constant_names = [name for name in names if name.isupper()]
-        scalars = names[len(pointers) + len(self.described) : -len(self.constant_names)]
+        tensors = [f"{x}_ptr" for x in pointers] + [f"{x}_desc" for x in self.described]
+        scalars = [name for name in names if name not in (*tensors, *self.constant_names)]
+        if names != [*tensors, *scalars, *self.constant_names]:
+            raise TypeError(f"the parameters of {function.__name__} are out of order")
         sizes = [name for name in scalars if not name.endswith(("_stride", "_strides"))]
         self.jitted = jit(function, do_not_specialize=sizes)
         self.pointers, self.scalars = _picker(pointers), _picker(scalars)
@@ -58,7 +61,7 @@ def assumptions(tensors: Iterable[Tensor], strides: Iterable[Any]) -> Hashable:
 
     Scratch tensors follow from them. For a release that is untested, no two calls are alike.
     """
-    if compat.release() > limits.newest_tested_triton:
+    if not triton_is_tested():
         return object()
     of_tensors = [(tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors]
     return *of_tensors, *map(compat.stride_class, strides)
@@ -109,7 +112,9 @@ class Launch:
             return
         with compile_lock:
             compiled = self._kernel.jitted[programs, 1, 1](*tensors, *values, **self._options)
-        if self._is_direct and (
-            launcher := compat.direct_launcher(compiled, tensors[0].get_device())
+        if not self._is_direct:
+            return
+        if launcher := compat.direct_launcher(
+            compiled, tensors[0].get_device(), triton_is_tested()
         ):
             self._launchers[small] = launcher

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..._compat.triton import NEWEST_TESTED
+from ..._compat.triton import NEWEST_TESTED, release
 
 
 @dataclass(slots=True)
@@ -20,3 +20,7 @@ class Limits:
 
 
 limits = Limits()
+
+
+def triton_is_tested() -> bool:
+    return release() <= limits.newest_tested_triton

@@ -7,14 +7,14 @@ import math
 import torch
 
 from ... import variables
-from ..._compat.triton import interpreting, release
+from ..._compat.triton import interpreting
 from ...calls import Call, Dsv4Call, Plan, SageCall
 from ...target import Target, is_capturing
 from .. import triton as portable
 from ..failures import Broken
 from . import trial
 from .dsv4.layout import has_standard_rows
-from .limits import limits
+from .limits import triton_is_tested
 from .tiles import dsv4_has_few_queries
 
 
@@ -37,7 +37,7 @@ def _call_refusal(call: Call, target: Target) -> str | None:
 def _needs_trial(call: Call, target: Target) -> bool:
     """Gluon is experimental: on a later release, the same source may mean something else."""
     runs = not call.q.is_cpu  # on CPU tensors, `torchattn-ops compile` only compiles
-    return release() > limits.newest_tested_triton and runs and not trial.has_passed(call, target)
+    return not triton_is_tested() and runs and not trial.has_passed(call, target)
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:
@@ -47,7 +47,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
         return f"{variables.PORTABLE} is set"
     if interpreting():
         return "Triton's interpreter cannot run Gluon"
-    if _needs_trial(call, target) and is_capturing(call.q):
+    if _needs_trial(call, target) and is_capturing(call.q.device):
         return Broken(
             "on this untested Triton release they must first be checked, which a graph capture "
             "does not allow; make one such call before capturing"

@@ -23,7 +23,8 @@ _passed: set[Hashable] = set()
 
 
 def _key(call: Call, target: Target) -> Hashable:
-    return target, call.op, call.variant()
+    dtypes = [tensor.dtype for tensor in call.tensors()]
+    return target, call.op, call.kind(), call.scale < 0, *dtypes
 
 
 def has_passed(call: Call, target: Target) -> bool:
@@ -41,27 +42,30 @@ def _samples(call: Call, target: Target) -> Iterator[Call]:
     def integers(low: int, high: int, *shape: int) -> Tensor:
         return torch.randint(low, high, shape, generator=generator, device=device)
 
+    dim = call.q.shape[-1]
+    scale = -(dim**-0.5) if call.scale < 0 else dim**-0.5
     if isinstance(call, Dsv4Call):
-        heads, dim = call.q.shape[2:]
+        heads, counts = call.q.shape[2], call.cmp_counts
         for queries in (3, target.compute_units):  # with the columns split, and without
             yield dataclasses.replace(
                 call, q=normal(1, queries, heads, dim), window_pool=normal(90, dim),
-                cmp_pool=normal(200, dim), attn_sink=normal(heads).float(),
-                topk_idxs=integers(-9, 210, 1, queries, 300).int(), n_window=70, scale=dim**-0.5,
-                cmp_counts=integers(100, 231, 1, queries).int(),
+                cmp_pool=normal(200, dim), attn_sink=normal(heads).to(call.attn_sink.dtype),
+                topk_idxs=integers(-9, 210, 1, queries, 300).to(call.topk_idxs.dtype), n_window=70,
+                cmp_counts=None if counts is None else integers(99, 231, 1, queries).to(counts),
+                scale=scale,
             )  # fmt: skip
         return
-    dim, dim_v = call.q.shape[-1], call.v.shape[-1]
+    dim_v = call.v.shape[-1]
     q, k, v = normal(1, _TOKENS, 2, dim), normal(1, _TOKENS, 1, dim), normal(1, _TOKENS, 1, dim_v)
-    sample = dataclasses.replace(call, q=q, k=k, v=v, layout="NHD", scale=dim**-0.5)
+    sample = dataclasses.replace(call, q=q, k=k, v=v, layout="NHD", scale=scale)
     if not isinstance(sample, SageCall):
         yield dataclasses.replace(sample, tau=0.0, sink_start=0, sink_tokens=0)
     elif sample.cu_seqlens is None:
         yield sample
     else:
-        bounds = torch.tensor([0, 300, _TOKENS], dtype=torch.int32, device=device)
+        cu_q, cu_k = (given.new_tensor([0, 300, _TOKENS]) for given in sample.cu_seqlens)
         yield dataclasses.replace(
-            sample, q=q[0], k=k[0], v=v[0], layout="THD", cu_seqlens=(bounds, bounds)
+            sample, q=q[0], k=k[0], v=v[0], layout="THD", cu_seqlens=(cu_q, cu_k)
         )
 
 

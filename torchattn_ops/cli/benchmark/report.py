@@ -10,8 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from .host import HostRow
 from .runner import Row
 
+_HEADING = "{device} ({arch}); torch {torch}; Triton {triton}; {dtype}"
 _NOTES = {
     "sage": "Shapes are H,T,D.",
     "sol": "Shapes are H,T,D. TOPS counts dense attention's work. "
@@ -74,9 +76,8 @@ def print_tables(environment: Mapping[str, str], rows: Sequence[Row]) -> None:
     if not console.is_terminal:
         console.width = 120
     console.print(
-        "{device} ({arch}); torch {torch}; Triton {triton}; {dtype}\n"
-        "Median of the whole call, by {timer}. Errors are relative L2 against float64, "
-        "on a sample of queries.\n".format_map(environment)
+        f"{_HEADING.format_map(environment)}\nMedian of the whole call, by {environment['timer']}. "
+        "Errors are relative L2 against float64, on a sample of queries.\n"
     )
     for op in dict.fromkeys(row.case.op for row in rows):
         console.print(_table(op, [row for row in rows if row.case.op == op]))
@@ -85,3 +86,19 @@ def print_tables(environment: Mapping[str, str], rows: Sequence[Row]) -> None:
         f"{row.case.op}, {_label(row)}: {row.failure}" for row in rows if row.failure
     ):
         console.print(line, style="yellow", soft_wrap=True)
+
+
+def host_json(environment: Mapping[str, str], rows: Sequence[HostRow]) -> str:
+    results = [dataclasses.asdict(row) for row in rows]
+    return json.dumps({"environment": environment, "results": results}, indent=1)
+
+
+def print_host(environment: Mapping[str, str], rows: Sequence[HostRow]) -> None:
+    table = Table("call", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for name in ("repeated us", "new length us"):
+        table.add_column(name, justify="right")
+    for row in rows:
+        table.add_row(row.call, f"{row.repeated_us:.0f}", f"{row.new_length_us:.0f}")
+    console = Console(markup=False, highlight=False)
+    console.print(_HEADING.format_map(environment))
+    console.print("Median time until a small call returns, with the device idle.", table)

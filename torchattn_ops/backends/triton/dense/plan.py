@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ....cache import remembered
+from ....cache import built
 from ....calls import Result, SageCall
 from ....imports import load
 from ....target import Target
@@ -49,7 +49,7 @@ class Plan:
             call, target, sm90, causal=self._causal, masked=self._masked,
             key_mask=mask_strides is None or mask_strides.token == 0,
         )  # fmt: skip
-        kernels = remembered(_Kernels, variant, variant)
+        kernels = built(_Kernels, variant)
 
         def plan_pass(heads: range) -> tuple[Preparation, Bound]:
             def programs(rows: int) -> int:

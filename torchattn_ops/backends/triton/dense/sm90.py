@@ -86,7 +86,7 @@ def sage_hopper_kernel(
     CAUSAL: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    gl.static_assert(mask_ptr is None)
+    gl.static_assert(mask_ptr is None)  # a launch would drop a tensor that the kernel does not name
     place, seen = locate_program(
         cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles,
         FORM, CAUSAL, sm90.ROWS, FORM.tile,

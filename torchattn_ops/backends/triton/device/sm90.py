@@ -77,7 +77,7 @@ def fill(
 def read_queries(matrix: Rows, remaining: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, _PLAIN))
     channels = gl.arange(0, FORM.pad, gl.SliceLayout(0, _PLAIN))
-    return load_rows(matrix, rows, rows < remaining, channels, FORM.dim)
+    return load_rows(matrix, rows, rows < remaining, channels, FORM.dim, FORM.wide)
 
 
 @gluon.jit
@@ -159,4 +159,12 @@ def store_output(
     out = finish_rows(acc, total, v_scale, v_centre, matrix.ptr.dtype.element_ty)
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, _PLAIN))
     channels = gl.arange(0, FORM.pad_v, gl.SliceLayout(0, _PLAIN))
-    store_rows(matrix, rows, rows < remaining, channels, FORM.dim_v, gl.convert_layout(out, _PLAIN))
+    store_rows(
+        matrix,
+        rows,
+        rows < remaining,
+        channels,
+        FORM.dim_v,
+        gl.convert_layout(out, _PLAIN),
+        FORM.wide,
+    )

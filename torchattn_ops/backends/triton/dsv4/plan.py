@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ....cache import remembered
+from ....cache import built
 from ....calls import Dsv4Call, output_strides
 from ....imports import load
 from ....target import Target
@@ -107,7 +107,7 @@ class Plan:
         large = [size >= 2**31 for size in (*pool_rows, heads)]
         assumed = assumptions(call.tensors(), scalars.values()), *large
         variant = _Variant(target, sm90, shape, choices, power_of_two(splits), assumed)
-        kernels = remembered(_Kernels, variant, variant)
+        kernels = built(_Kernels, variant)
         scalars.update(
             scale=call.scale, length=length, heads=heads, topk=topk, n_window=n_window,
             window_rows=pool_rows[0], cmp_rows=pool_rows[1], splits=splits, size_class=0,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ....cache import remembered
+from ....cache import built
 from ....calls import SOL_BLOCK, SolCall
 from ....imports import load
 from ....target import Target
@@ -82,7 +82,7 @@ class Plan:
         problem = Problem(call)
         problem.scalars.update(rule_scalars(call))
         variant = problem.variant(call, target, sm90, exact_variance=call.thresh_type == "exact")
-        kernels = remembered(_Kernels, variant, variant)
+        kernels = built(_Kernels, variant)
         blocks, width = cdiv(problem.keys, SOL_BLOCK), list_width(problem.keys)
         parts = even_parts(blocks, limits.list_rows)
         means_bytes = (blocks * (problem.group + 2) * 4 + width * 3) * kernels.prepare.form.width

@@ -63,7 +63,7 @@ def sol_kernel(
         first_mean = place.first_tile + key_blocks
         means = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, first_mean, FORM, False)
     else:
-        local_kv = (place.kv_head - first_head).to(tl.int64)
+        local_kv = place.calibration.to(tl.int64)  # with one sequence, its KV head in the pass
         centre_ptr = means_centre_ptr + local_kv * pad
         exact = PlainKeys(
             k=head_rows(k_ptr, k_strides, place.kv_head, kv_heads),

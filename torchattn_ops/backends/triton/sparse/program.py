@@ -63,12 +63,12 @@ def locate_program(
     parts: tl.constexpr = BLOCK // ROWS
     row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     local_head = row // row_count
-    local_kv = local_head // group
+    head, local_kv = first_head * group + local_head, local_head // group
     token = (first_row + row % row_count) * BLOCK + part * ROWS
     place = Place(
-        head=first_head * group + local_head,
+        head=head,
         heads=kv_heads * group,
-        kv_head=first_head + local_kv,
+        kv_head=head // group,
         token=token,
         remaining=keys - token,
         first_tile=local_kv * head_tiles,
