@@ -16,6 +16,7 @@ from torchattn_ops import target as targets
 from torchattn_ops.offline.driver import compiling_for
 
 launches, direct = [], []
+HUGE = torch.empty(2**31, dtype=torch.uint8)  # AMD addresses it in 64 bits; it is hardly touched
 
 
 class Built:
@@ -40,12 +41,14 @@ def inspect_only(kernel, *args, grid, warmup, **options):
 
 
 def laid_out(rng, *shape, dtype):
-    """Mostly contiguous; else unaligned, padded, transposed or broadcast."""
+    """Mostly contiguous; else unaligned, padded, transposed, broadcast or in a huge storage."""
     form = rng.choices(
-        ["plain", "unaligned", "padded", "transposed", "broadcast"], [12, 1, 1, 1, 1]
+        ["plain", "unaligned", "padded", "transposed", "broadcast", "huge"], [14, 1, 1, 1, 1, 1]
     )
     if form == ["unaligned"]:
         return torch.zeros(torch.Size(shape).numel() + 1, dtype=dtype)[1:].view(shape)
+    if form == ["huge"]:
+        return HUGE.view(dtype)[: torch.Size(shape).numel()].view(shape)
     if form == ["padded"]:
         return torch.zeros(*shape[:-1], shape[-1] + rng.choice([3, 16]), dtype=dtype)[
             ..., : shape[-1]

@@ -9,7 +9,7 @@ from support import DEVICE, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torchattn_ops
-from torchattn_ops import ArgumentError, FallbackWarning
+from torchattn_ops import ArgumentError, BackendError, FallbackWarning
 from torchattn_ops.integrations import enable_diffusers
 from torchattn_ops.reference import relative_error
 from torchattn_ops.schedule import SolAttention
@@ -260,6 +260,27 @@ def test_another_librarys_sdpa_in_our_place_is_noticed(wan, inputs, monkeypatch)
         with pytest.warns(FallbackWarning, match="runs without torchattn_ops"):
             forward(wan, inputs)
     assert not ops_run()
+
+
+@pytest.mark.parametrize("options", [{"scale": 0.9}, {"is_causal": True}], ids=str)
+@pytest.mark.parametrize("sol", [False, {"tau": 0.0, "sink_tokens": 320}], ids=["sage", "sol"])
+def test_a_processors_own_options_reach_the_op(monkeypatch, wan, inputs, options, sol):
+    module = diffusers.models.transformers.transformer_wan
+    dispatch, usual = module.dispatch_attention_fn, forward(wan, inputs)
+    monkeypatch.setattr(
+        module, "dispatch_attention_fn", lambda *a, **k: dispatch(*a, **k | options)
+    )
+    exact = forward(wan, inputs)
+    with warnings.catch_warnings(), enable_diffusers(wan, sol, precision="full", backend="torch"):
+        warnings.simplefilter("ignore", FallbackWarning)  # Sol runs a causal call dense
+        assert relative_error(forward(wan, inputs), exact) < relative_error(usual, exact) / 100
+    op = "sol" if sol and "scale" in options else "sage"
+    assert torchattn_ops.call_counts() == {(op, "torch"): 3}
+
+
+def test_a_named_backend_reaches_the_op(wan, inputs):
+    with enable_diffusers(wan, backend="aiter"), pytest.raises(BackendError, match="aiter"):
+        forward(wan, inputs)
 
 
 def test_a_chosen_attention_backend_is_set_aside_and_restored(wan, inputs):

@@ -66,7 +66,9 @@ def test_passes_change_no_bit(triton_backend):
     q, k, v = randn(2, 200, 4, 64), randn(2, 200, 2, 64), randn(2, 200, 2, 64)
     calls = [
         ("sage", (q, k, v, randn(2, 1, 1, 200) > 0), {"tensor_layout": "NHD"}),
+        ("sage", (q, k, v), {"tensor_layout": "NHD", "precision": "full"}),
         ("sol", (q, k, v), {}),
+        ("sol", (q[:1], k[:1], v[:1]), {"precision": "full"}),
         ("sparse_dsv4", dsv4_inputs(b=2, m=3, topk=30), {}),
     ]
     expected = [triton_backend(op, *args, **kwargs) for op, args, kwargs in calls]

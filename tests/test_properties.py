@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import DEVICE, PRECISIONS, bounds, randn
 
 from torchattn_ops import reference
+from torchattn_ops.calls import output_strides
 from torchattn_ops.reference import TOLERANCE
 from torchattn_ops.target import target_of
 
@@ -135,3 +136,21 @@ def test_sparse_dsv4(backend, data):
         randn(h, dtype=torch.float32), slots, draw(st.integers(0, topk)), draw(SCALES),
         counts if draw(st.booleans()) else None,
     )  # fmt: skip
+
+
+@settings(quick, max_examples=300)
+@given(
+    st.lists(st.integers(0, 3), min_size=4, max_size=4),
+    st.sampled_from([(0, 1, 2, 3), (0, 2, 1, 3)]),
+    st.data(),
+)
+def test_the_real_and_the_fake_kernel_lay_the_output_out_alike(sizes, order, data):
+    """Plain sizes take a short cut that symbolic ones cannot."""
+
+    class Symbolic(int):
+        def __radd__(self, other):
+            return Symbolic(other + int(self))
+
+    q, channels = torch.empty(sizes).permute(order), data.draw(st.integers(0, 3))
+    plain = output_strides(q.shape, q.stride(), channels)
+    assert plain == output_strides(q.shape, q.stride(), Symbolic(channels))

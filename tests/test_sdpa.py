@@ -474,8 +474,7 @@ def test_what_is_decided_in_a_capture_does_not_outlast_it(monkeypatch):
     gain = speed.Gain(queries=32, keys=32, work=0)
     monkeypatch.setitem(speed.GAINS, "cdna", {"dense": gain})
     capturing = [True]
-    for module in ("function", "speed"):
-        monkeypatch.setattr(f"torchattn_ops.sdpa.{module}.is_capturing", lambda _: capturing[0])
+    monkeypatch.setattr("torchattn_ops.dispatch.plans.is_capturing", lambda _: capturing[0])
     replace_triton(monkeypatch, refusal=lambda *_: "not now" if capturing[0] else None)
     q = randn(1, 1, 32, 64)
     with assume_target("gfx90a"), patch_sdpa():

@@ -1,6 +1,8 @@
+from unittest import mock
+
 import pytest
 import torch
-from support import assert_close, every_precision, needs_gpu, qkv, randn
+from support import DEVICE, assert_close, every_precision, needs_gpu, qkv, randn
 
 from torchattn_ops import reference
 from torchattn_ops.reference import relative_error
@@ -77,6 +79,20 @@ def test_a_cut_last_block_counts_once_whether_it_is_exact_or_not(backend, tokens
     q[..., 0], k[:, 384:, :, 0], v[:, 384:] = 2, 8, v[:, 384:] + 2
     for tau in (0.5, 50.0):
         backend.check("sol", q, k, v, tau=tau, precision="full")
+
+
+def test_a_second_tile_of_means(triton_backend):
+    """Only the first program runs: the interpreter would take minutes for them all."""
+    if DEVICE.type == "cuda":
+        pytest.skip("the next test covers it")
+    from torchattn_ops.backends.triton.sparse.portable import sol_kernel
+
+    q, k, v = qkv(1, 4200, 1, 32, dtype=torch.float32)
+    q[..., 0], k[:, 4096:, :, 0], v[:, 4096:] = 2, 12, v[:, 4096:] + 2
+    run = sol_kernel.jitted.run
+    with mock.patch.object(sol_kernel.jitted, "run", lambda *a, grid, **k: run(*a, grid=(1,), **k)):
+        out = triton_backend("sol", q, k, v, tau=50.0, precision="full")
+    assert_close(out[:, :64], reference.sol(q, k, v, tau=50.0)[:, :64])
 
 
 @needs_gpu

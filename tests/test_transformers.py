@@ -3,7 +3,7 @@ import torch
 from hosts import ops_run
 from support import DEVICE, assert_close, randn
 
-from torchattn_ops import ArgumentError, reference
+from torchattn_ops import ArgumentError, BackendError, reference
 from torchattn_ops.integrations import register_transformers
 from torchattn_ops.reference import relative_error
 
@@ -97,6 +97,11 @@ def test_the_last_queries_alone_stay_causal():
     q, k, v = (randn(1, 2, 20, 16) for _ in range(3))
     out, _ = transformers.AttentionInterface()["rocmattn"](None, q[:, :, -3:], k, v, None)
     assert_close(out.transpose(1, 2), reference.sage(q, k, v, is_causal=True)[:, :, -3:])
+
+
+def test_a_named_backend_reaches_the_op():
+    with register_transformers(backend="aiter"), pytest.raises(BackendError, match="aiter"):
+        build("llama")(**batch("none"))
 
 
 def test_fullgraph():

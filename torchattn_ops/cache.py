@@ -28,15 +28,6 @@ def drop(key: Hashable) -> None:
     _entries.pop(key, None)
 
 
-def remembered(decide: Callable[..., _T], key: Hashable, *args: Any) -> _T:
-    """`decide(*args)`, which must depend on nothing that `key` lacks, and must not be None."""
-    decision = find((decide, key))
-    if decision is None:
-        decision = decide(*args)
-        keep((decide, key), decision)
-    return decision
-
-
 def built(build: Callable[[Any], _T], variant: Hashable) -> _T:
     """`build(variant)`, for what is costly to make again and has no length in it."""
     found = _builds.get((build, variant))

@@ -17,8 +17,6 @@ SOL_BLOCK = 64
 
 def _memory_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The dimensions, outermost first. Of two with one stride, that of size 1 is the inner."""
-    if set(map(type, strides)) == {int} and 0 not in strides and len({*strides}) == len(strides):
-        return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
 
     def is_outside(a: int, b: int) -> bool:
         tied = holds(sizes[b] == 1) and not holds(sizes[a] == 1) and holds(strides[a] == strides[b])
@@ -37,12 +35,18 @@ def _memory_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 def output_strides(like: Sequence[int], strides: Sequence[int], channels: int) -> tuple[int, ...]:
     """Dense strides in the memory order of a tensor, with its last size set to `channels`."""
-    *shape, _ = like
-    shape.append(channels)
+    if len(like) == 4 and type(sum(like) + sum(strides) + channels) is int:  # the usual orders
+        (_, first, second, _), (a, b, c, d) = like, strides
+        if first and second and channels:
+            if a > b > c > d > 0:
+                return first * second * channels, second * channels, channels, 1
+            if a > c > b > d > 0:
+                return first * second * channels, channels, first * channels, 1
+    shape = (*like[:-1], channels)
     result, stride = [0] * len(shape), 1
     for dim in reversed(_memory_order(like, strides)):
-        result[dim], size = stride, shape[dim]
-        stride = stride * ((size or 1) if type(size) is int else torch.sym_max(size, 1))
+        result[dim] = stride
+        stride = stride * torch.sym_max(shape[dim], 1)
     return tuple(result)
 
 

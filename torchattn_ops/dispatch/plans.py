@@ -7,9 +7,10 @@ the planning take longer than the kernels.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from .. import cache, variables
@@ -19,18 +20,36 @@ from . import routing
 from .candidates import PACKAGES
 from .counts import count
 
+_T = TypeVar("_T")
 
-def circumstances() -> list[Any]:
+
+def _circumstances() -> list[Any]:
     """All that a route depends on, but for the call itself and a graph capture."""
     packages = map(id, map(sys.modules.get, PACKAGES))
     return [len(routing.failures), *variables.snapshot(), *packages, *assumed_targets]
+
+
+def _keep(key: Hashable, decision: object, device: torch.device) -> None:
+    # A candidate may refuse a call only because it is captured, so what follows is not kept.
+    if not is_capturing(device):
+        cache.keep(key, decision)
+
+
+def remembered(decide: Callable[..., _T], facts: Hashable, device: torch.device, *args: Any) -> _T:
+    """`decide(*args)`, which depends only on `facts` and on the routes, and is not None."""
+    key = (decide, facts, *_circumstances())
+    decision = cache.find(key)
+    if decision is None:
+        decision = decide(*args)
+        _keep(key, decision, device)
+    return decision
 
 
 def serve(
     op: str, request: Callable[..., routing.Request], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Result:
     """Run an op. `request` checks its arguments, if they are not those of an earlier call."""
-    facts = circumstances()
+    facts = _circumstances()
     facts += op, *kwargs.items()
     tensors = []
     for arg in args:
@@ -52,7 +71,6 @@ def serve(
             return result
 
     result, plan = routing.run(request(*args, **kwargs))
-    # A candidate may refuse a call only because it is captured, so that route is not kept.
-    if plan is not None and not is_capturing(tensors[0].device):
-        cache.keep(signature, plan)
+    if plan is not None:
+        _keep(signature, plan, tensors[0].device)
     return result

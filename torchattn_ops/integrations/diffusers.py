@@ -168,7 +168,7 @@ class _Site:
             options.update(step=handle._step, grid=handle._grid)
         attention = handle.attention if self.scheduled else handle.attention.dense
 
-        def tokens_first(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        def tokens_first(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
             return attention(q, k, v, mask, **options).transpose(1, 2)
 

@@ -129,12 +129,14 @@ def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
 
 
 def attend_in_4d(call: SdpaCall, sizes: Broadcast, attend: Callable[..., Tensor]) -> Tensor:
-    """SDPA's result, with its shape and strides, from `attend(q, k, v, mask)` on [B, H, T, D]."""
+    """SDPA's result, with its shape and strides, from `attend(q, k, v[, mask])` in 4-D."""
     q, k, v, mask, batch = call.query, call.key, call.value, call.attn_mask, sizes.batch
+    if not sizes.is_needed and q.is_cuda and certainly(q.stride(3) == 1):
+        return attend(q, k, v)  # what follows comes to this, microseconds later
     if sizes.is_needed:
         q, mask = _as_4d(q, batch, sizes.heads), None if mask is None else _as_4d(mask, batch, None)
         k, v = _as_4d(k, batch, sizes.kv_heads), _as_4d(v, batch, sizes.kv_heads)
-    out = attend(q, k, v, mask)
+    out = attend(q, k, v) if mask is None else attend(q, k, v, mask)
     # torch's fused kernels follow q's order in memory. What they cannot take comes out contiguous.
     fused = q is call.query and k is call.key and v is call.value and decide(q.stride(-1) == 1)
     if fused and (not q.is_cpu or decide(q.shape[-1] == v.shape[-1])):

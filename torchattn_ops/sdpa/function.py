@@ -19,9 +19,7 @@ from torch.fx import Proxy
 from .._compat import context_parallel
 from .._compat.context_parallel import DTENSOR
 from .._compat.torch import native_sdpa
-from ..cache import remembered
-from ..dispatch.plans import circumstances
-from ..target import is_capturing
+from ..dispatch.plans import remembered
 from .call import SdpaCall, is_ordinary
 from .policy import Policy
 from .refusal import present
@@ -89,33 +87,37 @@ def _without_causal_bias(call: SdpaCall) -> SdpaCall:
 
 def _plain_signature(call: SdpaCall) -> tuple[Any, ...] | None:
     """All that `choose_op` reads from a call of plain tensors and numbers. None for any other."""
-    facts: list[Any] = []
-    for tensor in call.tensors():
-        if type(tensor) is not Tensor or tensor.is_nested or type(tensor.numel()) is not int:
-            return None  # torch.func's wrappers pass for plain tensors, and may have symbolic sizes
+    q, k, v, mask, dropout_p, is_causal, scale, enable_gqa = call
+    if not (
+        type(is_causal) is type(enable_gqa) is bool
+        and type(dropout_p) in (float, int)
+        and (scale is None or type(scale) is float)
+    ):
+        return None
+    facts: list[Any] = [dropout_p, is_causal, scale, enable_gqa]
+    for tensor in (q, k, v) if mask is None else (q, k, v, mask):
+        if type(tensor) is not Tensor or tensor.is_nested:
+            return None
         facts += tensor.shape, tensor.dtype, tensor.device, tensor.layout
-    plain = (
-        type(call.is_causal) is type(call.enable_gqa) is bool
-        and type(call.dropout_p) in (float, int)
-        and (call.scale is None or type(call.scale) is float)
-    )
-    return (*facts, call.dropout_p, call.is_causal, call.scale, call.enable_gqa) if plain else None
+    return tuple(facts)
 
 
 def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
     is_eager = not is_dynamo_compiling()
-    signature = _plain_signature(call) if is_eager and not torch.jit.is_tracing() else None
+    signature = _plain_signature(call) if is_eager else None
     if signature is None:
         for argument in call if is_eager else ():
             if isinstance(argument, Proxy):  # symbolic_trace knows no shapes: decide at run time
                 args = (tuple(policy), *call)
                 return argument.tracer.create_proxy("call_function", rocmattn_sdpa, args, {})  # type: ignore[return-value]
         call = _without_causal_bias(call)
-        decision = choose_op(policy, call, present(call))
+    surroundings = present(call)
+    # Under a transform or a trace, what passes for a plain tensor may have symbolic sizes.
+    if signature is None or surroundings.transformed or surroundings.script_tracing:
+        decision = choose_op(policy, call, surroundings)
     else:
-        surroundings = present(call)
-        key = (policy, surroundings, signature, is_capturing(call.query.device), *circumstances())
-        decision = remembered(choose_op, key, policy, call, surroundings)
+        facts = (policy, surroundings, signature)
+        decision = remembered(choose_op, facts, call.query.device, policy, call, surroundings)
     if decision.op is not None:
         return run_op(call, decision)
     account_for(policy, decision)

@@ -26,7 +26,7 @@ class Surroundings(NamedTuple):
 
 def present(call: SdpaCall) -> Surroundings:
     """The surroundings of a call that is being made now."""
-    tensors, needs_grad = call.tensors(), False
+    tensors, needs_grad = call[:4], False
     if torch.is_grad_enabled():
         for tensor in tensors:
             needs_grad = needs_grad or (isinstance(tensor, Tensor) and tensor.requires_grad)

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compat.torch import run_while_tracing
-from ..cache import remembered
-from ..dispatch.plans import circumstances
+from ..dispatch.plans import remembered
 from ..dispatch.routing import route
 from ..ops.library import specs
-from ..target import is_capturing, target_of
+from ..target import target_of
 from .policy import Policy
 from .tracing import constant, decide
 
@@ -145,8 +144,7 @@ def _find_thresholds(
 
 @run_while_tracing
 def _thresholds(op: str, device: torch.device, *facts: Any) -> tuple[int, int, int] | str:
-    key = (op, device, facts, is_capturing(device), *circumstances())
-    return remembered(_find_thresholds, key, op, device, *facts)
+    return remembered(_find_thresholds, (op, device, facts), device, op, device, *facts)
 
 
 def why_slower(op: str, policy: Policy, work: Work) -> str | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +20,8 @@ from .tracing import cannot_guard, decide, log_native
 
 
 class Decision(NamedTuple):
-    op: str | None = None  # None leaves the call to torch
+    op: Callable[..., Tensor] | None = None  # with its options; None leaves the call to torch
     sizes: Broadcast | None = None  # None if no op could serve it
-    options: tuple[tuple[str, Any], ...] = ()  # the op's keywords
     reason: str = ""  # why it is left to torch
 
 
@@ -30,20 +31,21 @@ def _ranks_sharing(q: Any) -> int:
     return math.prod([q.device_mesh.size(i) for i, p in enumerate(placements) if p.is_shard()])
 
 
-def _options(op: str, policy: Policy, call: SdpaCall) -> tuple[tuple[str, Any], ...]:
+def _with_options(op: str, policy: Policy, call: SdpaCall) -> Callable[..., Tensor]:
     """Defaults are left out, so a graph names a backend or a precision only if its author did."""
-    options: list[tuple[str, Any]] = [] if call.scale is None else [("scale", call.scale)]
+    options: dict[str, Any] = {} if call.scale is None else {"scale": call.scale}
     if policy.precision != "auto":
-        options.append(("precision", policy.precision))
+        options["precision"] = policy.precision
     if policy.backend != "auto":
-        options.append(("backend", policy.backend))
+        options["backend"] = policy.backend
     if op == "sol":
-        return *options, ("tensor_layout", "HND"), *(policy.sol or ())
+        options.update(dict(policy.sol or ()), tensor_layout="HND")
+        return functools.partial(torch.ops.rocmattn.sol.default, **options)
     if call.is_causal:
-        options.append(("is_causal", True))
+        options["is_causal"] = True
     if not policy.smooth_k:
-        options.append(("smooth_k", False))
-    return tuple(options)
+        options["smooth_k"] = False
+    return functools.partial(torch.ops.rocmattn.sage.default, **options)
 
 
 def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Decision:
@@ -71,7 +73,7 @@ def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Dec
     for op in ops:
         reason = why_slower(op, policy, work)
         if reason is None:
-            return Decision(op, sizes, _options(op, policy, call))
+            return Decision(_with_options(op, policy, call), sizes)
     return Decision(sizes=sizes, reason=str(reason))
 
 
@@ -95,12 +97,5 @@ def account_for(policy: Policy, decision: Decision) -> None:
 
 def run_op(call: SdpaCall, decision: Decision) -> Tensor:
     """Serve a call with the op that `choose_op` gave."""
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        op = torch.ops.rocmattn.sol if decision.op == "sol" else torch.ops.rocmattn.sage
-        if mask is None:
-            return op.default(q, k, v, **dict(decision.options))
-        return op.default(q, k, v, mask, **dict(decision.options))
-
-    assert decision.sizes is not None
-    return attend_in_4d(call, decision.sizes, attend)
+    assert decision.op is not None and decision.sizes is not None
+    return attend_in_4d(call, decision.sizes, decision.op)

@@ -33,4 +33,5 @@ def attention_launch(
         wide=variant.wide,
     )
     described_rows = {"k": form.tile, "v": form.pad_v}
-    return TiledLaunch(kernel, target, {**constants, "FORM": form}, choices, described_rows), form
+    constants, tuned_for = {**constants, "FORM": form}, ("queries", "keys")
+    return TiledLaunch(kernel, target, constants, choices, tuned_for, described_rows), form

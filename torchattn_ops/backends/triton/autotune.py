@@ -11,8 +11,10 @@ import triton
 from ... import variables
 from ..._compat import triton as compat
 from ...target import Target, is_capturing
-from .launch import Bound, Kernel, Launch, Values, compile_lock
+from .launch import Kernel, Launch, Values, compile_lock
 from .tiles import Tiles
+
+Programs = Callable[[Values, int], int]  # the size of the grid, from the scalars and ROWS
 
 _TUNED = ("ROWS", "KEYS")
 
@@ -65,10 +67,13 @@ class TiledLaunch:
         target: Target,
         constants: Values,
         choices: Sequence[Tiles],
+        tuned_for: Sequence[str],
         described_rows: Mapping[str, int] | None = None,
     ) -> None:
+        """`tuned_for` names the scalars that the fastest choice depends on."""
         self._kernel, self._target, self._constants = kernel, target, constants
-        self.default = choices[0]
+        self._tuned_for = tuned_for
+        self._default = choices[0]
         self._launches = {
             tiles: Launch(
                 kernel, target,
@@ -80,37 +85,27 @@ class TiledLaunch:
         }  # fmt: skip
         self._fastest: dict[int, Tiles] = {}
 
-    def bind(self, scalars: Values, programs: Callable[[int], int], sizes: Sequence[int]) -> Bound:
-        """`programs` gives the size of the grid for a value of ROWS."""
-        if len(self._launches) == 1:
-            return self._launches[self.default].bind(scalars, programs(self.default.rows))
-        size_class = _size_class(sizes)
-
-        @functools.cache
-        def bound(tiles: Tiles) -> Bound:
-            return self._launches[tiles].bind(scalars, programs(tiles.rows))
-
-        def tuned(**named: Any) -> None:
-            if tiles := self._fastest.get(size_class):
-                bound(tiles)(**named)
-            elif is_capturing(named["q"].device):
-                bound(self.default)(**named)
-            else:
+    def __call__(self, programs: Programs, scalars: Values, /, **named: Any) -> None:
+        tiles = self._default
+        if len(self._launches) > 1:
+            size_class = _size_class([scalars[name] for name in self._tuned_for])
+            if size_class not in self._fastest and not is_capturing(named["q"].device):
                 own = {**scalars, "size_class": size_class}
                 self._fastest[size_class] = self._tune(named, own, programs)
+                return
+            tiles = self._fastest.get(size_class, tiles)
+        self._launches[tiles](programs(scalars, tiles.rows), scalars, **named)
 
-        return tuned
-
-    def _tune(self, tensors: Values, scalars: Values, programs: Callable[[int], int]) -> Tiles:
+    def _tune(self, tensors: Values, scalars: Values, programs: Programs) -> Tiles:
         """Launch with the fastest tiles, and return them."""
         kernel = self._kernel
         fixed = [self._constants[name] for name in kernel.constant_names if name not in _TUNED]
         tuner = _tuner(kernel, self._target.arch, tuple(self._launches))
         with compile_lock:
-            run = tuner[lambda meta: (programs(meta["ROWS"]),)]
+            run = tuner[lambda meta: (programs(scalars, meta["ROWS"]),)]
             run(
                 *kernel.pointers(tensors),
-                *kernel.scalars(scalars),
+                *kernel.named_scalars(scalars),
                 *fixed,
                 **compat.COMPILE_OPTIONS,
             )

@@ -19,7 +19,6 @@ from .limits import triton_is_tested
 compile_lock = threading.RLock()  # neither Triton's caches nor its interpreter expect threads
 
 Values = Mapping[str, Any]  # by the names of parameters; a kernel takes those that it has
-Bound = Callable[..., None]  # a launch that lacks only its tensors, which it takes by keyword
 
 
 def _picker(names: list[str]) -> Callable[[Values], tuple[Any, ...]]:
@@ -32,13 +31,14 @@ class Kernel:
     """A kernel whose parameters say by their names what they are. They come in this order:
 
     - `x_ptr` and then `x_desc`: a tensor, given as `x=` to each launch. A pointer may be None.
-    - `x_stride`, `x_strides`, and sizes: known once a call is planned. No size is compiled into
-      the kernel, so a new length never costs a compilation.
+    - `x_stride`, `x_strides`, and sizes: given to each launch in one mapping, in which strides are
+      plain tuples. No size is compiled into the kernel, so a new length costs no compilation.
     - CONSTANTS: the same for every length.
     """
 
     def __init__(self, jit: Callable[..., Any], function: Callable[..., None]) -> None:
-        names = list(inspect.signature(function).parameters)
+        parameters = inspect.signature(function).parameters
+        names = list(parameters)
         pointers = [name.removesuffix("_ptr") for name in names if name.endswith("_ptr")]
         self.described = [name.removesuffix("_desc") for name in names if name.endswith("_desc")]
         self.constant_names = [name for name in names if name.isupper()]
@@ -49,6 +49,12 @@ class Kernel:
         sizes = [name for name in scalars if not name.endswith(("_stride", "_strides"))]
         self.jitted = jit(function, do_not_specialize=sizes)
         self.pointers, self.scalars = _picker(pointers), _picker(scalars)
+        self._types = [parameters[name].annotation for name in scalars]
+
+    def named_scalars(self, scalars: Values) -> list[Any]:
+        """`scalars`, with each tuple as the named one that the kernel's signature asks for."""
+        pairs = zip(self._types, self.scalars(scalars), strict=True)
+        return [named(*value) if isinstance(value, tuple) else value for named, value in pairs]
 
 
 def kernel(jit: Callable[..., Any]) -> Callable[[Callable[..., None]], Kernel]:
@@ -96,22 +102,21 @@ class Launch:
         self._is_direct = not target.assumed and not compat.interpreting()
         self._launchers: dict[Hashable, Callable[..., None]] = {}
 
-    def bind(self, scalars: Values, programs: int) -> Bound:
-        values = (*self._kernel.scalars(scalars), *self._constants)
-        return functools.partial(self._launch, programs, values)
-
-    def _launch(self, programs: int, values: tuple[Any, ...], **named: Any) -> None:
-        tensors = self._kernel.pointers(named)
+    def __call__(self, programs: int, scalars: Values, /, **named: Any) -> None:
+        kernel = self._kernel
+        tensors, described = kernel.pointers(named), []
         if self._describe:
-            values = (*[self._describe(named[x], rows) for x, rows in self._described], *values)
+            described = [self._describe(named[x], rows) for x, rows in self._described]
         small = None
         if self._amd:  # storages under 2 GiB get 32-bit buffer addressing
             small = tuple([t is None or t.untyped_storage().nbytes() < 2**31 for t in tensors])
         if launcher := self._launchers.get(small):
-            launcher(programs, *[t if t is None else t.data_ptr() for t in tensors], *values)
+            addresses = [t if t is None else t.data_ptr() for t in tensors]
+            launcher(programs, *addresses, *described, *kernel.scalars(scalars), *self._constants)
             return
+        arguments = (*tensors, *described, *kernel.named_scalars(scalars), *self._constants)
         with compile_lock:
-            compiled = self._kernel.jitted[programs, 1, 1](*tensors, *values, **self._options)
+            compiled = kernel.jitted[programs, 1, 1](*arguments, **self._options)
         if not self._is_direct:
             return
         if launcher := compat.direct_launcher(

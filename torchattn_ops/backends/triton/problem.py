@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,17 @@ from torch import Tensor
 
 from ...calls import SageCall, SolCall, output_strides
 from ...target import Target
-from .arithmetic import cdiv
 from .autotune import is_autotuning
-from .device.rows import Strides
 from .launch import assumptions
 
-_NO_MASK = Strides(batch=0, head=0, token=0, channel=0)
+# Sizes or strides in a layout's order, to the order of `Strides`.
+_HEADS_FIRST: dict[str, Any] = {
+    "HND": tuple,
+    "NHD": operator.itemgetter(0, 2, 1, 3),
+    "THD": lambda values: (0, values[1], values[0], values[2]),
+}
+_TOKEN, _CHANNEL = operator.itemgetter(2), operator.itemgetter(3)
+_NO_MASK = (0, 0, 0, 0)
 
 
 class Variant(NamedTuple):
@@ -29,45 +35,49 @@ class Variant(NamedTuple):
     precision: str
     dim: int
     dim_v: int
+    causal: bool
+    masked: bool
+    key_mask: bool  # all queries share one row of the mask, or there is none
+    exact_variance: bool
     wide: bool  # see Format
     assumptions: Hashable
-    causal: bool = False
-    masked: bool = False
-    key_mask: bool = False  # all queries share one row of the mask, or there is none
-    exact_variance: bool = False
-
-
-def _heads_first(values: Sequence[int], layout: str, batch: int) -> Strides:
-    """Sizes or strides as (batch, head, token, channel). Packed sequences get `batch`."""
-    a, b, c, d = (batch, *values) if layout == "THD" else values
-    return Strides(a, b, c, d) if layout == "HND" else Strides(a, c, b, d)
 
 
 class Problem:
-    """A call's sizes and strides. It holds no tensor."""
+    """A call's sizes and strides, and its variant. It holds no tensor."""
 
     def __init__(
         self,
         call: SageCall | SolCall,
+        target: Target,
+        sm90: bool,
+        *,
         sequences: int | None = None,
-        mask_strides: Strides | None = None,
+        mask_strides: tuple[int, ...] | None = None,
+        causal: bool = False,
+        exact_variance: bool = False,
     ) -> None:
-        layout, shape, strides = call.layout, call.q.shape, call.q.stride()
-        self.batch, self.heads, self.queries, self.dim = _heads_first(shape, layout, 1)
-        _, self.kv_heads, self.keys, self.dim_v = _heads_first(call.v.shape, layout, 1)
-        self.group = self.heads // self.kv_heads
+        q, heads_first = call.q, _HEADS_FIRST[call.layout]
+        shape, strides = tuple(q.shape), q.stride()
+        batch, self.heads, self.queries, dim = heads_first(shape)
+        _, self.kv_heads, self.keys, dim_v = heads_first(call.v.shape)
+        self.batch, self.group = batch or 1, self.heads // self.kv_heads
         self.packed, self.sequences = sequences is not None, sequences or 1
-        self.out_shape = (*tuple(shape)[:-1], self.dim_v)
-        self.out_strides = output_strides(shape, strides, self.dim_v)
-        self._strides = {
-            "q_strides": _heads_first(strides, layout, 0),
-            "k_strides": _heads_first(call.k.stride(), layout, 0),
-            "v_strides": _heads_first(call.v.stride(), layout, 0),
-            "out_strides": _heads_first(self.out_strides, layout, 0),
-            "mask_strides": mask_strides or _NO_MASK,
-        }
+        self.out_shape = (*shape[:-1], dim_v)
+        self.out_strides = output_strides(shape, strides, dim_v)
+        every = (
+            of_q := heads_first(strides),
+            of_k := heads_first(call.k.stride()),
+            of_v := heads_first(call.v.stride()),
+            of_out := heads_first(self.out_strides),
+            of_mask := mask_strides or _NO_MASK,
+        )
         self.scalars: dict[str, Any] = {
-            **self._strides,
+            "q_strides": of_q,
+            "k_strides": of_k,
+            "v_strides": of_v,
+            "out_strides": of_out,
+            "mask_strides": of_mask,
             "scale": call.scale,
             "kv_heads": self.kv_heads,
             "group": self.group,
@@ -76,28 +86,26 @@ class Problem:
             "keys": self.keys,
             "size_class": 0,
         }
-
-    def variant(
-        self, call: SageCall | SolCall, target: Target, sm90: bool, **flags: bool
-    ) -> Variant:
-        strides = self._strides.values()
-        return Variant(
+        self.variant = Variant(
             op=call.op,
             target=target,
             sm90=sm90,
-            autotune=is_autotuning(),
-            dtype=call.q.dtype,
+            autotune=not sm90 and is_autotuning(),
+            dtype=q.dtype,
             precision=call.precision_on(target),
-            dim=self.dim,
-            dim_v=self.dim_v,
-            wide=any(each.token >= 2**20 or each.channel >= 2**20 for each in strides),
-            assumptions=assumptions(call.tensors(), strides),
-            **flags,
+            dim=dim,
+            dim_v=dim_v,
+            causal=causal,
+            masked=mask_strides is not None,
+            key_mask=_TOKEN(of_mask) == 0,
+            exact_variance=exact_variance,
+            wide=max(map(_TOKEN, every)) >= 2**20 or max(map(_CHANNEL, every)) >= 2**20,
+            assumptions=assumptions(call.tensors(), every),
         )
 
     def slots(self, tokens: int, size: int) -> int:
         """Tiles of `size` tokens, with room for ragged ends where sequences are packed."""
-        return tokens // size + self.sequences if self.packed else cdiv(tokens, size)
+        return tokens // size + self.sequences if self.packed else -(-tokens // size)
 
     def new_output(self, q: Tensor) -> Tensor:
         return q.new_empty_strided(self.out_shape, self.out_strides)

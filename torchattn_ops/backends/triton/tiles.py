@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..._compat.triton import release
 from ...target import Target
 from .arithmetic import power_of_two
 
@@ -70,6 +71,8 @@ def _nvidia_tiles(
     if family == "hopper" and rows > 64 and not masked:
         capped = Tiles(rows=128, keys=64, warps=8, stages=3, registers=128)
         square = Tiles(rows=128, keys=128, warps=8, stages=2)
+        if release() >= (3, 9) and width == 128:  # `capped` spills; a third stage hides new fences
+            return [square._replace(stages=3), capped._replace(registers=None), small]
         return [square, capped, small] if precision == "full" else [capped, square, small]
     return [
         small,

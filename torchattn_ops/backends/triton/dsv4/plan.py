@@ -14,13 +14,15 @@ from ....imports import load
 from ....target import Target
 from ..arithmetic import cdiv, even_parts, padded, power_of_two
 from ..autotune import TiledLaunch, is_autotuning
-from ..launch import Bound, Launch, assumptions
+from ..launch import Launch, Values, assumptions
 from ..limits import limits
 from ..tiles import SM90_DSV4, Tiles, dsv4_has_few_queries, dsv4_piece, dsv4_tiles
 from .layout import has_standard_rows
 from .merge import merge_kernel
 from .portable import dsv4_kernel
-from .program import CountStrides, HeadStrides, PoolStrides, Shape, SlotStrides
+from .program import Shape
+
+_SLAB = 512  # the most output channels in one program
 
 
 class _Variant(NamedTuple):
@@ -28,8 +30,11 @@ class _Variant(NamedTuple):
 
     target: Target
     sm90: bool
-    shape: Shape
     choices: tuple[Tiles, ...]
+    dtype: torch.dtype
+    dim: int
+    wide: bool  # see Shape
+    negative: bool
     most_splits: int  # a power of two
     assumptions: Hashable
 
@@ -38,31 +43,27 @@ class _Kernels:
     """The launches for one variant."""
 
     def __init__(self, variant: _Variant) -> None:
-        target, splits = variant.target, variant.most_splits
+        target, splits, pad = variant.target, variant.most_splits, min(padded(variant.dim), _SLAB)
+        shape = Shape(
+            dim=variant.dim,
+            pad=pad,
+            slabs=cdiv(variant.dim, pad),
+            piece=dsv4_piece(target, variant.dtype, pad),
+            wide=variant.wide,
+            negative=variant.negative,
+        )
         kernel = (
             load("backends.triton.dsv4.sm90").dsv4_hopper_kernel if variant.sm90 else dsv4_kernel
         )
-        constants = {"SHAPE": variant.shape, "SPLITS": max(4, splits)}
-        self.attend = TiledLaunch(kernel, target, constants, variant.choices)
+        constants, tuned_for = (
+            {"SHAPE": shape, "SPLITS": max(4, splits)},
+            ("queries", "heads", "topk"),
+        )
+        self.attend = TiledLaunch(kernel, target, constants, variant.choices, tuned_for)
         self.merge = Launch(merge_kernel, target, constants, warps=max(1, splits // 8))
 
 
-def _shape(call: Dsv4Call, target: Target, strides: HeadStrides) -> Shape:
-    _, _, heads, dim = call.q.shape
-    pad = min(padded(dim), 512)
-    return Shape(
-        dim=dim,
-        pad=pad,
-        slabs=cdiv(dim, pad),
-        piece=dsv4_piece(target, call.q.dtype, pad),
-        wide=heads * strides.head + dim * strides.channel >= 2**29,
-        negative=call.scale < 0,
-    )
-
-
-def _choices(call: Dsv4Call, target: Target, sm90: bool) -> tuple[Tiles, ...]:
-    if sm90:
-        return (SM90_DSV4,)
+def _portable_tiles(call: Dsv4Call, target: Target) -> tuple[Tiles, ...]:
     batch, length, heads, _ = call.q.shape
     standard = target.family == "hopper" and has_standard_rows(call)
     few = dsv4_has_few_queries(target, batch * length)
@@ -70,61 +71,78 @@ def _choices(call: Dsv4Call, target: Target, sm90: bool) -> tuple[Tiles, ...]:
     return choices if is_autotuning() else choices[:1]
 
 
+def _programs(scalars: Values, rows: int) -> int:
+    return (
+        scalars["query_count"] * scalars["splits"] * scalars["slabs"] * cdiv(scalars["heads"], rows)
+    )
+
+
 class Plan:
-    """Those launches, bound to the sizes of calls of one signature."""
+    """Those launches, and the scalars that calls of one signature give them."""
 
     def __init__(self, call: Dsv4Call, target: Target, sm90: bool) -> None:
         n_window, topk, counts = call.n_window, call.topk_idxs.shape[2], call.cmp_counts
-        batch, length, heads, dim = self._shape = call.q.shape
-        queries, q_strides = batch * length, HeadStrides(*call.q.stride())
-        shape, choices = _shape(call, target, q_strides), _choices(call, target, sm90)
+        batch, length, heads, dim = self._shape = tuple(call.q.shape)
+        _, _, head_stride, channel_stride = q_strides = call.q.stride()
+        queries, slabs = batch * length, cdiv(dim, _SLAB)
+        choices = (SM90_DSV4,) if sm90 else _portable_tiles(call, target)
 
         # Decode has too few queries to fill the GPU, so it also splits their columns.
-        unsplit = queries * cdiv(heads, choices[0].rows) * shape.slabs
+        unsplit = queries * cdiv(heads, choices[0].rows) * slabs
         tiles = cdiv(n_window, choices[0].keys) + cdiv(topk - n_window, choices[0].keys)
-        splits = max(1, min(target.compute_units // unsplit, tiles, limits.dsv4_splits))
+        splits = min(target.compute_units // unsplit, tiles, limits.dsv4_splits) or 1
         splits = cdiv(tiles, cdiv(tiles, splits))
+        self._rows, self._splits, self._slabs = queries * heads, splits, slabs
 
-        self._out_strides = written = HeadStrides(*output_strides(self._shape, q_strides, dim))
+        self._out_strides = written = output_strides(self._shape, q_strides, dim)
         if splits > 1:  # the attention kernel writes parts in place of the output
-            self._parts, row = queries * heads * splits, splits * dim
-            written = HeadStrides(
-                batch=length * heads * row, query=heads * row, head=row, channel=1
-            )
-        scalars: dict[str, Any] = {
+            row = splits * dim
+            written = (length * heads * row, heads * row, row, 1)
+        strides: dict[str, Any] = {
             "q_strides": q_strides,
-            "window_strides": PoolStrides(*call.window_pool.stride()),
-            "cmp_strides": PoolStrides(*call.cmp_pool.stride()),
+            "window_strides": call.window_pool.stride(),
+            "cmp_strides": call.cmp_pool.stride(),
             "sink_stride": call.attn_sink.stride(0),
-            "slot_strides": SlotStrides(*call.topk_idxs.stride()),
-            "count_strides": CountStrides(*((0, 0) if counts is None else counts.stride())),
+            "slot_strides": call.topk_idxs.stride(),
+            "count_strides": (0, 0) if counts is None else counts.stride(),
             "out_strides": written,
             "split_stride": dim if splits > 1 else 0,
             "merged_strides": self._out_strides,
         }
-        pool_rows = call.window_pool.shape[0], call.cmp_pool.shape[0]
-        # A size this large is passed in 64 bits, as a stride would be.
-        large = [size >= 2**31 for size in (*pool_rows, heads)]
-        assumed = assumptions(call.tensors(), scalars.values()), *large
-        variant = _Variant(target, sm90, shape, choices, power_of_two(splits), assumed)
-        kernels = built(_Kernels, variant)
-        scalars.update(
-            scale=call.scale, length=length, heads=heads, topk=topk, n_window=n_window,
-            window_rows=pool_rows[0], cmp_rows=pool_rows[1], splits=splits, size_class=0,
-        )  # fmt: skip
-
-        def attend(part: range) -> Bound:
-            each = len(part) * splits * shape.slabs
-            return kernels.attend.bind(
-                {**scalars, "first_query": part.start},
-                lambda rows: each * cdiv(heads, rows),
-                (queries, heads, topk),
-            )
-
-        most = max(1, limits.programs // (cdiv(heads, 16) * shape.slabs * splits))
-        self._attend = [*map(attend, even_parts(queries, most))]
-        merge_programs = queries * heads * shape.slabs
-        self._merge = kernels.merge.bind(scalars, merge_programs) if splits > 1 else None
+        window_rows, cmp_rows = call.window_pool.shape[0], call.cmp_pool.shape[0]
+        in_64_bits = window_rows >= 2**31, cmp_rows >= 2**31, heads >= 2**31
+        variant = _Variant(
+            target=target,
+            sm90=sm90,
+            choices=choices,
+            dtype=call.q.dtype,
+            dim=dim,
+            wide=heads * head_stride + dim * channel_stride >= 2**29,
+            negative=call.scale < 0,
+            most_splits=power_of_two(splits),
+            assumptions=(assumptions(call.tensors(), strides.values()), in_64_bits),
+        )
+        self._kernels = built(_Kernels, variant)
+        most = limits.programs // (cdiv(heads, 16) * slabs * splits)
+        self._parts = [
+            {
+                **strides,
+                "scale": call.scale,
+                "queries": queries,
+                "first_query": part.start,
+                "query_count": len(part),
+                "length": length,
+                "heads": heads,
+                "slabs": slabs,
+                "topk": topk,
+                "n_window": n_window,
+                "window_rows": window_rows,
+                "cmp_rows": cmp_rows,
+                "splits": splits,
+                "size_class": 0,
+            }
+            for part in even_parts(queries, most or 1)
+        ]
 
     def __call__(
         self,
@@ -135,18 +153,20 @@ class Plan:
         slots: Tensor,
         counts: Tensor | None = None,
     ) -> Tensor:
-        if self._merge is None:
+        if self._splits == 1:
             written, weights = q.new_empty_strided(self._shape, self._out_strides), None
         else:
-            written = q.new_empty(self._parts * self._shape[3])
-            weights = q.new_empty(self._parts * 2, dtype=torch.float32)
-        for attend in self._attend:
-            attend(
-                q=q, window=window, cmp=cmp, sink=sink, slots=slots, counts=counts,
-                out=written, weights=weights,
+            written = q.new_empty(self._rows * self._splits * self._shape[3])
+            weights = q.new_empty(self._rows * self._splits * 2, dtype=torch.float32)
+        for scalars in self._parts:
+            self._kernels.attend(
+                _programs, scalars, q=q, window=window, cmp=cmp, sink=sink, slots=slots,
+                counts=counts, out=written, weights=weights,
             )  # fmt: skip
-        if self._merge is None:
+        if weights is None:
             return written
         out = q.new_empty_strided(self._shape, self._out_strides)
-        self._merge(parts=written, weights=weights, out=out)
+        self._kernels.merge(
+            self._rows * self._slabs, scalars, parts=written, weights=weights, out=out
+        )
         return out

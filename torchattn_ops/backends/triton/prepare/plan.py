@@ -5,7 +5,7 @@ A call is served in passes over its KV heads, so that its scratch memory stays b
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,8 @@ from torch import Tensor
 from ....calls import SOL_BLOCK
 from ..arithmetic import cdiv, even_parts
 from ..device.calibration import CALIBRATION_ROWS
-from ..device.rows import Strides
 from ..formats import Format, value_dtype
-from ..launch import Launch
+from ..launch import Launch, Values
 from ..limits import limits
 from ..problem import Problem, Variant
 from ..tiles import measure_warps
@@ -44,101 +43,63 @@ class Operands(NamedTuple):
     means: BlockMeans | None = None
 
 
-class PrepareKernels:
-    """The launches that measure and quantise K and V, for one variant.
+class Preparation:
+    """Measures and quantises K and V, for one variant.
 
-    With `block_means`, they also take Sol's means, and quantise them as tiles after the keys'.
+    With `block_means`, it also takes Sol's means, and quantises them as tiles after the keys'.
     """
 
     def __init__(self, variant: Variant, form: Format, *, block_means: bool) -> None:
-        self.variant, self.form, self.block_means = variant, form, block_means
-        self.v_dtype = value_dtype(variant.target, variant.precision)
+        self._variant, self._form, self._block_means = variant, form, block_means
+        self._v_dtype = value_dtype(variant.target, variant.precision)
+        self._has_second_copy = variant.causal and not variant.masked
         target, constants = variant.target, {"FORM": form, "CAUSAL": variant.causal}
         warps = measure_warps(target, width=form.width, block_means=block_means)
-        self.measure = Launch(measure_kernel, target, constants, warps=warps)
-        self.calibrate = Launch(calibrate_kernel, target, constants, warps=4)
+        self._measure = Launch(measure_kernel, target, constants, warps=warps)
+        self._calibrate = Launch(calibrate_kernel, target, constants, warps=4)
         warps = 4 if form.width * form.tile <= 64 * 128 and target.vendor != "amd" else 8
-        self.quantise = Launch(quantise_kernel, target, constants, warps=warps)
-        self.quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
+        self._quantise = Launch(quantise_kernel, target, constants, warps=warps)
+        self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 
-    def head_passes(self, problem: Problem, extra_bytes: int) -> list[range]:
-        """Split the batch's KV heads, given what each needs beside its quantised K and V."""
-        form, slots = self.form, problem.slots
-        queries, keys, group = problem.queries, problem.keys, problem.group
-        need = extra_bytes + 1
+        self._tile_bytes = self._chunk_bytes = 0  # of scratch
         if form.quantised:
-            row = form.pad + form.pad_v * self.v_dtype.itemsize + 4
-            need += slots(keys, form.tile) * form.tile * row
-            need += slots(keys, _CHUNK) * (_PARTIAL_ROWS + _CALIBRATION_ROWS) * form.width * 4
-        heads = problem.batch * problem.kv_heads
-        inputs = heads * (group * queries * form.dim + keys * (form.dim + form.dim_v))
-        budget = max(inputs * self.variant.dtype.itemsize * 0.48, limits.least_scratch_bytes)
-        budget = min(budget, limits.most_scratch_bytes)
-        programs = max(group * slots(queries, 32), 3 * slots(keys, 64), 32 * problem.sequences)
-        return even_parts(heads, max(1, min(int(budget // need), limits.programs // programs)))
+            key_bytes = form.pad * (1 + variant.causal) + form.pad_v * self._v_dtype.itemsize + 4
+            self._tile_bytes = form.tile * key_bytes
+            self._chunk_bytes = (_PARTIAL_ROWS + _CALIBRATION_ROWS) * form.width * 4
 
+    def passes(self, problem: Problem, extra_bytes: int = 0) -> list[dict[str, Any]]:
+        """Each pass's scalars, given what a KV head needs beside its quantised K and V."""
+        form, keys, heads = self._form, problem.keys, problem.batch * problem.kv_heads
+        tiles, chunks = problem.slots(keys, form.tile), problem.slots(keys, _CHUNK)
+        blocks = cdiv(keys, SOL_BLOCK)
+        head_tiles = tiles + cdiv(blocks, form.tile) if self._block_means else tiles
 
-class Preparation:
-    """Those launches for one pass of one problem."""
-
-    def __init__(
-        self, kernels: PrepareKernels, problem: Problem, heads: range, *, smooth_k: bool = True
-    ) -> None:
-        form, count = kernels.form, len(heads)
-        causal, masked = kernels.variant.causal, kernels.variant.masked
-        chunks, tiles = problem.slots(problem.keys, _CHUNK), problem.slots(problem.keys, form.tile)
-        blocks = cdiv(problem.keys, SOL_BLOCK)
-        mean_tiles = cdiv(blocks, form.tile) if kernels.block_means else 0
-        stored = count * (tiles + mean_tiles)
-        second_copy = stored if causal and not masked else 0
-        # The pass's other kernels take these too.
-        self.scalars = scalars = {
-            **problem.scalars,
-            "first_head": heads.start,
-            "chunks": chunks,
-            "blocks": blocks,
-            "tiles": tiles,
-            "first_tile": 0,
-            "head_tiles": tiles + mean_tiles,
-            "second_copy": second_copy,
-            "smooth_k": int(smooth_k),
-        }
-        self._quantised, self._mean_sizes = form.quantised, []
-        if kernels.block_means:
-            of_k = count * blocks * form.pad
-            self._mean_sizes = [problem.group * of_k, of_k, count * blocks * form.pad_v]
-        self._measure = kernels.measure.bind(scalars, programs=3 * count * chunks)
-        if not form.quantised:
-            return
-
-        channels = count * problem.sequences * form.width
-        self._partials_size = count * chunks * _PARTIAL_ROWS * form.width
-        self._calibration_size = channels * _CALIBRATION_ROWS
-        self._k_shape = ((stored + second_copy) * form.tile, form.pad)
-        self._v_shape, self._v_dtype = (stored * form.pad_v, form.tile), kernels.v_dtype
-        self._tile_scales_size = 0 if masked else stored
-        self._key_scales_size = stored * form.tile if causal or masked else 0
-        self._calibrate = kernels.calibrate.bind(scalars, programs=channels // SLICE.value)
-        self._quantise = kernels.quantise.bind(scalars, programs=count * tiles)
-        if kernels.block_means:  # as a batch of single heads, whose keys are the means
-            of_means = {
-                **scalars,
-                "k_strides": Strides(batch=blocks * form.pad, head=0, token=form.pad, channel=1),
-                "v_strides": Strides(
-                    batch=blocks * form.pad_v, head=0, token=form.pad_v, channel=1
-                ),
-                "first_head": 0,
-                "kv_heads": 1,
-                "keys": blocks,
-                "tiles": mean_tiles,
-                "first_tile": tiles,
+        need = tiles * self._tile_bytes + chunks * self._chunk_bytes + extra_bytes + 1
+        inputs = problem.group * problem.queries * form.dim + keys * (form.dim + form.dim_v)
+        budget = max(
+            int(heads * inputs * self._variant.dtype.itemsize * 0.48), limits.least_scratch_bytes
+        )
+        attending = problem.group * problem.slots(problem.queries, 32)
+        programs = max(attending, 3 * problem.slots(keys, 64), 32 * problem.sequences)
+        most = min(min(budget, limits.most_scratch_bytes) // need, limits.programs // programs)
+        return [
+            {
+                **problem.scalars,
+                "first_head": part.start,
+                "head_count": len(part),
+                "chunks": chunks,
+                "blocks": blocks,
+                "tiles": tiles,
+                "first_tile": 0,
+                "head_tiles": head_tiles,
+                "second_copy": len(part) * head_tiles if self._has_second_copy else 0,
             }
-            self._quantise_means = kernels.quantise_means.bind(
-                of_means, programs=count * mean_tiles
-            )
+            for part in even_parts(heads, most or 1)
+        ]
 
     def __call__(
         self,
+        scalars: Values,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -147,30 +108,41 @@ class Preparation:
         cu_q: Tensor | None = None,
         cu_k: Tensor | None = None,
     ) -> Operands:
+        """Prepare the pass that has these scalars."""
+        form, heads = self._form, scalars["head_count"]
+        chunks = heads * scalars["chunks"]
         flat = partials = means = None
-        if self._mean_sizes:
-            flat = q.new_empty(sum(self._mean_sizes), dtype=torch.float32)
-        if self._quantised:
-            partials = q.new_empty(self._partials_size, dtype=torch.float32)
+        if self._block_means:
+            blocks = heads * scalars["blocks"]
+            sizes = [scalars["group"] * blocks * form.pad, blocks * form.pad, blocks * form.pad_v]
+            flat = q.new_empty(sum(sizes), dtype=torch.float32)
+        if form.quantised:
+            partials = q.new_empty(chunks * _PARTIAL_ROWS * form.width, dtype=torch.float32)
         if flat is not None or partials is not None:
             self._measure(
-                q=q, k=k, v=v, live=live, cu_q=cu_q, cu_k=cu_k, partials=partials, means=flat
-            )
+                3 * chunks, scalars,
+                q=q, k=k, v=v, live=live, cu_q=cu_q, cu_k=cu_k, partials=partials, means=flat,
+            )  # fmt: skip
         if flat is not None:
-            means = BlockMeans(*flat.split_with_sizes(self._mean_sizes))
+            means = BlockMeans(*flat.split_with_sizes(sizes))
         if partials is None:
             return Operands(k, v, means=means)
 
-        calibration = partials.new_empty(self._calibration_size)
-        self._calibrate(partials=partials, cu_q=cu_q, cu_k=cu_k, calibration=calibration)
+        channels = heads * scalars["sequences"] * form.width
+        calibration = partials.new_empty(channels * _CALIBRATION_ROWS)
+        self._calibrate(
+            channels // SLICE.value, scalars,
+            partials=partials, cu_q=cu_q, cu_k=cu_k, calibration=calibration,
+        )  # fmt: skip
         del partials
-        tile_scales = key_scales = None
-        if self._tile_scales_size:
-            tile_scales = calibration.new_empty(self._tile_scales_size)
-        if self._key_scales_size:
-            key_scales = calibration.new_empty(self._key_scales_size)
-        k_out = q.new_empty(self._k_shape, dtype=torch.int8)
-        v_out = q.new_empty(self._v_shape, dtype=self._v_dtype)
+
+        tiles, masked = heads * scalars["head_tiles"], self._variant.masked
+        tile_scales = None if masked else calibration.new_empty(tiles)
+        per_key = masked or self._variant.causal
+        key_scales = calibration.new_empty(tiles * form.tile) if per_key else None
+        k_rows = (tiles + scalars["second_copy"]) * form.tile
+        k_out = q.new_empty((k_rows, form.pad), dtype=torch.int8)
+        v_out = q.new_empty((tiles * form.pad_v, form.tile), dtype=self._v_dtype)
         written = {
             "calibration": calibration,
             "k_out": k_out,
@@ -178,7 +150,27 @@ class Preparation:
             "tile_scales": tile_scales,
             "key_scales": key_scales,
         }
-        self._quantise(k=k, v=v, live=live, cu_q=cu_q, cu_k=cu_k, **written)
+        self._quantise(
+            heads * scalars["tiles"], scalars, k=k, v=v, live=live, cu_q=cu_q, cu_k=cu_k, **written
+        )
         if means is not None:
-            self._quantise_means(k=means.k, v=means.v, live=None, cu_q=None, cu_k=None, **written)
+            of_means = self._means_as_keys(scalars)
+            self._quantise_means(
+                heads * of_means["tiles"], of_means,
+                k=means.k, v=means.v, live=None, cu_q=None, cu_k=None, **written,
+            )  # fmt: skip
         return Operands(k_out, v_out, tile_scales, key_scales, calibration, means)
+
+    def _means_as_keys(self, scalars: Values) -> Values:
+        """The scalars of a batch of single heads, whose keys and values are the block means."""
+        blocks, pad, pad_v = scalars["blocks"], self._form.pad, self._form.pad_v
+        return {
+            **scalars,
+            "k_strides": (blocks * pad, 0, pad, 1),
+            "v_strides": (blocks * pad_v, 0, pad_v, 1),
+            "first_head": 0,
+            "kv_heads": 1,
+            "keys": blocks,
+            "tiles": scalars["head_tiles"] - scalars["tiles"],
+            "first_tile": scalars["tiles"],
+        }

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....calls import SOL_BLOCK, SolCall
+from ....calls import SOL_BLOCK
 from ..arithmetic import cdiv
 from ..launch import Launch, Values
 from ..prepare.plan import BlockMeans
 from ..prepare.statistics import SLICE
-from ..problem import Problem, Variant
+from ..problem import Variant
 from .program import BlockList
 from .select import SCORE_TILE, moments_kernel, score_kernel, select_kernel
 
@@ -30,62 +29,38 @@ def list_width(keys: int) -> int:
     return cdiv(keys, SOL_BLOCK * SOL_BLOCK) * SOL_BLOCK
 
 
-class SelectKernels:
-    """The launches that list the exact blocks, for one variant."""
+class Selection:
+    """Lists the exact blocks, for one variant."""
 
     def __init__(self, variant: Variant, pad: int) -> None:
-        target, self.pad = variant.target, pad
+        target, self._pad = variant.target, pad
         warps, piece = (8, 16) if target.vendor == "amd" else (4, 32)
         constants = {"PAD": pad, "PIECE": piece, "EXACT_VARIANCE": variant.exact_variance}
-        self.moments = Launch(moments_kernel, target, constants, warps=4)
-        self.score = Launch(score_kernel, target, constants, warps=warps)
-        self.select = Launch(select_kernel, target, constants, warps=1)
+        self._take_moments = Launch(moments_kernel, target, constants, warps=4)
+        self._score = Launch(score_kernel, target, constants, warps=warps)
+        self._select = Launch(select_kernel, target, constants, warps=1)
 
-
-def rule_scalars(call: SolCall) -> Values:
-    sink_first, sink_end = call.sink_blocks()
-    return {
-        "tau": call.tau,
-        "sink_first": sink_first,
-        "sink_end": sink_end,
-        "sink_queries": int(call.exact_sink_queries),
-    }
-
-
-class Selection:
-    """Those launches for some KV heads. Parts of the query blocks take turns in one `BlockList`."""
-
-    def __init__(
-        self, kernels: SelectKernels, problem: Problem, heads: int, parts: Sequence[Values]
-    ) -> None:
-        """`parts` has the scalars of each, the largest part's first."""
-        q_heads, width, tile = heads * problem.group, list_width(problem.keys), SCORE_TILE.value
-        self._moments_shape = (heads, kernels.pad)
-        self._rows = q_heads * parts[0]["row_count"]
-        self._entries = self._rows * width
-        self._take_moments = kernels.moments.bind(parts[0], heads * kernels.pad // SLICE.value)
-        self._parts = []
-        for scalars in parts:
-            rows = scalars["row_count"]
-            score = kernels.score.bind(scalars, programs=q_heads * cdiv(rows, tile) * width // tile)
-            self._parts.append((score, kernels.select.bind(scalars, programs=q_heads * rows)))
-
-    def moments(self, means: BlockMeans) -> Moments:
-        centre = means.k.new_empty(self._moments_shape)
+    def moments(self, scalars: Values, means: BlockMeans) -> Moments:
+        centre = means.k.new_empty((scalars["head_count"], self._pad))
         variance = torch.empty_like(centre)
-        self._take_moments(k_means=means.k, centre=centre, variance=variance)
+        programs = centre.numel() // SLICE.value
+        self._take_moments(programs, scalars, k_means=means.k, centre=centre, variance=variance)
         return Moments(centre, variance)
 
-    def lists(self, means: BlockMeans, moments: Moments) -> Iterator[BlockList]:
-        """Each part's list, which holds until the next is asked for."""
-        indices = means.q.new_empty(self._entries, dtype=torch.int32)
-        whole_counts = indices.new_empty(self._rows)
+    def __call__(self, scalars: Values, means: BlockMeans, moments: Moments) -> BlockList:
+        """The list of a pass's query blocks [first_row, first_row + row_count)."""
+        heads, row_count = scalars["head_count"] * scalars["group"], scalars["row_count"]
+        width, tile = list_width(scalars["keys"]), SCORE_TILE.value
+        scores = means.q.new_empty(heads * row_count * width)
+        self._score(
+            heads * cdiv(row_count, tile) * width // tile, scalars,
+            q_means=means.q, k_means=means.k, centre=moments.centre, scores=scores,
+        )  # fmt: skip
+        indices = torch.empty_like(scores, dtype=torch.int32)
+        whole_counts = indices.new_empty(heads * row_count)
         counts = torch.empty_like(whole_counts)
-        scores = means.q.new_empty(self._entries)
-        for score, select in self._parts:
-            score(q_means=means.q, k_means=means.k, centre=moments.centre, scores=scores)
-            select(
-                q_means=means.q, variance=moments.variance, scores=scores, indices=indices,
-                whole_counts=whole_counts, counts=counts,
-            )  # fmt: skip
-            yield BlockList(indices, whole_counts, counts, summary_bias=scores)
+        self._select(
+            heads * row_count, scalars, q_means=means.q, variance=moments.variance, scores=scores,
+            indices=indices, whole_counts=whole_counts, counts=counts,
+        )  # fmt: skip
+        return BlockList(indices, whole_counts, counts, summary_bias=scores)
