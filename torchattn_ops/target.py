@@ -97,11 +97,17 @@ def target_of(device: torch.device) -> Target:
     return assumed_targets[-1] if assumed_targets else _detect(device)
 
 
+@functools.cache
+def has_several_gpus() -> bool:
+    """Ask only once a tensor is on one: until then the answer can change."""
+    return torch.cuda.device_count() > 1
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether work on the device is being recorded in a CUDA graph."""
     if device.type != "cuda":
         return False
-    if torch.cuda.device_count() == 1:
+    if not has_several_gpus():
         return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()

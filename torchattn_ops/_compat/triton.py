@@ -45,15 +45,14 @@ def interpreting() -> bool:
 
 
 @functools.lru_cache(maxsize=64)  # q, k, v and the output mostly have the same
-def stride_class(strides: tuple[int, ...] | int) -> int:
-    """A code for what a tested release compiles into a kernel about integer arguments.
+def stride_class(strides: tuple[int, ...] | int) -> tuple[int, ...]:
+    """Codes for what a tested release compiles into a kernel about integer arguments.
 
     That is whether each is 1, whether 16 divides it, and whether it takes 64 bits.
     """
-    code = 0
-    for n in strides if isinstance(strides, tuple) else (strides,):
-        code = code * 8 + (n == 1) + 2 * (n % 16 == 0) + 4 * (n >= 2**31)
-    return code
+    if isinstance(strides, int):
+        strides = (strides,)
+    return tuple([1 if n == 1 else 2 * (n % 16 == 0) + 4 * (n >= 2**31) for n in strides])
 
 
 def direct_launcher(compiled: Any, device: int, is_tested: bool) -> Callable[..., None] | None:

@@ -29,19 +29,14 @@ def _circumstances() -> list[Any]:
     return [len(routing.failures), *variables.snapshot(), *packages, *assumed_targets]
 
 
-def _keep(key: Hashable, decision: object, device: torch.device) -> None:
-    # A candidate may refuse a call only because it is captured, so what follows is not kept.
-    if not is_capturing(device):
-        cache.keep(key, decision)
-
-
 def remembered(decide: Callable[..., _T], facts: Hashable, device: torch.device, *args: Any) -> _T:
     """`decide(*args)`, which depends only on `facts` and on the routes, and is not None."""
     key = (decide, facts, *_circumstances())
     decision = cache.find(key)
     if decision is None:
         decision = decide(*args)
-        _keep(key, decision, device)
+        if not is_capturing(device):  # see `routing.run`
+            cache.keep(key, decision)
     return decision
 
 
@@ -72,5 +67,5 @@ def serve(
 
     result, plan = routing.run(request(*args, **kwargs))
     if plan is not None:
-        _keep(signature, plan, tensors[0].device)
+        cache.keep(signature, plan)
     return result

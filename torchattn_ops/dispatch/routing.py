@@ -10,7 +10,7 @@ from .. import variables
 from ..backends.failures import Broken, describe, is_fatal
 from ..calls import Call, Plan, Result, empty_result
 from ..errors import ArgumentError, BackendError
-from ..target import Target, target_of
+from ..target import Target, is_capturing, target_of
 from .candidates import BACKENDS, PACKAGES, PORTABLE, SM90, TORCH, Candidate, candidates
 from .counts import count
 from .reports import logger, report_route, warn_of_broken
@@ -124,7 +124,10 @@ def _run_on(candidate: Candidate, call: Call, target: Target) -> tuple[Result, P
 
 
 def run(request: Request) -> tuple[Result, Plan | None]:
-    """Serve the call with the named backend or the first that can. Our kernels leave a plan."""
+    """Serve the call with the named backend or the first that can.
+
+    Our kernels leave a plan for its repeats, unless a graph capture may have changed the route.
+    """
     call = request.call
     target, named = target_of(call.q.device), _named_backend(request.backend)
     while True:
@@ -132,7 +135,7 @@ def run(request: Request) -> tuple[Result, Plan | None]:
         if chosen is None:
             raise _cannot_serve(request, target, [*refusals.values()][-1])
         try:
-            served = _run_on(chosen, call, target)
+            result, plan = _run_on(chosen, call, target)
             break
         except Exception as error:
             if must_propagate(error):
@@ -143,7 +146,9 @@ def run(request: Request) -> tuple[Result, Plan | None]:
                 raise _cannot_serve(request, target, describe(error)) from error
             else:
                 raise
-    warn_of_broken(chosen, refusals, target)
+    if refusals:
+        warn_of_broken(chosen, refusals, target)
+        plan = None if is_capturing(call.q.device) else plan
     count(call.op, chosen.backend)
     report_route(call.op, chosen, refusals, target)
-    return served
+    return result, plan

@@ -27,10 +27,16 @@ MAX_SEQUENCES = 2**18
 
 
 def _check_mask(mask: Tensor, q: Tensor, k: Tensor, layout: str) -> None:
-    head, token = (1, 2) if layout == "HND" else (2, 1)
-    full = (q.shape[0], q.shape[head], q.shape[token], k.shape[token])
-    pairs = zip(reversed(mask.shape), reversed(full), strict=False)
-    if mask.ndim > 4 or any(certainly((size != 1) & (size != wanted)) for size, wanted in pairs):
+    batch, first, second, _ = q.shape
+    full = (
+        (batch, first, second, k.shape[2])
+        if layout == "HND"
+        else (batch, second, first, k.shape[1])
+    )
+    misfit = mask.ndim > 4
+    for size, wanted in zip(reversed(mask.shape), reversed(full), strict=False):
+        misfit = misfit or certainly((size != 1) & (size != wanted))
+    if misfit:
         raise ArgumentError(
             f"attn_mask must broadcast to [B, H, Tq, Tk] = {full}, got shape {tuple(mask.shape)}"
         )

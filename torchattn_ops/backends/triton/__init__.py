@@ -7,7 +7,7 @@ import torch
 from ..._compat.triton import unavailable
 from ...calls import Call, Dsv4Call, Plan, Result
 from ...imports import load
-from ...target import Target
+from ...target import Target, has_several_gpus
 
 MAX_HEAD_DIM = 256
 
@@ -27,9 +27,9 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
 
 def plan(call: Call, target: Target, sm90: bool = False) -> Plan:
     launches = load(f"backends.triton.{call.kernels}.plan").Plan(call, target, sm90)
-    index = call.q.get_device()
-    if index < 0 or torch.cuda.device_count() == 1:
+    if not call.q.is_cuda or not has_several_gpus():
         return launches
+    index = call.q.get_device()
 
     def on_its_device(*tensors: torch.Tensor) -> Result:
         with torch.cuda.device(index):  # Triton launches on the current device

@@ -73,7 +73,7 @@ class TiledLaunch:
         """`tuned_for` names the scalars that the fastest choice depends on."""
         self._kernel, self._target, self._constants = kernel, target, constants
         self._tuned_for = tuned_for
-        self._default = choices[0]
+        self._default, self._is_tuned = choices[0], len(choices) > 1
         self._launches = {
             tiles: Launch(
                 kernel, target,
@@ -87,14 +87,14 @@ class TiledLaunch:
 
     def __call__(self, programs: Programs, scalars: Values, /, **named: Any) -> None:
         tiles = self._default
-        if len(self._launches) > 1:
+        if self._is_tuned:
             size_class = _size_class([scalars[name] for name in self._tuned_for])
             if size_class not in self._fastest and not is_capturing(named["q"].device):
                 own = {**scalars, "size_class": size_class}
                 self._fastest[size_class] = self._tune(named, own, programs)
                 return
             tiles = self._fastest.get(size_class, tiles)
-        self._launches[tiles](programs(scalars, tiles.rows), scalars, **named)
+        self._launches[tiles].run(programs(scalars, tiles.rows), scalars, named)
 
     def _tune(self, tensors: Values, scalars: Values, programs: Programs) -> Tiles:
         """Launch with the fastest tiles, and return them."""

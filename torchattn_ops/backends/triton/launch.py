@@ -103,6 +103,9 @@ class Launch:
         self._launchers: dict[Hashable, Callable[..., None]] = {}
 
     def __call__(self, programs: int, scalars: Values, /, **named: Any) -> None:
+        self.run(programs, scalars, named)
+
+    def run(self, programs: int, scalars: Values, named: Values) -> None:
         kernel = self._kernel
         tensors, described = kernel.pointers(named), []
         if self._describe:

@@ -27,7 +27,7 @@ def _call_refusal(call: Call, target: Target) -> str | None:
         return None
     if call.precision_on(target) != "int8_fp8":
         return f"they compute only precision 'int8_fp8', not {call.precision!r}"
-    if max(call.q.shape[-1], call.v.shape[-1]) > 128:
+    if call.q.shape[-1] > 128 or call.v.shape[-1] > 128:
         return "they take a head dimension of at most 128"
     return (
         "they take no attn_mask" if isinstance(call, SageCall) and call.mask is not None else None
@@ -36,12 +36,13 @@ def _call_refusal(call: Call, target: Target) -> str | None:
 
 def _needs_trial(call: Call, target: Target) -> bool:
     """Gluon is experimental: on a later release, the same source may mean something else."""
-    runs = not call.q.is_cpu  # on CPU tensors, `torchattn-ops compile` only compiles
-    return not triton_is_tested() and runs and not trial.has_passed(call, target)
+    if triton_is_tested() or call.q.is_cpu:  # on CPU tensors, nothing is run: it is only compiled
+        return False
+    return not trial.has_passed(call, target)
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:
-    if reason := portable.refusal(call, target, named) or _call_refusal(call, target):
+    if reason := _call_refusal(call, target) or portable.refusal(call, target, named):
         return reason
     if variables.is_on(variables.PORTABLE):
         return f"{variables.PORTABLE} is set"

@@ -61,7 +61,10 @@ class Preparation:
         self._quantise = Launch(quantise_kernel, target, constants, warps=warps)
         self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 
-        self._tile_bytes = self._chunk_bytes = 0  # of scratch
+        self._share_of_element = (
+            variant.dtype.itemsize * 0.48
+        )  # of scratch, for each one of the inputs
+        self._tile_bytes = self._chunk_bytes = 0
         if form.quantised:
             key_bytes = form.pad * (1 + variant.causal) + form.pad_v * self._v_dtype.itemsize + 4
             self._tile_bytes = form.tile * key_bytes
@@ -75,13 +78,11 @@ class Preparation:
         head_tiles = tiles + cdiv(blocks, form.tile) if self._block_means else tiles
 
         need = tiles * self._tile_bytes + chunks * self._chunk_bytes + extra_bytes + 1
-        inputs = problem.group * problem.queries * form.dim + keys * (form.dim + form.dim_v)
-        budget = max(
-            int(heads * inputs * self._variant.dtype.itemsize * 0.48), limits.least_scratch_bytes
-        )
-        attending = problem.group * problem.slots(problem.queries, 32)
-        programs = max(attending, 3 * problem.slots(keys, 64), 32 * problem.sequences)
-        most = min(min(budget, limits.most_scratch_bytes) // need, limits.programs // programs)
+        tokens = problem.group * problem.queries + keys
+        budget = int(heads * (tokens * form.dim + keys * form.dim_v) * self._share_of_element)
+        budget = min(max(budget, limits.least_scratch_bytes), limits.most_scratch_bytes)
+        programs = tokens // 16 + (problem.group + 32) * problem.sequences  # no launch has more
+        most = min(budget // need, limits.programs // programs)
         return [
             {
                 **problem.scalars,
