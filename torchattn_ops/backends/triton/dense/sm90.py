@@ -6,7 +6,7 @@ from ...._compat.gluon import gl, gluon
 from ..device import sm90
 from ..device.calibration import calibration_of
 from ..device.numbers import TINY
-from ..device.queries import Queries, rows_at
+from ..device.queries import Queries
 from ..device.rows import Strides
 from ..device.softmax import Scores, Softmax, log_sum_exp, only_where
 from ..launch import kernel
@@ -102,10 +102,9 @@ def sage_hopper_kernel(
         key_scales_ptr=(key_scales_ptr + place.first_tile * FORM.tile if CAUSAL else None),
     )
     calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
-    out = rows_at(out_ptr, out_strides, place)
 
     ring = sm90.make_ring(k_desc, v_desc, STAGES)
-    rows = sm90.read_queries(rows_at(q_ptr, q_strides, place), place.remaining, FORM)
+    rows = sm90.read_queries(q_ptr, q_strides, place, FORM)
     for ahead in gl.static_range(STAGES - 1):
         _fill(ring, walk, gl.to_tensor(ahead))
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
@@ -117,7 +116,7 @@ def sage_hopper_kernel(
             acc, softmax, q, ring, walk, seen.whole_tiles, FORM, CAUSAL, WHOLE=False
         )
 
-    sm90.store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM)
+    sm90.store_output(out_ptr, out_strides, place, acc, softmax.total, calibration_ptr, FORM)
     if lse_ptr is not None:
         lse_ptr += place.head.to(gl.int64) * queries + place.token
         lse = log_sum_exp(softmax, FORM.p_offset) + q.centre_logit

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ...._compat.gluon import barrier, bulk_load, gl, gluon, hopper, mbarrier
 from .calibration import K_CENTRE, load_calibration
 from .numbers import to_operand_order
-from .queries import Queries, finish_rows, prepare_queries, value_range
-from .rows import Rows, load_rows, store_rows
+from .queries import Place, Queries, finish_rows, prepare_queries, value_range
+from .rows import Strides, head_rows, load_rows, store_rows
 from .softmax import Scores, Softmax, empty_softmax, weigh
 
 ROWS = gl.constexpr(64)
@@ -74,10 +74,18 @@ def fill(
 
 
 @gluon.jit
-def read_queries(matrix: Rows, remaining: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, _PLAIN))
+def _tokens(place: Place) -> gl.tuple:
+    """The program's queries within their head, and which of them exist."""
+    tokens = place.token + gl.arange(0, ROWS, gl.SliceLayout(1, _PLAIN))
+    return tokens, tokens < place.token + place.remaining
+
+
+@gluon.jit
+def read_queries(q_ptr: gl.tensor, strides: Strides, place: Place, FORM: gl.constexpr) -> gl.tensor:
+    matrix = head_rows(q_ptr, strides, place.head, place.heads)
+    tokens, exist = _tokens(place)
     channels = gl.arange(0, FORM.pad, gl.SliceLayout(0, _PLAIN))
-    return load_rows(matrix, rows, rows < remaining, channels, FORM.dim, FORM.wide)
+    return load_rows(matrix, tokens, exist, channels, FORM.dim)
 
 
 @gluon.jit
@@ -145,8 +153,9 @@ def accumulate(
 
 @gluon.jit
 def store_output(
-    matrix: Rows,
-    remaining: gl.tensor,
+    out_ptr: gl.tensor,
+    strides: Strides,
+    place: Place,
     acc: gl.tensor,
     total: gl.tensor,
     calibration_ptr: gl.tensor,
@@ -156,15 +165,8 @@ def store_output(
     total = gl.convert_layout(total, gl.SliceLayout(1, layout))
     acc_channels = gl.arange(0, FORM.pad_v, gl.SliceLayout(0, layout))
     v_scale, v_centre = value_range(calibration_ptr, acc_channels, FORM)
-    out = finish_rows(acc, total, v_scale, v_centre, matrix.ptr.dtype.element_ty)
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, _PLAIN))
+    out = finish_rows(acc, total, v_scale, v_centre, out_ptr.dtype.element_ty)
+    matrix = head_rows(out_ptr, strides, place.head, place.heads)
+    tokens, exist = _tokens(place)
     channels = gl.arange(0, FORM.pad_v, gl.SliceLayout(0, _PLAIN))
-    store_rows(
-        matrix,
-        rows,
-        rows < remaining,
-        channels,
-        FORM.dim_v,
-        gl.convert_layout(out, _PLAIN),
-        FORM.wide,
-    )
+    store_rows(matrix, tokens, exist, channels, FORM.dim_v, gl.convert_layout(out, _PLAIN))

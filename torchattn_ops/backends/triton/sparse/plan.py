@@ -82,7 +82,7 @@ class Plan:
                 _programs, of_part, q=q, k=operands.k, v=operands.v,
                 tile_scales=operands.tile_scales, calibration=operands.calibration,
                 k_means=k_means, v_means=v_means, means_centre=means_centre,
-                indices=blocks.indices, whole_counts=blocks.whole_counts, counts=blocks.counts,
+                indices=blocks.indices, counts=blocks.counts, cut_counts=blocks.cut_counts,
                 summary_bias=blocks.summary_bias, out=out,
             )  # fmt: skip
             del blocks  # the next part takes its memory

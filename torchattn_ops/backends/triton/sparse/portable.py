@@ -10,7 +10,7 @@ from ..device.queries import load_queries, rows_at, store_output
 from ..device.rows import Rows, Strides, head_rows
 from ..device.softmax import empty_softmax, only_where, with_bias
 from ..launch import kernel
-from .program import BLOCK, BlockList, has_cut_block, locate_program
+from .program import BLOCK, BlockList, locate_program
 
 
 @kernel(triton.jit)
@@ -24,8 +24,8 @@ def sol_kernel(
     v_means_ptr: tl.tensor,
     means_centre_ptr: tl.tensor,
     indices_ptr: tl.tensor,
-    whole_counts_ptr: tl.tensor,
     counts_ptr: tl.tensor,
+    cut_counts_ptr: tl.tensor,
     summary_bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     q_strides: Strides,
@@ -50,7 +50,7 @@ def sol_kernel(
     Quantised means are the tiles after the keys'. At "full" they come apart, K's less a centre.
     """
     place, blocks = locate_program(
-        BlockList(indices_ptr, whole_counts_ptr, counts_ptr, summary_bias_ptr),
+        BlockList(indices_ptr, counts_ptr, cut_counts_ptr, summary_bias_ptr),
         first_head, kv_heads, group, keys, first_row, row_count, head_tiles, ROWS,
     )  # fmt: skip
     pad: tl.constexpr = FORM.pad
@@ -82,19 +82,19 @@ def sol_kernel(
 
     tl.static_assert(FORM.tile == BLOCK)
     parts: tl.constexpr = FORM.tile // KEYS
-    for trip in range(blocks.whole * parts):
-        first = tl.load(blocks.indices_ptr + trip // parts) * BLOCK + trip % parts * KEYS
+    for trip in range(tl.load(blocks.counts) * parts):
+        first = tl.load(blocks.indices + trip // parts) * BLOCK + trip % parts * KEYS
         scores, v = score_tile(q, exact, first, FORM, KEYS)
         acc, softmax = accumulate(acc, softmax, scores, v, FORM)
 
     for first in range(0, key_blocks, KEYS):
         scores, v = score_tile(q, means, first, FORM, KEYS, end=key_blocks)
-        bias = tl.load(blocks.summary_bias_ptr + first + tl.arange(0, KEYS))[None, :]
+        bias = tl.load(blocks.summary_bias + first + tl.arange(0, KEYS))[None, :]
         if not FORM.quantised:  # the exact keys are not centred
             bias += q.centre_logit[:, None] * LOG2E
         acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
 
-    cut_end = tl.where(has_cut_block(blocks), keys, 0)
+    cut_end = tl.where(tl.load(blocks.cut_counts) != 0, keys, 0)
     for first in tl.range(keys // BLOCK * BLOCK, cut_end, KEYS, num_stages=1):
         scores, v = score_tile(q, exact, first, FORM, KEYS, end=keys)
         scores = only_where(scores, (first + tl.arange(0, KEYS) < keys)[None, :])

@@ -102,8 +102,8 @@ def select_kernel(
     variance_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     indices_ptr: tl.tensor,
-    whole_counts_ptr: tl.tensor,
     counts_ptr: tl.tensor,
+    cut_counts_ptr: tl.tensor,
     scale: tl.tensor,
     tau: tl.tensor,
     group: tl.tensor,
@@ -144,11 +144,10 @@ def select_kernel(
         dense=(block >= sink_first) & (block < sink_end) & (sink_queries != 0),
     )
 
-    # Decided here, because the loop overwrites its score.
-    has_cut = _is_exact(rule, blocks - 1, tl.load(scores_ptr + blocks - 1)) & (keys % BLOCK != 0)
-    has_cut = has_cut.to(tl.int32)
-    tl.debug_barrier()
-    whole = tl.zeros([], tl.int32)
+    is_cut = _is_exact(rule, blocks - 1, tl.load(scores_ptr + blocks - 1)) & (keys % BLOCK != 0)
+    tl.store(cut_counts_ptr + row, is_cut.to(tl.int32))
+    tl.debug_barrier()  # the loop overwrites that score
+    count = tl.zeros([], tl.int32)
     for first in range(0, width, _RUN):
         columns = first + tl.arange(0, _RUN)
         exact = _is_exact(rule, columns, tl.load(scores_ptr + columns, columns < width, 0.0))
@@ -157,8 +156,6 @@ def select_kernel(
         bias = tl.where(exact | (length <= 0), NEG_INF, bias)
         tl.store(scores_ptr + columns, bias, columns < width)
         listed = (exact & (length == BLOCK)).to(tl.int32)
-        tl.store(indices_ptr + whole + tl.cumsum(listed, 0) - 1, columns, listed != 0)
-        whole += tl.sum(listed, 0)
-    tl.store(indices_ptr + whole, blocks - 1, has_cut != 0)
-    tl.store(whole_counts_ptr + row, whole)
-    tl.store(counts_ptr + row, whole + has_cut)
+        tl.store(indices_ptr + count + tl.cumsum(listed, 0) - 1, columns, listed != 0)
+        count += tl.sum(listed, 0)
+    tl.store(counts_ptr + row, count)

@@ -57,10 +57,10 @@ class Selection:
             q_means=means.q, k_means=means.k, centre=moments.centre, scores=scores,
         )  # fmt: skip
         indices = torch.empty_like(scores, dtype=torch.int32)
-        whole_counts = indices.new_empty(heads * row_count)
-        counts = torch.empty_like(whole_counts)
+        counts = indices.new_empty(heads * row_count)
+        cut_counts = torch.empty_like(counts)
         self._select(
             heads * row_count, scalars, q_means=means.q, variance=moments.variance, scores=scores,
-            indices=indices, whole_counts=whole_counts, counts=counts,
+            indices=indices, counts=counts, cut_counts=cut_counts,
         )  # fmt: skip
-        return BlockList(indices, whole_counts, counts, summary_bias=scores)
+        return BlockList(indices, counts, cut_counts, summary_bias=scores)

@@ -6,17 +6,18 @@ from ...._compat.gluon import gl, gluon
 from ..device import sm90
 from ..device.calibration import calibration_of
 from ..device.numbers import NEG_INF, TINY
-from ..device.queries import Queries, rows_at
+from ..device.queries import Queries
 from ..device.rows import Strides
 from ..device.softmax import Softmax, with_bias
 from ..launch import kernel
-from .program import BLOCK, BlockList, Blocks, locate_program
+from .program import BLOCK, BlockList, locate_program
 
 
 class Walk(NamedTuple):
     """Tiles count from the head's first. A block is a tile, and the means' tiles follow them."""
 
-    blocks: Blocks
+    blocks: BlockList
+    whole: gl.tensor  # the trips over whole blocks
     keys: gl.tensor
     key_blocks: gl.tensor
     mean_tiles: gl.tensor
@@ -27,9 +28,9 @@ class Walk(NamedTuple):
 
 @gluon.jit
 def _tile_of(walk: Walk, trip: gl.tensor) -> gl.tensor:
-    past = trip - walk.blocks.whole
+    past = trip - walk.whole
     unlisted = walk.key_blocks + gl.where(past < walk.mean_tiles, past, -1)  # -1: the cut block
-    return gl.load(walk.blocks.indices_ptr + trip, mask=trip < walk.blocks.whole, other=unlisted)
+    return gl.load(walk.blocks.indices + trip, mask=trip < walk.whole, other=unlisted)
 
 
 @gluon.jit
@@ -49,13 +50,13 @@ def _attend_tile(
     FORM: gl.constexpr,
     WHOLE: gl.constexpr,
 ) -> gl.tuple:
-    tile = gl.load(walk.blocks.indices_ptr + trip) if WHOLE else _tile_of(walk, trip)
+    tile = gl.load(walk.blocks.indices + trip) if WHOLE else _tile_of(walk, trip)
     pending = sm90.start_scores(queries, ring, trip)
     scale = queries.scale * gl.load(walk.tile_scales_ptr + tile)
     scale += TINY
     if not WHOLE:
         columns, is_mean = tile * BLOCK + sm90.score_columns(FORM), tile >= walk.key_blocks
-        bias_ptr = walk.blocks.summary_bias_ptr - walk.key_blocks * BLOCK
+        bias_ptr = walk.blocks.summary_bias - walk.key_blocks * BLOCK
         bias = gl.load(bias_ptr + columns, mask=is_mean, other=0.0)
     _fill(ring, walk, trip + ring.k.shape[0] - 1)
     scores = sm90.await_scores(pending, scale)
@@ -71,8 +72,8 @@ def sol_hopper_kernel(
     tile_scales_ptr: gl.tensor,
     calibration_ptr: gl.tensor,
     indices_ptr: gl.tensor,
-    whole_counts_ptr: gl.tensor,
     counts_ptr: gl.tensor,
+    cut_counts_ptr: gl.tensor,
     summary_bias_ptr: gl.tensor,
     out_ptr: gl.tensor,
     k_desc: gl.tensor,
@@ -91,30 +92,30 @@ def sol_hopper_kernel(
     STAGES: gl.constexpr,
 ) -> None:
     place, blocks = locate_program(
-        BlockList(indices_ptr, whole_counts_ptr, counts_ptr, summary_bias_ptr),
+        BlockList(indices_ptr, counts_ptr, cut_counts_ptr, summary_bias_ptr),
         first_head, kv_heads, group, keys, first_row, row_count, head_tiles, sm90.ROWS,
     )  # fmt: skip
-    key_blocks = gl.cdiv(keys, BLOCK)
+    key_blocks, whole = gl.cdiv(keys, BLOCK), gl.load(blocks.counts)
     walk = Walk(
         blocks=blocks,
+        whole=whole,
         keys=keys,
         key_blocks=key_blocks,
         mean_tiles=gl.cdiv(key_blocks, BLOCK),
-        trips=blocks.listed + gl.cdiv(key_blocks, BLOCK),
+        trips=whole + gl.cdiv(key_blocks, BLOCK) + gl.load(blocks.cut_counts),
         first_tile=place.first_tile,
         tile_scales_ptr=tile_scales_ptr + place.first_tile,
     )
     calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
 
     ring = sm90.make_ring(k_desc, v_desc, STAGES)
-    rows = sm90.read_queries(rows_at(q_ptr, q_strides, place), place.remaining, FORM)
+    rows = sm90.read_queries(q_ptr, q_strides, place, FORM)
     for ahead in gl.static_range(STAGES - 1):
         _fill(ring, walk, gl.to_tensor(ahead))
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
     softmax, acc = sm90.empty_sums(FORM)
-    for trip in range(blocks.whole):
+    for trip in range(whole):
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, WHOLE=True)
-    for trip in range(blocks.whole, walk.trips):
+    for trip in range(whole, walk.trips):
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, WHOLE=False)
-    out = rows_at(out_ptr, out_strides, place)
-    sm90.store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM)
+    sm90.store_output(out_ptr, out_strides, place, acc, softmax.total, calibration_ptr, FORM)
