@@ -153,7 +153,7 @@ def run(args: argparse.Namespace) -> int:
     }
     if args.host:
         with torch.no_grad():
-            of_host = list(host_rows(args.device, settings.dtype))
+            of_host = host_rows(args.device, settings.dtype)
         _show(
             args.json,
             report.host_json(environment, of_host),

@@ -25,8 +25,10 @@ _T = TypeVar("_T")
 
 def _circumstances() -> list[Any]:
     """All that a route depends on, but for the call itself and a graph capture."""
-    packages = map(id, map(sys.modules.get, PACKAGES))
-    return [len(routing.failures), *variables.snapshot(), *packages, *assumed_targets]
+    facts = [len(routing.failures), *variables.snapshot(), *assumed_targets]
+    for name in PACKAGES:
+        facts.append(id(sys.modules.get(name)))
+    return facts
 
 
 def remembered(decide: Callable[..., _T], facts: Hashable, device: torch.device, *args: Any) -> _T:

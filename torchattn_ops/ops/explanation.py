@@ -18,7 +18,7 @@ def explain(op: str, *args: Any, **kwargs: Any) -> Route:
     spec = specs[op]
     bound = inspect.signature(spec.prepare).bind(*args, **kwargs)
     args = bound.args
-    if dtype := autocast_dtype(args[0].device):
+    if dtype := autocast_dtype(args[0]):
         args = tuple(
             arg if to in (None, getattr(arg, "dtype", None)) else torch.empty_like(arg, dtype=to)
             for arg, to in zip(args, spec.autocast(args, dtype), strict=True)

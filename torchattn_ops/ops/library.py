@@ -59,9 +59,9 @@ class _InferenceOnly(torch.autograd.Function):
         return None, None, *grads
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """What autocast casts to on a device, if it is on."""
-    kind = device.type
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast casts to on the tensor's device, if it is on."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the name is slow to ask for
     if kind in AUTOCAST_KEYS and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None

@@ -131,7 +131,7 @@ def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
 def attend_in_4d(call: SdpaCall, sizes: Broadcast, attend: Callable[..., Tensor]) -> Tensor:
     """SDPA's result, with its shape and strides, from `attend(q, k, v[, mask])` in 4-D."""
     q, k, v, mask, batch = call.query, call.key, call.value, call.attn_mask, sizes.batch
-    if not sizes.is_needed and q.is_cuda and certainly(q.stride(3) == 1):
+    if not sizes.is_needed and q.is_cuda and certainly(q.stride()[3] == 1):
         return attend(q, k, v)  # what follows comes to this, microseconds later
     if sizes.is_needed:
         q, mask = _as_4d(q, batch, sizes.heads), None if mask is None else _as_4d(mask, batch, None)

@@ -20,12 +20,12 @@ from .._compat import context_parallel
 from .._compat.context_parallel import DTENSOR
 from .._compat.torch import native_sdpa
 from ..dispatch.plans import remembered
-from .call import SdpaCall, is_ordinary
+from .call import SdpaCall, attend_in_4d, is_ordinary
 from .policy import Policy
 from .refusal import present
 from .speed import TOO_SHORT, fewest_tokens
 from .tracing import log_native, logged
-from .translate import account_for, choose_op, run_op
+from .translate import account_for, choose_op
 
 Sdpa = Callable[..., Tensor]
 Host = Callable[[SdpaCall], Tensor | None]  # serves its own calls; None for any other
@@ -118,8 +118,8 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
     else:
         facts = (policy, surroundings, signature)
         decision = remembered(choose_op, facts, call.query.device, policy, call, surroundings)
-    if decision.op is not None:
-        return run_op(call, decision)
+    if decision.op is not None and decision.sizes is not None:
+        return attend_in_4d(call, decision.sizes, decision.op)
     account_for(policy, decision)
     return _leave_to_torch(fallback, call)
 
@@ -188,7 +188,7 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
         ):
             try:
                 shortest = rules.shortest
-                short = (
+                short = shortest and (
                     query.numel() < shortest  # cheaper to ask than the shape
                     or query.shape[-2] < shortest
                     or key.shape[-2] < shortest

@@ -24,18 +24,26 @@ class Surroundings(NamedTuple):
     script_tracing: bool = False
 
 
+_INFERENCE = Surroundings()  # the usual ones; making them anew takes a microsecond
+
+
 def present(call: SdpaCall) -> Surroundings:
     """The surroundings of a call that is being made now."""
     tensors, needs_grad = call[:4], False
     if torch.is_grad_enabled():
         for tensor in tensors:
             needs_grad = needs_grad or (isinstance(tensor, Tensor) and tensor.requires_grad)
+    autocast = autocast_dtype(call.query) if isinstance(call.query, Tensor) else None
+    transformed, in_ring = autograd.is_transformed(tensors), context_parallel.hides_keys()
+    tracing = torch.jit.is_tracing()
+    if autocast is None and not (needs_grad or transformed or in_ring or tracing):
+        return _INFERENCE
     return Surroundings(
-        autocast=autocast_dtype(call.query.device) if isinstance(call.query, Tensor) else None,
+        autocast=autocast,
         needs_grad=needs_grad,
-        transformed=autograd.is_transformed(tensors),
-        context_parallel=context_parallel.hides_keys(),
-        script_tracing=torch.jit.is_tracing(),
+        transformed=transformed,
+        context_parallel=in_ring,
+        script_tracing=tracing,
     )
 
 
@@ -50,8 +58,9 @@ def _has_whole_heads(tensor: Any) -> bool:
 
 def _kind_refusal(call: SdpaCall) -> str | None:
     """Why the arguments are not ordinary tensors and numbers, if they are not."""
-    sharded = all(_has_whole_heads(tensor) for tensor in call.tensors())
-    for tensor in call.tensors():
+    tensors = call.tensors()
+    sharded = is_dtensor(call.query) and all(_has_whole_heads(tensor) for tensor in tensors)
+    for tensor in tensors:
         if not isinstance(tensor, Tensor):
             return "query, key, value or attn_mask is not a tensor"
         if tensor.is_nested:
@@ -60,7 +69,7 @@ def _kind_refusal(call: SdpaCall) -> str | None:
             return f"an input is a {type(tensor).__name__}, which has its own attention"
         if tensor.layout != torch.strided:
             return "an input is not a dense tensor"
-        if tensor.device != call.query.device:
+        if tensor is not call.query and tensor.device != call.query.device:
             return "the inputs are on different devices"
     if not isinstance(call.is_causal, bool) or not isinstance(call.enable_gqa, bool):
         return "is_causal or enable_gqa is not a bool"

@@ -14,12 +14,12 @@ from torch.fx import GraphModule, Node
 from .._compat.autograd import is_wrapped_by_transform
 from .._compat.shapes import certainly
 from .._compat.torch import argument_names, native_sdpa
-from .call import SdpaCall, is_dtensor
+from .call import SdpaCall, attend_in_4d, is_dtensor
 from .function import rocmattn_multi_head_attention, rocmattn_sdpa
 from .policy import Policy
 from .refusal import Surroundings, refusal
 from .tracing import constant, deciding_by_example
-from .translate import Decision, account_for, choose_op, refuse, run_op
+from .translate import Decision, account_for, choose_op, refuse
 
 _SDPA = "scaled_dot_product_attention"
 # What SDPA becomes in make_fx graphs. Each returns the output first, then data for backward.
@@ -104,7 +104,9 @@ def _trace(call: SdpaCall, decision: Decision, expected: Tensor) -> GraphModule:
     def attend(*tensors: Tensor) -> Tensor:
         q, k, v = (x if x.dtype == expected.dtype else x.to(expected.dtype) for x in tensors[:3])
         mask = tensors[3] if len(tensors) > 3 else None
-        out = run_op(call._replace(query=q, key=k, value=v, attn_mask=mask), decision)
+        assert decision.op is not None and decision.sizes is not None
+        given = call._replace(query=q, key=k, value=v, attn_mask=mask)
+        out = attend_in_4d(given, decision.sizes, decision.op)
         return _in_memory_order(out, expected)
 
     with getattr(expected, "fake_mode", None) or contextlib.nullcontext():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._compat.shapes import certainly
 from ..errors import BackendError
-from .call import Broadcast, SdpaCall, attend_in_4d, broadcast, is_dtensor
+from .call import Broadcast, SdpaCall, broadcast, is_dtensor
 from .policy import Policy
 from .refusal import Surroundings, refusal
 from .speed import Work, why_slower
@@ -93,9 +93,3 @@ def account_for(policy: Policy, decision: Decision) -> None:
         refuse(policy, decision.reason)
     else:
         log_native(decision.reason)
-
-
-def run_op(call: SdpaCall, decision: Decision) -> Tensor:
-    """Serve a call with the op that `choose_op` gave."""
-    assert decision.op is not None and decision.sizes is not None
-    return attend_in_4d(call, decision.sizes, decision.op)

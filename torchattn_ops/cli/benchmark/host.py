@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import statistics
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,8 @@ from ...sdpa import patch_sdpa
 from .cases import DSV4_DIM, DSV4_HEADS, DSV4_WINDOW
 
 Attend = Callable[[], object]
-_WARM_UP, _MEASURED = range(272, 289), range(300, 380)  # the first has every remainder by 16
+_WARM_UP, _MEASURED = range(272, 289), range(300, 620)  # the first has every remainder by 16
+_TURN = 20  # lengths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,18 +37,8 @@ def _microseconds(attend: Attend, device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def _measure(name: str, make: Callable[[int], Attend], device: torch.device) -> HostRow:
-    for length in _WARM_UP:
-        make(length)()
-    new, repeated = [], []
-    for attend in [make(length) for length in _MEASURED]:
-        new.append(_microseconds(attend, device))
-        repeated.append(_microseconds(attend, device))
-    return HostRow(name, statistics.median(repeated), statistics.median(new))
-
-
-def host_rows(device: torch.device, dtype: torch.dtype) -> Iterator[HostRow]:
-    """The calls are small, so that the host is what they wait for."""
+def host_rows(device: torch.device, dtype: torch.dtype) -> list[HostRow]:
+    """The calls are small, so the host is what they wait for. They take turns: its speed drifts."""
 
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=device, dtype=dtype)
@@ -68,8 +60,20 @@ def host_rows(device: torch.device, dtype: torch.dtype) -> Iterator[HostRow]:
         q = normal(1, 3, length, 128)  # other heads than `sage` had, so the op has not seen it
         return lambda: F.scaled_dot_product_attention(q, q, q)
 
-    for make in (sage, sol, sparse_dsv4):
-        yield _measure(make.__name__, make, device)
+    makers = {
+        "sage": sage,
+        "sol": sol,
+        "sparse_dsv4": sparse_dsv4,
+        "sage, through patch_sdpa": patched,
+    }
+    new: dict[str, list[float]] = {name: [] for name in makers}
+    repeated: dict[str, list[float]] = {name: [] for name in makers}
     with patch_sdpa(min_tokens=0):
-        row = _measure("sage, through patch_sdpa", patched, device)
-    yield row
+        for length, make in itertools.product(_WARM_UP, makers.values()):
+            make(length)()
+        for start in range(0, len(_MEASURED), _TURN):
+            for name, make in makers.items():
+                for attend in [make(length) for length in _MEASURED[start : start + _TURN]]:
+                    new[name].append(_microseconds(attend, device))
+                    repeated[name].append(_microseconds(attend, device))
+    return [HostRow(name, median(repeated[name]), median(new[name])) for name in makers]
