@@ -26,8 +26,8 @@ from ..schedule import SolAttention
 from ..schedule.config import Config
 from ..schedule.steps import StepCounter
 from ..sdpa.binding import Binding
-from ..sdpa.call import SdpaCall, attend_in_4d, broadcast
-from ..sdpa.refusal import present, refusal
+from ..sdpa.call import SdpaCall, attend_in_4d
+from ..sdpa.refusal import present, sizes_or_refusal
 from .handle import Handle
 
 _TIMESTEP_NAMES = ("timestep", "timesteps", "t")
@@ -156,11 +156,12 @@ class _Site:
     def attend(self, call: SdpaCall) -> Tensor | None:
         """The result, or None to leave the call to torch."""
         _running.served = True
-        if reason := refusal(call, present(call)):
-            warn_once(f"diffusers attention is left to torch: {reason}")
+        sizes = sizes_or_refusal(call, present(call))
+        if isinstance(sizes, str):
+            warn_once(f"diffusers attention is left to torch: {sizes}")
             return None
-        queries, sizes = call.query.shape[-2], broadcast(call)
-        if sizes is None or queries != call.key.shape[-2] or queries <= _running.cross_length:
+        queries = call.query.shape[-2]
+        if queries != call.key.shape[-2] or queries <= _running.cross_length:
             return None
         handle = self.handle
         options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}

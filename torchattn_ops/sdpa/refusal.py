@@ -11,7 +11,7 @@ from .._compat import autograd, context_parallel
 from .._compat.shapes import certainly
 from ..ops.checks import FLOAT_DTYPES, MAX_TOKENS
 from ..ops.library import autocast_dtype
-from .call import SdpaCall, broadcast, is_dtensor, is_ordinary
+from .call import Broadcast, SdpaCall, broadcast, is_dtensor, is_ordinary
 
 
 class Surroundings(NamedTuple):
@@ -61,11 +61,12 @@ def _kind_refusal(call: SdpaCall) -> str | None:
     tensors = call.tensors()
     sharded = is_dtensor(call.query) and all(_has_whole_heads(tensor) for tensor in tensors)
     for tensor in tensors:
-        if not isinstance(tensor, Tensor):
+        is_plain = type(tensor) is Tensor  # quick to ask
+        if not is_plain and not isinstance(tensor, Tensor):
             return "query, key, value or attn_mask is not a tensor"
         if tensor.is_nested:
             return "an input is a nested tensor"
-        if not sharded and not is_ordinary(tensor):
+        if not (is_plain or sharded or is_ordinary(tensor)):
             return f"an input is a {type(tensor).__name__}, which has its own attention"
         if tensor.layout != torch.strided:
             return "an input is not a dense tensor"
@@ -108,23 +109,27 @@ def _dtype_refusal(call: SdpaCall, autocast: torch.dtype | None) -> str | None:
 
 
 def _size_refusal(call: SdpaCall) -> str | None:
-    for tensor in (call.query, call.key, call.value):
-        if certainly(tensor.numel() == 0):
-            return "an input is empty"
-        if tensor.ndim >= 2 and certainly(tensor.shape[-2] > MAX_TOKENS):
-            return f"the ops take at most {MAX_TOKENS} tokens"
+    q, k, v = call.query, call.key, call.value
+    if certainly((q.numel() == 0) | (k.numel() == 0) | (v.numel() == 0)):
+        return "an input is empty"
+    if (
+        q.ndim >= 2
+        and k.ndim >= 2
+        and certainly((q.shape[-2] > MAX_TOKENS) | (k.shape[-2] > MAX_TOKENS))
+    ):
+        return f"the ops take at most {MAX_TOKENS} tokens"
     if call.is_causal and call.attn_mask is not None:
         return "attn_mask and is_causal are both given, which only some of torch's kernels allow"
-    if broadcast(call) is None:
-        return "the shapes of query, key, value and attn_mask do not fit together"
     return None
 
 
-def refusal(call: SdpaCall, surroundings: Surroundings) -> str | None:
-    """Why no op can serve the call, if none can. It says nothing about speed."""
+def sizes_or_refusal(call: SdpaCall, surroundings: Surroundings) -> Broadcast | str:
+    """The sizes at which an op can serve the call, or why none can. It says nothing about speed."""
     return (
         _kind_refusal(call)
         or _surroundings_refusal(surroundings)
         or _dtype_refusal(call, surroundings.autocast)
         or _size_refusal(call)
+        or broadcast(call)
+        or "the shapes of query, key, value and attn_mask do not fit together"
     )

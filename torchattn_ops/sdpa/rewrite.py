@@ -17,7 +17,7 @@ from .._compat.torch import argument_names, native_sdpa
 from .call import SdpaCall, attend_in_4d, is_dtensor
 from .function import rocmattn_multi_head_attention, rocmattn_sdpa
 from .policy import Policy
-from .refusal import Surroundings, refusal
+from .refusal import Surroundings, sizes_or_refusal
 from .tracing import constant, deciding_by_example
 from .translate import Decision, account_for, choose_op, refuse
 
@@ -158,7 +158,7 @@ def _replace(node: Node, name: str, policy: Policy) -> None:
         return
     expected = recorded_value(node) if name == _SDPA else recorded_value(node)[0]
     surroundings = _surroundings(node, call, expected)
-    if is_dtensor(call.query) and not refusal(call, surroundings):
+    if is_dtensor(call.query) and not isinstance(sizes_or_refusal(call, surroundings), str):
         _decide_at_run_time(node, rocmattn_sdpa, policy)  # a replacement is of plain tensors
         return
     decision = choose_op(policy, call, surroundings)

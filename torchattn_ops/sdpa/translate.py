@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._compat.shapes import certainly
 from ..errors import BackendError
-from .call import Broadcast, SdpaCall, broadcast, is_dtensor
+from .call import Broadcast, SdpaCall, is_dtensor
 from .policy import Policy
-from .refusal import Surroundings, refusal
+from .refusal import Surroundings, sizes_or_refusal
 from .speed import Work, why_slower
 from .tracing import cannot_guard, decide, log_native
 
@@ -27,8 +27,9 @@ class Decision(NamedTuple):
 
 def _ranks_sharing(q: Any) -> int:
     """Among how many ranks the work is split."""
-    placements = q.placements if is_dtensor(q) else ()
-    return math.prod([q.device_mesh.size(i) for i, p in enumerate(placements) if p.is_shard()])
+    if not is_dtensor(q):
+        return 1
+    return math.prod([q.device_mesh.size(i) for i, p in enumerate(q.placements) if p.is_shard()])
 
 
 def _with_options(op: str, policy: Policy, call: SdpaCall) -> Callable[..., Tensor]:
@@ -49,10 +50,9 @@ def _with_options(op: str, policy: Policy, call: SdpaCall) -> Callable[..., Tens
 
 
 def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Decision:
-    if reason := refusal(call, surroundings):
-        return Decision(reason=reason)
-    q, sizes = call.query, broadcast(call)
-    assert sizes is not None
+    q, sizes = call.query, sizes_or_refusal(call, surroundings)
+    if isinstance(sizes, str):
+        return Decision(reason=sizes)
     work = Work(
         device=q.device,
         dtype=q.dtype if surroundings.autocast is None else surroundings.autocast,

@@ -19,8 +19,10 @@ from .portable import sage_kernel
 
 def _mask_strides(mask: Tensor) -> tuple[int, ...]:
     """Four, with zero in each dimension that broadcasts."""
-    given = [0 if size == 1 else n for size, n in zip(mask.shape, mask.stride(), strict=True)]
-    return (0, 0, 0, 0, *given)[-4:]
+    strides = [0] * (4 - mask.ndim)
+    for size, stride in zip(mask.shape, mask.stride(), strict=True):
+        strides.append(0 if size == 1 else stride)
+    return tuple(strides)
 
 
 class _Kernels:
