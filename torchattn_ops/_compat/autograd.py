@@ -20,16 +20,18 @@ _HAS_LEVEL = isinstance(find(forward_ad, "_current_level"), int)
 _HAS_TRANSFORMS = find(torch, "_C._are_functorch_transforms_active") is not None
 
 
+def _key_set(*names: str) -> Any:
+    sets = (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, sets)
+
+
 def _plain_key_sets() -> set[int]:
     """What ordinary tensors dispatch on when no mode or tracer is active."""
     try:
         return {
-            functools.reduce(
-                operator.or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, k)) for k in keys)
-            ).raw_repr()
+            _key_set(device, f"Autograd{device}", *extra).raw_repr()
             for device in ("CPU", "CUDA")
             for extra in ([], ["ADInplaceOrView"])
-            for keys in [[device, f"Autograd{device}", *extra]]
         }
     except AttributeError:  # every call then takes a second trip through the dispatcher
         return set()

@@ -83,7 +83,7 @@ GAINS: dict[str, dict[str, Gain]] = {
         "sol": Gain(queries=8192, keys=8192, work=5e10, head_dims=_ANY_DIM),
     },
 }
-# The guards around the sageattention package take about a millisecond of the host's time.
+# An estimate of what repays the guards around the sageattention package.
 _LEAST_SAGEATTENTION_WORK = 1e11
 
 TOO_SHORT = "the call is too short to gain; min_tokens=0 replaces every call"

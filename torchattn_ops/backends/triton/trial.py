@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ...calls import Call, Dsv4Call, SageCall
+from ...reference import relative_error
 from ...target import Target
 from .. import triton
 
-# The two differ by rounding alone. A quarter of a tile that is masked wrongly is far beyond this.
-LIMIT = 0.01
+LIMIT = 0.01  # the two should differ by rounding alone
 _TOKENS = 845  # more tiles than the ring has stages, and a ragged one
 
 _passed: set[Hashable] = set()
@@ -69,9 +69,9 @@ def _samples(call: Call, target: Target) -> Iterator[Call]:
         )
 
 
-def _outputs(sample: Call, target: Target, sm90: bool) -> list[Tensor]:
+def _outputs(sample: Call, target: Target, sm90: bool) -> tuple[Tensor, ...]:
     result = triton.plan(sample, target, sm90=sm90)(*sample.tensors())
-    return [x.float() for x in (result if isinstance(result, tuple) else [result])]
+    return result if isinstance(result, tuple) else (result,)
 
 
 def compare(call: Call, target: Target) -> None:
@@ -79,7 +79,7 @@ def compare(call: Call, target: Target) -> None:
     for sample in _samples(call, target):
         results = (_outputs(sample, target, sm90) for sm90 in (True, False))
         for tried, trusted in zip(*results, strict=True):
-            difference = float((tried - trusted).norm() / trusted.norm())
+            difference = relative_error(tried, trusted)
             if not difference <= LIMIT:
                 raise RuntimeError(
                     f"on this untested Triton release, their result is {difference:.2g} "
