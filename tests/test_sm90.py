@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
 CALLS = {
     "sage": lambda: ("sage", qkv(1, 2, 700, 128), {}),
     "causal": lambda: ("sage", qkv(1, 2, 700, 64), {"is_causal": True}),
+    "int8": lambda: ("sage", qkv(1, 2, 700, 128), {"precision": "int8", "is_causal": True}),
     "lse": lambda: ("sage_with_lse", qkv(1, 2, 700, 96), {}),
     "varlen": lambda: ("sage_varlen", [*qkv(700, 2, 64), *[bounds(0, 99, 700)] * 2, 601, 601], {}),
     "sol": lambda: ("sol", qkv(1, 1500, 2, 128), {}),
@@ -63,10 +64,12 @@ def kernels_that_serve(op, args, options):
     """Make the call and check its result. Tell, for each attention kernel, which set it is of."""
     with attention_kernels() as names:
         out = getattr(torchattn_ops, op)(*args, **options)
+    options = dict(options)
+    precision = options.pop("precision", "full" if op == "sparse_dsv4" else "int8_fp8")
     expected = getattr(reference, op)(*args, **options)
     if isinstance(out, tuple):
         out, expected = out[0], expected[0]
-    assert_close(out, expected, "full" if op == "sparse_dsv4" else "int8_fp8")
+    assert_close(out, expected, precision)
     return ["sm90" if "hopper" in name else "portable" for name in names]
 
 
@@ -197,7 +200,7 @@ def test_a_gluon_name_that_has_gone_leaves_the_portable_kernel():
     ("change", "reason"),
     [
         (lambda q: ("sage", (q, q, q, randn(8, 8)), {}), "attn_mask"),
-        (lambda q: ("sol", (q, q, q), {"precision": "int8"}), "precision 'int8_fp8'"),
+        (lambda q: ("sol", (q, q, q), {"precision": "full"}), "not 'full'"),
         (lambda q: ("sage", qkv(1, 1, 8, 256), {}), "at most 128"),
         (lambda q: ("sparse_dsv4", dsv4_inputs(b=9), {}), "512 contiguous"),
         (lambda q: ("sparse_dsv4", dsv4_inputs(b=1, d=512), {}), "few queries"),

@@ -36,7 +36,7 @@ async_load = require(async_copy, "async_load", "async_copy_global_to_shared", to
 @functools.cache
 def _descriptor_fields(dtype: torch.dtype, rows: int, columns: int) -> dict[str, Any]:
     tile = [rows, columns]
-    layout = gl.NVMMASharedLayout.get_default_for(tile, gl.int8)
+    layout = gl.NVMMASharedLayout.get_default_for(tile, gl.int8 if dtype.itemsize == 1 else gl.float16)
     example = torch.empty(tile, dtype=dtype, device="meta")
     fields = vars(TensorDescriptor(example, tile, [columns, 1], tile, layout))
     if fields.pop("base", None) is not example or fields.pop("shape", None) != tile:
@@ -45,7 +45,7 @@ def _descriptor_fields(dtype: torch.dtype, rows: int, columns: int) -> dict[str,
 
 
 def tile_descriptor(matrix: Tensor, rows: int) -> Any:
-    """Describes a contiguous 8-bit matrix to `bulk_load`, which then copies `rows` at a time.
+    """Describes a contiguous matrix to `bulk_load`, which then copies `rows` at a time.
 
     The constructor's checks take longer than a launch, so they run once for each shape of tile.
     """

@@ -20,12 +20,13 @@ from .._compat import context_parallel
 from .._compat.context_parallel import DTENSOR
 from .._compat.torch import native_sdpa
 from ..dispatch.plans import remembered
+from ..ops.checks import MAX_TOKENS
 from .call import SdpaCall, attend_in_4d, is_ordinary
 from .policy import Policy
 from .refusal import present
 from .speed import TOO_SHORT, fewest_tokens
 from .tracing import log_native, logged
-from .translate import account_for, choose_op
+from .translate import account_for, choice_for, choose_op
 
 Sdpa = Callable[..., Tensor]
 Host = Callable[[SdpaCall], Tensor | None]  # serves its own calls; None for any other
@@ -85,27 +86,44 @@ def _without_causal_bias(call: SdpaCall) -> SdpaCall:
     return call
 
 
-def _plain_signature(call: SdpaCall) -> tuple[Any, ...] | None:
-    """All that `choose_op` reads from a call of plain tensors and numbers. None for any other."""
-    q, k, v, mask, dropout_p, is_causal, scale, enable_gqa = call
-    if not (
-        type(is_causal) is type(enable_gqa) is bool
-        and type(dropout_p) in (float, int)
-        and (scale is None or type(scale) is float)
-    ):
-        return None
-    facts: list[Any] = [dropout_p, is_causal, scale, enable_gqa]
-    for tensor in (q, k, v) if mask is None else (q, k, v, mask):
+def _shapes_without_lengths(call: SdpaCall) -> tuple[Any, ...]:
+    """So that a new length finds the choice that was made for another. Odd shapes stay whole."""
+    q, k, v, mask = call.query.shape, call.key.shape, call.value.shape, call.attn_mask
+    if len(q) == len(k) == len(v) == 4 and (mask is None or mask.ndim >= 2):
+        queries, keys = q[2], k[2]
+        if 0 < queries <= MAX_TOKENS and 0 < keys <= MAX_TOKENS and keys == v[2]:
+            others = q[0], q[1], q[3], k[0], k[1], k[3], v[0], v[1], v[3]
+            if mask is None:
+                return others
+            *leading, rows, columns = mask.shape
+            return *others, *leading, rows == 1, rows == queries, columns == 1, columns == keys
+    return q, k, v, None if mask is None else mask.shape
+
+
+def _is_plain(call: SdpaCall) -> bool:
+    """Whether the arguments are tensors and numbers of the plainest types."""
+    for tensor in call.tensors():
         if type(tensor) is not Tensor or tensor.is_nested:
-            return None
-        facts += tensor.shape, tensor.dtype, tensor.device, tensor.layout
+            return False
+    return (
+        type(call.is_causal) is type(call.enable_gqa) is bool
+        and type(call.dropout_p) in (float, int)
+        and (call.scale is None or type(call.scale) is float)
+    )
+
+
+def _signature(call: SdpaCall) -> tuple[Any, ...]:
+    """All that `choice_for` reads from a plain call."""
+    facts = [*call[4:], _shapes_without_lengths(call)]
+    for tensor in call.tensors():
+        facts += tensor.dtype, tensor.device, tensor.layout
     return tuple(facts)
 
 
 def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
     is_eager = not is_dynamo_compiling()
-    signature = _plain_signature(call) if is_eager else None
-    if signature is None:
+    is_plain = is_eager and _is_plain(call)
+    if not is_plain:
         for argument in call if is_eager else ():
             if isinstance(argument, Proxy):  # symbolic_trace knows no shapes: decide at run time
                 args = (tuple(policy), *call)
@@ -113,11 +131,12 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
         call = _without_causal_bias(call)
     surroundings = present(call)
     # Under a transform or a trace, what passes for a plain tensor may have symbolic sizes.
-    if signature is None or surroundings.transformed or surroundings.script_tracing:
+    if not is_plain or surroundings.transformed or surroundings.script_tracing:
         decision = choose_op(policy, call, surroundings)
     else:
-        facts = (policy, surroundings, signature)
-        decision = remembered(choose_op, facts, call.query.device, policy, call, surroundings)
+        facts = (policy, surroundings, _signature(call))
+        choice = remembered(choice_for, facts, call.query.device, policy, call, surroundings)
+        decision = choice.at_lengths_of(call)
     if decision.op is not None and decision.sizes is not None:
         return attend_in_4d(call, decision.sizes, decision.op)
     account_for(policy, decision)

@@ -16,13 +16,11 @@ from .tracing import constant, decide
 
 
 class Work(NamedTuple):
-    """What a call's speed depends on."""
+    """What a call's speed depends on, beside its lengths."""
 
     device: torch.device
     dtype: torch.dtype
     heads: int  # B * H, on this rank
-    queries: int
-    keys: int
     dim: int
     dim_v: int
     causal: bool
@@ -147,28 +145,30 @@ def _thresholds(op: str, device: torch.device, *facts: Any) -> tuple[int, int, i
     return remembered(_find_thresholds, (op, device, facts), device, op, device, *facts)
 
 
-def why_slower(op: str, policy: Policy, work: Work) -> str | None:
-    """None if the op should take the call, else why not."""
-    queries, keys = work.queries, work.keys
+class Least(NamedTuple):
+    """The lengths from which an op should take a call."""
+
+    queries: int
+    keys: int
+    work: int = 0
+    work_per_pair: int = 1  # of a query and a key
+
+    def is_reached(self, queries: int, keys: int) -> bool:
+        if not (self.queries or self.keys or self.work):
+            return True
+        long = (queries >= self.queries) & (keys >= self.keys)
+        if self.work:
+            long = long & (queries * keys * self.work_per_pair >= self.work)
+        return decide(long)
+
+
+def least_to_gain(op: str, policy: Policy, work: Work) -> Least | str:
+    """From which lengths the op should take such a call, or why it never should."""
     if policy.min_tokens is not None:
-        if policy.min_tokens == 0:
-            return None
-        long = decide(queries >= policy.min_tokens) and decide(keys >= policy.min_tokens)
-        return None if long else TOO_SHORT
+        return Least(policy.min_tokens, policy.min_tokens)
     dims = constant(work.dim), constant(work.dim_v)
     least = _thresholds(
-        op,
-        work.device,
-        work.dtype,
-        dims,
-        work.causal,
-        work.masked,
-        policy.precision,
+        op, work.device, work.dtype, dims, work.causal, work.masked, policy.precision,
         policy.backend,
-    )
-    if isinstance(least, str):
-        return least
-    least_queries, least_keys, least_work = least
-    total = work.heads * queries * keys * dims[0]
-    gains = decide((queries >= least_queries) & (keys >= least_keys) & (total >= least_work))
-    return None if gains else TOO_SHORT
+    )  # fmt: skip
+    return least if isinstance(least, str) else Least(*least, work.heads * dims[0])

@@ -15,7 +15,7 @@ from ..errors import BackendError
 from .call import Broadcast, SdpaCall, is_dtensor
 from .policy import Policy
 from .refusal import Surroundings, sizes_or_refusal
-from .speed import Work, why_slower
+from .speed import TOO_SHORT, Least, Work, least_to_gain
 from .tracing import cannot_guard, decide, log_native
 
 
@@ -49,32 +49,56 @@ def _with_options(op: str, policy: Policy, call: SdpaCall) -> Callable[..., Tens
     return functools.partial(torch.ops.rocmattn.sage.default, **options)
 
 
-def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Decision:
+class Choice(NamedTuple):
+    """The decisions about a kind of call, among which its lengths choose."""
+
+    otherwise: Decision
+    sage: tuple[Least, Decision] | None = None
+    sol: tuple[Least, Decision] | None = None
+    sol_min_tokens: int = 0
+
+    def at_lengths_of(self, call: SdpaCall) -> Decision:
+        if self.sage is None and self.sol is None:
+            return self.otherwise
+        queries, keys = call.query.shape[-2], call.key.shape[-2]
+        if self.sol is not None:
+            # Lengths that merely agree in an exported example are not self-attention.
+            same = certainly if cannot_guard() else decide
+            fits = same(queries == keys) and decide(queries >= self.sol_min_tokens)
+            if fits and self.sol[0].is_reached(queries, keys):
+                return self.sol[1]
+        if self.sage is not None and self.sage[0].is_reached(queries, keys):
+            return self.sage[1]
+        return self.otherwise
+
+
+def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Choice:
+    """It holds for every call whose lengths differ, but fit together in the same way."""
     q, sizes = call.query, sizes_or_refusal(call, surroundings)
     if isinstance(sizes, str):
-        return Decision(reason=sizes)
+        return Choice(Decision(reason=sizes))
     work = Work(
         device=q.device,
         dtype=q.dtype if surroundings.autocast is None else surroundings.autocast,
         heads=math.prod(sizes.batch) * sizes.heads // _ranks_sharing(q),
-        queries=q.shape[-2],
-        keys=call.key.shape[-2],
         dim=q.shape[-1],
         dim_v=call.value.shape[-1],
         causal=call.is_causal,
         masked=call.attn_mask is not None,
     )
-    ops = ["sage"]
-    if policy.sol is not None and not work.masked and not work.causal:
-        # Lengths that merely agree in an exported example are not self-attention.
-        same = certainly if cannot_guard() else decide
-        if same(work.queries == work.keys) and decide(work.queries >= policy.sol_min_tokens):
-            ops = ["sol", "sage"]
-    for op in ops:
-        reason = why_slower(op, policy, work)
-        if reason is None:
-            return Decision(_with_options(op, policy, call), sizes)
-    return Decision(sizes=sizes, reason=str(reason))
+    with_sol = policy.sol is not None and not work.masked and not work.causal
+    offers, reason = {}, TOO_SHORT
+    for op in ("sol", "sage") if with_sol else ("sage",):
+        least = least_to_gain(op, policy, work)
+        reason = least if isinstance(least, str) else TOO_SHORT
+        if not isinstance(least, str):
+            offers[op] = least, Decision(_with_options(op, policy, call), sizes)
+    otherwise = Decision(sizes=sizes, reason=reason)
+    return Choice(otherwise, offers.get("sage"), offers.get("sol"), policy.sol_min_tokens)
+
+
+def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Decision:
+    return choice_for(policy, call, surroundings).at_lengths_of(call)
 
 
 def refuse(policy: Policy, reason: str) -> None:

@@ -25,8 +25,8 @@ def _call_refusal(call: Call, target: Target) -> str | None:
         if dsv4_has_few_queries(target, math.prod(call.q.shape[:2])):
             return "so few queries are faster on the portable kernel"
         return None
-    if call.precision_on(target) != "int8_fp8":
-        return f"they compute only precision 'int8_fp8', not {call.precision!r}"
+    if call.precision_on(target) == "full":
+        return "they compute only the precisions 'int8' and 'int8_fp8', not 'full'"
     if call.q.shape[-1] > 128 or call.v.shape[-1] > 128:
         return "they take a head dimension of at most 128"
     return (

@@ -28,10 +28,12 @@ class Tiles(NamedTuple):
 SM90_DSV4 = Tiles(rows=64, keys=64, warps=8)
 
 
-def sm90_attention_tiles(*, width: int, keys: int) -> Tiles:
-    """For the Gluon kernels of Sage and Sol. `width` is the larger padded head dimension."""
-    stages = 2 if width > 64 and keys > 64 else 3
-    return Tiles(rows=64, keys=keys, warps=4, stages=stages, registers=168 if width > 64 else 128)
+def sm90_attention_tiles(precision: str, *, width: int, rows: int) -> Tiles:
+    """For the Gluon kernels of Sage and Sol. The arguments are as for `attention_tiles`."""
+    if precision == "int8" and rows > 64:  # 16-bit V from L2 would not keep up with 64 queries
+        return Tiles(rows=128, keys=64, warps=8, stages=3, registers=128)
+    stages = 2 if width > 64 and (rows > 64 or precision == "int8") else 3
+    return Tiles(rows=64, keys=rows, warps=4, stages=stages, registers=168 if width > 64 else 128)
 
 
 def _amd_tiles(

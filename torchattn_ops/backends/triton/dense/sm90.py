@@ -84,12 +84,13 @@ def sage_hopper_kernel(
     second_copy: gl.tensor,
     FORM: gl.constexpr,
     CAUSAL: gl.constexpr,
+    ROWS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     gl.static_assert(mask_ptr is None)  # a launch would drop a tensor that the kernel does not name
     place, seen = locate_program(
         cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles,
-        FORM, CAUSAL, sm90.ROWS, FORM.tile,
+        FORM, CAUSAL, ROWS, FORM.tile,
     )  # fmt: skip
     if place.remaining <= 0:
         return
@@ -111,10 +112,12 @@ def sage_hopper_kernel(
     softmax, acc = sm90.empty_sums(FORM)
     for trip in range(seen.whole_tiles):
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, CAUSAL, WHOLE=True)
-    if seen.whole_tiles < walk.trips:  # one at most; a loop would hold registers in the first
-        acc, softmax = _attend_tile(
-            acc, softmax, q, ring, walk, seen.whole_tiles, FORM, CAUSAL, WHOLE=False
-        )
+    # Unrolled: a second loop would hold registers in the first.
+    for cut in gl.static_range(max(ROWS // FORM.tile, 1) if CAUSAL else 1):
+        if seen.whole_tiles + cut < walk.trips:
+            acc, softmax = _attend_tile(
+                acc, softmax, q, ring, walk, seen.whole_tiles + cut, FORM, CAUSAL, WHOLE=False
+            )
 
     sm90.store_output(out_ptr, out_strides, place, acc, softmax.total, calibration_ptr, FORM)
     if lse_ptr is not None:

@@ -1,7 +1,7 @@
-"""What Sage's and Sol's Gluon kernels share, at precision "int8_fp8".
+"""What Sage's and Sol's Gluon kernels share, at the quantised precisions.
 
-A program is one warpgroup, which attends for `ROWS` queries and keeps its own ring of K and V
-tiles filled by bulk copies. Registers are capped so that three or four programs share a
+A program attends for 64 queries with each of its warpgroups, and keeps its own ring of K and V
+tiles filled by bulk copies. Registers are capped so that three or four warpgroups share a
 multiprocessor: one's softmax then overlaps another's dots.
 
 On each trip a kernel calls `start_scores`, fills the ring ahead while that dot runs, and then
@@ -17,9 +17,6 @@ from .queries import Place, Queries, finish_rows, prepare_queries, value_range
 from .rows import Strides, head_rows, load_rows, store_rows
 from .softmax import Scores, Softmax, empty_softmax, weigh
 
-ROWS = gl.constexpr(64)
-_PLAIN = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-
 
 class Ring(NamedTuple):
     """Trip t reads stage `t % stages`."""
@@ -32,19 +29,31 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
+def _mma_layout(warps: int, columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
+    """Of a dot's result. `bits` are its operands'."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
+
+
+@gluon.constexpr_function
+def _plain_layout(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
 def score_rows(FORM: gl.constexpr) -> gl.tensor:
     """The numbers of a tile's rows, laid out as its scores are."""
-    return gl.arange(0, ROWS, gl.SliceLayout(1, _mma_layout(FORM.tile)))
+    warps: gl.constexpr = gl.num_warps()
+    return gl.arange(0, 16 * warps, gl.SliceLayout(1, _mma_layout(warps, FORM.tile)))
 
 
 @gluon.jit
 def score_columns(FORM: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, FORM.tile, gl.SliceLayout(0, _mma_layout(FORM.tile)))
+    return gl.arange(0, FORM.tile, gl.SliceLayout(0, _mma_layout(gl.num_warps(), FORM.tile)))
+
+
+@gluon.jit
+def _channels(count: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, count, gl.SliceLayout(0, _plain_layout(gl.num_warps())))
 
 
 @gluon.jit
@@ -76,7 +85,8 @@ def fill(
 @gluon.jit
 def _tokens(place: Place) -> gl.tuple:
     """The program's queries within their head, and which of them exist."""
-    tokens = place.token + gl.arange(0, ROWS, gl.SliceLayout(1, _PLAIN))
+    warps: gl.constexpr = gl.num_warps()
+    tokens = place.token + gl.arange(0, 16 * warps, gl.SliceLayout(1, _plain_layout(warps)))
     return tokens, tokens < place.token + place.remaining
 
 
@@ -84,8 +94,7 @@ def _tokens(place: Place) -> gl.tuple:
 def read_queries(q_ptr: gl.tensor, strides: Strides, place: Place, FORM: gl.constexpr) -> gl.tensor:
     matrix = head_rows(q_ptr, strides, place.head, place.heads)
     tokens, exist = _tokens(place)
-    channels = gl.arange(0, FORM.pad, gl.SliceLayout(0, _PLAIN))
-    return load_rows(matrix, tokens, exist, channels, FORM.dim)
+    return load_rows(matrix, tokens, exist, _channels(FORM.pad), FORM.dim)
 
 
 @gluon.jit
@@ -93,13 +102,13 @@ def share_queries(
     q: gl.tensor, scale: gl.tensor, calibration_ptr: gl.tensor, ring: Ring, FORM: gl.constexpr
 ) -> Queries:
     """Quantise what `read_queries` gave, into shared memory."""
-    channels = gl.arange(0, FORM.pad, gl.SliceLayout(0, _PLAIN))
+    channels = _channels(FORM.pad)
     k_centre = load_calibration(calibration_ptr, K_CENTRE, channels, FORM)
     queries = prepare_queries(q, scale, k_centre, calibration_ptr, channels, FORM)
     operand = gl.allocate_shared_memory(gl.int8, q.shape, ring.k_desc.layout, queries.operand)
     hopper.fence_async_shared()
     barrier()
-    layout: gl.constexpr = gl.SliceLayout(1, _mma_layout(FORM.tile))
+    layout: gl.constexpr = gl.SliceLayout(1, _mma_layout(gl.num_warps(), FORM.tile))
     return Queries(
         operand=operand,
         scale=gl.convert_layout(queries.scale, layout),
@@ -111,8 +120,10 @@ def share_queries(
 def empty_sums(FORM: gl.constexpr) -> gl.tuple:
     """The softmax and the accumulator before the first trip."""
     pad_v: gl.constexpr = FORM.pad_v
-    softmax = empty_softmax(gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, _mma_layout(FORM.tile))))
-    return softmax, gl.zeros([ROWS, pad_v], gl.float32, _mma_layout(pad_v))
+    warps: gl.constexpr = gl.num_warps()
+    zeros = gl.zeros([16 * warps], gl.float32, gl.SliceLayout(1, _mma_layout(warps, FORM.tile)))
+    layout: gl.constexpr = _mma_layout(warps, pad_v, 8 if FORM.nvidia_fp8 else 16)
+    return empty_softmax(zeros), gl.zeros([16 * warps, pad_v], gl.float32, layout)
 
 
 @gluon.jit
@@ -121,7 +132,7 @@ def start_scores(queries: Queries, ring: Ring, trip: gl.tensor) -> gl.tensor:
     keys: gl.constexpr = ring.k.shape[1]
     mbarrier.wait(ring.filled.index(trip % stages), trip // stages & 1)
     k = ring.k.index(trip % stages).permute((1, 0))
-    zeros = gl.zeros([ROWS, keys], gl.int32, _mma_layout(keys))
+    zeros = gl.zeros([16 * gl.num_warps(), keys], gl.int32, _mma_layout(gl.num_warps(), keys))
     return hopper.warpgroup_mma(queries.operand, k, zeros, use_acc=False, is_async=True)
 
 
@@ -141,14 +152,21 @@ def accumulate(
 ) -> gl.tuple:
     layout: gl.constexpr = acc.type.layout
     weights, decay, softmax = weigh(softmax, scores, True, FORM.p_offset)
-    p = to_operand_order(weights.to(gl.float8e4nv))
-    p = gl.convert_layout(p, gl.DotOperandLayout(0, layout, 4), assert_trivial=True)
-    # These matrix units keep about 14 bits of a sum, so each tile starts from zero.
-    v = ring.v.index(trip % ring.v.shape[0]).permute((1, 0))
-    added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False)
-    barrier()  # every warp is done with this stage before the next trip refills it
     decay = gl.convert_layout(decay, gl.SliceLayout(1, layout), assert_trivial=True)
-    return gl.fma(acc, decay[:, None], added), softmax
+    p = weights.to(ring.v.dtype)
+    if FORM.nvidia_fp8:
+        p = to_operand_order(p)
+    operand: gl.constexpr = gl.DotOperandLayout(0, layout, 32 // p.dtype.primitive_bitwidth)
+    p = gl.convert_layout(p, operand, assert_trivial=True)
+    v = ring.v.index(trip % ring.v.shape[0]).permute((1, 0))
+    if FORM.nvidia_fp8:  # its matrix units keep about 14 bits of a sum, so a tile starts from zero
+        added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False)
+    else:
+        acc = hopper.warpgroup_mma(p, v, acc * decay[:, None])
+    barrier()  # every warp is done with this stage before the next trip refills it
+    if FORM.nvidia_fp8:
+        acc = gl.fma(acc, decay[:, None], added)
+    return acc, softmax
 
 
 @gluon.jit
@@ -168,5 +186,6 @@ def store_output(
     out = finish_rows(acc, total, v_scale, v_centre, out_ptr.dtype.element_ty)
     matrix = head_rows(out_ptr, strides, place.head, place.heads)
     tokens, exist = _tokens(place)
-    channels = gl.arange(0, FORM.pad_v, gl.SliceLayout(0, _PLAIN))
-    store_rows(matrix, tokens, exist, channels, FORM.dim_v, gl.convert_layout(out, _PLAIN))
+    channels = _channels(FORM.pad_v)
+    out = gl.convert_layout(out, _plain_layout(gl.num_warps()))
+    store_rows(matrix, tokens, exist, channels, FORM.dim_v, out)

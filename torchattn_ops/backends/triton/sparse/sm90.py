@@ -93,7 +93,7 @@ def sol_hopper_kernel(
 ) -> None:
     place, blocks = locate_program(
         BlockList(indices_ptr, counts_ptr, cut_counts_ptr, summary_bias_ptr),
-        first_head, kv_heads, group, keys, first_row, row_count, head_tiles, sm90.ROWS,
+        first_head, kv_heads, group, keys, first_row, row_count, head_tiles, BLOCK,
     )  # fmt: skip
     key_blocks, whole = gl.cdiv(keys, BLOCK), gl.load(blocks.counts)
     walk = Walk(
