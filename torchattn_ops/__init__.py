@@ -7,7 +7,18 @@ from . import graph, imports, testing
 from .dispatch import Route, call_counts, reset_call_counts
 from .errors import ArgumentError, BackendError, FallbackWarning
 from .graph import replace_sdpa
-from .ops import explain, sage, sage_varlen, sage_with_lse, sol, sparse_dsv4
+from .ops import (
+    Blocks,
+    block_sparse,
+    explain,
+    sage,
+    sage_varlen,
+    sage_with_lse,
+    sol,
+    sol_blocks,
+    sparse_dsv4,
+)
+from .patterns import to_block_indices
 from .schedule import SolAttention
 from .sdpa import patch_sdpa, scaled_dot_product_attention
 
@@ -16,9 +27,11 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "BackendError",
+    "Blocks",
     "FallbackWarning",
     "Route",
     "SolAttention",
+    "block_sparse",
     "call_counts",
     "explain",
     "patch_sdpa",
@@ -29,8 +42,10 @@ __all__ = [
     "sage_with_lse",
     "scaled_dot_product_attention",
     "sol",
+    "sol_blocks",
     "sparse_dsv4",
     "testing",
+    "to_block_indices",
 ]
 
 

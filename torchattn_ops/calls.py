@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,6 +14,9 @@ from ._compat.shapes import holds
 from .target import Target
 
 SOL_BLOCK = 64
+# By content, letting each query score the blocks costs what 2% more exact blocks do, and takes 15%
+# off the error. Those blocks would take off as much below this share.
+_LEAST_KEEP_FOR_ROWS = 0.15
 
 
 def _memory_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -126,9 +130,13 @@ class SageCall(_QKVCall):
         return _QKVCall.kind(self), self.is_causal, self.mask is None
 
 
+def count_blocks(tokens: int, size: int = SOL_BLOCK) -> int:
+    return (tokens + size - 1) // size
+
+
 @dataclass(slots=True)
 class SolCall(_QKVCall):
-    """A call of sol. The sink is the token range [sink_start, sink_start + sink_tokens)."""
+    """A call of sol. The sink is the keys [sink_start, sink_start + sink_tokens)."""
 
     kernels: ClassVar[str] = "sparse"
     precision_on_cpu: ClassVar[str] = "full"
@@ -138,12 +146,99 @@ class SolCall(_QKVCall):
     sink_start: int
     sink_tokens: int
     exact_sink_queries: bool
+    mask: Tensor | None = None  # [B or 1, 1, 1, Tk]
+    keep: float | None = None
+    by_content: bool = False
+    neighbours: bool = True  # never by content
+    summaries: bool = True
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.q, self.k, self.v) + (() if self.mask is None else (self.mask,))
+
+    def lengths(self) -> tuple[int, int]:
+        """The numbers of queries and of keys."""
+        token = 2 if self.layout == "HND" else 1
+        return self.q.shape[token], self.k.shape[token]
+
+    def kept_blocks(self) -> int:
+        """`ceil(keep * n)`. The margin is for products such as 0.07 * 100, which exceeds 7."""
+        assert self.keep is not None
+        return max(1, math.ceil(self.keep * count_blocks(self.lengths()[1]) - 1e-9))
+
+    def scores_by_rows(self) -> bool:
+        """Whether blocks are scored by each query, rather than by its block's mean."""
+        return self.by_content and self.keep is not None and self.keep >= _LEAST_KEEP_FOR_ROWS
+
+    def key_sink(self) -> tuple[int, int]:
+        """The half-open range of the keys that are exact for every query."""
+        return self.sink_start, self.sink_start + self.sink_tokens
+
+    def query_sink(self) -> tuple[int, int]:
+        """That of the queries for which every key is. They stand at the last keys' positions."""
+        queries, keys = self.lengths()
+        first, end = (max(at - (keys - queries), 0) for at in self.key_sink())
+        return (first, end) if self.exact_sink_queries else (0, 0)
+
+    def blocks_of(self, tokens: tuple[int, int]) -> tuple[int, int]:
+        """The half-open range of the blocks that hold a sink. By content, it has been put first."""
+        first, end = tokens
+        if self.by_content or first == end:
+            return 0, count_blocks(end - first)
+        return first // SOL_BLOCK, count_blocks(end)
 
     def sink_blocks(self) -> tuple[int, int]:
-        """The half-open range of blocks that overlap the sink."""
-        if self.sink_tokens == 0:
-            return 0, 0
-        return self.sink_start // SOL_BLOCK, -(-(self.sink_start + self.sink_tokens) // SOL_BLOCK)
+        return self.blocks_of(self.key_sink())
+
+    def kind(self) -> Hashable:
+        choice = self.keep is None, self.by_content, self.summaries
+        return _QKVCall.kind(self), self.mask is None, choice
+
+
+@dataclass(slots=True)
+class SolBlocksCall(SolCall):
+    """A call of sol_blocks. It has no values, so `v` is `k`."""
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.q, self.k) + (() if self.mask is None else (self.mask,))
+
+    def new_lists(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        q_sizes, k_sizes = (self.heads_first(x).shape[:3] for x in (self.q, self.k))
+        return new_lists(self.q, q_sizes, k_sizes, self.by_content)
+
+
+def new_lists(
+    like: Tensor, q_sizes: Sequence[int], k_sizes: Sequence[int], with_orders: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """sol_blocks' results, uninitialised. The sizes are (batch, heads, tokens)."""
+    rows = *q_sizes[:2], count_blocks(q_sizes[2])
+    return (
+        like.new_empty((*rows, count_blocks(k_sizes[2])), dtype=torch.int32),
+        like.new_empty(rows, dtype=torch.int32),
+        like.new_empty((*q_sizes[:2], q_sizes[2] if with_orders else 0), dtype=torch.int64),
+        like.new_empty((*k_sizes[:2], k_sizes[2] if with_orders else 0), dtype=torch.int64),
+    )
+
+
+@dataclass(slots=True)
+class BlockSparseCall(_QKVCall):
+    """A call of block_sparse."""
+
+    kernels: ClassVar[str] = "sparse"
+    precision_on_cpu: ClassVar[str] = "full"
+    by_content: ClassVar[bool] = False
+
+    indices: Tensor  # [B or 1, H or 1, query blocks, n]
+    counts: Tensor | None
+    mask: Tensor | None
+    block_size: tuple[int, int]
+    summaries: bool
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        optional = [tensor for tensor in (self.counts, self.mask) if tensor is not None]
+        return self.q, self.k, self.v, self.indices, *optional
+
+    def kind(self) -> Hashable:
+        return _QKVCall.kind(self), self.mask is None, self.summaries
 
 
 @dataclass(slots=True)
@@ -176,8 +271,9 @@ class Dsv4Call:
         return self.q.dtype, self.q.shape[-2:]
 
 
-Call = SageCall | SolCall | Dsv4Call
-Result = Tensor | tuple[Tensor, Tensor]
+SparseCall = SolCall | BlockSparseCall
+Call = SageCall | SparseCall | Dsv4Call
+Result = Tensor | tuple[Tensor, ...]
 # A function of `call.tensors()` that serves every call which differs only in their values.
 Plan = Callable[..., Result]
 
@@ -186,11 +282,14 @@ def new_result(call: Call) -> Result:
     """The call's outputs, uninitialised."""
     if isinstance(call, SageCall) and call.with_lse:
         return call.new_output(), call.new_lse()
-    return call.new_output()
+    return call.new_lists() if isinstance(call, SolBlocksCall) else call.new_output()
 
 
 def empty_result(call: Call) -> Result:
     """The result of a call without queries or without keys."""
+    if isinstance(call, SolBlocksCall):  # with any query, it would have a key too
+        *empty, key_order = call.new_lists()
+        return *empty, key_order.copy_(torch.arange(key_order.shape[2]))
     result = new_result(call)
     if isinstance(result, tuple):
         return result[0].zero_(), result[1].fill_(-torch.inf)

@@ -63,10 +63,11 @@ def ulysses_sol(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    attn_mask: Tensor | None = None,
     *,
     group: ProcessGroup | DeviceMesh | None = None,
     **options: Any,
 ) -> Tensor:
-    """`sol` as `ulysses_sage` is `sage`. Blocks and the sink refer to the whole sequence."""
-    name = _group_name(group, q, k, v)
-    return torch.ops.rocmattn._ulysses_sol.default(name, q, k, v, **options)
+    """`sol` as `ulysses_sage` is `sage`. The mask, blocks and sink are the whole sequence's."""
+    name = _group_name(group, q, k, v, attn_mask)
+    return torch.ops.rocmattn._ulysses_sol.default(name, q, k, v, attn_mask, **options)

@@ -36,7 +36,9 @@ async_load = require(async_copy, "async_load", "async_copy_global_to_shared", to
 @functools.cache
 def _descriptor_fields(dtype: torch.dtype, rows: int, columns: int) -> dict[str, Any]:
     tile = [rows, columns]
-    layout = gl.NVMMASharedLayout.get_default_for(tile, gl.int8 if dtype.itemsize == 1 else gl.float16)
+    layout = gl.NVMMASharedLayout.get_default_for(
+        tile, gl.int8 if dtype.itemsize == 1 else gl.float16
+    )
     example = torch.empty(tile, dtype=dtype, device="meta")
     fields = vars(TensorDescriptor(example, tile, [columns, 1], tile, layout))
     if fields.pop("base", None) is not example or fields.pop("shape", None) != tile:

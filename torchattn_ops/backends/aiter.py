@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls import Call, Dsv4Call, Result, SageCall, SolCall
+from ..calls import Call, Result, SageCall, SolCall
 from ..target import Target
 from . import conditioning, optional
 
@@ -32,10 +32,16 @@ def _has_default_scale(call: SageCall | SolCall) -> bool:
 def _option_refusal(call: SageCall | SolCall) -> str | None:
     if call.precision not in ("auto", "int8_fp8"):
         return f"it computes only precision 'int8_fp8', not {call.precision!r}"
+    if call.mask is not None:
+        return "it takes no attn_mask"
     if isinstance(call, SageCall):
-        if call.mask is not None:
-            return "it takes no attn_mask"
         return "it has no causal mask (is_causal)" if call.is_causal else None
+    if call.by_content:
+        return "it has only grouping 'position', not 'content'"
+    if call.keep is not None:
+        return "it chooses blocks by tau, and has no keep"
+    if not (call.neighbours and call.summaries):
+        return "it always has neighbours and summaries"
     if call.thresh_type != "diag":
         return f"it has only thresh_type 'diag', not {call.thresh_type!r}"
     if call.exact_sink_queries and call.sink_tokens:
@@ -59,7 +65,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
     if target.arch != "gfx1201":
         return f"its kernels are for gfx1201 only, and this is {target.arch}"
     name = _FUNCTIONS.get(call.op)
-    if name is None or isinstance(call, Dsv4Call):
+    if name is None or not isinstance(call, SageCall | SolCall):
         return f"it serves sage and sol, not {call.op}"
     module = optional.load("aiter", target)
     if isinstance(module, str):
@@ -75,7 +81,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
 def run(call: Call, target: Target) -> Result:
     import aiter
 
-    assert not isinstance(call, Dsv4Call)
+    assert isinstance(call, SageCall | SolCall)
 
     def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if isinstance(call, SolCall):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # An additive mask this far below a row's highest entry hides a key. fp16's lowest value counts.
 _HIDING_GAP = 6e4
+_NO_WEIGHT = 745.0  # a key mask hides a key from this far below: exp gives zero, even in float64
 
 
 def compact_mask(mask: Tensor) -> Tensor:
@@ -37,3 +38,13 @@ def live_keys(mask: Tensor, batch: int, kv_heads: int, keys: int, causal: bool) 
     if live.shape[1] > kv_heads:
         live = live.unflatten(1, (kv_heads, -1)).any(2)
     return live.expand(batch, kv_heads, keys)
+
+
+def key_bias(mask: Tensor, batch: int) -> Tensor:
+    """A sparse op's mask as fp32 [batch, keys]: 0 for the heaviest key, -inf for a hidden one."""
+    mask = mask.view(mask.shape[0], mask.shape[3]).expand(batch, -1)
+    if mask.dtype == torch.bool:
+        return mask.to(torch.float32, memory_format=torch.contiguous_format).log_()
+    mask = mask.float()
+    bias = mask - mask.amax(1, keepdim=True)
+    return bias.masked_fill_((bias < -_NO_WEIGHT) | (mask < -_HIDING_GAP), -torch.inf).contiguous()

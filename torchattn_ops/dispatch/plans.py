@@ -47,7 +47,9 @@ def serve(
 ) -> Result:
     """Run an op. `request` checks its arguments, if they are not those of an earlier call."""
     facts = _circumstances()
-    facts += op, *kwargs.items()
+    facts.append(op)
+    for name, value in kwargs.items():
+        facts += name, (tuple(value) if type(value) is list else value)
     tensors = []
     for arg in args:
         if isinstance(arg, Tensor):

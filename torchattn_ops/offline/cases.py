@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -44,9 +45,37 @@ def _sage(precision: str, dim: int, form: str) -> object:
     )  # fmt: skip
 
 
+def _key_mask(form: str) -> torch.Tensor | None:
+    return torch.ones(1, 1, 1, _TOKENS, dtype=torch.bool) if form.endswith("mask") else None
+
+
+_SOL_FORMS: dict[str, dict[str, Any]] = {
+    "exact": {"thresh_type": "exact"},
+    "keepmask": {"keep": 0.1},
+    "sla": {"keep": 0.1, "neighbours": False, "summaries": False},
+    "content": {"keep": 0.2, "grouping": "content"},
+    "contentmask": {"grouping": "content"},
+}
+
+
 def _sol(precision: str, dim: int, form: str) -> object:
-    thresh_type = "exact" if form == "exact" else "diag"
-    return ops.sol(*_qkv(dim, form), thresh_type=thresh_type, precision=precision, backend="triton")
+    options = _SOL_FORMS.get(form, {})
+    return ops.sol(
+        *_qkv(dim, form), _key_mask(form), **options, precision=precision, backend="triton"
+    )
+
+
+def _sol_blocks(form: str) -> object:
+    return ops.sol_blocks(*_qkv(128, form)[:2], **_SOL_FORMS.get(form, {}), backend="triton")
+
+
+def _block_sparse(precision: str, dim: int, form: str) -> object:
+    side = 64 if form == "plain" else 128
+    indices = torch.zeros(1, 2, -(-_TOKENS // side), 4, dtype=torch.int32)
+    return ops.block_sparse(
+        *_qkv(dim, form), indices, indices[..., 0], _key_mask(form), block_size=(side, side),
+        summaries=form != "plain", tensor_layout="NHD", precision=precision, backend="triton",
+    )  # fmt: skip
 
 
 def _dsv4(phase: str, form: str) -> object:
@@ -68,7 +97,8 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
     cases: dict[str, Callable[[], object]] = {}
     for name, call, forms, forms_at_128 in (
         ("sage", _sage, ["plain", "causal", "boolmask", "varlen"], ["addmask", "keymask", "lse"]),
-        ("sol", _sol, ["plain"], ["exact"]),
+        ("sol", _sol, ["plain", "keepmask", "content", "contentmask"], ["exact", "sla"]),
+        ("block", _block_sparse, ["plain", "summarymask"], []),
     ):
         for precision, dim in itertools.product(precisions, (64, 96, 128, 256)):
             extra = [*forms_at_128, "large"] * (dim == 128)
@@ -76,6 +106,8 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
                 extra += ["fp16"] * (dim == 128) + ["fp32"] * (dim >= 128)
             for form in forms + extra:
                 cases[f"{name}-{precision}-d{dim}-{form}"] = partial(call, precision, dim, form)
+    for form in ("plain", "content"):
+        cases[f"lists-d128-{form}"] = partial(_sol_blocks, form)
     cases["sage-int8-d256-fp32"] = partial(_sage, "int8", 256, "fp32")
     for phase, form in itertools.product(
         ("prefill", "decode"),

@@ -1,9 +1,20 @@
 """The `rocmattn` ops. Importing this package registers them."""
 
 from . import ulysses  # noqa: F401 (a saved program may hold its ops)
+from .block_sparse import block_sparse
 from .dsv4 import sparse_dsv4
 from .explanation import explain
 from .sage import sage, sage_varlen, sage_with_lse
-from .sol import sol
+from .sol import Blocks, sol, sol_blocks
 
-__all__ = ["explain", "sage", "sage_varlen", "sage_with_lse", "sol", "sparse_dsv4"]
+__all__ = [
+    "Blocks",
+    "block_sparse",
+    "explain",
+    "sage",
+    "sage_varlen",
+    "sage_with_lse",
+    "sol",
+    "sol_blocks",
+    "sparse_dsv4",
+]

@@ -91,3 +91,19 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, layout: str, precision: str, back
         raise ArgumentError(
             f"{problem}; got q {tuple(qs)}, k {tuple(ks)}, v {tuple(vs)}, read as {hint}{form}"
         )
+
+
+def check_key_mask(mask: Tensor, q: Tensor, keys: int) -> None:
+    """The mask of a sparse op."""
+    shape = mask.shape
+    if mask.ndim != 4 or certainly(
+        ((shape[0] != 1) & (shape[0] != q.shape[0]))
+        | (shape[1] != 1)
+        | (shape[2] != 1)
+        | (shape[3] != keys)
+    ):
+        raise ArgumentError(
+            f"attn_mask must be over keys alone, [B or 1, 1, 1, Tk] = {(q.shape[0], 1, 1, keys)}, "
+            f"got shape {tuple(shape)}. Use sage for a mask that differs between heads or queries."
+        )
+    check_tensor("attn_mask", mask, "", 4, (torch.bool, *FLOAT_DTYPES), q)

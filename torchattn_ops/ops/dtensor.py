@@ -116,6 +116,8 @@ def _attend(
     def finish(key: str, local: Tensor, like: Tensor) -> DTensor:
         placements = _placements(spec.splits(key, like, layout), splits)
         tensor = _wrap(local, like, mesh, placements)
+        if not like.is_floating_point():  # lists of blocks stay where they were made
+            return tensor
         # The result is placed as q is. The LSE has q's first three dimensions, heads first.
         moved = (0, 1, 2, 3) if key == "out" else (0, 1, 2) if layout == "HND" else (0, 2, 1)
         wanted = [
@@ -127,8 +129,7 @@ def _attend(
         return _wrap(tensor.redistribute(mesh, wanted).to_local(), like, mesh, wanted)
 
     if isinstance(expected, tuple):
-        out, lse = map(finish, spec.results, result, expected)
-        return out, lse
+        return tuple(map(finish, spec.results, result, expected))
     return finish("out", result, expected)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from ...calls import Call, Result, SageCall, SolCall
+from ...calls import BlockSparseCall, Call, Result, SageCall, SolBlocksCall, SolCall
 from ...target import Target
+from .block_sparse import block_sparse
 from .dsv4 import sparse_dsv4
 from .sage import sage
-from .sol import sol
+from .sol import sol, sol_blocks
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:
@@ -16,6 +17,10 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
 def run(call: Call, target: Target) -> Result:
     if isinstance(call, SageCall):
         return sage(call, call.precision_on(target))
+    if isinstance(call, SolBlocksCall):
+        return sol_blocks(call)
+    if isinstance(call, BlockSparseCall):
+        return block_sparse(call, call.precision_on(target))
     if isinstance(call, SolCall):
         return sol(call, call.precision_on(target))
     return sparse_dsv4(call)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...calls import SageCall, SolCall, output_strides
+from ...calls import SageCall, SparseCall, output_strides
 from ...target import Target
 from .autotune import is_autotuning
 from .launch import assumptions
@@ -24,6 +24,25 @@ _TOKEN, _CHANNEL = operator.itemgetter(2), operator.itemgetter(3)
 _NO_MASK = (0, 0, 0, 0)
 
 
+def broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Four, with zero in each dimension that broadcasts."""
+    strides = [0] * (4 - tensor.ndim)
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        strides.append(0 if size == 1 else stride)
+    return tuple(strides)
+
+
+class Pattern(NamedTuple):
+    """How a sparse op's blocks come about."""
+
+    rule: str  # "diag" or "exact" for a threshold, "keep", or "given" by the caller
+    masked: bool
+    summaries: bool
+    by_content: bool = False
+    by_rows: bool = False  # see SolCall.scores_by_rows
+    block_size: tuple[int, int] = (64, 64)
+
+
 class Variant(NamedTuple):
     """All that a call's kernels are built from. It has no length, so every length shares them."""
 
@@ -36,9 +55,9 @@ class Variant(NamedTuple):
     dim: int
     dim_v: int
     causal: bool
-    masked: bool
+    masked: bool  # of Sage
     key_mask: bool  # all queries share one row of the mask, or there is none
-    exact_variance: bool
+    pattern: Pattern | None
     wide: bool  # see Format
     assumptions: Hashable
 
@@ -48,14 +67,15 @@ class Problem:
 
     def __init__(
         self,
-        call: SageCall | SolCall,
+        call: SageCall | SparseCall,
         target: Target,
         sm90: bool,
         *,
         sequences: int | None = None,
         mask_strides: tuple[int, ...] | None = None,
         causal: bool = False,
-        exact_variance: bool = False,
+        pattern: Pattern | None = None,
+        more_strides: tuple[tuple[int, ...], ...] = (),
     ) -> None:
         q, heads_first = call.q, _HEADS_FIRST[call.layout]
         shape, strides = tuple(q.shape), q.stride()
@@ -98,9 +118,9 @@ class Problem:
             causal=causal,
             masked=mask_strides is not None,
             key_mask=_TOKEN(of_mask) == 0,
-            exact_variance=exact_variance,
+            pattern=pattern,
             wide=max(map(_TOKEN, every)) >= 2**20 or max(map(_CHANNEL, every)) >= 2**20,
-            assumptions=assumptions(call.tensors(), every),
+            assumptions=assumptions(call.tensors(), every + more_strides),
         )
 
     def slots(self, tokens: int, size: int) -> int:

@@ -25,12 +25,16 @@ def _call_refusal(call: Call, target: Target) -> str | None:
         if dsv4_has_few_queries(target, math.prod(call.q.shape[:2])):
             return "so few queries are faster on the portable kernel"
         return None
+    if call.op == "sol_blocks":
+        return "they only attend, and sol_blocks does not"
     if call.precision_on(target) == "full":
         return "they compute only the precisions 'int8' and 'int8_fp8', not 'full'"
     if call.q.shape[-1] > 128 or call.v.shape[-1] > 128:
         return "they take a head dimension of at most 128"
     return (
-        "they take no attn_mask" if isinstance(call, SageCall) and call.mask is not None else None
+        "they take no attn_mask in sage"
+        if isinstance(call, SageCall) and call.mask is not None
+        else None
     )
 
 

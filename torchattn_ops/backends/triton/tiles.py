@@ -104,6 +104,28 @@ def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
     return threads // (64 if target.family == "cdna" else 32)
 
 
+class ContentTiles(NamedTuple):
+    warps: int  # of the kernels that hold a block of tokens in fp32
+    piece: int  # channels of q in one dot with the slope
+    slope_columns: int  # that one program sums
+    rank: Tiles
+
+
+def content_tiles(target: Target, pad: int, pad_v: int) -> ContentTiles:
+    """For the kernels of Sol by content."""
+    columns = min(pad_v, 128 * 128 // pad)
+    if target.vendor == "amd":
+        return ContentTiles(8, 32, columns, Tiles(rows=64, keys=32, warps=4))
+    if max(pad, pad_v) > 128:
+        return ContentTiles(8, min(pad, 64), columns, Tiles(rows=64, keys=64, warps=4))
+    return ContentTiles(4, pad, columns, Tiles(rows=128, keys=64, warps=4, stages=2))
+
+
+def halving_warps(target: Target, tile: int) -> int:
+    """Each thread holds the features of two tokens."""
+    return tile // (128 if target.family == "cdna" else 64)
+
+
 def dsv4_has_few_queries(target: Target, queries: int) -> bool:
     """Whether only small programs would be enough to fill the GPU."""
     return queries * 64 <= target.compute_units

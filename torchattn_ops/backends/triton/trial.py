@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor
 
-from ...calls import Call, Dsv4Call, SageCall
+from ...calls import BlockSparseCall, Call, Dsv4Call, SageCall, count_blocks
 from ...reference import relative_error
 from ...target import Target
 from .. import triton
@@ -58,7 +58,13 @@ def _samples(call: Call, target: Target) -> Iterator[Call]:
     dim_v = call.v.shape[-1]
     q, k, v = normal(1, _TOKENS, 2, dim), normal(1, _TOKENS, 1, dim), normal(1, _TOKENS, 1, dim_v)
     sample = dataclasses.replace(call, q=q, k=k, v=v, layout="NHD", scale=scale)
-    if not isinstance(sample, SageCall):
+    if sample.mask is not None:  # whole blocks, then weighted ones
+        visible = (normal(1, 1, 1, _TOKENS) > 0).index_fill_(3, torch.arange(200).to(device), True)
+        sample = dataclasses.replace(sample, mask=visible)
+    if isinstance(sample, BlockSparseCall):
+        rows, blocks = (count_blocks(_TOKENS, side) for side in sample.block_size)
+        yield dataclasses.replace(sample, indices=integers(-1, blocks, 1, 2, rows, 8), counts=None)
+    elif not isinstance(sample, SageCall):
         yield dataclasses.replace(sample, tau=0.0, sink_start=0, sink_tokens=0)
     elif sample.cu_seqlens is None:
         yield sample

@@ -13,16 +13,8 @@ from ...masks import live_keys
 from ..attention import attention_launch
 from ..launch import Values
 from ..prepare.plan import Preparation
-from ..problem import Problem, Variant
+from ..problem import Problem, Variant, broadcast_strides
 from .portable import sage_kernel
-
-
-def _mask_strides(mask: Tensor) -> tuple[int, ...]:
-    """Four, with zero in each dimension that broadcasts."""
-    strides = [0] * (4 - mask.ndim)
-    for size, stride in zip(mask.shape, mask.stride(), strict=True):
-        strides.append(0 if size == 1 else stride)
-    return tuple(strides)
 
 
 class _Kernels:
@@ -34,7 +26,7 @@ class _Kernels:
         )
         constants = {"CAUSAL": variant.causal, "KEY_MASK": variant.key_mask}
         self.attend, form = attention_launch(variant, kernel, constants, shared_queries=128)
-        self.prepare = Preparation(variant, form, block_means=False)
+        self.prepare = Preparation(variant, form)
 
 
 class Plan:
@@ -46,7 +38,7 @@ class Plan:
             target,
             sm90,
             sequences=None if call.cu_seqlens is None else call.cu_seqlens[0].shape[0] - 1,
-            mask_strides=None if call.mask is None else _mask_strides(call.mask),
+            mask_strides=None if call.mask is None else broadcast_strides(call.mask),
             causal=call.is_causal,
         )
         problem.scalars["smooth_k"] = int(call.smooth_k)

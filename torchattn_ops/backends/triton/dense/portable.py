@@ -117,6 +117,7 @@ def sage_kernel(
         whole_source = PlainKeys(
             k=from_row(head_rows(k_ptr, k_strides, place.kv_head, kv_heads), seen.start),
             v=from_row(head_rows(v_ptr, v_strides, place.kv_head, kv_heads), seen.start),
+            order_ptr=None,
         )
         cut_source = whole_source
     if mask_ptr is None:

@@ -16,6 +16,7 @@ class PlainKeys(NamedTuple):
 
     k: Rows
     v: Rows
+    order_ptr: tl.tensor  # the token at each place, padded to whole tiles; or None
 
 
 class QuantisedKeys(NamedTuple):
@@ -46,6 +47,7 @@ def quantised_keys(
 @triton.jit
 def _load_plain(
     matrix: Rows,
+    order_ptr: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     live_ptr: tl.tensor,
@@ -54,12 +56,14 @@ def _load_plain(
     dim: tl.constexpr,
     wide: tl.constexpr,
 ) -> tl.tensor:
-    tile = from_row(matrix, first)
+    tile = from_row(matrix, first) if order_ptr is None else matrix
+    tokens = rows if order_ptr is None else tl.load(order_ptr + first + rows)
+    far: tl.constexpr = wide or order_ptr is not None
     if end is None and live_ptr is None:
-        values = load_rows(tile, rows, None, channels, dim, wide)
+        values = load_rows(tile, tokens, None, channels, dim, far)
     else:  # a weight of zero would not cancel a NaN in the padding
         wanted = live_rows(first + rows, first + rows.shape[0] if end is None else end, live_ptr)
-        values = load_rows(tile, rows, wanted, channels, dim, wide)
+        values = load_rows(tile, tokens, wanted, channels, dim, far)
     return values
 
 
@@ -80,7 +84,9 @@ def _load_values(
             v_ptr += tl.multiple_of(first % FORM.tile, keys)
         v = tl.load(v_ptr + (channels[None, :] * FORM.tile + rows[:, None]))
     else:
-        v = _load_plain(source.v, first, end, live_ptr, rows, channels, FORM.dim_v, FORM.wide)
+        v = _load_plain(
+            source.v, source.order_ptr, first, end, live_ptr, rows, channels, FORM.dim_v, FORM.wide
+        )
     return v
 
 
@@ -114,7 +120,9 @@ def score_tile(
         else:
             scale *= tl.load(source.scales_ptr + first // FORM.tile)
     else:
-        k = _load_plain(source.k, first, end, live_ptr, rows, channels, FORM.dim, FORM.wide)
+        k = _load_plain(
+            source.k, source.order_ptr, first, end, live_ptr, rows, channels, FORM.dim, FORM.wide
+        )
         raw = dot(queries.operand, k.T, None)
     if not FORM.values_first:
         v = _load_values(source, first, end, live_ptr, rows, FORM)

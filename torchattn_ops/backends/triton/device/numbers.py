@@ -27,6 +27,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def finite(x: tl.tensor) -> tl.tensor:
+    """Zero in place of a NaN or an infinity."""
+    return tl.where(tl.abs(x) < -NEG_INF, x, 0.0)
+
+
+@triton.jit
 def narrowed(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of `dtype`."""
     if _INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # it would truncate

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .calibration import GAIN, V_CENTRE, V_SCALE, load_calibration
 from .numbers import LOG2E, int8_scale, narrowed, round_int8, row_size_bits
-from .rows import Rows, Strides, from_row, head_rows, load_rows, store_rows
+from .rows import Rows, Strides, from_row, head_rows, in_order, load_rows, store_rows
 
 
 class Place(NamedTuple):
@@ -29,9 +29,10 @@ class Queries(NamedTuple):
 
 
 @triton.jit
-def rows_at(ptr: tl.tensor, strides: Strides, place: Place) -> Rows:
-    """The program's rows of q, or of a tensor shaped like it."""
-    return from_row(head_rows(ptr, strides, place.head, place.heads), place.token)
+def rows_at(ptr: tl.tensor, strides: Strides, place: Place, in_place: tl.constexpr = True) -> Rows:
+    """The program's rows of q, or of a tensor shaped like it; its whole head unless `in_place`."""
+    matrix = head_rows(ptr, strides, place.head, place.heads)
+    return from_row(matrix, place.token) if in_place else matrix
 
 
 @triton.jit
@@ -69,9 +70,13 @@ def load_queries(
     calibration_ptr: tl.tensor,
     FORM: tl.constexpr,
     ROWS: tl.constexpr,
+    order_ptr: tl.tensor = None,
 ) -> Queries:
+    """With an order, from the program's place on, `matrix` is the whole head."""
     rows, channels = tl.arange(0, ROWS), tl.arange(0, FORM.pad)
-    q = load_rows(matrix, rows, rows < remaining, channels, FORM.dim, FORM.wide)
+    wide: tl.constexpr = FORM.wide or order_ptr is not None
+    tokens = in_order(order_ptr, rows, remaining)
+    q = load_rows(matrix, tokens, rows < remaining, channels, FORM.dim, wide)
     if k_centre_ptr is None:
         queries = prepare_queries(q, scale, None, calibration_ptr, channels, FORM)
     else:
@@ -115,6 +120,7 @@ def store_output(
     total: tl.tensor,
     calibration_ptr: tl.tensor,
     FORM: tl.constexpr,
+    order_ptr: tl.tensor = None,
 ) -> None:
     rows, channels = tl.arange(0, acc.shape[0]), tl.arange(0, FORM.pad_v)
     dtype: tl.constexpr = matrix.ptr.dtype.element_ty
@@ -125,4 +131,6 @@ def store_output(
         out = finish_rows(acc, total, v_scale, v_centre, dtype)
     else:
         out = finish_rows(acc, total, None, None, dtype)
-    store_rows(matrix, rows, rows < remaining, channels, FORM.dim_v, out, FORM.wide)
+    wide: tl.constexpr = FORM.wide or order_ptr is not None
+    tokens = in_order(order_ptr, rows, remaining)
+    store_rows(matrix, tokens, rows < remaining, channels, FORM.dim_v, out, wide)

@@ -88,3 +88,9 @@ def live_rows(rows: tl.tensor, end: tl.tensor, live_ptr: tl.tensor) -> tl.tensor
     if live_ptr is not None:
         wanted &= tl.load(live_ptr + rows, mask=wanted, other=0) != 0
     return wanted
+
+
+@triton.jit
+def in_order(order_ptr: tl.tensor, places: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """The tokens at these places of an order, if there is one. From `end` on, they are arbitrary."""
+    return places if order_ptr is None else tl.load(order_ptr + tl.minimum(places, end - 1))

@@ -14,7 +14,7 @@ from ...._compat.gluon import barrier, bulk_load, gl, gluon, hopper, mbarrier
 from .calibration import K_CENTRE, load_calibration
 from .numbers import to_operand_order
 from .queries import Place, Queries, finish_rows, prepare_queries, value_range
-from .rows import Strides, head_rows, load_rows, store_rows
+from .rows import Strides, head_rows, in_order, load_rows, store_rows
 from .softmax import Scores, Softmax, empty_softmax, weigh
 
 
@@ -83,17 +83,24 @@ def fill(
 
 
 @gluon.jit
-def _tokens(place: Place) -> gl.tuple:
+def _tokens(place: Place, order_ptr: gl.tensor) -> gl.tuple:
     """The program's queries within their head, and which of them exist."""
     warps: gl.constexpr = gl.num_warps()
     tokens = place.token + gl.arange(0, 16 * warps, gl.SliceLayout(1, _plain_layout(warps)))
-    return tokens, tokens < place.token + place.remaining
+    end = place.token + place.remaining
+    return in_order(order_ptr, tokens, end), tokens < end
 
 
 @gluon.jit
-def read_queries(q_ptr: gl.tensor, strides: Strides, place: Place, FORM: gl.constexpr) -> gl.tensor:
+def read_queries(
+    q_ptr: gl.tensor,
+    strides: Strides,
+    place: Place,
+    FORM: gl.constexpr,
+    order_ptr: gl.tensor = None,
+) -> gl.tensor:
     matrix = head_rows(q_ptr, strides, place.head, place.heads)
-    tokens, exist = _tokens(place)
+    tokens, exist = _tokens(place, order_ptr)
     return load_rows(matrix, tokens, exist, _channels(FORM.pad), FORM.dim)
 
 
@@ -178,6 +185,7 @@ def store_output(
     total: gl.tensor,
     calibration_ptr: gl.tensor,
     FORM: gl.constexpr,
+    order_ptr: gl.tensor = None,
 ) -> None:
     layout: gl.constexpr = acc.type.layout
     total = gl.convert_layout(total, gl.SliceLayout(1, layout))
@@ -185,7 +193,7 @@ def store_output(
     v_scale, v_centre = value_range(calibration_ptr, acc_channels, FORM)
     out = finish_rows(acc, total, v_scale, v_centre, out_ptr.dtype.element_ty)
     matrix = head_rows(out_ptr, strides, place.head, place.heads)
-    tokens, exist = _tokens(place)
+    tokens, exist = _tokens(place, order_ptr)
     channels = _channels(FORM.pad_v)
     out = gl.convert_layout(out, _plain_layout(gl.num_warps()))
     store_rows(matrix, tokens, exist, channels, FORM.dim_v, out)

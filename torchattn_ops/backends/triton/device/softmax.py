@@ -69,6 +69,13 @@ def weigh(softmax: Softmax, scores: Scores, narrow: tl.constexpr, offset: tl.con
 
 
 @triton.jit
+def earlier_share(before: Softmax, after: Softmax) -> tl.tensor:
+    """The share of each row's weight that it had already."""
+    earlier = before.total * tl.exp2(before.reference - after.reference)
+    return tl.where(after.total == 0, 1.0, earlier / after.total)
+
+
+@triton.jit
 def log_sum_exp(softmax: Softmax, offset: tl.constexpr) -> tl.tensor:
     """In natural units. `offset` is the one that `weigh` was given."""
     return (tl.log2(softmax.total) - offset + softmax.reference) * (1 / LOG2E)

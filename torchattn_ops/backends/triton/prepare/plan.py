@@ -5,6 +5,7 @@ A call is served in passes over its KV heads, so that its scratch memory stays b
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ class Operands(NamedTuple):
     """What an attention kernel reads in place of k and v. At "full", they are the caller's."""
 
     k: Tensor
-    v: Tensor
+    v: Tensor | None
     tile_scales: Tensor | None = None  # K's, unless there is a mask
     key_scales: Tensor | None = None  # K's, if there is a mask or a diagonal
     calibration: Tensor | None = None
@@ -46,24 +47,33 @@ class Operands(NamedTuple):
 class Preparation:
     """Measures and quantises K and V, for one variant.
 
-    With `block_means`, it also takes Sol's means, and quantises them as tiles after the keys'.
+    For the sparse ops it also takes block means, and can quantise K's and V's as tiles after the
+    keys'.
     """
 
-    def __init__(self, variant: Variant, form: Format, *, block_means: bool) -> None:
-        self._variant, self._form, self._block_means = variant, form, block_means
+    def __init__(
+        self,
+        variant: Variant,
+        form: Format,
+        *,
+        q_means: bool = False,
+        kv_means: bool = False,
+        mean_tiles: bool = False,
+    ) -> None:
+        self._variant, self._form = variant, form
+        self._q_means, self._kv_means, self._mean_tiles = q_means, kv_means, mean_tiles
         self._v_dtype = value_dtype(variant.target, variant.precision)
         self._has_second_copy = variant.causal and not variant.masked
-        target, constants = variant.target, {"FORM": form, "CAUSAL": variant.causal}
-        warps = measure_warps(target, width=form.width, block_means=block_means)
+        target = variant.target
+        constants = {"FORM": form, "CAUSAL": variant.causal, "Q_MEANS": q_means}
+        warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=4)
         warps = 4 if form.width * form.tile <= 64 * 128 and target.vendor != "amd" else 8
         self._quantise = Launch(quantise_kernel, target, constants, warps=warps)
         self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 
-        self._share_of_element = (
-            variant.dtype.itemsize * 0.48
-        )  # of scratch, for each one of the inputs
+        self._share_of_element = variant.dtype.itemsize * 0.48  # of scratch, for each input element
         self._tile_bytes = self._chunk_bytes = 0
         if form.quantised:
             key_bytes = form.pad * (1 + variant.causal) + form.pad_v * self._v_dtype.itemsize + 4
@@ -75,7 +85,7 @@ class Preparation:
         form, keys, heads = self._form, problem.keys, problem.batch * problem.kv_heads
         tiles, chunks = problem.slots(keys, form.tile), problem.slots(keys, _CHUNK)
         blocks = cdiv(keys, SOL_BLOCK)
-        head_tiles = tiles + cdiv(blocks, form.tile) if self._block_means else tiles
+        head_tiles = tiles + cdiv(blocks, form.tile) if self._mean_tiles else tiles
 
         need = tiles * self._tile_bytes + chunks * self._chunk_bytes + extra_bytes + 1
         tokens = problem.group * problem.queries + keys
@@ -103,29 +113,38 @@ class Preparation:
         scalars: Values,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         *,
         live: Tensor | None = None,
         cu_q: Tensor | None = None,
         cu_k: Tensor | None = None,
+        q_order: Tensor | None = None,
+        k_order: Tensor | None = None,
+        shares: Tensor | None = None,
+        kinds: Tensor | None = None,
+        adjust_means: Callable[[BlockMeans], None] | None = None,
     ) -> Operands:
-        """Prepare the pass that has these scalars."""
+        """Prepare the pass that has these scalars. `shares` and `kinds` are of its `KeyWeights`."""
         form, heads = self._form, scalars["head_count"]
         chunks = heads * scalars["chunks"]
         flat = partials = means = None
-        if self._block_means:
+        which = {"live": live, "cu_q": cu_q, "cu_k": cu_k, "shares": shares, "k_order": k_order}
+        if self._kv_means:
             blocks = heads * scalars["blocks"]
-            sizes = [scalars["group"] * blocks * form.pad, blocks * form.pad, blocks * form.pad_v]
+            rows = heads * scalars["group"] * cdiv(scalars["queries"], SOL_BLOCK) * self._q_means
+            sizes = [rows * form.pad, blocks * form.pad, blocks * form.pad_v]
             flat = q.new_empty(sum(sizes), dtype=torch.float32)
         if form.quantised:
             partials = q.new_empty(chunks * _PARTIAL_ROWS * form.width, dtype=torch.float32)
         if flat is not None or partials is not None:
             self._measure(
                 3 * chunks, scalars,
-                q=q, k=k, v=v, live=live, cu_q=cu_q, cu_k=cu_k, partials=partials, means=flat,
+                q=q, k=k, v=v, **which, q_order=q_order, partials=partials, means=flat,
             )  # fmt: skip
         if flat is not None:
             means = BlockMeans(*flat.split_with_sizes(sizes))
+            if adjust_means:
+                adjust_means(means)
         if partials is None:
             return Operands(k, v, means=means)
 
@@ -151,14 +170,12 @@ class Preparation:
             "tile_scales": tile_scales,
             "key_scales": key_scales,
         }
-        self._quantise(
-            heads * scalars["tiles"], scalars, k=k, v=v, live=live, cu_q=cu_q, cu_k=cu_k, **written
-        )
-        if means is not None:
+        self._quantise(heads * scalars["tiles"], scalars, k=k, v=v, **which, **written)
+        if means and self._mean_tiles:
             of_means = self._means_as_keys(scalars)
             self._quantise_means(
                 heads * of_means["tiles"], of_means,
-                k=means.k, v=means.v, live=None, cu_q=None, cu_k=None, **written,
+                k=means.k, v=means.v, **dict.fromkeys(which) | {"live": kinds}, **written,
             )  # fmt: skip
         return Operands(k_out, v_out, tile_scales, key_scales, calibration, means)
 

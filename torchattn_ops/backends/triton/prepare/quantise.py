@@ -4,8 +4,8 @@ For each KV head, K is stored as [rows, pad] and V as [rows / tile, pad_v, tile]
 dots read along their inner dimension. Rows past a sequence's end, and hidden keys, hold zeros.
 
 K has a scale for each tile, which costs the attention loop nothing. Where a query sees only part
-of a tile, the keys it cannot see must not coarsen the others, so a mask gets a scale for each key.
-A causal call gets both: a second copy of K, `second_copy` tiles on, serves the diagonal.
+of a tile, the keys it cannot see must not coarsen the others, so Sage's mask gets a scale for each
+key. A causal call gets both: a second copy of K, `second_copy` tiles on, serves the diagonal.
 
 Q is not stored: each attention program rounds its own rows.
 """
@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..device.calibration import GAIN, K_CENTRE, V_CENTRE, V_SCALE, calibration_of, load_calibration
 from ..device.numbers import fp8_byte, int8_scale, key_in_place, round_int8, row_size_bits
-from ..device.rows import Strides, head_rows, live_rows, load_rows
+from ..device.rows import Strides, head_rows, in_order, live_rows, load_rows
 from ..device.sequences import owner_of, spans
 from ..launch import kernel
 
@@ -25,6 +25,8 @@ def quantise_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     live_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    k_order_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
@@ -55,6 +57,10 @@ def quantise_kernel(
         return
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys
+    if shares_ptr is not None:  # a sparse op's tile is a block
+        live_ptr = shares_ptr + local_head.to(tl.int64) * tiles * FORM.tile
+    if k_order_ptr is not None:
+        k_order_ptr += local_head.to(tl.int64) * tiles * FORM.tile
     calibration_ptr = calibration_of(calibration_ptr, local_head * sequences + sequence, FORM)
     tile = local_head.to(tl.int64) * head_tiles + first_tile + slot
     places = tl.arange(0, FORM.tile)
@@ -62,11 +68,13 @@ def quantise_kernel(
 
     wanted = live_rows(first + places, span.length, live_ptr)
     k_head = head_rows(k_ptr, k_strides, head, kv_heads)
-    k = load_rows(k_head, span.start + first + places, wanted, tl.arange(0, FORM.pad), FORM.dim)
+    tokens = in_order(k_order_ptr, span.start + first + places, keys)
+    k = load_rows(k_head, tokens, wanted, tl.arange(0, FORM.pad), FORM.dim)
     v_rows = first + (key_in_place(places) if FORM.nvidia_fp8 else places)
     v_wanted = live_rows(v_rows, span.length, live_ptr)
     v_head = head_rows(v_ptr, v_strides, head, kv_heads)
-    v = load_rows(v_head, span.start + v_rows, v_wanted, tl.arange(0, FORM.pad_v), FORM.dim_v)
+    tokens = in_order(k_order_ptr, span.start + v_rows, keys)
+    v = load_rows(v_head, tokens, v_wanted, tl.arange(0, FORM.pad_v), FORM.dim_v)
 
     k = k.to(tl.float32) - load_calibration(calibration_ptr, K_CENTRE, channels, FORM)[None, :]
     k *= 1 / load_calibration(calibration_ptr, GAIN, channels, FORM)[None, :]

@@ -11,8 +11,8 @@ import triton.language as tl
 
 from ....calls import SOL_BLOCK
 from ..device.calibration import GAIN, K_CENTRE, V_CENTRE, V_SCALE, calibration_of
-from ..device.numbers import NEG_INF, TINY
-from ..device.rows import Rows, Strides, head_rows, live_rows, load_rows, moved
+from ..device.numbers import NEG_INF, TINY, finite
+from ..device.rows import Rows, Strides, head_rows, in_order, live_rows, load_rows, moved
 from ..device.sequences import Span, first_slot, owner_of, spans
 from ..launch import kernel
 
@@ -37,23 +37,22 @@ class Extent(NamedTuple):
 
 
 @triton.jit
-def _finite(x: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(x) < -NEG_INF, x, 0.0)
-
-
-@triton.jit
 def _scan(
     matrix: Rows,
     start: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     live_ptr: tl.tensor,
+    order_ptr: tl.tensor,
     means_ptr: tl.tensor,
     dim: tl.constexpr,
     pad: tl.constexpr,
     weighted: tl.constexpr,
 ) -> Extent:
-    """Measure the tokens [first, end) of the sequence at `start`, and store their block means."""
+    """Measure the tokens [first, end) of the sequence at `start`, and store their block means.
+
+    With both, `live_ptr` holds each token's weight in its block's mean.
+    """
     # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
     kept: tl.constexpr = max(8, 1024 // pad)
     total = tl.zeros([kept, pad], tl.float32)
@@ -63,11 +62,13 @@ def _scan(
         rows = block + tl.arange(0, _BLOCK)
         wanted = live_rows(rows, end, live_ptr)
         # Repeating the last row spares the low and the high a mask.
-        rows = start + tl.minimum(rows, end - 1)
-        x = load_rows(matrix, rows, None, tl.arange(0, pad), dim).to(tl.float32)
+        tokens = start + in_order(order_ptr, tl.minimum(rows, end - 1), end)
+        x = load_rows(matrix, tokens, None, tl.arange(0, pad), dim).to(tl.float32)
         weight, lows, highs = wanted.to(tl.float32), x, x
+        if live_ptr is not None and means_ptr is not None:
+            weight = tl.load(live_ptr + rows)
         if weighted:
-            x = _finite(x)
+            x = finite(x)
             size = tl.max(tl.abs(x), 1)
             weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
             size = tl.minimum(tl.maximum(size, 1e-12), 1e12)
@@ -84,7 +85,11 @@ def _scan(
         low = tl.minimum(low, tl.min(lows.reshape(_BLOCK // kept, kept, pad), 0))
         high = tl.maximum(high, tl.max(highs.reshape(_BLOCK // kept, kept, pad), 0))
         if means_ptr is not None:
-            mean = tl.sum(block_sum, 0) / tl.minimum(end - block, _BLOCK)
+            if live_ptr is None:
+                length = tl.minimum(end - block, _BLOCK)
+            else:
+                length = tl.maximum(tl.sum(weight, 0), 1.0)
+            mean = tl.sum(block_sum, 0) / length
             tl.store(means_ptr + block // _BLOCK * pad + tl.arange(0, pad), mean)
     return Extent(
         total=tl.sum(total, 0), low=tl.min(low, 0), high=tl.max(high, 0), weight=tl.sum(weights, 0)
@@ -107,7 +112,7 @@ def _query_sizes(
     rows = span.start + (share * (span.length - 1)).to(tl.int32)
     sampled = moved(matrix, (sample % heads).to(tl.int64)[:, None] * head_stride)
     q = load_rows(sampled, rows, rows < span.start + span.length, tl.arange(0, FORM.pad), FORM.dim)
-    q = tl.abs(_finite(q.to(tl.float32)))
+    q = tl.abs(finite(q.to(tl.float32)))
     size = tl.sum(q * (1 / (tl.max(q, 1) + TINY))[:, None], 0) / _Q_SAMPLE
     return tl.maximum(size, tl.sum(size, 0) / (64 * FORM.dim))  # a sample can miss a rare channel
 
@@ -123,6 +128,9 @@ def measure_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     live_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    q_order_ptr: tl.tensor,
+    k_order_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     partials_ptr: tl.tensor,
@@ -139,8 +147,12 @@ def measure_kernel(
     chunks: tl.tensor,
     FORM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    Q_MEANS: tl.constexpr,
 ) -> None:
-    """Three programs for each chunk of each KV head: one each for Q, K and V."""
+    """Three programs for each chunk of each KV head: one each for Q, K and V.
+
+    Sage hides keys by `live_ptr`, and the sparse ops by `shares_ptr`. `v_ptr` may be None.
+    """
     program, role = tl.program_id(0) // 3, tl.program_id(0) % 3
     local_head = program // chunks
     head = first_head + local_head
@@ -152,30 +164,41 @@ def measure_kernel(
     blocks = tl.cdiv(keys, _BLOCK).to(tl.int64)
     q = head_rows(q_ptr, q_strides, head * group, kv_heads * group)
     k = head_rows(k_ptr, k_strides, head, kv_heads)
-    v = head_rows(v_ptr, v_strides, head, kv_heads)
+    q_blocks = tl.cdiv(queries, _BLOCK).to(tl.int64) if Q_MEANS else 0
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys
+    if shares_ptr is not None:
+        live_ptr = shares_ptr + local_head * blocks * _BLOCK
+    if k_order_ptr is not None:
+        k_order_ptr += local_head * blocks * _BLOCK
     if means_ptr is not None:  # those of all the heads of Q, then of K, then of V
         heads = tl.num_programs(0) // 3 // chunks
-        k_means_at = (heads * group + local_head) * blocks * FORM.pad
-        v_means_at = (heads * (group + 1) * blocks) * FORM.pad + local_head * blocks * FORM.pad_v
+        k_means_at = (heads * group * q_blocks + local_head * blocks) * FORM.pad
+        v_means_at = (
+            heads * (group * q_blocks + blocks) * FORM.pad + local_head * blocks * FORM.pad_v
+        )
     if partials_ptr is not None:
         partials_ptr += program.to(tl.int64) * (PARTIAL_ROWS * FORM.width)
 
     if role == 0:
-        if means_ptr is not None:
+        if Q_MEANS:
             for member in range(group):
-                q_means = means_ptr + (local_head * group + member) * blocks * FORM.pad
-                q_head = moved(q, tl.cast(member, tl.int64) * q_strides.head)
-                _scan(q_head, start, first, end, None, q_means, FORM.dim, FORM.pad, weighted=False)
+                row = (local_head * group + member) * q_blocks
+                _scan(
+                    moved(q, tl.cast(member, tl.int64) * q_strides.head), start, first,
+                    tl.minimum(end, queries), None,
+                    None if q_order_ptr is None else q_order_ptr + row * _BLOCK,
+                    means_ptr + row * FORM.pad, FORM.dim, FORM.pad, weighted=False,
+                )  # fmt: skip
         if partials_ptr is not None:
             chunk, count = first // CHUNK, tl.cdiv(k_span.length, CHUNK)
             q_size = _query_sizes(q, q_strides.head, group, q_span, chunk, count, FORM)
             _store_partial(partials_ptr, _Q_SIZE, q_size, FORM)
     elif role == 1:
-        some_hidden: tl.constexpr = CAUSAL or live_ptr is not None
+        some_hidden: tl.constexpr = CAUSAL or (live_ptr is not None and means_ptr is None)
         of_k = _scan(
-            k, start, first, end, live_ptr, None if means_ptr is None else means_ptr + k_means_at,
+            k, start, first, end, live_ptr, k_order_ptr,
+            None if means_ptr is None else means_ptr + k_means_at,
             FORM.dim, FORM.pad, weighted=some_hidden,
         )  # fmt: skip
         if partials_ptr is not None:
@@ -185,9 +208,10 @@ def measure_kernel(
             _store_partial(
                 partials_ptr, _K_WEIGHT, of_k.weight.broadcast_to(of_k.total.shape), FORM
             )
-    else:
+    elif v_ptr is not None:
         of_v = _scan(
-            v, start, first, end, live_ptr, None if means_ptr is None else means_ptr + v_means_at,
+            head_rows(v_ptr, v_strides, head, kv_heads), start, first, end, live_ptr, k_order_ptr,
+            None if means_ptr is None else means_ptr + v_means_at,
             FORM.dim_v, FORM.pad_v, weighted=False,
         )  # fmt: skip
         if partials_ptr is not None:

@@ -1,1 +1,1 @@
-"""Sol: select a list of key blocks for each query block, then attend to that list."""
+"""Sol and block_sparse: make a list of key blocks for each query block, then attend to it."""

@@ -1,4 +1,4 @@
-"""Sol's attention kernel for every GPU."""
+"""The sparse attention kernel for every GPU."""
 
 import triton
 import triton.language as tl
@@ -8,9 +8,9 @@ from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.numbers import LOG2E
 from ..device.queries import load_queries, rows_at, store_output
 from ..device.rows import Rows, Strides, head_rows
-from ..device.softmax import empty_softmax, only_where, with_bias
+from ..device.softmax import earlier_share, empty_softmax, only_where, with_bias
 from ..launch import kernel
-from .program import BLOCK, BlockList, locate_program
+from .program import BLOCK, locate_program, order_of
 
 
 @kernel(triton.jit)
@@ -23,10 +23,15 @@ def sol_kernel(
     k_means_ptr: tl.tensor,
     v_means_ptr: tl.tensor,
     means_centre_ptr: tl.tensor,
+    q_order_ptr: tl.tensor,
+    k_order_ptr: tl.tensor,
+    key_bias_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     counts_ptr: tl.tensor,
-    cut_counts_ptr: tl.tensor,
+    weighted_counts_ptr: tl.tensor,
     summary_bias_ptr: tl.tensor,
+    summary_shares_ptr: tl.tensor,
     out_ptr: tl.tensor,
     q_strides: Strides,
     k_strides: Strides,
@@ -36,6 +41,7 @@ def sol_kernel(
     first_head: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     first_row: tl.tensor,
     row_count: tl.tensor,
@@ -45,17 +51,19 @@ def sol_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Attend to the whole blocks of a list, to the block means, and to a block that is cut.
+    """Attend to the whole blocks of a list, to the block means, and to its weighted blocks.
 
     Quantised means are the tiles after the keys'. At "full" they come apart, K's less a centre.
+    `summary_shares_ptr` gets the share of each row's weight that the means took.
     """
-    place, blocks = locate_program(
-        BlockList(indices_ptr, counts_ptr, cut_counts_ptr, summary_bias_ptr),
-        first_head, kv_heads, group, keys, first_row, row_count, head_tiles, ROWS,
-    )  # fmt: skip
+    place, row = locate_program(
+        first_head, kv_heads, group, queries, keys, first_row, row_count, head_tiles, ROWS
+    )
+    if ROWS < BLOCK and place.remaining <= 0:
+        return
     pad: tl.constexpr = FORM.pad
     pad_v: tl.constexpr = FORM.pad_v
-    key_blocks = tl.cdiv(keys, BLOCK)
+    key_blocks, local_kv = tl.cdiv(keys, BLOCK), place.calibration  # there is one sequence
     if FORM.quantised:
         calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
         centre_ptr = calibration_ptr + K_CENTRE * FORM.width
@@ -63,42 +71,65 @@ def sol_kernel(
         first_mean = place.first_tile + key_blocks
         means = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, first_mean, FORM, False)
     else:
-        local_kv = place.calibration.to(tl.int64)  # with one sequence, its KV head in the pass
-        centre_ptr = means_centre_ptr + local_kv * pad
         exact = PlainKeys(
             k=head_rows(k_ptr, k_strides, place.kv_head, kv_heads),
             v=head_rows(v_ptr, v_strides, place.kv_head, kv_heads),
+            order_ptr=None if k_order_ptr is None else order_of(k_order_ptr, local_kv, keys),
         )
-        means = PlainKeys(
-            k=Rows(k_means_ptr + local_kv * key_blocks * pad, row_stride=pad, channel_stride=1),
-            v=Rows(v_means_ptr + local_kv * key_blocks * pad_v, row_stride=pad_v, channel_stride=1),
-        )
+        if summary_bias_ptr is None:
+            centre_ptr: tl.constexpr = None
+        else:
+            centre_ptr = means_centre_ptr + local_kv.to(tl.int64) * pad
+            before = local_kv.to(tl.int64) * key_blocks
+            means = PlainKeys(
+                k=Rows(k_means_ptr + before * pad, row_stride=pad, channel_stride=1),
+                v=Rows(v_means_ptr + before * pad_v, row_stride=pad_v, channel_stride=1),
+                order_ptr=None,
+            )
+    if q_order_ptr is not None:
+        q_order_ptr = order_of(q_order_ptr, row.local_head, queries) + place.token
 
     q = load_queries(
-        rows_at(q_ptr, q_strides, place), place.remaining, scale, centre_ptr, calibration_ptr,
-        FORM, ROWS,
+        rows_at(q_ptr, q_strides, place, q_order_ptr is None), place.remaining, scale, centre_ptr,
+        calibration_ptr, FORM, ROWS, q_order_ptr,
     )  # fmt: skip
     acc, softmax = tl.zeros([ROWS, pad_v], tl.float32), empty_softmax(tl.zeros([ROWS], tl.float32))
 
     tl.static_assert(FORM.tile == BLOCK)
     parts: tl.constexpr = FORM.tile // KEYS
-    for trip in range(tl.load(blocks.counts) * parts):
-        first = tl.load(blocks.indices + trip // parts) * BLOCK + trip % parts * KEYS
+    for trip in range(tl.load(counts_ptr + row.index) * parts):
+        first = tl.load(indices_ptr + row.start + trip // parts) * BLOCK + trip % parts * KEYS
         scores, v = score_tile(q, exact, first, FORM, KEYS)
         acc, softmax = accumulate(acc, softmax, scores, v, FORM)
 
-    for first in range(0, key_blocks, KEYS):
-        scores, v = score_tile(q, means, first, FORM, KEYS, end=key_blocks)
-        bias = tl.load(blocks.summary_bias + first + tl.arange(0, KEYS))[None, :]
-        if not FORM.quantised:  # the exact keys are not centred
-            bias += q.centre_logit[:, None] * LOG2E
-        acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
+    before_means = softmax
+    if summary_bias_ptr is not None:
+        for first in range(0, key_blocks, KEYS):
+            scores, v = score_tile(q, means, first, FORM, KEYS, end=key_blocks)
+            bias = tl.load(summary_bias_ptr + row.start + first + tl.arange(0, KEYS))[None, :]
+            if not FORM.quantised:  # the exact keys are not centred
+                bias += q.centre_logit[:, None] * LOG2E
+            acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
+    share, after_means = 1 - earlier_share(before_means, softmax), softmax
 
-    cut_end = tl.where(tl.load(blocks.cut_counts) != 0, keys, 0)
-    for first in tl.range(keys // BLOCK * BLOCK, cut_end, KEYS, num_stages=1):
-        scores, v = score_tile(q, exact, first, FORM, KEYS, end=keys)
-        scores = only_where(scores, (first + tl.arange(0, KEYS) < keys)[None, :])
-        acc, softmax = accumulate(acc, softmax, scores, v, FORM)
+    weighted = tl.load(weighted_counts_ptr + row.index)
+    if key_bias_ptr is None:
+        cut_end = tl.where(weighted != 0, keys, 0)
+        for first in tl.range(keys // BLOCK * BLOCK, cut_end, KEYS, num_stages=1):
+            scores, v = score_tile(q, exact, first, FORM, KEYS, end=keys)
+            scores = only_where(scores, (first + tl.arange(0, KEYS) < keys)[None, :])
+            acc, softmax = accumulate(acc, softmax, scores, v, FORM)
+    else:
+        live_ptr = order_of(shares_ptr, local_kv, keys)
+        key_bias_ptr = order_of(key_bias_ptr, local_kv, keys)
+        for trip in range(weighted * parts):
+            first = tl.load(indices_ptr + row.last - trip // parts) * BLOCK + trip % parts * KEYS
+            scores, v = score_tile(q, exact, first, FORM, KEYS, live_ptr=live_ptr)
+            bias = tl.load(key_bias_ptr + first + tl.arange(0, KEYS))[None, :]
+            acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
 
-    out = rows_at(out_ptr, out_strides, place)
-    store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM)
+    if summary_shares_ptr is not None:
+        at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        tl.store(summary_shares_ptr + at, share * earlier_share(after_means, softmax))
+    out = rows_at(out_ptr, out_strides, place, q_order_ptr is None)
+    store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM, q_order_ptr)

@@ -1,4 +1,4 @@
-"""The prologue of both of Sol's kernels, and the block list that they attend to."""
+"""The prologue of both sparse attention kernels, and the block list that they attend to."""
 
 from typing import NamedTuple
 
@@ -9,18 +9,21 @@ from ....calls import SOL_BLOCK
 from ..device.queries import Place
 
 BLOCK = tl.constexpr(SOL_BLOCK)
+# The kinds of key block. In a whole one, each of the 64 keys has weight 1; in a hidden one, none has any.
+HIDDEN, WHOLE, WEIGHTED = map(tl.constexpr, range(3))
 
 
 class BlockList(NamedTuple):
     """For each query block, the key blocks that are exact, and what stands for the others.
 
-    A row of `indices` and of `summary_bias` has `list_width` entries.
+    A row of `indices` and of `summary_bias` has `list_width` entries. Without a mask, only the
+    block that the end of the keys cuts can be weighted, and it is counted but not listed.
     """
 
-    indices: tl.tensor  # int32: the exact blocks that are whole
-    counts: tl.tensor  # int32: how many a row has
-    cut_counts: tl.tensor  # int32: 1 if the end of the keys cuts the last block, and that is exact
-    summary_bias: tl.tensor  # fp32: log2 of the keys that a block's mean stands for, or -inf
+    indices: tl.tensor  # int32: the whole blocks, and from the row's end backwards the weighted
+    counts: tl.tensor  # int32: how many whole blocks a row has
+    weighted_counts: tl.tensor
+    summary_bias: tl.tensor  # fp32: log2 of the keys that a mean stands for, or -inf; may be None
 
 
 @triton.jit
@@ -30,18 +33,31 @@ def list_width(blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def order_of(order_ptr: tl.tensor, local_head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """A head's row of an order, or of any table with an entry for each place of each block."""
+    return order_ptr + local_head.to(tl.int64) * (tl.cdiv(tokens, BLOCK) * BLOCK)
+
+
+class ListRow(NamedTuple):
+    index: tl.tensor  # in the counts
+    start: tl.tensor  # in the indices and the summary bias
+    last: tl.tensor
+    local_head: tl.tensor  # in the pass
+
+
+@triton.jit
 def locate_program(
-    block_list: BlockList,
     first_head: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     first_row: tl.tensor,
     row_count: tl.tensor,
     head_tiles: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tl.tuple:
-    """A `Place`, and the list from its row on.
+    """A `Place`, whose token counts in the queries' order, and its `ListRow`.
 
     For each head, the list has the query blocks [first_row, first_row + row_count). There is a
     program for each ROWS queries of each.
@@ -56,15 +72,10 @@ def locate_program(
         heads=kv_heads * group,
         kv_head=first_head + local_kv,
         token=token,
-        remaining=keys - token,
+        remaining=queries - token,
         first_tile=local_kv * head_tiles,
         calibration=local_kv,
     )
-    start = row.to(tl.int64) * list_width(tl.cdiv(keys, BLOCK))
-    own = BlockList(
-        indices=block_list.indices + start,
-        counts=block_list.counts + row,
-        cut_counts=block_list.cut_counts + row,
-        summary_bias=block_list.summary_bias + start,
-    )
-    return place, own
+    width = list_width(tl.cdiv(keys, BLOCK))
+    start = row.to(tl.int64) * width
+    return place, ListRow(index=row, start=start, last=start + width - 1, local_head=local_head)

@@ -1,99 +1,111 @@
-"""The kernels that write Sol's `BlockList` from the block means of Q and K."""
+"""The kernel that turns each row of Sol's scores into a row of its `BlockList`."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..device.numbers import LOG2E, NEG_INF, dot
+from ..content.spread import LEAST_SPREAD
+from ..device.numbers import LOG2E, LOWEST, NEG_INF
 from ..launch import kernel
-from ..prepare.statistics import SLICE
-from .program import BLOCK, list_width
+from .program import BLOCK, HIDDEN, BlockList, list_width
+from .record import RUN, KeyBlocks, kinds_of, no_counts, record, store_counts, summary_logs
 
-SCORE_TILE = tl.constexpr(64)  # query blocks, and key blocks, that one program scores
-_RUN = tl.constexpr(256)  # blocks that one trip of a loop takes
-
-
-@kernel(triton.jit)
-def moments_kernel(
-    k_means_ptr: tl.tensor,
-    centre_ptr: tl.tensor,
-    variance_ptr: tl.tensor,
-    blocks: tl.tensor,
-    PAD: tl.constexpr,
-) -> None:
-    """Each channel's mean and variance over a head's key blocks, a slice in each program."""
-    head = (tl.program_id(0) // (PAD // SLICE)).to(tl.int64)
-    channels = tl.program_id(0) % (PAD // SLICE) * SLICE + tl.arange(0, SLICE)
-    k_means_ptr += head * blocks * PAD
-    rows = tl.arange(0, _RUN)[:, None]
-    total = tl.zeros([_RUN, SLICE], tl.float32)
-    for first in range(0, blocks, _RUN):
-        total += tl.load(k_means_ptr + (first + rows) * PAD + channels, first + rows < blocks, 0.0)
-    centre = tl.sum(total, 0) / blocks
-    total = tl.zeros([_RUN, SLICE], tl.float32)
-    for first in range(0, blocks, _RUN):
-        x = tl.load(k_means_ptr + (first + rows) * PAD + channels, first + rows < blocks, 0.0)
-        x = tl.where(first + rows < blocks, x - centre[None, :], 0.0)
-        total += x * x
-    tl.store(centre_ptr + head * PAD + channels, centre)
-    tl.store(variance_ptr + head * PAD + channels, tl.sum(total, 0) / blocks)
+_LAST = tl.constexpr(-(2**31))  # the rank of a hidden block
 
 
-@kernel(triton.jit)
-def score_kernel(
-    q_means_ptr: tl.tensor,
-    k_means_ptr: tl.tensor,
-    centre_ptr: tl.tensor,
-    scores_ptr: tl.tensor,
-    scale: tl.tensor,
-    group: tl.tensor,
-    keys: tl.tensor,
-    first_row: tl.tensor,
-    row_count: tl.tensor,
-    PAD: tl.constexpr,
-    PIECE: tl.constexpr,
-) -> None:
-    """Scores less their row's mean, for the query blocks [first_row, first_row + row_count).
-
-    A score near the threshold decides a whole block, so this is done in fp32.
-    """
-    tl.static_assert(SCORE_TILE == BLOCK)  # so that the tiles of a row fill `list_width`
-    blocks = tl.cdiv(keys, BLOCK)
-    across, down = tl.cdiv(blocks, SCORE_TILE), tl.cdiv(row_count, SCORE_TILE)
-    head = tl.program_id(0) // (across * down)
-    local = tl.program_id(0) // across % down * SCORE_TILE + tl.arange(0, SCORE_TILE)
-    columns = tl.program_id(0) % across * SCORE_TILE + tl.arange(0, SCORE_TILE)
-    q_means_ptr += (head.to(tl.int64) * blocks + first_row) * PAD
-    k_means_ptr += (head // group).to(tl.int64) * blocks * PAD
-    centre_ptr += (head // group).to(tl.int64) * PAD
-    scores = tl.zeros([SCORE_TILE, SCORE_TILE], tl.float32)
-    for piece in range(0, PAD, PIECE):
-        channels = piece + tl.arange(0, PIECE)[None, :]
-        q = tl.load(q_means_ptr + (tl.minimum(local, row_count - 1)[:, None] * PAD + channels))
-        k = tl.load(k_means_ptr + (tl.minimum(columns, blocks - 1)[:, None] * PAD + channels))
-        scores = dot(q, (k - tl.load(centre_ptr + channels)).T, scores)
-    scores = tl.where((columns < blocks)[None, :], scores * (scale * LOG2E), 0.0)
-    scores_ptr += head.to(tl.int64) * row_count * across * SCORE_TILE
-    at = local[:, None] * (across * SCORE_TILE) + columns[None, :]
-    tl.store(scores_ptr + at, scores, (local < row_count)[:, None])
-
-
-class Rule(NamedTuple):
-    """Which key blocks are exact for one query block."""
-
-    threshold: tl.tensor
-    block: tl.tensor  # its neighbours are
-    sink_first: tl.tensor  # so are [sink_first, sink_end)
-    sink_end: tl.tensor
-    dense: tl.tensor  # all are
+class Row(NamedTuple):
+    scores_ptr: tl.tensor
+    key_blocks: KeyBlocks
+    logit_spreads_ptr: tl.tensor  # by content; see content/spread.py
 
 
 @triton.jit
-def _is_exact(rule: Rule, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
-    exact = ~(scores <= rule.threshold)  # or NaN
-    in_sink = (columns >= rule.sink_first) & (columns < rule.sink_end)
-    return exact | ((tl.abs(columns - rule.block) <= 1) | in_sink | rule.dense)
+def _log_spreads(spreads_ptr: tl.tensor, key_blocks: KeyBlocks, columns: tl.tensor) -> tl.tensor:
+    spreads = tl.load(
+        spreads_ptr + key_blocks.first + columns, columns * BLOCK < key_blocks.keys, 0.0
+    )
+    return tl.log2(tl.maximum(spreads, LEAST_SPREAD))
+
+
+@triton.jit
+def _scores(row: Row, columns: tl.tensor, BY_ROWS: tl.constexpr) -> tl.tuple:
+    """The scores, and which blocks are not hidden. The others score zero."""
+    filled = kinds_of(row.key_blocks, columns) != HIDDEN
+    scores = tl.load(row.scores_ptr + columns, filled, 0.0)
+    if row.logit_spreads_ptr is not None:
+        scores += 2 * _log_spreads(row.logit_spreads_ptr, row.key_blocks, columns)
+        if not BY_ROWS:
+            scores += summary_logs(row.key_blocks, columns)
+        scores = tl.where(filled, scores, 0.0)
+    return scores, filled
+
+
+@triton.jit
+def _mean(row: Row, centre: tl.tensor, SQUARE: tl.constexpr) -> tl.tensor:
+    """Of the scores less `centre`, or of the squares of that."""
+    total, count = tl.zeros([RUN], tl.float32), tl.zeros([RUN], tl.float32)
+    for first in range(0, tl.cdiv(row.key_blocks.keys, BLOCK), RUN):
+        scores, filled = _scores(row, first + tl.arange(0, RUN), False)
+        scores = tl.where(filled, scores - centre, 0.0)
+        total += scores * scores if SQUARE else scores
+        count += filled.to(tl.float32)
+    return tl.sum(total, 0) / tl.maximum(tl.sum(count, 0), 1.0)
+
+
+@triton.jit
+def _ranks(scores: tl.tensor, filled: tl.tensor) -> tl.tensor:
+    """Integers in the order of the scores. A NaN is the highest."""
+    bits = scores.to(tl.int32, bitcast=True)
+    ranks = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return tl.where(filled, tl.where(scores == scores, ranks, 0x7FFFFFFF), _LAST)
+
+
+@triton.jit
+def _count_above(row: Row, rank: tl.tensor, BY_ROWS: tl.constexpr) -> tl.tensor:
+    count = tl.zeros([RUN], tl.int32)
+    for first in range(0, tl.cdiv(row.key_blocks.keys, BLOCK), RUN):
+        scores, filled = _scores(row, first + tl.arange(0, RUN), BY_ROWS)
+        count += (_ranks(scores, filled) > rank).to(tl.int32)
+    return tl.sum(count, 0)
+
+
+@triton.jit
+def _find_cut(row: Row, kept: tl.tensor, BY_ROWS: tl.constexpr) -> tl.tuple:
+    """A rank, and how many blocks of that rank make `kept` with all those above it."""
+    rank, stride = tl.full([], 0x7FFFFFFF, tl.int64), tl.full([], 2**31, tl.int64)
+    above = tl.zeros([], tl.int32)
+    while (stride > 0) & (above < kept):
+        count = _count_above(row, (rank - stride).to(tl.int32), BY_ROWS)
+        rank = tl.where(count <= kept, rank - stride, rank)
+        above = tl.where(count <= kept, count, above)
+        stride >>= 1
+    return rank.to(tl.int32), kept - above
+
+
+class Mix(NamedTuple):
+    """Sums over a row's summaries, each weighted by 2^(its score - top)."""
+
+    top: tl.tensor
+    total: tl.tensor
+    of_logits: tl.tensor  # the log2 of their spreads
+    of_values: tl.tensor
+
+
+@triton.jit
+def _mix_in(
+    mix: Mix, row: Row, value_spreads_ptr: tl.tensor, columns: tl.tensor, scores: tl.tensor
+) -> Mix:
+    top = tl.maximum(mix.top, tl.max(scores, 0))
+    weights, decay = tl.exp2(scores - top), tl.exp2(mix.top - top)
+    of_logits = tl.sum(weights * _log_spreads(row.logit_spreads_ptr, row.key_blocks, columns), 0)
+    of_values = tl.sum(weights * _log_spreads(value_spreads_ptr, row.key_blocks, columns), 0)
+    return Mix(
+        top=top,
+        total=mix.total * decay + tl.sum(weights, 0),
+        of_logits=mix.of_logits * decay + of_logits,
+        of_values=mix.of_values * decay + of_values,
+    )
 
 
 @kernel(triton.jit)
@@ -101,61 +113,91 @@ def select_kernel(
     q_means_ptr: tl.tensor,
     variance_ptr: tl.tensor,
     scores_ptr: tl.tensor,
+    kinds_ptr: tl.tensor,
+    summary_logs_ptr: tl.tensor,
+    logit_spreads_ptr: tl.tensor,
+    value_spreads_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     counts_ptr: tl.tensor,
-    cut_counts_ptr: tl.tensor,
+    weighted_counts_ptr: tl.tensor,
+    mean_spreads_ptr: tl.tensor,
     scale: tl.tensor,
     tau: tl.tensor,
+    kept: tl.tensor,
+    first_head: tl.tensor,
     group: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     first_row: tl.tensor,
     row_count: tl.tensor,
+    reach: tl.tensor,
     sink_first: tl.tensor,
     sink_end: tl.tensor,
-    sink_queries: tl.tensor,
+    sink_rows_first: tl.tensor,
+    sink_rows_end: tl.tensor,
     PAD: tl.constexpr,
-    EXACT_VARIANCE: tl.constexpr,
+    RULE: tl.constexpr,
+    BY_ROWS: tl.constexpr,
+    SUMMARIES: tl.constexpr,
 ) -> None:
-    """One program for each row of the list. It writes the summary bias over the row's scores."""
-    row, blocks = tl.program_id(0), tl.cdiv(keys, BLOCK)
-    head, block = row // row_count, first_row + row % row_count
-    width = list_width(blocks)
-    indices_ptr += row.to(tl.int64) * width
-    scores_ptr += row.to(tl.int64) * width
+    """One program for each row of the list. It writes the summary bias over the row's scores.
 
-    if EXACT_VARIANCE:
-        squares = tl.zeros([_RUN], tl.float32)
-        for first in range(0, width, _RUN):
-            columns = first + tl.arange(0, _RUN)
-            scores = tl.load(scores_ptr + columns, columns < width, 0.0)
-            squares += scores * scores
-        variance = tl.sum(squares, 0) / blocks
+    Without `weighted_counts_ptr`, the indices and counts are sol_blocks' results. `reach` is 1 for
+    neighbours, and far below zero for none.
+    """
+    index, blocks, q_blocks = tl.program_id(0), tl.cdiv(keys, BLOCK), tl.cdiv(queries, BLOCK)
+    head, block = index // row_count, first_row + index % row_count
+    local_kv, start = (head // group).to(tl.int64), index.to(tl.int64) * list_width(blocks)
+    key_blocks = KeyBlocks(keys, local_kv * blocks, kinds_ptr, summary_logs_ptr)
+    row = Row(scores_ptr + start, key_blocks, logit_spreads_ptr)
+    if weighted_counts_ptr is None:
+        at = (first_head * group + head).to(tl.int64) * q_blocks + block
+        own = BlockList(indices_ptr + at * blocks, counts_ptr + at, None, None)
     else:
-        channels = tl.arange(0, PAD)
-        q = tl.load(q_means_ptr + (head.to(tl.int64) * blocks + block) * PAD + channels)
-        spread = tl.load(variance_ptr + (head // group).to(tl.int64) * PAD + channels)
-        q *= scale * LOG2E
-        variance = tl.sum(q * q * spread, 0)
-    rule = Rule(
-        threshold=tau * tl.sqrt_rn(variance + 1e-6),
-        block=block,
-        sink_first=sink_first,
-        sink_end=sink_end,
-        dense=(block >= sink_first) & (block < sink_end) & (sink_queries != 0),
-    )
+        own = BlockList(
+            indices=indices_ptr + start,
+            counts=counts_ptr + index,
+            weighted_counts=weighted_counts_ptr + index,
+            summary_bias=row.scores_ptr if SUMMARIES else None,
+        )
 
-    is_cut = _is_exact(rule, blocks - 1, tl.load(scores_ptr + blocks - 1)) & (keys % BLOCK != 0)
-    tl.store(cut_counts_ptr + row, is_cut.to(tl.int32))
-    tl.debug_barrier()  # the loop overwrites that score
-    count = tl.zeros([], tl.int32)
-    for first in range(0, width, _RUN):
-        columns = first + tl.arange(0, _RUN)
-        exact = _is_exact(rule, columns, tl.load(scores_ptr + columns, columns < width, 0.0))
-        length = tl.minimum(keys - columns * BLOCK, BLOCK)
-        bias = tl.log2(tl.maximum(length, 1).to(tl.float32))
-        bias = tl.where(exact | (length <= 0), NEG_INF, bias)
-        tl.store(scores_ptr + columns, bias, columns < width)
-        listed = (exact & (length == BLOCK)).to(tl.int32)
-        tl.store(indices_ptr + count + tl.cumsum(listed, 0) - 1, columns, listed != 0)
-        count += tl.sum(listed, 0)
-    tl.store(counts_ptr + row, count)
+    if RULE == "keep":
+        cut, ties = _find_cut(row, kept, BY_ROWS)
+    elif RULE == "diag":
+        channels = tl.arange(0, PAD)
+        q = tl.load(q_means_ptr + (head.to(tl.int64) * q_blocks + block) * PAD + channels)
+        q *= scale * LOG2E
+        variance = tl.sum(q * q * tl.load(variance_ptr + local_kv * PAD + channels), 0)
+        threshold = tau * tl.sqrt_rn(variance + 1e-6)
+    else:  # by position, the scores' mean is zero already
+        centre = 0.0 if logit_spreads_ptr is None else _mean(row, 0.0, SQUARE=False)
+        threshold = centre + tau * tl.sqrt_rn(_mean(row, centre, SQUARE=True) + 1e-6)
+    position = keys - queries + block * BLOCK  # of the block's first query
+    near_first, near_last = position // BLOCK - reach, (position + BLOCK - 1) // BLOCK + reach
+    is_dense = (block >= sink_rows_first) & (block < sink_rows_end)
+
+    counts, zero = no_counts(), tl.zeros([], tl.float32)
+    mix = Mix(top=zero + LOWEST, total=zero, of_logits=zero, of_values=zero)
+    for first in range(0, list_width(blocks), RUN):
+        columns = first + tl.arange(0, RUN)
+        scores, filled = _scores(row, columns, BY_ROWS)
+        if RULE == "keep":
+            ranks = _ranks(scores, filled)
+            tied = (ranks == cut).to(tl.int32)
+            exact = (
+                (ranks > cut) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties)) | (scores != scores)
+            )
+            ties -= tl.sum(tied, 0)
+        else:
+            exact = ~(scores <= threshold)  # or NaN
+        exact |= (columns >= near_first) & (columns <= near_last)
+        exact |= ((columns >= sink_first) & (columns < sink_end)) | is_dense
+        if mean_spreads_ptr is not None:
+            unlisted = tl.where(filled & ~exact, scores, NEG_INF)
+            mix = _mix_in(mix, row, value_spreads_ptr, columns, unlisted)
+        counts = record(own, counts, key_blocks, columns, exact)
+    store_counts(own, counts)
+    if mean_spreads_ptr is not None:
+        total = tl.maximum(mix.total, 1.0)
+        tl.store(mean_spreads_ptr + 2 * index, tl.exp2(mix.of_logits / total))
+        tl.store(mean_spreads_ptr + 2 * index + 1, tl.exp2(mix.of_values / total))

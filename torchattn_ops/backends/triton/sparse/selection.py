@@ -1,4 +1,4 @@
-"""The host side of choosing Sol's blocks."""
+"""The host side of making a `BlockList`: from Sol's scores, or from the caller's lists."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from ..launch import Launch, Values
 from ..prepare.plan import BlockMeans
 from ..prepare.statistics import SLICE
 from ..problem import Variant
+from .given import convert_kernel, seen_kernel
 from .program import BlockList
-from .select import SCORE_TILE, moments_kernel, score_kernel, select_kernel
+from .score import SCORE_TILE, moments_kernel, score_kernel
+from .select import select_kernel
 
 
 class Moments(NamedTuple):
@@ -29,38 +31,70 @@ def list_width(keys: int) -> int:
     return cdiv(keys, SOL_BLOCK * SOL_BLOCK) * SOL_BLOCK
 
 
+def list_rows(scalars: Values) -> int:
+    """A list has the query blocks [first_row, first_row + row_count) of each head of a pass."""
+    return scalars["head_count"] * scalars["group"] * scalars["row_count"]
+
+
+def new_list(scalars: Values, like: Tensor, summary_bias: Tensor | None) -> BlockList:
+    rows = list_rows(scalars)
+    indices = like.new_empty(rows * list_width(scalars["keys"]), dtype=torch.int32)
+    return BlockList(indices, indices.new_empty(rows), indices.new_empty(rows), summary_bias)
+
+
+def new_scores(scalars: Values, like: Tensor) -> Tensor:
+    return like.new_empty(list_rows(scalars) * list_width(scalars["keys"]), dtype=torch.float32)
+
+
 class Selection:
-    """Lists the exact blocks, for one variant."""
+    """The launches for one variant."""
 
     def __init__(self, variant: Variant, pad: int) -> None:
-        target, self._pad = variant.target, pad
+        assert variant.pattern is not None
+        target, pattern, self._pad = variant.target, variant.pattern, pad
         warps, piece = (8, 16) if target.vendor == "amd" else (4, 32)
-        constants = {"PAD": pad, "PIECE": piece, "EXACT_VARIANCE": variant.exact_variance}
+        constants = {
+            "PAD": pad,
+            "PIECE": piece,
+            "RULE": pattern.rule,
+            "BY_ROWS": pattern.by_rows,
+            "SUMMARIES": pattern.summaries,
+            "DOWN": pattern.block_size[0] // SOL_BLOCK,
+            "ACROSS": pattern.block_size[1] // SOL_BLOCK,
+        }
         self._take_moments = Launch(moments_kernel, target, constants, warps=4)
         self._score = Launch(score_kernel, target, constants, warps=warps)
         self._select = Launch(select_kernel, target, constants, warps=1)
+        self._mark_seen = Launch(seen_kernel, target, constants, warps=1)
+        self._convert = Launch(convert_kernel, target, constants, warps=1)
 
-    def moments(self, scalars: Values, means: BlockMeans) -> Moments:
+    def moments(self, scalars: Values, means: BlockMeans, kinds: Tensor | None) -> Moments:
         centre = means.k.new_empty((scalars["head_count"], self._pad))
         variance = torch.empty_like(centre)
-        programs = centre.numel() // SLICE.value
-        self._take_moments(programs, scalars, k_means=means.k, centre=centre, variance=variance)
+        self._take_moments(
+            centre.numel() // SLICE.value, scalars,
+            k_means=means.k, kinds=kinds, centre=centre, variance=variance,
+        )  # fmt: skip
         return Moments(centre, variance)
 
-    def __call__(self, scalars: Values, means: BlockMeans, moments: Moments) -> BlockList:
-        """The list of a pass's query blocks [first_row, first_row + row_count)."""
-        heads, row_count = scalars["head_count"] * scalars["group"], scalars["row_count"]
-        width, tile = list_width(scalars["keys"]), SCORE_TILE.value
-        scores = means.q.new_empty(heads * row_count * width)
+    def score(self, scalars: Values, means: BlockMeans, moments: Moments, scores: Tensor) -> None:
+        heads, tile = scalars["head_count"] * scalars["group"], SCORE_TILE.value
         self._score(
-            heads * cdiv(row_count, tile) * width // tile, scalars,
+            heads * cdiv(scalars["row_count"], tile) * list_width(scalars["keys"]) // tile, scalars,
             q_means=means.q, k_means=means.k, centre=moments.centre, scores=scores,
         )  # fmt: skip
-        indices = torch.empty_like(scores, dtype=torch.int32)
-        counts = indices.new_empty(heads * row_count)
-        cut_counts = torch.empty_like(counts)
-        self._select(
-            heads * row_count, scalars, q_means=means.q, variance=moments.variance, scores=scores,
-            indices=indices, counts=counts, cut_counts=cut_counts,
-        )  # fmt: skip
-        return BlockList(indices, counts, cut_counts, summary_bias=scores)
+
+    def select(self, scalars: Values, into: BlockList, **tensors: Tensor | None) -> None:
+        self._select(list_rows(scalars), scalars, **tensors, **into._asdict())
+
+    def seen(self, scalars: Values, indices: Tensor, counts: Tensor | None) -> Tensor:
+        """For each block of each KV head of a pass, whether any of the caller's rows lists it."""
+        heads = scalars["head_count"]
+        seen = indices.new_zeros(heads * scalars["blocks"], dtype=torch.int32)
+        programs = heads * scalars["group"] * scalars["given_rows"]
+        self._mark_seen(programs, scalars, given_indices=indices, given_counts=counts, seen=seen)
+        return seen
+
+    def convert(self, scalars: Values, into: BlockList, **tensors: Tensor | None) -> None:
+        marks = torch.zeros_like(into.indices, dtype=torch.int8)
+        self._convert(list_rows(scalars), scalars, **tensors, marks=marks, **into._asdict())

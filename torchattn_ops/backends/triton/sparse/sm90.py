@@ -1,4 +1,4 @@
-"""Sol's Gluon kernel. It walks the list's whole blocks, the block means, then a cut block."""
+"""The sparse Gluon kernel. It walks a list's whole blocks, the means, then its weighted blocks."""
 
 from typing import NamedTuple
 
@@ -8,15 +8,18 @@ from ..device.calibration import calibration_of
 from ..device.numbers import NEG_INF, TINY
 from ..device.queries import Queries
 from ..device.rows import Strides
-from ..device.softmax import Softmax, with_bias
+from ..device.softmax import Softmax, earlier_share, with_bias
 from ..launch import kernel
-from .program import BLOCK, BlockList, locate_program
+from .program import BLOCK, locate_program, order_of
 
 
 class Walk(NamedTuple):
     """Tiles count from the head's first. A block is a tile, and the means' tiles follow them."""
 
-    blocks: BlockList
+    indices_ptr: gl.tensor  # of its row of the list
+    summary_bias_ptr: gl.tensor  # None without summaries
+    key_bias_ptr: gl.tensor  # None without a mask
+    last: gl.tensor  # the last entry of that row
     whole: gl.tensor  # the trips over whole blocks
     keys: gl.tensor
     key_blocks: gl.tensor
@@ -30,7 +33,11 @@ class Walk(NamedTuple):
 def _tile_of(walk: Walk, trip: gl.tensor) -> gl.tensor:
     past = trip - walk.whole
     unlisted = walk.key_blocks + gl.where(past < walk.mean_tiles, past, -1)  # -1: the cut block
-    return gl.load(walk.blocks.indices + trip, mask=trip < walk.whole, other=unlisted)
+    entry, is_listed = trip, past < 0
+    if walk.key_bias_ptr is not None:
+        entry = gl.where(is_listed, trip, walk.last - (past - walk.mean_tiles))
+        is_listed |= (past >= walk.mean_tiles) & (trip < walk.trips)
+    return gl.load(walk.indices_ptr + entry, mask=is_listed, other=unlisted)
 
 
 @gluon.jit
@@ -50,14 +57,18 @@ def _attend_tile(
     FORM: gl.constexpr,
     WHOLE: gl.constexpr,
 ) -> gl.tuple:
-    tile = gl.load(walk.blocks.indices + trip) if WHOLE else _tile_of(walk, trip)
+    tile = gl.load(walk.indices_ptr + trip) if WHOLE else _tile_of(walk, trip)
     pending = sm90.start_scores(queries, ring, trip)
     scale = queries.scale * gl.load(walk.tile_scales_ptr + tile)
     scale += TINY
     if not WHOLE:
         columns, is_mean = tile * BLOCK + sm90.score_columns(FORM), tile >= walk.key_blocks
-        bias_ptr = walk.blocks.summary_bias - walk.key_blocks * BLOCK
-        bias = gl.load(bias_ptr + columns, mask=is_mean, other=0.0)
+        bias = gl.zeros_like(columns).to(gl.float32)
+        if walk.summary_bias_ptr is not None:
+            bias_ptr = walk.summary_bias_ptr - walk.key_blocks * BLOCK
+            bias = gl.load(bias_ptr + columns, mask=is_mean, other=0.0)
+        if walk.key_bias_ptr is not None:
+            bias = gl.load(walk.key_bias_ptr + columns, mask=~is_mean, other=bias)
     _fill(ring, walk, trip + ring.k.shape[0] - 1)
     scores = sm90.await_scores(pending, scale)
     if not WHOLE:
@@ -71,10 +82,13 @@ def sol_hopper_kernel(
     q_ptr: gl.tensor,
     tile_scales_ptr: gl.tensor,
     calibration_ptr: gl.tensor,
+    q_order_ptr: gl.tensor,
+    key_bias_ptr: gl.tensor,
     indices_ptr: gl.tensor,
     counts_ptr: gl.tensor,
-    cut_counts_ptr: gl.tensor,
+    weighted_counts_ptr: gl.tensor,
     summary_bias_ptr: gl.tensor,
+    summary_shares_ptr: gl.tensor,
     out_ptr: gl.tensor,
     k_desc: gl.tensor,
     v_desc: gl.tensor,
@@ -84,6 +98,7 @@ def sol_hopper_kernel(
     first_head: gl.tensor,
     kv_heads: gl.tensor,
     group: gl.tensor,
+    queries: gl.tensor,
     keys: gl.tensor,
     first_row: gl.tensor,
     row_count: gl.tensor,
@@ -91,31 +106,48 @@ def sol_hopper_kernel(
     FORM: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    place, blocks = locate_program(
-        BlockList(indices_ptr, counts_ptr, cut_counts_ptr, summary_bias_ptr),
-        first_head, kv_heads, group, keys, first_row, row_count, head_tiles, BLOCK,
-    )  # fmt: skip
-    key_blocks, whole = gl.cdiv(keys, BLOCK), gl.load(blocks.counts)
+    """The tensors are as for the portable kernel."""
+    place, row = locate_program(
+        first_head, kv_heads, group, queries, keys, first_row, row_count, head_tiles, BLOCK
+    )
+    key_blocks, whole = gl.cdiv(keys, BLOCK), gl.load(counts_ptr + row.index)
+    mean_tiles = 0 if summary_bias_ptr is None else gl.cdiv(key_blocks, BLOCK)
+    if key_bias_ptr is not None:
+        key_bias_ptr = order_of(key_bias_ptr, place.calibration, keys)
+    if q_order_ptr is not None:
+        q_order_ptr = order_of(q_order_ptr, row.local_head, queries)
     walk = Walk(
-        blocks=blocks,
+        indices_ptr=indices_ptr + row.start,
+        summary_bias_ptr=None if summary_bias_ptr is None else summary_bias_ptr + row.start,
+        key_bias_ptr=key_bias_ptr,
+        last=(row.last - row.start).to(gl.int32),
         whole=whole,
         keys=keys,
         key_blocks=key_blocks,
-        mean_tiles=gl.cdiv(key_blocks, BLOCK),
-        trips=whole + gl.cdiv(key_blocks, BLOCK) + gl.load(blocks.cut_counts),
+        mean_tiles=mean_tiles,
+        trips=whole + mean_tiles + gl.load(weighted_counts_ptr + row.index),
         first_tile=place.first_tile,
         tile_scales_ptr=tile_scales_ptr + place.first_tile,
     )
     calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
 
     ring = sm90.make_ring(k_desc, v_desc, STAGES)
-    rows = sm90.read_queries(q_ptr, q_strides, place, FORM)
+    rows = sm90.read_queries(q_ptr, q_strides, place, FORM, q_order_ptr)
     for ahead in gl.static_range(STAGES - 1):
         _fill(ring, walk, gl.to_tensor(ahead))
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
     softmax, acc = sm90.empty_sums(FORM)
     for trip in range(whole):
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, WHOLE=True)
+    share = gl.zeros_like(softmax.total)
     for trip in range(whole, walk.trips):
+        before = softmax
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, WHOLE=False)
-    sm90.store_output(out_ptr, out_strides, place, acc, softmax.total, calibration_ptr, FORM)
+        if summary_shares_ptr is not None:
+            earlier = earlier_share(before, softmax)
+            share = share * earlier + gl.where(trip < whole + mean_tiles, 1 - earlier, 0.0)
+    if summary_shares_ptr is not None:
+        gl.store(summary_shares_ptr + row.index.to(gl.int64) * BLOCK + sm90.score_rows(FORM), share)
+    sm90.store_output(
+        out_ptr, out_strides, place, acc, softmax.total, calibration_ptr, FORM, q_order_ptr
+    )
