@@ -9,8 +9,8 @@ from torch import Tensor
 from ..calls import SOL_BLOCK, count_blocks
 
 # Grouping by content.
-FEATURES = 32  # dimensions in which tokens are compared
-SAMPLE = 512  # tokens from which those are found
+FEATURES = 16  # dimensions in which tokens are compared
+SAMPLE = 256  # tokens from which those are found
 GOLDEN = 2654435761  # 2^32 over the golden ratio: its multiples fall in step with no grid
 PLAIN_ROUNDS, SIGN_ROUNDS = 4, 4  # of the search for the direction in which to halve
 MOST_LIFT = 8.0  # that the spread of a block's keys adds to its summary's logit

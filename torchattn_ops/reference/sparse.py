@@ -178,7 +178,7 @@ def _by_content(
     """As docs/sparse.md defines it, from the orders and the exact blocks on."""
     indices, counts, query_order, key_order = blocks
     group, (queries, keys) = q.shape[1] // key_order.shape[1], (q.shape[2], k.shape[2])
-    sample = torch.arange(512, device=q.device)
+    sample = torch.arange(256, device=q.device)
     token = sample * 2654435761 % 2**32 * queries // 2**32
     power = q.unflatten(1, (-1, group))[:, :, sample % group, token].square().mean(2, keepdim=True)
     power, key_order = (x.repeat_interleave(group, 1) for x in (power, key_order))

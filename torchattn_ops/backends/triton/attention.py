@@ -16,7 +16,12 @@ def attention_launch(
     """`shared_queries` is the most queries that attend to the same keys."""
     target, width = variant.target, padded(max(variant.dim, variant.dim_v))
     if variant.sm90:
-        choices = [sm90_attention_tiles(variant.precision, width=width, rows=shared_queries)]
+        summaries = variant.pattern is not None and variant.pattern.summaries
+        choices = [
+            sm90_attention_tiles(
+                variant.precision, width=width, rows=shared_queries, summaries=summaries
+            )
+        ]
     else:
         choices = attention_tiles(
             target, variant.precision, variant.dtype,

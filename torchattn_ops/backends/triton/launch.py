@@ -122,7 +122,6 @@ class Launch:
             compiled = kernel.jitted[programs, 1, 1](*arguments, **self._options)
         if not self._is_direct:
             return
-        if launcher := compat.direct_launcher(
-            compiled, tensors[0].get_device(), triton_is_tested()
-        ):
+        device = next(tensor for tensor in tensors if tensor is not None).get_device()
+        if launcher := compat.direct_launcher(compiled, device, triton_is_tested()):
             self._launchers[small] = launcher

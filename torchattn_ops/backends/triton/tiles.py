@@ -28,12 +28,17 @@ class Tiles(NamedTuple):
 SM90_DSV4 = Tiles(rows=64, keys=64, warps=8)
 
 
-def sm90_attention_tiles(precision: str, *, width: int, rows: int) -> Tiles:
+def sm90_attention_tiles(precision: str, *, width: int, rows: int, summaries: bool) -> Tiles:
     """For the Gluon kernels of Sage and Sol. The arguments are as for `attention_tiles`."""
-    if precision == "int8" and rows > 64:  # 16-bit V from L2 would not keep up with 64 queries
-        return Tiles(rows=128, keys=64, warps=8, stages=3, registers=128)
-    stages = 2 if width > 64 and (rows > 64 or precision == "int8") else 3
-    return Tiles(rows=64, keys=rows, warps=4, stages=stages, registers=168 if width > 64 else 128)
+    registers = 168 if width > 64 else 128
+    if precision == "int8" and width <= 64:
+        return Tiles(rows=64, keys=64, warps=4, stages=3, registers=registers)
+    if precision == "int8":  # with 16-bit V, L2 hardly keeps up with 64 queries
+        return Tiles(rows, 64, warps=rows // 16, stages=2, registers=128 if rows > 64 else 168)
+    if rows == 64 and not summaries:  # two blocks in a trip, each with a stage of its own
+        return Tiles(rows=64, keys=64, warps=4, stages=4, registers=registers)
+    stages = 2 if width > 64 and rows > 64 else 3
+    return Tiles(rows=64, keys=rows, warps=4, stages=stages, registers=registers)
 
 
 def _amd_tiles(
@@ -73,7 +78,7 @@ def _nvidia_tiles(
     if family == "hopper" and rows > 64 and not masked:
         capped = Tiles(rows=128, keys=64, warps=8, stages=3, registers=128)
         square = Tiles(rows=128, keys=128, warps=8, stages=2)
-        if release() >= (3, 9) and width == 128:  # `capped` spills; a third stage hides new fences
+        if width == 128 and (precision == "full" or release() >= (3, 9)):  # there `capped` spills
             return [square._replace(stages=3), capped._replace(registers=None), small]
         return [square, capped, small] if precision == "full" else [capped, square, small]
     return [
@@ -106,24 +111,30 @@ def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
 
 class ContentTiles(NamedTuple):
     warps: int  # of the kernels that hold a block of tokens in fp32
-    piece: int  # channels of q in one dot with the slope
+    piece: int  # channels in one dot with a basis or a slope
     slope_columns: int  # that one program sums
     rank: Tiles
+    spread_stages: int = 1
 
 
 def content_tiles(target: Target, pad: int, pad_v: int) -> ContentTiles:
     """For the kernels of Sol by content."""
     columns = min(pad_v, 128 * 128 // pad)
     if target.vendor == "amd":
-        return ContentTiles(8, 32, columns, Tiles(rows=64, keys=32, warps=4))
+        keys = 16 if target.family == "rdna3" else 32
+        return ContentTiles(8, 32, columns, Tiles(rows=64, keys=keys, warps=4))
     if max(pad, pad_v) > 128:
         return ContentTiles(8, min(pad, 64), columns, Tiles(rows=64, keys=64, warps=4))
-    return ContentTiles(4, pad, columns, Tiles(rows=128, keys=64, warps=4, stages=2))
+    return ContentTiles(4, pad, columns, Tiles(rows=128, keys=64, warps=4, stages=2), 3)
 
 
-def halving_warps(target: Target, tile: int) -> int:
-    """Each thread holds the features of two tokens."""
-    return tile // (128 if target.family == "cdna" else 64)
+def halving_tiles(target: Target, tokens: int) -> Tiles:
+    """For parts of so many tokens. `rows` is the sample, and `keys` what one trip projects."""
+    sample = 128 if tokens <= 128 else 256 if tokens <= 2048 else 1024
+    keys = sample * 2 if sample == 1024 else sample
+    return Tiles(
+        rows=sample, keys=keys, warps=max(1, keys // (256 if target.family == "cdna" else 128))
+    )
 
 
 def dsv4_has_few_queries(target: Target, queries: int) -> bool:

@@ -133,13 +133,15 @@ def basis_kernel(moments_ptr: tl.tensor, bases_ptr: tl.tensor, PAD: tl.constexpr
 @triton.jit
 def _features(
     matrix: Rows, rows: tl.tensor, tokens: tl.tensor, table_ptr: tl.tensor, basis_ptr: tl.tensor,
-    FORM: tl.constexpr,
+    FORM: tl.constexpr, PIECE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    channels = tl.arange(0, FORM.pad)
-    x = load_rows(matrix, rows, rows < tokens, channels, FORM.dim).to(tl.float32)
-    x -= tl.load(table_ptr + FORM.pad * FORM.pad + channels)[None, :]
-    basis = tl.load(basis_ptr + channels[:, None] * FEATURES + tl.arange(0, FEATURES)[None, :])
-    features = dot(narrowed(x, tl.bfloat16), basis, None)
+    features = tl.zeros([BLOCK, FEATURES], tl.float32)
+    for piece in range(0, FORM.pad, PIECE):
+        channels = piece + tl.arange(0, PIECE)
+        x = load_rows(matrix, rows, rows < tokens, channels, FORM.dim).to(tl.float32)
+        x -= tl.load(table_ptr + FORM.pad * FORM.pad + channels)[None, :]
+        basis = tl.load(basis_ptr + channels[:, None] * FEATURES + tl.arange(0, FEATURES)[None, :])
+        features = dot(narrowed(x, tl.bfloat16), basis, features)
     return tl.where(tl.abs(features) < 1e15, features, 0.0)  # so that no square overflows
 
 
@@ -164,6 +166,7 @@ def features_kernel(
     query_rotation: tl.tensor,
     key_rotation: tl.tensor,
     FORM: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     """One program for each block of Q's heads, and then of K's. It also starts their orders.
 
@@ -179,11 +182,11 @@ def features_kernel(
     basis_ptr = bases_ptr + (local_head.to(tl.int64) * 2 + side) * (FORM.pad * FEATURES)
     if past < 0:
         q = head_rows(q_ptr, q_strides, first_head * group + program // q_blocks, kv_heads * group)
-        features = _features(q, rows, queries, table_ptr, basis_ptr, FORM)
+        features = _features(q, rows, queries, table_ptr, basis_ptr, FORM, PIECE)
         order = (rows + query_rotation) % queries
     else:
         k = head_rows(k_ptr, k_strides, first_head + local_head, kv_heads)
-        features = _features(k, rows, keys, table_ptr, basis_ptr, FORM)
+        features = _features(k, rows, keys, table_ptr, basis_ptr, FORM, PIECE)
         if mask_ptr is not None:
             start = ((first_head + local_head) // kv_heads).to(tl.int64) * keys
             bias = tl.load(mask_ptr + start + rows, rows < keys, 0.0)

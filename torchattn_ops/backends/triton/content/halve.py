@@ -42,11 +42,11 @@ def _features_at(part: Part, places: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _find_ruler(part: Part, TILE: tl.constexpr) -> Ruler:
-    """From all of a short part, or from one token of each of TILE stretches of a long one."""
-    index = tl.arange(0, TILE)
-    spread = (index.to(tl.int64) * part.count + scattered(index, part.count)) // TILE
-    places = tl.where(part.count > TILE, spread.to(tl.int32), index)
+def _find_ruler(part: Part, SAMPLE: tl.constexpr) -> Ruler:
+    """From all of a short part, or from one token of each of SAMPLE stretches of a long one."""
+    index = tl.arange(0, SAMPLE)
+    spread = (index.to(tl.int64) * part.count + scattered(index, part.count)) // SAMPLE
+    places = tl.where(part.count > SAMPLE, spread.to(tl.int32), index)
     x = _features_at(part, places)
     counted = (places < part.count) & (tl.max(x, 1) < -NEG_INF)
     count = tl.maximum(tl.sum(counted.to(tl.float32), 0), 1.0)
@@ -73,9 +73,9 @@ def _store_bins(part: Part, ruler: Ruler, bins_ptr: tl.tensor, TILE: tl.constexp
         along = tl.sum(_features_at(part, places) * ruler.direction[None, :], 1) - ruler.offset
         is_live = tl.abs(along) < -NEG_INF
         bins = tl.where(is_live, tl.minimum(tl.maximum(along, 0.0), _BINS - 2.0), _BINS - 1.0)
-        bins = tl.where(places < part.count, bins.to(tl.int32), _BINS)
+        bins = bins.to(tl.int32)
         tl.store(bins_ptr + places, bins.to(tl.int8), places < part.count)
-        counts += tl.sum((bins[:, None] == tl.arange(0, _BINS)[None, :]).to(tl.int32), 0)
+        counts += tl.histogram(bins, _BINS, places < part.count)
     return counts
 
 
@@ -92,6 +92,7 @@ def halve_kernel(
     sink_rows_end: tl.tensor,
     sink_end: tl.tensor,
     level: tl.tensor,
+    SAMPLE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """One program for each of the 2^level parts of each order. A sink's blocks are in no part."""
@@ -109,7 +110,7 @@ def halve_kernel(
     base = (before + tl.maximum(head - q_heads, 0) * tl.cdiv(keys, BLOCK)).to(tl.int64) * BLOCK
     part = Part(features_ptr + base * FEATURES, order_ptr + base + start, end - start)
     bins_ptr, new_order_ptr = bins_ptr + base + start, new_order_ptr + base + start
-    counts = _store_bins(part, _find_ruler(part, TILE), bins_ptr, TILE)
+    counts = _store_bins(part, _find_ruler(part, SAMPLE), bins_ptr, TILE)
     tl.debug_barrier()  # other threads read those bins
 
     wanted = middle - start

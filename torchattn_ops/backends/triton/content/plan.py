@@ -15,14 +15,13 @@ from ..launch import Launch, Values
 from ..prepare.plan import BlockMeans
 from ..problem import Variant
 from ..sparse.weights import KeyWeights
-from ..tiles import content_tiles, halving_warps
+from ..tiles import Tiles, content_tiles, halving_tiles
 from .features import STRIP, basis_kernel, covariance_kernel, features_kernel
 from .halve import halve_kernel
 from .rank import rank_kernel
 from .spread import POOLED, pool_kernel, spread_kernel
 from .tilt import tilt_kernel
 
-_HALVING_TILES = (128, 256, 512, 1024)
 _MOST_LANES = 32
 
 
@@ -52,27 +51,38 @@ class Content:
         target, self._form = variant.target, form
         self._by_rows, self._with_values = variant.pattern.by_rows, variant.pattern.summaries
         self._tiles = tiles = content_tiles(target, form.pad, form.pad_v)
-        constants, warps = {"FORM": form, "PAD": form.pad}, tiles.warps
+        constants, warps = {"FORM": form, "PAD": form.pad, "PIECE": tiles.piece}, tiles.warps
         self._covariance = Launch(covariance_kernel, target, constants, warps=warps)
         self._basis = Launch(basis_kernel, target, constants, warps=4)
         self._features = Launch(features_kernel, target, constants, warps=4)
-        self._halve = {
-            tile: Launch(halve_kernel, target, {"TILE": tile}, warps=halving_warps(target, tile))
-            for tile in _HALVING_TILES
-        }
-        of_spread = {**constants, "PIECE": tiles.slope_columns}
+        self._target, self._halves = target, dict[Tiles, Launch]()
+        of_spread = {**constants, "PIECE": tiles.slope_columns, "STAGES": tiles.spread_stages}
         self._spread = Launch(spread_kernel, target, of_spread, warps=8)
         self._pool = Launch(pool_kernel, target, constants, warps=4)
         rank = tiles.rank
         of_rank = {**constants, "ROWS": rank.rows, "KEYS": rank.keys}
         self._rank = Launch(rank_kernel, target, of_rank, warps=rank.warps, stages=rank.stages)
-        self._tilt = Launch(tilt_kernel, target, {**constants, "PIECE": tiles.piece}, warps=warps)
+        self._tilt = Launch(tilt_kernel, target, constants, warps=warps)
 
-    def scratch_bytes(self, tokens: int, blocks: int) -> int:
-        """For a KV head with so many queries and keys in all, and so many key blocks."""
-        form = self._form
-        tables = 3 * form.pad**2 + self._lanes(blocks) * form.pad * form.pad_v + blocks * form.pad
-        return tokens * (2 * method.FEATURES + 13) + 4 * tables
+    def _halve(self, tokens: int) -> Launch:
+        """For parts of at most so many tokens."""
+        tiles = halving_tiles(self._target, tokens)
+        if tiles not in self._halves:
+            constants = {"SAMPLE": tiles.rows, "TILE": tiles.keys}
+            self._halves[tiles] = Launch(halve_kernel, self._target, constants, warps=tiles.warps)
+        return self._halves[tiles]
+
+    def scratch_bytes(self, queries: int, keys: int, list_bytes: int) -> int:
+        """What a KV head needs beside `list_bytes`, given the queries of all its heads.
+
+        The features are gone before K and V are quantised, and the lanes' sums before any list.
+        """
+        form, blocks = self._form, cdiv(keys, SOL_BLOCK)
+        quantised = keys * (form.pad + form.pad_v) * form.quantised
+        features = (queries + keys) * (2 * method.FEATURES + 5) - quantised
+        lanes = 4 * self._lanes(blocks) * form.pad * form.pad_v
+        kept = 4 * (queries + keys) + 12 * form.width**2 + 2 * blocks * form.pad
+        return kept + max(features, lanes, list_bytes) - list_bytes
 
     @staticmethod
     def _lanes(blocks: int) -> int:
@@ -97,9 +107,7 @@ class Content:
         )  # fmt: skip
         free = max(q_blocks - scalars["sink_rows_end"], k_blocks - scalars["sink_end"], 1)
         for level in range((free - 1).bit_length()):
-            longest = cdiv(free, 2**level) * SOL_BLOCK
-            tile = next((tile for tile in _HALVING_TILES if tile >= longest), _HALVING_TILES[-1])
-            self._halve[tile](
+            self._halve(cdiv(free, 2**level) * SOL_BLOCK)(
                 heads * (group + 1) * 2**level, {**scalars, "level": level},
                 features=features, order=order, new_order=spare, bins=bins,
             )  # fmt: skip

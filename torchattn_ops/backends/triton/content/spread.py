@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ... import blocks
 from ..device.numbers import LOG2E, dot, narrowed
-from ..device.rows import Rows, Strides, head_rows, load_rows
+from ..device.rows import Strides, head_rows, load_rows
 from ..launch import kernel
 from ..sparse.program import BLOCK, order_of
 from .features import KEYS, QUERIES, moments_of
@@ -20,12 +20,8 @@ _MOST_LIFT = tl.constexpr(blocks.MOST_LIFT)
 
 
 @triton.jit
-def _deviations(
-    matrix: Rows, tokens: tl.tensor, shares: tl.tensor, mean_ptr: tl.tensor, channels: tl.tensor,
-    dim: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    x = load_rows(matrix, tokens, None, channels, dim).to(tl.float32)
-    return tl.where((shares > 0)[:, None], x - tl.load(mean_ptr + channels)[None, :], 0.0)
+def _deviations(x: tl.tensor, shares: tl.tensor, mean: tl.tensor) -> tl.tensor:
+    return tl.where((shares > 0)[:, None], x.to(tl.float32) - mean[None, :], 0.0)
 
 
 @triton.jit
@@ -58,6 +54,7 @@ def spread_kernel(
     lanes: tl.tensor,
     FORM: tl.constexpr,
     PIECE: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A program takes every `lanes`-th block of a KV head, for PIECE of the slope's columns.
 
@@ -74,9 +71,15 @@ def spread_kernel(
     k = head_rows(k_ptr, k_strides, first_head + local_head, kv_heads)
     order_ptr = order_of(k_order_ptr, local_head, keys)
     slope = tl.zeros([pad, PIECE], tl.float32)
-    for block in range(program % lanes, blocks, lanes):
+    for block in tl.range(program % lanes, blocks, lanes, num_stages=STAGES):
         at, places = local_head.to(tl.int64) * blocks + block, block * BLOCK + tl.arange(0, BLOCK)
         tokens = tl.load(order_ptr + tl.minimum(places, keys - 1))
+        k_rows = load_rows(k, tokens, None, channels, FORM.dim)
+        k_mean = tl.load(k_means_ptr + at * pad + channels)
+        if v_ptr is not None:
+            v = head_rows(v_ptr, v_strides, first_head + local_head, kv_heads)
+            v_rows = load_rows(v, tokens, None, tl.arange(0, FORM.pad_v), FORM.dim_v)
+            v_mean = tl.load(v_means_ptr + at * FORM.pad_v + tl.arange(0, FORM.pad_v))
         if shares_ptr is None:
             length = tl.minimum(keys - block * BLOCK, BLOCK).to(tl.float32)
             shares, log_length = tl.where(places < keys, 1 / length, 0.0), tl.log2(length)
@@ -84,23 +87,21 @@ def spread_kernel(
             shares = tl.load(shares_ptr + at * BLOCK + tl.arange(0, BLOCK))
             shares *= 1 / tl.maximum(tl.sum(shares, 0), 1.0)
             log_length = tl.load(log_lengths_ptr + at)
-        dk = _deviations(k, tokens, shares, k_means_ptr + at * pad, channels, FORM.dim)
+        dk = _deviations(k_rows, shares, k_mean)
         of_logits = _deviation(dk * dk * power[None, :], shares)
         half = of_logits * of_logits / 2
         tl.store(summary_logs_ptr + at, log_length + half / (1 + half / _MOST_LIFT) * LOG2E)
         tl.store(logit_spreads_ptr + at, of_logits)
         if centred_ptr is not None:
             centre = tl.load(moments_of(moments_ptr, local_head, KEYS, pad) + pad * pad + channels)
-            centred = tl.load(k_means_ptr + at * pad + channels) - centre
-            tl.store(centred_ptr + at * pad + channels, narrowed(centred, tl.bfloat16))
+            tl.store(centred_ptr + at * pad + channels, narrowed(k_mean - centre, tl.bfloat16))
         if v_ptr is not None:
-            v = head_rows(v_ptr, v_strides, first_head + local_head, kv_heads)
-            mean_ptr = v_means_ptr + at * FORM.pad_v
-            dv = _deviations(v, tokens, shares, mean_ptr, tl.arange(0, FORM.pad_v), FORM.dim_v)
+            dv = _deviations(v_rows, shares, v_mean)
             of_values = _deviation(dv * dv, shares)
             tl.store(value_spreads_ptr + at, of_values)
             if pieces > 1:
-                dv = _deviations(v, tokens, shares, mean_ptr, columns, FORM.dim_v)
+                v_piece = load_rows(v, tokens, None, columns, FORM.dim_v)
+                dv = _deviations(v_piece, shares, tl.load(v_means_ptr + at * FORM.pad_v + columns))
             counted = (of_logits > LEAST_SPREAD) & (of_values > LEAST_SPREAD)
             dk = tl.where(counted, dk * (shares / of_logits)[:, None], 0.0)
             dv = tl.where(counted, dv * (1 / of_values), 0.0)

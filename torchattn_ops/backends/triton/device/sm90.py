@@ -149,6 +149,17 @@ def await_scores(pending: gl.tensor, scale: gl.tensor) -> Scores:
 
 
 @gluon.jit
+def _operands(weights: gl.tensor, ring: Ring, trip: gl.tensor, layout: gl.constexpr) -> gl.tuple:
+    """P and V, for a dot whose result has this layout."""
+    p = weights.to(ring.v.dtype)
+    if p.dtype.is_fp8():
+        p = to_operand_order(p)
+    operand: gl.constexpr = gl.DotOperandLayout(0, layout, 32 // p.dtype.primitive_bitwidth)
+    v = ring.v.index(trip % ring.v.shape[0]).permute((1, 0))
+    return gl.convert_layout(p, operand, assert_trivial=True), v
+
+
+@gluon.jit
 def accumulate(
     acc: gl.tensor,
     softmax: Softmax,
@@ -160,12 +171,7 @@ def accumulate(
     layout: gl.constexpr = acc.type.layout
     weights, decay, softmax = weigh(softmax, scores, True, FORM.p_offset)
     decay = gl.convert_layout(decay, gl.SliceLayout(1, layout), assert_trivial=True)
-    p = weights.to(ring.v.dtype)
-    if FORM.nvidia_fp8:
-        p = to_operand_order(p)
-    operand: gl.constexpr = gl.DotOperandLayout(0, layout, 32 // p.dtype.primitive_bitwidth)
-    p = gl.convert_layout(p, operand, assert_trivial=True)
-    v = ring.v.index(trip % ring.v.shape[0]).permute((1, 0))
+    p, v = _operands(weights, ring, trip, layout)
     if FORM.nvidia_fp8:  # its matrix units keep about 14 bits of a sum, so a tile starts from zero
         added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False)
     else:
@@ -174,6 +180,30 @@ def accumulate(
     if FORM.nvidia_fp8:
         acc = gl.fma(acc, decay[:, None], added)
     return acc, softmax
+
+
+@gluon.jit
+def accumulate_two(
+    acc: gl.tensor,
+    softmax: Softmax,
+    first: Scores,
+    second: Scores,
+    ring: Ring,
+    trip: gl.tensor,
+    FORM: gl.constexpr,
+) -> gl.tuple:
+    """`accumulate` in FP8 for this trip and the next, with one pass over the accumulator."""
+    layout: gl.constexpr = acc.type.layout
+    weights, decay, softmax = weigh(softmax, first, True, FORM.p_offset, beside=second)
+    p, v = _operands(weights, ring, trip, layout)
+    weights, _, softmax = weigh(softmax, second, True, FORM.p_offset, beside=first)
+    next_p, next_v = _operands(weights, ring, trip + 1, layout)
+    added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False, is_async=True)
+    added = hopper.warpgroup_mma(next_p, next_v, added, is_async=True)
+    added = hopper.warpgroup_mma_wait(0, deps=[added])
+    barrier()
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, layout), assert_trivial=True)
+    return gl.fma(acc, decay[:, None], added), softmax
 
 
 @gluon.jit

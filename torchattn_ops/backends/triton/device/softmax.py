@@ -45,8 +45,17 @@ def only_where(scores: Scores, visible: tl.tensor) -> Scores:
 
 
 @triton.jit
-def weigh(softmax: Softmax, scores: Scores, narrow: tl.constexpr, offset: tl.constexpr) -> tl.tuple:
-    """A tile's weights times 2^offset, the factor for what came before, and the new state."""
+def weigh(
+    softmax: Softmax,
+    scores: Scores,
+    narrow: tl.constexpr,
+    offset: tl.constexpr,
+    beside: Scores = None,
+) -> tl.tuple:
+    """A tile's weights times 2^offset, the factor for what came before, and the new state.
+
+    Two tiles that are weighed each `beside` the other get one reference.
+    """
     top = tl.max(scores.raw, 1).to(tl.float32)
     top_logit = top * scores.scale
     # The fused multiply-add below cancels `top * slope` only up to its rounding error, which
@@ -58,8 +67,11 @@ def weigh(softmax: Softmax, scores: Scores, narrow: tl.constexpr, offset: tl.con
         top = tl.maximum(top, -1e37)
         root = tl.rsqrt(tl.abs(top) + TINY) * 1024.0
         slope = tl.minimum(scores.scale, root * root)
-    peak = tl.maximum(softmax.peak, top_logit)
-    reference = tl.maximum(top_logit, peak - 40.0) if narrow else peak
+    highest = top_logit
+    if beside is not None:
+        highest = tl.maximum(highest, tl.max(beside.raw, 1).to(tl.float32) * beside.scale)
+    peak = tl.maximum(softmax.peak, highest)
+    reference = tl.maximum(highest, peak - 40.0) if narrow else peak
     # Compared first, or the compiler would fuse the product in `top_logit` into the difference.
     shift = tl.where(top_logit == reference, 0.0, top_logit - reference) + offset - top * slope
     weights = tl.exp2(tl.fma(scores.raw.to(tl.float32), slope[:, None], shift[:, None]))

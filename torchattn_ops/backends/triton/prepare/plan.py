@@ -121,10 +121,11 @@ class Preparation:
         q_order: Tensor | None = None,
         k_order: Tensor | None = None,
         shares: Tensor | None = None,
+        sources: Tensor | None = None,
         kinds: Tensor | None = None,
         adjust_means: Callable[[BlockMeans], None] | None = None,
     ) -> Operands:
-        """Prepare the pass that has these scalars. `shares` and `kinds` are of its `KeyWeights`."""
+        """Prepare the pass that has these scalars. See `KeyWeights` for three of the tensors."""
         form, heads = self._form, scalars["head_count"]
         chunks = heads * scalars["chunks"]
         flat = partials = means = None
@@ -139,7 +140,8 @@ class Preparation:
         if flat is not None or partials is not None:
             self._measure(
                 3 * chunks, scalars,
-                q=q, k=k, v=v, **which, q_order=q_order, partials=partials, means=flat,
+                q=q, k=k, v=v, **which if sources is None else which | {"k_order": sources},
+                q_order=q_order, partials=partials, means=flat,
             )  # fmt: skip
         if flat is not None:
             means = BlockMeans(*flat.split_with_sizes(sizes))

@@ -51,13 +51,14 @@ def _scan(
 ) -> Extent:
     """Measure the tokens [first, end) of the sequence at `start`, and store their block means.
 
-    With both, `live_ptr` holds each token's weight in its block's mean.
+    With both a `live_ptr` and an `order_ptr`, those are the shares and the sources of `KeyWeights`.
     """
     # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
     kept: tl.constexpr = max(8, 1024 // pad)
     total = tl.zeros([kept, pad], tl.float32)
     low, high = total - NEG_INF, total + NEG_INF
     weights = tl.zeros([_BLOCK], tl.float32)
+    has_shares: tl.constexpr = live_ptr is not None and order_ptr is not None
     for block in range(first, end, _BLOCK):
         rows = block + tl.arange(0, _BLOCK)
         wanted = live_rows(rows, end, live_ptr)
@@ -65,30 +66,35 @@ def _scan(
         tokens = start + in_order(order_ptr, tl.minimum(rows, end - 1), end)
         x = load_rows(matrix, tokens, None, tl.arange(0, pad), dim).to(tl.float32)
         weight, lows, highs = wanted.to(tl.float32), x, x
-        if live_ptr is not None and means_ptr is not None:
+        if has_shares:
             weight = tl.load(live_ptr + rows)
+            length = tl.sum(weight, 0)
+        else:
+            length = tl.minimum(end - block, _BLOCK)
         if weighted:
             x = finite(x)
             size = tl.max(tl.abs(x), 1)
             weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
             size = tl.minimum(tl.maximum(size, 1e-12), 1e12)
             weight, lows, highs = weight / (size * size), x, x
-        if live_ptr is not None:
+        if live_ptr is not None and not has_shares:
             lows, highs = (
                 tl.where(wanted[:, None], x, -NEG_INF),
                 tl.where(wanted[:, None], x, NEG_INF),
             )
             x = tl.where(wanted[:, None], x, 0.0)
         block_sum = tl.sum((x * weight[:, None]).reshape(_BLOCK // kept, kept, pad), 0)
+        block_low = tl.min(lows.reshape(_BLOCK // kept, kept, pad), 0)
+        block_high = tl.max(highs.reshape(_BLOCK // kept, kept, pad), 0)
+        if has_shares:  # a hidden block has no live key to stand in for the others
+            block_sum = tl.where(length == 0, 0.0, block_sum)
+            block_low = tl.where(length == 0, -NEG_INF, block_low)
+            block_high = tl.where(length == 0, NEG_INF, block_high)
+            length = tl.maximum(length, 1.0)
         total += block_sum
         weights += weight
-        low = tl.minimum(low, tl.min(lows.reshape(_BLOCK // kept, kept, pad), 0))
-        high = tl.maximum(high, tl.max(highs.reshape(_BLOCK // kept, kept, pad), 0))
+        low, high = tl.minimum(low, block_low), tl.maximum(high, block_high)
         if means_ptr is not None:
-            if live_ptr is None:
-                length = tl.minimum(end - block, _BLOCK)
-            else:
-                length = tl.maximum(tl.sum(weight, 0), 1.0)
             mean = tl.sum(block_sum, 0) / length
             tl.store(means_ptr + block // _BLOCK * pad + tl.arange(0, pad), mean)
     return Extent(

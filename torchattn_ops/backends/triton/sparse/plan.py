@@ -78,7 +78,7 @@ class _Pass:
             weights = kernels.weigh(scalars, q, mask=mask, k_order=self.k_order, seen=seen)
         self.operands = kernels.prepare(
             scalars, q, k, v, q_order=self.q_order, k_order=self.k_order, shares=weights.shares,
-            kinds=weights.kinds,
+            sources=weights.sources, kinds=weights.kinds,
             adjust_means=(lambda x: _pair(scalars, x, weights)) if kernels.pairs_means else None,
         )  # fmt: skip
         self.weights = weights = _NO_WEIGHTS if mask is None else weights
@@ -205,15 +205,16 @@ class Plan:
         rows, blocks = cdiv(problem.queries, SOL_BLOCK), cdiv(problem.keys, SOL_BLOCK)
         width, parts = list_width(problem.keys), even_parts(rows, limits.list_rows)
         extra = ((rows * problem.group + 2 * blocks) * 4 + width * 3) * kernels.form.width
-        extra += problem.group * len(parts[0]) * width * (9 if kernels.is_given else 8)
+        list_bytes = problem.group * len(parts[0]) * width * (9 if kernels.is_given else 8)
         if call.mask is not None or kernels.is_given:
-            extra += 8 * problem.keys
+            extra += 12 * problem.keys
         if kernels.content:
-            tokens = problem.group * problem.queries + problem.keys
-            extra += kernels.content.scratch_bytes(tokens, blocks)
+            extra += kernels.content.scratch_bytes(
+                problem.group * problem.queries, problem.keys, list_bytes
+            )
         self._passes = [  # each part has a list in its turn
             [{**scalars, "first_row": part.start, "row_count": len(part)} for part in parts]
-            for scalars in kernels.prepare.passes(problem, extra)
+            for scalars in kernels.prepare.passes(problem, extra + list_bytes)
         ]
 
     def __call__(self, *tensors: Tensor) -> Result:

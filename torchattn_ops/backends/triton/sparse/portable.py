@@ -8,7 +8,7 @@ from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.numbers import LOG2E
 from ..device.queries import load_queries, rows_at, store_output
 from ..device.rows import Rows, Strides, head_rows
-from ..device.softmax import earlier_share, empty_softmax, only_where, with_bias
+from ..device.softmax import Softmax, earlier_share, empty_softmax, only_where, with_bias
 from ..launch import kernel
 from .program import BLOCK, locate_program, order_of
 
@@ -110,7 +110,8 @@ def sol_kernel(
             if not FORM.quantised:  # the exact keys are not centred
                 bias += q.centre_logit[:, None] * LOG2E
             acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
-    share, after_means = 1 - earlier_share(before_means, softmax), softmax
+    of_means = softmax.total * (1 - earlier_share(before_means, softmax))
+    only_means = Softmax(total=of_means, reference=softmax.reference, peak=softmax.peak)
 
     weighted = tl.load(weighted_counts_ptr + row.index)
     if key_bias_ptr is None:
@@ -130,6 +131,6 @@ def sol_kernel(
 
     if summary_shares_ptr is not None:
         at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-        tl.store(summary_shares_ptr + at, share * earlier_share(after_means, softmax))
+        tl.store(summary_shares_ptr + at, earlier_share(only_means, softmax))
     out = rows_at(out_ptr, out_strides, place, q_order_ptr is None)
     store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM, q_order_ptr)

@@ -11,8 +11,6 @@ from ..launch import kernel
 from .program import BLOCK, HIDDEN, BlockList, list_width
 from .record import RUN, KeyBlocks, kinds_of, no_counts, record, store_counts, summary_logs
 
-_LAST = tl.constexpr(-(2**31))  # the rank of a hidden block
-
 
 class Row(NamedTuple):
     scores_ptr: tl.tensor
@@ -29,16 +27,30 @@ def _log_spreads(spreads_ptr: tl.tensor, key_blocks: KeyBlocks, columns: tl.tens
 
 
 @triton.jit
-def _scores(row: Row, columns: tl.tensor, BY_ROWS: tl.constexpr) -> tl.tuple:
-    """The scores, and which blocks are not hidden. The others score zero."""
+def _scores(row: Row, columns: tl.tensor) -> tl.tuple:
+    """The scores, and which blocks are not hidden."""
     filled = kinds_of(row.key_blocks, columns) != HIDDEN
-    scores = tl.load(row.scores_ptr + columns, filled, 0.0)
-    if row.logit_spreads_ptr is not None:
-        scores += 2 * _log_spreads(row.logit_spreads_ptr, row.key_blocks, columns)
-        if not BY_ROWS:
-            scores += summary_logs(row.key_blocks, columns)
-        scores = tl.where(filled, scores, 0.0)
-    return scores, filled
+    return tl.load(row.scores_ptr + columns, filled, 0.0), filled
+
+
+@triton.jit
+def _finish_scores(row: Row, BY_ROWS: tl.constexpr) -> tl.tuple:
+    """Add what content gives each block, and set hidden ones to -inf. Returns their range."""
+    low, high = tl.full([RUN], -NEG_INF, tl.float32), tl.full([RUN], NEG_INF, tl.float32)
+    width = list_width(tl.cdiv(row.key_blocks.keys, BLOCK))
+    for first in range(0, width, RUN):
+        columns = first + tl.arange(0, RUN)
+        scores, filled = _scores(row, columns)
+        if row.logit_spreads_ptr is not None:
+            scores += 2 * _log_spreads(row.logit_spreads_ptr, row.key_blocks, columns)
+            if not BY_ROWS:
+                scores += summary_logs(row.key_blocks, columns)
+        low = tl.minimum(low, tl.where(filled, scores, -NEG_INF))
+        scores = tl.where(filled, scores, NEG_INF)
+        high = tl.maximum(high, scores)
+        tl.store(row.scores_ptr + columns, scores, columns < width)
+    tl.debug_barrier()  # other threads may read them
+    return tl.min(low, 0), tl.max(high, 0)
 
 
 @triton.jit
@@ -46,7 +58,7 @@ def _mean(row: Row, centre: tl.tensor, SQUARE: tl.constexpr) -> tl.tensor:
     """Of the scores less `centre`, or of the squares of that."""
     total, count = tl.zeros([RUN], tl.float32), tl.zeros([RUN], tl.float32)
     for first in range(0, tl.cdiv(row.key_blocks.keys, BLOCK), RUN):
-        scores, filled = _scores(row, first + tl.arange(0, RUN), False)
+        scores, filled = _scores(row, first + tl.arange(0, RUN))
         scores = tl.where(filled, scores - centre, 0.0)
         total += scores * scores if SQUARE else scores
         count += filled.to(tl.float32)
@@ -54,33 +66,45 @@ def _mean(row: Row, centre: tl.tensor, SQUARE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _ranks(scores: tl.tensor, filled: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores. A NaN is the highest."""
-    bits = scores.to(tl.int32, bitcast=True)
-    ranks = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-    return tl.where(filled, tl.where(scores == scores, ranks, 0x7FFFFFFF), _LAST)
-
-
-@triton.jit
-def _count_above(row: Row, rank: tl.tensor, BY_ROWS: tl.constexpr) -> tl.tensor:
-    count = tl.zeros([RUN], tl.int32)
-    for first in range(0, tl.cdiv(row.key_blocks.keys, BLOCK), RUN):
-        scores, filled = _scores(row, first + tl.arange(0, RUN), BY_ROWS)
-        count += (_ranks(scores, filled) > rank).to(tl.int32)
+def _count_above(row: Row, cut: tl.tensor) -> tl.tensor:
+    count, width = tl.zeros([RUN], tl.int32), list_width(tl.cdiv(row.key_blocks.keys, BLOCK))
+    for first in range(0, width, RUN):
+        columns = first + tl.arange(0, RUN)
+        count += (~(tl.load(row.scores_ptr + columns, columns < width, NEG_INF) <= cut)).to(
+            tl.int32
+        )
     return tl.sum(count, 0)
 
 
 @triton.jit
-def _find_cut(row: Row, kept: tl.tensor, BY_ROWS: tl.constexpr) -> tl.tuple:
-    """A rank, and how many blocks of that rank make `kept` with all those above it."""
-    rank, stride = tl.full([], 0x7FFFFFFF, tl.int64), tl.full([], 2**31, tl.int64)
-    above = tl.zeros([], tl.int32)
-    while (stride > 0) & (above < kept):
-        count = _count_above(row, (rank - stride).to(tl.int32), BY_ROWS)
-        rank = tl.where(count <= kept, rank - stride, rank)
-        above = tl.where(count <= kept, count, above)
-        stride >>= 1
-    return rank.to(tl.int32), kept - above
+def _rank_of(score: tl.tensor) -> tl.tensor:
+    """The floats in their order, numbered from zero."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
+
+
+@triton.jit
+def _score_of(rank: tl.tensor) -> tl.tensor:
+    size = tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(rank < 0, -size, size)
+
+
+@triton.jit
+def _find_cut(row: Row, kept: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
+    """A score, and how many blocks of that score make `kept` with those above it, or NaN.
+
+    Halving the range of values mostly ends within a few trips. Halving that of ranks always ends.
+    """
+    below, cut = _rank_of(tl.maximum(low, LOWEST)) - 1, _rank_of(tl.maximum(high, LOWEST))
+    above, trip = _count_above(row, _score_of(cut)), 0
+    while (cut - below > 1) & (above < kept):
+        middle = _rank_of(_score_of(below) / 2 + _score_of(cut) / 2)
+        by_value = (trip < 20) & (middle > below) & (middle < cut)
+        middle = tl.where(by_value, middle, (below + cut) >> 1)
+        count = _count_above(row, _score_of(middle))
+        cut, above = tl.where(count <= kept, middle, cut), tl.where(count <= kept, count, above)
+        below, trip = tl.where(count <= kept, below, middle), trip + 1
+    return _score_of(cut), kept - above
 
 
 class Mix(NamedTuple):
@@ -161,8 +185,10 @@ def select_kernel(
             summary_bias=row.scores_ptr if SUMMARIES else None,
         )
 
+    if RULE == "keep" or logit_spreads_ptr is not None:
+        low, high = _finish_scores(row, BY_ROWS)
     if RULE == "keep":
-        cut, ties = _find_cut(row, kept, BY_ROWS)
+        threshold, ties = _find_cut(row, kept, low, high)
     elif RULE == "diag":
         channels = tl.arange(0, PAD)
         q = tl.load(q_means_ptr + (head.to(tl.int64) * q_blocks + block) * PAD + channels)
@@ -180,16 +206,12 @@ def select_kernel(
     mix = Mix(top=zero + LOWEST, total=zero, of_logits=zero, of_values=zero)
     for first in range(0, list_width(blocks), RUN):
         columns = first + tl.arange(0, RUN)
-        scores, filled = _scores(row, columns, BY_ROWS)
+        scores, filled = _scores(row, columns)
+        exact = ~(scores <= threshold)  # or NaN
         if RULE == "keep":
-            ranks = _ranks(scores, filled)
-            tied = (ranks == cut).to(tl.int32)
-            exact = (
-                (ranks > cut) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties)) | (scores != scores)
-            )
+            tied = (filled & (scores == threshold)).to(tl.int32)
+            exact |= (tied != 0) & (tl.cumsum(tied, 0) <= ties)
             ties -= tl.sum(tied, 0)
-        else:
-            exact = ~(scores <= threshold)  # or NaN
         exact |= (columns >= near_first) & (columns <= near_last)
         exact |= ((columns >= sink_first) & (columns < sink_end)) | is_dense
         if mean_spreads_ptr is not None:

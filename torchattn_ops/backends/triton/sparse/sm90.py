@@ -55,6 +55,7 @@ def _attend_tile(
     walk: Walk,
     trip: gl.tensor,
     FORM: gl.constexpr,
+    AHEAD: gl.constexpr,
     WHOLE: gl.constexpr,
 ) -> gl.tuple:
     tile = gl.load(walk.indices_ptr + trip) if WHOLE else _tile_of(walk, trip)
@@ -69,12 +70,34 @@ def _attend_tile(
             bias = gl.load(bias_ptr + columns, mask=is_mean, other=0.0)
         if walk.key_bias_ptr is not None:
             bias = gl.load(walk.key_bias_ptr + columns, mask=~is_mean, other=bias)
-    _fill(ring, walk, trip + ring.k.shape[0] - 1)
+    _fill(ring, walk, trip + AHEAD)
     scores = sm90.await_scores(pending, scale)
     if not WHOLE:
         bias = gl.where(is_mean | (columns < walk.keys), bias, NEG_INF)
         scores = with_bias(scores, bias[None, :])
     return sm90.accumulate(acc, softmax, scores, ring, trip, FORM)
+
+
+@gluon.jit
+def _attend_two(
+    acc: gl.tensor,
+    softmax: Softmax,
+    queries: Queries,
+    ring: sm90.Ring,
+    walk: Walk,
+    trip: gl.tensor,
+    FORM: gl.constexpr,
+) -> gl.tuple:
+    """The whole blocks of this trip and the next."""
+    tile, next_tile = gl.load(walk.indices_ptr + trip), gl.load(walk.indices_ptr + trip + 1)
+    pending = sm90.start_scores(queries, ring, trip)
+    next_pending = sm90.start_scores(queries, ring, trip + 1)
+    scale = queries.scale * gl.load(walk.tile_scales_ptr + tile) + TINY
+    next_scale = queries.scale * gl.load(walk.tile_scales_ptr + next_tile) + TINY
+    _fill(ring, walk, trip + 2)
+    _fill(ring, walk, trip + 3)
+    first, second = sm90.await_scores(pending, scale), sm90.await_scores(next_pending, next_scale)
+    return sm90.accumulate_two(acc, softmax, first, second, ring, trip, FORM)
 
 
 @kernel(gluon.jit)
@@ -106,7 +129,8 @@ def sol_hopper_kernel(
     FORM: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """The tensors are as for the portable kernel."""
+    """The tensors are as for the portable kernel. With four stages, blocks go in twos."""
+    gl.static_assert(STAGES < 4 or summary_shares_ptr is None)
     place, row = locate_program(
         first_head, kv_heads, group, queries, keys, first_row, row_count, head_tiles, BLOCK
     )
@@ -133,16 +157,22 @@ def sol_hopper_kernel(
 
     ring = sm90.make_ring(k_desc, v_desc, STAGES)
     rows = sm90.read_queries(q_ptr, q_strides, place, FORM, q_order_ptr)
-    for ahead in gl.static_range(STAGES - 1):
-        _fill(ring, walk, gl.to_tensor(ahead))
+    in_twos: gl.constexpr = STAGES == 4
+    ahead: gl.constexpr = STAGES - 1 - in_twos
+    for early in gl.static_range(ahead):
+        _fill(ring, walk, gl.to_tensor(early))
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
     softmax, acc = sm90.empty_sums(FORM)
-    for trip in range(whole):
-        acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, WHOLE=True)
+    done = whole // 2 * 2 if in_twos else whole
+    for trip in range(0, done, 1 + in_twos):
+        if in_twos:
+            acc, softmax = _attend_two(acc, softmax, q, ring, walk, trip, FORM)
+        else:
+            acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, ahead, WHOLE=True)
     share = gl.zeros_like(softmax.total)
-    for trip in range(whole, walk.trips):
+    for trip in range(done, walk.trips):
         before = softmax
-        acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, WHOLE=False)
+        acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, ahead, WHOLE=False)
         if summary_shares_ptr is not None:
             earlier = earlier_share(before, softmax)
             share = share * earlier + gl.where(trip < whole + mean_tiles, 1 - earlier, 0.0)

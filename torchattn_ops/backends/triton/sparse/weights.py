@@ -17,10 +17,11 @@ _BLOCKS = tl.constexpr(8)  # that one program weighs
 
 
 class KeyWeights(NamedTuple):
-    """The first two have an entry for each place of each block, and the others for each block."""
+    """The first three have an entry for each place of each block, and the others for each block."""
 
     bias: Tensor | None = None  # log2 of a key's weight
     shares: Tensor | None = None  # its weight over the largest in its block; 0 only if it is hidden
+    sources: Tensor | None = None  # its token; for a hidden key, a live one of its block if it can
     log_lengths: Tensor | None = None  # log2 of the sum of a block's weights
     kinds: Tensor | None = None  # HIDDEN, WHOLE or WEIGHTED
 
@@ -32,6 +33,7 @@ def weigh_kernel(
     seen_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     shares_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
     log_lengths_ptr: tl.tensor,
     kinds_ptr: tl.tensor,
     first_head: tl.tensor,
@@ -57,10 +59,12 @@ def weigh_kernel(
         bias = tl.load(mask_ptr + sample[:, None] * keys + tokens, wanted, NEG_INF) * LOG2E
     live, top = bias != NEG_INF, tl.max(bias, 1)
     shares = tl.where(live, tl.exp2(bias - top[:, None]) + TINY, 0.0)
-    is_hidden = tl.max(live.to(tl.int32), 1) == 0
+    stand_in = tl.max(tl.where(live, tokens, -1), 1)
+    is_hidden = stand_in < 0
     is_whole = tl.max((bias != 0).to(tl.int32), 1) == 0
     tl.store(bias_ptr + at, bias)
     tl.store(shares_ptr + at, shares)
+    tl.store(sources_ptr + at, tl.where(live, tokens, tl.maximum(stand_in, 0)[:, None]))
     tl.store(log_lengths_ptr + rows, tl.where(is_hidden, NEG_INF, top + tl.log2(tl.sum(shares, 1))))
     tl.store(kinds_ptr + rows, tl.where(is_hidden, HIDDEN, tl.where(is_whole, WHOLE, WEIGHTED)))
 
@@ -73,6 +77,8 @@ class Weighing:
         blocks = scalars["head_count"] * scalars["blocks"]
         bias = like.new_empty(blocks * SOL_BLOCK, dtype=torch.float32)
         kinds = like.new_empty(blocks, dtype=torch.int32)
-        weights = KeyWeights(bias, torch.empty_like(bias), bias.new_empty(blocks), kinds)
+        weights = KeyWeights(
+            bias, torch.empty_like(bias), kinds.new_empty(len(bias)), bias.new_empty(blocks), kinds
+        )
         self._weigh(-(-blocks // _BLOCKS.value), scalars, **sources, **weights._asdict())
         return weights
