@@ -60,7 +60,7 @@ def _block_map(mask: Any) -> Tensor:
     if mask.mask_mod is not noop_mask:  # it applies within these blocks, and not the full ones
         for part in found.nonzero().split(_BLOCKS_AT_ONCE):
             found[part.unbind(1)] = _is_visible(mask, part)
-    if mask.full_kv_num_blocks is not None:
+    if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         found |= _listed(mask.full_kv_num_blocks, mask.full_kv_indices, blocks)
     return found
 

@@ -12,7 +12,7 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
@@ -57,15 +57,17 @@ class DiffusersHandle(Handle):
         self._counter = StepCounter()
         self._step = torch.zeros((), dtype=torch.int64, device="cpu")
         self._grid: tuple[int, ...] | None = None
+        self._num_steps: int | None = None
 
     @property
     def step(self) -> int:
         """The step of the latest call. Steps are counted only if the schedule has dense steps."""
         return self._counter.step
 
-    def reset(self) -> None:
-        """Make the next call step 0. A pipeline does this itself at the start of each run."""
+    def reset(self, num_steps: int | None = None) -> None:
+        """Make the next call step 0, of `num_steps`. A pipeline does this as each run starts."""
         self._counter.reset()
+        self._num_steps = num_steps if self.attention.dense_last_steps else None
 
 
 class _Argument:
@@ -91,10 +93,10 @@ class _ModelHook:
         self.latents = _Argument(model, "hidden_states")
         self.patch: Any = getattr(getattr(model, "config", None), "patch_size", None)
         name = type(model).__name__
-        if handle.attention.dense_steps and self.timestep.name is None:
+        if handle.attention.follows_steps and self.timestep.name is None:
             raise ArgumentError(
                 f"dense_steps needs a timestep, but {name}.forward has no argument named one of "
-                f"{_TIMESTEP_NAMES}; set dense_steps=0"
+                f"{_TIMESTEP_NAMES}; set dense_steps and dense_last_steps to 0"
             )
         is_video = isinstance(self.patch, list | tuple) and len(self.patch) == 3
         if handle.attention.reorder != "none" and not (is_video and self.latents.name):
@@ -105,7 +107,7 @@ class _ModelHook:
 
     def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         handle = self.handle
-        if handle.attention.dense_steps:
+        if handle.attention.follows_steps:
             timestep = self.timestep.get(args, kwargs)
             if timestep is None:
                 raise ArgumentError(f"dense_steps needs {self.timestep.name}, but it was not given")
@@ -118,9 +120,11 @@ class _ModelHook:
 class _Site:
     """One attention module. It holds no layer number, so compiled blocks can share a graph."""
 
-    def __init__(self, handle: DiffusersHandle, module: nn.Module, scheduled: bool) -> None:
+    def __init__(
+        self, handle: DiffusersHandle, module: nn.Module, schedule: SolAttention | None
+    ) -> None:
         self.handle = handle
-        self.scheduled = scheduled
+        self.schedule = schedule  # of its layer; None if that is always dense
         self.module = module
         self.inner = module.forward
         self.active = True
@@ -165,9 +169,9 @@ class _Site:
             return None
         handle = self.handle
         options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}
-        if self.scheduled:
-            options.update(step=handle._step, grid=handle._grid)
-        attention = handle.attention if self.scheduled else handle.attention.dense
+        if self.schedule is not None:
+            options.update(step=handle._step, grid=handle._grid, num_steps=handle._num_steps)
+        attention = handle.attention.dense if self.schedule is None else self.schedule
 
         def tokens_first(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -218,7 +222,7 @@ def _blocks(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _hook_model(handle: DiffusersHandle, model: nn.Module, dense_layers: Any) -> None:
+def _hook_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttention) -> None:
     blocks = _blocks(model)
     if handle.use_sol and not blocks:
         raise ArgumentError(
@@ -229,16 +233,16 @@ def _hook_model(handle: DiffusersHandle, model: nn.Module, dense_layers: Any) ->
     if handle.use_sol:
         hook = _ModelHook(handle, model).before
         handle.on_undo(model.register_forward_pre_hook(hook, with_kwargs=True).remove)
-    scheduled = {
-        module
-        for layer, block in enumerate(blocks.values())
-        if handle.use_sol and layer not in dense_layers
-        for _, module in _attention_modules(block)
-    }
+    distinct: dict[SolAttention | None, SolAttention | None] = {}  # equal ones share a graph
+    schedules = {}
+    for layer, block in enumerate(blocks.values() if handle.use_sol else ()):
+        own = schedule.for_layer(layer, len(blocks))
+        for _, module in _attention_modules(block):
+            schedules[module] = distinct.setdefault(own, own)
     for _, module in _attention_modules(model):
         if getattr(module, "is_cross_attention", False):
             continue
-        site = _Site(handle, module, module in scheduled)
+        site = _Site(handle, module, schedules.get(module))
         handle.set_item(vars(module), "forward", site.forward)
         handle.on_undo(site.retire)
         if getattr(module.processor, ATTENTION_BACKEND, None) is not None:
@@ -252,7 +256,9 @@ def _reset_on_each_run(handle: DiffusersHandle, pipeline: Any) -> None:
     progress_bar = pipeline.progress_bar
 
     def reset_and_open(*args: Any, **kwargs: Any) -> Any:
-        handle.reset()
+        steps = args[0] if args else kwargs.get("iterable")
+        total = args[1] if args[1:] else kwargs.get("total")
+        handle.reset(len(steps) if isinstance(steps, Sized) else total)
         return progress_bar(*args, **kwargs)
 
     handle.set_item(vars(pipeline), "progress_bar", reset_and_open)
@@ -293,7 +299,7 @@ def enable_diffusers(
     handle.on_undo(_drop_compiled_graphs)
     try:
         for model in models:
-            _hook_model(handle, model, schedule.dense_layers)
+            _hook_model(handle, model, schedule)
         if not isinstance(target, nn.Module) and hasattr(target, "progress_bar"):
             _reset_on_each_run(handle, target)
         handle.on_undo(Binding(host=_serve).undo)

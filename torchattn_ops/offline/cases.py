@@ -59,10 +59,8 @@ _SOL_FORMS: dict[str, dict[str, Any]] = {
 
 
 def _sol(precision: str, dim: int, form: str) -> object:
-    options = _SOL_FORMS.get(form, {})
-    return ops.sol(
-        *_qkv(dim, form), _key_mask(form), **options, precision=precision, backend="triton"
-    )
+    (q, k, v), options = _qkv(dim, form), _SOL_FORMS.get(form, {})
+    return ops.sol(q, k, v, _key_mask(form), **options, precision=precision, backend="triton")
 
 
 def _sol_blocks(form: str) -> object:
@@ -70,10 +68,10 @@ def _sol_blocks(form: str) -> object:
 
 
 def _block_sparse(precision: str, dim: int, form: str) -> object:
-    side = 64 if form == "plain" else 128
+    (q, k, v), side = _qkv(dim, form), 64 if form == "plain" else 128
     indices = torch.zeros(1, 2, -(-_TOKENS // side), 4, dtype=torch.int32)
     return ops.block_sparse(
-        *_qkv(dim, form), indices, indices[..., 0], _key_mask(form), block_size=(side, side),
+        q, k, v, indices, indices[..., 0], _key_mask(form), block_size=(side, side),
         summaries=form != "plain", tensor_layout="NHD", precision=precision, backend="triton",
     )  # fmt: skip
 

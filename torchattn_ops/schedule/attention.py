@@ -1,12 +1,11 @@
-"""`SolAttention`, and the op that lets a compiled graph follow its schedule."""
+"""`SolAttention`."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +14,14 @@ from torch import Tensor
 from .._compat.torch import native_sdpa
 from ..dispatch.reports import warn_once
 from ..errors import ArgumentError
-from ..ops.checks import check_choice, check_qkv
+from ..ops.checks import as_key_mask, check_choice, check_qkv, is_key_mask
 from ..ops.sage import sage
 from ..ops.sol import sol
 from .config import SAGE_DENSE_BACKENDS, Config, parse_setting, read_setting
+from .layers import ByLayer, from_start, spelled, value_at
 from .morton import morton_order_for
+
+SLA_KEEP = 0.15
 
 
 def _index(name: str, value: Any, needed_by: str) -> int:
@@ -34,7 +36,7 @@ def _index(name: str, value: Any, needed_by: str) -> int:
     return value
 
 
-def _check_step_tensor(step: Tensor) -> None:
+def check_step_tensor(step: Tensor) -> None:
     if step.numel() != 1 or step.dtype not in (torch.int32, torch.int64):
         raise ArgumentError(
             "step must be the step's number, counted from 0, as an int or a one-element int32 or "
@@ -44,25 +46,28 @@ def _check_step_tensor(step: Tensor) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SolAttention:
-    """Attention that is dense while `step < dense_steps` and in `dense_layers`, and Sol otherwise.
+    """Attention that is dense in the first and last steps and in some layers, and else sparse.
 
     It keeps no state, so one instance serves every layer, run and thread.
 
     Args:
-        tau, thresh_type, kv_splits, sink_tokens, sink_start, exact_sink_queries: as for `sol`.
-        dense_steps: how many denoising steps, from the first, are dense.
-        dense_layers: layers that are always dense, as numbers or a string such as "0-1,38".
+        method: "sol", or "sla" for the `keep` best blocks (0.15 by default) and nothing else.
+        tau, keep: as for `sol`, or one for each range of layers: `{"0-3": 0.3, "default": 0.1}`.
+        grouping, thresh_type, kv_splits, sink_tokens, sink_start, exact_sink_queries: as for `sol`.
+        dense_steps, dense_last_steps: how many denoising steps are dense, at the start and the end.
+        dense_layers: layers that are always dense, as numbers or a string such as "0-1,38,-1".
+        num_steps, num_layers: for `dense_last_steps` and negative layers, if calls do not say.
         dense_backend: "sage_attn2" and "aiter_sage_attn" run dense calls on `sage`;
             "flash_attn3" and "torch_sdpa" run them on torch's exact SDPA.
         reorder: "morton3d" sorts the tokens into cubes for Sol, and the output back. The sink
             range then counts sorted tokens.
-        strict: raise for a call that Sol cannot serve (masked, causal or cross-attention),
-            instead of running it dense with a warning.
+        strict: raise for a call that Sol cannot serve (causal, with a mask that is not over keys
+            alone, or with more queries than keys), instead of running it dense with a warning.
         compile_mode: accepted for LightX2V's sake; it has no effect.
         precision, backend: passed to `sol` and `sage`.
     """
 
-    tau: float = 1.0
+    tau: float | Mapping[str, float] | ByLayer = 1.0
     thresh_type: str = "diag"
     kv_splits: int | str = "auto"
     sink_tokens: int = 0
@@ -76,12 +81,23 @@ class SolAttention:
     compile_mode: str = "default"
     precision: str = "auto"
     backend: str = "auto"
+    method: str = "sol"
+    keep: float | Mapping[str, float | None] | ByLayer | None = None
+    grouping: str = "position"
+    dense_last_steps: int = 0
+    num_steps: int | None = None
+    num_layers: int | None = None
     _json: str = dataclasses.field(init=False, repr=False, compare=False, default="")
 
     def __post_init__(self) -> None:
-        setting = parse_setting(self.to_config())
-        for name, value in {**setting, "_json": json.dumps(setting)}.items():
+        for name, value in parse_setting(self._fields()).items():
             object.__setattr__(self, name, value)
+        if self.grouping == "content" and self.reorder != "none":
+            raise ArgumentError("grouping='content' makes its own order; set reorder='none'")
+        object.__setattr__(self, "_json", json.dumps(self.to_config()))
+
+    def _fields(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
 
     @classmethod
     def from_config(cls, config: Config, **overrides: Any) -> SolAttention:
@@ -90,25 +106,66 @@ class SolAttention:
 
     def to_config(self) -> dict[str, Any]:
         """The setting, as `from_config` takes it."""
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+        config = self._fields()
+        for name in ("tau", "keep"):
+            config[name] = spelled(config[name]) if type(config[name]) is tuple else config[name]
+        return config
 
-    def is_dense(self, step: int | Tensor | None = None, layer: int | None = None) -> bool:
+    @property
+    def follows_steps(self) -> bool:
+        """Whether some steps are dense, so that calls must say which step they are in."""
+        return self.dense_steps > 0 or self.dense_last_steps > 0
+
+    def for_layer(self, layer: int, num_layers: int | None = None) -> SolAttention | None:
+        """The setting of one layer, whose calls then need no `layer`. None if it is dense."""
+        if self._is_dense_layer(layer, num_layers):
+            return None
+        tau, keep = self._sparsity(layer, num_layers)
+        return dataclasses.replace(self, tau=tau, keep=keep, dense_layers=())
+
+    def is_dense(
+        self,
+        step: int | Tensor | None = None,
+        layer: int | None = None,
+        *,
+        num_steps: int | None = None,
+        num_layers: int | None = None,
+    ) -> bool:
         """Whether the schedule asks for dense attention at this step and layer."""
         # `|` rather than `or`: torch.compile then guards on the answer, not on how it came about.
         dense = False
-        if self.dense_steps:
+        if self.follows_steps:
             if isinstance(step, Tensor):
-                _check_step_tensor(step)
-            dense = _index("step", step, "dense_steps") < self.dense_steps
-        return dense | self._is_dense_layer(layer)
+                check_step_tensor(step)
+            number = _index("step", step, "dense_steps" if self.dense_steps else "dense_last_steps")
+            dense = number < self.dense_steps
+            if self.dense_last_steps:
+                dense = dense | (number >= self._steps(num_steps) - self.dense_last_steps)
+        return dense | self._is_dense_layer(layer, num_layers)
 
-    def _is_dense_layer(self, layer: int | None) -> bool:
+    def _steps(self, given: int | None) -> int:
+        return _index("num_steps", self.num_steps if given is None else given, "dense_last_steps")
+
+    def _layers(self, given: int | None) -> int | None:
+        return self.num_layers if given is None else _index("num_layers", given, "")
+
+    def _is_dense_layer(self, layer: int | None, num_layers: int | None) -> bool:
         dense = False
         if self.dense_layers:
-            layer = _index("layer", layer, "dense_layers")
+            layer, count = _index("layer", layer, "dense_layers"), self._layers(num_layers)
             for dense_layer in self.dense_layers:
-                dense = dense | (layer == dense_layer)
+                dense = dense | (layer == from_start(int(dense_layer), count, "dense_layers"))
         return dense
+
+    def _sparsity(self, layer: int | None, num_layers: int | None) -> tuple[Any, Any]:
+        """A layer's tau and keep."""
+        found = []
+        for name, value, other in (("tau", self.tau, 1.0), ("keep", self.keep, None)):
+            if isinstance(value, tuple):
+                number = _index("layer", layer, f"a {name} for each range of layers")
+                value = value_at(name, value, number, self._layers(num_layers), other)
+            found.append(value)
+        return found[0], SLA_KEEP if self.method == "sla" and found[1] is None else found[1]
 
     def __call__(
         self,
@@ -123,20 +180,25 @@ class SolAttention:
         scale: float | None = None,
         is_causal: bool = False,
         tensor_layout: str = "NHD",
+        num_steps: int | None = None,
+        num_layers: int | None = None,
     ) -> Tensor:
         """Attend over [B, T, H, D] or [T, H, D]; with "HND", over [B, H, T, D] or [H, T, D].
 
         Args:
-            step, layer: counted from 0. Under torch.compile all their values share two graphs.
-                A `step` that is a CPU tensor is read when the graph runs, so steps share one.
+            step, layer: counted from 0. Under torch.compile all their values share two graphs,
+                and one more for each further range of layers. A `step` that is a CPU tensor is
+                read when the graph runs, so steps share one.
             grid: the tokens' (frames, height, width), for `reorder="morton3d"`.
             attn_mask, scale, is_causal, tensor_layout: as for `sage`.
+            num_steps, num_layers: of this run and model; they override the setting's.
         """
         if torch.compiler.is_dynamo_compiling():
             from .._compat.dynamo import keep_symbolic
 
             keep_symbolic(value=step)
             keep_symbolic(value=layer)
+            keep_symbolic(value=num_steps)
         check_choice("tensor_layout", tensor_layout, ("HND", "NHD"))
         if q.ndim not in (3, 4) or k.ndim != q.ndim or v.ndim != q.ndim:
             raise ArgumentError(
@@ -147,14 +209,15 @@ class SolAttention:
         if unbatched:
             q, k, v = q[None], k[None], v[None]
         token = 1 if tensor_layout == "NHD" else 2
-        obstacle = _obstacle(q.shape[token], k.shape[token], attn_mask, is_causal)
+        obstacle = self._obstacle(q.shape[token], k.shape[token], attn_mask, is_causal, grid)
         if obstacle is None:  # checked in dense steps too, so that a run fails at its start
             grid = self._checked_grid(grid, q.shape[token])
 
-        at_run_time = (
-            self.dense_steps > 0 and isinstance(step, Tensor) and torch.compiler.is_compiling()
-        )
-        dense = self._is_dense_layer(layer) if at_run_time else self.is_dense(step, layer)
+        if self.follows_steps and isinstance(step, Tensor) and torch.compiler.is_compiling():
+            at_run_time, dense = True, self._is_dense_layer(layer, num_layers)
+        else:
+            at_run_time = False
+            dense = self.is_dense(step, layer, num_steps=num_steps, num_layers=num_layers)
         if obstacle is not None and not dense:
             if self.strict:
                 raise ArgumentError(
@@ -165,14 +228,39 @@ class SolAttention:
             out = self.dense(
                 q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout
             )
-        elif at_run_time:
-            q, k, v = _autocast(q, k, v)
-            out = torch.ops.rocmattn._scheduled(
-                q, k, v, step, grid, scale, tensor_layout, self._json
-            )
         else:
-            out = self._sparse(q, k, v, grid, scale, tensor_layout)
+            mask = None if attn_mask is None else as_key_mask(attn_mask)
+            tau, keep = self._sparsity(layer, num_layers)
+            if at_run_time:
+                q, k, v = _autocast(q, k, v)
+                out = torch.ops.rocmattn._scheduled(
+                    q, k, v, step, grid, scale, tensor_layout, self._json, mask, tau, keep,
+                    self._steps(num_steps) if self.dense_last_steps else None,
+                )  # fmt: skip
+            else:
+                out = self._sparse(q, k, v, mask, grid, scale, tensor_layout, tau, keep)
         return out[0] if unbatched else out
+
+    def _obstacle(
+        self, queries: int, keys: int, mask: Tensor | None, is_causal: bool, grid: Any
+    ) -> str | None:
+        by_strides = not torch.compiler.is_exporting()
+        if mask is not None and (mask.ndim > 4 or not is_key_mask(mask, keys, by_strides)):
+            return "an attn_mask that is not over keys alone"
+        if is_causal:
+            return "a call with is_causal"
+        if queries > keys:
+            return "q and k of different lengths with q the longer"
+        if mask is None and queries == keys:
+            return None
+        # A model may send its other attention through here too, for which the setting is not meant.
+        kind = "q and k of different lengths" if mask is None else "a call with attn_mask"
+        if (self.sink_start or 0) + self.sink_tokens > keys:
+            return f"{kind} and too few keys for the sink"
+        is_grid = grid is not None and len(grid) == 3 and grid[0] * grid[1] * grid[2] == queries
+        if self.reorder != "none" and not (is_grid and queries == keys):
+            return f"{kind} with reorder='morton3d', unless the tokens are one grid"
+        return None
 
     def _checked_grid(self, grid: Sequence[int] | None, tokens: int) -> Sequence[int] | None:
         if self.reorder == "none":
@@ -217,9 +305,12 @@ class SolAttention:
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        mask: Tensor | None,
         grid: Sequence[int] | None,
         scale: float | None,
         layout: str,
+        tau: float,
+        keep: float | None,
     ) -> Tensor:
         token = 1 if layout == "NHD" else 2
         if grid is not None:
@@ -227,8 +318,10 @@ class SolAttention:
                 check_qkv(q, k, v, layout, self.precision, self.backend)
             order, inverse = morton_order_for(q, grid)
             q, k, v = (x.index_select(token, order) for x in (q, k, v))
+            mask = None if mask is None else mask.index_select(3, order)
         out = sol(
-            q, k, v, scale=scale, tau=self.tau, thresh_type=self.thresh_type,
+            q, k, v, mask, scale=scale, tau=tau, keep=keep, thresh_type=self.thresh_type,
+            grouping=self.grouping, neighbours=self.method == "sol", summaries=self.method == "sol",
             kv_splits=1 if isinstance(self.kv_splits, str) else self.kv_splits,
             sink_tokens=self.sink_tokens, sink_start=self.sink_start,
             exact_sink_queries=self.exact_sink_queries, tensor_layout=layout,
@@ -237,57 +330,8 @@ class SolAttention:
         return out if grid is None else out.index_select(token, inverse)
 
 
-def _obstacle(queries: int, keys: int, mask: Tensor | None, is_causal: bool) -> str | None:
-    if mask is not None:
-        return "a call with attn_mask"
-    if is_causal:
-        return "a call with is_causal"
-    return "q and k of different lengths" if queries != keys else None
-
-
 def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     device = tensors[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     return tuple(x.to(torch.get_autocast_dtype(device)) for x in tensors)
-
-
-_from_json = functools.lru_cache(SolAttention.from_config)
-
-
-# A graph cannot branch on a tensor's value, so this op does. A CUDA graph would freeze its choice.
-@torch.library.custom_op(
-    "rocmattn::_scheduled", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def _scheduled(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    step: Tensor,
-    grid: Sequence[int] | None,
-    scale: float | None,
-    layout: str,
-    setting: str,
-) -> Tensor:
-    attention = _from_json(setting, dense_layers=())
-    out = attention(q, k, v, step=int(step), grid=grid, scale=scale, tensor_layout=layout)
-    return out.contiguous()
-
-
-@_scheduled.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, step: Tensor, *options: Any) -> Tensor:
-    _check_step_tensor(step)
-    check_qkv(q, k, v, options[2], "auto", "auto")
-    return q.new_empty(*q.shape[:-1], v.shape[-1])
-
-
-def _save_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.sizes = [x.shape for x in inputs[:3]]
-
-
-def _refuse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grads = [torch.ops.rocmattn._no_backward(grad, size, "sol") for size in ctx.sizes]
-    return *grads, None, None, None, None, None
-
-
-_scheduled.register_autograd(_refuse_backward, setup_context=_save_sizes)

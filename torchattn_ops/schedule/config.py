@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import itertools
 import json
 import math
 import numbers
@@ -15,7 +16,8 @@ from typing import Any
 
 from ..errors import ArgumentError
 from ..ops.checks import BACKEND_CHOICES, PRECISIONS
-from ..ops.sol import KV_SPLITS, THRESH_TYPES
+from ..ops.sol import GROUPINGS, KV_SPLITS, THRESH_TYPES
+from .layers import DEFAULT, EVERY_LAYER, ByLayer
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -23,6 +25,7 @@ SECTION = "sol_attn_setting"
 SAGE_DENSE_BACKENDS = ("sage_attn2", "aiter_sage_attn")
 EXACT_DENSE_BACKENDS = ("flash_attn3", "torch_sdpa")
 _MAX_LAYER = 9999
+_SPAN = re.compile(r"(-?[^-]+)(?:-\s*(-?[^-]+))?")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
 
 
@@ -81,9 +84,53 @@ def _one_of(*choices: Any, null: Any = None) -> Callable[[Any], Any]:
     return parse
 
 
+def _optional_positive(value: Any) -> int | None:
+    expected = "null or a whole number, 1 or more"
+    if _plain(value) in (None, "none", ""):
+        return None
+    if count := _count(value, expected):
+        return count
+    raise _Expected(expected)
+
+
+def _share(value: Any) -> float | None:
+    expected = "null, or a share above 0 and at most 1, such as 0.2"
+    if _plain(value) in (None, "none", ""):
+        return None
+    if 0 < (share := _number(value, expected)) <= 1:
+        return share
+    raise _Expected(expected)
+
+
+def _layer(value: Any, expected: str) -> int:
+    number = _plain(value)
+    is_negative = isinstance(number, numbers.Real) and number < 0
+    size = _count(-number if is_negative else value, expected)
+    if size > _MAX_LAYER or (isinstance(value, str) and not size and "-" in value):
+        raise _Expected(expected)
+    return -size if is_negative else size
+
+
+def _spans(value: Any, expected: str) -> list[tuple[int, int]]:
+    """The (first, last) of a number, or of each part of a text such as "0-1,38,-3--1"."""
+    if not isinstance(value, str):
+        return [(_layer(value, expected),) * 2]
+    spans = []
+    for part in filter(str.strip, value.strip().removeprefix("[").removesuffix("]").split(",")):
+        match = _SPAN.fullmatch(part.strip())
+        if match is None:
+            raise _Expected(expected)
+        first, last = _layer(match[1], expected), _layer(match[2] or match[1], expected)
+        if (last < 0, last) < (first < 0, first):
+            raise _Expected(expected)
+        spans.append((first, last))
+    return spans
+
+
 def _layers(value: Any) -> tuple[int, ...]:
     expected = (
-        f'layer numbers from 0 to {_MAX_LAYER}, as a list or as rising ranges such as "0-1,38"'
+        f"layer numbers up to {_MAX_LAYER}, or negative ones that count from the end, as a list "
+        'or as rising ranges of one sign such as "0-1,38,-3--1"'
     )
     if isinstance(value, str | None) and _plain(value) in (None, "none"):
         return ()
@@ -91,28 +138,62 @@ def _layers(value: Any) -> tuple[int, ...]:
         raise _Expected(expected)
     layers: set[int] = set()
     for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
-        if isinstance(item, str):
-            parts = item.strip().removeprefix("[").removesuffix("]").split(",")
-            spans = [part.split("-", 1) for part in parts if part.strip()]
-        else:
-            spans = [[item]]
-        for span in spans:
-            first, last = _count(span[0], expected), _count(span[-1], expected)
-            if not first <= last <= _MAX_LAYER:
+        for first, last in _spans(item, expected):
+            if last < 0 <= first:
                 raise _Expected(expected)
             layers.update(range(first, last + 1))
     return tuple(sorted(layers))
 
 
+def _by_layer(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Takes what `parse` does, or one such value for each range of layers."""
+    expected = (
+        "one value, or one for each of some ranges of layers that do not overlap, such as "
+        f'{{"0-3": 0.3, "-2--1": 0.3, "{DEFAULT}": 0.1}}'
+    )
+
+    def ranges_of(value: Any) -> ByLayer:
+        if isinstance(value, tuple):  # as this function gave it
+            value = {f"{first}-{last}": each for first, last, each in value}
+        ranges = [
+            (*span, parse(each))
+            for key, each in value.items()
+            for span in ([EVERY_LAYER] if _plain(key) == DEFAULT else _spans(key, expected))
+        ]
+        if not ranges or not all(str(key).strip("[], ") for key in value):
+            raise _Expected(expected)
+        # Negative numbers come after the others. An overlap of the two shows only in use.
+        ranges.sort(key=lambda each: (each[:2] == EVERY_LAYER, each[0] < 0, each[0]))
+        for before, after in itertools.pairwise(ranges):
+            meets = (before[1] < 0) == (after[0] < 0) and after[0] <= before[1]
+            if before[:2] == after[:2] or (meets and after[:2] != EVERY_LAYER):
+                raise _Expected(expected)
+        return tuple(ranges)
+
+    def either(value: Any) -> Any:
+        is_parsed = isinstance(value, tuple) and all(
+            isinstance(each, tuple) and len(each) == 3 for each in value
+        )
+        return ranges_of(value) if is_parsed or isinstance(value, Mapping) else parse(value)
+
+    return either
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "tau": _number,
+    "method": _one_of("sol", "sla"),
+    "tau": _by_layer(_number),
+    "keep": _by_layer(_share),
+    "grouping": _one_of(*GROUPINGS),
     "thresh_type": _one_of(*THRESH_TYPES),
     "kv_splits": _one_of("auto", *KV_SPLITS),
     "sink_tokens": _count,
     "sink_start": _optional_count,
     "exact_sink_queries": _flag,
     "dense_steps": _count,
+    "dense_last_steps": _count,
     "dense_layers": _layers,
+    "num_steps": _optional_positive,
+    "num_layers": _optional_positive,
     "dense_backend": _one_of(*SAGE_DENSE_BACKENDS, *EXACT_DENSE_BACKENDS),
     "reorder": _one_of("none", "morton3d", null="none"),
     "compile_mode": _one_of("default", "sm120_compile_once", null="default"),
@@ -143,7 +224,8 @@ def parse_setting(setting: Mapping[str, Any]) -> dict[str, Any]:
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found and found[key] != value and (key in _PARSERS or key == SECTION):
+        is_ours = key in (SECTION, DEFAULT) or re.fullmatch(r"[-\d, ]+", key) or key in _PARSERS
+        if key in found and found[key] != value and is_ours:
             raise ArgumentError(f"{key} is given twice, as {found[key]!r} and {value!r}; keep one")
         found[key] = value
     return found
@@ -166,14 +248,19 @@ def _decode(data: bytes) -> Any:
 
 
 def _extract(config: Any) -> dict[str, Any]:
+    whole: Mapping[str, Any] = {}
     if isinstance(config, Mapping) and SECTION in config:
+        whole = config
         config = {} if config[SECTION] is None else config[SECTION]
     if not isinstance(config, Mapping):
         raise ArgumentError(
             f'a config and its {SECTION} must be a dict or JSON object such as {{"tau": 1.5}}, '
             f"got {type(config).__name__}"
         )
-    return parse_setting(config)
+    setting = parse_setting(config)
+    if setting.get("dense_last_steps") and "infer_steps" in whole:
+        setting = parse_setting({"num_steps": whole["infer_steps"]}) | setting
+    return setting
 
 
 def read_setting(config: Config) -> dict[str, Any]:

@@ -96,8 +96,9 @@ def _shapes_without_lengths(call: SdpaCall) -> tuple[Any, ...]:
             if mask is None:
                 return others
             *leading, rows, columns = mask.shape
-            return *others, *leading, rows == 1, rows == queries, columns == 1, columns == keys
-    return q, k, v, None if mask is None else mask.shape
+            fits = rows == 1, rows == queries, columns == 1, columns == keys
+            return others, tuple(leading), fits, tuple(map(bool, mask.stride()))
+    return q, k, v, None if mask is None else (mask.shape, mask.stride())
 
 
 def _is_plain(call: SdpaCall) -> bool:
@@ -114,7 +115,7 @@ def _is_plain(call: SdpaCall) -> bool:
 
 def _signature(call: SdpaCall) -> tuple[Any, ...]:
     """All that `choice_for` reads from a plain call."""
-    facts = [*call[4:], _shapes_without_lengths(call)]
+    facts: list[Any] = [*call[4:], _shapes_without_lengths(call)]
     for tensor in call.tensors():
         facts += tensor.dtype, tensor.device, tensor.layout
     return tuple(facts)

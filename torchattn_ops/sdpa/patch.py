@@ -49,9 +49,9 @@ def patch_sdpa(
         strict: raise BackendError for a call that no op can serve (dropout, training, float64,
             ...) instead of leaving it to torch. A call that would merely not gain never raises.
         precision, backend, smooth_k: as for `sage`.
-        sol: True, or keywords of `sol` such as `{"tau": 1.5}`, to use Sol for calls that are
-            unmasked, not causal and have as many keys as queries. Sol is lossy.
-        sol_min_tokens: shorter calls use Sage instead of Sol.
+        sol: True, or keywords of `sol` such as `{"tau": 1.5}`, to use Sol for calls that are not
+            causal, have no more queries than keys, and no mask or one over keys. Sol is lossy.
+        sol_min_tokens: calls with fewer queries use Sage instead of Sol.
     """
     policy = make_policy(
         min_tokens, strict, precision=precision, backend=backend, smooth_k=smooth_k, sol=sol,

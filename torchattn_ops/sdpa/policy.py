@@ -13,12 +13,16 @@ from ..ops.checks import BACKEND_CHOICES, MAX_TOKENS, PRECISIONS, check_choice
 from ..ops.sol import SOL
 
 _SOL_OPTIONS = {
-    "tau": (int, float),
+    "tau": (float, int),
     "thresh_type": (str,),
     "kv_splits": (int,),
     "sink_tokens": (int,),
     "sink_start": (int, type(None)),
     "exact_sink_queries": (bool,),
+    "keep": (float, int, type(None)),
+    "grouping": (str,),
+    "neighbours": (bool,),
+    "summaries": (bool,),
 }
 
 
@@ -31,7 +35,7 @@ class Policy(NamedTuple):
     backend: str = "auto"
     smooth_k: bool = True
     sol: tuple[tuple[str, Any], ...] | None = None  # the op's keywords; None turns Sol off
-    sol_min_tokens: int = 0  # at least the end of the sink
+    sol_min_tokens: int = 0
 
 
 def _check_count(name: str, value: object) -> None:
@@ -49,7 +53,7 @@ def _sol_keywords(sol: bool | Mapping[str, Any]) -> dict[str, Any]:
     for name, value in sol.items():
         check_choice("each key of sol", name, tuple(_SOL_OPTIONS))
         if not isinstance(value, _SOL_OPTIONS[name]):
-            wanted = _SOL_OPTIONS[name][-1 if name == "tau" else 0].__name__
+            wanted = _SOL_OPTIONS[name][0].__name__
             raise ArgumentError(f"sol[{name!r}] must be of type {wanted}, got {value!r}")
     longest = torch.empty(1, MAX_TOKENS, 1, 1, dtype=torch.float32, device="meta")
     SOL.prepare(longest, longest, longest, **sol)
@@ -82,11 +86,8 @@ def make_policy(
         if sol_min_tokens:
             raise ArgumentError("sol_min_tokens has no effect without Sol; also pass sol=True")
         return policy
-    keywords = _sol_keywords(sol)
-    sink_end = (keywords.get("sink_start") or 0) + keywords.get("sink_tokens", 0)
-    return policy._replace(
-        sol=tuple(sorted(keywords.items())), sol_min_tokens=max(sol_min_tokens, sink_end)
-    )
+    keywords = tuple(sorted(_sol_keywords(sol).items()))
+    return policy._replace(sol=keywords, sol_min_tokens=sol_min_tokens)
 
 
 OPTIONS = tuple(inspect.signature(make_policy).parameters)[:-1]

@@ -40,18 +40,20 @@ _ANY_DIM = tuple(range(48, 129))
 
 # For each family of GPUs, the kinds of call that gain. A kind that is absent never does.
 # "dense", "causal" and "masked" are Sage on 16-bit inputs. "fp32" is Sage on fp32 inputs of any
-# of those kinds, for which torch has no fast kernel.
+# of those kinds, for which torch has no fast kernel. "sol" is by position, "content" by content.
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
         "dense": Gain(queries=4096, keys=4096, work=1e11, head_dims=(64, 80, 96, 128)),
         "causal": Gain(queries=8192, keys=8192, work=1e11),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
+        "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
     },
     "hopper, portable kernels": {
         "dense": Gain(queries=16384, keys=16384, work=4e11),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
+        "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
     },
     # Every row from here on is an estimate; none was measured.
     "ampere": {
@@ -59,10 +61,12 @@ GAINS: dict[str, dict[str, Gain]] = {
         "causal": Gain(queries=8192, keys=8192, work=1e11),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=2e10, head_dims=_ANY_DIM),
+        "content": Gain(queries=8192, keys=8192, work=8e10, head_dims=_ANY_DIM),
     },
     "blackwell": {  # torch's 16-bit kernels use its new matrix units; ours are not tuned for them
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
+        "content": Gain(queries=8192, keys=8192, work=8e11, head_dims=_ANY_DIM),
     },
     "rdna4": {
         "dense": Gain(queries=2048, keys=2048, work=1e10),
@@ -70,15 +74,18 @@ GAINS: dict[str, dict[str, Gain]] = {
         "masked": Gain(queries=4096, keys=4096, work=3e10),
         "fp32": Gain(queries=2048, keys=2048, work=2e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
+        "content": Gain(queries=8192, keys=8192, work=4e10, head_dims=_ANY_DIM),
     },
     "rdna3": {  # its INT8 matrix instructions are no faster than its 16-bit ones
         "fp32": Gain(queries=2048, keys=2048, work=2e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
+        "content": Gain(queries=8192, keys=8192, work=4e10, head_dims=_ANY_DIM),
     },
     "cdna": {
         "dense": Gain(queries=16384, keys=16384, work=2e11),
         "fp32": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
         "sol": Gain(queries=8192, keys=8192, work=5e10, head_dims=_ANY_DIM),
+        "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
     },
 }
 # An estimate of what repays the guards around the sageattention package.
@@ -103,10 +110,11 @@ def _find_thresholds(
     masked: bool,
     precision: str,
     backend: str,
+    of_sol: tuple[tuple[str, Any], ...] | None,
 ) -> tuple[int, int, int] | str:
     """The least queries, keys and work at which such calls gain, or why none does."""
     if op == "sol":
-        kind = "sol"
+        kind = "content" if ("grouping", "content") in (of_sol or ()) else "sol"
     elif dtype == torch.float32:
         kind = "fp32"
     elif precision == "full":
@@ -127,9 +135,11 @@ def _find_thresholds(
 
     q, v = (torch.empty(1, 1, 1, dim, dtype=dtype, device=device) for dim in dims)
     options: dict[str, Any] = {"precision": precision, "backend": backend}
+    options["attn_mask"] = q.new_empty(1, 1, 1, 1, dtype=torch.bool) if masked else None
     if op == "sage":
-        mask = q.new_empty(1, 1, dtype=torch.bool) if masked else None
-        options.update(attn_mask=mask, is_causal=causal)
+        options["is_causal"] = causal
+    else:  # the sink would not fit
+        options.update((name, value) for name, value in of_sol or () if "sink" not in name)
     taken = route(specs[op].request(q, q, v, **options))
     gain = GAINS["hopper, portable kernels" if taken.why_portable else family].get(kind)
     if gain is None or not all(dim in gain.head_dims for dim in dims):
@@ -169,6 +179,6 @@ def least_to_gain(op: str, policy: Policy, work: Work) -> Least | str:
     dims = constant(work.dim), constant(work.dim_v)
     least = _thresholds(
         op, work.device, work.dtype, dims, work.causal, work.masked, policy.precision,
-        policy.backend,
+        policy.backend, policy.sol,
     )  # fmt: skip
     return least if isinstance(least, str) else Least(*least, work.heads * dims[0])

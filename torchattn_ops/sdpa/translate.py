@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._compat.shapes import certainly
 from ..errors import BackendError
+from ..ops.checks import as_key_mask, is_key_mask
 from .call import Broadcast, SdpaCall, is_dtensor
 from .policy import Policy
 from .refusal import Surroundings, sizes_or_refusal
@@ -32,6 +33,10 @@ def _ranks_sharing(q: Any) -> int:
     return math.prod([q.device_mesh.size(i) for i, p in enumerate(q.placements) if p.is_shard()])
 
 
+def _masked_sol(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
+    return torch.ops.rocmattn.sol.default(q, k, v, as_key_mask(mask), **options)
+
+
 def _with_options(op: str, policy: Policy, call: SdpaCall) -> Callable[..., Tensor]:
     """Defaults are left out, so a graph names a backend or a precision only if its author did."""
     options: dict[str, Any] = {} if call.scale is None else {"scale": call.scale}
@@ -41,7 +46,8 @@ def _with_options(op: str, policy: Policy, call: SdpaCall) -> Callable[..., Tens
         options["backend"] = policy.backend
     if op == "sol":
         options.update(dict(policy.sol or ()), tensor_layout="HND")
-        return functools.partial(torch.ops.rocmattn.sol.default, **options)
+        sol = torch.ops.rocmattn.sol.default if call.attn_mask is None else _masked_sol
+        return functools.partial(sol, **options)
     if call.is_causal:
         options["is_causal"] = True
     if not policy.smooth_k:
@@ -55,16 +61,19 @@ class Choice(NamedTuple):
     otherwise: Decision
     sage: tuple[Least, Decision] | None = None
     sol: tuple[Least, Decision] | None = None
-    sol_min_tokens: int = 0
+    sol_min_queries: int = 0
+    sink_end: int = 0  # a call with fewer keys cannot hold the sink
 
     def at_lengths_of(self, call: SdpaCall) -> Decision:
         if self.sage is None and self.sol is None:
             return self.otherwise
         queries, keys = call.query.shape[-2], call.key.shape[-2]
         if self.sol is not None:
-            # Lengths that merely agree in an exported example are not self-attention.
-            same = certainly if cannot_guard() else decide
-            fits = same(queries == keys) and decide(queries >= self.sol_min_tokens)
+            # Lengths that fit only in an exported example may not fit when it runs.
+            fits = (certainly if cannot_guard() else decide)(queries <= keys)
+            fits = (
+                fits and decide(queries >= self.sol_min_queries) and decide(keys >= self.sink_end)
+            )
             if fits and self.sol[0].is_reached(queries, keys):
                 return self.sol[1]
         if self.sage is not None and self.sage[0].is_reached(queries, keys):
@@ -86,7 +95,9 @@ def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Ch
         causal=call.is_causal,
         masked=call.attn_mask is not None,
     )
-    with_sol = policy.sol is not None and not work.masked and not work.causal
+    with_sol = policy.sol is not None and not work.causal
+    if with_sol and call.attn_mask is not None:
+        with_sol = is_key_mask(call.attn_mask, call.key.shape[-2], by_strides=not cannot_guard())
     offers, reason = {}, TOO_SHORT
     for op in ("sol", "sage") if with_sol else ("sage",):
         least = least_to_gain(op, policy, work)
@@ -94,7 +105,9 @@ def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Ch
         if not isinstance(least, str):
             offers[op] = least, Decision(_with_options(op, policy, call), sizes)
     otherwise = Decision(sizes=sizes, reason=reason)
-    return Choice(otherwise, offers.get("sage"), offers.get("sol"), policy.sol_min_tokens)
+    of_sol = dict(policy.sol or ())
+    sink_end = (of_sol.get("sink_start") or 0) + of_sol.get("sink_tokens", 0)
+    return Choice(otherwise, offers.get("sage"), offers.get("sol"), policy.sol_min_tokens, sink_end)
 
 
 def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Decision:

@@ -31,11 +31,11 @@ SM90_DSV4 = Tiles(rows=64, keys=64, warps=8)
 def sm90_attention_tiles(precision: str, *, width: int, rows: int, summaries: bool) -> Tiles:
     """For the Gluon kernels of Sage and Sol. The arguments are as for `attention_tiles`."""
     registers = 168 if width > 64 else 128
-    if precision == "int8" and width <= 64:
-        return Tiles(rows=64, keys=64, warps=4, stages=3, registers=registers)
-    if precision == "int8":  # with 16-bit V, L2 hardly keeps up with 64 queries
-        return Tiles(rows, 64, warps=rows // 16, stages=2, registers=128 if rows > 64 else 168)
-    if rows == 64 and not summaries:  # two blocks in a trip, each with a stage of its own
+    if precision == "int8":  # at the full width, L2 hardly keeps up with 16-bit V for 64 queries
+        if width > 64 and rows > 64:
+            return Tiles(rows=128, keys=64, warps=8, stages=2, registers=128)
+        return Tiles(rows=64, keys=64, warps=4, stages=2, registers=registers)
+    if width > 64 and rows == 64 and not summaries:  # two blocks in a trip, a stage for each
         return Tiles(rows=64, keys=64, warps=4, stages=4, registers=registers)
     stages = 2 if width > 64 and rows > 64 else 3
     return Tiles(rows=64, keys=rows, warps=4, stages=stages, registers=registers)
@@ -130,11 +130,10 @@ def content_tiles(target: Target, pad: int, pad_v: int) -> ContentTiles:
 
 def halving_tiles(target: Target, tokens: int) -> Tiles:
     """For parts of so many tokens. `rows` is the sample, and `keys` what one trip projects."""
-    sample = 128 if tokens <= 128 else 256 if tokens <= 2048 else 1024
-    keys = sample * 2 if sample == 1024 else sample
-    return Tiles(
-        rows=sample, keys=keys, warps=max(1, keys // (256 if target.family == "cdna" else 128))
-    )
+    sample = 128 if tokens <= 128 else 256 if tokens <= 4096 else 512
+    keys = sample if tokens <= 2048 else 2 * sample
+    threads = keys // (2 if target.vendor == "amd" else 4)
+    return Tiles(rows=sample, keys=keys, warps=threads // (64 if target.family == "cdna" else 32))
 
 
 def dsv4_has_few_queries(target: Target, queries: int) -> bool:

@@ -14,6 +14,7 @@ from ... import ops, reference
 from ...backends.failures import Broken
 from ...calls import SOL_BLOCK
 from ...dispatch import Route
+from ...patterns import to_block_indices
 from ...target import target_of
 
 Arguments = tuple[Any, ...]
@@ -63,6 +64,16 @@ def _uniform_blocks() -> Arguments:
     return q, k[:, torch.arange(1100) // SOL_BLOCK], v + 0.05
 
 
+def _padded() -> Arguments:
+    q, k, v = _qkv(2, 700, 2, 128)()
+    lengths = torch.tensor([700, 500])[:, None, None, None]
+    return q[:, :400], k, v, torch.arange(700) < lengths
+
+
+def _listed() -> Arguments:
+    return *_qkv(1, 2, 700, 128)(), torch.rand(1, 2, 11, 11).topk(5).indices
+
+
 def _dsv4(batch: int, queries: int) -> Callable[[], Arguments]:
     def make() -> Arguments:
         slots = torch.randint(-20, 700, (batch, queries, 640), dtype=torch.int32).clamp_min(-1)
@@ -85,6 +96,10 @@ CHECKS = (
     Check("sol", "uniform blocks", _uniform_blocks, {"tau": 2.0}),
     Check("sol", "fastest precision", _SOL, {"sink_tokens": 70}, depends_on_selection=True),
     Check("sol", "full", _SOL, precision="full", depends_on_selection=True),
+    Check("sol", "key mask, keep", _padded, {"keep": 0.3}),
+    Check("sol", "by content", _SOL, {"keep": 0.3, "grouping": "content"}),
+    Check("sol_blocks", "keep", lambda: _SOL()[:2], {"keep": 0.3}, precision="full"),
+    Check("block_sparse", "fastest precision", _listed),
     Check("sparse_dsv4", "decode", _dsv4(2, 1), precision="full"),
     Check("sparse_dsv4", "prefill", _dsv4(1, 160), precision="full"),
 )
@@ -106,12 +121,32 @@ def _describe(route: Route) -> str:
     return "\n".join(lines)
 
 
+def _pairs(
+    check: Check, backend: str, on_cpu: Arguments, arguments: list[Any], actual: Any
+) -> list[tuple[Tensor, Tensor]]:
+    """Each result, with its float64 definition."""
+    options = dict(check.options)
+    if options.get("grouping") == "content":  # it is defined given the backend's own orders
+        options["blocks"] = [
+            x.cpu()
+            for x in ops.sol_blocks(*arguments[:2], **options, backend=backend)
+            if x is not None
+        ]
+    expected = getattr(reference, check.op)(*on_cpu, **options)
+    if check.op == "sol_blocks":
+        expected, actual = to_block_indices(expected), actual[:2]
+    pairs = (
+        zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
+    )
+    return [(ours.cpu(), exact) for ours, exact in pairs]
+
+
 def perform(backend: str, check: Check, device: torch.device) -> Outcome:
     torch.manual_seed(0)
     on_cpu = check.make()
     arguments = [x.to(device, copy=True) if isinstance(x, Tensor) else x for x in on_cpu]
     options = dict(check.options, backend="auto" if backend == ROUTE else backend)
-    if check.op != "sparse_dsv4":
+    if check.op not in ("sparse_dsv4", "sol_blocks"):
         options["precision"] = check.precision
     route = ops.explain(check.op, *arguments, **options)
     if backend == ROUTE:
@@ -126,11 +161,10 @@ def perform(backend: str, check: Check, device: torch.device) -> Outcome:
     fell_back = ops.explain(check.op, *arguments, **options).why_portable
     if isinstance(fell_back, Broken):
         return Outcome("FAILED", f"the sm90 kernels: {fell_back}")
-    expected = getattr(reference, check.op)(*on_cpu, **check.options)
-    pairs = (
-        zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
+    error = max(
+        reference.relative_error(*pair)
+        for pair in _pairs(check, backend, on_cpu, arguments, actual)
     )
-    error = max(reference.relative_error(ours.cpu(), exact) for ours, exact in pairs)
     precision = check.precision
     if precision == "auto":
         precision = "int8" if target_of(device).fp8 is None else "int8_fp8"

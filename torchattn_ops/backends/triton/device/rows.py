@@ -92,5 +92,5 @@ def live_rows(rows: tl.tensor, end: tl.tensor, live_ptr: tl.tensor) -> tl.tensor
 
 @triton.jit
 def in_order(order_ptr: tl.tensor, places: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """The tokens at these places of an order, if there is one. From `end` on, they are arbitrary."""
+    """The tokens at these places of an order, if there is one. From `end` on, any at all."""
     return places if order_ptr is None else tl.load(order_ptr + tl.minimum(places, end - 1))

@@ -50,7 +50,7 @@ def weigh(
     scores: Scores,
     narrow: tl.constexpr,
     offset: tl.constexpr,
-    beside: Scores = None,
+    beside: tl.tuple = None,
 ) -> tl.tuple:
     """A tile's weights times 2^offset, the factor for what came before, and the new state.
 

@@ -74,11 +74,11 @@ class Preparation:
         self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 
         self._share_of_element = variant.dtype.itemsize * 0.48  # of scratch, for each input element
-        self._tile_bytes = self._chunk_bytes = 0
+        self._tile_bytes = self._row_bytes = 0
         if form.quantised:
             key_bytes = form.pad * (1 + variant.causal) + form.pad_v * self._v_dtype.itemsize + 4
             self._tile_bytes = form.tile * key_bytes
-            self._chunk_bytes = (_PARTIAL_ROWS + _CALIBRATION_ROWS) * form.width * 4
+            self._row_bytes = form.width * 4  # of the partial results, or of a calibration
 
     def passes(self, problem: Problem, extra_bytes: int = 0) -> list[dict[str, Any]]:
         """Each pass's scalars, given what a KV head needs beside its quantised K and V."""
@@ -87,7 +87,9 @@ class Preparation:
         blocks = cdiv(keys, SOL_BLOCK)
         head_tiles = tiles + cdiv(blocks, form.tile) if self._mean_tiles else tiles
 
-        need = tiles * self._tile_bytes + chunks * self._chunk_bytes + extra_bytes + 1
+        # The partial results are gone before the tiles are made.
+        need = max(tiles * self._tile_bytes, chunks * _PARTIAL_ROWS * self._row_bytes)
+        need += problem.sequences * _CALIBRATION_ROWS * self._row_bytes + extra_bytes + 1
         tokens = problem.group * problem.queries + keys
         budget = int(heads * (tokens * form.dim + keys * form.dim_v) * self._share_of_element)
         budget = min(max(budget, limits.least_scratch_bytes), limits.most_scratch_bytes)

@@ -76,10 +76,9 @@ def sol_kernel(
             v=head_rows(v_ptr, v_strides, place.kv_head, kv_heads),
             order_ptr=None if k_order_ptr is None else order_of(k_order_ptr, local_kv, keys),
         )
-        if summary_bias_ptr is None:
-            centre_ptr: tl.constexpr = None
-        else:
-            centre_ptr = means_centre_ptr + local_kv.to(tl.int64) * pad
+        centre_ptr = means_centre_ptr
+        if summary_bias_ptr is not None:
+            centre_ptr += local_kv.to(tl.int64) * pad
             before = local_kv.to(tl.int64) * key_blocks
             means = PlainKeys(
                 k=Rows(k_means_ptr + before * pad, row_stride=pad, channel_stride=1),

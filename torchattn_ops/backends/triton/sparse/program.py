@@ -9,7 +9,7 @@ from ....calls import SOL_BLOCK
 from ..device.queries import Place
 
 BLOCK = tl.constexpr(SOL_BLOCK)
-# The kinds of key block. In a whole one, each of the 64 keys has weight 1; in a hidden one, none has any.
+# The kinds of key block. A whole one has 64 keys of weight 1, and a hidden one no weight at all.
 HIDDEN, WHOLE, WEIGHTED = map(tl.constexpr, range(3))
 
 

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..content.spread import LEAST_SPREAD
+from ... import blocks as method
 from ..device.numbers import LOG2E, LOWEST, NEG_INF
 from ..launch import kernel
 from .program import BLOCK, HIDDEN, BlockList, list_width
 from .record import RUN, KeyBlocks, kinds_of, no_counts, record, store_counts, summary_logs
+
+_LEAST_SPREAD = tl.constexpr(method.LEAST_SPREAD)
 
 
 class Row(NamedTuple):
@@ -23,7 +25,7 @@ def _log_spreads(spreads_ptr: tl.tensor, key_blocks: KeyBlocks, columns: tl.tens
     spreads = tl.load(
         spreads_ptr + key_blocks.first + columns, columns * BLOCK < key_blocks.keys, 0.0
     )
-    return tl.log2(tl.maximum(spreads, LEAST_SPREAD))
+    return tl.log2(tl.maximum(spreads, _LEAST_SPREAD))
 
 
 @triton.jit

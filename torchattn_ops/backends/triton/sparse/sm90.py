@@ -41,9 +41,13 @@ def _tile_of(walk: Walk, trip: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _fill_with(ring: sm90.Ring, walk: Walk, trip: gl.tensor, tile: gl.tensor) -> None:
+    sm90.fill(ring, trip, walk.first_tile + tile, walk.first_tile + tile, trip < walk.trips)
+
+
+@gluon.jit
 def _fill(ring: sm90.Ring, walk: Walk, trip: gl.tensor) -> None:
-    tile = walk.first_tile + _tile_of(walk, trip)
-    sm90.fill(ring, trip, tile, tile, trip < walk.trips)
+    _fill_with(ring, walk, trip, _tile_of(walk, trip))
 
 
 @gluon.jit
@@ -79,25 +83,36 @@ def _attend_tile(
 
 
 @gluon.jit
-def _attend_two(
+def _scale_of(walk: Walk, tile: gl.tensor, trip: gl.tensor) -> gl.tensor:
+    return gl.load(walk.tile_scales_ptr + tile, mask=trip < walk.whole, other=0.0)
+
+
+@gluon.jit
+def _attend_in_twos(
     acc: gl.tensor,
     softmax: Softmax,
     queries: Queries,
     ring: sm90.Ring,
     walk: Walk,
-    trip: gl.tensor,
     FORM: gl.constexpr,
 ) -> gl.tuple:
-    """The whole blocks of this trip and the next."""
-    tile, next_tile = gl.load(walk.indices_ptr + trip), gl.load(walk.indices_ptr + trip + 1)
-    pending = sm90.start_scores(queries, ring, trip)
-    next_pending = sm90.start_scores(queries, ring, trip + 1)
-    scale = queries.scale * gl.load(walk.tile_scales_ptr + tile) + TINY
-    next_scale = queries.scale * gl.load(walk.tile_scales_ptr + next_tile) + TINY
-    _fill(ring, walk, trip + 2)
-    _fill(ring, walk, trip + 3)
-    first, second = sm90.await_scores(pending, scale), sm90.await_scores(next_pending, next_scale)
-    return sm90.accumulate_two(acc, softmax, first, second, ring, trip, FORM)
+    """All pairs of whole blocks. Tiles' numbers and scales are loaded a pair before their use."""
+    zero = gl.to_tensor(0)
+    scale = _scale_of(walk, _tile_of(walk, zero), zero)
+    next_scale = _scale_of(walk, _tile_of(walk, zero + 1), zero + 1)
+    tile, next_tile = _tile_of(walk, zero + 2), _tile_of(walk, zero + 3)
+    for trip in range(0, walk.whole - 1, 2):
+        pending = sm90.start_scores(queries, ring, trip)
+        next_pending = sm90.start_scores(queries, ring, trip + 1)
+        _fill_with(ring, walk, trip + 2, tile)
+        _fill_with(ring, walk, trip + 3, next_tile)
+        factor, next_factor = queries.scale * scale + TINY, queries.scale * next_scale + TINY
+        scale, next_scale = _scale_of(walk, tile, trip + 2), _scale_of(walk, next_tile, trip + 3)
+        tile, next_tile = _tile_of(walk, trip + 4), _tile_of(walk, trip + 5)
+        first = sm90.await_scores(pending, factor)
+        second = sm90.await_scores(next_pending, next_factor)
+        acc, softmax = sm90.accumulate_two(acc, softmax, first, second, ring, trip, FORM)
+    return acc, softmax
 
 
 @kernel(gluon.jit)
@@ -164,10 +179,10 @@ def sol_hopper_kernel(
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
     softmax, acc = sm90.empty_sums(FORM)
     done = whole // 2 * 2 if in_twos else whole
-    for trip in range(0, done, 1 + in_twos):
-        if in_twos:
-            acc, softmax = _attend_two(acc, softmax, q, ring, walk, trip, FORM)
-        else:
+    if in_twos:
+        acc, softmax = _attend_in_twos(acc, softmax, q, ring, walk, FORM)
+    else:
+        for trip in range(whole):
             acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, ahead, WHOLE=True)
     share = gl.zeros_like(softmax.total)
     for trip in range(done, walk.trips):
