@@ -15,7 +15,6 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 
 Row = dict[str, Any]
 
@@ -25,6 +24,11 @@ def label(row: Row) -> str:
         return row["name"]
     precision = "" if row["precision"] == "auto" else f", {row['precision']}"
     return f"ours ({row['backend']}{precision})"
+
+
+def sparsity(row: Row) -> str:
+    parts = [f"{name} {row[name]:g}" for name in ("tau", "keep") if row.get(name) is not None]
+    return " ".join(parts + ["by content"] * (row.get("grouping") == "content"))
 
 
 def draw_curves(
@@ -58,7 +62,7 @@ def draw_lengths(axes: Axes, rows: list[Row]) -> None:
         axes,
         rows,
         lambda row: row["shape"][1],
-        lambda row: "" if row["tau"] is None else f"tau {row['tau']:g}",
+        sparsity,
     )
     lengths = sorted({row["shape"][1] for row in rows})
     axes.set_xscale("log", base=2)
@@ -66,20 +70,6 @@ def draw_lengths(axes: Axes, rows: list[Row]) -> None:
     axes.set_xlabel("tokens")
     heads, _, dim = rows[0]["shape"]
     axes.set_title(f"{rows[0]['op'].title()}, H = {heads}, D = {dim}")
-
-
-def draw_taus(axes: Axes, rows: list[Row]) -> None:
-    draw_curves(axes, rows, lambda row: row["dense_error"], lambda row: f"{row['inputs']} inputs")
-    for row in rows:
-        if label(row) == label(rows[0]):
-            point = (row["dense_error"], row["speedup"])
-            axes.annotate(f"{row['tau']:g}", point, (-13, 3), textcoords="offset points", size=8)
-    axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_xlabel("relative L2 error against dense attention (labels: tau)")
-    axes.set_title(f"Sol at {rows[0]['shape'][1]:,} tokens, synthetic inputs")
 
 
 def main() -> None:
@@ -90,15 +80,14 @@ def main() -> None:
     report = json.loads(args.sweep.read_text())
     panels = defaultdict(list)
     for row in report["results"]:
-        if row["sweep"] and row["speedup"] and row["role"] != "baseline":
+        if row["sweep"] == "length" and row["speedup"] and row["role"] != "baseline":
             heads, _, dim = row["shape"]
-            panels[row["sweep"], row["op"], heads, dim].append(row)
+            panels[row["op"], heads, dim].append(row)
     if not panels:
         parser.error(f"{args.sweep} holds no sweep; make it with `bench --sweep --json FILE`")
     figure = Figure(figsize=(4.8 * len(panels), 4.2), layout="constrained")
-    for place, ((sweep, *_), rows) in enumerate(panels.items(), 1):
-        draw = draw_lengths if sweep == "length" else draw_taus
-        draw(figure.add_subplot(1, len(panels), place), rows)
+    for place, rows in enumerate(panels.values(), 1):
+        draw_lengths(figure.add_subplot(1, len(panels), place), rows)
     figure.suptitle("{device}; torch {torch}; {dtype}".format_map(report["environment"]))
     figure.savefig(args.output, dpi=110)
 

@@ -59,8 +59,35 @@ def laid_out(rng, *shape, dtype):
     return torch.zeros(rows, *shape[1:], dtype=dtype).expand(shape)
 
 
+def sparse_call(rng, op, tensor, shape, options):
+    length, heads = shape[1:3]
+    args = [tensor(*shape) for _ in range(2 if op == "sol_blocks" else 3)]
+    mask = tensor(1, 1, 1, length, dtype=torch.bool) if rng.random() < 0.3 else None
+    if op == "block_sparse":
+        rows, integers = -(-length // 64), rng.choice([torch.int32] * 5 + [torch.int64])
+        indices = tensor(1, rng.choice([1, heads]), rows, rng.choice([1, 3, 16]), dtype=integers)
+        counts = tensor(1, heads, rows, dtype=integers) if rng.random() < 0.3 else None
+        options.update(summaries=rng.random() < 0.3, tensor_layout="NHD")
+        return op, [*args, indices, counts, mask], options
+    choice = rng.choice([{}, {"thresh_type": "exact"}, {"keep": 0.1}, {"keep": 0.5}])
+    choice["grouping"] = rng.choice(["position", "position", "content"])
+    return op, [*args, mask], choice | options if op == "sol" else choice
+
+
 def random_call(rng):
-    op = rng.choice(["sage", "sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4"])
+    op = rng.choice(
+        [
+            "sage",
+            "sage",
+            "sage_with_lse",
+            "sage_varlen",
+            "sol",
+            "sol",
+            "sol_blocks",
+            "block_sparse",
+            "sparse_dsv4",
+        ]
+    )
     dtype = rng.choice([torch.bfloat16] * 5 + [torch.float16])
     length, heads = rng.choice([1, 16, 17, 64, 100, 130]), rng.choice([1, 2])
 
@@ -77,9 +104,8 @@ def random_call(rng):
         return op, (*args, rng.choice([None] * 5 + [-0.1]), counts), {}
     options = {"precision": rng.choice(["auto"] * 4 + ["int8", "full"])}
     dim = rng.choice([64] * 5 + [40])
-    if op == "sol":
-        options["thresh_type"] = rng.choice(["diag", "exact"])
-        return op, [tensor(1, length, heads, dim) for _ in range(3)], options
+    if op in ("sol", "sol_blocks", "block_sparse"):
+        return sparse_call(rng, op, tensor, (1, length, heads, dim), options)
     options["is_causal"] = rng.random() < 0.3
     if op == "sage_varlen":
         bounds = torch.tensor([0, length], dtype=rng.choice([torch.int32, torch.int64]))

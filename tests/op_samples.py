@@ -3,7 +3,7 @@
 import torch
 from support import DEVICE, bounds, dsv4_inputs, randn
 
-OPS = ["sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4"]
+OPS = ["sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4", "block_sparse", "sol_blocks"]
 
 
 def sample(op, length=70):
@@ -15,6 +15,12 @@ def sample(op, length=70):
         return (*(randn(length, 2, 96) for _ in range(3)), *packing)
     q = randn(2, length, 4, 96).transpose(1, 2)
     tensors = (q, randn(2, 2, length, 96), randn(2, 2, length, 96))
+    keys = torch.rand(2, 1, 1, length, device=DEVICE) > 0.2
+    if op == "sol_blocks":
+        return *tensors[:2], keys
+    if op == "block_sparse":  # its queries stay as many, because its lists have a row for each 128
+        indices = torch.randint(-1, 3, (1, 4, 1, 3), device=DEVICE)
+        return q[:, :, :9].clone(), *tensors[1:], indices, indices[..., 0] + 1, keys
     mask = torch.rand(length, length, device=DEVICE) > 0.2
     return (*tensors, mask) if op == "sage_with_lse" else tensors
 
@@ -24,6 +30,8 @@ def dynamic_shapes(op, dim):
     return {
         "sparse_dsv4": ({1: dim}, None, None, None, {1: dim}),
         "sage_varlen": ({0: dim}, {0: dim}, {0: dim}, None, None),
+        "sol_blocks": ({2: dim}, {2: dim}, {3: dim}),
+        "block_sparse": (None, {2: dim}, {2: dim}, None, None, {3: dim}),
         "sage_with_lse": ({2: dim}, {2: dim}, {2: dim}, {0: dim, 1: dim}),
     }.get(op, ({2: dim}, {2: dim}, {2: dim}))
 
@@ -34,7 +42,12 @@ def arguments(op, tensors):
         return (*tensors, 5), {}
     if op == "sage_varlen":
         return (*tensors, tensors[0].shape[0], tensors[1].shape[0]), {"is_causal": True}
-    return tensors, {"tensor_layout": "HND", **({"sink_tokens": 3} if op == "sol" else {})}
+    options = {
+        "sol": {"sink_tokens": 3},
+        "sol_blocks": {"keep": 0.3, "grouping": "content"},
+        "block_sparse": {"block_size": [128, 64], "summaries": True},
+    }
+    return tensors, {"tensor_layout": "HND", **options.get(op, {})}
 
 
 class Attention(torch.nn.Module):

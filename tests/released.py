@@ -67,16 +67,16 @@ def flags():
 
 
 class EveryOp(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, ops=OPS):
         super().__init__()
-        self.parts = torch.nn.ModuleList(map(Attention, OPS))
+        self.parts = torch.nn.ModuleList(map(Attention, ops))
 
     def forward(self, inputs):
         return [part(tensors) for part, tensors in zip(self.parts, inputs, strict=True)]
 
 
-def every_op_inputs(length):
-    return [tuple(x.cpu() for x in sample(op, length)) for op in OPS]
+def every_op_inputs(length, ops=OPS):
+    return [tuple(x.cpu() for x in sample(op, length)) for op in ops]
 
 
 class PrivateOps(torch.nn.Module):

@@ -38,6 +38,11 @@ def dsv4_inputs(b=2, m=1, h=8, d=64, n_window=20, topk=70, dtype=torch.bfloat16)
     return [randn(b, m, h, d, dtype=dtype), *pools, randn(h, dtype=torch.float32), slots, n_window]
 
 
+def key_mask(visible):
+    """[B, Tk] or [Tk], as the sparse ops take it."""
+    return visible.to(DEVICE).view(-1, 1, 1, visible.shape[-1])
+
+
 def bounds(*values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
@@ -83,5 +88,12 @@ class Backend:
         options = {"precision": precision, "smooth_k": smooth_k}
         out = self(op, *args, **kwargs, **{k: v for k, v in options.items() if v is not None})
         assert out.dtype == args[0].dtype
-        assert_close(out, getattr(reference, op)(*args, **kwargs), precision or "full")
+        assert_close(out, self.definition(op, *args, **kwargs), precision or "full")
         return out
+
+    def definition(self, op, *args, **kwargs):
+        """The result in float64. By content, that is given this backend's blocks."""
+        if kwargs.get("grouping") == "content":
+            choosing = {name: value for name, value in kwargs.items() if name != "summaries"}
+            kwargs["blocks"] = self("sol_blocks", *args[:2], *args[3:], **choosing)
+        return getattr(reference, op)(*args, **kwargs)

@@ -159,3 +159,20 @@ def test_real_sol_with_a_sink_over_everything_is_dense():
     real_function("gfx1201_sol_attention")
     inputs = [randn(1, 1100, 2, 128) for _ in range(3)]
     on_aiter.check("sol", *inputs, sink_tokens=1100, precision="int8_fp8")
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "reason"),
+    [
+        ("sol", {"attn_mask": torch.ones(1, 1, 1, 70, dtype=torch.bool)}, "no attn_mask"),
+        ("sol", {"keep": 0.5}, "no keep"),
+        ("sol", {"grouping": "content"}, "only grouping 'position'"),
+        ("sol", {"neighbours": False}, "always has neighbours"),
+        ("sol", {"summaries": False}, "and summaries"),
+        ("sol", {"q": torch.zeros(1, 9, 1, 128).bfloat16()}, "Tq != Tk"),
+        ("block_sparse", {"block_indices": torch.zeros(1, 1, 1, 1).long()}, "not block_sparse"),
+    ],
+)
+def test_it_refuses_the_sparse_options_that_it_lacks(aiter, op, change, reason):
+    route = torchattn_ops.explain(op, **dict(zip("qkv", qkv(1, 70, 1, 128), strict=True)) | change)
+    assert route.backend == "triton" and reason in route.refused["aiter"]

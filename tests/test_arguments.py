@@ -22,6 +22,8 @@ X, PACKED = t(2, 4, 8, 16), t(8, 4, 16)
 GOOD = {
     "sage": {"q": X, "k": X, "v": X},
     "sol": {"q": X, "k": X, "v": X},
+    "sol_blocks": {"q": X, "k": X},
+    "block_sparse": {"q": X, "k": X, "v": X, "block_indices": ints(2, 1, 1, 3)},
     "sage_varlen": {
         "q": PACKED, "k": PACKED, "v": PACKED, "cu_seqlens_q": ints(3), "cu_seqlens_k": ints(3),
         "max_seqlen_q": 8, "max_seqlen_k": 8,
@@ -60,6 +62,19 @@ BAD = [
     ("sol", {"sink_tokens": 5}, "range inside the sequence"),
     ("sol", {"sink_tokens": -1}, "range inside the sequence"),
     ("sol", {"sink_tokens": 2, "sink_start": 3}, "range inside the sequence"),
+    ("sol", {"attn_mask": t(2, 1, 4, 4)}, "attn_mask must be over keys alone"),
+    ("sol", {"attn_mask": t(1, 4)}, "Use sage for a mask that differs"),
+    ("sol", {"attn_mask": ints(1, 1, 1, 4)}, "attn_mask must have dtype"),
+    ("sol", {"keep": 0.0}, "keep is the share"),
+    ("sol", {"grouping": "cubes"}, "grouping must be one of"),
+    ("sol_blocks", {"keep": 20.0}, "at most 1, got 20"),
+    ("sol_blocks", {"attn_mask": t(1, 8, 1, 4)}, "attn_mask must be over keys alone"),
+    ("block_sparse", {"block_size": (32, 64)}, "each 64 or 128"),
+    ("block_sparse", {"block_indices": ints(2, 4, 2, 3)}, "check block_size and tensor_layout"),
+    ("block_sparse", {"block_indices": ints(2, 2, 1, 3)}, "block_indices must be [B or 1"),
+    ("block_sparse", {"block_indices": t(2, 4, 1, 3)}, "block_indices must have dtype"),
+    ("block_sparse", {"block_counts": ints(2, 4)}, "block_counts must be 3-D"),
+    ("block_sparse", {"attn_mask": t(3, 1, 1, 8)}, "attn_mask must be over keys alone"),
     ("sparse_dsv4", {"cmp_pool": t(5, 8)}, "cmp_pool must have q's d"),
     ("sparse_dsv4", {"window_pool": t(5, 16).half()}, "window_pool must have dtype"),
     ("sparse_dsv4", {"attn_sink": t(4)}, "attn_sink must have one entry for each"),
@@ -91,13 +106,19 @@ def test_bad_argument(mode, op, change, message):
 
 @pytest.mark.parametrize(
     ("op", "name"),
-    [("sage", "k"), ("sol", "v"), ("sage_varlen", "cu_seqlens_k"), ("sparse_dsv4", "attn_sink")],
+    [
+        ("sage", "k"),
+        ("sol", "v"),
+        ("block_sparse", "block_indices"),
+        ("sage_varlen", "cu_seqlens_k"),
+        ("sparse_dsv4", "attn_sink"),
+    ],
 )
 def test_devices_must_match(op, name):
     with pytest.raises(torchattn_ops.ArgumentError, match=f"{name} is on device meta"):
         getattr(torchattn_ops, op)(**GOOD[op] | {name: GOOD[op][name].to("meta")})
 
 
-@pytest.mark.parametrize("op", GOOD)
+@pytest.mark.parametrize("op", [op for op in GOOD if op != "sol_blocks"])
 def test_the_unchanged_arguments_are_good(op):
     assert getattr(torchattn_ops, op)(**GOOD[op]).shape == GOOD[op]["q"].shape

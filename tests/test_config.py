@@ -66,6 +66,15 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, how):
         ("dense_layers", "12", (12,)),
         ("dense_layers", np.arange(2), (0, 1)),
         ("dense_layers", {3, 1}, (1, 3)),
+        ("dense_layers", "0, -3 - -1", (-3, -2, -1, 0)),
+        ("dense_layers", [-1, "-2"], (-2, -1)),
+        ("keep", "0.2", 0.2),
+        (
+            "keep",
+            {"Default": ".1", "-1": 1, "0-1,4": None},
+            ((0, 1, None), (4, 4, None), (-1, -1, 1.0), (0, -1, 0.1)),
+        ),
+        ("tau", {3: 2, "5--2": "1.5"}, ((3, 3, 2.0), (5, -2, 1.5))),
         ("dense_layers", "", ()),
         ("dense_layers", None, ()),
         ("strict", "false", False),
@@ -86,12 +95,43 @@ def test_spellings(key, value, expected):
 
 BAD_VALUES = {
     "tau": ["1,5", "nan", float("inf"), -1, True, None, [1.0], 10**400],
+    "keep": [
+        0,
+        20,
+        "20%",
+        True,
+        {},
+        {"0-3": 0.1, "3": 0.2},
+        {"-3--1": 0.1, "-2": 0.2},
+        {"": 0.1},
+        {"a": 0.1},
+        {"0": 2},
+        {"default": 0.1, "0--1": 0.2},
+        {"2--1": 0.1, "2": 0.2},
+    ],
+    "method": ["radial", None],
+    "grouping": ["cubes"],
+    "dense_last_steps": [-1, 0.5],
+    "num_layers": [0, -1],
     "thresh_type": ["full", None],
     "kv_splits": [3, True, "many"],
     "sink_tokens": [-1, "1.000", "1,000"],
     "sink_start": [-1, 0.5, False],
     "dense_steps": [0.2, "20%", True, None],
-    "dense_layers": ["3-1", "-1", [-1], "1-", "0 1", [0.5], [True], [[0]], {"0": 1}, "0-99999999"],
+    "dense_layers": [
+        "3-1",
+        "-1--3",
+        "2--1",
+        "-1-2",
+        "-0",
+        "1-",
+        "0 1",
+        [0.5],
+        [True],
+        [[0]],
+        {"0": 1},
+        "0-99999999",
+    ],
     "dense_backend": ["xformers"],
     "reorder": ["hilbert", True],
     "compile_mode": ["fast"],
@@ -115,6 +155,7 @@ def test_a_bad_value_is_named(key):
         ('{"infer_steps": 40}', "must hold it under 'sol_attn_setting'"),
         ('{"tau": 1, "tau": 2}', "tau is given twice"),
         ('{\r\n"tau": 1,\r\n// note\r\n}', "line 3.*no comments"),
+        ('{"keep": {"0": 0.1, "0": 0.2}}', "0 is given twice"),
         ('{"tau": 1,}', "trailing commas"),
         ("{\u201ctau\u201d: 1}", "straight double quotes"),
         ('{"tau": NaN}', "tau must be a finite"),
@@ -131,3 +172,16 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, message):
 def test_a_missing_file_is_named():
     with pytest.raises(FileNotFoundError, match="nowhere"):
         SolAttention.from_config("nowhere.json")
+
+
+def test_a_setting_with_ranges_survives_json_and_pickle():
+    setting = SolAttention(
+        method="sla", keep={"0-1": 0.5, "-1": None, "default": 0.1}, num_layers=9
+    )
+    assert SolAttention.from_config(json.dumps(setting.to_config(), sort_keys=True)) == setting
+    assert pickle.loads(pickle.dumps(setting)) == setting
+
+
+def test_a_whole_config_gives_the_number_of_steps():
+    whole = {"infer_steps": 40, "sol_attn_setting": {"dense_last_steps": 2}}
+    assert SolAttention.from_config(whole).num_steps == 40

@@ -310,3 +310,40 @@ def test_bad_arguments_change_nothing(wan):
     with pytest.raises(ArgumentError, match="reorder='none'"):
         enable_diffusers(wan, {"reorder": "morton3d"})
     assert not any("forward" in vars(m) or m._forward_pre_hooks for m in wan.modules())
+
+
+def test_hunyuan_video_runs_sol_with_its_padding_mask():
+    model = diffusers.HunyuanVideoTransformer3DModel(
+        in_channels=4, out_channels=4, num_attention_heads=2, attention_head_dim=16, num_layers=2,
+        num_single_layers=2, num_refiner_layers=1, patch_size=1, text_embed_dim=16,
+        pooled_projection_dim=8, rope_axes_dim=(4, 6, 6), guidance_embeds=False,
+    ).to(DEVICE).eval()  # fmt: skip
+    video, text, pooled = noise(2, 4, 5, 8, 8), noise(2, 20, 16), noise(2, 8)
+    mask = torch.arange(20, device=DEVICE) < torch.tensor([[20], [7]], device=DEVICE)
+
+    def run():
+        return model(video, torch.tensor([500, 500], device=DEVICE), text, mask, pooled).sample
+
+    exact = run()
+    with enable_diffusers(model, sol={"keep": 1, "grouping": "content"}, precision="full"):
+        assert relative_error(run(), exact) < 1e-4
+    assert ops_run()["sol"] == 4
+
+
+def test_the_last_steps_and_layers_are_counted_from_the_model_and_the_run(wan, inputs, monkeypatch):
+    kept, real = [], torchattn_ops.sol
+    monkeypatch.setattr(
+        "torchattn_ops.schedule.attention.sol",
+        lambda *a, **k: kept.append(k["keep"]) or real(*a, **k),
+    )
+    setting = {"dense_last_steps": 1, "dense_layers": [-1], "keep": {"0": 0.5, "-2": 0.3}}
+    pipeline = diffusers.DiffusionPipeline()
+    monkeypatch.setattr(type(pipeline), "components", {"transformer": wan})
+    pipeline.set_progress_bar_config(disable=True)
+    with enable_diffusers(pipeline, sol=setting):
+        for steps in (4, 2):
+            with pipeline.progress_bar(total=steps):
+                for timestep in TIMESTEPS[:steps]:
+                    forward(wan, inputs, timestep)
+    assert kept == [0.5, 0.3] * (3 + 1)
+    assert ops_run() == {"sol": 8, "sage": 10}

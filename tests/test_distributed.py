@@ -125,6 +125,29 @@ def check_dtensor_varlen_and_dsv4():
         same(out.full_tensor(), expected)
 
 
+def check_dtensor_sparse_ops():
+    mesh, mask = line(), torch.rand(2, 1, 1, 300) > 0.2
+    options = {"keep": 0.4, "grouping": "content", "tensor_layout": "HND"}
+    for kv_heads, dim in ((2, 0), (2, 1), (2, 2), (1, 1)):
+        q, k, v = inputs = qkv(kv_heads=kv_heads, tokens=300)
+        *sharded, whole_mask = spread(inputs, mesh, Shard(dim)) + spread([mask], mesh, Replicate())
+        expected = torchattn_ops.sol_blocks(q, k, mask, **options)
+        blocks = counted(
+            "sol_blocks", torchattn_ops.sol_blocks, *sharded[:2], whole_mask, **options
+        )
+        same([x.full_tensor() for x in blocks], list(expected))
+        out = counted("block_sparse", torchattn_ops.block_sparse, *sharded, *blocks[:2], whole_mask)
+        same(out.full_tensor(), torchattn_ops.block_sparse(q, k, v, *expected[:2], mask))
+
+
+def check_ulysses_sol_with_a_mask_by_content():
+    q, k, v = qkv(kv_heads=2, tokens=500, layout="NHD", device=DEVICE)
+    inputs, mask = (q[:, :301], k, v), (torch.rand(2, 1, 1, 500) > 0.2).to(DEVICE)
+    options = {"keep": 0.3, "grouping": "content", "sink_tokens": 9}
+    out = counted("sol", ulysses_sol, *(mine(x, 1) for x in inputs), mask, **options)
+    same(out, mine(sol(*inputs, mask, **options), 1))
+
+
 def check_dtensor_compiled():
     def function(q, k, v):
         return sol(sage(q, k, v, tensor_layout="NHD"), k, v, tau=0.5).flatten(2)

@@ -19,6 +19,11 @@ def check_every_op(backend, precision):
     for options in ({}, {"is_causal": True}, {"attn_mask": randn(LENGTH, LENGTH) > 0}):
         backend.check("sage", q, k, v, precision=precision, **options)
     backend.check("sol", q, k, v, precision=precision, tensor_layout="HND")
+    options = {"tensor_layout": "HND", "keep": 0.3, "grouping": "content"}
+    if ON_GPU or precision == "int8":
+        backend.check("sol", q, k, v, randn(1, 1, 1, LENGTH) > -1, precision=precision, **options)
+    indices = torch.randint(-1, 4, (1, 1, -(-LENGTH // 64), 5), device=DEVICE)
+    backend.check("block_sparse", q, k, v, indices, precision=precision)
     if precision == "full":
         for b in (1, 400 if ON_GPU else 5):
             backend.check("sparse_dsv4", *dsv4_inputs(b=b, h=64, d=512))
@@ -37,7 +42,7 @@ def test_the_settings_of_each_family(triton_backend, arch, precision):
 
 
 @needs_gpu
-@pytest.mark.parametrize("precision", ["full", "int8_fp8"])
+@pytest.mark.parametrize("precision", ["int8", "int8_fp8"])
 def test_the_portable_kernels_where_hopper_has_its_own(triton_backend, monkeypatch, precision):
     monkeypatch.setenv("TORCHATTN_OPS_PORTABLE", "1")
     check_every_op(triton_backend, precision)
@@ -64,17 +69,21 @@ def test_a_chip_gets_its_family(arch, family, fp8):
 
 def test_passes_change_no_bit(triton_backend):
     q, k, v = randn(2, 200, 4, 64), randn(2, 200, 2, 64), randn(2, 200, 2, 64)
+    narrow = [x[:, :, :1, :16] for x in (q, k, v)]
     calls = [
         ("sage", (q, k, v, randn(2, 1, 1, 200) > 0), {"tensor_layout": "NHD"}),
         ("sage", (q, k, v), {"tensor_layout": "NHD", "precision": "full"}),
         ("sol", (q, k, v), {}),
         ("sol", (q[:1], k[:1], v[:1]), {"precision": "full"}),
+        ("sol", (*narrow, randn(2, 1, 1, 200) > -1), {"keep": 0.3, "grouping": "content"}),
+        ("sol_blocks", (q[:1, ..., :16], k[:1, ..., :16]), {"grouping": "content"}),
+        ("block_sparse", (q, k, v, randn(2, 4, 4, 2).long() + 1), {"tensor_layout": "NHD"}),
         ("sparse_dsv4", dsv4_inputs(b=2, m=3, topk=30), {}),
     ]
     expected = [triton_backend(op, *args, **kwargs) for op, args, kwargs in calls]
     with override_limits(most_scratch_bytes=1, list_rows=3, programs=4):
         for (op, args, kwargs), whole in zip(calls, expected, strict=True):
-            assert torch.equal(triton_backend(op, *args, **kwargs), whole)
+            torch.testing.assert_close(triton_backend(op, *args, **kwargs), whole, rtol=0, atol=0)
 
 
 AUTOTUNED = """
@@ -122,6 +131,7 @@ def test_autotuning_keeps_the_register_cap_and_fuses(monkeypatch):
     monkeypatch.setattr(autotune.triton, "autotune", Tuner)
     monkeypatch.setattr(autotune, "_tuner", autotune._tuner.__wrapped__)
     monkeypatch.setattr(sage_kernel, "jitted", Jitted())
+    monkeypatch.setenv("TORCHATTN_OPS_PORTABLE", "1")
     with assume_target("sm90"):
         for _ in range(2):
             torchattn_ops.sage(*qkv(1, 1, 9, 32), precision="int8", backend="triton")
@@ -134,6 +144,7 @@ def test_autotuning_keeps_the_register_cap_and_fuses(monkeypatch):
 def test_autotuning_runs_once_for_a_size_class_and_never_in_a_capture(tmp_path):
     env = {
         "TORCHATTN_OPS_AUTOTUNE": "1",
+        "TORCHATTN_OPS_PORTABLE": "1",  # the sm90 kernels are not tuned
         "TRITON_PRINT_AUTOTUNING": "1",
         "TRITON_CACHE_DIR": str(tmp_path),
     }

@@ -20,14 +20,15 @@ SAMPLE = {
     "gfx1201": [
         "sage-int8*-d128-plain", "sage-int8*-d128-causal", "sage-full-d64-boolmask",
         "sage-int8-d64-varlen", "sol-int8*-d128-plain", "dsv4-prefill-largecmp",
-        "dsv4-decode-plain",
+        "dsv4-decode-plain", "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain",
     ],
-    "gfx1101": ["sage-int8-d128-causal", "sol-int8-d128-plain", "dsv4-prefill-large"],
-    "gfx942": ["sage-int8_fp8-d128-plain", "sol-int8_fp8-d64-plain", "dsv4-decode-largewindow"],
+    "gfx1101": ["sage-int8-d128-causal", "sol-int8-d128-content", "dsv4-prefill-large"],
+    "gfx942": ["sage-int8_fp8-d128-plain", "sol-int8_fp8-d64-keepmask", "dsv4-decode-largewindow"],
     "sm89": ["sage-int8_fp8-d256-plain", "dsv4-prefill-plain"],
     "sm90": [
         "sage-int8_fp8-d128-causal", "sage-int8_fp8-d64-varlen", "sage-int8_fp8-d128-lse",
-        "sol-int8_fp8-d128-plain", "dsv4-prefill-plain",
+        "sage-int8-d128-plain", "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain",
+        "dsv4-prefill-plain",
     ],
 }  # fmt: skip
 

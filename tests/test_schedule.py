@@ -216,7 +216,7 @@ def test_a_call_that_sol_cannot_serve_warns_once_or_raises(qkv, kind, compiled):
         "attn_mask": {"attn_mask": torch.rand(315, 315, device=DEVICE) > 0.5},
         "is_causal": {"is_causal": True},
     }.get(kind, {})
-    q = q if options else q[:, :100]
+    k, v = (k, v) if options else (k[:, :100], v[:, :100])
     attention = SolAttention()
     call = torch.compile(attention, backend="eager", fullgraph=True) if compiled else attention
     with pytest.warns(FallbackWarning, match=kind):
@@ -264,3 +264,61 @@ def test_fullgraph_works_as_the_first_compile_of_a_process():
         "compiled = torch.compile(attention, backend='eager', fullgraph=True)\n"
         "assert torch.equal(compiled(x, x, x, step=1), expected)",
     )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("as_step", [int, torch.tensor])
+def test_last_steps_negative_layers_and_a_keep_for_each_range(qkv, compiled, as_step):
+    mask = (torch.arange(315, device=DEVICE) < 300).expand(1, 2, 315, 315)
+    keep = {"1": 0.7, "-3--2": None, "default": 0.3}
+    attention = SolAttention(
+        keep=keep, tau={"3": 0.2}, dense_layers=[-1], dense_last_steps=2, grouping="content"
+    )
+    options = [{"keep": 0.3}, {"keep": 0.7}, {"keep": 0.3}, {"tau": 0.2}, {"tau": 1.0}]
+    dense = torchattn_ops.sage(*qkv, mask, tensor_layout="NHD")
+    sparse = [torchattn_ops.sol(*qkv, mask[:, :1, :1], grouping="content", **o) for o in options]
+    assert not torch.equal(sparse[3], sparse[4])
+    call = torch.compile(attention, backend="aot_eager", fullgraph=True) if compiled else attention
+    for (step, steps), layer in itertools.product([(0, 4), (2, 4), (2, 5)], range(6)):
+        out = call(*qkv, mask, step=as_step(step), layer=layer, num_steps=steps, num_layers=6)
+        assert torch.equal(out, dense if (step, steps) == (2, 4) or layer == 5 else sparse[layer])
+
+
+def test_sla_is_block_sparse_over_the_best_blocks(qkv):
+    blocks = torchattn_ops.sol_blocks(*qkv[:2], keep=0.15, neighbours=False)
+    expected = reference.block_sparse(*qkv, blocks.indices, tensor_layout="NHD")
+    assert_close(SolAttention(method="sla", precision="full")(*qkv), expected)
+
+
+def test_a_key_mask_follows_the_morton_order_and_fewer_queries_run_sol(qkv):
+    mask, order = torch.rand(315, device=DEVICE) > 0.3, morton_order(GRID, DEVICE)[0]
+    out = SolAttention(reorder="morton3d", strict=True)(*qkv, mask, grid=GRID)
+    assert torch.equal(out, sorted_sol(*qkv, attn_mask=mask[order].view(1, 1, 1, -1)))
+    chunk = qkv[0][:, -100:], *qkv[1:]
+    assert torch.equal(SolAttention(strict=True)(*chunk), torchattn_ops.sol(*chunk))
+
+
+@pytest.mark.parametrize("setting", [{"sink_tokens": 400}, {"reorder": "morton3d"}], ids=str)
+def test_a_masked_call_that_the_setting_does_not_fit_runs_dense(qkv, setting):
+    with pytest.warns(FallbackWarning, match="sink|one grid"):
+        SolAttention(**setting)(*qkv, torch.ones(315, dtype=torch.bool, device=DEVICE))
+    assert ops_run() == {"sage": 1}
+
+
+@pytest.mark.parametrize(
+    ("setting", "given", "message"),
+    [
+        ({"dense_layers": [-1]}, {"layer": 0}, "num_layers is missing"),
+        ({"dense_last_steps": 1}, {"step": 0}, "num_steps is missing"),
+        ({"keep": {"0": 0.5}}, {}, "layer is missing"),
+        (
+            {"tau": {"0-3": 1, "-2": 2}, "num_layers": 4},
+            {"layer": 2},
+            "two ranges that hold layer 2",
+        ),
+        ({"grouping": "content", "reorder": "morton3d"}, {}, "set reorder='none'"),
+    ],
+)
+def test_what_a_setting_needs_is_named(qkv, setting, given, message):
+    with pytest.raises(ArgumentError, match=message):
+        SolAttention(**setting)(*qkv, **given)

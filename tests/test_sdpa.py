@@ -375,7 +375,7 @@ def test_smooth_k_reaches_the_op():
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_sol_takes_only_long_unmasked_self_attention(compiled):
+def test_sol_takes_only_long_self_attention(compiled):
     q, k, v = qkv(1, 2, 400, 16)
     function = torch.compile(attend, backend="eager", fullgraph=True) if compiled else attend
     options = {"tau": 0.5, "sink_tokens": 64, "sink_start": 0}
@@ -386,8 +386,8 @@ def test_sol_takes_only_long_unmasked_self_attention(compiled):
         assert torch.equal(function(q, k, v, scale=0.2), expected)
         assert ran() == {"sol": 2}
         function(q, k, v, is_causal=True)
-        function(q, k, v, floats(1, 400))
-        function(q[:, :, :399], k, v)
+        function(q, k, v, floats(400, 400))
+        function(q, k[:, :, :399], v[:, :, :399])
         function(q[:, :, :299], k[:, :, :299], v[:, :, :299])
     assert ran() == {"sage": 4}
 

@@ -26,6 +26,16 @@ CALLS = {
     "lse": lambda: ("sage_with_lse", qkv(1, 2, 700, 96), {}),
     "varlen": lambda: ("sage_varlen", [*qkv(700, 2, 64), *[bounds(0, 99, 700)] * 2, 601, 601], {}),
     "sol": lambda: ("sol", qkv(1, 1500, 2, 128), {}),
+    "masked sol": lambda: (
+        "sol",
+        [*qkv(1, 1500, 2, 128), randn(1, 1, 1, 1500) > -2],
+        {"keep": 0.3},
+    ),
+    "block_sparse": lambda: (
+        "block_sparse",
+        [*qkv(1, 2, 700, 128), randn(1, 2, 11, 11).topk(5)[1]],
+        {},
+    ),
     "dsv4": lambda: ("sparse_dsv4", dsv4_inputs(b=9, h=64, d=512, topk=300), {}),
 }
 every_call = pytest.mark.parametrize("call", CALLS)

@@ -14,6 +14,7 @@ import torchattn_ops
 
 EXACTLY = {"rtol": 0, "atol": 0, "check_stride": True}
 every_op = pytest.mark.parametrize("op", OPS)
+every_float_op = pytest.mark.parametrize("op", [op for op in OPS if op != "sol_blocks"])
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,7 @@ def test_opcheck(backend, op):
 def test_one_inductor_graph_serves_every_length(op):
     model, counter = Attention(op), CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for length in (70, 64, 129, 200):
+    for length in (70, 128 if op == "sol_blocks" else 64, 129, 200):  # torch specialises on 1 block
         inputs = sample(op, length)
         assert_close(compiled(inputs), model(inputs), **EXACTLY)
     assert counter.frame_count == 1
@@ -84,7 +85,7 @@ def test_meta(op):
     assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
 
 
-@every_op
+@every_float_op
 @pytest.mark.parametrize("compiled", [False, True])
 def test_backward_raises(op, compiled):
     inputs = sample(op)

@@ -11,10 +11,11 @@ from ..calls import SOL_BLOCK, count_blocks
 # Grouping by content.
 FEATURES = 16  # dimensions in which tokens are compared
 SAMPLE = 256  # tokens from which those are found
+OUTLIER_BITS = 3  # a token whose size is more binades than this above the median is left out of it
 GOLDEN = 2654435761  # 2^32 over the golden ratio: its multiples fall in step with no grid
 PLAIN_ROUNDS, SIGN_ROUNDS = 4, 4  # of the search for the direction in which to halve
 MOST_LIFT = 8.0  # that the spread of a block's keys adds to its summary's logit
-LEAST_SPREAD = 1e-9
+LEAST_SPREAD, MOST_SPREAD = 1e-9, 1e18  # beyond these, a block is taken to have none
 
 
 def rotation(sink: tuple[int, int], tokens: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -15,8 +16,19 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..ops.checks import BACKEND_CHOICES, PRECISIONS
+from ..ops.sol import GROUPINGS
 from .benchmark import meters, report
-from .benchmark.cases import DEFAULT_TAUS, DEFAULTS, INPUT_KINDS, SWEEP_TAUS, Case, Defaults, Shape
+from .benchmark.cases import (
+    DEFAULT_LISTED,
+    DEFAULT_TAUS,
+    DEFAULTS,
+    INPUT_KINDS,
+    SWEEP_TAUS,
+    Case,
+    Defaults,
+    Shape,
+    Sparsity,
+)
 from .benchmark.host import host_rows
 from .benchmark.runner import Row, Settings, run_case
 from .environment import add_device_option, describe_environment
@@ -42,6 +54,18 @@ def _finite(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a finite number, got {text!r}")
 
 
+def _share(text: str) -> float:
+    if 0 < (number := _finite(text)) <= 1:
+        return number
+    raise argparse.ArgumentTypeError(f"expected a share above 0 and at most 1, got {text!r}")
+
+
+def _count(text: str) -> int:
+    if text.isdecimal():
+        return int(text)
+    raise argparse.ArgumentTypeError(f"expected a whole number of keys, got {text!r}")
+
+
 def _output(text: str) -> str:
     if Path(text).is_dir() or not Path(text).parent.is_dir():
         raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got {text!r}")
@@ -52,10 +76,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     def several(flag: str, help: str, **options: Any) -> None:
         parser.add_argument(flag, nargs="+", action="extend", help=help, **options)
 
-    several("--ops", "the ops to time (default: those that have shapes)", choices=_OPS)
-    several("--shape", "shapes for sage and sol", type=_sizes("H,T,D"), metavar="H,T,D")
+    several(
+        "--ops",
+        "the ops to time (default: those that have shapes)",
+        choices=(*_OPS, "block_sparse"),
+    )
+    several("--shape", "shapes for all but sparse_dsv4", type=_sizes("H,T,D"), metavar="H,T,D")
     several("--dsv4-shape", "shapes for sparse_dsv4", type=_sizes("b,m"), metavar="b,m")
     several("--tau", f"Sol's thresholds (default: {DEFAULT_TAUS})", type=_finite)
+    several(
+        "--keep",
+        f"exact shares, for sol and block_sparse (its default: {DEFAULT_LISTED})",
+        type=_share,
+    )
+    several("--grouping", "of Sol's blocks (default: position)", choices=GROUPINGS)
+    several("--padding", "keys that a mask hides from the sparse ops (default: 0)", type=_count)
     several("--precision", "default: auto", choices=PRECISIONS)
     several("--backend", "default: auto, and triton if auto is a package", choices=BACKEND_CHOICES)
     several("--lengths", "the token counts of --sweep", type=_sizes("T"), metavar="T")
@@ -76,25 +111,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
+def _sparsities(op: str, args: argparse.Namespace, taus: tuple[float, ...]) -> tuple[Sparsity, ...]:
+    """`taus` serve if the command line has neither --tau nor --keep."""
+    if op == "sage":
+        return ()
+    keeps, groupings = args.keep or (), args.grouping or ("position",)
+    if op == "block_sparse":
+        taus, keeps, groupings = (), keeps or (DEFAULT_LISTED,), ("position",)
+    elif args.tau or keeps:
+        taus = args.tau or ()
+    choices = [(tau, None) for tau in taus] + [(None, keep) for keep in keeps]
+    every = itertools.product(choices, groupings, args.padding or (0,))
+    return tuple(Sparsity(*choice, grouping, padding) for choice, grouping, padding in every)
+
+
 def _cases(op: str, args: argparse.Namespace, defaults: Defaults) -> Iterator[Case]:
     if op == "sparse_dsv4":
         yield from (Case(op, shape) for shape in args.dsv4_shape or defaults.sparse_dsv4)
         return
     causal, inputs = args.causal and op == "sage", args.inputs or "normal"
-    taus = tuple(args.tau or DEFAULT_TAUS) if op == "sol" else ()
+    sparsities = _sparsities(op, args, DEFAULT_TAUS)
     if not args.sweep:
-        for shape in args.shape or getattr(defaults, op):
-            yield Case(op, shape, causal, taus, inputs)
+        for shape in args.shape or (defaults.sage if op == "sage" else defaults.sol):
+            yield Case(op, shape, causal, sparsities, inputs)
         if op == "sage" and not args.shape and not causal:
-            yield Case(op, defaults.sage_causal, True, taus, inputs)
+            yield Case(op, defaults.sage_causal, True, sparsities, inputs)
         return
     lengths = [length for (length,) in args.lengths or ()] or defaults.sweep_lengths
     for heads, tokens, dim in args.shape or (defaults.sweep_shape,):
         for length in lengths:
-            yield Case(op, (heads, length, dim), causal, taus, inputs, "length")
+            yield Case(op, (heads, length, dim), causal, sparsities, inputs, "length")
         if op == "sol":
             for kind in (args.inputs,) if args.inputs else INPUT_KINDS:
-                swept = tuple(args.tau or SWEEP_TAUS)
+                swept = _sparsities(op, args, SWEEP_TAUS)
                 yield Case(op, (heads, tokens, dim), False, swept, kind, "tau")
 
 

@@ -91,7 +91,12 @@ def sol(
         if blocks is None:
             raise ValueError("grouping='content' needs blocks=, the result of sol_blocks")
         inputs = _sparse_inputs(q, k, v, attn_mask, scale, tensor_layout)
-        out = _by_content(*inputs, blocks, summaries, by_rows=keep is not None and keep >= 0.15)
+        unscaled = heads_first(q, k, v, tensor_layout)[0]
+        power = _query_power(unscaled, unscaled.shape[1] // blocks[3].shape[1])
+        power *= 1 / q.shape[3] if scale is None else scale**2
+        out = _by_content(
+            *inputs, power, blocks, summaries, by_rows=keep is not None and keep >= 0.15
+        )
         return out if tensor_layout == "HND" else out.transpose(1, 2)
     exact = sol_blocks(
         q, k, attn_mask, scale=scale, tau=tau, thresh_type=thresh_type, sink_tokens=sink_tokens,
@@ -166,11 +171,22 @@ def block_sparse(
     return out if tensor_layout == "HND" else out.transpose(1, 2)
 
 
+def _query_power(q: Tensor, group: int) -> Tensor:
+    """[B, KV heads, 1, D]: each channel's mean square in a sample of q, without its outliers."""
+    index = torch.arange(256, device=q.device)
+    token = index * 2654435761 % 2**32 * q.shape[2] // 2**32
+    sample = q.unflatten(1, (-1, group))[:, :, index % group, token].nan_to_num(0.0, 0.0, 0.0)
+    binade = sample.abs().amax(3, keepdim=True).log2().floor().nan_to_num(neginf=math.nan)
+    outlier = binade > binade.nanquantile(0.5, 2, keepdim=True, interpolation="lower") + 3
+    return sample.square().masked_fill(outlier, math.nan).nanmean(2, keepdim=True)
+
+
 def _by_content(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     weights: Tensor,
+    power: Tensor,
     blocks: Sequence[Tensor],
     summaries: bool,
     by_rows: bool,
@@ -178,15 +194,13 @@ def _by_content(
     """As docs/sparse.md defines it, from the orders and the exact blocks on."""
     indices, counts, query_order, key_order = blocks
     group, (queries, keys) = q.shape[1] // key_order.shape[1], (q.shape[2], k.shape[2])
-    sample = torch.arange(256, device=q.device)
-    token = sample * 2654435761 % 2**32 * queries // 2**32
-    power = q.unflatten(1, (-1, group))[:, :, sample % group, token].square().mean(2, keepdim=True)
     power, key_order = (x.repeat_interleave(group, 1) for x in (power, key_order))
     q, weights = q.take_along_dim(query_order[..., None], 2), weights.gather(2, key_order)
     k, v = (x.take_along_dim(key_order[..., None], 2) for x in (k, v))
 
     dk, dv = (x - _each_token(_means(x, weights), 2, keys) for x in (k, v))
     s, t = (_means(x, weights).sum(3).sqrt() for x in (dk.square() * power, dv.square()))
+    s, t = s.where(s < 1e18, 0), t.where(t < 1e18, 0)
     lift = s**2 / (2 + s**2 / 8)
     listed = _block_map(indices, counts, s.shape[2])
     exact = _each_token(_each_token(listed, 2, queries), 3, keys)

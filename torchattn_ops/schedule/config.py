@@ -166,6 +166,7 @@ def _by_layer(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
         ranges.sort(key=lambda each: (each[:2] == EVERY_LAYER, each[0] < 0, each[0]))
         for before, after in itertools.pairwise(ranges):
             meets = (before[1] < 0) == (after[0] < 0) and after[0] <= before[1]
+            meets = meets or before[0] == after[0]
             if before[:2] == after[:2] or (meets and after[:2] != EVERY_LAYER):
                 raise _Expected(expected)
         return tuple(ranges)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...calls import SOL_BLOCK, SolCall, count_blocks
-from ..blocks import FEATURES, GOLDEN, PLAIN_ROUNDS, SAMPLE, SIGN_ROUNDS, rotation
+from ..blocks import FEATURES, GOLDEN, OUTLIER_BITS, PLAIN_ROUNDS, SAMPLE, SIGN_ROUNDS, rotation
 from .tokens import Tokens
 
 
@@ -44,11 +44,20 @@ def _moments(x: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
     index = torch.arange(SAMPLE, device=x.device)
     token = index * GOLDEN % 2**32 * x.shape[3] // 2**32
     x = x[:, :, index % x.shape[2], token].nan_to_num(0.0, 0.0, 0.0)
-    counted = torch.ones_like(x[..., :1]) if live is None else live[:, :, token].float()
+    size = x.abs().amax(3, keepdim=True)
+    binade = size.frexp().exponent.float().where(size > 0, torch.nan)  # hidden keys are zero
+    counted = ~(binade > _median(binade) + OUTLIER_BITS)
+    counted = counted if live is None else counted & live[:, :, token]
     count = counted.sum(2, keepdim=True).clamp_min(1)
-    mean = x.sum(2, keepdim=True) / count
+    mean = (x * counted).sum(2, keepdim=True) / count
     x = (x - mean) * counted
     return mean, x.mT @ x / count
+
+
+def _median(x: Tensor) -> Tensor:
+    """The lower one along dimension 2, NaN aside. torch's own is not deterministic on a GPU."""
+    middle = (x.isfinite().sum(2, keepdim=True) - 1).clamp_min(0) // 2
+    return x.sort(2).values.gather(2, middle)
 
 
 def _basis(metric: Tensor, covariance: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..blocks import LEAST_SPREAD, MOST_LIFT
+from ..blocks import LEAST_SPREAD, MOST_LIFT, MOST_SPREAD
 from .grouping import Grouped
 from .tokens import in_blocks
 
@@ -17,10 +17,8 @@ class Spread:
         k, v = (in_blocks(x) - tokens.means(x)[..., None, :] for x in (tokens.k, tokens.v))
         power = grouped.q_power[:, :, None, None] * scale**2
         # For each block, the deviation of a usual query's logits, and that of the values.
-        self._logits, self._values = (
-            (squares * shares).sum((3, 4)).sqrt().nan_to_num(0.0, 0.0)
-            for squares in (k.square() * power, v.square())
-        )
+        spreads = ((x * shares).sum((3, 4)).sqrt() for x in (k.square() * power, v.square()))
+        self._logits, self._values = (x.where(x < MOST_SPREAD, 0) for x in spreads)
         counted = (self._logits > LEAST_SPREAD) & (self._values > LEAST_SPREAD)
         k, v = (
             (x / size[..., None, None]).masked_fill(~counted[..., None, None], 0).flatten(2, 3)

@@ -7,30 +7,33 @@ import math
 import torch
 from torch import Tensor
 
-from ... import reference
-from ...calls import SOL_BLOCK
-from .cases import DSV4_WINDOW, Case
+from ... import ops, reference
+from ...calls import SOL_BLOCK, count_blocks
+from .cases import DSV4_WINDOW, Case, Sparsity
 
 SAMPLED_QUERIES = 256
 _SAMPLED_DSV4_QUERIES = 16
 
 
-def _sol_rows(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, tau: float) -> Tensor:
-    """`reference.sol` for some rows of one head, [T, D], in memory linear in T."""
-    q, k, v = q.double() * q.shape[1] ** -0.5, k.double(), v.double()
-    block = torch.arange(len(q), device=q.device) // SOL_BLOCK
-    lengths = block.bincount().double()
-    qc, kc, vc = (
-        x.new_zeros(len(lengths), x.shape[1]).index_add_(0, block, x) / lengths[:, None]
-        for x in (q, k, v)
+def _listed_rows(
+    q: Tensor, k: Tensor, v: Tensor, listed: Tensor, visible: Tensor, summaries: bool
+) -> Tensor:
+    """`reference.block_sparse` for some rows of one head, [T, D], in memory linear in T.
+
+    `listed` has those rows' key blocks, or -1.
+    """
+    q, k, v = q.double() * q.shape[1] ** -0.5, k.double()[visible], v.double()[visible]
+    block = visible.nonzero()[:, 0] // SOL_BLOCK
+    lengths = block.bincount(minlength=count_blocks(len(visible))).double()
+    kc, vc = (
+        x.new_zeros(len(lengths), x.shape[1]).index_add_(0, block, x)
+        / lengths.clamp_min(1)[:, None]
+        for x in (k, v)
     )
-    probe = qc[block[rows]] * math.log2(math.e)
-    spread = (probe.square() @ kc.var(0, correction=0) + 1e-6).sqrt()
-    near = (block[rows, None] - block[::SOL_BLOCK]).abs() <= 1
-    exact = near | (probe @ (kc - kc.mean(0)).T > tau * spread[:, None])
-    keys = (q[rows] @ k.T).masked_fill(~exact[:, block], -math.inf)
-    summaries = (q[rows] @ kc.T + lengths.log()).masked_fill(exact, -math.inf)
-    return torch.cat([keys, summaries], 1).softmax(1) @ torch.cat([v, vc])
+    exact = visible.new_zeros(len(q), len(lengths) + 1).scatter_(1, listed.long() + 1, True)[:, 1:]
+    keys = (q @ k.T).masked_fill(~exact[:, block], -math.inf)
+    means = (q @ kc.T + lengths.log()).masked_fill(exact | (not summaries), -math.inf)
+    return torch.cat([keys, means], 1).softmax(1).nan_to_num() @ torch.cat([v, vc])
 
 
 class Accuracy:
@@ -38,20 +41,21 @@ class Accuracy:
 
     def __init__(self, case: Case, inputs: tuple[Tensor, ...]) -> None:
         self._case, self._inputs = case, inputs
-        self._expected: dict[float | None, Tensor] = {}
+        self._expected: dict[tuple[Sparsity | None, bool], Tensor] = {}
         queries = len(self._queries_first(inputs[0]))
         limit = _SAMPLED_DSV4_QUERIES if case.op == "sparse_dsv4" else SAMPLED_QUERIES
         spaced = torch.linspace(0, queries - 1, min(queries, limit), dtype=torch.float64)
         self._rows = spaced.round().long().to(inputs[0].device)
 
-    def error(self, out: Tensor, tau: float | None = None) -> float:
-        """Relative L2 error against exact attention, or against Sol's definition at `tau`."""
-        if tau not in self._expected:
+    def error(self, out: Tensor, sparsity: Sparsity | None = None, dense: bool = False) -> float:
+        """Relative L2 error against the op's definition, or against `dense` attention."""
+        key = sparsity, dense or sparsity is None
+        if key not in self._expected:
             is_dsv4 = self._case.op == "sparse_dsv4"
-            self._expected[tau] = self._dsv4() if is_dsv4 else self._attention(tau)
+            self._expected[key] = self._dsv4() if is_dsv4 else self._attention(*key)
         if out.shape != self._inputs[0].shape:
             raise ValueError(f"the output has shape {tuple(out.shape)}, which is not q's")
-        return reference.relative_error(self._queries_first(out)[self._rows], self._expected[tau])
+        return reference.relative_error(self._queries_first(out)[self._rows], self._expected[key])
 
     def _queries_first(self, x: Tensor) -> Tensor:
         return (x.transpose(1, 2) if self._case.op == "sage" else x).flatten(0, 1)
@@ -61,14 +65,28 @@ class Accuracy:
         q, slots = (x.flatten(0, 1)[None, self._rows] for x in (q, slots))
         return reference.sparse_dsv4(q, window_pool, cmp_pool, sink, slots, DSV4_WINDOW)[0]
 
-    def _attention(self, tau: float | None) -> Tensor:
+    def _listed(self, sparsity: Sparsity, mask: Tensor | None) -> Tensor:
+        """[H, the sampled rows, n]. Sol's blocks are the `torch` backend's."""
+        q, k, _ = self._inputs
+        if self._case.op == "block_sparse":
+            indices = sparsity.block_indices(q)
+        else:
+            indices = ops.sol_blocks(q, k, mask, **sparsity.options(), backend="torch").indices
+        return indices[0][:, self._rows // SOL_BLOCK]
+
+    def _attention(self, sparsity: Sparsity | None, dense: bool) -> Tensor:
         heads = zip(*(self._queries_first(x).unbind(1) for x in self._inputs), strict=True)
-        rows = self._rows
-        if tau is not None:
-            return torch.stack([_sol_rows(q, k, v, rows, tau) for q, k, v in heads], 1)
-        mask = None
+        rows, keys = self._rows, self._case.shape[1]
+        mask = sparsity.mask(keys, rows.device) if sparsity else None
+        if sparsity and not dense:
+            visible = rows.new_ones(keys, dtype=torch.bool) if mask is None else mask.flatten()
+            parts = [
+                _listed_rows(q[rows], k, v, listed, visible, self._case.op == "sol")
+                for (q, k, v), listed in zip(heads, self._listed(sparsity, mask), strict=True)
+            ]
+            return torch.stack(parts, 1)
         if self._case.causal:
-            mask = rows[:, None] >= torch.arange(self._case.shape[1], device=rows.device)
+            mask = rows[:, None] >= torch.arange(keys, device=rows.device)
         parts = [
             reference.sage(q[None, None, rows], k[None, None], v[None, None], mask)[0, 0]
             for q, k, v in heads

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ...calls import count_blocks
 
 DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COLUMNS = 64, 512, 128, 640
 DSV4_POOL_ROWS = 16384
@@ -14,12 +18,37 @@ INPUT_KINDS = ("normal", "clustered")
 Shape = tuple[int, ...]
 
 
+class Sparsity(NamedTuple):
+    """How one row of sol or of block_sparse chooses its blocks."""
+
+    tau: float | None = None
+    keep: float | None = None  # for block_sparse, the share that is listed, at random
+    grouping: str = "position"
+    padding: int = 0  # keys at the end that a mask hides
+
+    def options(self) -> dict[str, Any]:
+        """Of sol and sol_blocks."""
+        choice = {"tau": self.tau} if self.keep is None else {"keep": self.keep}
+        return {**choice, "grouping": self.grouping}
+
+    def mask(self, keys: int, device: torch.device) -> Tensor | None:
+        visible = torch.arange(keys, device=device) < max(keys - self.padding, 1)
+        return visible.view(1, 1, 1, -1) if self.padding else None
+
+    def block_indices(self, q: Tensor) -> Tensor:
+        """For q [B, T, H, D]. They repeat from run to run."""
+        assert self.keep is not None
+        blocks, generator = count_blocks(q.shape[1]), torch.Generator(q.device).manual_seed(0)
+        order = torch.rand(1, q.shape[2], blocks, blocks, generator=generator, device=q.device)
+        return order.topk(math.ceil(self.keep * blocks)).indices.int()
+
+
 @dataclass(frozen=True)
 class Case:
     op: str
     shape: Shape  # (H, T, D) at batch 1; for sparse_dsv4, (b, m)
     causal: bool = False
-    taus: tuple[float, ...] = ()
+    sparsities: tuple[Sparsity, ...] = ()
     inputs: str = "normal"
     sweep: str | None = None  # the quantity that this case's sweep varies
 
@@ -29,7 +58,7 @@ class Case:
 
     @property
     def operations(self) -> float:
-        """Multiplications and additions in the two products. For Sol, those of dense attention."""
+        """Multiplications and additions in the two products. If sparse, those of dense attention."""
         if self.op == "sparse_dsv4":
             return 4.0 * self.shape[0] * self.shape[1] * DSV4_HEADS * DSV4_COLUMNS * DSV4_DIM
         heads, tokens, dim = self.shape
@@ -52,6 +81,7 @@ class Defaults:
 
 
 DEFAULT_TAUS = (1.0, 1.5)
+DEFAULT_LISTED = 0.15
 SWEEP_TAUS = (-1.0, 0.0, 0.5, 1.0, 1.5, 2.0, 2.5)
 DEFAULTS = {
     "cuda": Defaults(
@@ -76,7 +106,7 @@ DEFAULTS = {
 
 
 def make_inputs(case: Case, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """The op's tensor arguments, contiguous in its default layout. They repeat from run to run."""
+    """The op's tensors, the same in each run. They are contiguous, and only Sage's are HND."""
     generator = torch.Generator(device).manual_seed(0)
 
     def normal(*shape: int) -> Tensor:

@@ -16,7 +16,7 @@ from ...backends import optional
 from ...backends.failures import Broken
 from ...target import target_of
 from ..environment import installed_version
-from .cases import DSV4_DIM, DSV4_WINDOW, Case
+from .cases import DSV4_DIM, DSV4_WINDOW, Case, Sparsity
 
 Inputs = tuple[Tensor, ...]
 Attend = Callable[[], Tensor]
@@ -28,7 +28,7 @@ class Contender:
     name: str
     role: str  # "baseline", "ours" or "peer"
     attend: Attend | str  # the call, or why it cannot be made
-    tau: float | None = None
+    sparsity: Sparsity | None = None
     precision: str | None = None
     backend: str | None = None  # as requested
 
@@ -59,16 +59,19 @@ def baseline(case: Case, inputs: Inputs) -> Contender:
 
 
 def ours(
-    case: Case, inputs: Inputs, tau: float | None, precision: str | None, backend: str
+    case: Case, inputs: Inputs, sparsity: Sparsity | None, precision: str | None, backend: str
 ) -> Contender:
     call = functools.partial(getattr(ops, case.op), *inputs, backend=backend)
     if case.op == "sage":
         call = functools.partial(call, is_causal=case.causal, precision=precision)
-    elif case.op == "sol":
-        call = functools.partial(call, tau=tau, precision=precision)
-    else:
+    elif sparsity is None:
         call = functools.partial(call, *_DSV4_ARGUMENTS)
-    return Contender("torchattn-ops", "ours", call, tau, precision, backend)
+    else:
+        mask, options = sparsity.mask(case.shape[1], inputs[0].device), sparsity.options()
+        if case.op == "block_sparse":
+            options = {"block_indices": sparsity.block_indices(inputs[0]), "tensor_layout": "NHD"}
+        call = functools.partial(call, attn_mask=mask, **options, precision=precision)
+    return Contender("torchattn-ops", "ours", call, sparsity, precision, backend)
 
 
 def _sageattention(module: ModuleType, case: Case, inputs: Inputs, tau: float | None) -> Attend:
@@ -106,8 +109,10 @@ _PEERS = (
 )
 
 
-def peers(case: Case, inputs: Inputs, tau: float | None) -> Iterator[Contender]:
-    target = target_of(inputs[0].device)
+def peers(case: Case, inputs: Inputs, sparsity: Sparsity | None) -> Iterator[Contender]:
+    target, tau = target_of(inputs[0].device), sparsity.tau if sparsity else None
+    if sparsity not in (None, Sparsity(tau)):  # they have no other option
+        return
     for peer in _PEERS:
         if peer.op != case.op or (case.causal and not peer.has_causal):
             continue
@@ -119,4 +124,4 @@ def peers(case: Case, inputs: Inputs, tau: float | None) -> Iterator[Contender]:
             continue
         name = f"{package} {installed_version(package) or ''}".strip()
         attend = module if isinstance(module, str) else peer.bind(module, case, inputs, tau)
-        yield Contender(name, "peer", attend, tau)
+        yield Contender(name, "peer", attend, sparsity)

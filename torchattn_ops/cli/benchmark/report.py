@@ -18,6 +18,7 @@ _NOTES = {
     "sage": "Shapes are H,T,D.",
     "sol": "Shapes are H,T,D. TOPS counts dense attention's work. "
     "Error is against Sol's definition, and 'vs dense' against exact attention.",
+    "block_sparse": "Shapes are H,T,D. Each row lists the share 'keep' of its 64 x 64 blocks, at random.",
     "sparse_dsv4": "Shapes are b,m. On a GPU, decode (m = 1) is timed as a graph replay.",
 }
 
@@ -27,7 +28,7 @@ def as_json(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
     for row in rows:
         fields = dataclasses.asdict(row)
         case = fields.pop("case")
-        del case["taus"]
+        del case["sparsities"]
         results.append(case | fields)
     return json.dumps({"environment": environment, "results": results}, indent=1, allow_nan=False)
 
@@ -36,7 +37,8 @@ def _label(row: Row) -> str:
     if row.role != "ours":
         return row.name
     precision = "" if row.precision in (None, "auto") else f" {row.precision}"
-    return f"ours: {row.backend}{precision}"
+    notes = ", by content" * (row.grouping == "content") + ", masked" * bool(row.padding)
+    return f"ours: {row.backend}{precision}{notes}"
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -46,6 +48,7 @@ def _cells(row: Row) -> dict[str, str]:
     mebibytes = None if row.extra_bytes is None else row.extra_bytes / 2**20
     return {
         "tau": show(row.tau, "{:g}"),
+        "keep": show(row.keep, "{:g}"),
         "ms": "failed" if row.failure else show(row.ms, "{:.4g}"),
         "speed": show(row.speedup, "{:.2f}x"),
         "TOPS": show(row.tops, "{:.0f}" if (row.tops or 0) >= 100 else "{:.3g}"),

@@ -41,10 +41,13 @@ class Row:
     speedup: float | None = None  # over the baseline
     tops: float | None = None
     error: float | None = None  # against the float64 definition of what the contender computes
-    dense_error: float | None = None  # Sol only: against exact attention
+    dense_error: float | None = None  # of a sparse op: against exact attention
     extra_bytes: int | None = None
     host_us: float | None = None  # small calls on our kernels: before the first launch
     failure: str | None = None
+    keep: float | None = None
+    grouping: str | None = None
+    padding: int | None = None
 
 
 def _fill(row: Row, contender: Contender, accuracy: Accuracy, settings: Settings) -> None:
@@ -60,27 +63,30 @@ def _fill(row: Row, contender: Contender, accuracy: Accuracy, settings: Settings
     replay = None
     if row.graph_replay:
         replay, out = meters.captured(attend)
-    error = accuracy.error(out, contender.tau)
+    by_content = row.grouping == "content"  # its definition takes memory quadratic in the length
+    error = accuracy.error(out, contender.sparsity, dense=by_content)
     if not math.isfinite(error):
         row.failure = "the output is not finite"
         return
     row.ms = meters.median_ms(replay or attend, settings.device, settings.budget_ms)
     row.tops = row.case.operations / row.ms / 1e9
-    row.error, row.extra_bytes = error, extra_bytes
+    row.error, row.extra_bytes = None if by_content else error, extra_bytes
     if row.backend == "triton" and settings.device.type == "cuda" and row.ms < 0.5:
         row.host_us = meters.host_us(attend, repeats=100)
-    if row.case.op == "sol":
-        row.dense_error = accuracy.error(out)
+    if contender.sparsity:
+        row.dense_error = accuracy.error(out, contender.sparsity, dense=True)
 
 
 def run_case(case: Case, settings: Settings) -> Iterator[Row]:
-    """The baseline's row, then for each tau ours and the peers'."""
+    """The baseline's row, then for each sparsity ours and the peers'."""
     inputs = make_inputs(case, settings.device, settings.dtype)
     accuracy = Accuracy(case, inputs)
     graph_replay = case.is_decode and settings.device.type == "cuda"
 
     def measure(who: Contender, baseline_ms: float | None) -> Row:
-        row = Row(case, who.name, who.role, who.tau, who.precision, who.backend, graph_replay)
+        row = Row(case, who.name, who.role, None, who.precision, who.backend, graph_replay)
+        if who.sparsity:
+            row.tau, row.keep, row.grouping, row.padding = who.sparsity
         try:
             _fill(row, who, accuracy, settings)
         except Exception as error:
@@ -92,13 +98,13 @@ def run_case(case: Case, settings: Settings) -> Iterator[Row]:
     base = measure(contenders.baseline(case, inputs), None)
     base.speedup = 1.0 if base.ms else None
     yield base
-    for tau in case.taus or (None,):
+    for sparsity in case.sparsities or (None,):
         for precision in (None,) if case.op == "sparse_dsv4" else settings.precisions:
             for backend in settings.backends or ("auto",):
-                row = measure(contenders.ours(case, inputs, tau, precision, backend), base.ms)
+                row = measure(contenders.ours(case, inputs, sparsity, precision, backend), base.ms)
                 yield row
             if not settings.backends and row.backend in ("aiter", "sageattention"):
-                yield measure(contenders.ours(case, inputs, tau, precision, "triton"), base.ms)
+                yield measure(contenders.ours(case, inputs, sparsity, precision, "triton"), base.ms)
         if settings.with_peers:
-            for peer in contenders.peers(case, inputs, tau):
+            for peer in contenders.peers(case, inputs, sparsity):
                 yield measure(peer, base.ms)

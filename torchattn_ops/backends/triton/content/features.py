@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ... import blocks
-from ..device.numbers import NEG_INF, dot, finite, narrowed
+from ..device.numbers import NEG_INF, dot, finite, narrowed, row_size_bits
 from ..device.rows import Rows, Strides, head_rows, load_rows, moved
 from ..launch import kernel
 from ..sparse.program import BLOCK
@@ -18,6 +18,7 @@ from ..sparse.program import BLOCK
 FEATURES = tl.constexpr(blocks.FEATURES)
 QUERIES, KEYS = tl.constexpr(0), tl.constexpr(1)  # the sides
 STRIP = tl.constexpr(32)  # rows of a covariance that one program computes
+_OUTLIER_BITS = tl.constexpr(blocks.OUTLIER_BITS)
 _SAMPLE, _GOLDEN = tl.constexpr(blocks.SAMPLE), tl.constexpr(blocks.GOLDEN)
 
 
@@ -42,7 +43,7 @@ class Side(NamedTuple):
 
 @triton.jit
 def _sample(side: Side, first: tl.tensor, channels: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
-    """BLOCK tokens of the sample, and which of them count. `channels` may be any."""
+    """BLOCK tokens of the sample, and which of them are not hidden."""
     index = first + tl.arange(0, BLOCK)
     tokens = scattered(index, side.tokens)
     counted = tokens >= 0
@@ -53,23 +54,42 @@ def _sample(side: Side, first: tl.tensor, channels: tl.tensor, DIM: tl.constexpr
 
 
 @triton.jit
+def _largest_binade(side: Side, FORM: tl.constexpr) -> tl.tensor:
+    """The highest exponent that a token of the sample may have, and count."""
+    counts = tl.zeros([256], tl.int32)
+    for first in range(0, _SAMPLE, BLOCK):
+        binades = row_size_bits(_sample(side, first, tl.arange(0, FORM.pad), FORM.dim)[0]) >> 23
+        counts += tl.histogram(binades, 256, binades > 0)
+    return tl.sum((2 * tl.cumsum(counts, 0) < tl.sum(counts, 0)).to(tl.int32), 0) + _OUTLIER_BITS
+
+
+@triton.jit
+def _counted(
+    side: Side, first: tl.tensor, own: tl.tensor, largest: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """BLOCK tokens of the sample, their `own` channels, and 1 for each that counts."""
+    x, is_live = _sample(side, first, tl.arange(0, FORM.pad), FORM.dim)
+    weight = (is_live & (row_size_bits(x) >> 23 <= largest)).to(tl.float32)
+    return x, _sample(side, first, own, FORM.dim)[0], weight[:, None]
+
+
+@triton.jit
 def _store_strip(side: Side, strip: tl.tensor, table_ptr: tl.tensor, FORM: tl.constexpr) -> None:
     pad: tl.constexpr = FORM.pad
     channels, own = tl.arange(0, pad), strip * STRIP + tl.arange(0, STRIP)
     mean, own_mean = tl.zeros([pad], tl.float32), tl.zeros([STRIP], tl.float32)
-    count = tl.zeros([], tl.float32)
+    count, largest = tl.zeros([], tl.float32), _largest_binade(side, FORM)
     for first in range(0, _SAMPLE, BLOCK):
-        x, counted = _sample(side, first, channels, FORM.dim)
-        mean += tl.sum(x, 0)
-        own_mean += tl.sum(_sample(side, first, own, FORM.dim)[0], 0)
-        count += tl.sum(counted.to(tl.float32), 0)
+        x, y, weight = _counted(side, first, own, largest, FORM)
+        mean += tl.sum(x * weight, 0)
+        own_mean += tl.sum(y * weight, 0)
+        count += tl.sum(weight)
     count = tl.maximum(count, 1.0)
     mean, own_mean = mean / count, own_mean / count
     covariance = tl.zeros([STRIP, pad], tl.float32)
     for first in range(0, _SAMPLE, BLOCK):
-        x, counted = _sample(side, first, channels, FORM.dim)
-        x = tl.where(counted[:, None], x - mean[None, :], 0.0)
-        y = _sample(side, first, own, FORM.dim)[0] - own_mean[None, :]
+        x, y, weight = _counted(side, first, own, largest, FORM)
+        x, y = (x - mean[None, :]) * weight, y - own_mean[None, :]
         covariance = dot(narrowed(y, tl.bfloat16).T, narrowed(x, tl.bfloat16), covariance)
     tl.store(table_ptr + own[:, None] * pad + channels[None, :], covariance / count)
     tl.store(table_ptr + pad * pad + own, own_mean)

@@ -16,7 +16,8 @@ from ..launch import kernel
 from ..sparse.program import BLOCK
 from .features import FEATURES, scattered
 
-_BINS = tl.constexpr(32)  # the last is for hidden keys
+_DIGIT = tl.constexpr(32)  # the median's bin is found a digit at a time
+_BINS = tl.constexpr(32 * 32)  # the last is for hidden keys
 _PLAIN_ROUNDS = tl.constexpr(blocks.PLAIN_ROUNDS)
 _ROUNDS = tl.constexpr(blocks.PLAIN_ROUNDS + blocks.SIGN_ROUNDS)
 
@@ -66,17 +67,24 @@ def _find_ruler(part: Part, SAMPLE: tl.constexpr) -> Ruler:
 
 @triton.jit
 def _store_bins(part: Part, ruler: Ruler, bins_ptr: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Returns how many tokens each bin has."""
-    counts = tl.zeros([_BINS], tl.int32)
+    """Returns how many tokens have each first digit."""
+    counts = tl.zeros([_DIGIT], tl.int32)
     for first in range(0, part.count, TILE):
         places = first + tl.arange(0, TILE)
         along = tl.sum(_features_at(part, places) * ruler.direction[None, :], 1) - ruler.offset
         is_live = tl.abs(along) < -NEG_INF
         bins = tl.where(is_live, tl.minimum(tl.maximum(along, 0.0), _BINS - 2.0), _BINS - 1.0)
         bins = bins.to(tl.int32)
-        tl.store(bins_ptr + places, bins.to(tl.int8), places < part.count)
-        counts += tl.histogram(bins, _BINS, places < part.count)
+        tl.store(bins_ptr + places, bins.to(tl.int16), places < part.count)
+        counts += tl.histogram(bins // _DIGIT, _DIGIT, places < part.count)
     return counts
+
+
+@triton.jit
+def _find_digit(counts: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    """The digit at which `wanted` tokens are reached, and how many of its own that takes."""
+    fits = tl.cumsum(counts, 0) <= wanted
+    return tl.sum(fits.to(tl.int32), 0), wanted - tl.sum(tl.where(fits, counts, 0), 0)
 
 
 @kernel(triton.jit)
@@ -114,11 +122,17 @@ def halve_kernel(
     tl.debug_barrier()  # other threads read those bins
 
     wanted = middle - start
-    fits = tl.cumsum(counts, 0) <= wanted
-    cut = tl.sum(fits.to(tl.int32), 0)
-    quota = wanted - tl.sum(tl.where(fits, counts, 0), 0)  # of bin `cut`, for the first half
-    lower, tied = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     run: tl.constexpr = TILE * 4 if TILE > 512 else TILE
+    high_digit, quota = _find_digit(counts, wanted)
+    counts = tl.zeros_like(counts)
+    for first in range(0, part.count, run):
+        places = first + tl.arange(0, run)
+        bins = tl.load(bins_ptr + places, places < part.count, 0).to(tl.int32)
+        has_digit = (bins // _DIGIT == high_digit) & (places < part.count)
+        counts += tl.histogram(bins % _DIGIT, _DIGIT, has_digit)
+    low_digit, quota = _find_digit(counts, quota)
+    cut = high_digit * _DIGIT + low_digit  # the first half takes `quota` tokens of this bin
+    lower, tied = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, part.count, run):
         places = first + tl.arange(0, run)
         bins = tl.load(bins_ptr + places, places < part.count, _BINS).to(tl.int32)

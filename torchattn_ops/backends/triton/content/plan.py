@@ -79,7 +79,7 @@ class Content:
         """
         form, blocks = self._form, cdiv(keys, SOL_BLOCK)
         quantised = keys * (form.pad + form.pad_v) * form.quantised
-        features = (queries + keys) * (2 * method.FEATURES + 5) - quantised
+        features = (queries + keys) * (2 * method.FEATURES + 6) - quantised
         lanes = 4 * self._lanes(blocks) * form.pad * form.pad_v
         kept = 4 * (queries + keys) + 12 * form.width**2 + 2 * blocks * form.pad
         return kept + max(features, lanes, list_bytes) - list_bytes
@@ -100,7 +100,7 @@ class Content:
         sizes = [heads * group * q_blocks * SOL_BLOCK, heads * k_blocks * SOL_BLOCK]
         features = bases.new_empty(sum(sizes) * method.FEATURES)
         order = q.new_empty(sum(sizes), dtype=torch.int32)
-        spare, bins = torch.empty_like(order), torch.empty_like(order, dtype=torch.int8)
+        spare, bins = torch.empty_like(order), torch.empty_like(order, dtype=torch.int16)
         self._features(
             sum(sizes) // SOL_BLOCK, scalars,
             **inputs, bases=bases, features=features, order=order, spare_order=spare,

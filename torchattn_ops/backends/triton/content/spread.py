@@ -16,7 +16,7 @@ from .features import KEYS, QUERIES, moments_of
 
 LEAST_SPREAD = tl.constexpr(blocks.LEAST_SPREAD)
 POOLED = tl.constexpr(512)  # entries of a slope that one program adds up
-_MOST_LIFT = tl.constexpr(blocks.MOST_LIFT)
+_MOST_LIFT, _MOST_SPREAD = tl.constexpr(blocks.MOST_LIFT), tl.constexpr(blocks.MOST_SPREAD)
 
 
 @triton.jit
@@ -26,8 +26,8 @@ def _deviations(x: tl.tensor, shares: tl.tensor, mean: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _deviation(squares: tl.tensor, shares: tl.tensor) -> tl.tensor:
-    variance = tl.sum(tl.sum(squares, 1) * shares, 0)
-    return tl.where(variance < 1e37, tl.sqrt(variance), 0.0)
+    deviation = tl.sqrt(tl.sum(tl.sum(squares, 1) * shares, 0))
+    return tl.where(deviation < _MOST_SPREAD, deviation, 0.0)
 
 
 @kernel(triton.jit)
