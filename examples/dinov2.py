@@ -15,8 +15,6 @@ from torch import Tensor
 from transformers import AutoModel
 
 import torchattn_ops
-from torchattn_ops.backends.torch.sol import block_means, exact_blocks
-from torchattn_ops.calls import SolCall
 from torchattn_ops.reference import relative_error
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -40,7 +38,7 @@ pixels = F.interpolate(pixels, (args.size, args.size), mode="bicubic", antialias
 mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 pixels = ((pixels - mean) / std).to(device, dtype)
 if args.compile != "off":
-    # Traced whole on torch 2.10, the model would pass a mask of ones, and Sol takes no mask.
+    # Traced whole on torch 2.10, the model would pass a mask for each query, which Sol cannot take.
     for layer in model.encoder.layer:
         layer.compile(backend=args.compile, fullgraph=True)
 
@@ -68,9 +66,9 @@ def chosen_blocks(tau: float) -> Tensor:
     for hook in hooks:
         hook.remove()
     heads = model.config.num_attention_heads
-    q, k = (x.unflatten(-1, (heads, -1)).transpose(1, 2).float() for x in found)
-    call = SolCall("sol", q, k, k, "HND", q.shape[-1] ** -0.5, "full", tau, "diag", 0, 1, True)
-    return exact_blocks(call, block_means(q), block_means(k), slice(None))[0].cpu()
+    q, k = (x.unflatten(-1, (heads, -1)) for x in found)
+    indices = torchattn_ops.sol_blocks(q, k, tau=tau, **sink).indices[0].cpu()
+    return (indices[..., None] == torch.arange(indices.shape[-1])).any(2)
 
 
 # The class token gathers the whole image, so Sol keeps its block exact as a key and as a query.

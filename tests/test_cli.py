@@ -13,7 +13,7 @@ from torchattn_ops import call_counts, reference
 from torchattn_ops.backends import torch as torch_backend
 from torchattn_ops.cli import main
 from torchattn_ops.cli.benchmark import accuracy, meters
-from torchattn_ops.cli.benchmark.cases import Case, make_inputs
+from torchattn_ops.cli.benchmark.cases import Case, Sparsity, make_inputs
 from torchattn_ops.cli.selftest.checks import CHECKS, perform
 from torchattn_ops.reference import TOLERANCE
 from torchattn_ops.testing import assume_target
@@ -56,6 +56,19 @@ def test_bench_measures_every_op_beside_its_baseline(bench):
     assert rows[0]["tops"] * rows[0]["ms"] == pytest.approx(4 * 2 * 600**2 * 64 / 1e9)
 
 
+def test_bench_times_keep_content_masks_and_block_sparse(bench):
+    options = "--keep 0.3 --grouping position content --padding 0 70"
+    rows = bench(f"--ops sol block_sparse --shape 1,600,32 {options}")
+    ours = [row for row in rows if row["role"] == "ours"]
+    assert [(row["op"], row["grouping"], row["padding"]) for row in ours] == [
+        *[("sol", way, padding) for way in ("position", "content") for padding in (0, 70)],
+        *[("block_sparse", "position", padding) for padding in (0, 70)],
+    ]
+    for row in ours:
+        assert row["keep"] == 0.3 and row["dense_error"] > 0.1
+        assert row["error"] is None if row["grouping"] == "content" else row["error"] < 1e-5
+
+
 def test_bench_prints_a_table_and_writes_json(tmp_path, capsys):
     options = "--ops sage --shape 1,300,32 --causal --precision full int8 --dtype bf16 --json"
     assert main([*f"{QUICK} {options}".split(), str(tmp_path / "out.json")]) == 0
@@ -71,9 +84,9 @@ def test_sampled_errors_agree_with_the_whole_reference(tau):
     case = Case("sol", (2, 1000, 32), inputs="clustered")
     inputs = make_inputs(case, CPU, torch.float32)
     whole = reference.sol(*inputs, tau=-1e9 if tau is None else tau)
-    judge = accuracy.Accuracy(case, inputs)
-    assert judge.error(whole, tau) < 1e-12
-    assert judge.error(whole * 1.1, tau) == pytest.approx(0.1)
+    judge, sparsity = accuracy.Accuracy(case, inputs), tau and Sparsity(tau)
+    assert judge.error(whole, sparsity) < 1e-12
+    assert judge.error(whole * 1.1, sparsity) == pytest.approx(0.1)
 
 
 def test_extra_memory_is_the_peak_beyond_the_output():
@@ -125,6 +138,7 @@ def test_bench_fails_when_our_call_does(bench):
         "bench --shape 2,64",
         "bench --dsv4-shape 0,1",
         "bench --tau nan",
+        "bench --keep 20",
         "bench --json no/such/folder.json",
         "bench --device cuda:99",
         "doctor --device tpu",

@@ -59,6 +59,21 @@ def test_dinov2(example, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_vjepa2(example, tmp_path):
+    pytest.importorskip("av")
+    pytest.importorskip("matplotlib")
+    picture = tmp_path / "errors.png"
+    output = example(
+        "vjepa2.py", "--model", fetch("facebook/vjepa2-vitl-fpc64-256"), "--frames", 4,
+        "--keep", 0.35, "--shares", 0.35, "--taus", "--every", 12, "--picture", picture,
+    )  # fmt: skip
+    (share, cosine), counts = row(output, "content")
+    (larger_share, by_position), _ = row(output, "position")
+    assert counts == {"sol": 24}
+    assert share == 3 / 8 < larger_share and by_position < cosine < 1
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 def test_language_model(example):
     model = fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
     output = example(

@@ -124,7 +124,7 @@ def test_an_untested_release_is_checked_once(untested_release, call):
 
 
 @on_hopper
-@pytest.mark.parametrize("call", ["sage", "sol", "dsv4"])
+@pytest.mark.parametrize("call", ["sage", "sol", "block_sparse", "dsv4"])
 def test_a_wrong_result_on_an_untested_release_never_gets_out(monkeypatch, untested_release, call):
     spoil(monkeypatch, lambda out: out.mul_(1.03))
     op, args, options = CALLS[call]()

@@ -122,7 +122,7 @@ def _sparsities(op: str, args: argparse.Namespace, taus: tuple[float, ...]) -> t
         taus = args.tau or ()
     choices = [(tau, None) for tau in taus] + [(None, keep) for keep in keeps]
     every = itertools.product(choices, groupings, args.padding or (0,))
-    return tuple(Sparsity(*choice, grouping, padding) for choice, grouping, padding in every)
+    return tuple(Sparsity(tau, keep, way, padding) for (tau, keep), way, padding in every)
 
 
 def _cases(op: str, args: argparse.Namespace, defaults: Defaults) -> Iterator[Case]:

@@ -80,12 +80,21 @@ def _outputs(sample: Call, target: Target, sm90: bool) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def _differences(sample: Call, target: Target) -> list[float]:
+    tried, trusted = (_outputs(sample, target, sm90) for sm90 in (True, False))
+    if isinstance(sample, Dsv4Call | SageCall) or sample.summaries:
+        return list(map(relative_error, tried, trusted))
+    # Taking two blocks in a trip, the sm90 kernel rounds its weights differently. What counts
+    # is the error that it has beyond the portable kernel's.
+    (exact,) = _outputs(dataclasses.replace(sample, precision="full"), target, sm90=False)
+    errors = relative_error(tried[0], exact), relative_error(trusted[0], exact)
+    return [abs(errors[0] ** 2 - errors[1] ** 2) ** 0.5]
+
+
 def compare(call: Call, target: Target) -> None:
     """Raise unless both kernels agree on calls like this one. It waits for the device."""
     for sample in _samples(call, target):
-        results = (_outputs(sample, target, sm90) for sm90 in (True, False))
-        for tried, trusted in zip(*results, strict=True):
-            difference = relative_error(tried, trusted)
+        for difference in _differences(sample, target):
             if not difference <= LIMIT:
                 raise RuntimeError(
                     f"on this untested Triton release, their result is {difference:.2g} "

@@ -58,7 +58,7 @@ class Case:
 
     @property
     def operations(self) -> float:
-        """Multiplications and additions in the two products. If sparse, those of dense attention."""
+        """Multiplications and additions in the two products. If sparse, as if it were dense."""
         if self.op == "sparse_dsv4":
             return 4.0 * self.shape[0] * self.shape[1] * DSV4_HEADS * DSV4_COLUMNS * DSV4_DIM
         heads, tokens, dim = self.shape

@@ -18,7 +18,7 @@ _NOTES = {
     "sage": "Shapes are H,T,D.",
     "sol": "Shapes are H,T,D. TOPS counts dense attention's work. "
     "Error is against Sol's definition, and 'vs dense' against exact attention.",
-    "block_sparse": "Shapes are H,T,D. Each row lists the share 'keep' of its 64 x 64 blocks, at random.",
+    "block_sparse": "Shapes are H,T,D. 'keep' of the 64 x 64 blocks are listed, at random.",
     "sparse_dsv4": "Shapes are b,m. On a GPU, decode (m = 1) is timed as a graph replay.",
 }
 

@@ -133,20 +133,20 @@ def basis_kernel(moments_ptr: tl.tensor, bases_ptr: tl.tensor, PAD: tl.constexpr
     # Softmax does not see the keys' mean, but it does see the queries'.
     mean = tl.load(metric_ptr + PAD * PAD + channels, (side == KEYS) & (channels >= 0), 0.0)
     whole = tl.load(metric_ptr + channels * (PAD + 1)) + mean * mean
-    left, basis, columns = whole, tl.zeros([PAD, FEATURES], tl.float32), tl.arange(0, FEATURES)
+    left, basis, columns = whole, tl.zeros([FEATURES, PAD], tl.float32), tl.arange(0, FEATURES)
     for column in range(FEATURES):
         left = tl.where(left > 1e-5 * whole, left, 0.0)
         pivot = tl.minimum(tl.argmax(finite(left * variance), 0), PAD - 1)
         row = tl.load(metric_ptr + pivot * PAD + channels)
         row += mean * tl.load(metric_ptr + PAD * PAD + pivot)
-        found = tl.sum(tl.where((channels == pivot)[:, None], basis, 0.0), 0)
-        row -= tl.sum(basis * found[None, :], 1)
+        found = tl.sum(tl.where((channels == pivot)[None, :], basis, 0.0), 1)
+        row -= tl.sum(basis * found[:, None], 0)
         size = tl.sum(tl.where(channels == pivot, left, 0.0), 0)
         row = tl.where(size > 0, row * tl.rsqrt(size), 0.0)
-        basis = tl.where((columns == column)[None, :], row[:, None], basis)
+        basis = tl.where((columns == column)[:, None], row[None, :], basis)
         left -= row * row
     bases_ptr += tl.program_id(0).to(tl.int64) * (PAD * FEATURES)
-    at = channels[:, None] * FEATURES + columns[None, :]
+    at = channels[None, :] * FEATURES + columns[:, None]
     tl.store(bases_ptr + at, narrowed(basis, tl.bfloat16))
 
 

@@ -69,12 +69,15 @@ def quantise_kernel(
     wanted = live_rows(first + places, span.length, live_ptr)
     k_head = head_rows(k_ptr, k_strides, head, kv_heads)
     tokens = in_order(k_order_ptr, span.start + first + places, keys)
-    k = load_rows(k_head, tokens, wanted, tl.arange(0, FORM.pad), FORM.dim)
+    # Hidden keys are zeroed below. Reading them spares a wait for the shares.
+    read = wanted if shares_ptr is None else first + places < keys
+    k = load_rows(k_head, tokens, read, tl.arange(0, FORM.pad), FORM.dim)
     v_rows = first + (key_in_place(places) if FORM.nvidia_fp8 else places)
     v_wanted = live_rows(v_rows, span.length, live_ptr)
     v_head = head_rows(v_ptr, v_strides, head, kv_heads)
     tokens = in_order(k_order_ptr, span.start + v_rows, keys)
-    v = load_rows(v_head, tokens, v_wanted, tl.arange(0, FORM.pad_v), FORM.dim_v)
+    read = v_wanted if shares_ptr is None else v_rows < keys
+    v = load_rows(v_head, tokens, read, tl.arange(0, FORM.pad_v), FORM.dim_v)
 
     k = k.to(tl.float32) - load_calibration(calibration_ptr, K_CENTRE, channels, FORM)[None, :]
     k *= 1 / load_calibration(calibration_ptr, GAIN, channels, FORM)[None, :]

@@ -37,6 +37,14 @@ class Extent(NamedTuple):
 
 
 @triton.jit
+def _by_size(weight: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Large keys weigh less, so that those which a query cannot see do not move the centre."""
+    weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
+    size = tl.minimum(tl.maximum(size, 1e-12), 1e12)
+    return weight / (size * size)
+
+
+@triton.jit
 def _scan(
     matrix: Rows,
     start: tl.tensor,
@@ -73,10 +81,9 @@ def _scan(
             length = tl.minimum(end - block, _BLOCK)
         if weighted:
             x = finite(x)
-            size = tl.max(tl.abs(x), 1)
-            weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
-            size = tl.minimum(tl.maximum(size, 1e-12), 1e12)
-            weight, lows, highs = weight / (size * size), x, x
+            lows, highs = x, x
+            if not has_shares:
+                weight = _by_size(weight, tl.max(tl.abs(x), 1))
         if live_ptr is not None and not has_shares:
             lows, highs = (
                 tl.where(wanted[:, None], x, -NEG_INF),
@@ -86,6 +93,9 @@ def _scan(
         block_sum = tl.sum((x * weight[:, None]).reshape(_BLOCK // kept, kept, pad), 0)
         block_low = tl.min(lows.reshape(_BLOCK // kept, kept, pad), 0)
         block_high = tl.max(highs.reshape(_BLOCK // kept, kept, pad), 0)
+        if has_shares and weighted:  # queries see whole blocks, so a block's keys weigh alike
+            factor = _by_size(1.0, tl.max(tl.maximum(block_high, -block_low)))
+            block_sum, weight = block_sum * factor, weight * factor
         if has_shares:  # a hidden block has no live key to stand in for the others
             block_sum = tl.where(length == 0, 0.0, block_sum)
             block_low = tl.where(length == 0, -NEG_INF, block_low)

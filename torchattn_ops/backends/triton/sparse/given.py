@@ -39,7 +39,8 @@ def _mark(
         is_real = (index >= 0) & (index < blocks)
         for part in tl.static_range(ACROSS):
             block = tl.where(is_real, index, 0).to(tl.int32) * ACROSS + part
-            tl.store(marks_ptr + block, 1, is_real & (block < blocks))
+            is_new = tl.load(marks_ptr + block, is_real & (block < blocks), 1) == 0
+            tl.store(marks_ptr + block, 1, is_new)  # many programs storing to one place are slow
 
 
 @kernel(triton.jit)

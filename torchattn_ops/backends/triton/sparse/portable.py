@@ -5,10 +5,10 @@ import triton.language as tl
 
 from ..device.calibration import K_CENTRE, calibration_of
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
-from ..device.numbers import LOG2E
+from ..device.numbers import LOG2E, TINY
 from ..device.queries import load_queries, rows_at, store_output
 from ..device.rows import Rows, Strides, head_rows
-from ..device.softmax import Softmax, earlier_share, empty_softmax, only_where, with_bias
+from ..device.softmax import earlier_share, empty_softmax, only_where, with_bias
 from ..launch import kernel
 from .program import BLOCK, locate_program, order_of
 
@@ -109,8 +109,8 @@ def sol_kernel(
             if not FORM.quantised:  # the exact keys are not centred
                 bias += q.centre_logit[:, None] * LOG2E
             acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
-    of_means = softmax.total * (1 - earlier_share(before_means, softmax))
-    only_means = Softmax(total=of_means, reference=softmax.reference, peak=softmax.peak)
+    of_means = tl.maximum(1 - earlier_share(before_means, softmax), 0.0)
+    means_logit = tl.log2(of_means * softmax.total) + softmax.reference
 
     weighted = tl.load(weighted_counts_ptr + row.index)
     if key_bias_ptr is None:
@@ -122,14 +122,17 @@ def sol_kernel(
     else:
         live_ptr = order_of(shares_ptr, local_kv, keys)
         key_bias_ptr = order_of(key_bias_ptr, local_kv, keys)
-        for trip in range(weighted * parts):
-            first = tl.load(indices_ptr + row.last - trip // parts) * BLOCK + trip % parts * KEYS
-            scores, v = score_tile(q, exact, first, FORM, KEYS, live_ptr=live_ptr)
-            bias = tl.load(key_bias_ptr + first + tl.arange(0, KEYS))[None, :]
+        some: tl.constexpr = min(KEYS, 32)  # on RDNA4, the biases of 64 would spill
+        for trip in range(weighted * (BLOCK // some)):
+            first = tl.load(indices_ptr + row.last - trip // (BLOCK // some)) * BLOCK
+            first += trip % (BLOCK // some) * some
+            scores, v = score_tile(q, exact, first, FORM, some, live_ptr=live_ptr)
+            bias = tl.load(key_bias_ptr + first + tl.arange(0, some))[None, :]
             acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
 
     if summary_shares_ptr is not None:
         at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-        tl.store(summary_shares_ptr + at, earlier_share(only_means, softmax))
+        share = tl.exp2(means_logit - softmax.reference) / (softmax.total + TINY)
+        tl.store(summary_shares_ptr + at, tl.minimum(share, 1.0))
     out = rows_at(out_ptr, out_strides, place, q_order_ptr is None)
     store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM, q_order_ptr)
