@@ -10,11 +10,15 @@ if not HAS_GPU:  # Triton reads this when a kernel is defined, so it comes befor
 for name in ("BACKEND", "AUTOTUNE", "PORTABLE"):
     os.environ.pop(f"TORCHATTN_OPS_{name}", None)
 
+import quick_interpreter  # noqa: E402
 from support import Backend  # noqa: E402
 
 import torchattn_ops  # noqa: E402
 from torchattn_ops import cache  # noqa: E402
 from torchattn_ops.dispatch import reports  # noqa: E402
+
+if not HAS_GPU:
+    quick_interpreter.install()
 
 
 @pytest.fixture(autouse=True)

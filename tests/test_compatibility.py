@@ -39,7 +39,7 @@ def test_released_names_and_flags_are_there(path):
     for name, promised in json.loads(path.read_text()).items():
         assert [each for each in now[name] if each in promised] == promised, name
         if " " not in name:  # a function: what it has gained is optional, and moves nothing
-            positional = sum(kind != "KEYWORD_ONLY" for _, kind, _ in promised)
+            positional = sum("POSITIONAL" in kind for _, kind, _ in promised)
             for at, gained in enumerate(now[name]):
                 trailing = gained[1] == "KEYWORD_ONLY" or at >= positional
                 assert gained in promised or (trailing and gained[2] is not None), name

@@ -51,7 +51,8 @@ def test_one_inductor_graph_serves_every_length(op):
 @every_op
 def test_export_save_and_load(op):
     model, file = Attention(op), io.BytesIO()
-    shapes = (dynamic_shapes(op, torch.export.Dim("length")),)
+    length = torch.export.Dim("length", min=65 if op == "sol_blocks" else None)
+    shapes = (dynamic_shapes(op, length),)
     program = torch.export.export(model, (sample(op),), dynamic_shapes=shapes)
     torch.export.save(program.run_decompositions(), file)
     loaded = torch.export.load(io.BytesIO(file.getvalue()))

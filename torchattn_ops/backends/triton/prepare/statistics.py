@@ -91,19 +91,21 @@ def _scan(
             )
             x = tl.where(wanted[:, None], x, 0.0)
         block_sum = tl.sum((x * weight[:, None]).reshape(_BLOCK // kept, kept, pad), 0)
-        block_low = tl.min(lows.reshape(_BLOCK // kept, kept, pad), 0)
-        block_high = tl.max(highs.reshape(_BLOCK // kept, kept, pad), 0)
+        lows = lows.reshape(_BLOCK // kept, kept, pad)
+        highs = highs.reshape(_BLOCK // kept, kept, pad)
         if has_shares and weighted:  # queries see whole blocks, so a block's keys weigh alike
-            factor = _by_size(1.0, tl.max(tl.maximum(block_high, -block_low)))
+            factor = _by_size(1.0, tl.max(tl.max(tl.abs(highs), 0)))
             block_sum, weight = block_sum * factor, weight * factor
         if has_shares:  # a hidden block has no live key to stand in for the others
             block_sum = tl.where(length == 0, 0.0, block_sum)
-            block_low = tl.where(length == 0, -NEG_INF, block_low)
-            block_high = tl.where(length == 0, NEG_INF, block_high)
+            low = tl.where(length == 0, low, tl.minimum(low, tl.min(lows, 0)))
+            high = tl.where(length == 0, high, tl.maximum(high, tl.max(highs, 0)))
             length = tl.maximum(length, 1.0)
         total += block_sum
         weights += weight
-        low, high = tl.minimum(low, block_low), tl.maximum(high, block_high)
+        if not has_shares:
+            low = tl.minimum(low, tl.min(lows, 0))
+            high = tl.maximum(high, tl.max(highs, 0))
         if means_ptr is not None:
             mean = tl.sum(block_sum, 0) / length
             tl.store(means_ptr + block // _BLOCK * pad + tl.arange(0, pad), mean)
@@ -180,6 +182,8 @@ def measure_kernel(
     blocks = tl.cdiv(keys, _BLOCK).to(tl.int64)
     q = head_rows(q_ptr, q_strides, head * group, kv_heads * group)
     k = head_rows(k_ptr, k_strides, head, kv_heads)
+    if v_ptr is not None:
+        v = head_rows(v_ptr, v_strides, head, kv_heads)
     q_blocks = tl.cdiv(queries, _BLOCK).to(tl.int64) if Q_MEANS else 0
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys
@@ -226,7 +230,7 @@ def measure_kernel(
             )
     elif v_ptr is not None:
         of_v = _scan(
-            head_rows(v_ptr, v_strides, head, kv_heads), start, first, end, live_ptr, k_order_ptr,
+            v, start, first, end, live_ptr, k_order_ptr,
             None if means_ptr is None else means_ptr + v_means_at,
             FORM.dim_v, FORM.pad_v, weighted=False,
         )  # fmt: skip

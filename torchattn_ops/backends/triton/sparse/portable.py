@@ -123,9 +123,9 @@ def sol_kernel(
         live_ptr = order_of(shares_ptr, local_kv, keys)
         key_bias_ptr = order_of(key_bias_ptr, local_kv, keys)
         some: tl.constexpr = min(KEYS, 32)  # on RDNA4, the biases of 64 would spill
-        for trip in range(weighted * (BLOCK // some)):
-            first = tl.load(indices_ptr + row.last - trip // (BLOCK // some)) * BLOCK
-            first += trip % (BLOCK // some) * some
+        pieces: tl.constexpr = FORM.tile // some
+        for trip in range(weighted * pieces):
+            first = tl.load(indices_ptr + row.last - trip // pieces) * BLOCK + trip % pieces * some
             scores, v = score_tile(q, exact, first, FORM, some, live_ptr=live_ptr)
             bias = tl.load(key_bias_ptr + first + tl.arange(0, some))[None, :]
             acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
