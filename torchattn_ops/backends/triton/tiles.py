@@ -81,6 +81,8 @@ def _nvidia_tiles(
         if width == 128 and (precision == "full" or release() >= (3, 9)):  # there `capped` spills
             return [square._replace(stages=3), capped._replace(registers=None), small]
         return [square, capped, small] if precision == "full" else [capped, square, small]
+    if family == "hopper" and precision == "full" and width <= 64 and not masked:
+        small = small._replace(registers=168)
     return [
         small,
         Tiles(rows=rows, keys=64, warps=rows // 16, stages=2),

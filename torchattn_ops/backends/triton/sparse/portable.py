@@ -94,6 +94,7 @@ def sol_kernel(
     )  # fmt: skip
     acc, softmax = tl.zeros([ROWS, pad_v], tl.float32), empty_softmax(tl.zeros([ROWS], tl.float32))
 
+    weighted = tl.load(weighted_counts_ptr + row.index)
     tl.static_assert(FORM.tile == BLOCK)
     parts: tl.constexpr = FORM.tile // KEYS
     for trip in range(tl.load(counts_ptr + row.index) * parts):
@@ -112,7 +113,6 @@ def sol_kernel(
     of_means = tl.maximum(1 - earlier_share(before_means, softmax), 0.0)
     means_logit = tl.log2(of_means * softmax.total) + softmax.reference
 
-    weighted = tl.load(weighted_counts_ptr + row.index)
     if key_bias_ptr is None:
         cut_end = tl.where(weighted != 0, keys, 0)
         for first in tl.range(keys // BLOCK * BLOCK, cut_end, KEYS, num_stages=1):
