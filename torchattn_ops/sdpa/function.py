@@ -101,30 +101,25 @@ def _shapes_without_lengths(call: SdpaCall) -> tuple[Any, ...]:
     return q, k, v, None if mask is None else (mask.shape, mask.stride())
 
 
-def _is_plain(call: SdpaCall) -> bool:
-    """Whether the arguments are tensors and numbers of the plainest types."""
+def _plain_signature(call: SdpaCall) -> tuple[Any, ...] | None:
+    """All that `choice_for` reads; None unless the arguments have the plainest types."""
+    facts: list[Any] = [*call[4:]]
     for tensor in call.tensors():
         if type(tensor) is not Tensor or tensor.is_nested:
-            return False
-    return (
+            return None
+        facts += tensor.dtype, tensor.device, tensor.layout
+    is_plain = (
         type(call.is_causal) is type(call.enable_gqa) is bool
         and type(call.dropout_p) in (float, int)
         and (call.scale is None or type(call.scale) is float)
     )
-
-
-def _signature(call: SdpaCall) -> tuple[Any, ...]:
-    """All that `choice_for` reads from a plain call."""
-    facts: list[Any] = [*call[4:], _shapes_without_lengths(call)]
-    for tensor in call.tensors():
-        facts += tensor.dtype, tensor.device, tensor.layout
-    return tuple(facts)
+    return (*facts, _shapes_without_lengths(call)) if is_plain else None
 
 
 def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
     is_eager = not is_dynamo_compiling()
-    is_plain = is_eager and _is_plain(call)
-    if not is_plain:
+    signature = _plain_signature(call) if is_eager else None
+    if signature is None:
         for argument in call if is_eager else ():
             if isinstance(argument, Proxy):  # symbolic_trace knows no shapes: decide at run time
                 args = (tuple(policy), *call)
@@ -132,10 +127,10 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
         call = _without_causal_bias(call)
     surroundings = present(call)
     # Under a transform or a trace, what passes for a plain tensor may have symbolic sizes.
-    if not is_plain or surroundings.transformed or surroundings.script_tracing:
+    if signature is None or surroundings.transformed or surroundings.script_tracing:
         decision = choose_op(policy, call, surroundings)
     else:
-        facts = (policy, surroundings, _signature(call))
+        facts = (policy, surroundings, signature)
         choice = remembered(choice_for, facts, call.query.device, policy, call, surroundings)
         decision = choice.at_lengths_of(call)
     if decision.op is not None and decision.sizes is not None:

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ....calls import (
-    SOL_BLOCK,
-)
+from ....calls import SOL_BLOCK
 from ....imports import load
 from ...blocks import paired_means
 from ..attention import attention_launch

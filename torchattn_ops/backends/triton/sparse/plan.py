@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from ....target import Target
 from ...blocks import rotation
 from ...masks import key_bias
 from ..arithmetic import cdiv, even_parts
+from ..launch import Values
 from ..limits import limits
 from ..problem import Pattern, Problem, broadcast_strides
 from .passes import Kernels, Pass
@@ -27,23 +29,37 @@ from .program import BlockList
 from .selection import list_width
 
 _NO_NEIGHBOURS = -(2**24)
+_pattern = functools.cache(Pattern)  # a new length makes a plan, and that should take little time
+
+
+class _Sinks(NamedTuple):
+    sink_first: int = 0  # the blocks of keys
+    sink_end: int = 0
+    sink_rows_first: int = 0  # those of queries
+    sink_rows_end: int = 0
+    query_rotation: int = 0
+    key_rotation: int = 0
+
+
+_NO_SINKS = _Sinks()._asdict()
+
+
+def _sinks(call: SolCall) -> Values:
+    (queries, keys), of_keys, of_queries = call.lengths(), call.key_sink(), call.query_sink()
+    blocks = *call.blocks_of(of_keys), *call.blocks_of(of_queries)
+    return _Sinks(*blocks, rotation(of_queries, queries), rotation(of_keys, keys))._asdict()
 
 
 def _sol_problem(call: SolCall, target: Target, sm90: bool) -> Problem:
     rule = "keep" if call.keep is not None else "exact" if call.by_content else call.thresh_type
-    pattern = Pattern(
+    pattern = _pattern(
         rule, call.mask is not None, call.summaries, call.by_content, call.scores_by_rows()
     )
     problem = Problem(call, target, sm90, pattern=pattern)
-    key_sink, query_sink = call.key_sink(), call.query_sink()
     scalars: dict[str, Any] = problem.scalars
-    scalars["sink_first"], scalars["sink_end"] = call.blocks_of(key_sink)
-    scalars["sink_rows_first"], scalars["sink_rows_end"] = call.blocks_of(query_sink)
+    scalars.update(_sinks(call) if call.sink_tokens else _NO_SINKS)
     scalars["tau"], scalars["kept"] = call.tau, 0 if call.keep is None else call.kept_blocks()
     scalars["reach"] = 1 if call.neighbours else _NO_NEIGHBOURS
-    if call.by_content:
-        scalars["query_rotation"] = rotation(query_sink, problem.queries)
-        scalars["key_rotation"] = rotation(key_sink, problem.keys)
     return problem
 
 
@@ -80,10 +96,12 @@ class Plan:
             extra += kernels.content.scratch_bytes(
                 problem.group * problem.queries, problem.keys, list_bytes
             )
-        self._passes = [  # each part has a list in its turn
-            [{**scalars, "first_row": part.start, "row_count": len(part)} for part in parts]
-            for scalars in kernels.prepare.passes(problem, extra + list_bytes)
-        ]
+        self._passes = []
+        for scalars in kernels.prepare.passes(problem, extra + list_bytes):
+            scalars["first_row"], scalars["row_count"] = 0, len(parts[0])
+            self._passes.append(in_turn := [scalars])  # each part has a list in its turn
+            for part in parts[1:]:
+                in_turn.append({**scalars, "first_row": part.start, "row_count": len(part)})
 
     def __call__(self, *tensors: Tensor) -> Result:
         kernels, problem, out = self._kernels, self._problem, None
