@@ -136,6 +136,24 @@ def test_a_key_padding_mask_reaches_sol_from_sdpa(how):
             assert torch.equal(out, torchattn_ops.sol(*inputs, own, tensor_layout="HND", **OPTIONS))
 
 
+@pytest.mark.filterwarnings("ignore::torchattn_ops.FallbackWarning")
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("through", ["sdpa", "schedule"])
+def test_an_export_does_not_trust_the_strides_of_its_example_mask(through, strict):
+    schedule = torchattn_ops.SolAttention()
+
+    class Model(torch.nn.Module):
+        def forward(self, q, mask):
+            if through == "schedule":
+                return schedule(q, q, q, mask, tensor_layout="HND")
+            return F.scaled_dot_product_attention(q, q, q, mask)
+
+    q, mask = randn(1, 2, 70, 16), randn(1, 1, 70, 70) > 0
+    with torchattn_ops.patch_sdpa(min_tokens=0, sol=True):
+        program = torch.export.export(Model(), (q, mask[:, :, :1].expand_as(mask)), strict=strict)
+    assert torch.equal(program.module()(q, mask), torchattn_ops.sage(q, q, q, mask))
+
+
 def test_one_decision_serves_new_lengths_and_still_checks_them():
     def ran(queries, keys, mask_keys=None):
         torchattn_ops.reset_call_counts()

@@ -74,9 +74,10 @@ def _is_visible(mask: BlockMask, places: Tensor) -> Tensor:
         (block[:, None] * side + torch.arange(side, device=block.device)).clamp_max(length - 1)
         for block, side, length in zip(blocks, mask.BLOCK_SIZE, mask.seq_lengths, strict=True)
     )
-    of_row = torch.vmap(mask.mask_mod, (None, None, None, 0))
-    visible = torch.vmap(torch.vmap(of_row, (None, None, 0, None)))(batch, head, rows, columns)
-    whole, some = visible.flatten(1).all(1), visible.flatten(1).any(1)
+    at = batch[:, None, None], head[:, None, None], rows[:, :, None], columns[:, None]
+    visible = mask.mask_mod(*torch.broadcast_tensors(*at))  # it works element by element
+    visible = visible.expand(len(places), *mask.BLOCK_SIZE).flatten(1)
+    whole, some = visible.all(1), visible.any(1)
     for cut in places[some & ~whole][:1].tolist():
         raise ArgumentError(
             f"pattern's mask_mod hides part of the block at {tuple(cut)}, and block_sparse attends "

@@ -24,6 +24,12 @@ def run_while_tracing(function: _F) -> _F:
     return function
 
 
+@run_while_tracing
+def is_exporting() -> bool:
+    """Traced by Dynamo, torch's own says yes under torch.compile too in some releases (2.10)."""
+    return torch.compiler.is_exporting()
+
+
 def argument_names(op: Any) -> list[str]:
     return [each.name for each in require(op, "_schema.arguments", to="read an op's arguments")]
 

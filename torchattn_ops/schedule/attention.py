@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch import native_sdpa
+from .._compat.torch import is_exporting, native_sdpa
 from ..dispatch.reports import warn_once
 from ..errors import ArgumentError
 from ..ops.checks import as_key_mask, check_choice, check_qkv, is_key_mask
@@ -244,8 +244,7 @@ class SolAttention:
     def _obstacle(
         self, queries: int, keys: int, mask: Tensor | None, is_causal: bool, grid: Any
     ) -> str | None:
-        by_strides = not torch.compiler.is_exporting()
-        if mask is not None and (mask.ndim > 4 or not is_key_mask(mask, keys, by_strides)):
+        if mask is not None and (mask.ndim > 4 or not is_key_mask(mask, keys, not is_exporting())):
             return "an attn_mask that is not over keys alone"
         if is_causal:
             return "a call with is_causal"

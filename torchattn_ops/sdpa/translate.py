@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._compat.shapes import certainly
+from .._compat.torch import is_exporting
 from ..errors import BackendError
 from ..ops.checks import as_key_mask, is_key_mask
 from .call import Broadcast, SdpaCall, is_dtensor
@@ -97,7 +98,8 @@ def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Ch
     )
     with_sol = policy.sol is not None and not work.causal
     if with_sol and call.attn_mask is not None:
-        with_sol = is_key_mask(call.attn_mask, call.key.shape[-2], by_strides=not cannot_guard())
+        by_strides = not (cannot_guard() or is_exporting())
+        with_sol = is_key_mask(call.attn_mask, call.key.shape[-2], by_strides)
     offers, reason = {}, TOO_SHORT
     for op in ("sol", "sage") if with_sol else ("sage",):
         least = least_to_gain(op, policy, work)
