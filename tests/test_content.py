@@ -71,6 +71,31 @@ def test_like_tokens_are_found_and_the_right_blocks_chosen(backend, keep):
     assert (listed == of_q[:, :1]).any(1).all()
 
 
+def test_a_loose_blocks_summary_outweighs_its_mean(backend):
+    q, k, v = qkv(1, 384, 1, 16)
+    backend.check("sol", q[:, :64] * 1.5, k, v, grouping="content", keep=0.1, precision="full")
+
+
+def test_tokens_are_parted_along_their_widest_direction(backend):
+    side = (torch.randperm(128) % 2).to(DEVICE)
+    k = randn(1, 128, 1, 16) + (side[:, None, None] * 2 - 1) * randn(16).sign() * 0.75
+    order = backend("sol_blocks", randn(1, 128, 1, 16), k, **BY_ROWS).key_order
+    assert abs(side[order[0, 0, :64]].sum() - 32) >= 30
+
+
+def test_blocks_are_ranked_by_their_shares_in_each_querys_softmax(backend):
+    """Every subject's keys spread alike, so nothing else tells the blocks apart."""
+    subjects, spread = randn(8, 1, 16, dtype=torch.float32), randn(64, 16) / 100
+    q = subjects[:3].sum(0).repeat(64, 1) / 8  # many that lean a little to three subjects
+    q[:9] = subjects[5:, 0].repeat(3, 1) * 3  # and a few that attend to one of three others
+    k = (subjects + spread).view(1, 512, 1, 16)
+    blocks = backend("sol_blocks", q[None, :, None], k, **BY_ROWS)
+    chosen = blocks.key_order[0, 0, 64 * blocks.indices[0, 0, 0, :3].long()] // 64
+    logits = q @ subjects[:, 0].T / 4
+    assert {*chosen.tolist()} == {*logits.softmax(1).norm(dim=0).topk(3).indices.tolist()}
+    assert {*chosen.tolist()} != {*logits.mean(0).topk(3).indices.tolist()}
+
+
 @pytest.mark.parametrize(
     ("tokens", "fill"), [(1, None), (65, None), (321, 0.0), (321, math.nan), (2100, None)]
 )

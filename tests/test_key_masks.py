@@ -56,7 +56,8 @@ def test_what_hidden_keys_hold_changes_no_bit(backend, precision, form):
 @some_of_each
 def test_a_bias_weighs_keys_and_their_means(backend, precision, form):
     bias = key_mask(torch.randn(KEYS) * 2 * (TOKEN >= 64) + 3 * (TOKEN // 64 == 3))
-    backend.check("sol", *blocky(1), bias.clamp_max(0), precision=precision, **FORMS[form])
+    bias = bias.clamp_max(0) - key_mask(TOKEN // 64 % 3 == 2) * 1.5  # whole blocks differ too
+    backend.check("sol", *blocky(1), bias, precision=precision, **FORMS[form])
 
 
 @pytest.mark.parametrize("low", [-math.inf, -1e4, torch.finfo(torch.bfloat16).min, -65504])
