@@ -135,6 +135,7 @@ for name, points in curves.items():
 axes.set_ylabel("one layer's relative L2 error")
 axes.set_title(f"V-JEPA 2, a video encoder, at {len(exact):,} tokens")
 axes.set_yticks([0.02, 0.05, 0.1, 0.2, 0.5], ["0.02", "0.05", "0.1", "0.2", "0.5"])
+axes.minorticks_off()
 axes.xaxis.set_major_formatter("{x:.0%}")
 axes.set_xlim(left=0)
 axes.grid(alpha=0.25)

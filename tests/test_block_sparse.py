@@ -82,6 +82,18 @@ def test_matches_flex_attention_on_its_block_mask(backend, size):
     torch.testing.assert_close(out, flex_attention(q, k, v, block_mask=mask), atol=1e-5, rtol=1e-4)
 
 
+def test_a_mask_mod_is_given_scalars():
+    place = torch.stack([torch.arange(500) // 128, torch.arange(500) % 16], 1).to(DEVICE)
+
+    def convert(mask_mod):
+        return to_block_indices(create_block_mask(mask_mod, None, None, 500, 500, DEVICE))
+
+    indices, _ = convert(lambda b, h, i, j: place[i][0] == place[j][0])
+    assert indices[0, 0].tolist() == [[row, -1, -1, -1] for row in range(4)]
+    with pytest.raises(ArgumentError, match="hides part of the block"):
+        convert(lambda b, h, i, j: (place[i] - place[j]).abs().max() <= 3)
+
+
 def test_a_map_and_a_block_mask_of_lists_convert():
     pattern = torch.tensor([[False, True, True], [False] * 3, [True, False, False]])
     indices, counts = to_block_indices(pattern)

@@ -194,11 +194,10 @@ def test_a_unet_with_classic_processors_and_a_mask():
         out = unet(*arguments, attention_mask=mask).sample
         assert relative_error(out, masked) < relative_error(exact, masked) / 5
         assert ops_run() == {"sage": 4}
-        with pytest.warns(FallbackWarning, match="attn_mask"):
-            unet(arguments[0], 500, arguments[2], attention_mask=mask)
-        assert ops_run() == {"sage": 8}
-        unet(arguments[0], 500, arguments[2])
-        assert ops_run() == {"sage": 9, "sol": 3}  # the middle block is in no list
+        out = unet(arguments[0], 500, arguments[2], attention_mask=mask).sample
+        assert ops_run() == {"sage": 5, "sol": 3}  # the middle block is in no list
+    masked = unet(arguments[0], 500, arguments[2], attention_mask=mask).sample
+    assert relative_error(out, masked) < relative_error(exact, masked) / 5
 
 
 def test_cross_attention_without_a_flag_stays_exact(wan, inputs):
@@ -347,3 +346,23 @@ def test_the_last_steps_and_layers_are_counted_from_the_model_and_the_run(wan, i
                     forward(wan, inputs, timestep)
     assert kept == [0.5, 0.3] * (3 + 1)
     assert ops_run() == {"sol": 8, "sage": 10}
+
+
+@pytest.mark.parametrize(
+    ("name", "dense"), [("DDIM", 1), ("PNDM", 1), ("KDPM2Discrete", 1), ("HeunDiscrete", 2)]
+)
+def test_the_last_step_is_the_schedulers_last_timestep(wan, inputs, monkeypatch, name, dense):
+    pipeline = diffusers.DiffusionPipeline()
+    monkeypatch.setattr(type(pipeline), "components", {"transformer": wan})
+    pipeline.set_progress_bar_config(disable=True)
+    pipeline.scheduler = getattr(diffusers, f"{name}Scheduler")()
+    pipeline.scheduler.set_timesteps(5)
+    timesteps = pipeline.scheduler.timesteps.tolist()
+    with enable_diffusers(pipeline, sol={"dense_last_steps": 1}) as handle:
+        with pipeline.progress_bar(total=5):
+            for timestep in timesteps:
+                forward(wan, inputs, timestep)
+        assert ops_run() == {"sol": 3 * (len(timesteps) - dense), "sage": 3 * dense}
+        handle.reset()
+        with pytest.raises(ArgumentError, match=r"handle.reset\(num_steps\)"):
+            forward(wan, inputs)

@@ -10,6 +10,7 @@ from support import DEVICE, assert_close, every_precision, key_mask, qkv, randn
 
 import torchattn_ops
 from torchattn_ops import patch_sdpa, reference
+from torchattn_ops.sdpa import tracing
 
 KEYS = 330
 TOKEN = torch.arange(KEYS)
@@ -108,7 +109,7 @@ MASKS = {
     "2-D": (PADDING[0, 0], "sol"),
     "expanded": (PADDING.expand(2, 3, 100, KEYS), "sol"),
     "for each query": (PADDING.expand(2, 1, 100, KEYS).contiguous(), "sage"),
-    "for each head": (PADDING.expand(2, 3, 1, KEYS).contiguous(), "sage"),
+    "for each head": (PADDING.expand(2, 3, 1, KEYS).contiguous(), "sol"),
 }
 
 
@@ -137,6 +138,41 @@ def test_a_key_padding_mask_reaches_sol_from_sdpa(how):
             assert torch.equal(out, torchattn_ops.sol(*inputs, own, tensor_layout="HND", **OPTIONS))
 
 
+@pytest.mark.parametrize("through", ["sdpa", "schedule"])
+def test_each_head_gets_its_own_row_of_a_mask(through):
+    (q, k, v), mask = qkv(2, KEYS, 3, 16), randn(2, 3, 1, KEYS) > 0
+    if through == "schedule":
+        out = torchattn_ops.SolAttention(strict=True, precision="full")(q, k, v, mask)
+    else:
+        with patch_sdpa(min_tokens=0, sol=True, precision="full"):
+            out = Attention()(*(x.transpose(1, 2) for x in (q, k, v)), mask).transpose(1, 2)
+    assert ops_run() == {"sol": 1} and out.is_contiguous()
+    for head in ([0], [1], [2]):
+        own = [x[:, :, head] for x in (q, k, v)]
+        assert_close(out[:, :, head], reference.sol(*own, mask[:, head]))
+
+
+def test_multihead_attentions_padding_reaches_sol():
+    layer = torch.nn.MultiheadAttention(32, 2, batch_first=True).to(DEVICE).eval()
+    x = randn(2, KEYS, 32, dtype=torch.float32)
+    options = {"key_padding_mask": ~PADDING[:, 0, 0], "need_weights": False}
+    with torch.no_grad():
+        exact, _ = layer(x, x, x, **options)
+        with patch_sdpa(min_tokens=0, sol={"keep": 1}, precision="full"):
+            assert_close(layer(x, x, x, **options)[0], exact)
+    assert ops_run() == {"sol": 1}
+
+
+def test_the_log_says_why_sol_is_not_used(caplog):
+    q = randn(1, 2, 70, 16)
+    tracing.logged.clear()
+    with caplog.at_level("INFO", "torchattn_ops"), patch_sdpa(min_tokens=0, sol=True):
+        Attention()(q[:, :, :1], q, q, None)
+        Attention()(q, q, q, randn(70, 70))
+    assert ops_run() == {"sage": 2}
+    assert "as in decoding" in caplog.text and "not over keys alone" in caplog.text
+
+
 @pytest.mark.filterwarnings("ignore::torchattn_ops.FallbackWarning")
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("through", ["sdpa", "schedule"])
@@ -163,10 +199,12 @@ def test_one_decision_serves_new_lengths_and_still_checks_them():
         return [*ops_run()]
 
     with patch_sdpa(10, sol={"sink_tokens": 30}, sol_min_tokens=20):
-        lengths = [(40, 50), (9, 50), (19, 50), (20, 30), (20, 29), (51, 50), (40, 50, 1)]
-        assert [ran(*each) for each in lengths] == [
-            ["sol"], [], ["sage"], ["sol"], ["sage"], ["sage"], ["sage"],
-        ]  # fmt: skip
+        for op, lengths in (
+            (["sol"], [(64, 90), (30, 30)]),
+            (["sage"], [(63, 90), (19, 19), (29, 29), (91, 90), (70, 90, 1)]),
+            ([], [(9, 90)]),
+        ):
+            assert [ran(*each) for each in lengths] == [op] * len(lengths)
         with pytest.raises(RuntimeError) as error:
             ran(40, 50, 49)
         assert not isinstance(error.value, torchattn_ops.ArgumentError)  # torch's own

@@ -310,6 +310,8 @@ def test_a_masked_call_that_the_setting_does_not_fit_runs_dense(qkv, setting):
     [
         ({"dense_layers": [-1]}, {"layer": 0}, "num_layers is missing"),
         ({"dense_last_steps": 1}, {"step": 0}, "num_steps is missing"),
+        ({"dense_last_steps": 1}, {"step": 0, "num_steps": 0}, "num_steps must be 1 or more"),
+        ({"dense_layers": [-5]}, {"layer": 0, "num_layers": 4}, "only 4 layers"),
         ({"keep": {"0": 0.5}}, {}, "layer is missing"),
         (
             {"tau": {"0-3": 1, "-2": 2}, "num_layers": 4},
@@ -322,3 +324,20 @@ def test_a_masked_call_that_the_setting_does_not_fit_runs_dense(qkv, setting):
 def test_what_a_setting_needs_is_named(qkv, setting, given, message):
     with pytest.raises(ArgumentError, match=message):
         SolAttention(**setting)(*qkv, **given)
+
+
+def test_decoding_runs_dense(qkv):
+    with pytest.warns(FallbackWarning, match="decoding"):
+        SolAttention()(qkv[0][:, :63], *qkv[1:])
+    assert ops_run() == {"sage": 1}
+
+
+def test_an_exact_dense_step_takes_every_mask_that_a_sparse_one_does(qkv):
+    mask = torch.randn(315, device=DEVICE).half()
+    out = SolAttention(dense_steps=1, dense_backend="torch_sdpa")(*qkv, mask, step=0)
+    assert_close(out, reference.sage(*qkv, mask.to(out.dtype), tensor_layout="NHD"))
+
+
+def test_an_override_finds_the_length_of_the_run_in_a_whole_config():
+    config = {"infer_steps": 40, "sol_attn_setting": {}}
+    assert SolAttention.from_config(config, dense_last_steps=2).num_steps == 40

@@ -67,6 +67,8 @@ def _block_map(mask: Any) -> Tensor:
 
 def _is_visible(mask: BlockMask, places: Tensor) -> Tensor:
     """For each (batch, head, query block, key block), whether `mask_mod` shows it whole."""
+    from torch.nn.attention.flex_attention import create_mask
+
     batch, head, *blocks = places.unbind(1)
     if not len(places):
         return batch.bool()
@@ -74,9 +76,11 @@ def _is_visible(mask: BlockMask, places: Tensor) -> Tensor:
         (block[:, None] * side + torch.arange(side, device=block.device)).clamp_max(length - 1)
         for block, side, length in zip(blocks, mask.BLOCK_SIZE, mask.seq_lengths, strict=True)
     )
-    at = batch[:, None, None], head[:, None, None], rows[:, :, None], columns[:, None]
-    visible = mask.mask_mod(*torch.broadcast_tensors(*at))  # it works element by element
-    visible = visible.expand(len(places), *mask.BLOCK_SIZE).flatten(1)
+
+    def within(place: Tensor, _: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        return mask.mask_mod(batch[place], head[place], rows[place, row], columns[place, column])
+
+    visible = create_mask(within, len(places), 1, *mask.BLOCK_SIZE, places.device).flatten(1)
     whole, some = visible.all(1), visible.any(1)
     for cut in places[some & ~whole][:1].tolist():
         raise ArgumentError(

@@ -24,7 +24,7 @@ from ..dispatch.reports import warn_once
 from ..errors import ArgumentError
 from ..schedule import SolAttention
 from ..schedule.config import Config
-from ..schedule.steps import StepCounter
+from ..schedule.steps import StepCounter, count_steps
 from ..sdpa.binding import Binding
 from ..sdpa.call import SdpaCall, attend_in_4d
 from ..sdpa.refusal import present, sizes_or_refusal
@@ -57,7 +57,7 @@ class DiffusersHandle(Handle):
         self._counter = StepCounter()
         self._step = torch.zeros((), dtype=torch.int64, device="cpu")
         self._grid: tuple[int, ...] | None = None
-        self._num_steps: int | None = None
+        self._num_steps = self.attention.num_steps
 
     @property
     def step(self) -> int:
@@ -67,7 +67,8 @@ class DiffusersHandle(Handle):
     def reset(self, num_steps: int | None = None) -> None:
         """Make the next call step 0, of `num_steps`. A pipeline does this as each run starts."""
         self._counter.reset()
-        self._num_steps = num_steps if self.attention.dense_last_steps else None
+        if self.attention.dense_last_steps:
+            self._num_steps = self.attention.num_steps if num_steps is None else num_steps
 
 
 class _Argument:
@@ -112,6 +113,11 @@ class _ModelHook:
             if timestep is None:
                 raise ArgumentError(f"dense_steps needs {self.timestep.name}, but it was not given")
             handle._step = handle._counter.count(timestep)
+        if handle.attention.dense_last_steps and handle._num_steps is None:
+            raise ArgumentError(
+                "dense_last_steps needs the run's length: call handle.reset(num_steps) before it, "
+                "or put num_steps in the setting"
+            )
         if handle.attention.reorder != "none":
             shape = self.latents.get(args, kwargs).shape
             handle._grid = tuple(shape[axis] // self.patch[axis] for axis in (-3, -2, -1))
@@ -164,8 +170,15 @@ class _Site:
         if isinstance(sizes, str):
             warn_once(f"diffusers attention is left to torch: {sizes}")
             return None
-        queries = call.query.shape[-2]
-        if queries != call.key.shape[-2] or queries <= _running.cross_length:
+        queries, keys = call.query.shape[-2], call.key.shape[-2]
+        if queries <= _running.cross_length:
+            return None
+        if queries != keys:
+            if self.schedule is not None and queries < keys:
+                warn_once(
+                    "diffusers attention with more keys than queries is left to torch, as it may "
+                    "be cross-attention; if its keys are cached, patch_sdpa(sol=...) serves it"
+                )
             return None
         handle = self.handle
         options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}
@@ -251,6 +264,22 @@ def _hook_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttentio
     handle.on_undo(functools.partial(_enabled.discard, model))
 
 
+def _run_length(pipeline: Any, iterable: Any, total: int) -> int:
+    """Some schedulers have more timesteps than their progress bar has steps."""
+    scheduler = getattr(pipeline, "scheduler", None)
+    timesteps = iterable if isinstance(iterable, Tensor) else getattr(scheduler, "timesteps", None)
+    if not isinstance(timesteps, Tensor) or timesteps.ndim != 1 or len(timesteps) < total:
+        return total
+    if total < (getattr(scheduler, "num_inference_steps", None) or len(timesteps)):
+        timesteps = timesteps[-total * getattr(scheduler, "order", 1) :]  # as from a picture
+    if (steps := count_steps(timesteps)) is None:
+        warn_once(
+            f"the timesteps of {type(scheduler).__name__} both fall and rise, so dense_steps and "
+            "dense_last_steps pick the wrong steps; use another scheduler"
+        )
+    return steps or total
+
+
 def _reset_on_each_run(handle: DiffusersHandle, pipeline: Any) -> None:
     """A pipeline opens its progress bar, shown or not, just before its denoising loop."""
     progress_bar = pipeline.progress_bar
@@ -258,7 +287,9 @@ def _reset_on_each_run(handle: DiffusersHandle, pipeline: Any) -> None:
     def reset_and_open(*args: Any, **kwargs: Any) -> Any:
         steps = args[0] if args else kwargs.get("iterable")
         total = args[1] if args[1:] else kwargs.get("total")
-        handle.reset(len(steps) if isinstance(steps, Sized) else total)
+        total = len(steps) if isinstance(steps, Sized) else total
+        needed = handle.attention.dense_last_steps
+        handle.reset(_run_length(pipeline, steps, total) if needed and total else None)
         return progress_bar(*args, **kwargs)
 
     handle.set_item(vars(pipeline), "progress_bar", reset_and_open)

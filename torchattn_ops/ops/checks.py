@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._compat.shapes import certainly, holds
+from .._compat.shapes import certainly
 from ..dispatch import BACKENDS
 from ..errors import ArgumentError
 
@@ -107,23 +107,3 @@ def check_key_mask(mask: Tensor, q: Tensor, keys: int) -> None:
             f"got shape {tuple(shape)}. Use sage for a mask that differs between heads or queries."
         )
     check_tensor("attn_mask", mask, "", 4, (torch.bool, *FLOAT_DTYPES), q)
-
-
-def is_key_mask(mask: Tensor, keys: int, by_strides: bool) -> bool:
-    """Whether a mask that broadcasts to [..., H, Tq, Tk] is over keys alone.
-
-    One that was expanded is too, but only `by_strides`: an exported program checks no strides.
-    """
-    for dim in range(-min(mask.ndim, 3), -1):
-        if not (certainly(mask.shape[dim] == 1) or (by_strides and holds(mask.stride(dim) == 0))):
-            return False
-    return (
-        mask.ndim > 0 and not certainly(mask.shape[-1] != keys) and not holds(mask.shape[-1] == 1)
-    )
-
-
-def as_key_mask(mask: Tensor) -> Tensor:
-    """[B or 1, 1, 1, Tk], of a mask of at most four dimensions that `is_key_mask`."""
-    for _ in range(4 - mask.ndim):
-        mask = mask.unsqueeze(0)
-    return mask if certainly((mask.shape[1] == 1) & (mask.shape[2] == 1)) else mask[:, :1, :1]

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.shapes import holds
 from .._compat.torch import is_exporting, native_sdpa
 from ..dispatch.reports import warn_once
 from ..errors import ArgumentError
-from ..ops.checks import as_key_mask, check_choice, check_qkv, is_key_mask
+from ..ops import fitting
+from ..ops.checks import check_choice, check_qkv
 from ..ops.sage import sage
 from ..ops.sol import sol
 from .config import SAGE_DENSE_BACKENDS, Config, parse_setting, read_setting
@@ -61,8 +63,9 @@ class SolAttention:
             "flash_attn3" and "torch_sdpa" run them on torch's exact SDPA.
         reorder: "morton3d" sorts the tokens into cubes for Sol, and the output back. The sink
             range then counts sorted tokens.
-        strict: raise for a call that Sol cannot serve (causal, with a mask that is not over keys
-            alone, or with more queries than keys), instead of running it dense with a warning.
+        strict: raise for a call that Sol cannot serve (causal, decoding, with a mask that is not
+            over keys alone, or with more queries than keys), instead of running it dense with a
+            warning.
         compile_mode: accepted for LightX2V's sake; it has no effect.
         precision, backend: passed to `sol` and `sage`.
     """
@@ -102,7 +105,7 @@ class SolAttention:
     @classmethod
     def from_config(cls, config: Config, **overrides: Any) -> SolAttention:
         """Read a dict or JSON file: a `sol_attn_setting`, or a whole LightX2V config."""
-        return cls(**read_setting(config) | parse_setting(overrides))
+        return cls(**read_setting(config, overrides))
 
     def to_config(self) -> dict[str, Any]:
         """The setting, as `from_config` takes it."""
@@ -144,7 +147,10 @@ class SolAttention:
         return dense | self._is_dense_layer(layer, num_layers)
 
     def _steps(self, given: int | None) -> int:
-        return _index("num_steps", self.num_steps if given is None else given, "dense_last_steps")
+        steps = _index("num_steps", self.num_steps if given is None else given, "dense_last_steps")
+        if steps < 1:
+            raise ArgumentError(f"num_steps must be 1 or more, got {steps}")
+        return steps
 
     def _layers(self, given: int | None) -> int | None:
         return self.num_layers if given is None else _index("num_layers", given, "")
@@ -209,7 +215,7 @@ class SolAttention:
         if unbatched:
             q, k, v = q[None], k[None], v[None]
         token = 1 if tensor_layout == "NHD" else 2
-        obstacle = self._obstacle(q.shape[token], k.shape[token], attn_mask, is_causal, grid)
+        obstacle = self._obstacle(q, k, token, attn_mask, is_causal, grid)
         if obstacle is None:  # checked in dense steps too, so that a run fails at its start
             grid = self._checked_grid(grid, q.shape[token])
 
@@ -229,7 +235,7 @@ class SolAttention:
                 q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout
             )
         else:
-            mask = None if attn_mask is None else as_key_mask(attn_mask)
+            mask = None if attn_mask is None else fitting.as_key_mask(attn_mask, not is_exporting())
             tau, keep = self._sparsity(layer, num_layers)
             if at_run_time:
                 q, k, v = _autocast(q, k, v)
@@ -242,14 +248,19 @@ class SolAttention:
         return out[0] if unbatched else out
 
     def _obstacle(
-        self, queries: int, keys: int, mask: Tensor | None, is_causal: bool, grid: Any
+        self, q: Tensor, k: Tensor, token: int, mask: Tensor | None, is_causal: bool, grid: Any
     ) -> str | None:
-        if mask is not None and (mask.ndim > 4 or not is_key_mask(mask, keys, not is_exporting())):
-            return "an attn_mask that is not over keys alone"
+        queries, keys = q.shape[token], k.shape[token]
+        if mask is not None:
+            by_head = holds(q.shape[3 - token] == k.shape[3 - token])
+            if mask.ndim > 4 or not fitting.is_key_mask(mask, keys, not is_exporting(), by_head):
+                return fitting.NO_KEY_MASK
         if is_causal:
             return "a call with is_causal"
         if queries > keys:
             return "q and k of different lengths with q the longer"
+        if not fitting.has_enough_queries(queries, keys):
+            return f"q and k of different lengths with {fitting.TOO_FEW_QUERIES}"
         if mask is None and queries == keys:
             return None
         # A model may send its other attention through here too, for which the setting is not meant.
@@ -293,6 +304,10 @@ class SolAttention:
             )  # fmt: skip
         if layout == "NHD":
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        if mask is not None:  # SDPA takes fewer kinds than the ops do
+            is_narrow = mask.dtype in (torch.float16, torch.bfloat16)
+            mask = mask.to(q.dtype) if is_narrow else mask
+            mask = mask if mask.ndim > 1 else mask.expand(1, -1)
         if q.shape[1] == k.shape[1]:
             out = native_sdpa(q, k, v, mask, is_causal=is_causal, scale=scale)
         else:
@@ -318,8 +333,8 @@ class SolAttention:
             order, inverse = morton_order_for(q, grid)
             q, k, v = (x.index_select(token, order) for x in (q, k, v))
             mask = None if mask is None else mask.index_select(3, order)
-        out = sol(
-            q, k, v, mask, scale=scale, tau=tau, keep=keep, thresh_type=self.thresh_type,
+        out = fitting.with_key_mask(
+            sol, q, k, v, mask, scale=scale, tau=tau, keep=keep, thresh_type=self.thresh_type,
             grouping=self.grouping, neighbours=self.method == "sol", summaries=self.method == "sol",
             kv_splits=1 if isinstance(self.kv_splits, str) else self.kv_splits,
             sink_tokens=self.sink_tokens, sink_start=self.sink_start,

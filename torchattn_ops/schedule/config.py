@@ -248,7 +248,7 @@ def _decode(data: bytes) -> Any:
         ) from None
 
 
-def _extract(config: Any) -> dict[str, Any]:
+def _extract(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     whole: Mapping[str, Any] = {}
     if isinstance(config, Mapping) and SECTION in config:
         whole = config
@@ -258,19 +258,20 @@ def _extract(config: Any) -> dict[str, Any]:
             f'a config and its {SECTION} must be a dict or JSON object such as {{"tau": 1.5}}, '
             f"got {type(config).__name__}"
         )
-    setting = parse_setting(config)
+    setting = parse_setting(config) | overrides
     if setting.get("dense_last_steps") and "infer_steps" in whole:
         setting = parse_setting({"num_steps": whole["infer_steps"]}) | setting
     return setting
 
 
-def read_setting(config: Config) -> dict[str, Any]:
+def read_setting(config: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The checked setting in a dict or JSON file, which may be a whole LightX2V config."""
+    changes = parse_setting(overrides)
     if not isinstance(config, str | os.PathLike):
-        return _extract(config)
+        return _extract(config, changes)
     if isinstance(config, str) and config.lstrip().startswith("{"):
-        return _extract(_decode(config.encode()))
+        return _extract(_decode(config.encode()), changes)
     try:
-        return _extract(_decode(Path(config).expanduser().read_bytes()))
+        return _extract(_decode(Path(config).expanduser().read_bytes()), changes)
     except ArgumentError as error:
         raise ArgumentError(f"{os.fspath(config)}: {error}") from None

@@ -20,6 +20,11 @@ def from_start(number: int, num_layers: int | None, needed_by: str) -> int:
             f"num_layers is missing; layer {number} in {needed_by} needs it, so pass num_layers= "
             "in the call or in the setting"
         )
+    if num_layers + number < 0:
+        raise ArgumentError(
+            f"{needed_by} has layer {number}, but there are only {num_layers} layers; "
+            f"use -{num_layers} for the first"
+        )
     return num_layers + number
 
 

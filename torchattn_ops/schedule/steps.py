@@ -32,6 +32,12 @@ def _(timestep: Tensor, state: Tensor) -> Tensor:
     return state.new_empty((), dtype=torch.int64)
 
 
+def count_steps(timesteps: Tensor) -> int | None:
+    """The steps that a `StepCounter` finds in a run. None if it would take it for several."""
+    changes = timesteps.cpu().double().diff().sign()
+    return None if (changes > 0).any() and (changes < 0).any() else int(changes.abs().sum()) + 1
+
+
 class StepCounter:
     """The same timestep again is the same step, as in classifier-free guidance.
 

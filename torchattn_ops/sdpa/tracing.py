@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._compat.shapes import certainly, holds, in_the_example
-from .._compat.torch import run_while_tracing
+from .._compat.torch import is_exporting, run_while_tracing
 from ..dispatch.reports import logger
 
 logged: set[str] = set()
@@ -25,6 +25,15 @@ def log_native(reason: str) -> bool:
     if reason not in logged:
         logged.add(reason)
         logger.info("scaled_dot_product_attention is left to torch: %s", reason)
+    return True
+
+
+@run_while_tracing
+def log_no_sol(obstacle: str) -> bool:
+    """Log, once for each obstacle, that Sol was asked for and is not used."""
+    if obstacle not in logged:
+        logged.add(obstacle)
+        logger.info("scaled_dot_product_attention does not use Sol for %s", obstacle)
     return True
 
 
@@ -41,6 +50,11 @@ def deciding_by_example() -> Iterator[None]:
 def cannot_guard() -> bool:
     """Whether the graph must serve every size that it was declared for, with no recompiling."""
     return not is_dynamo_compiling() and (_by_example.get() or torch.compiler.is_exporting())
+
+
+def trusts_strides() -> bool:
+    """Whether later inputs will have the strides of these."""
+    return not (cannot_guard() or is_exporting())
 
 
 def decide(condition: Any) -> bool:

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from .._compat.shapes import certainly
-from .._compat.torch import is_exporting
 from ..errors import BackendError
-from ..ops.checks import as_key_mask, is_key_mask
+from ..ops import fitting
 from .call import Broadcast, SdpaCall, is_dtensor
 from .policy import Policy
 from .refusal import Surroundings, sizes_or_refusal
 from .speed import TOO_SHORT, Least, Work, least_to_gain
-from .tracing import cannot_guard, decide, log_native
+from .tracing import cannot_guard, decide, log_native, log_no_sol, trusts_strides
 
 
 class Decision(NamedTuple):
@@ -35,7 +34,8 @@ def _ranks_sharing(q: Any) -> int:
 
 
 def _masked_sol(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
-    return torch.ops.rocmattn.sol.default(q, k, v, as_key_mask(mask), **options)
+    mask = fitting.as_key_mask(mask, trusts_strides())
+    return fitting.with_key_mask(torch.ops.rocmattn.sol.default, q, k, v, mask, **options)
 
 
 def _with_options(op: str, policy: Policy, call: SdpaCall) -> Callable[..., Tensor]:
@@ -70,16 +70,38 @@ class Choice(NamedTuple):
             return self.otherwise
         queries, keys = call.query.shape[-2], call.key.shape[-2]
         if self.sol is not None:
-            # Lengths that fit only in an exported example may not fit when it runs.
-            fits = (certainly if cannot_guard() else decide)(queries <= keys)
-            fits = (
-                fits and decide(queries >= self.sol_min_queries) and decide(keys >= self.sink_end)
-            )
-            if fits and self.sol[0].is_reached(queries, keys):
+            if obstacle := self._obstacle_to_sol(queries, keys):
+                log_no_sol(obstacle)
+            elif self.sol[0].is_reached(queries, keys):
                 return self.sol[1]
         if self.sage is not None and self.sage[0].is_reached(queries, keys):
             return self.sage[1]
         return self.otherwise
+
+    def _obstacle_to_sol(self, queries: int, keys: int) -> str | None:
+        if cannot_guard() and not certainly(queries <= keys):  # it may fit only in the example
+            return "an export whose ranges allow more queries than keys"
+        if not decide(queries <= keys):
+            return "more queries than keys"
+        if not decide(fitting.has_enough_queries(queries, keys)):
+            return fitting.TOO_FEW_QUERIES
+        if not decide(queries >= self.sol_min_queries):
+            return "fewer queries than sol_min_tokens"
+        return None if decide(keys >= self.sink_end) else "too few keys for the sink"
+
+
+def _suits_sol(call: SdpaCall, sizes: Broadcast) -> bool:
+    """Its lengths aside."""
+    if call.is_causal:
+        log_no_sol("a call with is_causal")
+    elif call.attn_mask is None:
+        return True
+    else:
+        by_head = certainly(sizes.heads == sizes.kv_heads) and not is_dtensor(call.query)
+        if fitting.is_key_mask(call.attn_mask, call.key.shape[-2], trusts_strides(), by_head):
+            return True
+        log_no_sol(fitting.NO_KEY_MASK)
+    return False
 
 
 def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Choice:
@@ -96,14 +118,13 @@ def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Ch
         causal=call.is_causal,
         masked=call.attn_mask is not None,
     )
-    with_sol = policy.sol is not None and not work.causal
-    if with_sol and call.attn_mask is not None:
-        by_strides = not (cannot_guard() or is_exporting())
-        with_sol = is_key_mask(call.attn_mask, call.key.shape[-2], by_strides)
+    with_sol = policy.sol is not None and _suits_sol(call, sizes)
     offers, reason = {}, TOO_SHORT
     for op in ("sol", "sage") if with_sol else ("sage",):
         least = least_to_gain(op, policy, work)
         reason = least if isinstance(least, str) else TOO_SHORT
+        if isinstance(least, str) and op == "sol":
+            log_no_sol(f"such a call: {least}")
         if not isinstance(least, str):
             offers[op] = least, Decision(_with_options(op, policy, call), sizes)
     otherwise = Decision(sizes=sizes, reason=reason)
