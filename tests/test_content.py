@@ -176,6 +176,16 @@ def test_a_nan_that_is_seen_is_never_lost(backend, place):
     assert backend("sol", *tensors, **BY_ROWS)[..., 5].isnan().all()
 
 
+@pytest.mark.parametrize("dim", [96, 192])
+def test_nothing_is_read_past_the_head_dimension(backend, dim):
+    wide = [randn(1, tokens, 1, 256) for tokens in (64, 192, 192)]
+    options = {"grouping": "content", "keep": 0.3, "precision": "full"}
+    out = backend.check("sol", *(x[..., :dim] for x in wide), **options)
+    for x in wide:
+        x[:, ::2, :, dim:], x[:, 1::2, :, dim:] = 3e38, math.nan
+    assert torch.equal(backend("sol", *(x[..., :dim] for x in wide), **options), out)
+
+
 def test_offsets_past_32_bits(backend):
     storage = torch.empty(2**31 + 96, dtype=torch.bfloat16, device=DEVICE)
     views = [storage.as_strided((1, 3, 1, 32), (0, 2**30, 0, 1), 32 * i) for i in range(3)]

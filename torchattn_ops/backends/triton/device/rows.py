@@ -59,7 +59,8 @@ def load_rows(
 ) -> tl.tensor:
     """[rows, channels]; zero past `dim` and in unwanted rows. None wants them all."""
     at = addresses(matrix, rows, channels, wide)
-    if tl.constexpr(dim) % channels.shape[0] == 0:
+    size: tl.constexpr = tl.constexpr(dim)
+    if size % channels.shape[0] == 0 and size & (size - 1) == 0:  # no piece lies in the padding
         values = tl.load(at) if wanted is None else tl.load(at, wanted[:, None], 0.0)
     else:
         inside = (channels < dim)[None, :]
