@@ -183,67 +183,27 @@ def accumulate(
 
 
 @gluon.jit
-def start_totals(ring: Ring) -> gl.tuple:
-    """A tile of values that are all one, and their accumulator. Each column of it is the total."""
-    warps: gl.constexpr = gl.num_warps()
-    ones = gl.full([8, ring.v.shape[2]], 1.0, gl.float32, _plain_layout(warps)).to(ring.v.dtype)
-    ones = gl.allocate_shared_memory(ones.dtype, ones.shape, ring.v_desc.layout, ones)
-    hopper.fence_async_shared()
-    barrier()
-    return ones.permute((1, 0)), gl.zeros([16 * warps, 8], gl.float32, _mma_layout(warps, 8))
-
-
-@gluon.jit
-def with_totals(softmax: Softmax, totals: gl.tensor) -> Softmax:
-    total = gl.convert_layout(gl.sum(totals, 1), softmax.total.type.layout, assert_trivial=True)
-    return Softmax(total=total / 8, reference=softmax.reference, peak=softmax.peak)
-
-
-@gluon.jit
-def _start_two(
-    p: gl.tensor, v: gl.tensor, next_p: gl.tensor, next_v: gl.tensor, like: gl.tensor
-) -> gl.tensor:
-    operand: gl.constexpr = gl.DotOperandLayout(0, like.type.layout, 4)
-    p = gl.convert_layout(p, operand, assert_trivial=True)
-    next_p = gl.convert_layout(next_p, operand, assert_trivial=True)
-    added = hopper.warpgroup_mma(p, v, gl.zeros_like(like), use_acc=False, is_async=True)
-    return hopper.warpgroup_mma(next_p, next_v, added, is_async=True)
-
-
-@gluon.jit
-def _decayed(sums: gl.tensor, decay: gl.tensor, added: gl.tensor) -> gl.tensor:
-    decay = gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)
-    return gl.fma(sums, decay[:, None], added)
-
-
-@gluon.jit
 def accumulate_two(
     acc: gl.tensor,
-    totals: gl.tensor,
     softmax: Softmax,
     first: Scores,
     second: Scores,
     ring: Ring,
-    ones: gl.tensor,
     trip: gl.tensor,
     FORM: gl.constexpr,
 ) -> gl.tuple:
-    """`accumulate` in FP8 for this trip and the next, with one pass over the accumulator.
-
-    The matrix units add up the weights too, in `totals`; that of `softmax` stays as it is. Their
-    dot ends before the values' starts, or registers would spill.
-    """
+    """`accumulate` in FP8 for this trip and the next, with one pass over the accumulator."""
     layout: gl.constexpr = acc.type.layout
-    weights, decay, after = weigh(softmax, first, True, FORM.p_offset, beside=second)
+    weights, decay, softmax = weigh(softmax, first, True, FORM.p_offset, beside=second)
     p, v = _operands(weights, ring, trip, layout)
-    weights, _, _ = weigh(softmax, second, True, FORM.p_offset, beside=first)
+    weights, _, softmax = weigh(softmax, second, True, FORM.p_offset, beside=first)
     next_p, next_v = _operands(weights, ring, trip + 1, layout)
-    weight = hopper.warpgroup_mma_wait(0, deps=[_start_two(p, ones, next_p, ones, totals)])
-    totals = _decayed(totals, decay, weight)
-    added = hopper.warpgroup_mma_wait(0, deps=[_start_two(p, v, next_p, next_v, acc)])
+    added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False, is_async=True)
+    added = hopper.warpgroup_mma(next_p, next_v, added, is_async=True)
+    added = hopper.warpgroup_mma_wait(0, deps=[added])
     barrier()
-    softmax = Softmax(total=softmax.total, reference=after.reference, peak=after.peak)
-    return _decayed(acc, decay, added), totals, softmax
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, layout), assert_trivial=True)
+    return gl.fma(acc, decay[:, None], added), softmax
 
 
 @gluon.jit

@@ -96,12 +96,11 @@ def _attend_in_twos(
     walk: Walk,
     FORM: gl.constexpr,
 ) -> gl.tuple:
-    """All pairs of whole blocks, from empty sums. Tiles' numbers and scales are loaded ahead."""
+    """All pairs of whole blocks. Tiles' numbers and scales are loaded a pair before their use."""
     zero = gl.to_tensor(0)
     scale = _scale_of(walk, _tile_of(walk, zero), zero)
     next_scale = _scale_of(walk, _tile_of(walk, zero + 1), zero + 1)
     tile, next_tile = _tile_of(walk, zero + 2), _tile_of(walk, zero + 3)
-    ones, totals = sm90.start_totals(ring)
     for trip in range(0, walk.whole - 1, 2):
         pending = sm90.start_scores(queries, ring, trip)
         next_pending = sm90.start_scores(queries, ring, trip + 1)
@@ -112,10 +111,8 @@ def _attend_in_twos(
         tile, next_tile = _tile_of(walk, trip + 4), _tile_of(walk, trip + 5)
         first = sm90.await_scores(pending, factor)
         second = sm90.await_scores(next_pending, next_factor)
-        acc, totals, softmax = sm90.accumulate_two(
-            acc, totals, softmax, first, second, ring, ones, trip, FORM
-        )
-    return acc, sm90.with_totals(softmax, totals)
+        acc, softmax = sm90.accumulate_two(acc, softmax, first, second, ring, trip, FORM)
+    return acc, softmax
 
 
 @kernel(gluon.jit)
