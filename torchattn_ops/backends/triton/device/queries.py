@@ -131,7 +131,8 @@ def store_output(
         out = finish_rows(acc, total, v_scale, v_centre, dtype)
     else:
         out = finish_rows(acc, total, None, None, dtype)
-        rows = tl.gather(rows, rows, 0)  # or it holds the rows' addresses from the start
+        if FORM.pad_v == 128 and not dtype.is_fp32():  # there RDNA3 is 3 registers short without it
+            rows = tl.gather(rows, rows, 0)
     wide: tl.constexpr = FORM.wide or order_ptr is not None
     tokens = in_order(order_ptr, rows, remaining)
     store_rows(matrix, tokens, rows < remaining, channels, FORM.dim_v, out, wide)
