@@ -19,22 +19,23 @@ logged: set[str] = set()
 _by_example = ContextVar("by_example", default=False)
 
 
+def _log_once(what: str, reason: str) -> bool:
+    if reason not in logged:
+        logged.add(reason)
+        logger.info("scaled_dot_product_attention %s %s", what, reason)
+    return True
+
+
 @run_while_tracing
 def log_native(reason: str) -> bool:
     """Log, once for each reason, that a call is left to torch."""
-    if reason not in logged:
-        logged.add(reason)
-        logger.info("scaled_dot_product_attention is left to torch: %s", reason)
-    return True
+    return _log_once("is left to torch:", reason)
 
 
 @run_while_tracing
 def log_no_sol(obstacle: str) -> bool:
     """Log, once for each obstacle, that Sol was asked for and is not used."""
-    if obstacle not in logged:
-        logged.add(obstacle)
-        logger.info("scaled_dot_product_attention does not use Sol for %s", obstacle)
-    return True
+    return _log_once("does not use Sol for", obstacle)
 
 
 @contextlib.contextmanager
