@@ -57,7 +57,7 @@ class DiffusersHandle(Handle):
         self._counter = StepCounter()
         self._step = torch.zeros((), dtype=torch.int64, device="cpu")
         self._grid: tuple[int, ...] | None = None
-        self._num_steps = self.attention.num_steps
+        self._num_steps: int | None = None
 
     @property
     def step(self) -> int:
@@ -67,8 +67,7 @@ class DiffusersHandle(Handle):
     def reset(self, num_steps: int | None = None) -> None:
         """Make the next call step 0, of `num_steps`. A pipeline does this as each run starts."""
         self._counter.reset()
-        if self.attention.dense_last_steps:
-            self._num_steps = self.attention.num_steps if num_steps is None else num_steps
+        self._num_steps = num_steps if self.attention.dense_last_steps else None
 
 
 class _Argument:
@@ -113,7 +112,8 @@ class _ModelHook:
             if timestep is None:
                 raise ArgumentError(f"dense_steps needs {self.timestep.name}, but it was not given")
             handle._step = handle._counter.count(timestep)
-        if handle.attention.dense_last_steps and handle._num_steps is None:
+        lacks_length = handle._num_steps is None and handle.attention.num_steps is None
+        if handle.attention.dense_last_steps and lacks_length:
             raise ArgumentError(
                 "dense_last_steps needs the run's length: call handle.reset(num_steps) before it, "
                 "or put num_steps in the setting"

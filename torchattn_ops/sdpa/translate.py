@@ -122,10 +122,12 @@ def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Ch
     offers, reason = {}, TOO_SHORT
     for op in ("sol", "sage") if with_sol else ("sage",):
         least = least_to_gain(op, policy, work)
-        reason = least if isinstance(least, str) else TOO_SHORT
-        if isinstance(least, str) and op == "sol":
-            log_no_sol(f"such a call: {least}")
-        if not isinstance(least, str):
+        if isinstance(least, str):
+            reason = least
+            if op == "sol":
+                log_no_sol(f"such a call: {least}")
+        else:
+            reason = TOO_SHORT
             offers[op] = least, Decision(_with_options(op, policy, call), sizes)
     otherwise = Decision(sizes=sizes, reason=reason)
     of_sol = dict(policy.sol or ())

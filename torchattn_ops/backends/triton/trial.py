@@ -88,7 +88,7 @@ def _differences(sample: Call, target: Target) -> list[float]:
     # is the error that it has beyond the portable kernel's.
     (exact,) = _outputs(dataclasses.replace(sample, precision="full"), target, sm90=False)
     errors = relative_error(tried[0], exact), relative_error(trusted[0], exact)
-    return [max(errors[0] ** 2 - errors[1] ** 2, 0) ** 0.5]
+    return [abs(errors[0] ** 2 - errors[1] ** 2) ** 0.5]
 
 
 def compare(call: Call, target: Target) -> None:
