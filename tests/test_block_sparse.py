@@ -130,3 +130,31 @@ def test_long_lists_of_every_length_with_blocks_of_unlike_size(backend, precisio
     out = backend.check("block_sparse", q, k, v, indices, counts, precision=precision)
     expected = reference.block_sparse(q[:, :, -128:], k, v, indices[:, :, -2:], counts[..., -2:])
     assert_close(out[:, :, -128:], expected, precision)
+
+
+def all_blocks(backend, q, k, v):
+    """At this width and precision, Hopper's kernel takes the blocks in pairs."""
+    indices = torch.arange(-(-k.shape[2] // 64), device=DEVICE).expand(
+        1, 1, -(-q.shape[2] // 64), -1
+    )
+    return backend("block_sparse", q, k, v, indices, precision="int8_fp8")
+
+
+def test_pairs_of_blocks_with_huge_logits(backend):
+    _, k, v = qkv(1, 1, 256, 128)
+    assert_close(all_blocks(backend, k * 1e6, k * 1e6, v), v, "int8_fp8")
+
+
+@pytest.mark.parametrize("logit", [-3, 0, 3, 6])
+def test_one_key_has_its_share_beside_pairs_of_blocks(backend, logit):
+    q, k, v = (x.zero_() for x in qkv(1, 1, 320, 128))  # the fifth block comes alone
+    q[..., 0], k[:, :, 300, 0], v[:, :, 300, 0], v[:, :, :256, 1] = 128**0.5, logit, 1, 1
+    out, expected = all_blocks(backend, q, k, v), reference.sage(q, k, v)
+    assert_close(out[..., :2], expected[..., :2], "int8_fp8")
+
+
+@pytest.mark.parametrize("place", [0, 1, 2], ids=["q", "k", "v"])
+def test_pairs_of_blocks_hide_no_nan(backend, place):
+    tensors = qkv(1, 1, 128, 128)
+    tensors[place][0, 0, 3, 5] = math.nan
+    assert all_blocks(backend, *tensors)[reference.sage(*tensors).isnan()].isnan().all()

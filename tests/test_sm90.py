@@ -36,6 +36,12 @@ CALLS = {
         [*qkv(1, 2, 700, 128), randn(1, 2, 11, 11).topk(5)[1]],
         {},
     ),
+    "sla": lambda: ("sol", qkv(1, 900, 2, 96), {"keep": 0.4, "summaries": False}),
+    "narrow blocks": lambda: (
+        "block_sparse",
+        [*qkv(1, 2, 700, 64), randn(1, 2, 11, 11).topk(5)[1]],
+        {},
+    ),
     "dsv4": lambda: ("sparse_dsv4", dsv4_inputs(b=9, h=64, d=512, topk=300), {}),
 }
 every_call = pytest.mark.parametrize("call", CALLS)

@@ -34,4 +34,6 @@ def is_fatal(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """The error's type and the end of its message, where compilers put the cause."""
+    while type(error.__cause__) is type(error):  # Triton wraps an error once for each caller
+        error = error.__cause__ or error
     return f"failed with {type(error).__name__}: {str(error).strip()[-500:]}"

@@ -28,6 +28,11 @@ class Tiles(NamedTuple):
 SM90_DSV4 = Tiles(rows=64, keys=64, warps=8)
 
 
+def sm90_takes_pairs(precision: str, *, width: int, rows: int, summaries: bool) -> bool:
+    """Whether the Gluon kernel attends to two blocks in a trip."""
+    return precision == "int8_fp8" and width > 64 and rows == 64 and not summaries
+
+
 def sm90_attention_tiles(precision: str, *, width: int, rows: int, summaries: bool) -> Tiles:
     """For the Gluon kernels of Sage and Sol. The arguments are as for `attention_tiles`."""
     registers = 168 if width > 64 else 128
@@ -35,7 +40,7 @@ def sm90_attention_tiles(precision: str, *, width: int, rows: int, summaries: bo
         if width > 64 and rows > 64:
             return Tiles(rows=128, keys=64, warps=8, stages=2, registers=128)
         return Tiles(rows=64, keys=64, warps=4, stages=2, registers=registers)
-    if width > 64 and rows == 64 and not summaries:  # two blocks in a trip, a stage for each
+    if sm90_takes_pairs(precision, width=width, rows=rows, summaries=summaries):
         return Tiles(rows=64, keys=64, warps=4, stages=4, registers=registers)
     stages = 2 if width > 64 and rows > 64 else 3
     return Tiles(rows=64, keys=rows, warps=4, stages=stages, registers=registers)

@@ -29,13 +29,13 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def _mma_layout(warps: int, columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
+def mma_layout(warps: int, columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
     """Of a dot's result. `bits` are its operands'."""
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
-def _plain_layout(warps: int) -> gl.BlockedLayout:
+def plain_layout(warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
 
 
@@ -43,17 +43,17 @@ def _plain_layout(warps: int) -> gl.BlockedLayout:
 def score_rows(FORM: gl.constexpr) -> gl.tensor:
     """The numbers of a tile's rows, laid out as its scores are."""
     warps: gl.constexpr = gl.num_warps()
-    return gl.arange(0, 16 * warps, gl.SliceLayout(1, _mma_layout(warps, FORM.tile)))
+    return gl.arange(0, 16 * warps, gl.SliceLayout(1, mma_layout(warps, FORM.tile)))
 
 
 @gluon.jit
 def score_columns(FORM: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, FORM.tile, gl.SliceLayout(0, _mma_layout(gl.num_warps(), FORM.tile)))
+    return gl.arange(0, FORM.tile, gl.SliceLayout(0, mma_layout(gl.num_warps(), FORM.tile)))
 
 
 @gluon.jit
 def _channels(count: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, count, gl.SliceLayout(0, _plain_layout(gl.num_warps())))
+    return gl.arange(0, count, gl.SliceLayout(0, plain_layout(gl.num_warps())))
 
 
 @gluon.jit
@@ -86,7 +86,7 @@ def fill(
 def _tokens(place: Place, order_ptr: gl.tensor) -> gl.tuple:
     """The program's queries within their head, and which of them exist."""
     warps: gl.constexpr = gl.num_warps()
-    tokens = place.token + gl.arange(0, 16 * warps, gl.SliceLayout(1, _plain_layout(warps)))
+    tokens = place.token + gl.arange(0, 16 * warps, gl.SliceLayout(1, plain_layout(warps)))
     end = place.token + place.remaining
     return in_order(order_ptr, tokens, end), tokens < end
 
@@ -115,7 +115,7 @@ def share_queries(
     operand = gl.allocate_shared_memory(gl.int8, q.shape, ring.k_desc.layout, queries.operand)
     hopper.fence_async_shared()
     barrier()
-    layout: gl.constexpr = gl.SliceLayout(1, _mma_layout(gl.num_warps(), FORM.tile))
+    layout: gl.constexpr = gl.SliceLayout(1, mma_layout(gl.num_warps(), FORM.tile))
     return Queries(
         operand=operand,
         scale=gl.convert_layout(queries.scale, layout),
@@ -128,8 +128,8 @@ def empty_sums(FORM: gl.constexpr) -> gl.tuple:
     """The softmax and the accumulator before the first trip."""
     pad_v: gl.constexpr = FORM.pad_v
     warps: gl.constexpr = gl.num_warps()
-    zeros = gl.zeros([16 * warps], gl.float32, gl.SliceLayout(1, _mma_layout(warps, FORM.tile)))
-    layout: gl.constexpr = _mma_layout(warps, pad_v, 8 if FORM.nvidia_fp8 else 16)
+    zeros = gl.zeros([16 * warps], gl.float32, gl.SliceLayout(1, mma_layout(warps, FORM.tile)))
+    layout: gl.constexpr = mma_layout(warps, pad_v, 8 if FORM.nvidia_fp8 else 16)
     return empty_softmax(zeros), gl.zeros([16 * warps, pad_v], gl.float32, layout)
 
 
@@ -139,7 +139,7 @@ def start_scores(queries: Queries, ring: Ring, trip: gl.tensor) -> gl.tensor:
     keys: gl.constexpr = ring.k.shape[1]
     mbarrier.wait(ring.filled.index(trip % stages), trip // stages & 1)
     k = ring.k.index(trip % stages).permute((1, 0))
-    zeros = gl.zeros([16 * gl.num_warps(), keys], gl.int32, _mma_layout(gl.num_warps(), keys))
+    zeros = gl.zeros([16 * gl.num_warps(), keys], gl.int32, mma_layout(gl.num_warps(), keys))
     return hopper.warpgroup_mma(queries.operand, k, zeros, use_acc=False, is_async=True)
 
 
@@ -149,14 +149,8 @@ def await_scores(pending: gl.tensor, scale: gl.tensor) -> Scores:
 
 
 @gluon.jit
-def _operands(weights: gl.tensor, ring: Ring, trip: gl.tensor, layout: gl.constexpr) -> gl.tuple:
-    """P and V, for a dot whose result has this layout."""
-    p = weights.to(ring.v.dtype)
-    if p.dtype.is_fp8():
-        p = to_operand_order(p)
-    operand: gl.constexpr = gl.DotOperandLayout(0, layout, 32 // p.dtype.primitive_bitwidth)
-    v = ring.v.index(trip % ring.v.shape[0]).permute((1, 0))
-    return gl.convert_layout(p, operand, assert_trivial=True), v
+def values(ring: Ring, trip: gl.tensor) -> gl.tensor:
+    return ring.v.index(trip % ring.v.shape[0]).permute((1, 0))
 
 
 @gluon.jit
@@ -171,7 +165,12 @@ def accumulate(
     layout: gl.constexpr = acc.type.layout
     weights, decay, softmax = weigh(softmax, scores, True, FORM.p_offset)
     decay = gl.convert_layout(decay, gl.SliceLayout(1, layout), assert_trivial=True)
-    p, v = _operands(weights, ring, trip, layout)
+    p = weights.to(ring.v.dtype)
+    if p.dtype.is_fp8():
+        p = to_operand_order(p)
+    operand: gl.constexpr = gl.DotOperandLayout(0, layout, 32 // p.dtype.primitive_bitwidth)
+    v = values(ring, trip)
+    p = gl.convert_layout(p, operand, assert_trivial=True)
     if FORM.nvidia_fp8:  # its matrix units keep about 14 bits of a sum, so a tile starts from zero
         added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False)
     else:
@@ -180,30 +179,6 @@ def accumulate(
     if FORM.nvidia_fp8:
         acc = gl.fma(acc, decay[:, None], added)
     return acc, softmax
-
-
-@gluon.jit
-def accumulate_two(
-    acc: gl.tensor,
-    softmax: Softmax,
-    first: Scores,
-    second: Scores,
-    ring: Ring,
-    trip: gl.tensor,
-    FORM: gl.constexpr,
-) -> gl.tuple:
-    """`accumulate` in FP8 for this trip and the next, with one pass over the accumulator."""
-    layout: gl.constexpr = acc.type.layout
-    weights, decay, softmax = weigh(softmax, first, True, FORM.p_offset, beside=second)
-    p, v = _operands(weights, ring, trip, layout)
-    weights, _, softmax = weigh(softmax, second, True, FORM.p_offset, beside=first)
-    next_p, next_v = _operands(weights, ring, trip + 1, layout)
-    added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False, is_async=True)
-    added = hopper.warpgroup_mma(next_p, next_v, added, is_async=True)
-    added = hopper.warpgroup_mma_wait(0, deps=[added])
-    barrier()
-    decay = gl.convert_layout(decay, gl.SliceLayout(1, layout), assert_trivial=True)
-    return gl.fma(acc, decay[:, None], added), softmax
 
 
 @gluon.jit
@@ -225,5 +200,5 @@ def store_output(
     matrix = head_rows(out_ptr, strides, place.head, place.heads)
     tokens, exist = _tokens(place, order_ptr)
     channels = _channels(FORM.pad_v)
-    out = gl.convert_layout(out, _plain_layout(gl.num_warps()))
+    out = gl.convert_layout(out, plain_layout(gl.num_warps()))
     store_rows(matrix, tokens, exist, channels, FORM.dim_v, out)

@@ -45,22 +45,22 @@ def only_where(scores: Scores, visible: tl.tensor) -> Scores:
 
 
 @triton.jit
-def weigh(
+def weight_logs(
     softmax: Softmax,
     scores: Scores,
     narrow: tl.constexpr,
     offset: tl.constexpr,
     beside: tl.tuple = None,
 ) -> tl.tuple:
-    """A tile's weights times 2^offset, the factor for what came before, and the new state.
+    """The log2 of a weight times 2^offset is `raw * slope + shift`. Gives those, and the state.
 
-    Two tiles that are weighed each `beside` the other get one reference.
+    The total is left as it is. Two tiles, each `beside` the other, get one reference.
     """
     top = tl.max(scores.raw, 1).to(tl.float32)
     top_logit = top * scores.scale
-    # The fused multiply-add below cancels `top * slope` only up to its rounding error, which
-    # overflows the exponential once logits reach 2^30. Logits past 2^20 give one key all the
-    # weight whatever the slope, so the slope is capped there. Integer scores stay under 2^22.
+    # A fused multiply-add cancels `top * slope` only up to its rounding error, which overflows
+    # the exponential once logits reach 2^30. Logits past 2^20 give one key all the weight
+    # whatever the slope, so the slope is capped there. Integer scores stay under 2^22.
     if scores.raw.dtype.is_int():
         slope = tl.minimum(scores.scale, 0.25)
     else:
@@ -74,10 +74,17 @@ def weigh(
     reference = tl.maximum(highest, peak - 40.0) if narrow else peak
     # Compared first, or the compiler would fuse the product in `top_logit` into the difference.
     shift = tl.where(top_logit == reference, 0.0, top_logit - reference) + offset - top * slope
+    return slope, shift, Softmax(total=softmax.total, reference=reference, peak=peak)
+
+
+@triton.jit
+def weigh(softmax: Softmax, scores: Scores, narrow: tl.constexpr, offset: tl.constexpr) -> tl.tuple:
+    """A tile's weights times 2^offset, the factor for what came before, and the new state."""
+    slope, shift, after = weight_logs(softmax, scores, narrow, offset)
     weights = tl.exp2(tl.fma(scores.raw.to(tl.float32), slope[:, None], shift[:, None]))
-    decay = tl.exp2(softmax.reference - reference)
+    decay = tl.exp2(softmax.reference - after.reference)
     total = softmax.total * decay + tl.sum(weights, 1)
-    return weights, decay, Softmax(total=total, reference=reference, peak=peak)
+    return weights, decay, Softmax(total=total, reference=after.reference, peak=after.peak)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...._compat.gluon import gl, gluon
-from ..device import sm90
+from ..device import sm90, sm90_pairs
 from ..device.calibration import calibration_of
 from ..device.numbers import NEG_INF, TINY
 from ..device.queries import Queries
@@ -96,11 +96,12 @@ def _attend_in_twos(
     walk: Walk,
     FORM: gl.constexpr,
 ) -> gl.tuple:
-    """All pairs of whole blocks. Tiles' numbers and scales are loaded a pair before their use."""
+    """All pairs of whole blocks, from empty sums. Tiles' numbers and scales are loaded ahead."""
     zero = gl.to_tensor(0)
     scale = _scale_of(walk, _tile_of(walk, zero), zero)
     next_scale = _scale_of(walk, _tile_of(walk, zero + 1), zero + 1)
     tile, next_tile = _tile_of(walk, zero + 2), _tile_of(walk, zero + 3)
+    sums, ones = sm90_pairs.start(acc, ring)
     for trip in range(0, walk.whole - 1, 2):
         pending = sm90.start_scores(queries, ring, trip)
         next_pending = sm90.start_scores(queries, ring, trip + 1)
@@ -111,8 +112,8 @@ def _attend_in_twos(
         tile, next_tile = _tile_of(walk, trip + 4), _tile_of(walk, trip + 5)
         first = sm90.await_scores(pending, factor)
         second = sm90.await_scores(next_pending, next_factor)
-        acc, softmax = sm90.accumulate_two(acc, softmax, first, second, ring, trip, FORM)
-    return acc, softmax
+        sums, softmax = sm90_pairs.accumulate(sums, softmax, first, second, ring, ones, trip)
+    return sm90_pairs.finish(sums, softmax, FORM)
 
 
 @kernel(gluon.jit)
