@@ -11,6 +11,7 @@ for name in ("BACKEND", "AUTOTUNE", "PORTABLE"):
     os.environ.pop(f"TORCHATTN_OPS_{name}", None)
 
 import quick_interpreter  # noqa: E402
+from hosts import quiet_inference, sol_calls  # noqa: E402, F401 (fixtures)
 from support import Backend  # noqa: E402
 
 import torchattn_ops  # noqa: E402

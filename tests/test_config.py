@@ -111,13 +111,13 @@ BAD_VALUES = {
     ],
     "method": ["radial", None],
     "grouping": ["cubes"],
-    "dense_last_steps": [-1, 0.5],
+    "dense_last_steps": [-1, 1.5, "-5%"],
     "num_layers": [0, -1],
     "thresh_type": ["full", None],
     "kv_splits": [3, True, "many"],
     "sink_tokens": [-1, "1.000", "1,000"],
     "sink_start": [-1, 0.5, False],
-    "dense_steps": [0.2, "20%", True, None],
+    "dense_steps": ["0,2", "100%", "%", True, None],
     "dense_layers": [
         "3-1",
         "-1--3",
@@ -185,3 +185,19 @@ def test_a_setting_with_ranges_survives_json_and_pickle():
 def test_a_whole_config_gives_the_number_of_steps():
     whole = {"infer_steps": 40, "sol_attn_setting": {"dense_last_steps": 2}}
     assert SolAttention.from_config(whole).num_steps == 40
+
+
+@pytest.mark.parametrize("share", [0.1, "0.1", "10%", " 10 % "])
+def test_dense_steps_as_a_share(share):
+    attention = SolAttention.from_config(
+        {"sol_attn_setting": {"dense_steps": share}, "infer_steps": 30}
+    )
+    assert [attention.is_dense(step) for step in range(4)] == [True, True, True, False]
+    assert attention.is_dense(3, num_steps=31) and attention.is_dense(0, num_steps=1)
+    assert SolAttention.from_config(attention.to_config()) == attention
+
+
+def test_a_newer_version_is_refused():
+    assert SolAttention.from_config({"version": 2, "tau": 2}).tau == 2
+    with pytest.raises(ArgumentError, match=r"version is 3.*upgrade"):
+        SolAttention.from_config({"version": 3})

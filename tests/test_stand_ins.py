@@ -71,12 +71,13 @@ def test_varlen(sageattention):
 
 
 def test_sol_attn(sageattention):
-    from sol_attn import sol_attn
+    from sol_attn import get_sol_attn_backend, sol_attn
 
     q, k, v = (randn(1, 2, 500, 64).transpose(1, 2) for _ in range(3))
     options = {"scale": 0.2, "tau": 0.5, "thresh_type": "exact", "sink_tokens": 9, "sink_start": 0}
     out = sol_attn(q, k, v, kv_splits=2, **options)
-    assert ops_run() == {"sol": 1}
+    assert torchattn_ops.call_counts() == {("sol", get_sol_attn_backend()): 1}
+    assert get_sol_attn_backend("cpu") == "torch"
     assert torch.equal(out, torchattn_ops.sol(q, k, v, kv_splits=2, **options))
     assert out.is_contiguous()
 
@@ -91,8 +92,36 @@ def test_sdpa_keywords_are_honoured_or_refused(sageattention, qkv):
         sageattention.sageattn(*qkv, scale=0.1, sm_scale=0.2)
     with pytest.raises(ArgumentError, match="attn_mask by name"):
         sageattention.sageattn(*qkv, None)
-    with pytest.warns(FallbackWarning, match="window_size"):
-        sageattention.sageattn(*qkv, window_size=4)
+    with pytest.warns(FallbackWarning, match="num_splits"):
+        sageattention.sageattn(*qkv, num_splits=4, window_size=(-1, -1), softcap=0.0, causal=False)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"window_size": (4, 0)}, {"softcap": 30.0}, {"causal": True}, {"bias": torch.zeros(1)}],
+    ids=lambda option: next(iter(option)),
+)
+def test_an_option_that_would_change_the_result_raises(sageattention, qkv, option):
+    with pytest.raises(ArgumentError, match=f"{next(iter(option))} would change the result"):
+        sageattention.sageattn(*qkv, **option)
+    assert not ops_run()
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision"), [("gfx1201", "auto"), ("gfx1100", "int8"), ("sm120", "int8")]
+)
+def test_the_function_that_lightx2v_picks_is_fast_on_rdna4(
+    sageattention, monkeypatch, arch, precision
+):
+    asked = []
+    monkeypatch.setattr(
+        "torchattn_ops.integrations.stand_ins.sageattention.sage",
+        lambda q, *_, **options: asked.append(options["precision"]) or q,
+    )
+    with torchattn_ops.testing.assume_target(arch):
+        sageattention.sageattn_qk_int8_pv_fp16_triton(*[randn(1, 1, 8, 8)] * 3)
+        sageattention.sageattn_qk_int8_pv_fp16_cuda(*[randn(1, 1, 8, 8)] * 3)
+    assert asked == [precision, "int8"]
 
 
 def test_our_backend_does_not_take_the_stand_in_for_the_real_package(sageattention, qkv):
@@ -126,6 +155,8 @@ PROGRAM = """
 import multiprocessing, os, sys
 import sibling
 
+assert "torch" not in sys.modules  # also in the child
+
 def child():
     import sol_attn
     print("child", sol_attn.__torchattn_ops_stand_in__)
@@ -156,6 +187,33 @@ def test_run_command(tmp_path, monkeypatch, as_module):
     assert done.returncode == 3, done.stderr
     assert done.stdout.splitlines() == [f"{arguments} 7"] + ([] if as_module else ["child True"])
     assert "sage on torch: 1" in done.stderr
+
+
+ALLOCATOR = """
+import os, sys
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+import sageattention, torch
+print(os.path.dirname(sageattention.__path__[0]), sys.flags.dont_write_bytecode)
+if torch.cuda.is_available():
+    sageattention.sageattn(*torch.randn(3, 1, 2, 300, 64, device="cuda").half())
+    print(torch.cuda.get_allocator_backend())
+"""
+
+
+def test_a_program_sets_torch_up_as_comfyui_does(tmp_path):
+    (tmp_path / "main.py").write_text(ALLOCATOR)
+    done = run_python("-B", "-m", "torchattn_ops", "run", "--counts", tmp_path / "main.py")
+    folder, is_without_bytecode, *allocator = done.stdout.split()
+    assert not os.path.exists(folder) and is_without_bytecode == "1"
+    if torch.version.cuda and DEVICE.type == "cuda":
+        assert allocator == ["cudaMallocAsync"] and "sage on triton: 1" in done.stderr
+
+
+def test_run_as_a_function_gives_the_programs_status(tmp_path):
+    from torchattn_ops.cli import main
+
+    (tmp_path / "main.py").write_text("import sys; sys.exit(4 + ('torch' in sys.modules))")
+    assert main(["run", str(tmp_path / "main.py")]) == 4
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from .names import require
@@ -10,6 +10,26 @@ from .names import require
 # On a diffusers processor; None means SDPA. If it is renamed, a processor with a backend of its
 # own never reaches our function, and `enable_diffusers` warns of that.
 ATTENTION_BACKEND = "_attention_backend"
+
+
+def may_be_cached(attention: Any) -> bool:
+    """Whether diffusers has hooks on the module. If this is renamed, a cached step warns."""
+    return bool(getattr(getattr(attention, "_diffusers_hook", None), "hooks", None))
+
+
+def is_context_parallel(attention: Any) -> bool:
+    config = getattr(attention.processor, "_parallel_config", None)
+    return getattr(config, "context_parallel_config", None) is not None
+
+
+def modular_blocks(pipeline: Any) -> Iterator[Any]:
+    """All blocks that a modular pipeline runs. Without them, steps are counted from timesteps."""
+    # The public `blocks` is a copy, or in older releases a plain attribute.
+    waiting = [vars(pipeline).get("_blocks", vars(pipeline).get("blocks"))]
+    while waiting:
+        if (block := waiting.pop()) is not None:
+            yield block
+            waiting += (getattr(block, "sub_blocks", None) or {}).values()
 
 
 def registry_of(interface: type) -> MutableMapping[str, Any]:

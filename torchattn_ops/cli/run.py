@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib.machinery
 import importlib.util
 import os
-import runpy
+import subprocess
 import sys
+import tempfile
 
-from ..dispatch import call_counts
-from ..integrations import install_stand_ins
+from ..integrations.stand_ins import write_packages
+
+_LAUNCHER = os.path.join(os.path.dirname(__file__), "launcher.py")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,14 +26,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _exists(name: str, is_module: bool) -> bool:
     if not is_module:
         return os.path.exists(name)
-    # Looking up a submodule would import its package.
-    return not name.startswith(".") and importlib.util.find_spec(name.split(".")[0]) is not None
+    top = name.split(".")[0]  # looking up a submodule would import its package
+    in_folder = importlib.machinery.PathFinder.find_spec
+    return bool(top and (in_folder(top, [os.getcwd()]) or importlib.util.find_spec(top)))
 
 
-def _print_counts() -> None:
-    counts = sorted(call_counts().items())
-    summary = ", ".join(f"{op} on {backend}: {count}" for (op, backend), count in counts)
-    print(f"torchattn-ops calls: {summary or 'none'}", file=sys.stderr)
+def _interpreter_options() -> list[str]:
+    """Such as -s or -u, if this process was started with them."""
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    return options[:-1] if options[-1:] == ["-m"] else options
+
+
+def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    with subprocess.Popen(command, env=environment) as child:
+        while child.returncode is None:
+            with contextlib.suppress(KeyboardInterrupt):  # the program gets it too, and decides
+                child.wait()
+    return child.returncode
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,22 +51,17 @@ def run(args: argparse.Namespace) -> int:
         print("torchattn-ops run: name a script, or a module after -m", file=sys.stderr)
         return 2
     name = program[0]
-    sys.argv = program
-    home = os.getcwd() if args.module else os.path.dirname(os.path.realpath(name))
-    sys.path.insert(0, home)
     if not _exists(name, args.module):
         kind = "module" if args.module else "script"
         print(f"torchattn-ops run: cannot find the {kind} {name!r}", file=sys.stderr)
         return 2
-    install_stand_ins()  # never undone: the program's threads may outlive its main module
-    sys.path.remove(home)
-    sys.path.insert(0, home)  # programs take sys.path[0] for their own folder
-    try:
-        if args.module:
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(name), run_name="__main__")
-    finally:
-        if args.counts:
-            _print_counts()
-    return 0
+    # This process has imported torch, which then ignores or refuses what a program sets up for it.
+    folder = tempfile.mkdtemp(prefix="torchattn-ops-")
+    environment = {**os.environ, "PYTHONPATH": write_packages(folder)}
+    flags = ",".join(flag for flag in ("counts", "module") if getattr(args, flag))
+    is_the_command = sys.argv[1:2] == ["run"]  # and not a function that some program has called
+    options = _interpreter_options() if is_the_command else []
+    command = [sys.executable, *options, _LAUNCHER, folder, flags or "none", *program]
+    if is_the_command and os.name == "posix":
+        os.execve(sys.executable, command, environment)
+    return _wait_for(command, environment)

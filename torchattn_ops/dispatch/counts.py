@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import Counter
+from collections.abc import Iterator
 
 _lock = threading.Lock()
 _counts: Counter[tuple[str, str]] = Counter()
+_uncounted: set[int] = set()  # threads
 
 
 def call_counts() -> Counter[tuple[str, str]]:
@@ -16,6 +19,8 @@ def call_counts() -> Counter[tuple[str, str]]:
 
 
 def count(op: str, backend: str) -> None:
+    if _uncounted and threading.get_ident() in _uncounted:
+        return
     with _lock:
         _counts[op, backend] += 1
 
@@ -24,3 +29,13 @@ def reset_call_counts() -> None:
     """Set every count to zero."""
     with _lock:
         _counts.clear()
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For calls that are ours, not the program's."""
+    _uncounted.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _uncounted.discard(threading.get_ident())

@@ -34,6 +34,21 @@ class Handle:
         mapping[key] = value
         self.on_undo(restore)
 
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        """`set_item` for a class, whose attributes are no mapping that can be written."""
+        before = vars(owner).get(name, _ABSENT)
+
+        def restore() -> None:
+            if vars(owner).get(name) is not value:
+                return
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        setattr(owner, name, value)
+        self.on_undo(restore)
+
     @property
     def active(self) -> bool:
         """Whether the changes are still in force."""

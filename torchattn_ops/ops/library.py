@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import watch
 from .._compat import autograd, context_parallel
 from ..calls import Result, new_result
 from ..dispatch.plans import serve
@@ -23,6 +24,8 @@ AUTOCAST_KEYS = {
     "xpu": "AutocastXPU",
     "mps": "AutocastMPS",
 }
+
+_WATCHED = ("sage", "sage_with_lse", "sol")  # those that stand for SDPA
 
 specs: dict[str, OpSpec] = {}  # of the public ops, by name
 
@@ -82,6 +85,10 @@ def define_op(spec: OpSpec) -> OpSpec:
 
     def real(*args: Any, **kwargs: Any) -> Result:
         refuse_context_parallel(spec)
+        if watch.watchers and name in _WATCHED:
+            mask, is_causal = args[3] if args[3:] else None, kwargs.get("is_causal", False)
+            options = is_causal, kwargs.get("scale"), spec.layout(kwargs)
+            watch.show(watch.Seen(args[0], args[1], args[2], mask, *options))
         return serve(name, request, args, kwargs)
 
     def fake(*args: Any, **kwargs: Any) -> Result:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._compat.shapes import holds
+from .. import watch
+from .._compat.shapes import certainly, holds
 from .._compat.torch import is_exporting, native_sdpa
 from ..dispatch.reports import warn_once
 from ..errors import ArgumentError
@@ -20,8 +22,9 @@ from ..ops.checks import check_choice, check_qkv
 from ..ops.sage import sage
 from ..ops.sol import sol
 from .config import SAGE_DENSE_BACKENDS, Config, parse_setting, read_setting
-from .layers import ByLayer, from_start, spelled, value_at
-from .morton import morton_order_for
+from .layers import ByLayer, from_start, spelled, value_at, warn_if_absent
+from .morton import morton_order_for, sorted_start
+from .steps import is_among_first
 
 SLA_KEEP = 0.15
 
@@ -46,6 +49,33 @@ def check_step_tensor(step: Tensor) -> None:
         )
 
 
+def _check_text(text: Any, keys: int) -> None:
+    is_pair = isinstance(text, tuple | list) and len(text) == 2
+    if text is not None and (
+        not is_pair or certainly((text[0] < 0) | (text[0] > text[1]) | (text[1] > keys))
+    ):
+        raise ArgumentError(f"text must be (first, end) within the {keys} tokens, got {text!r}")
+
+
+def _fits(grid: Any, start: int | None, tokens: int) -> bool:
+    if grid is None or len(grid) != 3 or min(grid) < 1:
+        return False
+    size = grid[0] * grid[1] * grid[2]
+    return size == tokens if start is None else 0 <= start <= tokens - size
+
+
+class _Sparse(NamedTuple):
+    """What a sparse call has beside its tensors and the setting."""
+
+    scale: float | None
+    layout: str
+    tau: float
+    keep: float | None
+    text: Sequence[int] | None
+    grid: Sequence[int] | None
+    grid_start: int | None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SolAttention:
     """Attention that is dense in the first and last steps and in some layers, and else sparse.
@@ -53,19 +83,22 @@ class SolAttention:
     It keeps no state, so one instance serves every layer, run and thread.
 
     Args:
-        method: "sol", or "sla" for the `keep` best blocks (0.15 by default) and nothing else.
+        method: "sol"; "sla" for the `keep` best blocks (0.15 by default) and nothing else; or
+            "sage" for dense attention throughout.
         tau, keep: as for `sol`, or one for each range of layers: `{"0-3": 0.3, "default": 0.1}`.
         grouping, thresh_type, kv_splits, sink_tokens, sink_start, exact_sink_queries: as for `sol`.
+        exact_text: without a sink of its own, keep exact the text that a call points out.
         dense_steps, dense_last_steps: how many denoising steps are dense, at the start and the end.
+            A number below 1 is a share of the run, rounded up.
         dense_layers: layers that are always dense, as numbers or a string such as "0-1,38,-1".
-        num_steps, num_layers: for `dense_last_steps` and negative layers, if calls do not say.
+        num_steps, num_layers: for shares, last steps and negative layers, if calls do not say.
         dense_backend: "sage_attn2" and "aiter_sage_attn" run dense calls on `sage`;
             "flash_attn3" and "torch_sdpa" run them on torch's exact SDPA.
-        reorder: "morton3d" sorts the tokens into cubes for Sol, and the output back. The sink
-            range then counts sorted tokens.
+        reorder: "morton3d" sorts the tokens into cubes for Sol, and the output back. A sink
+            within the grid then counts sorted tokens.
         strict: raise for a call that Sol cannot serve (causal, decoding, with a mask that is not
-            over keys alone, or with more queries than keys), instead of running it dense with a
-            warning.
+            over keys alone, with more queries than keys, or too short for the sink), instead of
+            running it dense with a warning.
         compile_mode: accepted for LightX2V's sake; it has no effect.
         precision, backend: passed to `sol` and `sage`.
     """
@@ -76,7 +109,7 @@ class SolAttention:
     sink_tokens: int = 0
     sink_start: int | None = None
     exact_sink_queries: bool = False
-    dense_steps: int = 0
+    dense_steps: int | float | str = 0
     dense_layers: Sequence[int] | str = ()
     dense_backend: str = "sage_attn2"
     reorder: str = "none"
@@ -87,9 +120,10 @@ class SolAttention:
     method: str = "sol"
     keep: float | Mapping[str, float | None] | ByLayer | None = None
     grouping: str = "position"
-    dense_last_steps: int = 0
+    dense_last_steps: int | float | str = 0
     num_steps: int | None = None
     num_layers: int | None = None
+    exact_text: bool = True
     _json: str = dataclasses.field(init=False, repr=False, compare=False, default="")
 
     def __post_init__(self) -> None:
@@ -117,7 +151,12 @@ class SolAttention:
     @property
     def follows_steps(self) -> bool:
         """Whether some steps are dense, so that calls must say which step they are in."""
-        return self.dense_steps > 0 or self.dense_last_steps > 0
+        return self.method != "sage" and bool(self.dense_steps or self.dense_last_steps)
+
+    @property
+    def needs_num_steps(self) -> bool:
+        """Whether the dense steps depend on the length of the run."""
+        return self.follows_steps and bool(self.dense_last_steps or type(self.dense_steps) is float)
 
     def for_layer(self, layer: int, num_layers: int | None = None) -> SolAttention | None:
         """The setting of one layer, whose calls then need no `layer`. None if it is dense."""
@@ -136,18 +175,29 @@ class SolAttention:
     ) -> bool:
         """Whether the schedule asks for dense attention at this step and layer."""
         # `|` rather than `or`: torch.compile then guards on the answer, not on how it came about.
-        dense = False
-        if self.follows_steps:
-            if isinstance(step, Tensor):
-                check_step_tensor(step)
-            number = _index("step", step, "dense_steps" if self.dense_steps else "dense_last_steps")
-            dense = number < self.dense_steps
-            if self.dense_last_steps:
-                dense = dense | (number >= self._steps(num_steps) - self.dense_last_steps)
-        return dense | self._is_dense_layer(layer, num_layers)
+        early, late = self._is_early_or_late(step, num_steps)
+        return early | late | self._is_dense_layer(layer, num_layers)
+
+    def why_step_is_dense(self, step: int | Tensor | None, num_steps: int | None) -> str | None:
+        """The key that makes this step dense, if one does."""
+        early, late = self._is_early_or_late(step, num_steps)
+        return "dense_steps" if early else "dense_last_steps" if late else None
+
+    def _is_early_or_late(self, step: Any, num_steps: int | None) -> tuple[bool, bool]:
+        if not self.follows_steps:
+            return False, False
+        if isinstance(step, Tensor):
+            check_step_tensor(step)
+        step = _index("step", step, "dense_steps" if self.dense_steps else "dense_last_steps")
+        steps = self._steps(num_steps) if self.needs_num_steps else 0
+        early = is_among_first(step, self.dense_steps, steps)
+        if not self.dense_last_steps:
+            return early, False
+        return early, is_among_first(steps - 1 - step, self.dense_last_steps, steps)
 
     def _steps(self, given: int | None) -> int:
-        steps = _index("num_steps", self.num_steps if given is None else given, "dense_last_steps")
+        needed_by = "dense_last_steps" if self.dense_last_steps else "dense_steps as a share"
+        steps = _index("num_steps", self.num_steps if given is None else given, needed_by)
         if steps < 1:
             raise ArgumentError(f"num_steps must be 1 or more, got {steps}")
         return steps
@@ -156,9 +206,10 @@ class SolAttention:
         return self.num_layers if given is None else _index("num_layers", given, "")
 
     def _is_dense_layer(self, layer: int | None, num_layers: int | None) -> bool:
-        dense = False
-        if self.dense_layers:
+        dense = self.method == "sage"
+        if self.dense_layers and not dense:
             layer, count = _index("layer", layer, "dense_layers"), self._layers(num_layers)
+            warn_if_absent("dense_layers", int(self.dense_layers[-1]), count)
             for dense_layer in self.dense_layers:
                 dense = dense | (layer == from_start(int(dense_layer), count, "dense_layers"))
         return dense
@@ -188,6 +239,8 @@ class SolAttention:
         tensor_layout: str = "NHD",
         num_steps: int | None = None,
         num_layers: int | None = None,
+        text: Sequence[int] | None = None,
+        grid_start: int | None = None,
     ) -> Tensor:
         """Attend over [B, T, H, D] or [T, H, D]; with "HND", over [B, H, T, D] or [H, T, D].
 
@@ -198,6 +251,9 @@ class SolAttention:
             grid: the tokens' (frames, height, width), for `reorder="morton3d"`.
             attn_mask, scale, is_causal, tensor_layout: as for `sage`.
             num_steps, num_layers: of this run and model; they override the setting's.
+            text: the (first, end) of the text and audio tokens. They stay exact, as keys and as
+                queries, unless the setting has a sink.
+            grid_start: the grid's first token, if the sequence holds others too.
         """
         if torch.compiler.is_dynamo_compiling():
             from .._compat.dynamo import keep_symbolic
@@ -215,9 +271,10 @@ class SolAttention:
         if unbatched:
             q, k, v = q[None], k[None], v[None]
         token = 1 if tensor_layout == "NHD" else 2
-        obstacle = self._obstacle(q, k, token, attn_mask, is_causal, grid)
+        obstacle = self.obstacle(q, k, token, attn_mask, is_causal, grid, grid_start, text)
         if obstacle is None:  # checked in dense steps too, so that a run fails at its start
-            grid = self._checked_grid(grid, q.shape[token])
+            grid = self._checked_grid(grid, grid_start, q.shape[token])
+        _check_text(text, k.shape[token])
 
         if self.follows_steps and isinstance(step, Tensor) and torch.compiler.is_compiling():
             at_run_time, dense = True, self._is_dense_layer(layer, num_layers)
@@ -230,26 +287,34 @@ class SolAttention:
                     f"Sol cannot serve {obstacle}; set strict=False to run it dense"
                 )
             warn_once(f"Sol cannot serve {obstacle}, so such calls run dense")
+        attend: Callable[..., Tensor]
         if obstacle is not None or dense:
-            out = self.dense(
-                q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout
+            attend = functools.partial(
+                self.dense, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout
             )
         else:
-            mask = None if attn_mask is None else fitting.as_key_mask(attn_mask, not is_exporting())
             tau, keep = self._sparsity(layer, num_layers)
-            if at_run_time:
-                q, k, v = _autocast(q, k, v)
-                out = torch.ops.rocmattn._scheduled(
-                    q, k, v, step, grid, scale, tensor_layout, self._json, mask, tau, keep,
-                    self._steps(num_steps) if self.dense_last_steps else None,
-                )  # fmt: skip
-            else:
-                out = self._sparse(q, k, v, mask, grid, scale, tensor_layout, tau, keep)
+            steps = self._steps(num_steps) if self.needs_num_steps else None
+            sparse = _Sparse(scale, tensor_layout, tau, keep, text, grid, grid_start)
+            attend = functools.partial(self._sparse, sparse, step if at_run_time else None, steps)
+        if watch.watchers:
+            seen = watch.Seen(q, k, v, attn_mask, is_causal, scale, tensor_layout, layer, text)
+            attend = watch.after_showing(seen, attend)
+        out = attend(q, k, v, attn_mask)
         return out[0] if unbatched else out
 
-    def _obstacle(
-        self, q: Tensor, k: Tensor, token: int, mask: Tensor | None, is_causal: bool, grid: Any
+    def obstacle(
+        self,
+        q: Tensor,
+        k: Tensor,
+        token: int,
+        mask: Tensor | None,
+        is_causal: bool,
+        grid: Any,
+        grid_start: int | None,
+        text: Sequence[int] | None,
     ) -> str | None:
+        """What keeps a 4-D call from Sol, whatever its step and layer. `token` is a dimension."""
         queries, keys = q.shape[token], k.shape[token]
         if mask is not None:
             by_head = holds(q.shape[3 - token] == k.shape[3 - token])
@@ -261,24 +326,28 @@ class SolAttention:
             return "q and k of different lengths with q the longer"
         if not fitting.has_enough_queries(queries, keys):
             return f"q and k of different lengths with {fitting.TOO_FEW_QUERIES}"
-        if mask is None and queries == keys:
-            return None
         # A model may send its other attention through here too, for which the setting is not meant.
-        kind = "q and k of different lengths" if mask is None else "a call with attn_mask"
         if (self.sink_start or 0) + self.sink_tokens > keys:
-            return f"{kind} and too few keys for the sink"
-        is_grid = grid is not None and len(grid) == 3 and grid[0] * grid[1] * grid[2] == queries
-        if self.reorder != "none" and not (is_grid and queries == keys):
-            return f"{kind} with reorder='morton3d', unless the tokens are one grid"
-        return None
+            return "a call with too few keys for the sink"
+        if queries != keys and self._keeps_exact(text):
+            return "text beside cached keys, where Sol cannot tell the text's queries"
+        if self.reorder == "none" or (mask is None and queries == keys and grid_start is None):
+            return None
+        if queries == keys and _fits(grid, grid_start, keys):
+            return None
+        return "reorder='morton3d' where the tokens are not one grid"
 
-    def _checked_grid(self, grid: Sequence[int] | None, tokens: int) -> Sequence[int] | None:
+    def _keeps_exact(self, text: Sequence[int] | None) -> bool:
+        return text is not None and self.exact_text and not self.sink_tokens
+
+    def _checked_grid(self, grid: Any, start: int | None, tokens: int) -> Sequence[int] | None:
         if self.reorder == "none":
             return None
-        if grid is None or len(grid) != 3 or min(grid) < 1 or grid[0] * grid[1] * grid[2] != tokens:
+        if not _fits(grid, start, tokens):
             raise ArgumentError(
                 "reorder='morton3d' needs grid=(frames, height, width) whose product is the "
-                f"{tokens} tokens, got {grid}. Use reorder='none' if they are not one grid."
+                f"{tokens} tokens, got {grid}. Pass grid_start if there are other tokens too, or "
+                "use reorder='none'."
             )
         return grid
 
@@ -308,6 +377,8 @@ class SolAttention:
             is_narrow = mask.dtype in (torch.float16, torch.bfloat16)
             mask = mask.to(q.dtype) if is_narrow else mask
             mask = mask if mask.ndim > 1 else mask.expand(1, -1)
+        if watch.watchers:
+            watch.show(watch.Seen(q, k, v, mask, is_causal, scale))
         if q.shape[1] == k.shape[1]:
             out = native_sdpa(q, k, v, mask, is_causal=is_causal, scale=scale)
         else:
@@ -316,30 +387,43 @@ class SolAttention:
 
     def _sparse(
         self,
+        call: _Sparse,
+        step: Any,
+        num_steps: int | None,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         mask: Tensor | None,
-        grid: Sequence[int] | None,
-        scale: float | None,
-        layout: str,
-        tau: float,
-        keep: float | None,
     ) -> Tensor:
+        """With a `step`, a graph decides when it runs whether the call is dense after all."""
+        mask = None if mask is None else fitting.as_key_mask(mask, not is_exporting())
+        grid, layout = call.grid, call.layout
+        if step is not None:
+            return torch.ops.rocmattn._scheduled(
+                *_autocast(q, k, v), step, grid, call.scale, layout, self._json, mask, call.tau,
+                call.keep, num_steps, call.text, call.grid_start,
+            )  # fmt: skip
+        first, count, exact_queries = self.sink_start, self.sink_tokens, self.exact_sink_queries
+        if call.text is not None and self._keeps_exact(call.text):
+            first, count, exact_queries = call.text[0], call.text[1] - call.text[0], True
         token = 1 if layout == "NHD" else 2
         if grid is not None:
-            if v.shape[token] != q.shape[token]:  # sorting would hide it from the op
+            tokens, start = q.shape[token], call.grid_start or 0
+            if v.shape[token] != tokens:  # sorting would hide it from the op
                 check_qkv(q, k, v, layout, self.precision, self.backend)
-            order, inverse = morton_order_for(q, grid)
+            order, inverse = morton_order_for(q, grid, start, tokens)
             q, k, v = (x.index_select(token, order) for x in (q, k, v))
             mask = None if mask is None else mask.index_select(3, order)
+            if count:
+                first = tokens - count if first is None else first
+                first = sorted_start(first, count, grid, start, tokens)
         out = fitting.with_key_mask(
-            sol, q, k, v, mask, scale=scale, tau=tau, keep=keep, thresh_type=self.thresh_type,
-            grouping=self.grouping, neighbours=self.method == "sol", summaries=self.method == "sol",
+            sol, q, k, v, mask, scale=call.scale, tau=call.tau, keep=call.keep,
+            thresh_type=self.thresh_type, grouping=self.grouping, neighbours=self.method == "sol",
+            summaries=self.method == "sol",
             kv_splits=1 if isinstance(self.kv_splits, str) else self.kv_splits,
-            sink_tokens=self.sink_tokens, sink_start=self.sink_start,
-            exact_sink_queries=self.exact_sink_queries, tensor_layout=layout,
-            precision=self.precision, backend=self.backend,
+            sink_tokens=count, sink_start=first, exact_sink_queries=exact_queries,
+            tensor_layout=layout, precision=self.precision, backend=self.backend,
         )  # fmt: skip
         return out if grid is None else out.index_select(token, inverse)
 

@@ -22,6 +22,7 @@ from .layers import DEFAULT, EVERY_LAYER, ByLayer
 Config = Mapping[str, Any] | str | os.PathLike[str]
 
 SECTION = "sol_attn_setting"
+VERSION = 2  # of the files that we write. A file without one is version 1, which has fewer keys.
 SAGE_DENSE_BACKENDS = ("sage_attn2", "aiter_sage_attn")
 EXACT_DENSE_BACKENDS = ("flash_attn3", "torch_sdpa")
 _MAX_LAYER = 9999
@@ -59,6 +60,16 @@ def _count(value: Any, expected: str = "a whole number, 0 or more") -> int:
     if not number.is_integer() or number >= 2**53 or grouped:
         raise _Expected(expected)
     return int(number)
+
+
+def _steps(value: Any) -> int | float:
+    expected = 'a whole number, 0 or more, or a share of the run below 1, such as 0.2 or "20%"'
+    if isinstance(value, str) and value.strip().endswith("%"):
+        if (share := _number(value.strip()[:-1], expected) / 100) >= 1:
+            raise _Expected(expected)
+        return share or 0
+    number = _number(value, expected)
+    return number if 0 < number < 1 else _count(value, expected)
 
 
 def _optional_count(value: Any) -> int | None:
@@ -181,7 +192,7 @@ def _by_layer(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "method": _one_of("sol", "sla"),
+    "method": _one_of("sol", "sla", "sage"),
     "tau": _by_layer(_number),
     "keep": _by_layer(_share),
     "grouping": _one_of(*GROUPINGS),
@@ -190,8 +201,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "sink_tokens": _count,
     "sink_start": _optional_count,
     "exact_sink_queries": _flag,
-    "dense_steps": _count,
-    "dense_last_steps": _count,
+    "exact_text": _flag,
+    "dense_steps": _steps,
+    "dense_last_steps": _steps,
     "dense_layers": _layers,
     "num_steps": _optional_positive,
     "num_layers": _optional_positive,
@@ -258,8 +270,14 @@ def _extract(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
             f'a config and its {SECTION} must be a dict or JSON object such as {{"tau": 1.5}}, '
             f"got {type(config).__name__}"
         )
+    config = dict(config)
+    if _plain(version := config.pop("version", 1)) not in range(1, VERSION + 1):
+        raise ArgumentError(
+            f"version is {version!r}, and this release reads 1 to {VERSION}; upgrade torchattn-ops"
+        )
     setting = parse_setting(config) | overrides
-    if setting.get("dense_last_steps") and "infer_steps" in whole:
+    needs_length = setting.get("dense_last_steps") or type(setting.get("dense_steps")) is float
+    if needs_length and "infer_steps" in whole:
         setting = parse_setting({"num_steps": whole["infer_steps"]}) | setting
     return setting
 
@@ -275,3 +293,9 @@ def read_setting(config: Config, overrides: Mapping[str, Any]) -> dict[str, Any]
         return _extract(_decode(Path(config).expanduser().read_bytes()), changes)
     except ArgumentError as error:
         raise ArgumentError(f"{os.fspath(config)}: {error}") from None
+
+
+def write_setting(setting: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Write the JSON file that `read_setting` reads."""
+    text = json.dumps({"version": VERSION, **setting}, indent=2)
+    Path(path).expanduser().write_text(f"{text}\n", encoding="utf-8")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..dispatch.reports import warn_once
 from ..errors import ArgumentError
 
 # (first layer, last layer, value), both inclusive. One for `EVERY_LAYER` may come last.
@@ -28,10 +29,19 @@ def from_start(number: int, num_layers: int | None, needed_by: str) -> int:
     return num_layers + number
 
 
+def warn_if_absent(name: str, number: int, num_layers: int | None) -> None:
+    if type(num_layers) is int and number >= num_layers:
+        warn_once(
+            f"{name} has layer {number}, but the model's {num_layers} layers are numbered 0 to "
+            f"{num_layers - 1}, so that entry has no effect; -1 is the last layer"
+        )
+
+
 def value_at(name: str, ranges: ByLayer, layer: int, num_layers: int | None, other: Any) -> Any:
     """The value of the range that holds the layer, or else the default one, or else `other`."""
     found = []
     for first, last, value in ranges:
+        warn_if_absent(name, first, num_layers)
         if (first, last) == EVERY_LAYER:
             other = value
         elif (from_start(first, num_layers, name) <= layer) & (

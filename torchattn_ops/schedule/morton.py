@@ -34,16 +34,41 @@ def morton_order(grid: Sequence[int], device: torch.device | str = "cpu") -> tup
     return order, torch.empty_like(order).scatter(0, order, position)
 
 
+def _order_within(
+    grid: Sequence[int], start: int, tokens: int, device: torch.device | str
+) -> tuple[Tensor, Tensor]:
+    order, inverse = morton_order(grid, device)
+    if order.shape[0] == tokens:
+        return order, inverse
+    others = torch.arange(order.shape[0], tokens, device=device)
+    return (torch.cat([order, others]) + start) % tokens, torch.cat([inverse, others]).roll(start)
+
+
 @functools.lru_cache(maxsize=16)
-def _cached_order(grid: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def _cached_order(
+    grid: tuple[int, ...], start: int, tokens: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
     # Built on the CPU and copied with a wait, so it is ready for every stream.
     with torch.inference_mode(False):
-        order, inverse = morton_order(grid)
+        order, inverse = _order_within(grid, start, tokens, "cpu")
         return order.to(device), inverse.to(device)
 
 
-def morton_order_for(tokens: Tensor, grid: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """`morton_order` on the device of `tokens`; from a cache unless a graph is being recorded."""
-    if torch.compiler.is_compiling() or type(tokens) is not Tensor or is_capturing(tokens.device):
-        return morton_order(grid, tokens.device)
-    return _cached_order(tuple(map(int, grid)), tokens.device)
+def morton_order_for(
+    like: Tensor, grid: Sequence[int], start: int, tokens: int
+) -> tuple[Tensor, Tensor]:
+    """For a sequence with a grid from token `start` on. It is cached unless a graph is recorded.
+
+    The grid comes first, so that its cubes are whole blocks; then what followed it, then what
+    preceded it.
+    """
+    if torch.compiler.is_compiling() or type(like) is not Tensor or is_capturing(like.device):
+        return _order_within(grid, start, tokens, like.device)
+    return _cached_order(tuple(map(int, grid)), start, tokens, like.device)
+
+
+def sorted_start(first: int, count: int, grid: Sequence[int], start: int, tokens: int) -> int:
+    """Where `morton_order_for` puts a range. One that meets the grid counts sorted tokens."""
+    if first + count <= start:
+        return first + tokens - start
+    return first - start if first >= start + grid[0] * grid[1] * grid[2] else first

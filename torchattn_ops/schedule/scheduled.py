@@ -32,11 +32,13 @@ def _scheduled(
     tau: float | None = None,
     keep: float | None = None,
     num_steps: int | None = None,
+    text: Sequence[int] | None = None,
+    grid_start: int | None = None,
 ) -> Tensor:
     of_layer = {} if tau is None else {"tau": tau, "keep": keep}
     out = _from_json(setting, dense_layers=(), **of_layer)(
         q, k, v, attn_mask, step=int(step), grid=grid, scale=scale, tensor_layout=layout,
-        num_steps=num_steps,
+        num_steps=num_steps, text=text, grid_start=grid_start,
     )  # fmt: skip
     return out.contiguous()
 

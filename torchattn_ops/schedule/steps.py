@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_FALLING, _UNKNOWN = -1.0, 0.0
+# The direction of time. With `_TOLD`, the steps are not counted but given.
+_FALLING, _UNKNOWN, _TOLD = -1.0, 0.0, 2.0
+_PARTS = 10**6
+
+
+def is_among_first(step: int, count: Any, steps: int) -> bool:
+    """`count` is a number of steps, or a share of `steps` that is rounded up."""
+    if type(count) is float:  # in whole numbers, so that 0.1 of 30 is 3
+        return step * _PARTS < max(int(count * _PARTS + 1e-3), 1) * steps
+    return step < count
 
 
 # The state is a tensor and the update an op, so that a compiled model counts when it runs.
@@ -15,8 +25,10 @@ _FALLING, _UNKNOWN = -1.0, 0.0
     "rocmattn::_count_step", mutates_args=("state",), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _count_step(timestep: Tensor, state: Tensor) -> Tensor:
-    now = float(timestep.max())  # frames that are given, not generated, have timestep 0
     last, step, direction = state.tolist()
+    if direction == _TOLD:
+        return torch.tensor(int(step), device="cpu")
+    now = float(timestep.max())  # frames that are given, not generated, have timestep 0
     if math.isnan(last):
         step = 0
     elif now != last:
@@ -30,12 +42,6 @@ def _count_step(timestep: Tensor, state: Tensor) -> Tensor:
 @_count_step.register_fake
 def _(timestep: Tensor, state: Tensor) -> Tensor:
     return state.new_empty((), dtype=torch.int64)
-
-
-def count_steps(timesteps: Tensor) -> int | None:
-    """The steps that a `StepCounter` finds in a run. None if it would take it for several."""
-    changes = timesteps.cpu().double().diff().sign()
-    return None if (changes > 0).any() and (changes < 0).any() else int(changes.abs().sum()) + 1
 
 
 class StepCounter:
@@ -56,9 +62,25 @@ class StepCounter:
 
     def reset(self) -> None:
         """Start a run. Its first two timesteps tell whether they fall or rise."""
-        self._state[0], self._state[1], self._state[2] = math.nan, 0, _UNKNOWN
+        self._set(0, _UNKNOWN)
+
+    def tell(self, step: int) -> None:
+        """Until `reset` or `release`, every timestep belongs to this step."""
+        self._set(step, _TOLD)
+
+    def release(self) -> None:
+        """Have the next timestep start a run in which they fall."""
+        self._set(self.step, _FALLING)
+
+    def _set(self, step: int, direction: float) -> None:
+        self._state[0], self._state[1], self._state[2] = math.nan, step, direction
 
     @property
     def step(self) -> int:
         """The step of the latest timestep."""
         return int(self._state[1])
+
+    @property
+    def time(self) -> float:
+        """The latest timestep that was counted in this run; NaN if there is none."""
+        return float(self._state[0])

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
+from .. import watch
 from .._compat import context_parallel
 from .._compat.context_parallel import DTENSOR
 from .._compat.torch import native_sdpa
@@ -56,6 +57,8 @@ def _call(function: Sdpa, call: SdpaCall) -> Tensor:
 
 def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
     if all(is_ordinary(tensor) for tensor in call.tensors()):
+        if watch.watchers:
+            watch.show(watch.Seen(*call[:4], call.is_causal, call.scale))
         return _call(
             context_parallel.ring_sdpa() if context_parallel.hides_keys() else fallback, call
         )

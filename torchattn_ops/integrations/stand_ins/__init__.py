@@ -17,10 +17,13 @@ from ..handle import Handle
 
 # Each package's version, and the submodule that programs also import its functions from.
 _PACKAGES = {"sageattention": ("2.2.0", "core"), "sol_attn": ("0.1.0", "interface")}
+_ROOT = str(Path(__file__).parents[3])  # a child process may not find a checkout by itself
 
 
 def _write_package(root: Path, name: str, version: str, submodule: str) -> None:
     source = (
+        "import sys\n"
+        f"sys.path += [path for path in [{_ROOT!a}] if path not in sys.path]\n"
         f"from {__name__}.{name} import *\n"
         "__torchattn_ops_stand_in__ = True\n"
         f"__version__ = {version!r}\n"
@@ -37,6 +40,13 @@ def _write_package(root: Path, name: str, version: str, submodule: str) -> None:
     )
 
 
+def write_packages(folder: str) -> str:
+    """Gives the PYTHONPATH with which a process finds them."""
+    for name, (version, submodule) in _PACKAGES.items():
+        _write_package(Path(folder), name, version, submodule)
+    return os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+
+
 def _unload() -> dict[str, ModuleType]:
     names = [name for name in list(sys.modules) if name.partition(".")[0] in _PACKAGES]
     return {name: sys.modules.pop(name) for name in names}
@@ -49,8 +59,7 @@ _shared = Handle()
 def _install() -> None:
     folder = tempfile.TemporaryDirectory(prefix="torchattn-ops-")
     _shared.on_undo(folder.cleanup)
-    for name, (version, submodule) in _PACKAGES.items():
-        _write_package(Path(folder.name), name, version, submodule)
+    path = write_packages(folder.name)
     real = _unload()
     sys.path.insert(0, folder.name)
 
@@ -60,7 +69,6 @@ def _install() -> None:
         sys.modules.update(real)
 
     _shared.on_undo(restore)
-    path = os.pathsep.join(filter(None, [folder.name, os.environ.get("PYTHONPATH")]))
     _shared.set_item(os.environ, "PYTHONPATH", path)
     for name in _PACKAGES:
         importlib.import_module(name)

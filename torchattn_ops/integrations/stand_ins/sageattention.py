@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..._compat.torch import run_while_tracing
 from ...dispatch.reports import warn_once
 from ...errors import ArgumentError
 from ...ops import sage, sage_varlen, sage_with_lse
+from ...target import target_of
 
 __all__ = [
     "sageattn",
@@ -28,19 +31,37 @@ Output = Tensor | tuple[Tensor, Tensor]
 _WITHOUT_EFFECT = (
     "quantization_backend", "qk_quant_gran", "pv_accum_dtype", "smooth_v", "enable_gqa",
 )  # fmt: skip
+# Options of other attention functions that would change the result, with their harmless values.
+_OFF = (0,)
+_CHANGE_THE_RESULT: dict[str, tuple[Any, ...]] = {
+    "window_size": (-1, (-1, -1), [-1, -1]), "sliding_window": (0, -1), "attention_chunk": _OFF,
+    "softcap": _OFF, "logits_soft_cap": _OFF, "dropout_p": _OFF, "dropout": _OFF, "causal": _OFF,
+    "softmax_scale": (), "alibi_slopes": (), "sinks": (), "return_lse": _OFF,
+    "return_attn_probs": _OFF, "tensor_layout": ("NHD",),
+}  # fmt: skip
 
 
 def _scale(sm_scale: float | None, others: dict[str, Any]) -> float | None:
     """Check the other keywords. Programs put these functions in SDPA's place, so they pass its."""
-    if others.get("dropout_p"):
-        raise ArgumentError(f"dropout_p must be 0, got {others['dropout_p']}; Sage has no dropout")
     scale = others.get("scale")
     if scale is not None and sm_scale is not None and scale != sm_scale:
         raise ArgumentError(f"scale={scale} and sm_scale={sm_scale} disagree; pass only one")
     for name, value in others.items():
-        if value is not None and name not in (*_WITHOUT_EFFECT, "dropout_p", "scale"):
+        if value is None or name in (*_WITHOUT_EFFECT, "scale"):
+            continue
+        if isinstance(value, Tensor) or value not in _CHANGE_THE_RESULT.get(name, (value,)):
+            raise ArgumentError(
+                f"{name} would change the result, and the sageattention stand-in cannot honour it; "
+                "leave it out, or pass its effect as attn_mask, is_causal or sm_scale of sageattn"
+            )
+        if name not in _CHANGE_THE_RESULT:
             warn_once(f"the sageattention stand-in ignores the unknown argument {name!r}")
     return sm_scale if scale is None else scale
+
+
+@run_while_tracing
+def _is_rdna4(device: torch.device) -> bool:
+    return target_of(device).family == "rdna4"
 
 
 def _attend(
@@ -102,10 +123,13 @@ def sageattn_qk_int8_pv_fp16_triton(
     return_lse: bool = False,
     **kwargs: Any,
 ) -> Output:
-    """`sage` with INT8 QK and 16-bit PV."""
+    """`sage` with INT8 QK and 16-bit PV, but on RDNA4 at the fastest precision.
+
+    LightX2V picks this function for NVIDIA's capability 12.0, which RDNA4 reports too.
+    """
     return _attend(
-        "int8", (q, k, v), tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse,
-        kwargs,
+        "auto" if _is_rdna4(q.device) else "int8", (q, k, v), tensor_layout, is_causal, attn_mask,
+        sm_scale, smooth_k, return_lse, kwargs,
     )  # fmt: skip
 
 

@@ -1,12 +1,14 @@
-"""The function of the `sol_attn` package, with its signature."""
+"""The functions of the `sol_attn` package, with their signatures."""
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from ...ops import sol
+from ...errors import BackendError
+from ...ops import explain, sol
 
-__all__ = ["sol_attn"]
+__all__ = ["get_sol_attn_backend", "sol_attn"]
 __torchattn_ops_stand_in__ = True
 
 
@@ -27,3 +29,14 @@ def sol_attn(
         q, k, v, scale=scale, tau=tau, thresh_type=thresh_type, kv_splits=kv_splits,
         sink_tokens=sink_tokens, sink_start=sink_start,
     ).contiguous()  # fmt: skip
+
+
+def get_sol_attn_backend(device: torch.device | str | int | None = None) -> str:
+    """The backend of a usual call on the device: "triton", "aiter" or "torch"."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    q = torch.empty(1, 128, 1, 128, dtype=torch.bfloat16, device=device)
+    route = explain("sol", q, q, q)
+    if route.backend is None:
+        raise BackendError(f"no backend can serve sol on {q.device}: {route.refused}")
+    return route.backend

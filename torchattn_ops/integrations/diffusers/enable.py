@@ -1,0 +1,169 @@
+"""`enable_diffusers`."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._compat.hosts import ATTENTION_BACKEND
+from ..._compat.torch import uncompiled
+from ...dispatch.reports import warn_once
+from ...errors import ArgumentError
+from ...schedule import SolAttention
+from ...schedule.config import Config
+from ...sdpa.binding import Binding
+from . import sites
+from .handle import DiffusersHandle
+from .progress import OpenBar, owners_of_bars
+from .structure import TIMESTEP_NAMES, Structure, attention_modules
+
+
+def _denoisers(target: Any) -> list[nn.Module]:
+    if isinstance(target, nn.Module):
+        models = [target]
+    else:
+        components = getattr(target, "components", {})
+        names = [name for name in components if "transformer" in name or name == "unet"]
+        models = [components[name] for name in names if isinstance(components[name], nn.Module)]
+    models = list(dict.fromkeys(map(uncompiled, models)))
+    if not models or not all(any(attention_modules(model)) for model in models):
+        raise ArgumentError(
+            "target must be a diffusers pipeline with a transformer or unet, or such a model; "
+            f"found no attention processors in this {type(target).__name__}"
+        )
+    if any(sites.is_enabled(module) for model in models for module in model.modules()):
+        raise ArgumentError("target is already enabled; call undo() on the earlier handle first")
+    return models
+
+
+def _check(structure: Structure, schedule: SolAttention) -> None:
+    name = structure.name
+    if not structure.layers:
+        raise ArgumentError(
+            f"sol needs a model with a list of blocks, and {name} has none; "
+            "pass the whole transformer or pipeline"
+        )
+    if schedule.follows_steps and structure.timestep is None:
+        raise ArgumentError(
+            f"dense_steps needs a timestep, but {name}.forward has no argument named "
+            f"{structure.row.timestep or ' or '.join(TIMESTEP_NAMES)}; name it in "
+            "register_diffusers_model, or set dense_steps and dense_last_steps to 0"
+        )
+    if schedule.reorder != "none" and structure.row.grid is None:
+        raise ArgumentError(
+            f"reorder='morton3d' needs the grid of {name}, which we do not know. Give it to "
+            "register_diffusers_model, or use reorder='none'."
+        )
+
+
+def _assumptions(structure: Structure) -> str:
+    lists = dict.fromkeys(layer.rpartition(".")[0] for layer in structure.layers)
+    return (
+        f"{structure.name} is not in the table of models. Sol assumes that all self-attention in "
+        f"{' and '.join(lists)} is the main stream, that it holds no text or audio, and that the "
+        "timestep falls. If not, call register_diffusers_model."
+    )
+
+
+def _before_model(
+    denoiser: sites.Denoiser, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    structure, runs = denoiser.structure, denoiser.runs
+    arguments = structure.parameters.bind(args, kwargs)
+    if runs.attention.follows_steps:
+        timestep = arguments.get(structure.timestep or "")
+        if timestep is None:
+            raise ArgumentError(f"dense_steps needs {structure.timestep}, but it was not given")
+        runs.count(-timestep if structure.row.time == "rising" else timestep)
+    denoiser.sequence = structure.sequence(arguments, runs.attention.reorder != "none")
+
+
+def _state_without_hook(model: nn.Module, hook: int) -> dict[str, Any]:
+    """What pickle and deepcopy take, so that a saved or copied model is a plain one."""
+    state = type(model).__getstate__(model)  # type: ignore[operator]
+    del state["__getstate__"]
+    for name, hooks in state.items():
+        if "hooks" in name and isinstance(hooks, dict) and hook in hooks:
+            state[name] = type(hooks)(each for each in hooks.items() if each[0] != hook)
+    return state
+
+
+def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttention) -> None:
+    structure = Structure(model)
+    denoiser, of_layer = sites.Denoiser(structure, handle.runs), []
+    handle.layers = handle.layers or structure.layers
+    if handle.runs.wants_sol:
+        _check(structure, schedule)
+        if not structure.is_known:
+            handle.notes.append(_assumptions(structure))
+            warn_once(handle.notes[-1])
+        count = len(structure.layers)
+        of_layer = [schedule.for_layer(layer, count) for layer in range(count)]
+        of_layer = [of_layer[of_layer.index(own)] for own in of_layer]  # equal ones share a graph
+        before = functools.partial(_before_model, denoiser)
+        hook = model.register_forward_pre_hook(before, with_kwargs=True)
+        handle.on_undo(hook.remove)
+        state = functools.partial(_state_without_hook, model, hook.id)
+        handle.set_item(vars(model), "__getstate__", state)
+    for _, module in attention_modules(model):
+        if getattr(module, "is_cross_attention", False):
+            continue
+        own = of_layer[structure.main[module][0]] if of_layer and module in structure.main else None
+        sites.attach(handle, module, sites.Site(denoiser, module, own))
+        if getattr(module.processor, ATTENTION_BACKEND, None) is not None:
+            handle.set_item(vars(module.processor), ATTENTION_BACKEND, None)
+
+
+def _drop_compiled_graphs() -> None:
+    """torch.compile does not notice that a module's hooks have changed."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def enable_diffusers(
+    target: Any,
+    sol: bool | Config | SolAttention = False,
+    *,
+    precision: str | None = None,
+    backend: str | None = None,
+) -> DiffusersHandle:
+    """Run the self-attention of a pipeline's denoiser, or of such a model, on Sage or Sol.
+
+    Sol takes the main stream only, and keeps its text and audio exact. Cross-attention, text
+    encoders and the VAE are left as they are. This call and its undo both clear torch.compile's
+    graphs in memory.
+
+    Args:
+        target: a pipeline, modular or not, or a transformer or UNet; compiled or not.
+        sol: False for Sage. Otherwise Sol's schedule: True for the defaults, a `SolAttention`,
+            or what `SolAttention.from_config` takes.
+        precision, backend: as for `sage`; they override the schedule's.
+    """
+    if isinstance(sol, SolAttention):
+        sol = sol.to_config()
+    options = {"precision": precision, "backend": backend}
+    given = {name: value for name, value in options.items() if value is not None}
+    schedule = SolAttention.from_config({} if isinstance(sol, bool) else sol, **given)
+    models = _denoisers(target)
+    by_step = SolAttention.from_config(schedule.to_config(), dense_layers=())
+    handle = DiffusersHandle(by_step, use_sol=sol is not False)
+    atexit.register(handle.runs.end)
+    handle.on_undo(handle.runs.end)  # last of all, as its warning may raise
+    handle.on_undo(functools.partial(atexit.unregister, handle.runs.end))
+    handle.on_undo(_drop_compiled_graphs)
+    try:
+        for model in models:
+            _enable_model(handle, model, schedule)
+        for owner in () if isinstance(target, nn.Module) else owners_of_bars(target):
+            handle.set_item(vars(owner), "progress_bar", OpenBar(owner, target, handle.runs))
+        handle.on_undo(Binding(host=sites.serve).undo)
+    except BaseException:
+        handle.undo()
+        raise
+    _drop_compiled_graphs()
+    return handle

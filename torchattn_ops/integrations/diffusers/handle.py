@@ -1,0 +1,47 @@
+"""What `enable_diffusers` returns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from ...errors import ArgumentError
+from ...schedule import SolAttention
+from ..handle import Handle
+from .runs import Runs
+
+
+class DiffusersHandle(Handle):
+    """Print it for a table of the attention calls, by route and reason."""
+
+    def __init__(self, attention: SolAttention, use_sol: bool) -> None:
+        super().__init__()
+        self.attention = attention
+        self.use_sol = use_sol
+        self.layers: list[str] = []  # the blocks that `dense_layers` numbers, in the first model
+        self.notes: list[str] = []  # what was assumed of models that are not in the table
+        self.runs = Runs(attention, wants_sol=use_sol and attention.method != "sage")
+
+    @property
+    def step(self) -> int:
+        """The step of the latest call. Outside a pipeline, only dense steps make us count."""
+        return self.runs.counter.step
+
+    @property
+    def calls(self) -> Counter[tuple[str, str]]:
+        """How many calls, outside compiled graphs, there were of each (route, reason)."""
+        return self.runs.tally.calls.copy()
+
+    def reset(self, num_steps: int | None = None) -> None:
+        """Make the next call step 0, of `num_steps`. A pipeline does this as each run starts."""
+        if num_steps is not None and (type(num_steps) is not int or num_steps < 1):
+            raise ArgumentError(f"num_steps must be an int, 1 or more, got {num_steps!r}")
+        self.runs.begin(num_steps)
+
+    def __exit__(self, *exception: Any) -> None:
+        if exception[0] is not None:
+            self.runs.end(is_whole=False)
+        super().__exit__(*exception)
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.notes, str(self.runs.tally)])

@@ -1,0 +1,209 @@
+"""Serve the SDPA calls that come from inside a model's attention modules.
+
+Attention processors differ from model to model, but all end in `F.scaled_dot_product_attention`.
+So each attention module notes when it is running, and our SDPA function hands us the calls that
+come from inside one. Every other call passes through.
+
+It is the class's `__call__` that notes it. Caches and offloading swap a module's `forward` in and
+out, and torch's hooks do not run after Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.hosts import is_context_parallel, may_be_cached
+from ..._compat.shapes import certainly
+from ...dispatch.reports import warn_once
+from ...schedule import SolAttention
+from ...sdpa.call import SdpaCall, attend_in_4d
+from ...sdpa.refusal import present, sizes_or_refusal
+from ..handle import Handle
+from ..tally import DENSE_LAYER, HOST, NOT_MAIN, dense_route
+from .runs import Runs
+from .structure import Inputs, Parameters, Place, Sequence, Structure, inputs_of
+
+_SITE = "_rocmattn_site"
+
+
+class _Running(threading.local):
+    """The attention module that this thread is in."""
+
+    def __init__(self) -> None:
+        self.site: Site | None = None
+        self.inputs = Inputs()
+        self.served = False
+
+
+_running = _Running()
+
+
+class Denoiser:
+    """What the sites of one model share."""
+
+    def __init__(self, structure: Structure, runs: Runs) -> None:
+        self.structure, self.runs = structure, runs
+        self.sequence = Sequence()  # of the model's latest call
+
+
+class Site:
+    """One attention module. It holds no layer number, so compiled blocks can share a graph."""
+
+    def __init__(
+        self, denoiser: Denoiser, module: nn.Module, schedule: SolAttention | None
+    ) -> None:
+        self.denoiser, self.parameters = denoiser, Parameters(module)
+        self.schedule = schedule  # of its layer; None if that is always dense
+        self.is_main = module in denoiser.structure.main
+        self.sees_text = self.is_main and denoiser.structure.main[module][1]
+        self.is_never_cross = self.is_main and denoiser.structure.names_its_attention
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved or copied module is a plain one."""
+        return type(None), ()
+
+    def after(self, module: Any) -> None:
+        """Account for what the module's call has not shown."""
+        if not _running.served:
+            is_cached = may_be_cached(module)
+            self.denoiser.runs.tally.add(HOST, "cached" if is_cached else "another backend")
+            if not is_cached:
+                warn_once(
+                    f"{type(module.processor).__name__} runs without torchattn_ops: its attention "
+                    "did not reach our F.scaled_dot_product_attention. It may use another "
+                    "attention backend, or another library has since replaced that function."
+                )
+        elif self.sees_text and self.schedule is not None and is_context_parallel(module):
+            warn_once("context parallelism moves the text tokens, so Sol may not keep them exact")
+
+    def attend(self, call: SdpaCall) -> Tensor | None:
+        """The result, or None to leave the call to torch."""
+        _running.served = True
+        runs = self.denoiser.runs
+        if self.is_main:
+            mask = self.denoiser.structure.key_mask(call.attn_mask)
+            call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
+        sizes = sizes_or_refusal(call, present(call))
+        if isinstance(sizes, str):
+            warn_once(f"diffusers attention is left to torch: {sizes}")
+            runs.tally.add(HOST, sizes)
+            return None
+        if self._is_cross(call.query.shape[-2], call.key.shape[-2]):
+            runs.tally.add(HOST, "cross-attention")
+            return None
+
+        def tokens_first(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            return self._attend(q, k, v, mask, call.is_causal, call.scale).transpose(1, 2)
+
+        return attend_in_4d(call, sizes, tokens_first)
+
+    def _is_cross(self, queries: int, keys: int) -> bool:
+        inputs = _running.inputs
+        # With a context, attention is joint if it has more queries than the module has tokens.
+        has_context = inputs.context is not None and queries <= inputs.tokens
+        if self.is_never_cross and (self.sees_text or not has_context):
+            return False
+        if not has_context and self.schedule is not None and queries < keys:
+            warn_once(
+                "diffusers attention with more keys than queries is left to torch, as it may be "
+                "cross-attention; if its keys are cached, name it in register_diffusers_model"
+            )
+        return has_context or queries != keys
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: Any
+    ) -> Tensor:
+        denoiser, runs, schedule = self.denoiser, self.denoiser.runs, self.schedule
+        if schedule is None:
+            why = "" if not runs.wants_sol else DENSE_LAYER if self.is_main else NOT_MAIN
+            runs.tally.add(dense_route(runs.attention), why)
+            return runs.attention.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
+        keys = k.shape[1]
+        place = denoiser.structure.place(denoiser.sequence, _running.inputs, self.sees_text, keys)
+        _warn_if_sink_misses_text(schedule, place, keys)
+        why_dense = schedule.obstacle(
+            q, k, 1, mask, is_causal, place.grid, place.grid_start, place.text
+        )
+        by_step = schedule.follows_steps and torch.compiler.is_compiling()
+        if why_dense is None and not by_step:
+            why_dense = schedule.why_step_is_dense(runs.step, runs.num_steps)
+        if why_dense is None:
+            runs.tally.add(schedule.method, "but for its dense steps" if by_step else "")
+        else:
+            runs.tally.add(dense_route(schedule), why_dense)
+        return schedule(
+            q, k, v, mask, is_causal=is_causal, scale=scale, step=runs.step,
+            num_steps=runs.num_steps, text=place.text, grid=place.grid, grid_start=place.grid_start,
+        )  # fmt: skip
+
+
+def _warn_if_sink_misses_text(schedule: SolAttention, place: Place, keys: int) -> None:
+    if place.text is None or not schedule.sink_tokens:
+        return
+    first = keys - schedule.sink_tokens if schedule.sink_start is None else schedule.sink_start
+    if certainly((first >= place.text[1]) | (first + schedule.sink_tokens <= place.text[0])):
+        warn_once(
+            "the setting's sink holds none of this model's text, which is therefore approximated; "
+            "leave out sink_tokens to keep the text exact wherever it lies"
+        )
+
+
+def serve(call: SdpaCall) -> Tensor | None:
+    site = _running.site
+    return None if site is None else site.attend(call)
+
+
+def is_enabled(module: nn.Module) -> bool:
+    return vars(module).get(_SITE) is not None
+
+
+_sites_of_class: Counter[type] = Counter()
+_class_changes: dict[type, Handle] = {}
+
+
+def _note_calls(kind: Any) -> Handle:
+    own = vars(kind).get("__call__")
+
+    def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if own is not None:
+            return own(module, *args, **kwargs)
+        return super(kind, module).__call__(*args, **kwargs)
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        site = getattr(self, _SITE, None)
+        if site is None or _running.site is site:  # a base class may note its calls too
+            return call(self, args, kwargs)
+        _running.inputs = inputs_of(site.parameters.bind(args, kwargs))
+        _running.served, _running.site = False, site
+        try:
+            output = call(self, args, kwargs)
+        finally:
+            _running.site = None
+        site.after(self)
+        return output
+
+    changes = Handle()
+    changes.set_attribute(kind, "__call__", __call__)
+    return changes
+
+
+def attach(handle: Handle, module: nn.Module, site: Site) -> None:
+    kind = type(module)
+    if not _sites_of_class[kind]:
+        _class_changes[kind] = _note_calls(kind)
+    _sites_of_class[kind] += 1
+    vars(module)[_SITE] = site
+
+    def detach() -> None:
+        vars(module).pop(_SITE, None)
+        _sites_of_class[kind] -= 1
+        if not _sites_of_class[kind]:
+            _class_changes.pop(kind).undo()
+
+    handle.on_undo(detach)

@@ -1,0 +1,153 @@
+"""One model, read by its row of the table: its layers, and the tokens of each attention call."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..._compat.shapes import certainly
+from ...errors import ArgumentError
+from . import models, tokens
+
+TIMESTEP_NAMES = ("timestep", "timesteps", "t")
+
+
+class Parameters:
+    """Names the arguments of a module's `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.names = tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self.names, args)), **kwargs}  # noqa: B905 (for Dynamo)
+
+
+class Sequence(NamedTuple):
+    """What a call of the model says about its tokens."""
+
+    text_length: int | None = None
+    text: tuple[int, int | None] | None = None  # from a row's function
+    grid: tokens.Grid = None
+
+
+class Inputs(NamedTuple):
+    """The lengths that an attention module is given."""
+
+    tokens: int = 0
+    context: int | None = None
+
+
+class Place(NamedTuple):
+    """`SolAttention`'s arguments of these names."""
+
+    text: tuple[int, int] | None
+    grid: tokens.Grid
+    grid_start: int | None
+
+
+def attention_modules(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((name, each) for name, each in module.named_modules() if hasattr(each, "processor"))
+
+
+def inputs_of(arguments: tokens.Arguments) -> Inputs:
+    states, context = arguments.get("hidden_states"), arguments.get("encoder_hidden_states")
+    if not isinstance(states, Tensor):
+        return Inputs()
+    length = states.shape[2] * states.shape[3] if states.ndim == 4 else states.shape[-2]
+    if context is None or context is states:
+        return Inputs(length)
+    return Inputs(length, context.shape[-2] if isinstance(context, Tensor) else 0)
+
+
+def _blocks(model: nn.Module, patterns: tuple[str, ...]) -> dict[str, nn.Module]:
+    return {
+        f"{name}.{index}": block
+        for pattern in patterns
+        for name, child in model.named_modules()
+        if isinstance(child, nn.ModuleList) and fnmatchcase(name, pattern)
+        for index, block in enumerate(child)
+        if any(attention_modules(block))
+    }
+
+
+def _guessed_row(model: nn.Module) -> models.Model:
+    patch = getattr(getattr(model, "config", None), "patch_size", None)
+    is_video = isinstance(patch, list | tuple) and len(patch) == 3
+    has_grid = is_video and "hidden_states" in Parameters(model).names
+    return models.Model(
+        layers=tuple(name for name, _ in model.named_children()),
+        attention=("*",),
+        grid=tokens.latent_grid if has_grid else None,
+    )
+
+
+class Structure:
+    def __init__(self, model: nn.Module) -> None:
+        self.name, self.config = type(model).__name__, getattr(model, "config", None)
+        self.parameters = Parameters(model)
+        row = models.row_of(model)
+        is_users = any(row is each for each in models.registered.values())
+        if row is not None and not is_users and not _blocks(model, row.layers):
+            row = None  # a UNet can be built of other blocks
+        self.is_known, self.row = row is not None, row or _guessed_row(model)
+        blocks = _blocks(model, self.row.layers)
+        self.layers = list(blocks)
+        self.main: dict[nn.Module, tuple[int, bool]] = {  # its layer, and whether it sees text
+            module: (layer, self.row.text is not None and name not in self.row.without_text)
+            for layer, block in enumerate(blocks.values())
+            for name, module in attention_modules(block)
+            if any(fnmatchcase(name, pattern) for pattern in self.row.attention)
+        }
+        if is_users and not self.main:
+            found = [name for name, _ in attention_modules(model)]
+            raise ArgumentError(
+                f"layers={self.row.layers} and attention={self.row.attention} name no attention of "
+                f"{self.name}, which has {', '.join(found[:4])}, ...; register it again"
+            )
+        # Wildcards may have caught cross-attention too.
+        self.names_its_attention = "*" not in self.row.attention
+        names = TIMESTEP_NAMES if self.row.timestep is None else (self.row.timestep,)
+        self.timestep = next((name for name in names if name in self.parameters.names), None)
+
+    def sequence(self, arguments: tokens.Arguments, with_grid: bool) -> Sequence:
+        row, prompt = self.row, arguments.get("encoder_hidden_states")
+        return Sequence(
+            text_length=prompt.shape[1] if isinstance(prompt, Tensor) else None,
+            text=row.text(self.config, arguments) if callable(row.text) else None,
+            grid=row.grid(self.config, arguments) if with_grid and row.grid else None,
+        )
+
+    def key_mask(self, mask: Tensor | None) -> Tensor | None:
+        """Of the main stream. What the padding's own queries give is never read."""
+        is_square = self.row.has_square_mask and mask is not None and mask.ndim == 4
+        return mask[:, :, :1] if is_square and mask is not None else mask
+
+    def place(self, sequence: Sequence, inputs: Inputs, sees_text: bool, keys: int) -> Place:
+        text = self._text(sequence, inputs, keys) if sees_text else None
+        grid = sequence.grid
+        while self.row.has_levels and grid is not None and math.prod(grid) > keys:
+            grid = (grid[0], (grid[1] + 1) // 2, (grid[2] + 1) // 2)
+        if not self.is_known:
+            return Place(text, grid, None)
+        return Place(text, grid, text[1] if text is not None and certainly(text[0] == 0) else 0)
+
+    def _text(self, sequence: Sequence, inputs: Inputs, keys: int) -> tuple[int, int] | None:
+        if callable(self.row.text):
+            if sequence.text is None:
+                return None
+            return sequence.text[0], keys if sequence.text[1] is None else sequence.text[1]
+        if self.row.text == "last" and inputs.context is not None:  # Mochi drops its padding
+            return inputs.tokens, keys
+        length = sequence.text_length if inputs.context is None else inputs.context
+        if length is None:
+            raise ArgumentError(
+                f"text={self.row.text!r} needs encoder_hidden_states, which {self.name} was not "
+                "given; register it with a function as text"
+            )
+        length = min(length, keys)
+        return (0, length) if self.row.text == "first" else (keys - length, keys)
