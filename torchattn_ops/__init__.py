@@ -19,6 +19,7 @@ from .ops import (
     sparse_dsv4,
 )
 from .patterns import to_block_indices
+from .probing import probe
 from .schedule import SolAttention
 from .sdpa import patch_sdpa, scaled_dot_product_attention
 
@@ -35,6 +36,7 @@ __all__ = [
     "call_counts",
     "explain",
     "patch_sdpa",
+    "probe",
     "replace_sdpa",
     "reset_call_counts",
     "sage",

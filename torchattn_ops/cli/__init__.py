@@ -11,6 +11,7 @@ from .. import __version__
 
 _COMMANDS = {
     "bench": "time each op beside SDPA and the installed peers",
+    "comfyui": "install or remove the ComfyUI nodes",
     "compile": "compile the kernels for a GPU that need not be present",
     "doctor": "report versions and routes, and self-test every usable backend",
     "run": "run a script with sageattention and sol_attn served by these ops",

@@ -26,7 +26,7 @@ from ...sdpa.refusal import present, sizes_or_refusal
 from ..handle import Handle
 from ..tally import DENSE_LAYER, HOST, NOT_MAIN, dense_route
 from .runs import Runs
-from .structure import Inputs, Parameters, Place, Sequence, Structure, inputs_of
+from .structure import Inputs, Parameters, Place, Sequence, Structure, inputs_of, looks_like_cross
 
 _SITE = "_rocmattn_site"
 
@@ -61,7 +61,6 @@ class Site:
         self.schedule = schedule  # of its layer; None if that is always dense
         self.is_main = module in denoiser.structure.main
         self.sees_text = self.is_main and denoiser.structure.main[module][1]
-        self.is_never_cross = self.is_main and denoiser.structure.names_its_attention
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved or copied module is a plain one."""
@@ -105,16 +104,15 @@ class Site:
 
     def _is_cross(self, queries: int, keys: int) -> bool:
         inputs = _running.inputs
-        # With a context, attention is joint if it has more queries than the module has tokens.
-        has_context = inputs.context is not None and queries <= inputs.tokens
-        if self.is_never_cross and (self.sees_text or not has_context):
-            return False
-        if not has_context and self.schedule is not None and queries < keys:
+        if not self.is_main:
+            return looks_like_cross(inputs, queries, keys)
+        is_cross = self.denoiser.structure.is_cross(inputs, self.sees_text, queries, keys)
+        if is_cross and inputs.context is None and self.schedule is not None and queries < keys:
             warn_once(
                 "diffusers attention with more keys than queries is left to torch, as it may be "
                 "cross-attention; if its keys are cached, name it in register_diffusers_model"
             )
-        return has_context or queries != keys
+        return is_cross
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: Any

@@ -64,6 +64,11 @@ def inputs_of(arguments: tokens.Arguments) -> Inputs:
     return Inputs(length, context.shape[-2] if isinstance(context, Tensor) else 0)
 
 
+def looks_like_cross(inputs: Inputs, queries: int, keys: int) -> bool:
+    """With a context, attention is joint if it has more queries than the module has tokens."""
+    return queries != keys or (inputs.context is not None and queries <= inputs.tokens)
+
+
 def _blocks(model: nn.Module, patterns: tuple[str, ...]) -> dict[str, nn.Module]:
     return {
         f"{name}.{index}": block
@@ -109,8 +114,6 @@ class Structure:
                 f"layers={self.row.layers} and attention={self.row.attention} name no attention of "
                 f"{self.name}, which has {', '.join(found[:4])}, ...; register it again"
             )
-        # Wildcards may have caught cross-attention too.
-        self.names_its_attention = "*" not in self.row.attention
         names = TIMESTEP_NAMES if self.row.timestep is None else (self.row.timestep,)
         self.timestep = next((name for name in names if name in self.parameters.names), None)
 
@@ -121,6 +124,12 @@ class Structure:
             text=row.text(self.config, arguments) if callable(row.text) else None,
             grid=row.grid(self.config, arguments) if with_grid and row.grid else None,
         )
+
+    def is_cross(self, inputs: Inputs, sees_text: bool, queries: int, keys: int) -> bool:
+        """Of a call in `main`, where a wildcard may have caught cross-attention too."""
+        if "*" not in self.row.attention and (sees_text or inputs.context is None):
+            return False
+        return looks_like_cross(inputs, queries, keys)
 
     def key_mask(self, mask: Tensor | None) -> Tensor | None:
         """Of the main stream. What the padding's own queries give is never read."""

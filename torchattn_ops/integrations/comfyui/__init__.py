@@ -1,0 +1,11 @@
+"""Nodes for ComfyUI. `torchattn-ops comfyui install` makes it load them."""
+
+from .nodes import AttentionNode, ProbeNode
+
+NODE_CLASS_MAPPINGS = {"TorchAttnOps": AttentionNode, "TorchAttnOpsProbe": ProbeNode}
+NODE_DISPLAY_NAME_MAPPINGS = {
+    "TorchAttnOps": "Fast Attention (torchattn-ops)",
+    "TorchAttnOpsProbe": "Probe Attention (torchattn-ops)",
+}
+
+__all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]

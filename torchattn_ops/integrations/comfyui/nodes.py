@@ -1,0 +1,259 @@
+"""The nodes' controls. ComfyUI's own modules are imported only when a node runs."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...errors import ArgumentError
+from ...ops.checks import PRECISIONS, check_choice
+from ...probing import probe
+from ...schedule import SolAttention
+from .models import Model
+from .override import KEY, Patch, logger
+
+CATEGORY = "model/patch"
+BY_POSITION, BY_CONTENT = "sol by position", "sol by content"
+METHODS = (BY_POSITION, BY_CONTENT, "sla", "sage")
+DENSE_CHOICES = ("sage", "comfyui")
+
+# The values of ComfyUI's `WrappersMP`.
+_AROUND_RUN, _AROUND_MODEL = "outer_sample", "apply_model"
+
+
+def _number(kind: str, default: float, low: float, high: float, step: float, tooltip: str) -> Any:
+    return kind, {"default": default, "min": low, "max": high, "step": step, "tooltip": tooltip}
+
+
+def _choice(choices: tuple[str, ...], tooltip: str) -> Any:
+    return list(choices), {"default": choices[0], "tooltip": tooltip}
+
+
+def _setting_path(name: str) -> Path:
+    import folder_paths
+
+    given = Path(name.strip().strip('"')).expanduser()  # Windows copies a path in quotes
+    folders = folder_paths.get_output_directory(), folder_paths.get_input_directory()
+    for path in (Path(folder) / given for folder in folders):
+        if path.is_file():
+            return path
+    raise ArgumentError(
+        f"setting_file {name!r} is not in ComfyUI's output or input folder; give its full path, "
+        "or leave it empty"
+    )
+
+
+def _wrap(patcher: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:
+    """In place of an earlier node's."""
+    patcher.remove_wrappers_with_key(kind, key)
+    patcher.add_wrapper_with_key(kind, key, wrapper)
+
+
+def _install(patcher: Any, patch: Patch) -> None:
+    patch.put_on_top(patcher.model_options.setdefault("transformer_options", {}))
+    _wrap(patcher, _AROUND_RUN, KEY, patch.around_run)
+    _wrap(patcher, _AROUND_MODEL, KEY, patch.around_model)
+
+
+class AttentionNode:
+    DESCRIPTION = (
+        "Faster attention on AMD and NVIDIA GPUs: quantised (Sage) or sparse (Sol, SLA). After "
+        "each run, the log says which calls were sparse, which stayed dense, and why."
+    )
+    CATEGORY, FUNCTION, RETURN_TYPES = CATEGORY, "patch", ("MODEL",)
+    OUTPUT_TOOLTIPS = ("The model with this attention.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        required = {
+            "model": ("MODEL", {"tooltip": "The diffusion model, after any LoRA."}),
+            "method": _choice(
+                METHODS,
+                "sol by position: the fastest and the lossiest; it uses tau. sol by content: about "
+                "a third of that error at the same sparsity, for up to 1.6 times its time; it uses "
+                "keep_percent. sla: only for LoRAs that were distilled with it; it uses "
+                "keep_percent. sage: dense, 1 to 4% off, and the smallest gain.",
+            ),
+            "tau": _number(
+                "FLOAT", 1.3, 0.0, 4.0, 0.05,
+                "For sol by position. Higher is faster and loses more: about 16% of the blocks are "
+                "exact at 1.0, 10% at 1.3 and 7% at 1.5.",
+            ),
+            "keep_percent": _number(
+                "FLOAT", 15.0, 0.5, 100.0, 0.5,
+                "For sol by content and sla: the share of the blocks that is exact. Time grows "
+                "with it, and error falls. SLA's turbo LoRAs expect 15.",
+            ),
+            "start_percent": _number(
+                "FLOAT", 0.2, 0.0, 1.0, 0.01,
+                "Attention is dense before this point of the run, while the picture's layout is "
+                "settled. Those steps gain little. Use 0 with an SLA LoRA.",
+            ),
+            "end_percent": _number(
+                "FLOAT", 1.0, 0.0, 1.0, 0.01,
+                "Attention is dense again after this point, at the cost of those steps' gain.",
+            ),
+            "min_tokens": _number(
+                "INT", 12288, 0, 2**20, 256,
+                "Shorter calls are left to ComfyUI, as they gain little. A 1024 x 1024 picture has "
+                "about 4,096 tokens, and 5 seconds of 480p Wan video 32,760.",
+            ),
+            "dense_blocks": ("STRING", {
+                "default": "",
+                "tooltip": "Blocks that are always dense, such as 0-1,38,-1, where -1 is the last. "
+                "Single blocks are numbered after the double ones. Each gives up its gain.",
+            }),
+        }  # fmt: skip
+        optional = {
+            "exact_text": ("BOOLEAN", {
+                "default": True,
+                "tooltip": "Keep text and audio tokens exact in models that attend to them "
+                "jointly. It costs as much as dense attention for those tokens.",
+            }),
+            "dense_attention": _choice(
+                DENSE_CHOICES,
+                "What the dense steps and blocks of a sparse method run on. sage: faster, and 1 to "
+                "4% off. comfyui: an earlier attention node, or else ComfyUI's own attention.",
+            ),
+            "precision": _choice(
+                PRECISIONS,
+                "auto: the fastest that the GPU has. int8_fp8: about 4% off. int8: about 1% off, "
+                "and slower. full: not quantised, and the slowest.",
+            ),
+            "setting_file": ("STRING", {
+                "default": "",
+                "tooltip": "A Sol setting, such as the probe node writes: a full path, or a name "
+                "in the output or input folder. It replaces method, tau, keep_percent, "
+                "dense_blocks, exact_text and precision.",
+            }),
+        }  # fmt: skip
+        return {"required": required, "optional": optional}
+
+    @classmethod
+    def IS_CHANGED(cls, setting_file: str | None = "", **_: Any) -> str:
+        """ComfyUI runs the node again when this changes."""
+        if not (setting_file and setting_file.strip()):
+            return ""
+        try:
+            return hashlib.sha256(_setting_path(setting_file).read_bytes()).hexdigest()
+        except (ArgumentError, OSError):  # `patch` says what is wrong
+            return ""
+
+    def patch(
+        self,
+        model: Any,
+        method: str = BY_POSITION,
+        tau: float = 1.3,
+        keep_percent: float = 15.0,
+        start_percent: float = 0.2,
+        end_percent: float = 1.0,
+        min_tokens: int = 12288,
+        dense_blocks: str = "",
+        exact_text: bool = True,
+        dense_attention: str = "sage",
+        precision: str = "auto",
+        setting_file: str = "",
+    ) -> tuple[Any]:
+        check_choice("method", method, METHODS)
+        check_choice("dense_attention", dense_attention, DENSE_CHOICES)
+        if start_percent > end_percent:
+            raise ArgumentError(
+                f"start_percent={start_percent} is after end_percent={end_percent}; swap them"
+            )
+        known = Model(model.get_model_object("diffusion_model"))
+        try:
+            if setting_file.strip():
+                setting = SolAttention.from_config(_setting_path(setting_file))
+            else:
+                setting = SolAttention(
+                    method=method.split()[0], tau=tau, dense_layers=dense_blocks,
+                    keep=None if method == BY_POSITION else keep_percent / 100,
+                    grouping="content" if method == BY_CONTENT else "position",
+                    exact_text=exact_text, precision=precision,
+                )  # fmt: skip
+            _check_layers(setting, known)
+        except ArgumentError as error:
+            if setting_file.strip():
+                raise
+            raise ArgumentError(str(error).replace("dense_layers", "dense_blocks")) from None
+        to_sigma = model.get_model_object("model_sampling").percent_to_sigma
+        patch = Patch(
+            model=known, setting=setting, min_tokens=min_tokens,
+            sigmas=(float(to_sigma(end_percent)), float(to_sigma(start_percent))),
+            serves_dense=dense_attention == "sage" or setting.method == "sage",
+        )  # fmt: skip
+        if start_percent == 0:  # a sampler may start above the sigma that ComfyUI gives for it
+            patch.sigmas = patch.sigmas[0], float("inf")
+        model = model.clone()
+        _install(model, patch)
+        return (model,)
+
+
+def _check_layers(setting: SolAttention, model: Model) -> None:
+    """Now, rather than in the middle of a run."""
+    if model.num_layers is None and any(int(layer) < 0 for layer in setting.dense_layers):
+        raise ArgumentError(
+            f"dense_layers has a negative number, but we do not know how many blocks {model.name} "
+            "has; count from 0"
+        )
+    for layer in range(model.num_layers or 0):
+        setting.for_layer(layer, model.num_layers)
+
+
+def _probed_run(
+    max_error: float, prefix: str, executor: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    import folder_paths
+
+    with probe() as found:
+        result = executor(*args, **kwargs)
+    logger.info("torchattn-ops probe: %s", found)
+    stem = f"{prefix}_{time.strftime('%Y%m%d_%H%M%S')}"
+    folder = Path(folder_paths.get_output_directory())
+    try:  # the run's own result is worth keeping, whatever fails here
+        folder.mkdir(parents=True, exist_ok=True)
+        setting = found.recommend(max_error, folder / f"{stem}.json")
+        logger.info("torchattn-ops probe: set setting_file to %s.json, which is %s", stem, setting)
+        found.plot(folder / f"{stem}.png")
+    except (RuntimeError, ImportError, OSError) as error:
+        logger.warning("torchattn-ops probe: %s", error)
+    return result
+
+
+class ProbeNode:
+    DESCRIPTION = (
+        "Measures what each precision and Sol setting would lose and gain on this very run, whose "
+        "result it leaves alone. It logs a table, and writes the fastest setting within max_error, "
+        "and a picture, to the output folder. The run takes several times as long."
+    )
+    CATEGORY, FUNCTION, RETURN_TYPES = CATEGORY, "patch", ("MODEL",)
+    OUTPUT_TOOLTIPS = ("The model, whose runs are now measured.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {
+            "model": ("MODEL", {"tooltip": "The diffusion model, after any LoRA."}),
+            "max_error": _number(
+                "FLOAT", 0.1, 0.005, 1.0, 0.005,
+                "The relative error that any one block's attention may have. More allows a faster "
+                "setting.",
+            ),
+            "filename_prefix": ("STRING", {
+                "default": "attention",
+                "tooltip": "Of the setting and the picture. The date and time are added.",
+            }),
+        }}  # fmt: skip
+
+    def patch(self, model: Any, max_error: float, filename_prefix: str) -> tuple[Any]:
+        if not filename_prefix or any(sign in filename_prefix for sign in "/\\:"):
+            raise ArgumentError(f"filename_prefix must be a plain name, got {filename_prefix!r}")
+        model = model.clone()
+        if not model.get_wrappers(_AROUND_MODEL, KEY):
+            _install(model, Patch(model=Model(model.get_model_object("diffusion_model"))))
+        probed = functools.partial(_probed_run, max_error, filename_prefix)
+        _wrap(model, _AROUND_RUN, f"{KEY}_probe", probed)
+        return (model,)

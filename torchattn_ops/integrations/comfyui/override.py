@@ -1,0 +1,232 @@
+"""Serve ComfyUI's attention calls, through its `optimized_attention_override`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import watch
+from ...dispatch import call_counts
+from ...schedule import SolAttention
+from ...sdpa.call import SdpaCall, attend_in_4d
+from ...sdpa.refusal import present, sizes_or_refusal
+from ..tally import DENSE_LAYER, HOST, NOT_MAIN, Tally, dense_route, has_sparse, reasons
+from .models import Model, ModelCall, Options, Span
+
+OVERRIDE = "optimized_attention_override"
+KEY = "torchattn_ops"  # of our wrappers, and of our entry in `transformer_options`
+
+logger = logging.getLogger("torchattn_ops")
+Override = Callable[..., Tensor]
+
+
+class _Nesting(threading.local):
+    is_inside = False  # the overrides that we hand a call on to may hand it back
+
+
+_nesting = _Nesting()
+
+
+class _Step(NamedTuple):
+    """Our entry in the options."""
+
+    call: ModelCall
+    why_dense: str | None
+
+
+def _as_sdpa_call(
+    qkv: tuple[Tensor, ...], heads: int, mask: Tensor | None, has_heads: bool, keywords: Options
+) -> SdpaCall:
+    if not has_heads:
+        q, k, v = (x.flatten(2) for x in qkv)  # SD3 leaves the heads of v apart
+        kv_heads = k.shape[2] * heads // q.shape[2]
+        q, k, v = (x.unflatten(2, (n, -1)) for x, n in ((q, heads), (k, kv_heads), (v, kv_heads)))
+        qkv = tuple(x.transpose(1, 2) for x in (q, k, v))
+    q, k, v = qkv
+    if mask is not None:
+        mask = mask[:, None] if mask.ndim == 3 else mask
+        if mask.is_floating_point() and mask.dtype != q.dtype:
+            mask = mask.float()
+    is_causal, is_grouped = bool(keywords.get("is_causal")), q.shape[1] != k.shape[1]
+    return SdpaCall(q, k, v, mask, 0.0, is_causal, keywords.get("scale"), is_grouped)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Patch:
+    """One node's attention. Without a setting it serves no call, and only shows them to a probe."""
+
+    model: Model
+    setting: SolAttention | None = None
+    sigmas: tuple[float, float] = (0.0, float("inf"))  # between which calls may be sparse
+    min_tokens: int = 0
+    serves_dense: bool = True
+    tally: Tally = dataclasses.field(default_factory=Tally)
+    _text: Span | None = None  # of the latest sparse call
+    _on_top: Override | None = None
+    _layers: dict[int, SolAttention | None] = dataclasses.field(default_factory=dict)
+
+    def put_on_top(self, options: dict[str, Any]) -> None:
+        """What we decline goes to the override that was there."""
+        previous = options.get(OVERRIDE)
+        if hasattr(previous, "rocmattn_previous"):
+            previous = previous.rocmattn_previous  # type: ignore[union-attr]
+        if self._on_top is None or vars(self._on_top)["rocmattn_previous"] is not previous:
+            self._on_top = self._override(previous)
+        options[OVERRIDE] = self._on_top
+
+    def around_run(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Wraps a sampler's whole run."""
+        self.tally, self._text, before = Tally(), None, call_counts()
+        result = executor(*args, **kwargs)
+        if self.setting is not None:
+            self._report(self.setting, {backend for _, backend in call_counts() - before})
+        return result
+
+    def around_model(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Wraps `apply_model`. A later node may have overwritten our override."""
+        x, _, _, context, _, options = args
+        call = ModelCall(self.model, {"x": x, "context": context, **kwargs})
+        options = {**options, KEY: _Step(call, self._why_step_is_dense(options))}
+        self.put_on_top(options)
+        return executor(*args[:5], options, **kwargs)
+
+    def _why_step_is_dense(self, options: Options) -> str | None:
+        if self.setting is None or options.get("sigmas") is None:
+            return None
+        sigma = float(options["sigmas"].flatten()[0])
+        if sigma > self.sigmas[1] * (1 + 1e-6):
+            return "before start_percent"
+        if sigma < self.sigmas[0] * (1 - 1e-6):
+            return "after end_percent"
+        if not self.setting.follows_steps or options.get("sample_sigmas") is None:
+            return None
+        starts = options["sample_sigmas"][:-1].tolist()
+        step = max(sum(start >= sigma * (1 - 1e-6) for start in starts) - 1, 0)
+        return self.setting.why_step_is_dense(step, len(starts))
+
+    def _of_layer(self, layer: int) -> SolAttention | None:
+        """Its calls need no step, as that is looked at first."""
+        if layer not in self._layers and self.setting is not None:
+            own = self.setting.for_layer(layer, self.model.num_layers)
+            self._layers[layer] = own and dataclasses.replace(
+                own, dense_steps=0, dense_last_steps=0
+            )
+        return self._layers[layer]
+
+    def _override(self, previous: Override | None) -> Override:
+        @torch.compiler.disable
+        def override(
+            func: Override,
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            heads: int,
+            mask: Tensor | None = None,
+            attn_precision: Any = None,
+            skip_reshape: bool = False,
+            skip_output_reshape: bool = False,
+            **keywords: Any,
+        ) -> Tensor:
+            decline = functools.partial(
+                func if previous is None else functools.partial(previous, func), q, k, v, heads,
+                mask=mask, attn_precision=attn_precision, skip_reshape=skip_reshape,
+                skip_output_reshape=skip_output_reshape, **keywords,
+            )  # fmt: skip
+            if _nesting.is_inside:
+                return decline()
+            _nesting.is_inside = True
+            try:
+                call = _as_sdpa_call((q, k, v), heads, mask, skip_reshape, keywords)
+                return self._serve(call, keywords, decline, skip_output_reshape)
+            finally:
+                _nesting.is_inside = False
+
+        vars(override)["rocmattn_previous"] = previous
+        return override
+
+    def _serve(
+        self, call: SdpaCall, keywords: Options, decline: Override, keeps_heads: bool
+    ) -> Tensor:
+        options, tokens = keywords.get("transformer_options") or {}, call.query.shape[-2]
+        step = options.get(KEY) or _Step(ModelCall(self.model), self._why_step_is_dense(options))
+        layer = step.call.layer_of(options, tokens) if tokens == call.key.shape[-2] else None
+        text = None if layer is None else step.call.text_of(options, tokens)
+
+        def serve() -> Tensor:
+            sizes = self._why_declined(call, keywords) or sizes_or_refusal(call, present(call))
+            if isinstance(sizes, str):
+                self.tally.add(HOST, sizes)
+                return decline()
+            attend = self._choose(call, step, layer, text, options.get("grid_sizes"))
+            if attend is None:
+                return decline()
+            out = attend_in_4d(call, sizes, attend)
+            return out if keeps_heads else out.transpose(1, 2).flatten(2)
+
+        if not watch.watchers:
+            return serve()
+        seen = watch.Seen(
+            *call[:4], call.is_causal, call.scale, "HND", layer, text, layer is not None
+        )
+        return watch.after_showing(seen, serve)()
+
+    def _why_declined(self, call: SdpaCall, keywords: Options) -> str | None:
+        if self.setting is None:
+            return "only probed"
+        if keywords.get("low_precision_attention") is False:
+            return "the model asks for full precision"
+        if call.query.shape[-2] != call.key.shape[-2]:
+            return "cross-attention"
+        if call.query.shape[-2] < self.min_tokens:
+            return f"{call.query.shape[-2]} tokens, fewer than min_tokens"
+        return None
+
+    def _choose(
+        self, call: SdpaCall, step: _Step, layer: int | None, text: Span | None, grid: Any
+    ) -> Override | None:
+        """What attends in [B, H, T, D]; None leaves the call to ComfyUI."""
+        assert self.setting is not None
+        options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}
+        own = None if layer is None else self._of_layer(layer)
+        why_dense: str | None
+        if own is None:
+            why_dense = "" if self.setting.method == "sage" else DENSE_LAYER
+            why_dense = NOT_MAIN if why_dense and layer is None else why_dense
+        else:
+            grid = None if grid is None else tuple(map(int, grid))
+            why_dense = step.why_dense or own.obstacle(
+                call.query, call.key, 2, call.attn_mask, call.is_causal, grid, 0, text
+            )
+        if own is not None and why_dense is None:
+            self.tally.add(own.method)
+            self._text = text if own.exact_text and not own.sink_tokens else None
+            return functools.partial(
+                own, **options, tensor_layout="HND", text=text, grid=grid, grid_start=0
+            )
+        self.tally.add(dense_route(self.setting) if self.serves_dense else HOST, why_dense or "")
+        dense = functools.partial(self.setting.dense, **options, tensor_layout="HND")
+        return dense if self.serves_dense else None
+
+    def _report(self, setting: SolAttention, backends: set[str]) -> None:
+        calls, lines = self.tally.calls, [str(self.tally)]
+        if backends:
+            lines.append(f"The ops ran on the {' and '.join(sorted(backends))} backend.")
+        if self._text is not None:
+            lines.append(f"Tokens {self._text[0]} to {self._text[1] - 1} were kept exact as text.")
+        if has_sparse(calls) and not self.model.is_known:
+            lines.append(
+                f"{self.model.name} is not a model that we know: its longest self-attention was "
+                "taken for the main stream, and text is exact only if it says where that lies."
+            )
+        logger.info("torchattn-ops, attention calls of this run:\n%s", "\n".join(lines))
+        is_sage = setting.method == "sage"
+        if not (any(route != HOST for route, _ in calls) if is_sage else has_sparse(calls)):
+            why = reasons(calls) or "this model's attention takes no override"
+            logger.warning("torchattn-ops: %s was asked for but never ran: %s", setting.method, why)

@@ -1,0 +1,109 @@
+"""Which model and layer an attention call belongs to, from the modules that are running."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .._compat.torch import uncompiled
+from ..integrations.diffusers import models
+from ..integrations.diffusers.structure import Parameters, Structure, inputs_of
+from ..integrations.handle import Handle
+from ..watch import Seen
+
+BARE = "calls outside any module"
+
+
+@dataclasses.dataclass
+class _Frame:
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    calls: int = 0  # of attention, made by the module itself
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+
+
+class Located(NamedTuple):
+    model: str
+    layer: int
+    seen: Seen  # with its text, and the mask that our integration would use
+    num_layers: int = 0  # if known
+
+
+def _is_of_diffusers(module: nn.Module) -> bool:
+    names = [base.__name__ for base in type(module).__mro__]
+    return "ModelMixin" in names or any(name in models.registered for name in names)
+
+
+class Locator:
+    """Layers get the numbers that our integrations give them; other models', in order of use."""
+
+    def __init__(self, num_layers: int | None) -> None:
+        self._num_layers, self._stack, self._bare_calls = num_layers, _Stack(), 0
+        self._numbers: dict[str, dict[tuple[str, int], int]] = {}
+        self._names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]]
+        self._names = weakref.WeakKeyDictionary()
+        self._structures: dict[nn.Module, Structure] = {}
+
+    def start(self, handle: Handle) -> None:
+        """torch's global hooks are given no keyword arguments, and do not run after Ctrl-C."""
+        call, stack = nn.Module.__call__, self._stack
+
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            stack.frames.append(_Frame(module, args, kwargs))
+            try:
+                return call(module, *args, **kwargs)
+            finally:
+                stack.frames.pop()
+
+        handle.set_attribute(nn.Module, "__call__", __call__)
+        handle.on_undo(self._structures.clear)
+
+    def locate(self, seen: Seen) -> Located | None:
+        """Of a call in [B, H, T, D]. None if it is not in a main stream."""
+        frames = self._stack.frames
+        name = type(uncompiled(frames[0].module)).__name__ if frames else BARE
+        if not seen.is_main:
+            return None
+        if seen.layer is not None:
+            return Located(name, int(seen.layer), seen)
+        for frame in frames:
+            if _is_of_diffusers(uncompiled(frame.module)):
+                return self._in_diffusers(frame, seen)
+        if seen.q.shape[2] != seen.k.shape[2]:
+            return None
+        if not frames:
+            number, self._bare_calls = self._bare_calls, self._bare_calls + 1
+            return Located(name, number % self._num_layers if self._num_layers else number, seen)
+        root, inner = uncompiled(frames[0].module), frames[-1]
+        if root not in self._names:
+            self._names[root] = {id(each): path for path, each in root.named_modules()}
+        key = self._names[root].get(id(uncompiled(inner.module)), ""), inner.calls
+        inner.calls += 1
+        numbers = self._numbers.setdefault(name, {})
+        return Located(name, numbers.setdefault(key, len(numbers)), seen)
+
+    def _in_diffusers(self, outer: _Frame, seen: Seen) -> Located | None:
+        model, keys = uncompiled(outer.module), seen.k.shape[2]
+        if model not in self._structures:
+            self._structures[model] = Structure(model)
+        structure = self._structures[model]
+        inner = next((each for each in self._stack.frames if each.module in structure.main), None)
+        if inner is None:
+            return None
+        inputs = inputs_of(Parameters(inner.module).bind(inner.args, inner.kwargs))
+        layer, sees_text = structure.main[inner.module]
+        if structure.is_cross(inputs, sees_text, seen.q.shape[2], keys):
+            return None
+        sequence = structure.sequence(structure.parameters.bind(outer.args, outer.kwargs), False)
+        text = structure.place(sequence, inputs, sees_text, keys).text
+        seen = seen._replace(mask=structure.key_mask(seen.mask), text=text)
+        return Located(structure.name, layer, seen, len(structure.layers))
