@@ -6,6 +6,7 @@ no video. `--size 1.3b` has Wan 2.1's real shape and 32,760 tokens, and wants a 
 
 import argparse
 import contextlib
+import dataclasses
 import statistics
 import time
 
@@ -35,7 +36,9 @@ parser.add_argument("--compile", choices=("model", "blocks"), help="with fullgra
 parser.add_argument("--compile-backend", default="inductor")
 args = parser.parse_args()
 schedule = torchattn_ops.SolAttention.from_config(args.config)
-if args.steps <= schedule.dense_steps:
+schedule = dataclasses.replace(schedule, num_steps=args.steps)
+sparse_steps = [n for n in range(args.steps) if not schedule.why_step_is_dense(n, args.steps)]
+if not sparse_steps:
     parser.error(f"--steps must exceed the {schedule.dense_steps} dense steps, or Sol never runs")
 
 torch.manual_seed(0)
@@ -82,7 +85,7 @@ def denoise() -> tuple[Tensor, list[float]]:
 weights = args.checkpoint or "randomly initialised weights"
 tokens = video[0] * video[1] * video[2] // 4
 print(f"Wan, {weights}, a random prompt, {len(model.blocks)} layers, {tokens} tokens, {device}")
-print(f"Times are the median of the steps after the {schedule.dense_steps} dense ones.")
+print(f"Times are the median of the {len(sparse_steps)} steps that may be sparse.")
 print(f"{'attention':9} {'ms a step':>10} {'speed-up':>9} {'L2 error':>9}  calls")
 first: tuple[Tensor, float] | None = None
 for name in args.attention or ("sdpa", "sage", "sol"):
@@ -90,7 +93,7 @@ for name in args.attention or ("sdpa", "sage", "sol"):
     sol = schedule if name == "sol" else False
     with contextlib.nullcontext() if name == "sdpa" else enable_diffusers(model, sol):
         latents, seconds = denoise()
-    step = statistics.median(seconds[schedule.dense_steps :])
+    step = statistics.median(seconds[n] for n in sparse_steps)
     first = first or (latents, step)
     print(
         f"{name:9} {step * 1e3:10.1f} {first[1] / step:9.2f} "

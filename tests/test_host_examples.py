@@ -87,6 +87,14 @@ def test_language_model(example):
     assert output.count("The capital of France is Paris") == 2
 
 
+@pytest.mark.parametrize("model", ["h3", "hunyuan"])
+def test_joint_step(example, model):
+    pytest.importorskip("diffusers")
+    output = example("joint_step.py", model, "--turns", 1)
+    assert row(output, "Sol, tau 1.0")[1] == {"sol": 3, "sage": 2}
+    assert "2  sage   not the main stream" in output
+
+
 def test_wan(example):
     pytest.importorskip("diffusers")
     output = example("wan.py", "--size", "tiny", "--steps", 4)

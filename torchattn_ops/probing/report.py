@@ -78,8 +78,10 @@ def plot(layers: ByLayer, title: str, path: str | os.PathLike[str]) -> None:
             style = "o" if kind in ("sdpa", "sage") else "o-"
             right.plot(*zip(*points.values(), strict=True), style, label=name)
         for trial, point in points.items():
-            right.annotate(str(trial), point, (4, 4), textcoords="offset points", fontsize=8)
+            shift, side = ((-5, -9), "right") if kind == "content" else ((5, 4), "left")
+            right.annotate(str(trial), point, shift, textcoords="offset points", size=8, ha=side)
     right.set(xlabel="ms a call", ylabel="mean error", title="Error against time")
+    right.margins(x=0.15)
     right.set_xlim(left=0)
     right.grid(alpha=0.3)
     right.legend()
