@@ -104,3 +104,9 @@ def test_the_options_give_the_block_and_the_text(sol_calls):
     attend(patch, *qkv(1, 20, 32), 2, transformer_options=layout)  # H3's text refiner
     assert [(call.sink_start, call.sink_tokens) for call in sol_calls] == [(0, 33), (0, 90)]
     assert ops_run() == {"sol": 2, "sage": 2}
+
+
+def test_an_outer_wrapper_may_pass_the_options_by_name():
+    options = {"sigmas": torch.ones(1)}
+    *_, given = patch_with().around_model(lambda *args: args, 0, 0, transformer_options=options)
+    assert OVERRIDE in given and OVERRIDE not in options and given["sigmas"] is options["sigmas"]

@@ -89,13 +89,23 @@ class Patch:
             self._report(self.setting, {backend for _, backend in call_counts() - before})
         return result
 
-    def around_model(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def around_model(
+        self,
+        executor: Callable[..., Any],
+        x: Tensor,
+        t: Tensor,
+        c_concat: Any = None,
+        c_crossattn: Any = None,
+        control: Any = None,
+        transformer_options: Options | None = None,
+        **others: Any,
+    ) -> Any:
         """Wraps `apply_model`. A later node may have overwritten our override."""
-        x, _, _, context, _, options = args
-        call = ModelCall(self.model, {"x": x, "context": context, **kwargs})
-        options = {**options, KEY: _Step(call, self._why_step_is_dense(options))}
+        call = ModelCall(self.model, {"x": x, "context": c_crossattn, **others})
+        options = dict(transformer_options or {})
+        options[KEY] = _Step(call, self._why_step_is_dense(options))
         self.put_on_top(options)
-        return executor(*args[:5], options, **kwargs)
+        return executor(x, t, c_concat, c_crossattn, control, options, **others)
 
     def _why_step_is_dense(self, options: Options) -> str | None:
         if self.setting is None or options.get("sigmas") is None:
