@@ -154,7 +154,7 @@ def test_the_probe_changes_nothing_and_writes_a_setting_that_the_node_reads(serv
     probe = "TorchAttnOpsProbe", {"max_error": 0.5, "filename_prefix": f"found{len(before)}"}
     expected, found = server.run("flux", *before), server.run("flux", *before, probe)
     assert torch.equal(found["values"], expected["values"]) and found["ops"] == expected["ops"]
-    assert "Flux: 390 tokens" in found["log"] and "layer 2, call 5" in found["log"]
+    assert "Flux: 390 tokens" in found["log"] and "layer 2, call 3" in found["log"]
     (path,) = (server.folder / "output").glob(f"found{len(before)}_*.json")
     assert path.with_suffix(".png").is_file()
     server.run("flux", ours(setting_file=path.name))

@@ -134,6 +134,54 @@ def test_a_bar_over_timesteps_that_are_equal_in_bf16(monkeypatch):
     assert sparse == [0, 1, 1]
 
 
+def test_a_bar_over_the_steps_of_several_tiles(monkeypatch):
+    tiny, pipe = tiny_models.wan(), diffusers.DiffusionPipeline()
+    monkeypatch.setattr(type(pipe), "components", {"transformer": tiny.model})
+    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipe.set_progress_bar_config(disable=True)
+    sparse, setting = sparse_model_calls(tiny.model), {"dense_steps": 0.25, "dense_last_steps": 1}
+    with enable_diffusers(pipe, setting), pipe.progress_bar(total=8) as bar:
+        for _ in range(2):
+            pipe.scheduler.set_timesteps(4, DEVICE)
+            for timestep in pipe.scheduler.timesteps:
+                run(tiny, timestep=timestep.expand(2)), bar.update()
+    assert sparse == 2 * [0, 1, 1, 0]
+
+
+def test_a_run_longer_than_it_was_said_to_be_warns():
+    tiny = tiny_models.wan()
+    with enable_diffusers(tiny.model, {"dense_last_steps": 1, "num_steps": 2}) as handle:
+        for timestep in (900, 700, 500, 300):
+            run(tiny, timestep=tiny_models.times(timestep, timestep))
+        with pytest.warns(FallbackWarning, match="run of 4 steps was taken for one of 2"):
+            handle.reset()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_second_pipeline_with_the_same_model():
+    (pipe, _), (other, generate) = unet_pipeline("DDIM"), unet_pipeline("DDIM")
+    with enable_diffusers(pipe, {"dense_steps": 0.4}) as handle:
+        with pytest.raises(ArgumentError, match=r"^pipeline must be"):
+            handle.follow(other)
+        other.unet = pipe.unet
+        for mistake in (generate, lambda: enable_diffusers(other)):
+            with pytest.raises(ArgumentError, match=r"follow\(pipeline\)"):
+                mistake()
+        sparse = sparse_model_calls(pipe.unet)
+        handle.follow(other)
+        generate()
+    assert sparse == [0, 0, 1, 1, 1] and "progress_bar" not in vars(other)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_that_is_put_in_later_warns():
+    pipe, generate = unet_pipeline("DDIM")
+    with enable_diffusers(pipe):
+        pipe.unet = copy.deepcopy(pipe.unet)
+        with pytest.warns(FallbackWarning, match="put in after enable_diffusers"):
+            generate(num_inference_steps=1)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_each_run_without_sol_says_why(is_compiled):

@@ -70,7 +70,7 @@ def test_it_sees_each_call_once_and_changes_nothing(way, is_inside):
         for enter in (context, lambda: found)[:: 1 if is_inside else -1]:
             stack.enter_context(enter())
         assert all(torch.equal(model(x), expected) for _ in range(3))
-    assert found._main().visits == {0: 3, 1: 3} and len(found._main().samples) == 4
+    assert found._main().visits == {0: 3, 1: 3} and len(found._main().samples) == 6
     assert ops_run() == {op: 4 * count for op, count in counts.items()}
     assert torch.equal(torch.get_rng_state(), random_state)
     assert nn.Module.__call__ is call and not watch.watchers
@@ -135,6 +135,26 @@ def test_calls_outside_modules_are_numbered_in_turn(capsys):
     assert found._main().visits == {0: 2, 1: 2, 2: 2}
     assert "layer 2, call 2; 6 measured" in capsys.readouterr().err
     assert "fewer than min_tokens=128 tokens (1)" in str(found)
+
+
+def test_blocks_in_a_loop_of_the_users_are_layers():
+    class Other(Layer):
+        pass
+
+    blocks = [kind(sdpa).to(DEVICE) for kind in (Layer, Layer, Other)]
+    with probe() as found:
+        for block in 2 * blocks:
+            block(randn(1, 200, 32, dtype=torch.float32))
+    assert found._main().visits == {0: 2, 1: 2, 2: 2}
+
+
+def test_the_second_half_of_a_run_is_measured():
+    with probe(num_layers=1, keeps=[]) as found:
+        for _ in range(40):
+            sdpa(*qkv(1, 1, 128, 16))
+    assert [sample.visit for sample in found._main().samples] == [0, 1, 2, 5, 10, 21]
+    with pytest.warns(UserWarning, match="no call after the first 60% of the run was measured"):
+        found.recommend(dense_steps=0.6)
 
 
 def test_a_compiled_model_is_seen_and_no_activation_is_kept():

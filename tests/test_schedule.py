@@ -104,6 +104,20 @@ def test_morton_reorder_sorts_and_restores_the_tokens(qkv):
     assert torch.equal(attention(*(x.requires_grad_() for x in qkv), grid=torch.tensor(GRID)), out)
 
 
+@pytest.mark.parametrize(("first", "count"), [(0, 70), (0, 130), (330, 125), (385, 70)])
+def test_a_sink_follows_the_tokens_around_a_sorted_grid(first, count):
+    q, k, v = (randn(1, 70 + 315 + 70, 2, 32) for _ in range(3))
+    attention = SolAttention(
+        sink_start=first, sink_tokens=count, exact_sink_queries=True, reorder="morton3d",
+        tau=3, precision="full",
+    )  # fmt: skip
+    out, rows = (
+        attention(q, k, v, grid=GRID, grid_start=70),
+        slice(385, None) if first else slice(70),
+    )
+    assert_close(out[:, rows], reference.sage(q, k, v, tensor_layout="NHD")[:, rows])
+
+
 def test_morton_reorder_helps_where_attention_is_local():
     grid = (8, 8, 32)
     points = torch.cartesian_prod(*(torch.arange(float(size)) for size in grid))

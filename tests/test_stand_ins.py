@@ -98,7 +98,13 @@ def test_sdpa_keywords_are_honoured_or_refused(sageattention, qkv):
 
 @pytest.mark.parametrize(
     "option",
-    [{"window_size": (4, 0)}, {"softcap": 30.0}, {"causal": True}, {"bias": torch.zeros(1)}],
+    [
+        {"window_size": (4, 0)},
+        {"softcap": 30.0},
+        {"causal": True},
+        {"bias": torch.zeros(1)},
+        {"score_mod": abs},
+    ],
     ids=lambda option: next(iter(option)),
 )
 def test_an_option_that_would_change_the_result_raises(sageattention, qkv, option):
@@ -202,7 +208,7 @@ if torch.cuda.is_available():
 
 def test_a_program_sets_torch_up_as_comfyui_does(tmp_path):
     (tmp_path / "main.py").write_text(ALLOCATOR)
-    done = run_python("-B", "-m", "torchattn_ops", "run", "--counts", tmp_path / "main.py")
+    done = run_python("-B", "-um", "torchattn_ops", "run", "--counts", tmp_path / "main.py")
     folder, is_without_bytecode, *allocator = done.stdout.split()
     assert not os.path.exists(folder) and is_without_bytecode == "1"
     if torch.version.cuda and DEVICE.type == "cuda":

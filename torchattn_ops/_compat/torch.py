@@ -44,6 +44,20 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def allow_more_graphs(factor: int) -> Callable[[], None]:
+    """Multiply the number of graphs that torch.compile allows one function. Gives the undo."""
+    config = find("torch._dynamo", "config")
+    before = getattr(config, "recompile_limit", None)
+
+    def undo() -> None:
+        if before is not None and config.recompile_limit == before * factor:
+            config.recompile_limit = before
+
+    if before is not None:
+        config.recompile_limit = before * factor
+    return undo
+
+
 def inductor() -> Any:
     """Has `compile`, `list_options` and `list_mode_options`."""
     return require("torch", "_inductor", to="compile with Inductor")

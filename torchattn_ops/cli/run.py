@@ -7,6 +7,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,9 @@ def _exists(name: str, is_module: bool) -> bool:
 def _interpreter_options() -> list[str]:
     """Such as -s or -u, if this process was started with them."""
     options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-    return options[:-1] if options[-1:] == ["-m"] else options
+    if options and (joined := re.fullmatch(r"-([^-WX]*)m", options[-1])):
+        options[-1:] = [f"-{letter}" for letter in joined[1]]
+    return options
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:

@@ -27,6 +27,13 @@ class Findings:
     visits: dict[int, int] = dataclasses.field(default_factory=dict)
     samples: list[Sample] = dataclasses.field(default_factory=list)
 
+    def reaches(self, share: float) -> bool:
+        """Whether every layer was measured after that share of the run."""
+        late = {
+            each.layer for each in self.samples if each.visit >= share * self.visits[each.layer]
+        }
+        return late == {each.layer for each in self.samples}
+
     def by_layer(self, skipped_share: float = 0.0) -> ByLayer:
         """Each trial's worst error, mean share and mean time, after that share of the run."""
         # The work of most trials is fixed by the shape, so their quickest time is the truest.

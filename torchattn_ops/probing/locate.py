@@ -51,6 +51,7 @@ class Locator:
         self._numbers: dict[str, dict[tuple[str, int], int]] = {}
         self._names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]]
         self._names = weakref.WeakKeyDictionary()
+        self._first_blocks: dict[tuple[int, int], str] = {}  # by heads and head size
         self._structures: dict[nn.Module, Structure] = {}
 
     def start(self, handle: Handle) -> None:
@@ -86,10 +87,15 @@ class Locator:
         root, inner = uncompiled(frames[0].module), frames[-1]
         if root not in self._names:
             self._names[root] = {id(each): path for path, each in root.named_modules()}
-        key = self._names[root].get(id(uncompiled(inner.module)), ""), inner.calls
-        inner.calls += 1
+        path = self._names[root].get(id(uncompiled(inner.module)), "")
+        if not any(part.isdigit() for part in path.split(".")):
+            # With no list of blocks, the root is itself a block, in a loop of the user's.
+            name = self._first_blocks.setdefault((seen.q.shape[1], seen.q.shape[3]), name)
+            path = f"{id(root)}.{path}"
         numbers = self._numbers.setdefault(name, {})
-        return Located(name, numbers.setdefault(key, len(numbers)), seen)
+        number = numbers.setdefault((path, inner.calls), len(numbers))
+        inner.calls += 1
+        return Located(name, number, seen)
 
     def _in_diffusers(self, outer: _Frame, seen: Seen) -> Located | None:
         model, keys = uncompiled(outer.module), seen.k.shape[2]

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -37,10 +38,10 @@ _MOST_BARE_CALLS = 128
 
 
 def _is_measured(visit: int) -> bool:
-    """A layer's calls 0, 1, 4, 13, 40, ...: across the run, and in both branches of guidance."""
+    """A layer's calls 0, 1, 2, 5, 10, 21, ...: across the run, and in both branches of guidance."""
     due = 0
     while due < visit:
-        due = 3 * due + 1
+        due = 2 * due + 1 - due % 2
     return due == visit
 
 
@@ -163,7 +164,7 @@ class Probe:
     def _nothing(self) -> str:
         return (
             "the probe has measured no attention call. Run the model inside its `with` block, on "
-            f"SDPA or our ops.{self._others()}"
+            f"SDPA or our ops; nn.MultiheadAttention's fast path uses neither.{self._others()}"
         )
 
     def _others(self) -> str:
@@ -230,6 +231,12 @@ class Probe:
         check_choice("cost", cost, ("time", "share"))
         found = self._main()
         layers = found.by_layer(dense_steps)
+        if not found.reaches(dense_steps):
+            warnings.warn(
+                f"no call after the first {dense_steps:.0%} of the run was measured, so the "
+                "setting rests on the latest one that was",
+                stacklevel=2,
+            )
         setting = cheapest(
             layers, max_error * (1 - margin), cost=cost, grouping=grouping,
             is_uniform=not per_layer, num_layers=found.num_layers, precision=self._precision,

@@ -416,7 +416,7 @@ class SolAttention:
             mask = None if mask is None else mask.index_select(3, order)
             if count:
                 first = tokens - count if first is None else first
-                first = sorted_start(first, count, grid, start, tokens)
+                first = sorted_start(first, count, start, tokens)
         out = fitting.with_key_mask(
             sol, q, k, v, mask, scale=call.scale, tau=call.tau, keep=call.keep,
             thresh_type=self.thresh_type, grouping=self.grouping, neighbours=self.method == "sol",

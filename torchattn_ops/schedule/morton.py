@@ -67,8 +67,8 @@ def morton_order_for(
     return _cached_order(tuple(map(int, grid)), start, tokens, like.device)
 
 
-def sorted_start(first: int, count: int, grid: Sequence[int], start: int, tokens: int) -> int:
-    """Where `morton_order_for` puts a range. One that meets the grid counts sorted tokens."""
-    if first + count <= start:
-        return first + tokens - start
-    return first - start if first >= start + grid[0] * grid[1] * grid[2] else first
+def sorted_start(first: int, count: int, start: int, tokens: int) -> int:
+    """Where `morton_order_for` puts a range. Its part within the grid counts sorted tokens."""
+    if first >= start:
+        return first - start
+    return first + tokens - start if first + count <= start else tokens - count

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..._compat.hosts import ATTENTION_BACKEND
-from ..._compat.torch import uncompiled
+from ..._compat.torch import allow_more_graphs
 from ...dispatch.reports import warn_once
 from ...errors import ArgumentError
 from ...schedule import SolAttention
@@ -19,25 +19,21 @@ from ...schedule.config import Config
 from ...sdpa.binding import Binding
 from . import sites
 from .handle import DiffusersHandle
-from .progress import OpenBar, owners_of_bars
-from .structure import TIMESTEP_NAMES, Structure, attention_modules
+from .structure import TIMESTEP_NAMES, Structure, attention_modules, denoisers_of
 
 
 def _denoisers(target: Any) -> list[nn.Module]:
-    if isinstance(target, nn.Module):
-        models = [target]
-    else:
-        components = getattr(target, "components", {})
-        names = [name for name in components if "transformer" in name or name == "unet"]
-        models = [components[name] for name in names if isinstance(components[name], nn.Module)]
-    models = list(dict.fromkeys(map(uncompiled, models)))
+    models = denoisers_of(target)
     if not models or not all(any(attention_modules(model)) for model in models):
         raise ArgumentError(
             "target must be a diffusers pipeline with a transformer or unet, or such a model; "
             f"found no attention processors in this {type(target).__name__}"
         )
-    if any(sites.is_enabled(module) for model in models for module in model.modules()):
-        raise ArgumentError("target is already enabled; call undo() on the earlier handle first")
+    if any(map(sites.runs_of, models)):
+        raise ArgumentError(
+            "target is already enabled; call undo() on the earlier handle first, or, for a second "
+            "pipeline with the same model, that handle's follow(pipeline)"
+        )
     return models
 
 
@@ -80,17 +76,33 @@ def _before_model(
         if timestep is None:
             raise ArgumentError(f"dense_steps needs {structure.timestep}, but it was not given")
         runs.count(-timestep if structure.row.time == "rising" else timestep)
-    denoiser.sequence = structure.sequence(arguments, runs.attention.reorder != "none")
+    sites.tell(structure.sequence(arguments, runs.attention.reorder != "none"))
 
 
-def _state_without_hook(model: nn.Module, hook: int) -> dict[str, Any]:
+def _after_model(*_: Any) -> None:
+    sites.tell(None)
+
+
+def _state_without_hooks(model: nn.Module, ours: set[int]) -> dict[str, Any]:
     """What pickle and deepcopy take, so that a saved or copied model is a plain one."""
     state = type(model).__getstate__(model)  # type: ignore[operator]
     del state["__getstate__"]
     for name, hooks in state.items():
-        if "hooks" in name and isinstance(hooks, dict) and hook in hooks:
-            state[name] = type(hooks)(each for each in hooks.items() if each[0] != hook)
+        if "hooks" in name and isinstance(hooks, dict) and ours & hooks.keys():
+            state[name] = type(hooks)(each for each in hooks.items() if each[0] not in ours)
     return state
+
+
+def _hook(handle: DiffusersHandle, model: nn.Module, denoiser: sites.Denoiser) -> None:
+    before = functools.partial(_before_model, denoiser)
+    hooks = (
+        model.register_forward_pre_hook(before, with_kwargs=True),
+        model.register_forward_hook(_after_model),
+    )
+    for hook in hooks:
+        handle.on_undo(hook.remove)
+    state = functools.partial(_state_without_hooks, model, {hook.id for hook in hooks})
+    handle.set_item(vars(model), "__getstate__", state)
 
 
 def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttention) -> None:
@@ -105,11 +117,8 @@ def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttent
         count = len(structure.layers)
         of_layer = [schedule.for_layer(layer, count) for layer in range(count)]
         of_layer = [of_layer[of_layer.index(own)] for own in of_layer]  # equal ones share a graph
-        before = functools.partial(_before_model, denoiser)
-        hook = model.register_forward_pre_hook(before, with_kwargs=True)
-        handle.on_undo(hook.remove)
-        state = functools.partial(_state_without_hook, model, hook.id)
-        handle.set_item(vars(model), "__getstate__", state)
+        handle.on_undo(allow_more_graphs(len(set(of_layer))))
+        _hook(handle, model, denoiser)
     for _, module in attention_modules(model):
         if getattr(module, "is_cross_attention", False):
             continue
@@ -159,8 +168,8 @@ def enable_diffusers(
     try:
         for model in models:
             _enable_model(handle, model, schedule)
-        for owner in () if isinstance(target, nn.Module) else owners_of_bars(target):
-            handle.set_item(vars(owner), "progress_bar", OpenBar(owner, target, handle.runs))
+        if not isinstance(target, nn.Module):
+            handle.follow(target)
         handle.on_undo(Binding(host=sites.serve).undo)
     except BaseException:
         handle.undo()

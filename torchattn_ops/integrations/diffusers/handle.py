@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from torch import nn
+
 from ...errors import ArgumentError
 from ...schedule import SolAttention
 from ..handle import Handle
+from .progress import OpenBar, owners_of_bars
 from .runs import Runs
+from .sites import runs_of
+from .structure import denoisers_of
 
 
 class DiffusersHandle(Handle):
@@ -37,6 +42,17 @@ class DiffusersHandle(Handle):
         if num_steps is not None and (type(num_steps) is not int or num_steps < 1):
             raise ArgumentError(f"num_steps must be an int, 1 or more, got {num_steps!r}")
         self.runs.begin(num_steps)
+
+    def follow(self, pipeline: Any) -> None:
+        """Take runs and steps from a further pipeline with the same model, as `from_pipe` makes."""
+        models = [] if isinstance(pipeline, nn.Module) else denoisers_of(pipeline)
+        if not any(runs_of(model) is self.runs for model in models):
+            raise ArgumentError(
+                "pipeline must be one whose transformer or unet this handle has enabled; "
+                "for any other, call enable_diffusers"
+            )
+        for owner in owners_of_bars(pipeline):
+            self.set_item(vars(owner), "progress_bar", OpenBar(owner, pipeline, self.runs))
 
     def __exit__(self, *exception: Any) -> None:
         if exception[0] is not None:

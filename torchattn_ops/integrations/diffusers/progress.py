@@ -12,15 +12,21 @@ from typing import Any
 from torch import Tensor
 
 from ..._compat.hosts import modular_blocks
+from ...dispatch.reports import warn_once
 from .runs import Runs
+from .sites import runs_of
+from .structure import attention_modules, denoisers_of
+
+
+def _steps_of(scheduler: Any) -> int:
+    timesteps, order = getattr(scheduler, "timesteps", None), getattr(scheduler, "order", 1)
+    left = len(timesteps) if isinstance(timesteps, Sized) else 0
+    return math.ceil((left - (getattr(scheduler, "begin_index", None) or 0)) / order)
 
 
 def _counts_steps(scheduler: Any, total: int) -> bool:
     """Whether a bar of this length follows the scheduler. Some count a video's pieces."""
-    timesteps, order = getattr(scheduler, "timesteps", None), getattr(scheduler, "order", 1)
-    left = len(timesteps) if isinstance(timesteps, Sized) else 0
-    left -= getattr(scheduler, "begin_index", None) or 0
-    return total in (getattr(scheduler, "num_inference_steps", None), math.ceil(left / order))
+    return total in (getattr(scheduler, "num_inference_steps", None), _steps_of(scheduler))
 
 
 class _Bar:
@@ -28,7 +34,7 @@ class _Bar:
 
     def __init__(self, bar: Any, runs: Runs, scheduler: Any, items: Any, total: int | None) -> None:
         self._bar = self._entered = bar
-        self._runs, self._done, self._per_step = runs, 0, 1
+        self._runs, self._scheduler, self._done, self._per_step = runs, scheduler, 0, 1
         self._total = total = len(items) if isinstance(items, Sized) else total or 0
         if isinstance(items, Tensor):  # the timesteps themselves
             self._per_step = getattr(scheduler, "order", 1)
@@ -41,8 +47,11 @@ class _Bar:
 
     def _advance(self, count: int) -> None:
         self._done += count
-        if self._is_clock and self._runs.owner is self:
-            self._runs.counter.tell(min(self._done, self._total - 1) // self._per_step)
+        runs = self._runs
+        if runs.owner is self and self._is_clock:
+            runs.counter.tell(min(self._done, self._total - 1) // self._per_step)
+        elif runs.owner is self and runs.num_steps and 0 < _steps_of(self._scheduler) < self._total:
+            runs.num_steps = _steps_of(self._scheduler)  # the bar spans the runs of several tiles
 
     def _end(self, has_failed: bool) -> None:
         runs = self._runs
@@ -101,6 +110,12 @@ class OpenBar:
         items = args[0] if args else kwargs.get("iterable")
         total = args[1] if args[1:] else kwargs.get("total")
         scheduler = getattr(self._pipeline, "scheduler", None)
+        for model in denoisers_of(self._pipeline):
+            if runs_of(model) is None and any(attention_modules(model)):
+                warn_once(
+                    f"this pipeline's {type(model).__name__} runs without torchattn_ops, as it was "
+                    "put in after enable_diffusers; undo, and enable the pipeline again"
+                )
         return _Bar(self._open(*args, **kwargs), self._runs, scheduler, items, total)
 
     def __reduce__(self) -> tuple[Any, ...]:

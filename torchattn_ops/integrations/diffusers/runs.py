@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...dispatch.reports import warn_once
 from ...errors import ArgumentError, FallbackWarning
 from ...schedule import SolAttention
 from ...schedule.steps import StepCounter
@@ -37,9 +38,9 @@ class Runs:
         """Before each call of a model. The timestep falls during a run."""
         if self.attention.needs_num_steps and not (self.num_steps or self.attention.num_steps):
             raise ArgumentError(
-                "dense_last_steps, and dense_steps as a share, need the run's length: enable the "
-                "pipeline and not its model, call handle.reset(num_steps) before each run, or put "
-                "num_steps in the setting"
+                "dense_last_steps, and dense_steps as a share, need the run's length: call "
+                "handle.follow(pipeline) if the run is of a pipeline that was not the target, call "
+                "handle.reset(num_steps) before each run, or put num_steps in the setting"
             )
         if torch.compiler.is_compiling():
             self.step = self.counter.count(timestep)
@@ -53,9 +54,15 @@ class Runs:
         """A run that was cut short may well have had only dense steps."""
         calls, self._earlier = self.tally.calls - self._earlier, self.tally.calls.copy()
         has_ended, self._has_ended = self._has_ended, True
+        step = self.counter.step if last_step is None else last_step
+        told = self.num_steps or self.attention.num_steps
+        if self.attention.needs_num_steps and told and step > told:  # PNDM has one step more
+            warn_once(
+                f"a run of {step + 1} steps was taken for one of {told}, so its dense steps were "
+                "misplaced; enable the model and not the pipeline, and give num_steps rightly"
+            )
         if not (self.wants_sol and is_whole) or has_sparse(calls):
             return
-        step = self.counter.step if last_step is None else last_step
         why = reasons(calls)
         if self.tally.compiled and not has_ended and (self.owner or self._saw_a_timestep()):
             if not has_sparse(self.tally.compiled):

@@ -29,18 +29,25 @@ from .runs import Runs
 from .structure import Inputs, Parameters, Place, Sequence, Structure, inputs_of, looks_like_cross
 
 _SITE = "_rocmattn_site"
+_OUTSIDE = "a call outside model(...), which alone shows the text, the grid and the step"
 
 
-class _Running(threading.local):
-    """The attention module that this thread is in."""
+class _Running:
+    """The model and the attention module that a thread is in."""
 
     def __init__(self) -> None:
+        self.sequence: Sequence | None = None  # None outside a call of the model
         self.site: Site | None = None
         self.inputs = Inputs()
         self.served = False
 
 
-_running = _Running()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running = _Running()  # compiled code loses what it writes to a `local` itself
+
+
+_thread = _Thread()
 
 
 class Denoiser:
@@ -48,7 +55,6 @@ class Denoiser:
 
     def __init__(self, structure: Structure, runs: Runs) -> None:
         self.structure, self.runs = structure, runs
-        self.sequence = Sequence()  # of the model's latest call
 
 
 class Site:
@@ -68,7 +74,7 @@ class Site:
 
     def after(self, module: Any) -> None:
         """Account for what the module's call has not shown."""
-        if not _running.served:
+        if not _thread.running.served:
             is_cached = may_be_cached(module)
             self.denoiser.runs.tally.add(HOST, "cached" if is_cached else "another backend")
             if not is_cached:
@@ -82,7 +88,7 @@ class Site:
 
     def attend(self, call: SdpaCall) -> Tensor | None:
         """The result, or None to leave the call to torch."""
-        _running.served = True
+        _thread.running.served = True
         runs = self.denoiser.runs
         if self.is_main:
             mask = self.denoiser.structure.key_mask(call.attn_mask)
@@ -103,7 +109,7 @@ class Site:
         return attend_in_4d(call, sizes, tokens_first)
 
     def _is_cross(self, queries: int, keys: int) -> bool:
-        inputs = _running.inputs
+        inputs = _thread.running.inputs
         if not self.is_main:
             return looks_like_cross(inputs, queries, keys)
         is_cross = self.denoiser.structure.is_cross(inputs, self.sees_text, queries, keys)
@@ -122,8 +128,15 @@ class Site:
             why = "" if not runs.wants_sol else DENSE_LAYER if self.is_main else NOT_MAIN
             runs.tally.add(dense_route(runs.attention), why)
             return runs.attention.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
-        keys = k.shape[1]
-        place = denoiser.structure.place(denoiser.sequence, _running.inputs, self.sees_text, keys)
+        keys, sequence, sees_text = k.shape[1], _thread.running.sequence, self.sees_text
+        if sequence is None:
+            needs_text = sees_text and schedule.exact_text and not schedule.sink_tokens
+            if needs_text or schedule.follows_steps or schedule.reorder != "none":
+                warn_once(f"Sol cannot serve {_OUTSIDE}; call the model, not its forward or blocks")
+                runs.tally.add(dense_route(schedule), _OUTSIDE)
+                return schedule.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
+            sequence, sees_text = Sequence(), False
+        place = denoiser.structure.place(sequence, _thread.running.inputs, sees_text, keys)
         _warn_if_sink_misses_text(schedule, place, keys)
         why_dense = schedule.obstacle(
             q, k, 1, mask, is_causal, place.grid, place.grid_start, place.text
@@ -152,13 +165,20 @@ def _warn_if_sink_misses_text(schedule: SolAttention, place: Place, keys: int) -
         )
 
 
+def tell(sequence: Sequence | None) -> None:
+    """What this thread's model call says of its tokens; None once it has ended."""
+    _thread.running.sequence = sequence
+
+
 def serve(call: SdpaCall) -> Tensor | None:
-    site = _running.site
+    site = _thread.running.site
     return None if site is None else site.attend(call)
 
 
-def is_enabled(module: nn.Module) -> bool:
-    return vars(module).get(_SITE) is not None
+def runs_of(model: nn.Module) -> Runs | None:
+    """Those of the handle that the model is enabled by."""
+    found = (vars(module).get(_SITE) for module in model.modules())
+    return next((site.denoiser.runs for site in found if site is not None), None)
 
 
 _sites_of_class: Counter[type] = Counter()
@@ -174,15 +194,15 @@ def _note_calls(kind: Any) -> Handle:
         return super(kind, module).__call__(*args, **kwargs)
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        site = getattr(self, _SITE, None)
-        if site is None or _running.site is site:  # a base class may note its calls too
+        site, running = getattr(self, _SITE, None), _thread.running
+        if site is None or running.site is site:  # a base class may note its calls too
             return call(self, args, kwargs)
-        _running.inputs = inputs_of(site.parameters.bind(args, kwargs))
-        _running.served, _running.site = False, site
+        running.inputs = inputs_of(site.parameters.bind(args, kwargs))
+        running.served, running.site = False, site
         try:
             output = call(self, args, kwargs)
         finally:
-            _running.site = None
+            running.site = None
         site.after(self)
         return output
 

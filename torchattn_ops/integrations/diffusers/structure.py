@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..._compat.shapes import certainly
+from ..._compat.torch import uncompiled
 from ...errors import ArgumentError
 from . import models, tokens
 
@@ -31,8 +33,18 @@ class Sequence(NamedTuple):
     """What a call of the model says about its tokens."""
 
     text_length: int | None = None
-    text: tuple[int, int | None] | None = None  # from a row's function
+    text_start: int | None = None  # from a row's function; a pair would be compiled in
+    text_end: int | None = None
     grid: tokens.Grid = None
+
+    def keep_symbolic(self) -> None:
+        """Or a compiled block would be compiled again for each length of the prompt."""
+        if torch.compiler.is_dynamo_compiling():
+            from ..._compat.dynamo import keep_symbolic
+
+            keep_symbolic(value=self.text_length)
+            keep_symbolic(value=self.text_start)
+            keep_symbolic(value=self.text_end)
 
 
 class Inputs(NamedTuple):
@@ -50,8 +62,37 @@ class Place(NamedTuple):
     grid_start: int | None
 
 
+def _named_modules(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """torch's wrappers, for compiling or sharding, hold a module under a private name."""
+    for name, each in module.named_modules():
+        if uncompiled(each) is each:
+            yield ".".join(part for part in name.split(".") if not part.startswith("_")), each
+
+
 def attention_modules(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    return ((name, each) for name, each in module.named_modules() if hasattr(each, "processor"))
+    return ((name, each) for name, each in _named_modules(module) if hasattr(each, "processor"))
+
+
+def _is_among(name: str, patterns: tuple[str, ...]) -> bool:
+    """Of an attention module in a block, which the user may have wrapped."""
+    return any(fnmatchcase(f".{name}", f"*.{pattern}") for pattern in patterns)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The model of the table that has all of this one's attention, as under peft's wrapper."""
+    model = uncompiled(model)
+    count = len(list(attention_modules(model)))
+    known = (each for each in model.modules() if models.row_of(each))
+    return next((each for each in known if len(list(attention_modules(each))) == count), model)
+
+
+def denoisers_of(target: Any) -> list[nn.Module]:
+    """A pipeline's transformers or UNet, or the model itself."""
+    if isinstance(target, nn.Module):
+        return [_unwrapped(target)]
+    parts = getattr(target, "components", {})
+    found = (parts[name] for name in parts if "transformer" in name or name == "unet")
+    return list(dict.fromkeys(_unwrapped(each) for each in found if isinstance(each, nn.Module)))
 
 
 def inputs_of(arguments: tokens.Arguments) -> Inputs:
@@ -73,7 +114,7 @@ def _blocks(model: nn.Module, patterns: tuple[str, ...]) -> dict[str, nn.Module]
     return {
         f"{name}.{index}": block
         for pattern in patterns
-        for name, child in model.named_modules()
+        for name, child in _named_modules(model)
         if isinstance(child, nn.ModuleList) and fnmatchcase(name, pattern)
         for index, block in enumerate(child)
         if any(attention_modules(block))
@@ -102,11 +143,12 @@ class Structure:
         self.is_known, self.row = row is not None, row or _guessed_row(model)
         blocks = _blocks(model, self.row.layers)
         self.layers = list(blocks)
+        has_text = self.row.text is not None
         self.main: dict[nn.Module, tuple[int, bool]] = {  # its layer, and whether it sees text
-            module: (layer, self.row.text is not None and name not in self.row.without_text)
+            module: (layer, has_text and not _is_among(name, self.row.without_text))
             for layer, block in enumerate(blocks.values())
             for name, module in attention_modules(block)
-            if any(fnmatchcase(name, pattern) for pattern in self.row.attention)
+            if _is_among(name, self.row.attention)
         }
         if is_users and not self.main:
             found = [name for name, _ in attention_modules(model)]
@@ -119,17 +161,20 @@ class Structure:
 
     def sequence(self, arguments: tokens.Arguments, with_grid: bool) -> Sequence:
         row, prompt = self.row, arguments.get("encoder_hidden_states")
+        text = row.text(self.config, arguments) if callable(row.text) else None
         return Sequence(
             text_length=prompt.shape[1] if isinstance(prompt, Tensor) else None,
-            text=row.text(self.config, arguments) if callable(row.text) else None,
+            text_start=None if text is None else text[0],
+            text_end=None if text is None else text[1],
             grid=row.grid(self.config, arguments) if with_grid and row.grid else None,
         )
 
     def is_cross(self, inputs: Inputs, sees_text: bool, queries: int, keys: int) -> bool:
-        """Of a call in `main`, where a wildcard may have caught cross-attention too."""
-        if "*" not in self.row.attention and (sees_text or inputs.context is None):
-            return False
-        return looks_like_cross(inputs, queries, keys)
+        """Of a call in `main`: a wildcard may catch cross-attention, and an IP-Adapter adds it."""
+        if "*" in self.row.attention or (inputs.context is not None and not sees_text):
+            return looks_like_cross(inputs, queries, keys)
+        lacks_text = inputs.context is not None and queries <= inputs.tokens
+        return queries > keys or (lacks_text and queries != keys)
 
     def key_mask(self, mask: Tensor | None) -> Tensor | None:
         """Of the main stream. What the padding's own queries give is never read."""
@@ -137,6 +182,7 @@ class Structure:
         return mask[:, :, :1] if is_square and mask is not None else mask
 
     def place(self, sequence: Sequence, inputs: Inputs, sees_text: bool, keys: int) -> Place:
+        sequence.keep_symbolic()
         text = self._text(sequence, inputs, keys) if sees_text else None
         grid = sequence.grid
         while self.row.has_levels and grid is not None and math.prod(grid) > keys:
@@ -147,9 +193,9 @@ class Structure:
 
     def _text(self, sequence: Sequence, inputs: Inputs, keys: int) -> tuple[int, int] | None:
         if callable(self.row.text):
-            if sequence.text is None:
+            if sequence.text_start is None:
                 return None
-            return sequence.text[0], keys if sequence.text[1] is None else sequence.text[1]
+            return sequence.text_start, keys if sequence.text_end is None else sequence.text_end
         if self.row.text == "last" and inputs.context is not None:  # Mochi drops its padding
             return inputs.tokens, keys
         length = sequence.text_length if inputs.context is None else inputs.context

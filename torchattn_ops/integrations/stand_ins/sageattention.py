@@ -37,7 +37,9 @@ _CHANGE_THE_RESULT: dict[str, tuple[Any, ...]] = {
     "window_size": (-1, (-1, -1), [-1, -1]), "sliding_window": (0, -1), "attention_chunk": _OFF,
     "softcap": _OFF, "logits_soft_cap": _OFF, "dropout_p": _OFF, "dropout": _OFF, "causal": _OFF,
     "softmax_scale": (), "alibi_slopes": (), "sinks": (), "return_lse": _OFF,
-    "return_attn_probs": _OFF, "tensor_layout": ("NHD",),
+    "return_attn_probs": _OFF, "tensor_layout": ("NHD",), "window_size_left": (-1,),
+    "window_size_right": (-1,), "window_left": (-1,), "logit_softcapping": _OFF, "logit_cap": _OFF,
+    "q_scale": (1,), "k_scale": (1,), "v_scale": (1,), "block_mask": (),
 }  # fmt: skip
 
 
@@ -49,7 +51,8 @@ def _scale(sm_scale: float | None, others: dict[str, Any]) -> float | None:
     for name, value in others.items():
         if value is None or name in (*_WITHOUT_EFFECT, "scale"):
             continue
-        if isinstance(value, Tensor) or value not in _CHANGE_THE_RESULT.get(name, (value,)):
+        is_data = isinstance(value, Tensor) or callable(value)  # such as a bias, or a score_mod
+        if is_data or value not in _CHANGE_THE_RESULT.get(name, (value,)):
             raise ArgumentError(
                 f"{name} would change the result, and the sageattention stand-in cannot honour it; "
                 "leave it out, or pass its effect as attn_mask, is_causal or sm_scale of sageattn"
