@@ -49,7 +49,7 @@ def names():
         for name in listed or module.__all__:
             value = getattr(module, name)
             found[f"{path}.{name}"] = _parameters(value)
-            for member in vars(value) if inspect.isclass(value) else ():
+            for member in dir(value) if inspect.isclass(value) else ():
                 if not member.startswith("_") or member == "__call__":
                     found[f"{path}.{name}.{member}"] = _parameters(getattr(value, member))
     return found

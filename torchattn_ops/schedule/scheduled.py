@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..ops.checks import check_qkv
-from .attention import SolAttention, check_step_tensor
+from .attention import SolAttention
+from .setting import check_step_tensor
 
 _from_json = functools.lru_cache(SolAttention.from_config)
 
