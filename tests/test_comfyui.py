@@ -110,3 +110,9 @@ def test_an_outer_wrapper_may_pass_the_options_by_name():
     options = {"sigmas": torch.ones(1)}
     *_, given = patch_with().around_model(lambda *args: args, 0, 0, transformer_options=options)
     assert OVERRIDE in given and OVERRIDE not in options and given["sigmas"] is options["sigmas"]
+
+
+def test_a_dense_block_that_an_unknown_model_lacks_is_logged(caplog):
+    patch = Patch(model=Model(object()), setting=SolAttention(dense_layers=[50]))
+    patch.around_run(lambda: attend(patch, *qkv(1, 200, 32), 2))
+    assert "dense_blocks has 50, but the blocks are numbered 0 to 0" in caplog.text

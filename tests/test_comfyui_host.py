@@ -137,6 +137,17 @@ def test_it_chains_with_another_attention_node(server, is_first):
     assert found["others"] == STEPS * (1 + LAYERS)  # the dense block, and cross-attention
 
 
+def test_a_later_node_may_shift_the_schedule(server):
+    nodes = ours(start_percent=0.5), ("ModelSamplingSD3", {"shift": 1.0})
+    assert server.run("wan", *nodes)["ops"] == {"sage": 3 * LAYERS, "sol": 2 * LAYERS}
+
+
+def test_a_skipped_block_keeps_its_number(server):
+    skip = {"double_layers": "0", "single_layers": "", "scale": 3, "rescaling_scale": 0}
+    skip = "SkipLayerGuidanceDiT", skip | {"start_percent": 0, "end_percent": 1}
+    assert server.run("ltx", ours(dense_blocks="-1"), skip)["ops"]["sol"] == STEPS * (2 + 1)
+
+
 def test_the_later_of_two_of_our_nodes_wins(server):
     found = server.run("wan", ours(), ours(method="sage"))
     assert found["ops"] == {"sage": 15} and found["log"].count("calls of this run") == 1

@@ -148,6 +148,15 @@ def test_a_bar_over_the_steps_of_several_tiles(monkeypatch):
     assert sparse == 2 * [0, 1, 1, 0]
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_pipelines_length_wins_over_the_settings():
+    pipe, generate = unet_pipeline("DDIM")
+    sparse = sparse_model_calls(pipe.unet)
+    with enable_diffusers(pipe, {"dense_last_steps": 1, "num_steps": 2}):
+        generate()
+    assert sparse == [1, 1, 1, 1, 0]
+
+
 def test_a_run_longer_than_it_was_said_to_be_warns():
     tiny = tiny_models.wan()
     with enable_diffusers(tiny.model, {"dense_last_steps": 1, "num_steps": 2}) as handle:

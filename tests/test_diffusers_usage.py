@@ -1,6 +1,7 @@
 """Models that are compiled, wrapped, adapted, shared by threads, or called in unusual ways."""
 
 import threading
+import warnings
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ pytest.importorskip("diffusers")
 import tiny_models
 from tiny_models import noise, run
 
+import torchattn_ops
 from torchattn_ops import FallbackWarning
 from torchattn_ops.integrations import enable_diffusers
+from torchattn_ops.reference import relative_error
 
 pytestmark = pytest.mark.usefixtures("quiet_inference")
 
@@ -136,3 +139,33 @@ def test_an_ip_adapter_is_cross_attention(make):
     with enable_diffusers(tiny.model, {"strict": True}) as handle:
         run(tiny, joint_attention_kwargs=picture)
     assert handle.calls == {("sol", ""): tiny.sparse, ("host", "cross-attention"): 1}
+
+
+WITH_US = {
+    "enable_diffusers": lambda model: enable_diffusers(model, {"keep": 1, "precision": "full"}),
+    "patch_sdpa": lambda _: torchattn_ops.patch_sdpa(),
+    "patch_sdpa at any length": lambda _: torchattn_ops.patch_sdpa(min_tokens=0, precision="full"),
+    "probe": lambda _: torchattn_ops.probe(taus=[], keeps=[], progress=False),
+}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("way", WITH_US)
+def test_perturbed_attention_guidance_keeps_its_effect(way, is_compiled):
+    from diffusers.hooks import LayerSkipConfig, apply_layer_skip
+
+    tiny = tiny_models.sdxl()
+    plain = run(tiny)
+    skip = LayerSkipConfig(
+        [0], "mid_block.attentions.0.transformer_blocks", skip_attention=False,
+        skip_attention_scores=True, skip_ff=False,
+    )  # fmt: skip
+    apply_layer_skip(tiny.model, skip)
+    expected = run(tiny)
+    if is_compiled:
+        torch.compiler.reset()
+        tiny.model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    warnings.filterwarnings("ignore", ".*as perturbed attention guidance does")
+    with WITH_US[way](tiny.model):
+        assert relative_error(run(tiny), expected) < relative_error(plain, expected) / 20
+    assert bool(ops_run()) == (way in ("enable_diffusers", "patch_sdpa at any length"))

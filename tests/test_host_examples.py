@@ -16,8 +16,11 @@ def example(monkeypatch, capsys):
 
     def run(name, *args):
         monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
-        with torch.enable_grad():
-            runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        try:
+            with torch.enable_grad():
+                runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        except SystemExit as end:
+            assert not end.code
         return capsys.readouterr().out
 
     torch.compiler.reset()
@@ -72,6 +75,20 @@ def test_vjepa2(example, tmp_path):
     assert counts == {"sol": 24}
     assert share == 3 / 8 < larger_share and by_position < cosine < 1
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_vjepa2_keeps_a_probed_budget_on_other_clips(example, tmp_path):
+    pytest.importorskip("av")
+    pytest.importorskip("matplotlib")
+    output = example(
+        "vjepa2.py", "--model", fetch("facebook/vjepa2-vitl-fpc64-256"), "--frames", 4,
+        "--max-error", 0.2, "--picture", tmp_path / "errors.png",
+    )  # fmt: skip
+    for clip in ("  carphone_pristine", "  bikes"):
+        (worst, _), counts = row(output, clip)
+        assert worst <= 0.2
+        if DEVICE.type == "cpu":  # a GPU asks for the fastest, which is dense at this length
+            assert counts["sol"] > 12
 
 
 def test_language_model(example):

@@ -226,9 +226,17 @@ CONTENT = {"grouping": "content", "keep": {"2": 0.1, "default": 0.3}}
     ids=str,
 )  # fmt: skip
 def test_it_recommends_the_cheapest_setting_within_the_budget(found, tmp_path, options, setting):
-    assert found.recommend(**options, path=tmp_path / "setting.json") == setting
+    assert found.recommend(**{"margin": 0.2} | options, path=tmp_path / "setting.json") == setting
     assert json.loads((tmp_path / "setting.json").read_text())["version"] == 2
     assert SolAttention.from_config(tmp_path / "setting.json") == SolAttention(**setting)
+
+
+def test_half_of_the_budget_is_held_back(found):
+    assert (
+        found.recommend(0.12)
+        == found.recommend(0.06, margin=0)
+        != found.recommend(0.12, margin=0.2)
+    )
 
 
 def test_bad_arguments_are_named(found):

@@ -592,3 +592,10 @@ def test_fullgraph_works_as_the_first_call_of_a_process():
     printed = run_python("-c", FIRST_CALL).stdout
     assert printed.count("too short") == printed.count("not torch.float64") == 1
     assert "{('sage', 'torch'): 1}" in printed
+
+
+def test_torchs_own_modes_leave_the_patch_in_force():
+    q = randn(1, 2, 64, 32)
+    with torch.no_grad(), torch.device(DEVICE), torchattn_ops.patch_sdpa(min_tokens=0):
+        F.scaled_dot_product_attention(q, q, q)
+    assert [op for op, _ in torchattn_ops.call_counts()] == ["sage"]

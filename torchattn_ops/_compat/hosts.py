@@ -14,7 +14,7 @@ ATTENTION_BACKEND = "_attention_backend"
 
 def may_be_cached(attention: Any) -> bool:
     """Whether diffusers has hooks on the module. If this is renamed, a cached step warns."""
-    return bool(getattr(getattr(attention, "_diffusers_hook", None), "hooks", None))
+    return len(getattr(getattr(attention, "_diffusers_hook", None), "hooks", ())) > 0
 
 
 def is_context_parallel(attention: Any) -> bool:

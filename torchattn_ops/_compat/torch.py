@@ -30,6 +30,28 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+_function_modes = find(torch.overrides, "_get_current_function_mode_stack")
+
+
+def has_foreign_mode() -> bool:
+    """Whether a TorchFunctionMode is active that is not torch's own, as `torch.device(...)` is."""
+    if _function_modes is None:
+        return torch.overrides.has_torch_function((torch.empty(()),))
+    for mode in _function_modes():  # noqa: SIM110 (this runs in every call)
+        if not type(mode).__module__.startswith("torch."):
+            return True
+    return False
+
+
+def through_mode(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    """Give the call to the innermost mode. torch 2.10 cannot trace `handle_torch_function`."""
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return mode.__torch_function__(function, (), args, kwargs)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def argument_names(op: Any) -> list[str]:
     return [each.name for each in require(op, "_schema.arguments", to="read an op's arguments")]
 
@@ -50,8 +72,8 @@ def allow_more_graphs(factor: int) -> Callable[[], None]:
     before = getattr(config, "recompile_limit", None)
 
     def undo() -> None:
-        if before is not None and config.recompile_limit == before * factor:
-            config.recompile_limit = before
+        if before is not None and config.recompile_limit % factor == 0:
+            config.recompile_limit //= factor
 
     if before is not None:
         config.recompile_limit = before * factor

@@ -33,7 +33,7 @@ from .locate import BARE, Locator
 from .measure import Measurer, Trial, dense_precision
 from .recommend import cheapest
 
-MARGIN = 0.2  # of a budget, for other inputs
+MARGIN = 0.5  # of a budget: on another clip, a layer of V-JEPA 2 has up to twice the error
 _MOST_BARE_CALLS = 128
 
 

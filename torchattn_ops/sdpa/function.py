@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
+from torch.overrides import has_torch_function_unary
 
 from .. import watch
 from .._compat import context_parallel
 from .._compat.context_parallel import DTENSOR
-from .._compat.torch import native_sdpa
+from .._compat.torch import has_foreign_mode, native_sdpa, through_mode
 from ..dispatch.plans import remembered
 from ..ops.checks import MAX_TOKENS
 from .call import SdpaCall, attend_in_4d, is_ordinary
@@ -59,13 +60,13 @@ def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
     if all(is_ordinary(tensor) for tensor in call.tensors()):
         if watch.watchers:
             watch.show(watch.Seen(*call[:4], call.is_causal, call.scale))
-        return _call(
-            context_parallel.ring_sdpa() if context_parallel.hides_keys() else fallback, call
-        )
+        fallback = context_parallel.ring_sdpa() if context_parallel.hides_keys() else fallback
+        if not has_foreign_mode():
+            return _call(fallback, call)
     if is_dynamo_compiling() or F.scaled_dot_product_attention is fallback:
         return _call(fallback, call)
-    # A subclass may recognise SDPA by `func is F.scaled_dot_product_attention`, and would take a
-    # patched one for some other function. Other threads get exact attention for this moment.
+    # A subclass or a mode may recognise SDPA by `func is F.scaled_dot_product_attention`, and would
+    # take a patched one for another function. Other threads get exact attention for this moment.
     with rebinding:
         bound = F.scaled_dot_product_attention
         F.scaled_dot_product_attention = native_sdpa
@@ -203,6 +204,7 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
             not is_dynamo_compiling()
             and type(query) is type(key) is type(value) is Tensor
             and (attn_mask is None or type(attn_mask) is Tensor)
+            and not (has_torch_function_unary(query) and has_foreign_mode())
         ):
             try:
                 shortest = rules.shortest
@@ -225,6 +227,9 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
                     scale=scale, enable_gqa=enable_gqa,
                 )  # fmt: skip
         call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        if is_dynamo_compiling() and has_foreign_mode():  # a trace cannot rebind F's name
+            options = {"scale": scale, "enable_gqa": enable_gqa}
+            return through_mode(F.scaled_dot_product_attention, call[:6], options)
         for host in rules.hosts:
             out = host(call)
             if out is not None:

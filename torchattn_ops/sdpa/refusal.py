@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._compat import autograd, context_parallel
 from .._compat.shapes import certainly
+from .._compat.torch import has_foreign_mode
 from ..ops.checks import FLOAT_DTYPES, MAX_TOKENS
 from ..ops.library import autocast_dtype
 from .call import Broadcast, SdpaCall, broadcast, is_dtensor, is_ordinary
@@ -22,6 +23,7 @@ class Surroundings(NamedTuple):
     transformed: bool = False
     context_parallel: bool = False
     script_tracing: bool = False
+    foreign_mode: bool = False
 
 
 _INFERENCE = Surroundings()  # the usual ones; making them anew takes a microsecond
@@ -35,8 +37,8 @@ def present(call: SdpaCall) -> Surroundings:
             needs_grad = needs_grad or (isinstance(tensor, Tensor) and tensor.requires_grad)
     autocast = autocast_dtype(call.query) if isinstance(call.query, Tensor) else None
     transformed, in_ring = autograd.is_transformed(tensors), context_parallel.hides_keys()
-    tracing = torch.jit.is_tracing()
-    if autocast is None and not (needs_grad or transformed or in_ring or tracing):
+    tracing, has_mode = torch.jit.is_tracing(), has_foreign_mode()
+    if autocast is None and not (needs_grad or transformed or in_ring or tracing or has_mode):
         return _INFERENCE
     return Surroundings(
         autocast=autocast,
@@ -44,6 +46,7 @@ def present(call: SdpaCall) -> Surroundings:
         transformed=transformed,
         context_parallel=in_ring,
         script_tracing=tracing,
+        foreign_mode=has_mode,
     )
 
 
@@ -92,6 +95,8 @@ def _surroundings_refusal(surroundings: Surroundings) -> str | None:
         return "an input requires grad, and the ops have no backward; use torch.no_grad() to infer"
     if surroundings.transformed:
         return "it is inside forward-mode differentiation or a torch.func transform"
+    if surroundings.foreign_mode:
+        return "a TorchFunctionMode may change it, as perturbed attention guidance does"
     return "TorchScript is tracing it" if surroundings.script_tracing else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -70,7 +71,27 @@ class ModelCall:
 
     def __init__(self, model: Model, inputs: Inputs | None = None) -> None:
         self._model, self._inputs = model, inputs
-        self._longest = self._calls = 0
+        self._longest = self._next = 0
+        self._is_told = False
+
+    def following(self, options: Options) -> dict[str, Any]:
+        """A copy, in which replaced blocks tell us their number: they may skip their attention."""
+        patches = options.get("patches_replace") or {}
+        if self._model.row.numbers_its_blocks or self._model.double_blocks or "dit" not in patches:
+            return dict(options)
+        blocks = {
+            key: functools.partial(self._as_block, key[1], patch)
+            if isinstance(key, tuple) and key[0] == "double_block"
+            else patch
+            for key, patch in patches["dit"].items()
+        }
+        return {**options, "patches_replace": {**patches, "dit": blocks}}
+
+    def _as_block(self, number: int, patch: Callable[..., Any], *args: Any) -> Any:
+        self._next, self._is_told = number, True
+        result = patch(*args)
+        self._next = number + 1
+        return result
 
     def layer_of(self, options: Options, tokens: int) -> int | None:
         """Of a self-attention call. The main stream is the longest; None for any other."""
@@ -81,10 +102,10 @@ class ModelCall:
             return None
         if index is None and self._model.row.numbers_its_blocks and self._inputs is not None:
             return None
-        self._calls = self._calls + 1 if tokens == self._longest else 0
-        self._longest = tokens
+        counted = self._next if tokens == self._longest or self._is_told else 0
+        self._longest, self._next = tokens, counted + 1
         if index is None:
-            return self._calls
+            return counted
         return index + (self._model.double_blocks if options.get("block_type") == "single" else 0)
 
     def text_of(self, options: Options, tokens: int) -> Span | None:

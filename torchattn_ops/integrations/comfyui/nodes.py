@@ -90,7 +90,7 @@ class AttentionNode:
             ),
             "start_percent": _number(
                 "FLOAT", 0.2, 0.0, 1.0, 0.01,
-                "Attention is dense before this point of the run, while the picture's layout is "
+                "Attention is dense before this point of the noise schedule, while the layout is "
                 "settled. Those steps gain little. Use 0 with an SLA LoRA.",
             ),
             "end_percent": _number(
@@ -180,14 +180,12 @@ class AttentionNode:
             if setting_file.strip():
                 raise
             raise ArgumentError(str(error).replace("dense_layers", "dense_blocks")) from None
-        to_sigma = model.get_model_object("model_sampling").percent_to_sigma
         patch = Patch(
             model=known, setting=setting, min_tokens=min_tokens,
-            sigmas=(float(to_sigma(end_percent)), float(to_sigma(start_percent))),
+            percents=(start_percent, end_percent),
             serves_dense=dense_attention == "sage" or setting.method == "sage",
         )  # fmt: skip
-        if start_percent == 0:  # a sampler may start above the sigma that ComfyUI gives for it
-            patch.sigmas = patch.sigmas[0], float("inf")
+        patch.find_sigmas(model.get_model_object("model_sampling"))
         model = model.clone()
         _install(model, patch)
         return (model,)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -64,13 +65,19 @@ class Patch:
 
     model: Model
     setting: SolAttention | None = None
-    sigmas: tuple[float, float] = (0.0, float("inf"))  # between which calls may be sparse
+    percents: tuple[float, float] = (0.0, 1.0)  # between which calls may be sparse
+    sigmas: tuple[float, float] = (0.0, math.inf)
     min_tokens: int = 0
     serves_dense: bool = True
     tally: Tally = dataclasses.field(default_factory=Tally)
     _text: Span | None = None  # of the latest sparse call
     _on_top: Override | None = None
     _layers: dict[int, SolAttention | None] = dataclasses.field(default_factory=dict)
+
+    def find_sigmas(self, sampling: Any) -> None:
+        """A sampler may start above the sigma that ComfyUI gives for 0 percent."""
+        highest, lowest = (float(sampling.percent_to_sigma(each)) for each in self.percents)
+        self.sigmas = lowest, highest if self.percents[0] else math.inf
 
     def put_on_top(self, options: dict[str, Any]) -> None:
         """What we decline goes to the override that was there."""
@@ -102,7 +109,9 @@ class Patch:
     ) -> Any:
         """Wraps `apply_model`. A later node may have overwritten our override."""
         call = ModelCall(self.model, {"x": x, "context": c_crossattn, **others})
-        options = dict(transformer_options or {})
+        options = call.following(transformer_options or {})
+        if sampling := getattr(getattr(executor, "class_obj", None), "model_sampling", None):
+            self.find_sigmas(sampling)  # a later node may have shifted the schedule
         options[KEY] = _Step(call, self._why_step_is_dense(options))
         self.put_on_top(options)
         return executor(x, t, c_concat, c_crossattn, control, options, **others)
@@ -236,6 +245,10 @@ class Patch:
                 "taken for the main stream, and text is exact only if it says where that lies."
             )
         logger.info("torchattn-ops, attention calls of this run:\n%s", "\n".join(lines))
+        last = max(map(int, setting.dense_layers), default=0)
+        if self.model.num_layers is None and self._layers and last > max(self._layers):
+            message = "torchattn-ops: dense_blocks has %d, but the blocks are numbered 0 to %d"
+            logger.warning(message, last, max(self._layers))
         is_sage = setting.method == "sage"
         if not (any(route != HOST for route, _ in calls) if is_sage else has_sparse(calls)):
             why = reasons(calls) or "this model's attention takes no override"

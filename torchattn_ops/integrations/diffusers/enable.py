@@ -97,7 +97,7 @@ def _hook(handle: DiffusersHandle, model: nn.Module, denoiser: sites.Denoiser) -
     before = functools.partial(_before_model, denoiser)
     hooks = (
         model.register_forward_pre_hook(before, with_kwargs=True),
-        model.register_forward_hook(_after_model),
+        model.register_forward_hook(_after_model, always_call=True),
     )
     for hook in hooks:
         handle.on_undo(hook.remove)

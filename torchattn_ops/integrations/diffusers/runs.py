@@ -56,7 +56,8 @@ class Runs:
         has_ended, self._has_ended = self._has_ended, True
         step = self.counter.step if last_step is None else last_step
         told = self.num_steps or self.attention.num_steps
-        if self.attention.needs_num_steps and told and step > told:  # PNDM has one step more
+        is_longer = told and step > told  # PNDM has one step more
+        if self.attention.needs_num_steps and is_longer and (calls or not has_ended):
             warn_once(
                 f"a run of {step + 1} steps was taken for one of {told}, so its dense steps were "
                 "misplaced; enable the model and not the pipeline, and give num_steps rightly"

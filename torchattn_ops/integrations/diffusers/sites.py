@@ -76,7 +76,8 @@ class Site:
         """Account for what the module's call has not shown."""
         if not _thread.running.served:
             is_cached = may_be_cached(module)
-            self.denoiser.runs.tally.add(HOST, "cached" if is_cached else "another backend")
+            why = "cached or skipped" if is_cached else "another backend"
+            self.denoiser.runs.tally.add(HOST, why)
             if not is_cached:
                 warn_once(
                     f"{type(module.processor).__name__} runs without torchattn_ops: its attention "
