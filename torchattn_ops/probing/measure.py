@@ -77,11 +77,8 @@ def _timed(run: Callable[[], Tensor], device: torch.device, repeats: int) -> tup
 
 
 def _sdpa(seen: Seen) -> Tensor:
-    mask = seen.mask
-    if mask is not None and mask.dtype not in (torch.bool, torch.float32):
-        mask = mask.to(seen.q.dtype)
     return native_sdpa(
-        seen.q, seen.k, seen.v, mask, is_causal=seen.is_causal, scale=seen.scale,
+        seen.q, seen.k, seen.v, seen.mask, is_causal=seen.is_causal, scale=seen.scale,
         enable_gqa=seen.q.shape[1] != seen.k.shape[1],
     )  # fmt: skip
 

@@ -183,16 +183,13 @@ class SolAttention(Setting):
         # A model may send its other attention through here too, for which the setting is not meant.
         if (self.sink_start or 0) + self.sink_tokens > keys:
             return "a call with too few keys for the sink"
-        if queries != keys and self._keeps_exact(text):
+        if queries != keys and text is not None and self.takes_text_for_sink:
             return "text beside cached keys, where Sol cannot tell the text's queries"
         if self.reorder == "none" or (mask is None and queries == keys and grid_start is None):
             return None
         if queries == keys and _fits(grid, grid_start, keys):
             return None
         return "reorder='morton3d' where the tokens are not one grid"
-
-    def _keeps_exact(self, text: Sequence[int] | None) -> bool:
-        return text is not None and self.exact_text and not self.sink_tokens
 
     def _checked_grid(self, grid: Any, start: int | None, tokens: int) -> Sequence[int] | None:
         if self.reorder == "none":
@@ -258,7 +255,7 @@ class SolAttention(Setting):
                 call.keep, num_steps, call.text, call.grid_start,
             )  # fmt: skip
         first, count, exact_queries = self.sink_start, self.sink_tokens, self.exact_sink_queries
-        if call.text is not None and self._keeps_exact(call.text):
+        if call.text is not None and self.takes_text_for_sink:
             first, count, exact_queries = call.text[0], call.text[1] - call.text[0], True
         token = 1 if layout == "NHD" else 2
         if grid is not None:

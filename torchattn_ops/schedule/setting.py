@@ -99,6 +99,11 @@ class Setting:
         """Whether the dense steps depend on the length of the run."""
         return self.follows_steps and bool(self.dense_last_steps or type(self.dense_steps) is float)
 
+    @property
+    def takes_text_for_sink(self) -> bool:
+        """Whether a call's text stays exact. A sink of the setting's own wins."""
+        return self.exact_text and not self.sink_tokens
+
     def for_layer(self: _S, layer: int, num_layers: int | None = None) -> _S | None:
         """The setting of one layer, whose calls then need no `layer`. None if it is dense."""
         if self._is_dense_layer(layer, num_layers):

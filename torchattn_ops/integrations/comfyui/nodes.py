@@ -9,12 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...dispatch.reports import logger
 from ...errors import ArgumentError
 from ...ops.checks import PRECISIONS, check_choice
 from ...probing import probe
 from ...schedule import SolAttention
 from .models import Model
-from .override import KEY, Patch, logger
+from .override import KEY, Patch
 
 CATEGORY = "model/patch"
 BY_POSITION, BY_CONTENT = "sol by position", "sol by content"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 import math
 import threading
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from ... import watch
 from ...dispatch import call_counts
+from ...dispatch.reports import logger
 from ...schedule import SolAttention
 from ...sdpa.call import SdpaCall, attend_in_4d
 from ...sdpa.refusal import present, sizes_or_refusal
@@ -24,7 +24,6 @@ from .models import Model, ModelCall, Options, Span
 OVERRIDE = "optimized_attention_override"
 KEY = "torchattn_ops"  # of our wrappers, and of our entry in `transformer_options`
 
-logger = logging.getLogger("torchattn_ops")
 Override = Callable[..., Tensor]
 
 
@@ -225,7 +224,7 @@ class Patch:
             )
         if own is not None and why_dense is None:
             self.tally.add(own.method)
-            self._text = text if own.exact_text and not own.sink_tokens else None
+            self._text = text if own.takes_text_for_sink else None
             return functools.partial(
                 own, **options, tensor_layout="HND", text=text, grid=grid, grid_start=0
             )

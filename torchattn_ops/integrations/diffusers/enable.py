@@ -19,6 +19,7 @@ from ...schedule.config import Config
 from ...sdpa.binding import Binding
 from . import sites
 from .handle import DiffusersHandle
+from .runs import Runs
 from .structure import TIMESTEP_NAMES, Structure, attention_modules, denoisers_of
 
 
@@ -67,9 +68,12 @@ def _assumptions(structure: Structure) -> str:
 
 
 def _before_model(
-    denoiser: sites.Denoiser, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    structure: Structure,
+    runs: Runs,
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> None:
-    structure, runs = denoiser.structure, denoiser.runs
     arguments = structure.parameters.bind(args, kwargs)
     if runs.attention.follows_steps:
         timestep = arguments.get(structure.timestep or "")
@@ -93,8 +97,8 @@ def _state_without_hooks(model: nn.Module, ours: set[int]) -> dict[str, Any]:
     return state
 
 
-def _hook(handle: DiffusersHandle, model: nn.Module, denoiser: sites.Denoiser) -> None:
-    before = functools.partial(_before_model, denoiser)
+def _hook(handle: DiffusersHandle, model: nn.Module, structure: Structure) -> None:
+    before = functools.partial(_before_model, structure, handle.runs)
     hooks = (
         model.register_forward_pre_hook(before, with_kwargs=True),
         model.register_forward_hook(_after_model, always_call=True),
@@ -106,8 +110,7 @@ def _hook(handle: DiffusersHandle, model: nn.Module, denoiser: sites.Denoiser) -
 
 
 def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttention) -> None:
-    structure = Structure(model)
-    denoiser, of_layer = sites.Denoiser(structure, handle.runs), []
+    structure, of_layer = Structure(model), []
     handle.layers = handle.layers or structure.layers
     if handle.runs.wants_sol:
         _check(structure, schedule)
@@ -118,12 +121,12 @@ def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttent
         of_layer = [schedule.for_layer(layer, count) for layer in range(count)]
         of_layer = [of_layer[of_layer.index(own)] for own in of_layer]  # equal ones share a graph
         handle.on_undo(allow_more_graphs(len(set(of_layer))))
-        _hook(handle, model, denoiser)
+        _hook(handle, model, structure)
     for _, module in attention_modules(model):
         if getattr(module, "is_cross_attention", False):
             continue
         own = of_layer[structure.main[module][0]] if of_layer and module in structure.main else None
-        sites.attach(handle, module, sites.Site(denoiser, module, own))
+        sites.attach(handle, module, sites.Site(structure, handle.runs, module, own))
         if getattr(module.processor, ATTENTION_BACKEND, None) is not None:
             handle.set_item(vars(module.processor), ATTENTION_BACKEND, None)
 

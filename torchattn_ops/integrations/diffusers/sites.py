@@ -50,23 +50,16 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Denoiser:
-    """What the sites of one model share."""
-
-    def __init__(self, structure: Structure, runs: Runs) -> None:
-        self.structure, self.runs = structure, runs
-
-
 class Site:
     """One attention module. It holds no layer number, so compiled blocks can share a graph."""
 
     def __init__(
-        self, denoiser: Denoiser, module: nn.Module, schedule: SolAttention | None
+        self, structure: Structure, runs: Runs, module: nn.Module, schedule: SolAttention | None
     ) -> None:
-        self.denoiser, self.parameters = denoiser, Parameters(module)
+        self.structure, self.runs, self.parameters = structure, runs, Parameters(module)
         self.schedule = schedule  # of its layer; None if that is always dense
-        self.is_main = module in denoiser.structure.main
-        self.sees_text = self.is_main and denoiser.structure.main[module][1]
+        self.is_main = module in structure.main
+        self.sees_text = self.is_main and structure.main[module][1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved or copied module is a plain one."""
@@ -77,7 +70,7 @@ class Site:
         if not _thread.running.served:
             is_cached = may_be_cached(module)
             why = "cached or skipped" if is_cached else "another backend"
-            self.denoiser.runs.tally.add(HOST, why)
+            self.runs.tally.add(HOST, why)
             if not is_cached:
                 warn_once(
                     f"{type(module.processor).__name__} runs without torchattn_ops: its attention "
@@ -90,9 +83,9 @@ class Site:
     def attend(self, call: SdpaCall) -> Tensor | None:
         """The result, or None to leave the call to torch."""
         _thread.running.served = True
-        runs = self.denoiser.runs
+        runs = self.runs
         if self.is_main:
-            mask = self.denoiser.structure.key_mask(call.attn_mask)
+            mask = self.structure.key_mask(call.attn_mask)
             call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
         sizes = sizes_or_refusal(call, present(call))
         if isinstance(sizes, str):
@@ -113,7 +106,7 @@ class Site:
         inputs = _thread.running.inputs
         if not self.is_main:
             return looks_like_cross(inputs, queries, keys)
-        is_cross = self.denoiser.structure.is_cross(inputs, self.sees_text, queries, keys)
+        is_cross = self.structure.is_cross(inputs, self.sees_text, queries, keys)
         if is_cross and inputs.context is None and self.schedule is not None and queries < keys:
             warn_once(
                 "diffusers attention with more keys than queries is left to torch, as it may be "
@@ -124,20 +117,20 @@ class Site:
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: Any
     ) -> Tensor:
-        denoiser, runs, schedule = self.denoiser, self.denoiser.runs, self.schedule
+        runs, schedule = self.runs, self.schedule
         if schedule is None:
             why = "" if not runs.wants_sol else DENSE_LAYER if self.is_main else NOT_MAIN
             runs.tally.add(dense_route(runs.attention), why)
             return runs.attention.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
         keys, sequence, sees_text = k.shape[1], _thread.running.sequence, self.sees_text
         if sequence is None:
-            needs_text = sees_text and schedule.exact_text and not schedule.sink_tokens
+            needs_text = sees_text and schedule.takes_text_for_sink
             if needs_text or schedule.follows_steps or schedule.reorder != "none":
                 warn_once(f"Sol cannot serve {_OUTSIDE}; call the model, not its forward or blocks")
                 runs.tally.add(dense_route(schedule), _OUTSIDE)
                 return schedule.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
             sequence, sees_text = Sequence(), False
-        place = denoiser.structure.place(sequence, _thread.running.inputs, sees_text, keys)
+        place = self.structure.place(sequence, _thread.running.inputs, sees_text, keys)
         _warn_if_sink_misses_text(schedule, place, keys)
         why_dense = schedule.obstacle(
             q, k, 1, mask, is_causal, place.grid, place.grid_start, place.text
@@ -179,7 +172,7 @@ def serve(call: SdpaCall) -> Tensor | None:
 def runs_of(model: nn.Module) -> Runs | None:
     """Those of the handle that the model is enabled by."""
     found = (vars(module).get(_SITE) for module in model.modules())
-    return next((site.denoiser.runs for site in found if site is not None), None)
+    return next((site.runs for site in found if site is not None), None)
 
 
 _sites_of_class: Counter[type] = Counter()
