@@ -11,6 +11,8 @@ import torch
 
 import torchattn_ops
 from torchattn_ops import reference
+from torchattn_ops.backends.torch.pages import write_fp8_pages
+from torchattn_ops.calls import WritePagesCall
 from torchattn_ops.reference import TOLERANCE, relative_error
 from torchattn_ops.target import target_of
 
@@ -36,6 +38,16 @@ def dsv4_inputs(b=2, m=1, h=8, d=64, n_window=20, topk=70, dtype=torch.bfloat16)
     slots = torch.randint(-5, 55, (b, m, topk), dtype=torch.int32).to(DEVICE)
     pools = [randn(rows, d, dtype=dtype) for rows in (40, 50)]
     return [randn(b, m, h, d, dtype=dtype), *pools, randn(h, dtype=torch.float32), slots, n_window]
+
+
+def fp8_pages(rows, page_size, padding=0, offset=0, fp8_format="ocp"):
+    """The rows in FP8 pages, `padding` bytes apart and `offset` bytes into their storage."""
+    count, size = len(rows) // page_size, page_size * 584
+    storage = torch.full([offset + count * (size + padding)], 255, dtype=torch.uint8, device=DEVICE)
+    pages = storage[offset:].view(count, -1)[:, :size].unflatten(1, (page_size, 584))
+    slots = torch.arange(len(rows), device=DEVICE)
+    write_fp8_pages(WritePagesCall("", pages, rows.to(DEVICE), slots, fp8_format))  # uncounted
+    return pages
 
 
 def key_mask(visible):

@@ -1,7 +1,9 @@
 import pytest
 import torch
-from support import DEVICE, dsv4_inputs, randn
+from support import DEVICE, assert_close, dsv4_inputs, randn
 
+import torchattn_ops
+from torchattn_ops import reference
 from torchattn_ops.testing import override_limits
 
 
@@ -107,3 +109,56 @@ def test_strided_and_unaligned_arguments(backend, m):
     pools = randn(512, 40).T, randn(80, 520)[::2, 3:515]
     out = backend.check("sparse_dsv4", q, *pools, randn(16)[::2], slots, 20, None, counts)
     assert out.permute(2, 1, 0, 3).is_contiguous()
+
+
+def check_statistics(backend, *args, **kwargs):
+    out, lse = backend("sparse_dsv4_with_lse", *args, **kwargs)
+    expected, expected_lse = reference.sparse_dsv4_with_lse(*args, **kwargs)
+    assert_close(out, expected)
+    torch.testing.assert_close(lse, expected_lse.float(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("sink", [None, 6.0, torch.inf])
+def test_the_lse_leaves_out_the_sink(backend, m, dtype, sink):
+    inputs = dsv4_inputs(b=3, m=m, h=3, d=512, dtype=dtype)
+    inputs[4][1] = -1
+    _, expected = reference.sparse_dsv4_with_lse(*inputs)
+    inputs[3] = sink and inputs[3].fill_(sink)
+    _, lse = backend("sparse_dsv4_with_lse", *inputs)
+    torch.testing.assert_close(lse, expected.float(), rtol=1e-5, atol=1e-5)
+    assert lse[1].isneginf().all() and lse.is_contiguous()
+    if sink != torch.inf:
+        check_statistics(backend, *inputs)
+
+
+@pytest.mark.parametrize("topk", [0, 70])
+def test_the_statistics_as_flash_mla_has_them(backend, m, topk):
+    inputs = dsv4_inputs(b=3, m=m, h=3, d=512, n_window=0, topk=topk)
+    q, _, pool, _, slots, _ = inputs
+    slots.clamp_(0, 49)[1] = -1
+    out, lse, peak = torch.ops.rocmattn._flash_mla(*inputs, -0.1, backend=backend.name)
+    assert torchattn_ops.call_counts() == {("sparse_dsv4_with_lse", backend.name): 1}
+    assert_close(out, reference.sparse_dsv4(*inputs, -0.1))
+    logits = (q.double() @ pool[slots].double().mT * -0.1).float()
+    logits = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf)
+    logits[1] = -torch.inf
+    torch.testing.assert_close(peak, logits.amax(3), rtol=1e-5, atol=1e-5)
+    expected = logits.logsumexp(3).nan_to_num(neginf=torch.inf)
+    torch.testing.assert_close(lse, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("d", [64, 512])
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_list_and_a_count_for_each_pool(backend, m, d, apart):
+    limits = torch.iinfo(torch.int32)
+    counts = [(70, 80), (0, 65), (64, 0), (3, -2), (69, -4), (limits.min, limits.max), (99, 1)]
+    q, *pools, sink, slots, _ = dsv4_inputs(b=len(counts), m=m, h=2, d=d, topk=150)
+    in_window, in_cmp = slots.new_tensor(counts).T[..., None].expand(-1, -1, m)
+    slots, cmp_slots = (slots[..., :70].long(), slots[..., 70:]) if apart else (slots, None)
+    check_statistics(backend, q, *pools, sink, slots, 70, None, in_cmp, cmp_slots, in_window)
+
+
+def test_all_columns_in_cmp_idxs(backend):
+    q, *pools, sink, slots, _ = dsv4_inputs(b=3, d=512)
+    backend.check("sparse_dsv4", q, *pools, sink, slots[..., :0], 0, cmp_idxs=slots)

@@ -17,6 +17,8 @@ from .ops import (
     sol,
     sol_blocks,
     sparse_dsv4,
+    sparse_dsv4_with_lse,
+    write_fp8_pages,
 )
 from .patterns import to_block_indices
 from .probing import probe
@@ -46,8 +48,10 @@ __all__ = [
     "sol",
     "sol_blocks",
     "sparse_dsv4",
+    "sparse_dsv4_with_lse",
     "testing",
     "to_block_indices",
+    "write_fp8_pages",
 ]
 
 

@@ -72,6 +72,10 @@ class _QKVCall:
     scale: float
     precision: str  # as the caller gave it; see `precision_on`
 
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
     def tensors(self) -> tuple[Tensor, ...]:
         """The tensor arguments that were given, in the schema's order."""
         return self.q, self.k, self.v
@@ -243,7 +247,7 @@ class BlockSparseCall(_QKVCall):
 
 @dataclass(slots=True)
 class Dsv4Call:
-    """A call of sparse_dsv4."""
+    """A call of sparse_dsv4 or sparse_dsv4_with_lse."""
 
     kernels: ClassVar[str] = "dsv4"
 
@@ -251,35 +255,96 @@ class Dsv4Call:
     q: Tensor
     window_pool: Tensor
     cmp_pool: Tensor
-    attn_sink: Tensor
+    attn_sink: Tensor | None
     topk_idxs: Tensor
     n_window: int
     scale: float
     cmp_counts: Tensor | None
+    cmp_idxs: Tensor | None
+    window_counts: Tensor | None
+    fp8_format: str
+    # The results after the output: none, "lse", or as FlashMLA has them, "lse" and "peak". That is
+    # the highest logit, and beside it the LSE of a query without columns is +inf.
+    statistics: tuple[str, ...]
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """The tensor arguments that were given, in the schema's order."""
+        given = ((name, getattr(self, name)) for name in self.__slots__)
+        return {name: value for name, value in given if isinstance(value, Tensor)}
 
     def tensors(self) -> tuple[Tensor, ...]:
-        counts = () if self.cmp_counts is None else (self.cmp_counts,)
-        return self.q, self.window_pool, self.cmp_pool, self.attn_sink, self.topk_idxs, *counts
+        return tuple(self.named_tensors().values())
+
+    def cmp_columns(self) -> tuple[Tensor, int]:
+        """The tensor that has the slots of `cmp_pool`, and the column at which they start."""
+        return (self.topk_idxs, self.n_window) if self.cmp_idxs is None else (self.cmp_idxs, 0)
+
+    def columns(self) -> int:
+        slots, first = self.cmp_columns()
+        return self.n_window + slots.shape[2] - first
 
     def new_output(self) -> Tensor:
         return output_like(self.q, self.q.shape[-1])
 
+    def new_statistics(self) -> dict[str, Tensor]:
+        shape = self.q.shape[:3]
+        return {name: self.q.new_empty(shape, dtype=torch.float32) for name in self.statistics}
+
+    def empty_lse(self) -> float:
+        return math.inf if "peak" in self.statistics else -math.inf
+
     def is_empty(self) -> bool:
-        return self.q.numel() == 0 or self.topk_idxs.numel() == 0
+        return self.q.numel() == 0 or self.columns() == 0
 
     def kind(self) -> Hashable:
-        return self.q.dtype, self.q.shape[-2:]
+        pools = self.window_pool.dtype, self.cmp_pool.dtype, self.fp8_format
+        return self.q.dtype, self.q.shape[-2:], pools
+
+
+@dataclass(slots=True)
+class WritePagesCall:
+    """A call of write_fp8_pages."""
+
+    kernels: ClassVar[str] = "pages"
+
+    op: str
+    pages: Tensor
+    rows: Tensor
+    slots: Tensor
+    fp8_format: str
+
+    @property
+    def device(self) -> torch.device:
+        return self.pages.device
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.pages, self.rows, self.slots
+
+    def is_empty(self) -> bool:
+        return self.pages.numel() == 0 or self.slots.numel() == 0
+
+    def kind(self) -> Hashable:
+        return self.rows.dtype, self.fp8_format
 
 
 SparseCall = SolCall | BlockSparseCall
-Call = SageCall | SparseCall | Dsv4Call
-Result = Tensor | tuple[Tensor, ...]
+AttentionCall = SageCall | SparseCall | Dsv4Call
+Call = AttentionCall | WritePagesCall
+Result = Tensor | tuple[Tensor, ...]  # a write's is empty
 # A function of `call.tensors()` that serves every call which differs only in their values.
 Plan = Callable[..., Result]
 
 
 def new_result(call: Call) -> Result:
     """The call's outputs, uninitialised."""
+    if isinstance(call, WritePagesCall):
+        return ()
+    if isinstance(call, Dsv4Call) and call.statistics:
+        return call.new_output(), *call.new_statistics().values()
     if isinstance(call, SageCall) and call.with_lse:
         return call.new_output(), call.new_lse()
     return call.new_lists() if isinstance(call, SolBlocksCall) else call.new_output()
@@ -291,6 +356,8 @@ def empty_result(call: Call) -> Result:
         *empty, key_order = call.new_lists()
         return *empty, key_order.copy_(torch.arange(key_order.shape[2]))
     result = new_result(call)
-    if isinstance(result, tuple):
-        return result[0].zero_(), result[1].fill_(-torch.inf)
-    return result.zero_()
+    if isinstance(result, tuple) and result:
+        out, lse, *peak = result
+        lse.fill_(call.empty_lse() if isinstance(call, Dsv4Call) else -math.inf)
+        return out.zero_(), lse, *(each.fill_(-math.inf) for each in peak)
+    return result.zero_() if isinstance(result, Tensor) else result

@@ -43,7 +43,11 @@ def remembered(decide: Callable[..., _T], facts: Hashable, device: torch.device,
 
 
 def serve(
-    op: str, request: Callable[..., routing.Request], args: tuple[Any, ...], kwargs: dict[str, Any]
+    op: str,
+    counted_as: str,
+    request: Callable[..., routing.Request],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Result:
     """Run an op. `request` checks its arguments, if they are not those of an earlier call."""
     facts = _circumstances()
@@ -66,7 +70,7 @@ def serve(
                 raise
             cache.drop(signature)  # routing meets the failure again, as a first call would
         else:
-            count(op, "triton")
+            count(counted_as, "triton")
             return result
 
     result, plan = routing.run(request(*args, **kwargs))

@@ -95,7 +95,7 @@ def _choose(
 
 def route(request: Request) -> Route:
     """Where `run` would send the call."""
-    target = target_of(request.call.q.device)
+    target = target_of(request.call.device)
     chosen, refusals = _choose(request, target, _named_backend(request.backend))
     refused = {other.backend: reason for other, reason in refusals.items() if other != SM90}
     if chosen is None:
@@ -129,7 +129,7 @@ def run(request: Request) -> tuple[Result, Plan | None]:
     Our kernels leave a plan for its repeats, unless a graph capture may have changed the route.
     """
     call = request.call
-    target, named = target_of(call.q.device), _named_backend(request.backend)
+    target, named = target_of(call.device), _named_backend(request.backend)
     while True:
         chosen, refusals = _choose(request, target, named)
         if chosen is None:
@@ -148,7 +148,7 @@ def run(request: Request) -> tuple[Result, Plan | None]:
                 raise
     if refusals:
         warn_of_broken(chosen, refusals, target)
-        plan = None if is_capturing(call.q.device) else plan
+        plan = None if is_capturing(call.device) else plan
     count(call.op, chosen.backend)
     report_route(call.op, chosen, refusals, target)
     return result, plan

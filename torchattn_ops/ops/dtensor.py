@@ -73,7 +73,10 @@ def _check_inputs(spec: OpSpec, inputs: dict[str, Any]) -> None:
                 f"say which with DTensor.from_local({name}, mesh, placements)"
             )
         if tensor.device_mesh != mesh:
-            raise ArgumentError(f"{name} is on another device mesh than q; put them on one mesh")
+            first = next(iter(inputs))
+            raise ArgumentError(
+                f"{name} is on another device mesh than {first}; put them on one mesh"
+            )
     refuse_context_parallel(spec)
 
 
@@ -133,6 +136,19 @@ def _attend(
     return finish("out", result, expected)
 
 
+@torch.no_grad()
+def _write(
+    spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    """Each rank makes the whole write, to its own copy."""
+    inputs = dict(zip(argument_names(op), args, strict=False))
+    _check_inputs(spec, inputs)
+    (name, written), *others = inputs.items()
+    if not all(placement.is_replicate() for placement in written.placements):
+        raise ArgumentError(f"{name} must be replicated on every rank, got {written.placements}")
+    op(written.to_local(), *(tensor.full_tensor() for _, tensor in others), **kwargs)
+
+
 def _no_backward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Tensor:
     grad, mesh = args[0], args[0].device_mesh
     with torch.no_grad():
@@ -140,6 +156,6 @@ def _no_backward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: An
 
 
 for _spec in specs.values():
-    _kernel = functools.partial(_attend, _spec)
+    _kernel = functools.partial(_attend if _spec.results else _write, _spec)
     torch.library.register_torch_dispatch(f"rocmattn::{_spec.name}", DTensor, _kernel)
 torch.library.register_torch_dispatch("rocmattn::_no_backward", DTensor, _no_backward)

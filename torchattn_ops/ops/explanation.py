@@ -14,7 +14,7 @@ from .library import autocast_dtype, specs
 
 def explain(op: str, *args: Any, **kwargs: Any) -> Route:
     """Tell which backend `op(*args, **kwargs)` would use and why others refuse; runs nothing."""
-    check_choice("op", op, tuple(specs))
+    check_choice("op", op, tuple(name for name, spec in specs.items() if not spec.counted_as))
     spec = specs[op]
     bound = inspect.signature(spec.prepare).bind(*args, **kwargs)
     args = bound.args

@@ -27,7 +27,7 @@ AUTOCAST_KEYS = {
 
 _WATCHED = ("sage", "sage_with_lse", "sol")  # those that stand for SDPA
 
-specs: dict[str, OpSpec] = {}  # of the public ops, by name
+specs: dict[str, OpSpec] = {}  # by name
 
 
 def _refuse_gradient(grad: Tensor, size: list[int], op: str) -> Tensor:
@@ -80,8 +80,8 @@ def refuse_context_parallel(spec: OpSpec) -> None:
 
 
 def define_op(spec: OpSpec) -> OpSpec:
-    """Define the public op `rocmattn::<spec.name>`."""
-    name, request = spec.name, spec.request
+    """Define the op `rocmattn::<spec.name>`."""
+    name, request, counted = spec.name, spec.request, spec.counted_as or spec.name
 
     def real(*args: Any, **kwargs: Any) -> Result:
         refuse_context_parallel(spec)
@@ -89,20 +89,27 @@ def define_op(spec: OpSpec) -> OpSpec:
             mask, is_causal = args[3] if args[3:] else None, kwargs.get("is_causal", False)
             options = is_causal, kwargs.get("scale"), spec.layout(kwargs)
             watch.show(watch.Seen(args[0], args[1], args[2], mask, *options))
-        return serve(name, request, args, kwargs)
+        return serve(name, counted, request, args, kwargs)
 
     def fake(*args: Any, **kwargs: Any) -> Result:
         return new_result(spec.prepare(*args, **kwargs))
 
-    register_kernels(spec, real, fake)
+    def write(*args: Any, **kwargs: Any) -> None:
+        real(*args, **kwargs)
+        torch.autograd.graph.increment_version(args[0])
+
+    def fake_write(*args: Any, **kwargs: Any) -> None:
+        spec.prepare(*args, **kwargs)
+
+    register_kernels(spec, *((real, fake) if spec.results else (write, fake_write)))
     specs[name] = spec
     return spec
 
 
 def register_kernels(
     spec: OpSpec,
-    real: Callable[..., Result],
-    fake: Callable[..., Result],
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
     tags: tuple[torch.Tag, ...] = (),
 ) -> None:
     """Define an inference-only op with the spec's schema and autocast rule."""
@@ -112,7 +119,7 @@ def register_kernels(
     def under_autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
         if autograd.has_tangent(args):
             raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
-        if torch.is_grad_enabled():
+        if spec.results and torch.is_grad_enabled():
             for arg in args:
                 if getattr(arg, "requires_grad", False):
                     run = functools.partial(autograd.redispatch, op, keys, **kwargs)
@@ -126,6 +133,8 @@ def register_kernels(
         pairs = zip(args, spec.autocast(args, dtype), strict=True)
         with torch.autocast(device_type, enabled=False):
             result = op(*(arg if to is None else arg.to(to) for arg, to in pairs), **kwargs)
+        if isinstance(result, tuple) and spec.results[0] == "out":
+            return result[0].to(dtype), *result[1:]
         return result.to(dtype) if isinstance(result, Tensor) else result
 
     _library.impl(name, real, "CompositeExplicitAutograd")

@@ -27,7 +27,7 @@ def cast_like_sdpa(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
 class OpSpec:
     name: str
     arguments: str  # as in the schema
-    results: tuple[str, ...] = ("out",)  # the names of the tensors that it returns
+    results: tuple[str, ...] = ("out",)  # what it returns; with none, it writes to its first tensor
     prepare: Callable[..., Call]  # takes the op's arguments and checks them
     # Given an argument's or a result's name, the tensor, and the call's layout.
     splits: Callable[[str, Tensor, str], Splits]
@@ -35,11 +35,13 @@ class OpSpec:
     packages: tuple[str, ...] = ()  # the optional packages that may serve it
     autocast: Callable[[Sequence[Any], torch.dtype], Dtypes] = cast_like_sdpa
     attends_over_tokens: bool = True  # so that one rank's share of them is not enough
+    counted_as: str | None = None  # for a private op: the public one that it is a form of
 
     @property
     def schema(self) -> str:
         tensors = ", ".join(["Tensor"] * len(self.results))
-        return f"{self.name}({self.arguments}) -> {f'({tensors})' if self.results[1:] else tensors}"
+        returned = tensors if len(self.results) == 1 else f"({tensors})"
+        return f"{self.name}({self.arguments}) -> {returned}"
 
     def layout(self, kwargs: Mapping[str, Any]) -> str:
         return kwargs.get("tensor_layout", self.default_layout)

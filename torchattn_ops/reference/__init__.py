@@ -10,12 +10,13 @@ import math
 from torch import Tensor
 
 from .dense import sage, sage_varlen, sage_with_lse
-from .dsv4 import sparse_dsv4
+from .dsv4 import pool_rows, sparse_dsv4, sparse_dsv4_with_lse
 from .sparse import block_sparse, sol, sol_blocks
 
 __all__ = [
     "TOLERANCE",
     "block_sparse",
+    "pool_rows",
     "relative_error",
     "sage",
     "sage_varlen",
@@ -23,6 +24,7 @@ __all__ = [
     "sol",
     "sol_blocks",
     "sparse_dsv4",
+    "sparse_dsv4_with_lse",
 ]
 
 # The relative L2 error that each precision keeps on random normal inputs.

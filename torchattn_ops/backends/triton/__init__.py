@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..._compat.triton import unavailable
-from ...calls import Call, Dsv4Call, Plan, Result
+from ...calls import Call, Dsv4Call, Plan, Result, WritePagesCall
 from ...imports import load
 from ...target import Target, has_several_gpus
 
@@ -17,7 +17,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
         return f"the kernels need an AMD or NVIDIA GPU, and the tensors are on {target.arch}"
     if target.family is None:
         return f"{target.arch} has no matrix units that the kernels are known to be able to use"
-    if not isinstance(call, Dsv4Call):
+    if not isinstance(call, Dsv4Call | WritePagesCall):
         if call.q.shape[-1] > MAX_HEAD_DIM or call.v.shape[-1] > MAX_HEAD_DIM:
             return f"the kernels take a head dimension of at most {MAX_HEAD_DIM}"
         if call.precision == "int8_fp8" and target.fp8 is None:
@@ -27,9 +27,9 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
 
 def plan(call: Call, target: Target, sm90: bool = False) -> Plan:
     launches = load(f"backends.triton.{call.kernels}.plan").Plan(call, target, sm90)
-    if not call.q.is_cuda or not has_several_gpus():
+    if call.device.type != "cuda" or not has_several_gpus():
         return launches
-    index = call.q.get_device()
+    index = call.device.index
 
     def on_its_device(*tensors: torch.Tensor) -> Result:
         with torch.cuda.device(index):  # Triton launches on the current device

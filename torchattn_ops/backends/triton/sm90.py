@@ -8,25 +8,26 @@ import torch
 
 from ... import variables
 from ..._compat.triton import interpreting
-from ...calls import Call, Dsv4Call, Plan, SageCall
+from ...calls import AttentionCall, Call, Dsv4Call, Plan, SageCall, WritePagesCall
+from ...pages import is_fp8
 from ...target import Target, is_capturing
 from .. import triton as portable
 from ..failures import Broken
 from . import trial
 from .dsv4.layout import has_standard_rows
+from .dsv4.tiles import dsv4_has_few_queries
 from .limits import triton_is_tested
-from .tiles import dsv4_has_few_queries
 
 
-def _call_refusal(call: Call, target: Target) -> str | None:
+def _call_refusal(call: AttentionCall, target: Target) -> str | None:
     if isinstance(call, Dsv4Call):
         if call.q.dtype == torch.float32 or not has_standard_rows(call):
             return "they need 16-bit q and pools with 512 contiguous, aligned channels"
+        if call.fp8_format != "ocp" and (is_fp8(call.window_pool) or is_fp8(call.cmp_pool)):
+            return "they read FP8 pages only in the format 'ocp'"
         if dsv4_has_few_queries(target, math.prod(call.q.shape[:2])):
             return "so few queries are faster on the portable kernel"
         return None
-    if call.op == "sol_blocks":
-        return "they only attend, and sol_blocks does not"
     if call.precision_on(target) == "full":
         return "they compute only the precisions 'int8' and 'int8_fp8', not 'full'"
     if call.q.shape[-1] > 128 or call.v.shape[-1] > 128:
@@ -38,21 +39,23 @@ def _call_refusal(call: Call, target: Target) -> str | None:
     )
 
 
-def _needs_trial(call: Call, target: Target) -> bool:
+def _needs_trial(call: AttentionCall, target: Target) -> bool:
     """Gluon is experimental: on a later release, the same source may mean something else."""
-    if triton_is_tested() or call.q.is_cpu:  # on CPU tensors, nothing is run: it is only compiled
+    if triton_is_tested() or call.device.type == "cpu":  # there it is only compiled, not run
         return False
     return not trial.has_passed(call, target)
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:
+    if isinstance(call, WritePagesCall) or call.op == "sol_blocks":
+        return f"they only attend, and {call.op} does not"
     if reason := _call_refusal(call, target) or portable.refusal(call, target, named):
         return reason
     if variables.is_on(variables.PORTABLE):
         return f"{variables.PORTABLE} is set"
     if interpreting():
         return "Triton's interpreter cannot run Gluon"
-    if _needs_trial(call, target) and is_capturing(call.q.device):
+    if _needs_trial(call, target) and is_capturing(call.device):
         return Broken(
             "on this untested Triton release they must first be checked, which a graph capture "
             "does not allow; make one such call before capturing"
@@ -60,7 +63,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
     return None
 
 
-def plan(call: Call, target: Target) -> Plan:
+def plan(call: AttentionCall, target: Target) -> Plan:
     if _needs_trial(call, target):
         trial.compare(call, target)
     return portable.plan(call, target, sm90=True)

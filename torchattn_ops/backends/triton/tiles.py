@@ -7,14 +7,12 @@ one stage, because the software pipeliner of Triton 3.6 crashes on these loops.
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
 
 from ..._compat.triton import release
 from ...target import Target
-from .arithmetic import power_of_two
 
 
 class Tiles(NamedTuple):
@@ -23,9 +21,6 @@ class Tiles(NamedTuple):
     warps: int
     stages: int = 1
     registers: int | None = None  # a cap that lets one more program share a multiprocessor
-
-
-SM90_DSV4 = Tiles(rows=64, keys=64, warps=8)
 
 
 def sm90_takes_pairs(precision: str, *, width: int, rows: int, summaries: bool) -> bool:
@@ -141,40 +136,3 @@ def halving_tiles(target: Target, tokens: int) -> Tiles:
     keys = sample if tokens <= 2048 else 2 * sample
     threads = keys // (2 if target.vendor == "amd" else 4)
     return Tiles(rows=sample, keys=keys, warps=threads // (64 if target.family == "cdna" else 32))
-
-
-def dsv4_has_few_queries(target: Target, queries: int) -> bool:
-    """Whether only small programs would be enough to fill the GPU."""
-    return queries * 64 <= target.compute_units
-
-
-@functools.lru_cache(maxsize=64)
-def dsv4_tiles(
-    target: Target, dtype: torch.dtype, *, heads: int, few_queries: bool, standard: bool
-) -> tuple[Tiles, ...]:
-    """For the portable kernel. `standard`: q and the pools have 512 aligned channels in a row."""
-    medium = Tiles(rows=32, keys=32, warps=8)
-    if dtype == torch.float32:
-        choices = [Tiles(rows=16, keys=16, warps=8)]
-    elif few_queries:
-        choices = [Tiles(rows=16, keys=32, warps=8), Tiles(rows=16, keys=16, warps=8), medium]
-    elif target.family == "cdna":
-        choices = [Tiles(rows=64, keys=32, warps=8), Tiles(rows=64, keys=16, warps=8), medium]
-    elif target.vendor == "amd":
-        choices = [Tiles(rows=64, keys=32, warps=16), medium, Tiles(rows=64, keys=16, warps=8)]
-    elif target.family == "hopper" and standard:  # only pipelined: see Format.values_first
-        choices = [
-            Tiles(rows=64, keys=64, warps=8, stages=2),
-            Tiles(rows=64, keys=32, warps=8, stages=3),
-        ]
-    else:
-        choices = [medium._replace(stages=2), Tiles(rows=16, keys=32, warps=4, stages=2)]
-    rows = max(16, power_of_two(heads))
-    return tuple(dict.fromkeys(c._replace(rows=min(c.rows, rows)) for c in choices))
-
-
-def dsv4_piece(target: Target, dtype: torch.dtype, pad: int) -> int:
-    """Channels in one dot of Q with the gathered rows. Fewer than all relieves the registers."""
-    if target.family == "rdna3":
-        return 32
-    return min(pad, 64 if target.vendor == "amd" or dtype == torch.float32 else 512)

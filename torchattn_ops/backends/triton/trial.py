@@ -6,35 +6,73 @@ The inputs are our own: the caller's could be zeros or NaN, and then would prove
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...calls import BlockSparseCall, Call, Dsv4Call, SageCall, count_blocks
+from ...calls import (
+    AttentionCall,
+    BlockSparseCall,
+    Dsv4Call,
+    SageCall,
+    WritePagesCall,
+    count_blocks,
+)
+from ...pages import DIM, ROW_BYTES, is_fp8
 from ...reference import relative_error
 from ...target import Target
 from .. import triton
+from ..torch.pages import write_fp8_pages
 from .arithmetic import padded
+from .dsv4.layout import describe_pool
 from .tiles import sm90_takes_pairs
 
 LIMIT = 0.01  # the two should differ by rounding alone
 _PAIRS_ERROR = 0.013  # what the rounding of device/sm90_pairs.py adds on these samples
 _TOKENS = 845  # more tiles than the ring has stages, and a ragged one
 
+_Draw = Callable[..., Tensor]
 _passed: set[Hashable] = set()
 
 
-def _key(call: Call, target: Target) -> Hashable:
+def _key(call: AttentionCall, target: Target) -> Hashable:
     dtypes = [tensor.dtype for tensor in call.tensors()]
     return target, call.op, call.kind(), call.scale < 0, *dtypes
 
 
-def has_passed(call: Call, target: Target) -> bool:
+def has_passed(call: AttentionCall, target: Target) -> bool:
     return _key(call, target) in _passed
 
 
-def _samples(call: Call, target: Target) -> Iterator[Call]:
+def _dsv4_sample(call: Dsv4Call, queries: int, normal: _Draw, integers: _Draw) -> Dsv4Call:
+    def pool(like: Tensor) -> Tensor:
+        rows = normal(20, 12, DIM)[:, :10]
+        if not is_fp8(like):
+            return rows if describe_pool(like, "ocp")[0].paged else rows.flatten(0, 1)
+        pages, slots = like.new_empty(20, 10, ROW_BYTES), torch.arange(200, device=like.device)
+        write_fp8_pages(WritePagesCall("", pages, rows, slots, call.fp8_format))
+        return pages
+
+    heads = call.q.shape[2]
+    drawn = {
+        "q": normal(1, queries, heads, DIM),
+        "window_pool": pool(call.window_pool),
+        "cmp_pool": pool(call.cmp_pool),
+        "attn_sink": normal(heads),
+        "topk_idxs": integers(-9, 210, 1, queries, 300 if call.cmp_idxs is None else 70),
+        "cmp_idxs": integers(-9, 210, 1, queries, 230),
+        "cmp_counts": integers(99, 231, 1, queries),
+        "window_counts": integers(0, 71, 1, queries),
+    }
+    given: dict[str, Any] = {
+        name: drawn[name].to(tensor.dtype) for name, tensor in call.named_tensors().items()
+    }
+    return dataclasses.replace(call, **given, n_window=70)
+
+
+def _samples(call: AttentionCall, target: Target) -> Iterator[AttentionCall]:
     """Small calls of the same kind. They leave the program's random numbers alone."""
     device = call.q.device
     generator = torch.Generator(device).manual_seed(0)
@@ -48,15 +86,8 @@ def _samples(call: Call, target: Target) -> Iterator[Call]:
     dim = call.q.shape[-1]
     scale = -(dim**-0.5) if call.scale < 0 else dim**-0.5
     if isinstance(call, Dsv4Call):
-        heads, counts = call.q.shape[2], call.cmp_counts
-        for queries in (3, target.compute_units):  # with the columns split, and without
-            yield dataclasses.replace(
-                call, q=normal(1, queries, heads, dim), window_pool=normal(90, dim),
-                cmp_pool=normal(200, dim), attn_sink=normal(heads).to(call.attn_sink.dtype),
-                topk_idxs=integers(-9, 210, 1, queries, 300).to(call.topk_idxs.dtype), n_window=70,
-                cmp_counts=None if counts is None else integers(99, 231, 1, queries).to(counts),
-                scale=scale,
-            )  # fmt: skip
+        for queries in (3, 2 * target.compute_units + 1):  # with the columns split, and without
+            yield _dsv4_sample(dataclasses.replace(call, scale=scale), queries, normal, integers)
         return
     dim_v = call.v.shape[-1]
     q, k, v = normal(1, _TOKENS, 2, dim), normal(1, _TOKENS, 1, dim), normal(1, _TOKENS, 1, dim_v)
@@ -78,12 +109,12 @@ def _samples(call: Call, target: Target) -> Iterator[Call]:
         )
 
 
-def _outputs(sample: Call, target: Target, sm90: bool) -> tuple[Tensor, ...]:
+def _outputs(sample: AttentionCall, target: Target, sm90: bool) -> tuple[Tensor, ...]:
     result = triton.plan(sample, target, sm90=sm90)(*sample.tensors())
     return result if isinstance(result, tuple) else (result,)
 
 
-def _differences(sample: Call, target: Target) -> list[float]:
+def _differences(sample: AttentionCall, target: Target) -> list[float]:
     tried, trusted = (_outputs(sample, target, sm90) for sm90 in (True, False))
     if isinstance(sample, Dsv4Call | SageCall) or not sm90_takes_pairs(
         sample.precision_on(target),
@@ -98,7 +129,7 @@ def _differences(sample: Call, target: Target) -> list[float]:
     return [abs(errors[0] ** 2 - errors[1] ** 2 - _PAIRS_ERROR**2) ** 0.5]
 
 
-def compare(call: Call, target: Target) -> None:
+def compare(call: AttentionCall, target: Target) -> None:
     """Raise unless both kernels agree on calls like this one. It waits for the device."""
     for sample in _samples(call, target):
         for difference in _differences(sample, target):

@@ -9,20 +9,34 @@ import torch
 from torch import Tensor
 
 from ....cache import built
-from ....calls import Dsv4Call, output_strides
+from ....calls import Dsv4Call, Result, output_strides
 from ....imports import load
+from ....pages import slot_count
 from ....target import Target
 from ..arithmetic import cdiv, even_parts, padded, power_of_two
 from ..autotune import TiledLaunch, is_autotuning
 from ..launch import Launch, Values, assumptions
 from ..limits import limits
-from ..tiles import SM90_DSV4, Tiles, dsv4_has_few_queries, dsv4_piece, dsv4_tiles
-from .layout import has_standard_rows
+from ..tiles import Tiles
+from .layout import PoolForm, describe_pool, has_standard_rows
 from .merge import merge_kernel
 from .portable import dsv4_kernel
 from .program import Shape
+from .tiles import dsv4_has_few_queries, dsv4_piece, dsv4_tiles
 
-_SLAB = 512  # the most output channels in one program
+_SLAB = 512  # the most output channels in one task
+_SM90_TILES = Tiles(rows=64, keys=64, warps=4, registers=128)  # it starts 12 more warps itself
+_PARAMETERS = {  # the kernels' name for each of the op's tensors
+    "q": "q",
+    "window_pool": "window",
+    "cmp_pool": "cmp",
+    "attn_sink": "sink",
+    "topk_idxs": "window_slots",
+    "cmp_counts": "cmp_counts",
+    "cmp_idxs": "cmp_slots",
+    "window_counts": "window_counts",
+}
+_OPTIONAL = dict.fromkeys(("sink", "cmp_counts", "window_counts", "states", "lse", "peak"))
 
 
 class _Variant(NamedTuple):
@@ -33,9 +47,12 @@ class _Variant(NamedTuple):
     choices: tuple[Tiles, ...]
     dtype: torch.dtype
     dim: int
+    window: PoolForm
+    cmp: PoolForm
     wide: bool  # see Shape
     negative: bool
     most_splits: int  # a power of two
+    given: tuple[str, ...]  # the tensors that go in, and the statistics that come out
     assumptions: Hashable
 
 
@@ -55,12 +72,15 @@ class _Kernels:
         kernel = (
             load("backends.triton.dsv4.sm90").dsv4_hopper_kernel if variant.sm90 else dsv4_kernel
         )
-        constants, tuned_for = (
-            {"SHAPE": shape, "SPLITS": max(4, splits)},
-            ("queries", "heads", "topk"),
-        )
+        constants = {
+            "SHAPE": shape,
+            "WINDOW": variant.window,
+            "CMP": variant.cmp,
+            "SPLITS": max(4, splits),
+        }
+        tuned_for = "queries", "heads", "columns"
         self.attend = TiledLaunch(kernel, target, constants, variant.choices, tuned_for)
-        self.merge = Launch(merge_kernel, target, constants, warps=max(1, splits // 8))
+        self.merge = Launch(merge_kernel, target, constants, warps=max(1, splits // 4))
 
 
 def _portable_tiles(call: Dsv4Call, target: Target) -> tuple[Tiles, ...]:
@@ -71,102 +91,120 @@ def _portable_tiles(call: Dsv4Call, target: Target) -> tuple[Tiles, ...]:
     return choices if is_autotuning() else choices[:1]
 
 
-def _programs(scalars: Values, rows: int) -> int:
-    return (
-        scalars["query_count"] * scalars["splits"] * scalars["slabs"] * cdiv(scalars["heads"], rows)
-    )
+def _tasks(scalars: Values, rows: int) -> int:
+    head_tiles = cdiv(scalars["heads"], rows)
+    return scalars["query_count"] * scalars["splits"] * scalars["slabs"] * head_tiles
+
+
+def _resident_programs(scalars: Values, rows: int) -> int:
+    """The sm90 kernel has a program for each multiprocessor, which takes task after task."""
+    return min(_tasks(scalars, rows), scalars["compute_units"])
+
+
+def _count_splits(call: Dsv4Call, target: Target, tiles: Tiles) -> int:
+    """Decode has too few queries to fill the GPU, so it also splits their columns."""
+    batch, length, heads, dim = call.q.shape
+    tasks = batch * length * cdiv(heads, tiles.rows) * cdiv(dim, _SLAB)
+    trips = cdiv(call.n_window, tiles.keys) + cdiv(call.columns() - call.n_window, tiles.keys)
+    splits = min(target.compute_units // tasks, trips, limits.dsv4_splits) or 1
+    return cdiv(trips, cdiv(trips, splits))
+
+
+def _strides(tensor: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if tensor is None else tensor.stride()
 
 
 class Plan:
     """Those launches, and the scalars that calls of one signature give them."""
 
     def __init__(self, call: Dsv4Call, target: Target, sm90: bool) -> None:
-        n_window, topk, counts = call.n_window, call.topk_idxs.shape[2], call.cmp_counts
         batch, length, heads, dim = self._shape = tuple(call.q.shape)
         _, _, head_stride, channel_stride = q_strides = call.q.stride()
         queries, slabs = batch * length, cdiv(dim, _SLAB)
-        choices = (SM90_DSV4,) if sm90 else _portable_tiles(call, target)
+        choices = (_SM90_TILES,) if sm90 else _portable_tiles(call, target)
+        self._splits = splits = _count_splits(call, target, choices[0])
+        self._rows, self._slabs, self._statistics = queries * heads, slabs, call.statistics
+        self._programs = _resident_programs if sm90 else _tasks
+        tensors = call.named_tensors()
+        self._names = [_PARAMETERS[name] for name in tensors]
 
-        # Decode has too few queries to fill the GPU, so it also splits their columns.
-        unsplit = queries * cdiv(heads, choices[0].rows) * slabs
-        tiles = cdiv(n_window, choices[0].keys) + cdiv(topk - n_window, choices[0].keys)
-        splits = min(target.compute_units // unsplit, tiles, limits.dsv4_splits) or 1
-        splits = cdiv(tiles, cdiv(tiles, splits))
-        self._rows, self._splits, self._slabs = queries * heads, splits, slabs
-
-        self._out_strides = written = output_strides(self._shape, q_strides, dim)
+        self._out_strides = sum_strides = output_strides(self._shape, q_strides, dim)
         if splits > 1:  # the attention kernel writes parts in place of the output
             row = splits * dim
-            written = (length * heads * row, heads * row, row, 1)
+            sum_strides = (length * heads * row, heads * row, row, 1)
+        window, window_strides = describe_pool(call.window_pool, call.fp8_format)
+        cmp, cmp_strides = describe_pool(call.cmp_pool, call.fp8_format)
+        cmp_slots, first_cmp = call.cmp_columns()
         strides: dict[str, Any] = {
             "q_strides": q_strides,
-            "window_strides": call.window_pool.stride(),
-            "cmp_strides": call.cmp_pool.stride(),
-            "sink_stride": call.attn_sink.stride(0),
-            "slot_strides": call.topk_idxs.stride(),
-            "count_strides": (0, 0) if counts is None else counts.stride(),
-            "out_strides": written,
+            "window_strides": window_strides,
+            "cmp_strides": cmp_strides,
+            "sink_stride": _strides(call.attn_sink)[0],
+            "window_slot_strides": call.topk_idxs.stride(),
+            "cmp_slot_strides": cmp_slots.stride(),
+            "window_count_strides": _strides(call.window_counts),
+            "cmp_count_strides": _strides(call.cmp_counts),
+            "sum_strides": sum_strides,
             "split_stride": dim if splits > 1 else 0,
-            "merged_strides": self._out_strides,
+            "out_strides": self._out_strides,
         }
-        window_rows, cmp_rows = call.window_pool.shape[0], call.cmp_pool.shape[0]
-        in_64_bits = window_rows >= 2**31, cmp_rows >= 2**31, heads >= 2**31
+        sizes = {
+            "heads": heads,
+            "window_size": slot_count(call.window_pool),
+            "cmp_size": slot_count(call.cmp_pool),
+            "window_page_size": max(call.window_pool.shape[1], 1) if window.paged else 1,
+            "cmp_page_size": max(call.cmp_pool.shape[1], 1) if cmp.paged else 1,
+        }
+        in_64_bits = tuple([size >= 2**31 for size in sizes.values()])
         variant = _Variant(
             target=target,
             sm90=sm90,
             choices=choices,
             dtype=call.q.dtype,
             dim=dim,
+            window=window,
+            cmp=cmp,
             wide=heads * head_stride + dim * channel_stride >= 2**29,
             negative=call.scale < 0,
             most_splits=power_of_two(splits),
-            assumptions=(assumptions(call.tensors(), strides.values()), in_64_bits),
+            given=(*tensors, *call.statistics),
+            assumptions=(assumptions(tensors.values(), strides.values()), in_64_bits),
         )
         self._kernels = built(_Kernels, variant)
         most = limits.programs // (cdiv(heads, 16) * slabs * splits)
         self._parts = [
             {
                 **strides,
+                **sizes,
                 "scale": call.scale,
                 "queries": queries,
                 "first_query": part.start,
                 "query_count": len(part),
                 "length": length,
-                "heads": heads,
                 "slabs": slabs,
-                "topk": topk,
-                "n_window": n_window,
-                "window_rows": window_rows,
-                "cmp_rows": cmp_rows,
                 "splits": splits,
+                "columns": call.columns(),
+                "n_window": call.n_window,
+                "n_cmp": cmp_slots.shape[2] - first_cmp,
+                "first_cmp": first_cmp,
+                "compute_units": target.compute_units,
                 "size_class": 0,
             }
             for part in even_parts(queries, most or 1)
         ]
 
-    def __call__(
-        self,
-        q: Tensor,
-        window: Tensor,
-        cmp: Tensor,
-        sink: Tensor,
-        slots: Tensor,
-        counts: Tensor | None = None,
-    ) -> Tensor:
-        if self._splits == 1:
-            written, weights = q.new_empty_strided(self._shape, self._out_strides), None
-        else:
-            written = q.new_empty(self._rows * self._splits * self._shape[3])
-            weights = q.new_empty(self._rows * self._splits * 2, dtype=torch.float32)
+    def __call__(self, q: Tensor, *others: Tensor) -> Result:
+        named: dict[str, Any] = _OPTIONAL | dict(zip(self._names, (q, *others), strict=True))
+        named.setdefault("cmp_slots", named["window_slots"])
+        for name in self._statistics:
+            named[name] = q.new_empty(self._shape[:3], dtype=torch.float32)
+        named["sums"] = named["out"] = out = q.new_empty_strided(self._shape, self._out_strides)
+        if self._splits > 1:  # in fp32, so that the output is rounded once
+            parts = self._rows * self._splits
+            named["sums"] = q.new_empty(parts * self._shape[3], dtype=torch.float32)
+            named["states"] = q.new_empty(parts * 3, dtype=torch.float32)
         for scalars in self._parts:
-            self._kernels.attend(
-                _programs, scalars, q=q, window=window, cmp=cmp, sink=sink, slots=slots,
-                counts=counts, out=written, weights=weights,
-            )  # fmt: skip
-        if weights is None:
-            return written
-        out = q.new_empty_strided(self._shape, self._out_strides)
-        self._kernels.merge(
-            self._rows * self._slabs, scalars, parts=written, weights=weights, out=out
-        )
-        return out
+            self._kernels.attend(self._programs, scalars, **named)
+        if self._splits > 1:
+            self._kernels.merge.run(self._rows * self._slabs, scalars, named)
+        return (out, *[named[name] for name in self._statistics]) if self._statistics else out

@@ -1,6 +1,6 @@
 """The prologue and epilogue of both DSV4 kernels.
 
-There is a program for each query, split of its columns, ROWS heads and slab of output channels.
+There is a task for each query, split of its columns, ROWS heads and slab of output channels.
 """
 
 from typing import NamedTuple
@@ -8,17 +8,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..device.numbers import LOG2E, LOWEST
+from ..device.numbers import LOG2E, NEG_INF
 from ..device.rows import Rows
-from ..device.softmax import Softmax
+from ..device.softmax import Softmax, log_sum_exp
 
 
 class Shape(NamedTuple):
     """What the kernels are compiled for."""
 
     dim: int
-    pad: int  # output channels in one program
-    slabs: int  # programs that share out the output channels
+    pad: int  # output channels in one task
+    slabs: int  # tasks that share out the output channels
     piece: int  # channels in one dot of Q with the gathered rows
     wide: bool  # offsets within one query need 64 bits
     negative: bool  # the sign of the scale
@@ -33,11 +33,6 @@ class HeadStrides(NamedTuple):
     channel: int
 
 
-class PoolStrides(NamedTuple):
-    row: int
-    channel: int
-
-
 class SlotStrides(NamedTuple):
     batch: int
     query: int
@@ -49,6 +44,15 @@ class CountStrides(NamedTuple):
     query: int
 
 
+class Grid(NamedTuple):
+    """How a launch's tasks are numbered."""
+
+    first_query: tl.tensor
+    length: tl.tensor  # queries in one member of the batch
+    heads: tl.tensor
+    splits: tl.tensor
+
+
 class Place(NamedTuple):
     query: tl.tensor  # counted through the whole batch
     batch: tl.tensor
@@ -58,41 +62,47 @@ class Place(NamedTuple):
     first_channel: tl.tensor
 
 
-class Pool(NamedTuple):
-    matrix: Rows
-    size: tl.tensor  # its rows
+class SlotList(NamedTuple):
+    """Every query's slots in one pool: `width` columns of a tensor, from column `first` on."""
+
+    slots_ptr: tl.tensor
+    strides: SlotStrides
+    counts_ptr: tl.tensor  # or None
+    count_strides: CountStrides
+    first: tl.tensor
+    width: tl.tensor
 
 
 class Columns(NamedTuple):
-    """A query's live columns. Their tiles are the window's first, then the compressed pool's."""
+    """A task's live columns in one pool, [first, end). `first` is a whole number of tiles."""
 
     slots_ptr: tl.tensor
     stride: tl.tensor
-    window_end: tl.tensor
+    first: tl.tensor
     end: tl.tensor
-    window_tiles: tl.tensor
-    first_tile: tl.tensor  # the program's split has [first_tile, end_tile)
-    end_tile: tl.tensor
+
+
+class Results(NamedTuple):
+    """What a task's softmax ends in. Each pointer may be None."""
+
+    sink_ptr: tl.tensor
+    sink_stride: tl.tensor
+    lse_ptr: tl.tensor
+    peak_ptr: tl.tensor
+    states_ptr: tl.tensor  # if the columns are split: each part's Softmax, for `merge_kernel`
 
 
 @triton.jit
-def locate_program(
-    first_query: tl.tensor,
-    length: tl.tensor,
-    heads: tl.tensor,
-    splits: tl.tensor,
-    SHAPE: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> Place:
-    program, head_tiles = tl.program_id(0) // SHAPE.slabs, tl.cdiv(heads, ROWS)
-    query = first_query + program // head_tiles // splits
+def locate_task(task: tl.tensor, grid: Grid, SHAPE: tl.constexpr, ROWS: tl.constexpr) -> Place:
+    part, head_tiles = task // SHAPE.slabs, tl.cdiv(grid.heads, ROWS)
+    query = grid.first_query + part // head_tiles // grid.splits
     return Place(
         query=query,
-        batch=(query // length).to(tl.int64),
-        position=(query % length).to(tl.int64),
-        split=program // head_tiles % splits,
-        first_head=program % head_tiles * ROWS,
-        first_channel=tl.program_id(0) % SHAPE.slabs * SHAPE.pad,
+        batch=(query // grid.length).to(tl.int64),
+        position=(query % grid.length).to(tl.int64),
+        split=part // head_tiles % grid.splits,
+        first_head=part % head_tiles * ROWS,
+        first_channel=task % SHAPE.slabs * SHAPE.pad,
     )
 
 
@@ -110,64 +120,80 @@ def heads_of(ptr: tl.tensor, strides: HeadStrides, place: Place) -> Rows:
 
 
 @triton.jit
-def pool_at(ptr: tl.tensor, strides: PoolStrides, size: tl.tensor) -> Pool:
-    return Pool(Rows(ptr=ptr, row_stride=strides.row, channel_stride=strides.channel), size)
+def _count(slots: SlotList, place: Place) -> tl.tensor:
+    """A negative one reaches back into the columns before the list."""
+    count = slots.width
+    if slots.counts_ptr is not None:
+        given = tl.load(at_query(slots.counts_ptr, slots.count_strides, place))
+        count = tl.minimum(tl.maximum(given, -slots.first), slots.width).to(tl.int32)
+    return count
+
+
+@triton.jit
+def _columns(slots: SlotList, place: Place, first: tl.tensor, end: tl.tensor) -> Columns:
+    stride = slots.strides.column
+    ptr = at_query(slots.slots_ptr, slots.strides, place) + tl.cast(slots.first, tl.int64) * stride
+    return Columns(slots_ptr=ptr, stride=stride, first=first, end=tl.maximum(first, end))
 
 
 @triton.jit
 def live_columns(
-    slots_ptr: tl.tensor,
-    slot_strides: SlotStrides,
-    counts_ptr: tl.tensor,
-    count_strides: CountStrides,
-    place: Place,
-    n_window: tl.tensor,
-    topk: tl.tensor,
-    splits: tl.tensor,
-    KEYS: tl.constexpr,
-) -> Columns:
-    """The splits share out the live tiles, so the work follows `cmp_counts`."""
-    end = topk
-    if counts_ptr is not None:
-        count = tl.load(at_query(counts_ptr, count_strides, place))
-        end = n_window + tl.minimum(tl.maximum(count, -n_window), topk - n_window).to(tl.int32)
-    window_end = tl.minimum(n_window, end)
+    window: SlotList, cmp: SlotList, place: Place, splits: tl.tensor, KEYS: tl.constexpr
+) -> tl.tuple:
+    """The Columns of each pool. The splits share out the live tiles, so work follows the counts."""
+    cmp_end = _count(cmp, place)
+    window_end = tl.minimum(_count(window, place), window.width + cmp_end)
     window_tiles = tl.cdiv(window_end, KEYS)
-    tiles = window_tiles + tl.cdiv(end - window_end, KEYS)
-    share = tl.cdiv(tiles, splits)
-    return Columns(
-        slots_ptr=at_query(slots_ptr, slot_strides, place),
-        stride=slot_strides.column,
-        window_end=window_end,
-        end=end,
-        window_tiles=window_tiles,
-        first_tile=place.split * share,
-        end_tile=tl.minimum(place.split * share + share, tiles),
+    share = tl.cdiv(window_tiles + tl.cdiv(tl.maximum(cmp_end, 0), KEYS), splits) * KEYS
+    first = place.split * share
+    past = first - window_tiles * KEYS
+    return (
+        _columns(window, place, first, tl.minimum(first + share, window_end)),
+        _columns(cmp, place, tl.maximum(past, 0), tl.minimum(past + share, cmp_end)),
     )
 
 
 @triton.jit
-def softmax_of_sink(
-    sink_ptr: tl.tensor, stride: tl.tensor, head: tl.tensor, wanted: tl.tensor, place: Place
-) -> Softmax:
-    """The state after the sink, which belongs to the first split."""
-    sink = tl.load(sink_ptr + head.to(tl.int64) * stride, wanted, 0.0).to(tl.float32)
-    logit = tl.where(sink > 2e38, 2e38, tl.where(sink < -2e38, -2e38, sink)) * LOG2E
-    logit = tl.where(place.split == 0, logit, LOWEST)
-    return Softmax(total=logit * 0.0 + 1.0, reference=logit, peak=logit)
+def load_slots(columns: Columns, column: tl.tensor) -> tl.tensor:
+    """-1 from the end on."""
+    at = columns.slots_ptr + column.to(tl.int64) * columns.stride
+    return tl.load(at, column < columns.end, -1)
 
 
 @triton.jit
-def store_weight(
-    weights_ptr: tl.tensor,
-    softmax: Softmax,
-    place: Place,
-    head: tl.tensor,
-    heads: tl.tensor,
-    splits: tl.tensor,
-) -> None:
-    """Store a split's reference and sum apart: a huge reference would absorb the logarithm."""
-    if weights_ptr is not None:
-        part = (place.query * heads + head) * splits + place.split
-        tl.store(weights_ptr + 2 * part, softmax.reference, head < heads)
-        tl.store(weights_ptr + 2 * part + 1, softmax.total, head < heads)
+def conclude(
+    softmax: Softmax, results: Results, head: tl.tensor, row: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """Store the statistics of all a query's columns, and give the factor for its weighted sum.
+
+    `row` counts the heads of all queries.
+    """
+    is_empty = softmax.total == 0
+    if results.lse_ptr is not None:
+        empty: tl.constexpr = NEG_INF if results.peak_ptr is None else -NEG_INF
+        tl.store(results.lse_ptr + row, tl.where(is_empty, empty, log_sum_exp(softmax, 0)), wanted)
+    if results.peak_ptr is not None:
+        peak = tl.where(is_empty, NEG_INF, softmax.peak * (1 / LOG2E))
+        tl.store(results.peak_ptr + row, peak, wanted)
+    total = softmax.total
+    if results.sink_ptr is not None:
+        sink = tl.load(results.sink_ptr + head.to(tl.int64) * results.sink_stride, wanted, 0.0)
+        total += tl.exp2(sink.to(tl.float32) * LOG2E - softmax.reference)
+    return tl.where(is_empty, 0.0, 1 / total)
+
+
+@triton.jit
+def conclude_task(
+    softmax: Softmax, results: Results, place: Place, grid: Grid, head: tl.tensor
+) -> tl.tensor:
+    """As `conclude`. One split of several stores its state instead, and its sum as it is."""
+    row, wanted = place.query.to(tl.int64) * grid.heads + head, head < grid.heads
+    if results.states_ptr is None:
+        factor = conclude(softmax, results, head, row, wanted)
+    else:
+        state_ptr = results.states_ptr + 3 * (row * grid.splits + place.split)
+        tl.store(state_ptr, softmax.total, wanted)
+        tl.store(state_ptr + 1, softmax.reference, wanted)
+        tl.store(state_ptr + 2, softmax.peak, wanted)
+        factor = tl.where(wanted, 1.0, 0.0)
+    return factor

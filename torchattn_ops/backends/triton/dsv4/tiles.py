@@ -1,0 +1,48 @@
+"""The tile sizes of the portable DSV4 kernel. In a tuple, the default comes first."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from ....target import Target
+from ..arithmetic import power_of_two
+from ..tiles import Tiles
+
+
+def dsv4_has_few_queries(target: Target, queries: int) -> bool:
+    """Whether only small programs would be enough to fill the GPU."""
+    return queries * 64 <= target.compute_units
+
+
+@functools.lru_cache(maxsize=64)
+def dsv4_tiles(
+    target: Target, dtype: torch.dtype, *, heads: int, few_queries: bool, standard: bool
+) -> tuple[Tiles, ...]:
+    """For the portable kernel. `standard`: q and the pools have 512 aligned channels in a row."""
+    medium = Tiles(rows=32, keys=32, warps=8)
+    if dtype == torch.float32:
+        choices = [Tiles(rows=16, keys=16, warps=8)]
+    elif few_queries:
+        choices = [Tiles(rows=16, keys=32, warps=8), Tiles(rows=16, keys=16, warps=8), medium]
+    elif target.family == "cdna":
+        choices = [Tiles(rows=64, keys=32, warps=8), Tiles(rows=64, keys=16, warps=8), medium]
+    elif target.vendor == "amd":
+        choices = [Tiles(rows=64, keys=32, warps=16), medium, Tiles(rows=64, keys=16, warps=8)]
+    elif target.family == "hopper" and standard:  # only pipelined: see Format.values_first
+        choices = [
+            Tiles(rows=64, keys=64, warps=8, stages=2),
+            Tiles(rows=64, keys=32, warps=8, stages=3),
+        ]
+    else:
+        choices = [medium._replace(stages=2), Tiles(rows=16, keys=32, warps=4, stages=2)]
+    rows = max(16, power_of_two(heads))
+    return tuple(dict.fromkeys(c._replace(rows=min(c.rows, rows)) for c in choices))
+
+
+def dsv4_piece(target: Target, dtype: torch.dtype, pad: int) -> int:
+    """Channels in one dot of Q with the gathered rows. Fewer than all relieves the registers."""
+    if target.family == "rdna3":
+        return 32
+    return min(pad, 64 if target.vendor == "amd" or dtype == torch.float32 else 512)

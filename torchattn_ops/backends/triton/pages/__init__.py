@@ -1,0 +1,1 @@
+"""The kernel that writes FP8 pages."""
