@@ -11,7 +11,7 @@ from torch import Tensor
 from ....cache import built
 from ....calls import Dsv4Call, Result, output_strides
 from ....imports import load
-from ....pages import slot_count
+from ....pages import is_fp8, slot_count
 from ....target import Target
 from ..arithmetic import cdiv, even_parts, padded, power_of_two
 from ..autotune import TiledLaunch, is_autotuning
@@ -22,7 +22,7 @@ from .layout import PoolForm, describe_pool, has_standard_rows
 from .merge import merge_kernel
 from .portable import dsv4_kernel
 from .program import Shape
-from .tiles import dsv4_has_few_queries, dsv4_piece, dsv4_tiles
+from .tiles import dsv4_has_few_queries, dsv4_piece, dsv4_shares, dsv4_tiles
 
 _SLAB = 512  # the most output channels in one task
 _SM90_TILES = Tiles(rows=64, keys=64, warps=4, registers=128)  # it starts 12 more warps itself
@@ -74,6 +74,7 @@ class _Kernels:
         )
         constants = {
             "SHAPE": shape,
+            "SHARES": dsv4_shares(target, variant.dtype, variant.dim),
             "WINDOW": variant.window,
             "CMP": variant.cmp,
             "SPLITS": max(4, splits),
@@ -84,10 +85,13 @@ class _Kernels:
 
 
 def _portable_tiles(call: Dsv4Call, target: Target) -> tuple[Tiles, ...]:
-    batch, length, heads, _ = call.q.shape
+    batch, length, heads, dim = call.q.shape
     standard = target.family == "hopper" and has_standard_rows(call)
     few = dsv4_has_few_queries(target, batch * length)
-    choices = dsv4_tiles(target, call.q.dtype, heads=heads, few_queries=few, standard=standard)
+    fp8 = is_fp8(call.window_pool) or is_fp8(call.cmp_pool)
+    choices = dsv4_tiles(
+        target, call.q.dtype, dim=dim, heads=heads, few_queries=few, standard=standard, fp8=fp8
+    )
     return choices if is_autotuning() else choices[:1]
 
 
