@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import ops
+from ..pages import ROW_BYTES
 from ..target import Target
 
 ARCHITECTURES = (
@@ -76,16 +77,47 @@ def _block_sparse(precision: str, dim: int, form: str) -> object:
     )  # fmt: skip
 
 
+_DSV4_FORMS = (
+    "plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow", "wide", "h16", "h128",
+    "lse", "paged", "paged-large", "ocp", "fnuz", "ocp-large", "fnuz-large", "ocp-h16", "ocp-fp16",
+    "ocp-fp32", "ocp-unaligned",
+)  # fmt: skip
+
+
+def _dtype(words: list[str]) -> torch.dtype:
+    return next((_DTYPES[word] for word in words if word in _DTYPES), torch.bfloat16)
+
+
+def _pool(words: list[str], dim: int, is_large: bool) -> torch.Tensor:
+    """A large one's storage is past 2 GiB."""
+    pages = 2**16 if is_large else 2
+    if "ocp" in words or "fnuz" in words:
+        size = 64 * ROW_BYTES
+        storage = torch.empty(pages, size + ("unaligned" in words), dtype=torch.uint8)
+        return storage[:, :size].unflatten(1, (64, ROW_BYTES))
+    rows = torch.empty(pages, 32, dim, dtype=_dtype(words))
+    return rows[:, :16] if "paged" in words else rows.flatten(0, 1)
+
+
 def _dsv4(phase: str, form: str) -> object:
-    dtype = _DTYPES.get(form, torch.bfloat16)
-    heads, dim = (8, 96) if form == "narrow" else (64, 512)
-    queries = (1, 1024) if phase == "prefill" else (1, 1)
-    rows = {"largewindow": (2**21, 64), "largecmp": (64, 2**21), "large": (2**21, 2**21)}
-    window, compressed = (torch.empty(n, dim, dtype=dtype) for n in rows.get(form, (64, 64)))
-    return ops.sparse_dsv4(
-        torch.empty(*queries, heads, dim, dtype=dtype), window, compressed, torch.empty(heads),
+    words = form.split("-")
+    heads = next((int(word[1:]) for word in words if word.startswith("h")), 64)
+    heads, dim = {"narrow": (8, 96), "wide": (64, 576)}.get(form, (heads, 512))
+    queries = {"prefill": (1, 1024), "decode": (1, 1), "batch": (4, 1)}[phase]
+    pools = (_pool(words, dim, "large" in words or form == f"large{x}") for x in ("window", "cmp"))
+    return (ops.sparse_dsv4_with_lse if form == "lse" else ops.sparse_dsv4)(
+        torch.empty(*queries, heads, dim, dtype=_dtype(words)), *pools, torch.empty(heads),
         torch.empty(*queries, 640, dtype=torch.int32), 128, None,
-        torch.empty(queries, dtype=torch.int32) if phase == "decode" else None, backend="triton",
+        None if phase == "prefill" else torch.empty(queries, dtype=torch.int32),
+        backend="triton", fp8_format="fnuz" if "fnuz" in words else "ocp",
+    )  # fmt: skip
+
+
+def _write_pages(form: str) -> None:
+    words = form.split("-")
+    ops.write_fp8_pages(
+        _pool(words, 512, "large" in words), torch.empty(5, 512, dtype=_dtype(words)),
+        torch.empty(5, dtype=torch.int32), fp8_format=words[0], backend="triton",
     )  # fmt: skip
 
 
@@ -107,9 +139,10 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
     for form in ("plain", "content"):
         cases[f"lists-d128-{form}"] = partial(_sol_blocks, form)
     cases["sage-int8-d256-fp32"] = partial(_sage, "int8", 256, "fp32")
-    for phase, form in itertools.product(
-        ("prefill", "decode"),
-        ("plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow"),
-    ):
+    for phase, form in itertools.product(("prefill", "decode"), _DSV4_FORMS):
         cases[f"dsv4-{phase}-{form}"] = partial(_dsv4, phase, form)
+    for form in ("plain", "ocp", "fnuz-large"):  # split, but with the tiles of prefill
+        cases[f"dsv4-batch-{form}"] = partial(_dsv4, "batch", form)
+    for form in ("ocp", "fnuz", "ocp-large", "ocp-fp32", "fnuz-unaligned"):
+        cases[f"pages-{form}"] = partial(_write_pages, form)
     return cases

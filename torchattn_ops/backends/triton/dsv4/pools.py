@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .... import pages
-from ..device.numbers import narrowed
+from .fp8 import load_fp8_groups
 from .layout import PoolStrides
 
 FP8_CHANNELS = tl.constexpr(pages.FP8_CHANNELS)
@@ -55,47 +55,47 @@ def locate_rows(pool: Pool, slot: tl.tensor, FORM: tl.constexpr) -> Offsets:
 
 
 @triton.jit
-def _e4m3(byte: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """In fp32, on any GPU: as the middle of an fp16, the bits are the value times 2^-8 or 2^-7."""
-    byte = byte.to(tl.uint16)
-    half = ((byte & 0x7F) << 7 | (byte & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
-    is_ocp: tl.constexpr = FORM.fp8 == "ocp"
-    is_nan = (byte & 0x7F) == 0x7F if is_ocp else byte == 0x80
-    return tl.where(is_nan, float("nan"), half.to(tl.float32) * (256 if is_ocp else 128))
-
-
-@triton.jit
-def _load_bf16(at: tl.tensor, wanted: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    if FORM.alignment > 1:
-        bits = tl.load(at.to(tl.pointer_type(tl.uint16)), wanted, 0)
-    else:
-        bits = tl.load(at, wanted, 0).to(tl.uint16) | tl.load(at + 1, wanted, 0).to(tl.uint16) << 8
-    return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def load_channels(
+    pool: Pool, rows: Offsets, live: tl.tensor, channels: tl.tensor, dim: tl.constexpr
+) -> tl.tensor:
+    """[rows, channels] of a floating pool; zero past `dim` and in rows that are not live."""
+    channel, wanted = channels[None, :], live[:, None]
+    size: tl.constexpr = tl.constexpr(dim)
+    if size % channels.shape[0] != 0 or size & (size - 1) != 0:  # a piece may pass the end
+        wanted &= channel < dim
+    start = pool.ptr + rows.row[:, None]
+    return tl.load(start + channel.to(tl.int64) * pool.strides.channel, wanted, 0.0)
+
+
+@triton.jit
+def load_groups(
     pool: Pool,
     rows: Offsets,
     live: tl.tensor,
-    channels: tl.tensor,
-    dim: tl.constexpr,
     dtype: tl.constexpr,
+    SHAPE: tl.constexpr,
     FORM: tl.constexpr,
-) -> tl.tensor:
-    """[rows, channels] in `dtype`; zero past `dim` and in rows that are not live."""
-    start, channel = pool.ptr + rows.row[:, None], channels[None, :]
+) -> tl.tuple:
+    """Whole rows of any pool, as a [rows, GROUP] in `dtype` for each group of channels.
+
+    Loaded like this, all that a thread holds is of one row, so it works out one address.
+    """
     if FORM.fp8 is None:
-        wanted = live[:, None]
-        size: tl.constexpr = tl.constexpr(dim)
-        if size % channels.shape[0] != 0 or size & (size - 1) != 0:  # a piece may pass the end
-            wanted &= channel < dim
-        values = tl.load(start + channel.to(tl.int64) * pool.strides.channel, wanted, 0.0)
+        groups = ()
+        for first in tl.static_range(0, tl.constexpr(SHAPE.pad), GROUP):
+            groups += (load_channels(pool, rows, live, first + tl.arange(0, GROUP), SHAPE.dim),)
     else:
-        is_small = channel < FP8_CHANNELS
-        small = _e4m3(tl.load(start + channel, live[:, None] & is_small, 0), FORM)
-        byte = tl.load(pool.ptr + rows.scales[:, None] + channel // GROUP, live[:, None], 0)
-        scale = tl.maximum(byte.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        large = _load_bf16(start + (2 * channel - FP8_CHANNELS), live[:, None] & ~is_small, FORM)
-        values = narrowed(tl.where(is_small, small * scale, large), dtype)
-    return values
+        groups = load_fp8_groups(pool.ptr + rows.row, pool.ptr + rows.scales, live, dtype, FORM)
+    return groups
+
+
+@triton.jit
+def side_by_side(groups: tl.tuple) -> tl.tensor:
+    """One matrix of them all. Nothing moves between threads."""
+    if len(groups) == 1:
+        whole = groups[0]
+    else:
+        left = side_by_side(groups[: len(groups) // 2])
+        right = side_by_side(groups[len(groups) // 2 :])
+        whole = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+    return whole

@@ -10,7 +10,7 @@ from ..device.rows import Rows, load_rows, moved, store_rows
 from ..device.softmax import Scores, Softmax, empty_softmax, only_where, weigh
 from ..launch import kernel
 from .layout import PoolStrides
-from .pools import Pool, is_live, load_channels, locate_rows
+from .pools import GROUP, Pool, is_live, load_channels, load_groups, locate_rows, side_by_side
 from .program import (
     Columns,
     CountStrides,
@@ -25,6 +25,7 @@ from .program import (
     load_slots,
     locate_task,
 )
+from .shares import attend_in_shares
 
 
 class Query(NamedTuple):
@@ -36,6 +37,43 @@ class Query(NamedTuple):
 
 
 @triton.jit
+def _add_piece(
+    raw: tl.tensor, q: Query, some: tl.tensor, piece: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    return dot(load_rows(q.matrix, q.head, q.wanted, some, SHAPE.dim, SHAPE.wide), piece.T, raw)
+
+
+@triton.jit
+def _score_tile(
+    q: Query,
+    pool: Pool,
+    slot: tl.tensor,
+    channels: tl.tensor,
+    SHAPE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Q times the rows at these slots, and those rows' `channels`."""
+    live, offsets = is_live(pool, slot), locate_rows(pool, slot, FORM)
+    raw = tl.zeros([q.head.shape[0], slot.shape[0]], tl.float32)
+    if FORM.fp8 is not None:
+        groups = load_groups(pool, offsets, live, q.matrix.ptr.dtype.element_ty, SHAPE, FORM)
+        rows = side_by_side(groups)
+        if q.loaded is None:
+            for group in tl.static_range(len(groups)):
+                raw = _add_piece(raw, q, tl.arange(0, GROUP) + group * GROUP, groups[group], SHAPE)
+    else:
+        if q.loaded is None:
+            for first in range(0, SHAPE.dim, SHAPE.piece):
+                some = first + tl.arange(0, SHAPE.piece)
+                piece = load_channels(pool, offsets, live, some, SHAPE.dim)
+                raw = _add_piece(raw, q, some, piece, SHAPE)
+        rows = load_channels(pool, offsets, live, channels, SHAPE.dim)
+    if q.loaded is not None:
+        raw = dot(q.loaded, rows.T, None)
+    return raw, rows
+
+
+@triton.jit
 def _attend_pool(
     acc: tl.tensor,
     softmax: Softmax,
@@ -44,29 +82,23 @@ def _attend_pool(
     columns: Columns,
     channels: tl.tensor,
     SHAPE: tl.constexpr,
+    SHARES: tl.constexpr,
     FORM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
     """Attend to the columns that name rows of one pool."""
-    dtype: tl.constexpr = q.matrix.ptr.dtype.element_ty
-    for at in range(columns.first, tl.where(pool.size > 0, columns.end, 0), KEYS):
-        slot = load_slots(columns, at + tl.arange(0, KEYS))
-        live, offsets = is_live(pool, slot), locate_rows(pool, slot, FORM)
-        if q.loaded is not None:
-            rows = load_channels(pool, offsets, live, channels, SHAPE.dim, dtype, FORM)
-            raw = dot(q.loaded, rows.T, None)
-        else:
-            raw = tl.zeros([acc.shape[0], KEYS], tl.float32)
-            for piece in range(0, SHAPE.dim, SHAPE.piece):
-                some = piece + tl.arange(0, SHAPE.piece)
-                q_piece = load_rows(q.matrix, q.head, q.wanted, some, SHAPE.dim, SHAPE.wide)
-                k_piece = load_channels(pool, offsets, live, some, SHAPE.dim, dtype, FORM)
-                raw = dot(q_piece, k_piece.T, raw)
-            rows = load_channels(pool, offsets, live, channels, SHAPE.dim, dtype, FORM)
-        scores = Scores(raw=-raw if SHAPE.negative else raw, scale=q.scale)
-        scores = only_where(scores, live[None, :])
-        weights, decay, softmax = weigh(softmax, scores, dtype.is_fp16(), 0.0)
-        acc = dot(narrowed(weights, dtype), rows, acc * decay[:, None])
+    if SHARES is not None:
+        acc, softmax = attend_in_shares(
+            acc, softmax, q.loaded, q.scale, pool, columns, SHAPE, SHARES, FORM, KEYS
+        )
+    else:
+        for at in range(columns.first, tl.where(pool.size > 0, columns.end, 0), KEYS):
+            slot = load_slots(columns, at + tl.arange(0, KEYS))
+            raw, rows = _score_tile(q, pool, slot, channels, SHAPE, FORM)
+            scores = Scores(raw=-raw if SHAPE.negative else raw, scale=q.scale)
+            scores = only_where(scores, is_live(pool, slot)[None, :])
+            weights, decay, softmax = weigh(softmax, scores, rows.dtype.is_fp16(), 0.0)
+            acc = dot(narrowed(weights, rows.dtype), rows, acc * decay[:, None])
     return acc, softmax
 
 
@@ -108,6 +140,7 @@ def dsv4_kernel(
     cmp_page_size: tl.tensor,
     size_class: tl.tensor,
     SHAPE: tl.constexpr,
+    SHARES: tl.constexpr,
     WINDOW: tl.constexpr,
     CMP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -127,7 +160,7 @@ def dsv4_kernel(
     )
     in_window, in_cmp = live_columns(window_list, cmp_list, place, splits, KEYS)
     matrix = heads_of(q_ptr, q_strides, place)
-    one_piece: tl.constexpr = SHAPE.piece >= SHAPE.dim
+    one_piece: tl.constexpr = SHARES is not None or SHAPE.piece >= SHAPE.dim
     zeros = tl.zeros([ROWS], tl.float32)
     q = Query(
         matrix=matrix,
@@ -140,9 +173,11 @@ def dsv4_kernel(
 
     # A loop for each pool: choosing between two base pointers crashes Triton's AMD compiler.
     window = Pool(window_ptr, window_strides, window_size, window_page_size)
-    acc, softmax = _attend_pool(acc, softmax, q, window, in_window, channels, SHAPE, WINDOW, KEYS)
+    acc, softmax = _attend_pool(
+        acc, softmax, q, window, in_window, channels, SHAPE, SHARES, WINDOW, KEYS
+    )
     cmp = Pool(cmp_ptr, cmp_strides, cmp_size, cmp_page_size)
-    acc, softmax = _attend_pool(acc, softmax, q, cmp, in_cmp, channels, SHAPE, CMP, KEYS)
+    acc, softmax = _attend_pool(acc, softmax, q, cmp, in_cmp, channels, SHAPE, SHARES, CMP, KEYS)
 
     results = Results(sink_ptr, sink_stride, lse_ptr, peak_ptr, states_ptr)
     factor = conclude_task(softmax, results, place, grid, head)

@@ -1,0 +1,85 @@
+"""The portable kernel's loop on AMD, in which each warp has a share of the channels.
+
+A tile of logits is too small to give each warp a part, and Triton would have several compute the
+same one. So each warp multiplies its own channels of Q and of the rows, and the partial logits are
+added up. Q then fits the registers, and each warp reads only its own channels from LDS.
+
+The shapes here steer Triton's layouts. tests/test_machine_code.py holds the outcome.
+"""
+
+import triton
+import triton.language as tl
+
+from ..device.numbers import NEG_INF, dot, narrowed
+from ..device.softmax import Scores, Softmax, weight_logs
+from .pools import Pool, is_live, load_groups, locate_rows, side_by_side
+from .program import Columns, load_slots
+
+
+@triton.jit
+def _shared_out(matrix: tl.tensor, WARPS: tl.constexpr) -> tl.tuple:
+    """Two [warps, rows, channels], the halves of each share.
+
+    A batched dot gives each warp a member. Its operands would lie in LDS without a swizzle, and
+    so with bank conflicts; halving makes them come through a conversion that has one.
+    """
+    half: tl.constexpr = matrix.shape[1] // WARPS // 2
+    return matrix.reshape(matrix.shape[0], WARPS, 2, half).permute(1, 0, 3, 2).split()
+
+
+@triton.jit
+def _added_up(partial: tl.tensor) -> tl.tensor:
+    """Over the last of four axes. Unlike `tl.sum`, this leaves each sum to one thread."""
+    shape: tl.constexpr = partial.shape
+    if shape[3] == 1:
+        total = partial.reshape(shape[0], shape[1], shape[2])
+    else:
+        left, right = partial.reshape(shape[0], shape[1], shape[2], shape[3] // 2, 2).split()
+        total = _added_up(left + right)
+    return total
+
+
+@triton.jit
+def attend_in_shares(
+    acc: tl.tensor,
+    softmax: Softmax,
+    q: tl.tensor,
+    scale: tl.tensor,
+    pool: Pool,
+    columns: Columns,
+    SHAPE: tl.constexpr,
+    SHARES: tl.constexpr,
+    FORM: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Attend to the columns that name rows of one pool."""
+    heads: tl.constexpr = q.shape[0]
+    # The logits are [run, heads, lanes]: some lanes of one warp have a head, each a run of keys.
+    lanes: tl.constexpr = min(SHARES.threads // heads, KEYS)
+    run: tl.constexpr = KEYS // lanes
+    q_low, q_high = _shared_out(q, SHARES.warps)
+    totals = tl.broadcast_to(softmax.total[:, None] * (1 / lanes), heads, lanes)
+    end = tl.where(pool.size > 0, columns.end, 0)
+    for at in range(columns.first, end, KEYS):
+        always = at < end  # which Triton does not see, but LLVM does
+        slot = load_slots(columns, at + tl.arange(0, KEYS))
+        live = is_live(pool, slot)
+        groups = load_groups(pool, locate_rows(pool, slot, FORM), live, q.dtype, SHAPE, FORM)
+        # Without the choice, Triton would send each group through LDS by itself.
+        rows = tl.where(always, side_by_side(groups), 0.0)
+
+        low, high = _shared_out(rows, SHARES.warps)
+        partial = dot(q_high, high.permute(0, 2, 1), dot(q_low, low.permute(0, 2, 1), None))
+        raw = _added_up(partial.reshape(SHARES.warps, heads, lanes, run).permute(3, 1, 2, 0))
+        visible = live.reshape(lanes, run).T[:, None, :]
+        raw = tl.where(visible, -raw if SHAPE.negative else raw, NEG_INF)
+
+        before, tops = softmax, Scores(raw=tl.max(raw, 0), scale=scale)
+        slope, shift, softmax = weight_logs(before, tops, q.dtype.is_fp16(), 0.0)
+        weights = tl.exp2(tl.fma(raw, slope[None, :, None], shift[None, :, None]))
+        decay = tl.exp2(before.reference - softmax.reference)[:, None]
+        totals = totals * decay + tl.sum(weights, 0)
+        weights = narrowed(weights, q.dtype).permute(1, 2, 0).reshape(heads, KEYS)
+        if always:  # Triton shares two dots of one block out by heads, which are too few
+            acc = dot(weights, rows, acc * decay)
+    return acc, Softmax(total=tl.sum(totals, 1), reference=softmax.reference, peak=softmax.peak)
