@@ -21,7 +21,7 @@ Cases = dict[str, Callable[[], object]]
 _ROW = "{:8} {:31} {:17} {:>5} {:>6} {:>6} {:>6} {:>6}  {}"
 _HEADER = _ROW.format(
     "arch", "case", "kernel", "regs", "spills", "LDS", "stages", "matrix",
-    "main loop: matrix / vector / LDS / memory",
+    "main loop: matrix / vector / LDS / memory / barriers",
 )  # fmt: skip
 
 
@@ -52,7 +52,7 @@ def _rows(outcome: Outcome) -> list[str]:
     rows = []
     for kernel in outcome.kernels:
         code = kernel.code
-        mix = " / ".join(map(str, dataclasses.astuple(code.loops[0])[:4])) if code.loops else ""
+        mix = " / ".join(map(str, dataclasses.astuple(code.loops[0])[:5])) if code.loops else ""
         figures = (code.registers, code.spills, kernel.shared_memory, kernel.stages, code.matrix)
         rows.append(_ROW.format(outcome.arch, outcome.case, kernel.name, *figures, mix).rstrip())
     if outcome.error:

@@ -17,6 +17,7 @@ class Mix:
     vector: int = 0
     lds: int = 0
     memory: int = 0
+    barriers: int = 0
     other: int = 0
 
 
@@ -33,12 +34,14 @@ _AMD_KINDS = {
     "vector": r"v_",
     "lds": r"ds_",
     "memory": r"(buffer|global|flat|scratch)_(load|store)",
+    "barriers": r"s_barrier(_wait)?$",  # RDNA4 signals, and then waits
 }
 _NVIDIA_KINDS = {
     "matrix": r"(UTC)?[HIQ]G?MMA",
     "lds": r"LDS|STS",
     "memory": r"LD[GL]|ST[GL]|UTMA",
-    "other": r"U|BRA|BAR|NOP|WARP|SYNCS|DEPBAR|FENCE|BSSY|BSYNC|R2UR",
+    "barriers": r"BAR",
+    "other": r"U|BRA|NOP|WARP|SYNCS|DEPBAR|FENCE|BSSY|BSYNC|R2UR",
     "vector": r"",
 }
 

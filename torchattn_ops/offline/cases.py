@@ -104,9 +104,10 @@ def _dsv4(phase: str, form: str) -> object:
     heads = next((int(word[1:]) for word in words if word.startswith("h")), 64)
     heads, dim = {"narrow": (8, 96), "wide": (64, 576)}.get(form, (heads, 512))
     queries = {"prefill": (1, 1024), "decode": (1, 1), "batch": (4, 1)}[phase]
-    pools = (_pool(words, dim, "large" in words or form == f"large{x}") for x in ("window", "cmp"))
+    window = _pool(words, dim, is_large="large" in words or form == "largewindow")
+    cmp = _pool(words, dim, is_large="large" in words or form == "largecmp")
     return (ops.sparse_dsv4_with_lse if form == "lse" else ops.sparse_dsv4)(
-        torch.empty(*queries, heads, dim, dtype=_dtype(words)), *pools, torch.empty(heads),
+        torch.empty(*queries, heads, dim, dtype=_dtype(words)), window, cmp, torch.empty(heads),
         torch.empty(*queries, 640, dtype=torch.int32), 128, None,
         None if phase == "prefill" else torch.empty(queries, dtype=torch.int32),
         backend="triton", fp8_format="fnuz" if "fnuz" in words else "ocp",

@@ -84,12 +84,13 @@ def load_fp8_groups(
     row's logits NaN, and through them the whole output.
     """
     scale_bytes = _load_eights(scales_ptr, 0, live, FORM)
-    loaded = ()  # all before any is used, so that they are in flight together
+    loaded: tl.tuple = ()  # all before any is used, so that they are in flight together
     for channel in tl.static_range(0, _FP8_CHANNELS, _GROUP):
         loaded += (_load_words(values_ptr + channel, live, _GROUP, FORM),)
     last = _load_words(values_ptr + _FP8_CHANNELS, live, 2 * _GROUP, FORM)
 
-    groups, marks = (), 0
+    groups: tl.tuple = ()
+    marks = 0
     for group in tl.static_range(len(loaded)):
         first, second = _factors((scale_bytes >> 8 * group).to(tl.uint32) & 0xFF, FORM)
         # As a multiply-add, AMD converts and multiplies in one instruction.

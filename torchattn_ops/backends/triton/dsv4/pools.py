@@ -81,7 +81,7 @@ def load_groups(
     Loaded like this, all that a thread holds is of one row, so it works out one address.
     """
     if FORM.fp8 is None:
-        groups = ()
+        groups: tl.tuple = ()
         for first in tl.static_range(0, tl.constexpr(SHAPE.pad), GROUP):
             groups += (load_channels(pool, rows, live, first + tl.arange(0, GROUP), SHAPE.dim),)
     else:
