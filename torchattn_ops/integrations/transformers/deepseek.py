@@ -1,0 +1,173 @@
+"""DeepSeek-V4's attention, on `sparse_dsv4`.
+
+transformers describes a query's keys by a mask over all of them. Here the mask function lists the
+window's rows instead, and the compressed rows are taken from the indexer or counted from
+positions. Neither reaches a registered function, so the calls of a layer and its indexer are
+wrapped. The layer's own `forward` runs unchanged.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat import deepseek_v4
+from ...errors import ArgumentError
+from ...ops import sparse_dsv4
+from ..handle import Handle
+from .dense import NAME, refuse_dropout
+
+KEYWORD = "rocmattn_keys"
+_USE_EAGER = 'or use attn_implementation="eager"'
+
+
+class Window(NamedTuple):
+    """In the place of a mask. It is a tuple so that accelerate moves it between devices."""
+
+    rows: Tensor  # [b, m, width], of a sequence's keys; -1 is none
+    keys: int  # how many of those precede the compressed ones
+
+
+class Keys:
+    """What one call of a layer attends to."""
+
+    def __init__(self, window: Window, arguments: dict[str, Any]) -> None:
+        self.window = window
+        self.arguments = arguments
+        self.selected: Tensor | None = None  # [b, m, topk], once the indexer has run
+
+
+_running = threading.local()  # `keys`, of the layer that this thread is in
+
+
+def window(
+    *,
+    config: Any,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor,
+    kv_offset: int,
+    mask_function: Callable[..., Tensor],
+    attention_mask: Tensor | None,
+    device: torch.device,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **unused: Any,
+) -> Window:
+    """The mask function. It asks `mask_function` about the keys in each query's window alone."""
+    if use_vmap or local_size is None or not getattr(config, "is_causal", True):
+        raise ArgumentError(
+            f"{NAME} attention serves DeepSeek-V4's causal sliding window only; leave out "
+            f"is_causal=False and mask functions of your own, {_USE_EAGER}"
+        )
+    sequence = torch.arange(batch_size, device=device).view(-1, 1, 1)
+    query = (torch.arange(q_length, device=device) + q_offset).view(1, -1, 1)
+    key = query + torch.arange(1 - local_size, 1, device=device)
+    visible = (key >= kv_offset) & (key < kv_offset + kv_length)
+    key = key.clamp(kv_offset, kv_offset + kv_length - 1)
+    visible = visible & mask_function(sequence, sequence.new_zeros(()), query, key)
+    if attention_mask is not None:
+        given = attention_mask.shape[1]  # a static cache has room beyond it
+        visible = visible & (key < given) & attention_mask[sequence, key.clamp_max(given - 1)]
+    rows = torch.where(visible, (key - kv_offset).int(), -1)
+    return Window(rows.expand(batch_size, -1, -1), kv_length)
+
+
+def _call_layer(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if deepseek_v4.implementation_of(layer) != NAME:
+        return nn.Module.__call__(layer, *args, **kwargs)
+    args, kwargs = deepseek_v4.by_name(args, kwargs)
+    masks = kwargs.get("attention_mask")
+    listed = deepseek_v4.window_mask_of(masks)
+    if not isinstance(listed, Window):
+        raise ArgumentError(
+            f"{NAME} attention lists DeepSeek-V4's keys itself, so it takes no prepared "
+            "attention_mask and no paged cache; pass a [batch, tokens] padding mask or none, "
+            f"with a dynamic or static cache, {_USE_EAGER}"
+        )
+    keys = Keys(listed, kwargs)
+    changed = {"attention_mask": deepseek_v4.without_window(masks, listed.rows), KEYWORD: keys}
+    _running.keys = keys
+    try:
+        return nn.Module.__call__(layer, *args, **{**kwargs, **changed})
+    finally:
+        _running.keys = None
+
+
+def _call_indexer(indexer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    selected = nn.Module.__call__(indexer, *args, **kwargs)
+    if (keys := getattr(_running, "keys", None)) is not None:
+        keys.selected = selected
+    return selected
+
+
+def watch_layers(handle: Handle) -> None:
+    """Wrap `__call__` and not `forward`, of which accelerate keeps its own copy in each module."""
+    if classes := deepseek_v4.layer_classes():
+        layer, indexer = classes
+        handle.set_attribute(layer, "__call__", _call_layer)
+        handle.set_attribute(indexer, "__call__", _call_indexer)
+
+
+def _slots(rows: Tensor, first: Tensor) -> Tensor:
+    """Each sequence's rows, in the pool of the whole batch."""
+    rows = rows.to(first.device)
+    return torch.where(rows < 0, -1, rows + first)
+
+
+def attend(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    s_aux: Tensor,
+    rocmattn_keys: Keys,
+    rocmattn_options: dict[str, str],
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """The attention function. `key` is [b, 1, window + compressed, d], and is the value too."""
+    refuse_dropout(dropout)
+    if kwargs.get("output_attentions"):
+        raise ArgumentError(
+            f"{NAME} attention computes no weights; leave out output_attentions, {_USE_EAGER}"
+        )
+    (batch, _, queries, _), length = query.shape, key.shape[2]
+    listed, selected = rocmattn_keys.window, rocmattn_keys.selected
+    compressed = length - listed.keys
+    is_as_known = (
+        value is key
+        and key.shape[1] == 1
+        and (compressed == 0 if layer.compressor is None else compressed >= 0)
+        and (selected is not None) == deepseek_v4.has_indexer(layer)
+    )
+    if not is_as_known:
+        raise ArgumentError(
+            f"{NAME} attention does not know this layer of DeepSeek-V4 or its cache: it has keys "
+            f"{tuple(key.shape)} for a window over {listed.keys}. Upgrade torchattn-ops, "
+            f"{_USE_EAGER}"
+        )
+
+    first = length * torch.arange(batch, dtype=torch.int32, device=key.device).view(-1, 1, 1)
+    cmp_idxs = cmp_counts = None
+    if selected is not None:
+        cmp_idxs = _slots(selected.int(), first + listed.keys)
+    elif layer.compressor is not None:  # the queries share one list, and each reads its start
+        every_row = torch.arange(listed.keys, length, dtype=torch.int32, device=key.device)
+        cmp_idxs = (first + every_row).expand(-1, queries, -1)
+        counts = deepseek_v4.complete_rows(layer, rocmattn_keys.arguments, queries)
+        cmp_counts = None if counts is None else counts.to(key.device).expand(batch, -1)
+    pool = key.flatten(0, 2)
+    out = sparse_dsv4(
+        query.transpose(1, 2), pool, pool, s_aux, _slots(listed.rows, first), listed.rows.shape[2],
+        scaling, cmp_counts, cmp_idxs, backend=rocmattn_options["backend"],
+    )  # fmt: skip
+    return out, None

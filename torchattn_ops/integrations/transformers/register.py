@@ -1,0 +1,95 @@
+"""Register the name "rocmattn", and take it back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..._compat import deepseek_v4
+from ..._compat.hosts import registry_of, takes_registered_attention
+from ...errors import ArgumentError
+from ...ops.checks import BACKEND_CHOICES, PRECISIONS, check_choice
+from ..handle import Handle
+from . import deepseek, dense
+from .dense import NAME
+
+_registered: list[Callable[..., Any]] = []  # the attention functions in force, the latest last
+_shared = Handle()  # what they all need
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    return (deepseek if deepseek.KEYWORD in kwargs else dense).attend(*args, **kwargs)
+
+
+def _mask(sdpa_mask: Any, deepseek_configs: tuple[type, ...], **kwargs: Any) -> Any:
+    if isinstance(kwargs.get("config"), deepseek_configs):
+        return deepseek.window(**kwargs)
+    return dense.mask(sdpa_mask, **kwargs)
+
+
+def _refuse_unsuitable_models(handle: Handle, base: Any) -> None:
+    """transformers lets any model take a registered name, and then gives it that name's masks.
+
+    A model with attention code of its own would misread them, and could lose its causality.
+    """
+    check = base.get_correct_attn_implementation
+
+    def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+        if requested_attention == NAME and deepseek_v4.is_model(model):
+            deepseek_v4.check_release()
+        elif requested_attention == NAME and not takes_registered_attention(model):
+            raise ArgumentError(
+                f'{type(model).__name__} cannot use attn_implementation="{NAME}", which needs a '
+                "model that supports SDPA through AttentionInterface. Load it without that "
+                "argument; if it calls SDPA itself, torchattn_ops.patch_sdpa() serves it."
+            )
+        return check(model, requested_attention, *args, **kwargs)
+
+    base.get_correct_attn_implementation = checked
+    handle.on_undo(lambda: setattr(base, "get_correct_attn_implementation", check))
+
+
+def register_transformers(*, precision: str = "auto", backend: str = "auto") -> Handle:
+    """Make `attn_implementation="rocmattn"` run every attention call of a model on the ops.
+
+    DeepSeek-V4 runs on `sparse_dsv4`, which has no `precision`, and other models on Sage.
+    A later call replaces the options, until it is undone. Switch models back to another
+    implementation before the last undo.
+
+    Args:
+        precision, backend: as for `sage`.
+    """
+    check_choice("precision", precision, PRECISIONS)
+    check_choice("backend", backend, BACKEND_CHOICES)
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+        from transformers.masking_utils import sdpa_mask
+    except ImportError as error:
+        raise ImportError(
+            "register_transformers needs transformers: pip install 'torchattn-ops[transformers]'"
+        ) from error
+
+    attention = functools.partial(
+        _attention, rocmattn_options={"precision": precision, "backend": backend}
+    )
+    if not _registered:
+        # Without a mask function of the same name, transformers drops padding silently.
+        mask = functools.partial(_mask, sdpa_mask, deepseek_v4.config_classes())
+        _shared.set_item(registry_of(AttentionMaskInterface), NAME, mask)
+        _refuse_unsuitable_models(_shared, PreTrainedModel)
+        deepseek.watch_layers(_shared)
+    _registered.append(attention)
+    AttentionInterface.register(NAME, attention)
+
+    def unregister() -> None:
+        _registered.remove(attention)
+        if _registered:
+            AttentionInterface.register(NAME, _registered[-1])
+        else:
+            del registry_of(AttentionInterface)[NAME]
+            _shared.undo()
+
+    handle = Handle()
+    handle.on_undo(unregister)
+    return handle
