@@ -58,6 +58,11 @@ def after_import(module: str, callback: Callable[[], object]) -> None:
         sys.meta_path.insert(0, _Finder)
 
 
+def stop_waiting(module: str) -> None:
+    """Take back `after_import`, if the module is still to come."""
+    _waiting.pop(module, None)
+
+
 @functools.cache
 def load(name: str) -> Any:
     """One of this package's modules. Unlike an import statement, it is quick the second time."""

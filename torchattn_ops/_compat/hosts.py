@@ -1,8 +1,9 @@
-"""The private names of diffusers and transformers."""
+"""The private names of diffusers, transformers and FreeToken."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+import inspect
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from .names import require
@@ -10,6 +11,7 @@ from .names import require
 # On a diffusers processor; None means SDPA. If it is renamed, a processor with a backend of its
 # own never reaches our function, and `enable_diffusers` warns of that.
 ATTENTION_BACKEND = "_attention_backend"
+FREETOKEN_KERNEL = "freetoken.kernel.triton.dsv4.sparse_attn"
 
 
 def may_be_cached(attention: Any) -> bool:
@@ -42,3 +44,14 @@ def takes_registered_attention(model: Any) -> bool:
     purpose = "tell whether a model can use its attention"
     supports_sdpa = require(model, "_supports_sdpa", to=purpose)
     return supports_sdpa and require(model, "_can_set_attn_implementation", to=purpose)()
+
+
+def check_freetoken_kernel(module: Any, ours: Callable[..., Any]) -> None:
+    """Other parameters could have another meaning."""
+    real = require(module, ours.__name__, to="serve FreeToken's DeepSeek-V4 attention")
+    theirs, known = (list(inspect.signature(function).parameters) for function in (real, ours))
+    if theirs != known:
+        raise RuntimeError(
+            f"this FreeToken's {ours.__name__} takes {theirs}, and torchattn-ops knows {known}. "
+            "Upgrade torchattn-ops, or set TORCHATTN_OPS_NO_STAND_IN=freetoken to keep its kernel."
+        )

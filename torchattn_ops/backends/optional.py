@@ -9,6 +9,7 @@ from types import ModuleType
 from ..target import Target
 from .failures import Broken, describe, is_fatal
 
+ORIGINALS = "__torchattn_ops_originals__"  # in a real module: its functions that we have replaced
 _NOT_IMPORTED = object()
 # Searching the path again on every call would cost more than a small op does.
 _unavailable: dict[tuple[str, Target], str] = {}
@@ -31,4 +32,7 @@ def load(name: str, target: Target) -> ModuleType | str:
         return reason
     if getattr(module, "__torchattn_ops_stand_in__", False) is True:
         return f"the module {name} is torchattn-ops' own stand-in"
+    if originals := getattr(module, "__dict__", {}).get(ORIGINALS):
+        replaced, module = module, ModuleType(name)
+        vars(module).update({**vars(replaced), **originals})
     return module

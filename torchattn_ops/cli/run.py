@@ -1,4 +1,4 @@
-"""`torchattn-ops run`: run a Python program with `sageattention` and `sol_attn` provided."""
+"""`torchattn-ops run`: run a Python program with the ops in other attention packages' place."""
 
 from __future__ import annotations
 
@@ -12,14 +12,18 @@ import subprocess
 import sys
 import tempfile
 
-from ..integrations.stand_ins import write_packages
+from ..errors import ArgumentError
+from ..integrations.stand_ins import FOLDER_PREFIX, write_packages
+from ..integrations.stand_ins.folder import chosen
 
 _LAUNCHER = os.path.join(os.path.dirname(__file__), "launcher.py")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--counts] (script.py | -m module) [arguments ...]"
-    parser.add_argument("--counts", action="store_true", help="print the ops' call counts at exit")
+    parser.add_argument(
+        "--counts", action="store_true", help="print the ops' calls in all processes at exit"
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
 
@@ -58,9 +62,16 @@ def run(args: argparse.Namespace) -> int:
         kind = "module" if args.module else "script"
         print(f"torchattn-ops run: cannot find the {kind} {name!r}", file=sys.stderr)
         return 2
+    try:
+        chosen()
+    except ArgumentError as error:
+        print(f"torchattn-ops run: {error}", file=sys.stderr)
+        return 2
     # This process has imported torch, which then ignores or refuses what a program sets up for it.
-    folder = tempfile.mkdtemp(prefix="torchattn-ops-")
+    folder = tempfile.mkdtemp(prefix=FOLDER_PREFIX)
     environment = {**os.environ, "PYTHONPATH": write_packages(folder)}
+    if args.counts:
+        os.mkdir(os.path.join(folder, "counts"))
     flags = ",".join(flag for flag in ("counts", "module") if getattr(args, flag))
     is_the_command = sys.argv[1:2] == ["run"]  # and not a function that some program has called
     options = _interpreter_options() if is_the_command else []

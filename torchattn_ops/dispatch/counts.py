@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
+import os
+import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +13,41 @@ from collections.abc import Iterator
 _lock = threading.Lock()
 _counts: Counter[tuple[str, str]] = Counter()
 _uncounted: set[int] = set()  # threads
+
+
+class _Copy:
+    """This process's counts, in mapped files, which are up to date even if it is killed.
+
+    Each is named "<pid> <op> <backend> <anything>" and holds one native 64-bit integer.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._cells: dict[tuple[str, str], memoryview] = {}
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._cells.clear)
+
+    def _new_cell(self, op: str, backend: str) -> memoryview:
+        try:
+            file, _ = tempfile.mkstemp(prefix=f"{os.getpid()} {op} {backend} ", dir=self._folder)
+        except OSError:  # whoever was to read it has ended
+            return memoryview(bytearray(8)).cast("Q")
+        with open(file, "wb", buffering=0) as opened:
+            opened.write(bytes(8))
+            return memoryview(mmap.mmap(file, 8)).cast("Q")
+
+    def count(self, op: str, backend: str) -> None:
+        if (op, backend) not in self._cells:
+            self._cells[op, backend] = self._new_cell(op, backend)
+        self._cells[op, backend][0] += 1
+
+
+_copies: list[_Copy] = []
+
+
+def copy_to(folder: str) -> None:
+    """From now on, count in files too, for `torchattn-ops run --counts`. No reset reaches them."""
+    _copies.append(_Copy(folder))
 
 
 def call_counts() -> Counter[tuple[str, str]]:
@@ -23,6 +61,8 @@ def count(op: str, backend: str) -> None:
         return
     with _lock:
         _counts[op, backend] += 1
+        for copy in _copies:
+            copy.count(op, backend)
 
 
 def reset_call_counts() -> None:

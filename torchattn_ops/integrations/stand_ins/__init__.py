@@ -1,8 +1,4 @@
-"""Modules named `sageattention` and `sol_attn`, for programs that import those packages.
-
-They are written to a temporary folder on `sys.path`. So nothing is installed that could shadow
-the real packages, version checks find metadata, and spawned processes find the modules too.
-"""
+"""Stand-ins for `sageattention`, `sol_attn`, `flash_mla` and FreeToken's DeepSeek-V4 kernel."""
 
 from __future__ import annotations
 
@@ -10,78 +6,67 @@ import importlib
 import os
 import sys
 import tempfile
-from pathlib import Path
+from collections.abc import Collection
 from types import ModuleType
 
+from ... import imports
+from ..._compat.hosts import FREETOKEN_KERNEL
 from ..handle import Handle
+from . import freetoken, real_flash_mla, replaced
+from .folder import chosen, write_packages
+from .real_flash_mla import FOLDER_PREFIX
 
-# Each package's version, and the submodule that programs also import its functions from.
-_PACKAGES = {"sageattention": ("2.2.0", "core"), "sol_attn": ("0.1.0", "interface")}
-_ROOT = str(Path(__file__).parents[3])  # a child process may not find a checkout by itself
+__all__ = ["FOLDER_PREFIX", "install_stand_ins", "write_packages"]
 
-
-def _write_package(root: Path, name: str, version: str, submodule: str) -> None:
-    source = (
-        "import sys\n"
-        f"sys.path += [path for path in [{_ROOT!a}] if path not in sys.path]\n"
-        f"from {__name__}.{name} import *\n"
-        "__torchattn_ops_stand_in__ = True\n"
-        f"__version__ = {version!r}\n"
-    )
-    metadata = root / f"{name}-{version}.dist-info"
-    (root / name).mkdir()
-    metadata.mkdir()
-    (root / name / "__init__.py").write_text(f"{source}from . import {submodule}\n")
-    (root / name / f"{submodule}.py").write_text(source)
-    (metadata / "top_level.txt").write_text(f"{name}\n")
-    (metadata / "METADATA").write_text(
-        f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        "Summary: A stand-in served by torchattn-ops\n"
-    )
-
-
-def write_packages(folder: str) -> str:
-    """Gives the PYTHONPATH with which a process finds them."""
-    for name, (version, submodule) in _PACKAGES.items():
-        _write_package(Path(folder), name, version, submodule)
-    return os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-
-
-def _unload() -> dict[str, ModuleType]:
-    names = [name for name in list(sys.modules) if name.partition(".")[0] in _PACKAGES]
-    return {name: sys.modules.pop(name) for name in names}
-
-
+_HIDDEN = ("sageattention", "sol_attn")
 _handles: list[Handle] = []  # the stand-ins stay until each of these is undone
 _shared = Handle()
 
 
-def _install() -> None:
-    folder = tempfile.TemporaryDirectory(prefix="torchattn-ops-")
+def _unload(packages: Collection[str]) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _has_flash_mla_stand_in() -> bool:
+    return hasattr(sys.modules.get(real_flash_mla.NAME), "__torchattn_ops_stand_in__")
+
+
+def _install(names: list[str]) -> None:
+    folder = tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX)
     _shared.on_undo(folder.cleanup)
     path = write_packages(folder.name)
-    real = _unload()
+    hidden = [name for name in _HIDDEN if name in names]
+    real = _unload(hidden)
     sys.path.insert(0, folder.name)
 
     def restore() -> None:
         sys.path[:] = [entry for entry in sys.path if entry != folder.name]
-        _unload()
+        _unload([*hidden, real_flash_mla.NAME] if _has_flash_mla_stand_in() else hidden)
         sys.modules.update(real)
 
     _shared.on_undo(restore)
+    _shared.on_undo(replaced.undo_point())
     _shared.set_item(os.environ, "PYTHONPATH", path)
-    for name in _PACKAGES:
+    for name in hidden:
         importlib.import_module(name)
+    imported = sys.modules.get(real_flash_mla.NAME)
+    if real_flash_mla.NAME in names and imported and not _has_flash_mla_stand_in():
+        real_flash_mla.share(imported)
+    if "freetoken" in names:
+        _shared.on_undo(lambda: imports.stop_waiting(FREETOKEN_KERNEL))
+        imports.after_import(FREETOKEN_KERNEL, freetoken.serve)
 
 
 def install_stand_ins() -> Handle:
-    """Serve `sageattention` and `sol_attn` with the ops, in this process and its children.
+    """Serve other packages' attention with the ops, in this process and its children.
 
-    Call it before importing the program that uses them. It hides the real packages, if they are
-    installed, until the undo.
+    Call it before importing the program that uses them. Until the undo, it hides `sageattention`
+    and `sol_attn`, provides `flash_mla` or takes DeepSeek-V4's calls of an installed one, and
+    replaces FreeToken's DeepSeek-V4 kernel. TORCHATTN_OPS_NO_STAND_IN lists any to leave alone.
     """
     if not _handles:
-        _install()
+        _install(chosen())
     handle = Handle()
     _handles.append(handle)
 

@@ -1,0 +1,228 @@
+"""The sparse functions of FlashMLA for DeepSeek-V4, with its signatures and vLLM's `out`.
+
+Only views are taken around the op. It plans each call itself, so the scheduler's metadata is
+accepted and has no effect.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ..._compat.torch import run_while_tracing
+from ...errors import ArgumentError
+from ...target import target_of
+
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
+__torchattn_ops_stand_in__ = True
+
+_CHANNELS, _ROW_BYTES = 512, 584
+_FORMATS = {torch.float8_e4m3fn: "ocp", torch.float8_e4m3fnuz: "fnuz"}
+_BYTES = (torch.uint8, torch.int8)
+_PAGES = (
+    f"[pages, page_size, 1, {_ROW_BYTES}] of uint8, int8 or float8_e4m3. A page has page_size rows "
+    "of 448 e4m3 and 64 bf16 values, then page_size rows of 7 scale bytes and an unused one"
+)
+
+
+class NotServed(ArgumentError):
+    """A call that FlashMLA may take, and the op cannot."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"the flash_mla stand-in serves DeepSeek-V4's sparse attention only, not {what}. "
+            "Install FlashMLA, which then gets such calls, or set "
+            "TORCHATTN_OPS_NO_STAND_IN=flash_mla if the program can do without the package"
+        )
+        self.what = what
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.what,)
+
+
+@dataclass
+class FlashMLASchedMeta:
+    """It has FlashMLA's fields, which stay as they are."""
+
+    have_initialized: bool = False
+    config: Any = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    return FlashMLASchedMeta(), None
+
+
+@run_while_tracing
+def _format_of_bytes(device: torch.device) -> str:
+    return "fnuz" if target_of(device).fp8 == torch.float8_e4m3fnuz else "ocp"
+
+
+def _check_call(q: Tensor, layout: str, value_channels: int, others: dict[str, Any]) -> None:
+    for name, value in others.items():
+        if value is not None and (name != "enable_batch_invariant" or value):
+            raise NotServed(f"the argument {name}")
+    if q.dim() != layout.count(",") + 1:
+        raise ArgumentError(f"q must be {layout}, got shape {tuple(q.shape)}")
+    if q.shape[-1] != _CHANNELS or value_channels != _CHANNELS:
+        raise NotServed(
+            f"keys of {q.shape[-1]} channels with values of {value_channels}: both must have "
+            f"{_CHANNELS}, so DeepSeek-V3.2's 576 channels in 656 bytes are left out"
+        )
+
+
+def _check_shape(name: str, tensor: Tensor | None, layout: str, *sizes: int | None) -> None:
+    """None is any size."""
+    if tensor is not None and (
+        tensor.dim() != len(sizes)
+        or any(size is not None and size != tensor.shape[i] for i, size in enumerate(sizes))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in sizes)
+        raise ArgumentError(f"{name} must be {layout} = [{wanted}], got {list(tensor.shape)}")
+
+
+def _pages(name: str, cache: Tensor, is_fp8: bool, q: Tensor) -> tuple[Tensor, str]:
+    """The cache as a pool of the op, and its FP8 format."""
+    dtypes = (*_BYTES, *_FORMATS) if is_fp8 else (q.dtype,)
+    row = (1, _ROW_BYTES if is_fp8 else _CHANNELS)
+    if cache.dtype not in dtypes or cache.dim() != 4 or tuple(cache.shape[2:]) != row:
+        raise ArgumentError(
+            f"{name} is {list(cache.shape)} of {cache.dtype}, with is_fp8_kvcache={is_fp8}. With "
+            f"True it must be {_PAGES}. With False it must be [pages, page_size, 1, {_CHANNELS}] "
+            "of q's dtype"
+        )
+    if not is_fp8:
+        return cache.squeeze(2), "ocp"
+    fp8_format = _FORMATS.get(cache.dtype) or _format_of_bytes(cache.device)
+    return cache.squeeze(2).view(torch.uint8), fp8_format
+
+
+def _check_out(out: Tensor | None, q: Tensor) -> None:
+    if out is not None and (out.shape, out.dtype, out.device) != (q.shape, q.dtype, q.device):
+        raise ArgumentError(
+            f"out must be like q, {list(q.shape)} of {q.dtype} on {q.device}, got "
+            f"{list(out.shape)} of {out.dtype} on {out.device}"
+        )
+
+
+def _for_each_query(lengths: Tensor | None, q: Tensor) -> Tensor | None:
+    return None if lengths is None else lengths.unsqueeze(1).expand(-1, q.shape[1])
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: FlashMLASchedMeta,
+    num_splits: None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """Sparse decode over one or two paged caches.
+
+    Returns:
+        The output, like q [b, s_q, h, 512], and the natural log-sum-exp without the sink, as
+        fp32 [b, h, s_q]. A query with no live index has zeros and +inf.
+    """
+    if not isinstance(indices, Tensor):
+        raise NotServed("dense decode, which is a call without indices")
+    _check_call(q, "[b, s_q, h, d]", head_dim_v, kwargs)
+    if causal:
+        raise ArgumentError("causal must be False with indices; give a hidden key the index -1")
+    if (extra_k_cache is None) != (extra_indices_in_kvcache is None) or (
+        extra_k_cache is None and extra_topk_length is not None
+    ):
+        raise ArgumentError(
+            "pass extra_k_cache and extra_indices_in_kvcache together, and extra_topk_length "
+            "only with them"
+        )
+    b, s_q = q.shape[:2]
+    _check_shape("indices", indices, "[b, s_q, topk]", b, s_q, None)
+    _check_shape(
+        "extra_indices_in_kvcache", extra_indices_in_kvcache, "[b, s_q, topk]", b, s_q, None
+    )
+    _check_shape("topk_length", topk_length, "[b]", b)
+    _check_shape("extra_topk_length", extra_topk_length, "[b]", b)
+    _check_out(out, q)
+    pool, fp8_format = _pages("k_cache", k_cache, is_fp8_kvcache, q)
+    extra_pool = pool
+    if extra_k_cache is not None:
+        extra_pool, extra_format = _pages("extra_k_cache", extra_k_cache, is_fp8_kvcache, q)
+        if extra_format != fp8_format:
+            raise ArgumentError(
+                f"k_cache has {fp8_format.upper()} values and extra_k_cache has "
+                f"{extra_format.upper()}; write both in one format, and give them one dtype"
+            )
+    result, lse, _ = torch.ops.rocmattn._flash_mla.default(
+        q, pool, extra_pool, attn_sink, indices, indices.shape[2], softmax_scale,
+        _for_each_query(extra_topk_length, q), extra_indices_in_kvcache,
+        _for_each_query(topk_length, q), fp8_format=fp8_format,
+    )  # fmt: skip
+    return result.contiguous() if out is None else out.copy_(result), lse.transpose(1, 2)
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sparse prefill over the rows of `kv`.
+
+    Returns:
+        The output, like q [s_q, h, 512], then the largest logit and the natural log-sum-exp,
+        both fp32 [s_q, h] and without the sink. A query with no live index has zeros, -inf, +inf.
+    """
+    _check_call(q, "[s_q, h, d]", d_v, kwargs)
+    _check_shape("kv", kv, "[s_kv, 1, d]", None, 1, _CHANNELS)
+    if kv.dtype != q.dtype:
+        raise ArgumentError(f"kv must have q's dtype {q.dtype}, got {kv.dtype}")
+    _check_shape("indices", indices, "[s_q, 1, topk]", q.shape[0], 1, None)
+    _check_shape("topk_length", topk_length, "[s_q]", q.shape[0])
+    _check_out(out, q)
+    pool, counts = kv.squeeze(1), None if topk_length is None else topk_length.unsqueeze(0)
+    result, lse, largest = torch.ops.rocmattn._flash_mla.default(
+        q.unsqueeze(0), pool, pool, attn_sink, indices.transpose(0, 1), indices.shape[2], sm_scale,
+        None, None, counts,
+    )  # fmt: skip
+    return result[0].contiguous() if out is None else out.copy_(result[0]), largest[0], lse[0]
+
+
+def flash_attn_varlen_func(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotServed("flash_attn_varlen_func")
+
+
+def flash_attn_varlen_qkvpacked_func(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotServed("flash_attn_varlen_qkvpacked_func")
+
+
+def flash_attn_varlen_kvpacked_func(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotServed("flash_attn_varlen_kvpacked_func")
