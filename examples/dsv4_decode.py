@@ -1,7 +1,7 @@
-"""A DeepSeek-V4 decode loop over a growing cache, in one CUDA graph where there is a GPU.
+"""A DeepSeek-V4 decode loop over FP8 pages, in one CUDA graph where there is a GPU.
 
 Each step writes its latent into a ring of the latest 128, and every fourth step appends one
-compressed row. All shapes are fixed; the op reads the live length on the device. Random
+compressed row. All shapes are fixed; the ops read the slots and live lengths on the device. Random
 queries and latents, a mean and a dot product stand for the model, its compressor and its indexer.
 """
 
@@ -18,52 +18,91 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=600)
 parser.add_argument("--batch", type=int, default=2)
 parser.add_argument("--heads", type=int, default=64)
-parser.add_argument("--dim", type=int, default=512)
+parser.add_argument("--dim", type=int, default=512, help="any other than 512 has bf16 pages")
 parser.add_argument("--topk", type=int, default=512, help="the compressed rows that a query reads")
+parser.add_argument("--page-size", type=int, default=64)
 args = parser.parse_args()
 if min(vars(args).values()) < 1:
     parser.error("every size must be at least 1")
 
-WINDOW, RATIO = 128, 4
+WINDOW, RATIO, INDEXER_DIM = 128, 4, min(args.dim, 64)
 torch.manual_seed(0)
 torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
 capacity = max(args.steps // RATIO + 1, args.topk)
-window = torch.zeros(args.batch, WINDOW, args.dim, dtype=torch.bfloat16)
-compressed = torch.zeros(args.batch, capacity, args.dim, dtype=torch.bfloat16)
+
+
+class Cache:
+    """A pool of pages, dealt out to the requests in any order, as an engine's would be."""
+
+    def __init__(self, rows: int) -> None:
+        each = -(-rows // args.page_size)
+        row, dtype = (584, torch.uint8) if args.dim == 512 else (args.dim, torch.bfloat16)
+        self.pages = torch.zeros(args.batch * each, args.page_size, row, dtype=dtype)
+        self.table = torch.randperm(args.batch * each).view(args.batch, each)
+
+    def slots(self, rows: Tensor) -> Tensor:
+        """Of each request's rows [batch or 1, n], as [batch, 1, n]."""
+        page = self.table.gather(1, (rows // args.page_size).expand(args.batch, -1))
+        return (page * args.page_size + rows % args.page_size)[:, None].int()
+
+    def write(self, row: Tensor, values: Tensor) -> None:
+        slots = self.slots(row[None])[:, 0]
+        if self.pages.dtype == torch.uint8:
+            torchattn_ops.write_fp8_pages(self.pages, values, slots)
+        else:
+            self.pages.flatten(0, 1)[slots] = values
+
+
+window, compressed = Cache(WINDOW), Cache(capacity)
+ring = window.slots(torch.arange(WINDOW)[None])
+latest = torch.zeros(args.batch, RATIO, args.dim, dtype=torch.bfloat16)
+indexer_keys = torch.zeros(args.batch, capacity, INDEXER_DIM, dtype=torch.bfloat16)
 sink = torch.randn(args.heads)
-request = torch.arange(args.batch)[:, None]
 
 # A graph reads its inputs from these tensors, so the loop refills them in place.
 q = torch.zeros(args.batch, 1, args.heads, args.dim, dtype=torch.bfloat16)
 latent = torch.zeros(args.batch, 1, args.dim, dtype=torch.bfloat16)
-position = torch.zeros(1, dtype=torch.int64)
+position = torch.zeros(1, dtype=torch.int32)
 
 
-def decode() -> tuple[Tensor, tuple]:
+def decode() -> tuple[Tensor, dict]:
     """Cache the latent at `position` and attend. Returns the output and the op's arguments."""
-    window.index_copy_(1, position % WINDOW, latent)
-    latest = window[:, (position - torch.arange(RATIO)) % WINDOW]
-    compressed.index_copy_(1, position // RATIO, latest.mean(1, keepdim=True))
+    at = position.long()
+    window.write(at % WINDOW, latent)
+    mean = latest.index_copy_(1, at % RATIO, latent).mean(1, keepdim=True)
+    compressed.write(at // RATIO, mean)  # it is live from the group's last write on
+    indexer_keys.index_copy_(1, at // RATIO, mean[..., :INDEXER_DIM])
+
     finished = (position + 1) // RATIO
-
-    ring = torch.arange(WINDOW)
-    window_slots = torch.where(ring <= position, request * WINDOW + ring, -1)
-    scores = (q.mean(2) @ compressed.mT)[:, 0]
+    scores = (q[..., :INDEXER_DIM].mean(2) @ indexer_keys.mT)[:, 0]
     scores = scores.masked_fill(torch.arange(capacity) >= finished, -torch.inf)
-    best_slots = request * capacity + scores.topk(args.topk).indices  # the live ones come first
-    slots = torch.cat([window_slots, best_slots], 1)[:, None].int()
-    counts = finished.clamp_max(args.topk).expand(args.batch, 1).int()
-    call = (q, window.flatten(0, 1), compressed.flatten(0, 1), sink, slots, WINDOW, None, counts)
-    return torch.ops.rocmattn.sparse_dsv4(*call), call
+    call = {
+        "q": q,
+        "attn_sink": sink,
+        "window_pool": window.pages,
+        "topk_idxs": ring,
+        "n_window": WINDOW,
+        "window_counts": (position + 1).clamp_max(WINDOW).expand(args.batch, 1),
+        "cmp_pool": compressed.pages,
+        "cmp_idxs": compressed.slots(scores.topk(args.topk).indices),  # the live ones come first
+        "cmp_counts": finished.clamp_max(args.topk).expand(args.batch, 1),
+    }
+    return torchattn_ops.sparse_dsv4(**call), call
 
 
-out, call = decode()  # builds the kernels, which a capture must not do
+out, call = decode()  # builds the kernels before the capture
 graph = torch.cuda.CUDAGraph() if q.is_cuda else None
 if graph is not None:
     with torch.cuda.graph(graph):
         out, call = decode()
+print(f"pages {list(window.pages.shape)} and {list(compressed.pages.shape)}, {window.pages.dtype}")
 print("one CUDA graph, replayed" if graph else "no GPU, so no CUDA graph")
 
+# What the caches would hold without FP8, to show what it costs.
+plain_window, plain_compressed = (
+    torch.zeros(*cache.pages.shape[:2], args.dim, dtype=torch.bfloat16).flatten(0, 1)
+    for cache in (window, compressed)
+)
 seconds, worst = 0.0, 0.0
 for step in range(args.steps):
     q.normal_(), latent.normal_(), position.fill_(step)
@@ -74,10 +113,18 @@ for step in range(args.steps):
     else:
         out, call = decode()
     seconds += time.perf_counter() - start
+    plain_window[ring[:, 0, step % WINDOW]] = latent[:, 0]
+    plain_compressed[compressed.slots(torch.tensor([[step // RATIO]])).flatten()] = latest.mean(1)
     if step % max(1, args.steps // 6) == 0 or step == args.steps - 1:
-        error = reference.relative_error(out, reference.sparse_dsv4(*call))
+        error, against_bf16 = (
+            reference.relative_error(out, reference.sparse_dsv4(**call | pools))
+            for pools in ({}, {"window_pool": plain_window, "cmp_pool": plain_compressed})
+        )
         worst = max(worst, error)
-        live = f"{min(step + 1, WINDOW):3} window + {int(call[-1][0]):3} compressed rows"
-        print(f"step {step:5}: {live}, error against float64 {error:.4f}")
+        rows = [int(call[name][0]) for name in ("window_counts", "cmp_counts")]
+        print(
+            f"step {step:5}: {rows[0]:3} window + {rows[1]:3} compressed rows, error against "
+            f"float64 {error:.4f}, and {against_bf16:.4f} with bf16 caches"
+        )
 print(f"worst error {worst:.4f}, {seconds / args.steps * 1e6:.0f} us a step with the cache update")
 print(f"calls {dict(torchattn_ops.call_counts())}")

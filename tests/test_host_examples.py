@@ -1,6 +1,7 @@
 import re
 import runpy
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -135,8 +136,20 @@ def test_wan_compiled_from_a_checkpoint(example, tmp_path):
     assert row(output, "sol")[1] == {"sage": 7, "sol": 2}
 
 
-def test_dsv4_decode(example):
-    output = example("dsv4_decode.py", "--steps", 150, "--heads", 8, "--dim", 64, "--topk", 32)
+@pytest.mark.parametrize("dim", [512, 64], ids=["fp8", "bf16"])
+def test_dsv4_decode(example, dim):
+    output = example("dsv4_decode.py", "--steps", 150, "--heads", 8, "--dim", dim, "--topk", 32)
     assert "128 window +  32 compressed rows" in output
     assert row(output, "worst error")[0][0] <= TOLERANCE["full"]
-    assert ops_run() == {"sparse_dsv4": 2 if DEVICE.type == "cuda" else 151}
+    (error, against_bf16), _ = row(output, "step   149")
+    assert error < against_bf16 < 0.06 if dim == 512 else error == against_bf16
+    calls = 2 if DEVICE.type == "cuda" else 151
+    assert ops_run() == Counter(sparse_dsv4=calls, write_fp8_pages=2 * calls * (dim == 512))
+
+
+def test_deepseek_v4(example):
+    pytest.importorskip("transformers", minversion="5.9")
+    output = example("deepseek_v4.py", "--tokens", 200, "--new-tokens", 3, "--heads", 2)
+    assert "randomly initialised" in output and "the same tokens" in output
+    assert row(output, "rocmattn")[1] == {"sparse_dsv4": 3 * 3} and not row(output, "eager")[1]
+    assert row(output, "largest difference")[0][0] < 1e-4
