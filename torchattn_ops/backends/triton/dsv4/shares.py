@@ -40,6 +40,25 @@ def _added_up(partial: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _by_thread(by_head: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
+    """Each head's value for each of its lanes."""
+    heads: tl.constexpr = by_head.shape[0]
+    return tl.broadcast_to(by_head[:, None], heads, lanes).reshape(heads * lanes)
+
+
+@triton.jit
+def _sum_lanes(by_thread: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
+    """With only two axes, Triton 3.6 would give them WMMA's layout, and abort if they are small."""
+    return tl.sum(by_thread.reshape(1, by_thread.numel // lanes, lanes), 2).ravel()
+
+
+@triton.jit
+def _max_lanes(by_thread: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
+    """As `_sum_lanes`."""
+    return tl.max(by_thread.reshape(1, by_thread.numel // lanes, lanes), 2).ravel()
+
+
+@triton.jit
 def attend_in_shares(
     acc: tl.tensor,
     softmax: Softmax,
@@ -58,7 +77,10 @@ def attend_in_shares(
     lanes: tl.constexpr = min(SHARES.threads // heads, KEYS)
     run: tl.constexpr = KEYS // lanes
     q_low, q_high = _shared_out(q, SHARES.warps)
-    totals = tl.broadcast_to(softmax.total[:, None] * (1 / lanes), heads, lanes)
+    # With a state for each thread, no layout that Triton picks for it needs an exchange.
+    scale = _by_thread(scale, lanes)
+    total = _by_thread(softmax.total * (1 / lanes), lanes)
+    state = Softmax(total, _by_thread(softmax.reference, lanes), _by_thread(softmax.peak, lanes))
     end = tl.where(pool.size > 0, columns.end, 0)
     for at in range(columns.first, end, KEYS):
         always = at < end  # which Triton does not see, but LLVM does
@@ -74,12 +96,21 @@ def attend_in_shares(
         visible = live.reshape(lanes, run).T[:, None, :]
         raw = tl.where(visible, -raw if SHAPE.negative else raw, NEG_INF)
 
-        before, tops = softmax, Scores(raw=tl.max(raw, 0), scale=scale)
-        slope, shift, softmax = weight_logs(before, tops, q.dtype.is_fp16(), 0.0)
-        weights = tl.exp2(tl.fma(raw, slope[None, :, None], shift[None, :, None]))
-        decay = tl.exp2(before.reference - softmax.reference)[:, None]
-        totals = totals * decay + tl.sum(weights, 0)
+        top = Scores(raw=_by_thread(_max_lanes(tl.max(raw, 0), lanes), lanes)[:, None], scale=scale)
+        slope, shift, after = weight_logs(state, top, q.dtype.is_fp16(), 0.0)
+        weights = tl.exp2(
+            tl.fma(raw, slope.reshape(1, heads, lanes), shift.reshape(1, heads, lanes))
+        )
+        decay = tl.exp2(state.reference - after.reference)
+        total = state.total * decay + tl.sum(weights, 0).reshape(heads * lanes)
+        state = Softmax(total=total, reference=after.reference, peak=after.peak)
+
+        decay = _sum_lanes(decay, lanes) * (1 / lanes)  # they are all the same
         weights = narrowed(weights, q.dtype).permute(1, 2, 0).reshape(heads, KEYS)
         if always:  # Triton shares two dots of one block out by heads, which are too few
-            acc = dot(weights, rows, acc * decay)
-    return acc, Softmax(total=tl.sum(totals, 1), reference=softmax.reference, peak=softmax.peak)
+            acc = dot(weights, rows, acc * decay[:, None])
+    return acc, Softmax(
+        total=_sum_lanes(state.total, lanes),
+        reference=_max_lanes(state.reference, lanes),
+        peak=_max_lanes(state.peak, lanes),
+    )
