@@ -108,11 +108,10 @@ def test_a_cache_is_continued_with_several_tokens(padding):
     model, (ids, mask) = build(), batch(padding).values()
 
     def run():
-        cache, logits = None, []
+        cache, logits = transformers.DynamicCache(config=model.config), []
         for start, end in [(0, 2), (2, 13), (13, 14), (14, 27)]:
             out = model(ids[:, start:end], mask[:, :end], None, cache, use_cache=True)
             logits.append(out[0])
-            cache = out[1]
         return torch.cat(logits, 1)
 
     assert_same(*both(model, run))

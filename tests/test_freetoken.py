@@ -68,6 +68,11 @@ def test_a_kernel_with_other_parameters_is_not_replaced_blindly(kernel_file):
     kernel_file.write_text(SOURCE.replace("=None", "=None, softcap=0"))
     with install_stand_ins(), pytest.raises(RuntimeError, match=r"softcap.*NO_STAND_IN=freetoken"):
         importlib.import_module(KERNEL)
+    importlib.import_module(KERNEL)
+    path = list(sys.path)
+    with pytest.raises(RuntimeError, match="softcap"):
+        install_stand_ins()
+    assert sys.path == path
 
 
 # As FreeToken's server does, it terminates its worker, and then dies of SIGTERM itself.
@@ -75,6 +80,7 @@ SERVER = """
 import multiprocessing, signal, sys, time
 
 assert "torch" not in sys.modules and sys.customised
+assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 def worker(pipe):
     import freetoken, torch

@@ -2,6 +2,7 @@ import importlib
 import importlib.metadata
 import inspect
 import os
+import re
 import sys
 import types
 
@@ -165,7 +166,10 @@ assert "torch" not in sys.modules  # also in the child
 
 def child():
     import sol_attn
+    import flash_mla, torch
     print("child", sol_attn.__torchattn_ops_stand_in__)
+    q = torch.ones(1, 1, 512)
+    flash_mla.flash_mla_sparse_fwd(q, q, torch.zeros(1, 1, 1).int(), 1.0)
 
 if __name__ == "__main__":
     assert os.path.samefile(sys.path[0], os.path.dirname(__file__))
@@ -192,7 +196,8 @@ def test_run_command(tmp_path, monkeypatch, as_module):
     done = run_python("-m", "torchattn_ops", "run", "--counts", *program, *arguments, check=False)
     assert done.returncode == 3, done.stderr
     assert done.stdout.splitlines() == [f"{arguments} 7"] + ([] if as_module else ["child True"])
-    assert "sage on torch: 1" in done.stderr
+    in_child = "" if as_module else ", sparse_dsv4_with_lse on torch: 1 (1 in a child process)"
+    assert re.findall("torchattn-ops calls: (.*)", done.stderr) == [f"sage on torch: 1{in_child}"]
 
 
 ALLOCATOR = """

@@ -1,66 +1,71 @@
 """Starts the program of `torchattn-ops run`. It is run by its path, so torch is not imported."""
 
 import atexit
+import contextlib
 import importlib
 import os
 import runpy
 import shutil
-import signal
 import sys
 from collections import Counter
 from pathlib import Path
 
 
-def _summary(counts_folder: Path) -> str:
-    """Of the files that `dispatch.counts.copy_to` has each process keep."""
+def _print_counts(folder: str, owner: int) -> None:
+    """From the files that `dispatch.counts.copy_to` has each process keep."""
     calls: Counter[str] = Counter()
     in_children: Counter[str] = Counter()
-    for file in counts_folder.glob("*"):
+    for file in Path(folder, "counts").glob("*"):
         pid, op, backend, _ = file.name.split(" ")
         count = int.from_bytes(file.read_bytes(), sys.byteorder)
         calls[f"{op} on {backend}"] += count
-        if int(pid) != os.getpid():
+        if int(pid) != owner:
             in_children[pid] += count
     summary = ", ".join(f"{name}: {count}" for name, count in sorted(calls.items())) or "none"
     if in_children:
         processes = "a child process" if len(in_children) == 1 else f"{len(in_children)} children"
         summary += f" ({in_children.total()} in {processes})"
-    return summary
+    print(f"torchattn-ops calls: {summary}", file=sys.stderr, flush=True)
 
 
 def _finish(owner: int, folder: str, prints_counts: bool) -> None:
     if os.getpid() != owner:  # a forked child
         return
-    summary = _summary(Path(folder, "counts"))
-    shutil.rmtree(folder, ignore_errors=True)
-    if prints_counts:
-        print(f"torchattn-ops calls: {summary}", file=sys.stderr, flush=True)
+    try:
+        if prints_counts:
+            _print_counts(folder, owner)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _finish_when_terminated(owner: int, folder: str) -> None:
-    """A server is stopped by SIGTERM, which skips `atexit`. The process still dies of it."""
+def _print_counts_if_killed(owner: int, folder: str) -> None:
+    """A server ends by a signal, which skips `atexit`. So another process waits for our end.
 
-    def default() -> None:
-        if signal.getsignal(signal.SIGTERM) is terminated:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def terminated(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        try:
-            _finish(owner, folder, prints_counts=True)
-        finally:
-            signal.raise_signal(signal.SIGTERM)
-
-    if os.name == "posix" and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, terminated)
-        os.register_at_fork(after_in_child=default)
+    A signal handler would change the program: some call the one that they find, and some do not.
+    """
+    ended, alive = os.pipe()
+    if child := os.fork():
+        os.close(ended)
+        os.set_inheritable(alive, True)  # the program may restart itself by exec
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child, 0)
+        return
+    try:
+        os.setsid()
+        if not os.fork():  # or the program would have a child that it does not know of
+            os.close(alive)
+            os.read(ended, 1)
+            if os.path.isdir(folder):
+                _print_counts(folder, owner)
+    finally:
+        os._exit(0)
 
 
 def main(folder: str, flags: str, name: str, *arguments: str) -> None:
     """`folder` holds the stand-ins, and is ours to remove."""
     atexit.register(_finish, os.getpid(), folder, "counts" in flags)
-    if "counts" in flags:
-        _finish_when_terminated(os.getpid(), folder)
+    if "counts" in flags and hasattr(os, "fork"):
+        _print_counts_if_killed(os.getpid(), folder)
     is_module, here = "module" in flags, os.path.dirname(os.path.realpath(__file__))
     home = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
     others = [path for path in sys.path if os.path.realpath(path) != here and path != folder]

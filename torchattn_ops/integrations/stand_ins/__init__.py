@@ -66,7 +66,11 @@ def install_stand_ins() -> Handle:
     replaces FreeToken's DeepSeek-V4 kernel. TORCHATTN_OPS_NO_STAND_IN lists any to leave alone.
     """
     if not _handles:
-        _install(chosen())
+        try:
+            _install(chosen())
+        except BaseException:
+            _shared.undo()
+            raise
     handle = Handle()
     _handles.append(handle)
 
