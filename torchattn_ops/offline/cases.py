@@ -77,11 +77,12 @@ def _block_sparse(precision: str, dim: int, form: str) -> object:
     )  # fmt: skip
 
 
-_DSV4_FORMS = (
-    "plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow", "wide", "h16", "h128",
-    "lse", "paged", "paged-large", "ocp", "fnuz", "ocp-large", "fnuz-large", "ocp-h16", "ocp-fp16",
-    "ocp-fp32", "ocp-unaligned",
-)  # fmt: skip
+_FLOATING_FORMS = ("plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow")
+_DSV4_FORMS = {
+    "prefill": (*_FLOATING_FORMS, "wide", "h16", "lse", "paged", "ocp", "fnuz-large"),
+    "decode": (*_FLOATING_FORMS, "paged-large", "fnuz", "ocp-fp32-unaligned"),
+    "batch": ("ocp-large",),  # split as decode is, with the tiles of prefill
+}
 
 
 def _dtype(words: list[str]) -> torch.dtype:
@@ -101,8 +102,7 @@ def _pool(words: list[str], dim: int, is_large: bool) -> torch.Tensor:
 
 def _dsv4(phase: str, form: str) -> object:
     words = form.split("-")
-    heads = next((int(word[1:]) for word in words if word.startswith("h")), 64)
-    heads, dim = {"narrow": (8, 96), "wide": (64, 576)}.get(form, (heads, 512))
+    heads, dim = {"narrow": (8, 96), "wide": (64, 576), "h16": (16, 512)}.get(form, (64, 512))
     queries = {"prefill": (1, 1024), "decode": (1, 1), "batch": (4, 1)}[phase]
     window = _pool(words, dim, is_large="large" in words or form == "largewindow")
     cmp = _pool(words, dim, is_large="large" in words or form == "largecmp")
@@ -140,10 +140,9 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
     for form in ("plain", "content"):
         cases[f"lists-d128-{form}"] = partial(_sol_blocks, form)
     cases["sage-int8-d256-fp32"] = partial(_sage, "int8", 256, "fp32")
-    for phase, form in itertools.product(("prefill", "decode"), _DSV4_FORMS):
-        cases[f"dsv4-{phase}-{form}"] = partial(_dsv4, phase, form)
-    for form in ("plain", "ocp", "fnuz-large"):  # split, but with the tiles of prefill
-        cases[f"dsv4-batch-{form}"] = partial(_dsv4, "batch", form)
-    for form in ("ocp", "fnuz", "ocp-large", "ocp-fp32", "fnuz-unaligned"):
+    for phase, dsv4_forms in _DSV4_FORMS.items():
+        for form in dsv4_forms:
+            cases[f"dsv4-{phase}-{form}"] = partial(_dsv4, phase, form)
+    for form in ("ocp", "fnuz-large", "ocp-fp32-unaligned"):
         cases[f"pages-{form}"] = partial(_write_pages, form)
     return cases

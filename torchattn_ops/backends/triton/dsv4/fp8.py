@@ -1,4 +1,4 @@
-"""Read rows of FP8 pages, eight bytes at a time and without FP8 instructions."""
+"""Read rows of FP8 pages, four bytes at a time and without FP8 instructions."""
 
 import triton
 import triton.language as tl
@@ -11,27 +11,16 @@ _GROUP = tl.constexpr(pages.GROUP)
 
 
 @triton.jit
-def _load_eights(
-    ptr: tl.tensor, index: tl.tensor, live: tl.tensor, FORM: tl.constexpr
-) -> tl.tensor:
-    """The eight bytes from `ptr + 8 * index`, as one integer."""
-    if FORM.alignment >= 8:
-        eights = tl.load(ptr.to(tl.pointer_type(tl.uint64)) + index, live, 0)
+def _load_words(ptr: tl.tensor, index: tl.tensor, live: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The four bytes from `ptr + 4 * index`, as one integer."""
+    if FORM.alignment >= 4:
+        words = tl.load(ptr.to(tl.pointer_type(tl.uint32)) + index, live, 0)
     else:
-        at = ptr + 8 * index
-        eights = tl.zeros(at.shape, tl.uint64)
-        for byte in range(8):
-            eights = eights << 8 | tl.load(at + 7 - byte, live, 0).to(tl.uint64)
-    return eights
-
-
-@triton.jit
-def _load_words(
-    ptr: tl.tensor, live: tl.tensor, BYTES: tl.constexpr, FORM: tl.constexpr
-) -> tl.tensor:
-    """[rows, BYTES / 4] integers of 32 bits."""
-    eights = _load_eights(ptr[:, None], tl.arange(0, BYTES // 8)[None, :], live[:, None], FORM)
-    return tl.interleave(eights.to(tl.uint32), (eights >> 32).to(tl.uint32))
+        at = ptr + 4 * index
+        words = tl.zeros(at.shape, tl.uint32)
+        for byte in range(4):
+            words = words << 8 | tl.load(at + 3 - byte, live, 0).to(tl.uint32)
+    return words
 
 
 @triton.jit
@@ -83,21 +72,23 @@ def load_fp8_groups(
     A NaN byte puts NaN in some channel of its row. Which one is of no account, as it makes the
     row's logits NaN, and through them the whole output.
     """
-    scale_bytes = _load_eights(scales_ptr, 0, live, FORM)
+    scales = _load_words(scales_ptr, 0, live, FORM), _load_words(scales_ptr, 1, live, FORM)
+    start, wanted = values_ptr[:, None], live[:, None]
     loaded: tl.tuple = ()  # all before any is used, so that they are in flight together
     for channel in tl.static_range(0, _FP8_CHANNELS, _GROUP):
-        loaded += (_load_words(values_ptr + channel, live, _GROUP, FORM),)
-    last = _load_words(values_ptr + _FP8_CHANNELS, live, 2 * _GROUP, FORM)
+        loaded += (_load_words(start + channel, tl.arange(0, _GROUP // 4)[None, :], wanted, FORM),)
+    last = _load_words(start + _FP8_CHANNELS, tl.arange(0, _GROUP // 2)[None, :], wanted, FORM)
 
     groups: tl.tuple = ()
     marks = 0
     for group in tl.static_range(len(loaded)):
-        first, second = _factors((scale_bytes >> 8 * group).to(tl.uint32) & 0xFF, FORM)
+        first, second = _factors(scales[group // 4] >> group % 4 * 8 & 0xFF, FORM)
         # As a multiply-add, AMD converts and multiplies in one instruction.
         values = tl.fma(_values(loaded[group]), first[:, None], 0.0) * second[:, None]
         groups += (_in_dtype(values, dtype),)
         marks |= _nan_marks(loaded[group], FORM)
-    nan = tl.where(marks & 0x80808080 == 0, 0, 0x7FFFFFFF)
+    # Without `wanted` the rows come of loads alone, and Triton decodes them once for each dot.
+    nan = tl.where(wanted & (marks & 0x80808080 != 0), 0x7FFFFFFF, 0)
     last |= tl.interleave(nan, nan)
     values = tl.interleave(last << 16, last & 0xFFFF0000).to(tl.float32, bitcast=True)
     groups += (_in_dtype(values, dtype),)

@@ -48,7 +48,7 @@ def _by_thread(by_head: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _sum_lanes(by_thread: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
-    """With only two axes, Triton 3.6 would give them WMMA's layout, and abort if they are small."""
+    """Given two axes, Triton 3.6 tries WMMA's layout on them, and aborts if one is under 16."""
     return tl.sum(by_thread.reshape(1, by_thread.numel // lanes, lanes), 2).ravel()
 
 
@@ -87,7 +87,7 @@ def attend_in_shares(
         slot = load_slots(columns, at + tl.arange(0, KEYS))
         live = is_live(pool, slot)
         groups = load_groups(pool, locate_rows(pool, slot, FORM), live, q.dtype, SHAPE, FORM)
-        # Without the choice, Triton would send each group through LDS by itself.
+        # Without this `where`, Triton would send each group through LDS by itself.
         rows = tl.where(always, side_by_side(groups), 0.0)
 
         low, high = _shared_out(rows, SHARES.warps)
@@ -107,7 +107,7 @@ def attend_in_shares(
 
         decay = _sum_lanes(decay, lanes) * (1 / lanes)  # they are all the same
         weights = narrowed(weights, q.dtype).permute(1, 2, 0).reshape(heads, KEYS)
-        if always:  # Triton shares two dots of one block out by heads, which are too few
+        if always:  # in the same block as QK, this dot's warps would be spread over the heads
             acc = dot(weights, rows, acc * decay[:, None])
     return acc, Softmax(
         total=_sum_lanes(state.total, lanes),
