@@ -76,6 +76,8 @@ def attend_in_shares(
     # The logits are [run, heads, lanes]: some lanes of one warp have a head, each a run of keys.
     lanes: tl.constexpr = min(SHARES.threads // heads, KEYS)
     run: tl.constexpr = KEYS // lanes
+    # A run takes every other key, as a lane of RDNA3 has them in a dot's result.
+    pairs: tl.constexpr = lanes // 2
     q_low, q_high = _shared_out(q, SHARES.warps)
     # With a state for each thread, no layout that Triton picks for it needs an exchange.
     scale = _by_thread(scale, lanes)
@@ -92,8 +94,9 @@ def attend_in_shares(
 
         low, high = _shared_out(rows, SHARES.warps)
         partial = dot(q_high, high.permute(0, 2, 1), dot(q_low, low.permute(0, 2, 1), None))
-        raw = _added_up(partial.reshape(SHARES.warps, heads, lanes, run).permute(3, 1, 2, 0))
-        visible = live.reshape(lanes, run).T[:, None, :]
+        partial = partial.reshape(SHARES.warps, heads, pairs, run, 2).permute(3, 1, 2, 4, 0)
+        raw = _added_up(partial.reshape(run, heads, lanes, SHARES.warps))
+        visible = live.reshape(pairs, run, 2).permute(1, 0, 2).reshape(run, 1, lanes)
         raw = tl.where(visible, -raw if SHAPE.negative else raw, NEG_INF)
 
         top = Scores(raw=_by_thread(_max_lanes(tl.max(raw, 0), lanes), lanes)[:, None], scale=scale)
@@ -106,7 +109,8 @@ def attend_in_shares(
         state = Softmax(total=total, reference=after.reference, peak=after.peak)
 
         decay = _sum_lanes(decay, lanes) * (1 / lanes)  # they are all the same
-        weights = narrowed(weights, q.dtype).permute(1, 2, 0).reshape(heads, KEYS)
+        weights = narrowed(weights, q.dtype).reshape(run, heads, pairs, 2)
+        weights = weights.permute(1, 2, 0, 3).reshape(heads, KEYS)
         if always:  # in the same block as QK, this dot's warps would be spread over the heads
             acc = dot(weights, rows, acc * decay[:, None])
     return acc, Softmax(
