@@ -5,9 +5,11 @@ import os
 from functools import partial
 
 import pytest
+import torch
 from support import ROOT, run_python
 
 from torchattn_ops.cli import main
+from torchattn_ops.offline.cases import cases_for
 from torchattn_ops.offline.isolate import compile_cases
 from torchattn_ops.target import parse_target
 
@@ -24,7 +26,7 @@ SAMPLE = {
     ],
     "gfx1101": ["sage-int8-d128-causal", "sol-int8-d128-content", "dsv4-prefill-large"],
     "gfx942": ["sage-int8_fp8-d128-plain", "sol-int8_fp8-d64-keepmask", "dsv4-decode-largewindow"],
-    "sm89": ["sage-int8_fp8-d256-plain", "dsv4-prefill-plain"],
+    "sm89": ["sage-int8_fp8-d256-plain", "dsv4-prefill-plain", "dsv4-prefill-ocp"],
     "sm90": [
         "sage-int8_fp8-d128-causal", "sage-int8_fp8-d64-varlen", "sage-int8_fp8-d128-lse",
         "sage-int8-d128-plain", "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain",
@@ -50,6 +52,30 @@ def test_kernels_compile(arch):
             assert all(k["stages"] == 1 and k["code"]["spills"] == 0 for k in kernels), case
         if arch == "gfx1201" and OLDEST and "int8" in case and "d128" in case:
             assert loop["vector"] <= 6 * loop["matrix"] and loop["lds"] <= loop["matrix"], case
+
+
+@pytest.mark.parametrize(
+    ("arch", "forms"),
+    [("gfx1201", ["plain", "h16", "fnuz-large"]), ("gfx1100", ["large", "ocp"])],
+)
+def test_dsv4_wastes_nothing_on_radeon(arch, forms):
+    """No matrix instruction is repeated, few barriers are waited at, and nothing spills."""
+    from torchattn_ops.backends.triton.dsv4.tiles import dsv4_tiles
+
+    target = parse_target(arch)
+    cases = {form: cases_for(target)[f"dsv4-prefill-{form}"] for form in forms}
+    for outcome in compile_cases(arch, cases):
+        assert outcome.error is None, outcome
+        (kernel,) = outcome.kernels
+        tiles, *_ = dsv4_tiles(
+            target, torch.bfloat16, dim=512, heads=16 if outcome.case == "h16" else 64,
+            few_queries=False, standard=False, fp8=outcome.case.startswith(("ocp", "fnuz")),
+        )  # fmt: skip
+        # Two dots, by instructions of 16 x 16 x 16, in the loop of each pool.
+        needed = 2 * tiles.rows * tiles.keys * 512 // 16**3
+        assert [loop.matrix * kernel.warps for loop in kernel.code.loops] == [needed] * 2, outcome
+        assert all(0 < loop.barriers * 64 / tiles.keys <= 28 for loop in kernel.code.loops), outcome
+        assert kernel.code.spills == 0, outcome
 
 
 @pytest.mark.parametrize("arch", ["sm90", "gfx1201"])
