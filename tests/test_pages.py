@@ -38,12 +38,12 @@ def test_the_reference_reads_a_page_that_is_spelt_out():
     assert torch.equal(all_rows(page.view(1, 2, 584), "fnuz"), expected)
 
 
-@every_format
+@pytest.mark.parametrize("fp8_format", [*FP8_FORMATS, "fnuz,ocp"])
 @pytest.mark.parametrize("splits", [1, 32])
 def test_attention_on_fp8_pages(backend, fp8_format, splits):
     inputs = dsv4_inputs(b=SM90_BATCH, h=20, d=512, n_window=70, topk=150)
-    inputs[1] = fp8_pages(varied(40), page_size=8, fp8_format=fp8_format)
-    inputs[2] = fp8_pages(varied(51), page_size=3, padding=40, fp8_format=fp8_format)
+    inputs[1] = fp8_pages(varied(40), page_size=8, fp8_format=fp8_format.split(",")[0])
+    inputs[2] = fp8_pages(varied(51), page_size=3, padding=40, fp8_format=fp8_format.split(",")[-1])
     with override_limits(dsv4_splits=splits):
         backend.check("sparse_dsv4", *inputs, fp8_format=fp8_format)
 

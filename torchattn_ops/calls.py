@@ -262,7 +262,8 @@ class Dsv4Call:
     cmp_counts: Tensor | None
     cmp_idxs: Tensor | None
     window_counts: Tensor | None
-    fp8_format: str
+    window_format: str  # of FP8 pages
+    cmp_format: str
     # The results after the output: none, "lse", or as FlashMLA has them, "lse" and "peak". That is
     # the highest logit, and beside it the LSE of a query without columns is +inf.
     statistics: tuple[str, ...]
@@ -301,7 +302,7 @@ class Dsv4Call:
         return self.q.numel() == 0 or self.columns() == 0
 
     def kind(self) -> Hashable:
-        pools = self.window_pool.dtype, self.cmp_pool.dtype, self.fp8_format
+        pools = self.window_pool.dtype, self.window_format, self.cmp_pool.dtype, self.cmp_format
         return self.q.dtype, self.q.shape[-2:], pools
 
 

@@ -26,6 +26,8 @@ from .library import define_op
 from .pages import check_fp8_pages
 from .spec import Dtypes, OpSpec, Splits
 
+_FORMATS = (*FP8_FORMATS, "fnuz,ocp", "ocp,fnuz")  # of both pools, or of each
+
 
 def _check_pool(name: str, pool: Tensor, q: Tensor) -> None:
     d = q.shape[3]
@@ -79,7 +81,7 @@ def _prepare(
     fp8_format: str = "ocp",
 ) -> Dsv4Call:
     check_choice("backend", backend, BACKEND_CHOICES)
-    check_choice("fp8_format", fp8_format, tuple(FP8_FORMATS))
+    check_choice("fp8_format", fp8_format, _FORMATS)
     check_tensor("q", q, "[b, m, h, d]", 4, FLOAT_DTYPES, q)
     _, _, h, d = q.shape
     _check_pool("window_pool", window_pool, q)
@@ -116,7 +118,8 @@ def _prepare(
         cmp_counts=cmp_counts,
         cmp_idxs=cmp_idxs,
         window_counts=window_counts,
-        fp8_format=fp8_format,
+        window_format=fp8_format.split(",")[0],
+        cmp_format=fp8_format.split(",")[-1],
         statistics=statistics,
     )
 
@@ -188,7 +191,8 @@ def sparse_dsv4(
         cmp_idxs: [b, m, columns], the slots of `cmp_pool`, if `topk_idxs` has the window's alone.
         window_counts: as `cmp_counts`, for the window's columns.
         backend: as for `sage`.
-        fp8_format: of the values in FP8 pages, "ocp" or "fnuz".
+        fp8_format: of the values in FP8 pages, "ocp" or "fnuz"; or the window's and the
+            compressed pool's, as in "fnuz,ocp".
 
     Returns:
         A tensor like q. A query with no live column gives zeros.

@@ -53,7 +53,7 @@ def sparse_dsv4_with_lse(
     """DeepSeek-V4 sparse attention, one query at a time."""
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     out = torch.zeros_like(q, dtype=torch.float64)
-    lse = out.new_zeros(q.shape[:3])
+    lse, formats = out.new_zeros(q.shape[:3]), fp8_format.split(",")
     sink = out.new_full(q.shape[2:3], -torch.inf) if attn_sink is None else attn_sink.double()
 
     def first(slots: Tensor, counts: Tensor | None, more: int = 0) -> Tensor:
@@ -67,8 +67,8 @@ def sparse_dsv4_with_lse(
             window, cmp = slots[:n_window], slots[n_window:]
         else:
             window, cmp = topk_idxs[at], first(cmp_idxs[at], cmp_counts)
-        parts = (window_pool, first(window, window_counts)), (cmp_pool, cmp)
-        rows = torch.cat([pool_rows(pool, slots, fp8_format) for pool, slots in parts])
+        window = pool_rows(window_pool, first(window, window_counts), formats[0])
+        rows = torch.cat([window, pool_rows(cmp_pool, cmp, formats[-1])])
         logits = q[at].double() @ rows.T * scale
         lse[at] = logits.logsumexp(1)
         out[at] = softmax(torch.cat([logits, sink[:, None]], 1))[:, :-1] @ rows

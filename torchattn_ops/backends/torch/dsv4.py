@@ -6,21 +6,22 @@ import torch
 from torch import Tensor
 
 from ...calls import Dsv4Call, Result
-from ...pages import is_fp8, slot_count
+from ...pages import DIM, is_fp8, slot_count
 from .chunks import grid_spans
 from .pages import read_rows
 
 _Queries = tuple[slice, slice]
 
 
-def _gather(call: Dsv4Call, pool: Tensor, slots: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def _gather(pool: Tensor, fp8_format: str, slots: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The pool's rows in fp32, zero where a column is dead, and which columns are live."""
     live = wanted & (slots >= 0) & (slots < slot_count(pool))
     if pool.numel() == 0 or slots.numel() == 0:
-        return slots.new_zeros(*slots.shape, call.q.shape[3], dtype=torch.float32), live
+        dim = DIM if is_fp8(pool) else pool.shape[-1]
+        return slots.new_zeros(*slots.shape, dim, dtype=torch.float32), live
     slots = slots * live
     if is_fp8(pool):
-        rows = read_rows(pool, slots, call.fp8_format)
+        rows = read_rows(pool, slots, fp8_format)
     else:
         rows = pool[slots if pool.ndim == 2 else (slots // pool.shape[1], slots % pool.shape[1])]
     return rows.float().masked_fill_(~live[..., None], 0), live
@@ -40,8 +41,9 @@ def _live_rows(call: Dsv4Call, at: _Queries) -> tuple[Tensor, Tensor]:
     wanted = _below(call.window_counts, at, in_window)
     if call.cmp_idxs is None:  # in one list, a negative count reaches back into the window
         wanted = wanted & _below(call.cmp_counts, at, in_window - call.n_window)
-    window = _gather(call, call.window_pool, window_slots.long(), wanted)
-    cmp = _gather(call, call.cmp_pool, cmp_slots.long(), _below(call.cmp_counts, at, in_cmp))
+    window = _gather(call.window_pool, call.window_format, window_slots.long(), wanted)
+    wanted = _below(call.cmp_counts, at, in_cmp)
+    cmp = _gather(call.cmp_pool, call.cmp_format, cmp_slots.long(), wanted)
     return torch.cat([window[0], cmp[0]], 2), torch.cat([window[1], cmp[1]], 2)
 
 

@@ -23,7 +23,9 @@ def _call_refusal(call: AttentionCall, target: Target) -> str | None:
     if isinstance(call, Dsv4Call):
         if call.q.dtype == torch.float32 or not has_standard_rows(call):
             return "they need 16-bit q and pools with 512 contiguous, aligned channels"
-        if call.fp8_format != "ocp" and (is_fp8(call.window_pool) or is_fp8(call.cmp_pool)):
+        if is_fp8(call.window_pool) != is_fp8(call.cmp_pool):
+            return "they need both pools to be FP8 pages, or neither"
+        if is_fp8(call.window_pool) and {call.window_format, call.cmp_format} != {"ocp"}:
             return "they read FP8 pages only in the format 'ocp'"
         if dsv4_has_few_queries(target, math.prod(call.q.shape[:2])):
             return "so few queries are faster on the portable kernel"

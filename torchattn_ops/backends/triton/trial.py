@@ -52,7 +52,7 @@ def _dsv4_sample(call: Dsv4Call, queries: int, normal: _Draw, integers: _Draw) -
         if not is_fp8(like):
             return rows if describe_pool(like, "ocp")[0].paged else rows.flatten(0, 1)
         pages, slots = like.new_empty(20, 10, ROW_BYTES), torch.arange(200, device=like.device)
-        write_fp8_pages(WritePagesCall("", pages, rows, slots, call.fp8_format))
+        write_fp8_pages(WritePagesCall("", pages, rows, slots, "ocp"))
         return pages
 
     heads = call.q.shape[2]

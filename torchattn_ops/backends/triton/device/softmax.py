@@ -51,10 +51,12 @@ def weight_logs(
     narrow: tl.constexpr,
     offset: tl.constexpr,
     beside: tl.tuple = None,
+    slack: tl.constexpr = None,
 ) -> tl.tuple:
     """The log2 of a weight times 2^offset is `raw * slope + shift`. Gives those, and the state.
 
-    The total is left as it is. Two tiles, each `beside` the other, get one reference.
+    The total is left as it is. Two tiles, each `beside` the other, get one reference. With
+    `slack`, the reference stays until the peak is so far above it, which spares most rescaling.
     """
     top = tl.max(scores.raw, 1).to(tl.float32)
     top_logit = top * scores.scale
@@ -72,6 +74,8 @@ def weight_logs(
         highest = tl.maximum(highest, tl.max(beside.raw, 1).to(tl.float32) * beside.scale)
     peak = tl.maximum(softmax.peak, highest)
     reference = tl.maximum(highest, peak - 40.0) if narrow else peak
+    if slack is not None:
+        reference = tl.where(peak > softmax.reference + slack, peak, softmax.reference)
     # Compared first, or the compiler would fuse the product in `top_logit` into the difference.
     shift = tl.where(top_logit == reference, 0.0, top_logit - reference) + offset - top * slope
     return slope, shift, Softmax(total=softmax.total, reference=reference, peak=peak)

@@ -13,6 +13,7 @@ from .program import HeadStrides, Results, conclude
 @kernel(triton.jit)
 def merge_kernel(
     sums_ptr: tl.tensor,
+    units_ptr: tl.tensor,
     states_ptr: tl.tensor,
     sink_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -26,14 +27,21 @@ def merge_kernel(
     SHAPE: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """One program for each slab of each head of each query. The sums are [rows, splits, dim]."""
+    """One program for each slab of each head of each query.
+
+    The sums are [rows, splits, dim], in fp32, or in fp16 with a unit for each half of the channels.
+    """
     dim: tl.constexpr = SHAPE.dim
     channels = tl.program_id(0) % SHAPE.slabs * SHAPE.pad + tl.arange(0, SHAPE.pad)
     row = tl.program_id(0) // SHAPE.slabs
     query, head = row // heads, row % heads
     part, wanted = row * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
     matrix = Rows(ptr=sums_ptr, row_stride=dim, channel_stride=1)
-    sums = load_rows(matrix, part, wanted, channels, dim)
+    sums = load_rows(matrix, part, wanted, channels, dim).to(tl.float32)
+    if units_ptr is not None:
+        left = tl.load(units_ptr + 2 * part, wanted, 0.0)
+        right = tl.load(units_ptr + 2 * part + 1, wanted, 0.0)
+        sums *= tl.where((channels < dim // 2)[None, :], left[:, None], right[:, None])
     totals = tl.load(states_ptr + 3 * part, wanted, 0.0)
     references = tl.load(states_ptr + 3 * part + 1, wanted, LOWEST)
     peaks = tl.load(states_ptr + 3 * part + 2, wanted, LOWEST)

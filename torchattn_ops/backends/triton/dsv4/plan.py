@@ -36,7 +36,7 @@ _PARAMETERS = {  # the kernels' name for each of the op's tensors
     "cmp_idxs": "cmp_slots",
     "window_counts": "window_counts",
 }
-_OPTIONAL = dict.fromkeys(("sink", "cmp_counts", "window_counts", "states", "lse", "peak"))
+_OPTIONAL = dict.fromkeys(("sink", "cmp_counts", "window_counts", "units", "states", "lse", "peak"))
 
 
 class _Variant(NamedTuple):
@@ -69,9 +69,9 @@ class _Kernels:
             wide=variant.wide,
             negative=variant.negative,
         )
-        kernel = (
-            load("backends.triton.dsv4.sm90").dsv4_hopper_kernel if variant.sm90 else dsv4_kernel
-        )
+        kernel = dsv4_kernel
+        if variant.sm90:
+            kernel = load("backends.triton.dsv4.sm90.kernel").dsv4_hopper_kernel
         constants = {
             "SHAPE": shape,
             "SHARES": dsv4_shares(target, variant.dtype, variant.dim),
@@ -128,7 +128,7 @@ class Plan:
         choices = (_SM90_TILES,) if sm90 else _portable_tiles(call, target)
         self._splits = splits = _count_splits(call, target, choices[0])
         self._rows, self._slabs, self._statistics = queries * heads, slabs, call.statistics
-        self._programs = _resident_programs if sm90 else _tasks
+        self._sm90, self._programs = sm90, _resident_programs if sm90 else _tasks
         tensors = call.named_tensors()
         self._names = [_PARAMETERS[name] for name in tensors]
 
@@ -136,8 +136,8 @@ class Plan:
         if splits > 1:  # the attention kernel writes parts in place of the output
             row = splits * dim
             sum_strides = (length * heads * row, heads * row, row, 1)
-        window, window_strides = describe_pool(call.window_pool, call.fp8_format)
-        cmp, cmp_strides = describe_pool(call.cmp_pool, call.fp8_format)
+        window, window_strides = describe_pool(call.window_pool, call.window_format)
+        cmp, cmp_strides = describe_pool(call.cmp_pool, call.cmp_format)
         cmp_slots, first_cmp = call.cmp_columns()
         strides: dict[str, Any] = {
             "q_strides": q_strides,
@@ -203,9 +203,11 @@ class Plan:
         for name in self._statistics:
             named[name] = q.new_empty(self._shape[:3], dtype=torch.float32)
         named["sums"] = named["out"] = out = q.new_empty_strided(self._shape, self._out_strides)
-        if self._splits > 1:  # in fp32, so that the output is rounded once
-            parts = self._rows * self._splits
-            named["sums"] = q.new_empty(parts * self._shape[3], dtype=torch.float32)
+        if self._splits > 1:  # see merge_kernel
+            parts, dtype = self._rows * self._splits, torch.half if self._sm90 else torch.float32
+            named["sums"] = q.new_empty(parts * self._shape[3], dtype=dtype)
+            if self._sm90:
+                named["units"] = q.new_empty(parts * 2, dtype=torch.float32)
             named["states"] = q.new_empty(parts * 3, dtype=torch.float32)
         for scalars in self._parts:
             self._kernels.attend(self._programs, scalars, **named)

@@ -161,6 +161,22 @@ def load_slots(columns: Columns, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_sink(results: Results, head: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    sink = tl.where(wanted, NEG_INF, 0.0)
+    if results.sink_ptr is not None:
+        at = results.sink_ptr + head.to(tl.int64) * results.sink_stride
+        sink = tl.load(at, wanted, 0.0).to(tl.float32)
+    return sink
+
+
+@triton.jit
+def final_factor(softmax: Softmax, sink: tl.tensor) -> tl.tensor:
+    """For the weighted sum of all a query's columns."""
+    total = softmax.total + tl.exp2(sink * LOG2E - softmax.reference)
+    return tl.where(softmax.total == 0, 0.0, 1 / total)
+
+
+@triton.jit
 def conclude(
     softmax: Softmax, results: Results, head: tl.tensor, row: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
@@ -175,11 +191,7 @@ def conclude(
     if results.peak_ptr is not None:
         peak = tl.where(is_empty, NEG_INF, softmax.peak * (1 / LOG2E))
         tl.store(results.peak_ptr + row, peak, wanted)
-    total = softmax.total
-    if results.sink_ptr is not None:
-        sink = tl.load(results.sink_ptr + head.to(tl.int64) * results.sink_stride, wanted, 0.0)
-        total += tl.exp2(sink.to(tl.float32) * LOG2E - softmax.reference)
-    return tl.where(is_empty, 0.0, 1 / total)
+    return final_factor(softmax, load_sink(results, head, wanted))
 
 
 @triton.jit
