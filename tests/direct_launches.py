@@ -86,6 +86,8 @@ def random_call(rng):
             "sol_blocks",
             "block_sparse",
             "sparse_dsv4",
+            "sparse_dsv4_with_lse",
+            "write_fp8_pages",
         ]
     )
     dtype = rng.choice([torch.bfloat16] * 5 + [torch.float16])
@@ -94,14 +96,26 @@ def random_call(rng):
     def tensor(*shape, dtype=dtype):
         return laid_out(rng, *shape, dtype=dtype)
 
-    if op == "sparse_dsv4":
+    def pages():
+        size, padding, offset = rng.choice([2, 3]), rng.choice([0, 0, 1, 8]), rng.choice([0, 0, 4])
+        strides = (size * 584 + padding, 584, 1)
+        return torch.empty(4000, dtype=torch.uint8).as_strided((2, size, 584), strides, offset)
+
+    if op == "write_fp8_pages":
+        return op, (pages(), tensor(1, length, 512), tensor(1, length, dtype=torch.int32)), {}
+    if op.startswith("sparse_dsv4"):
         dim, topk = rng.choice([512, 512, 40]), rng.choice([1, 48, 300])
         pools = [tensor(9, dim), tensor(1, dim).expand(rng.choice([5] * 5 + [2**31]), dim)]
         integers = rng.choice([torch.int32] * 5 + [torch.int64])
         counts = tensor(1, length, dtype=integers) if rng.random() < 0.3 else None
         slots = tensor(1, length, topk, dtype=integers)
-        args = (tensor(1, length, heads, dim), *pools, tensor(heads), slots, 1)
-        return op, (*args, rng.choice([None] * 5 + [-0.1]), counts), {}
+        if rng.random() < 0.4:
+            pools = [pages(), pages()] if dim == 512 else [tensor(2, 3, dim), tensor(3, 1, dim)]
+        sink, scale = rng.choice([tensor(heads), None]), rng.choice([None] * 5 + [-0.1])
+        args = (tensor(1, length, heads, dim), *pools, sink)
+        if rng.random() < 0.3:
+            return op, (*args, slots, topk, scale, None, slots.int(), counts), {}
+        return op, (*args, slots, 1, scale, counts), {}
     options = {"precision": rng.choice(["auto"] * 4 + ["int8", "full"])}
     dim = rng.choice([64] * 5 + [40])
     if op in ("sol", "sol_blocks", "block_sparse"):

@@ -175,6 +175,13 @@ def test_a_sweep_can_be_plotted(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_on_fp8_pages(bench):
+    rows = bench("--dsv4-shape 2,1,3,40 --dsv4-pools floating fp8")
+    assert [row["inputs"] for row in rows] == ["normal"] * 2 + ["fp8"] * 2
+    assert all(row["error"] < 1e-5 for row in rows)
+    assert rows[1]["tops"] == pytest.approx(4 * 2 * 3 * 168 * 512 / rows[1]["ms"] / 1e9)
+
+
 @needs_gpu
 def test_bench_replays_decode_as_a_graph(bench):
     rows = bench("--device cuda --dsv4-shape 2,1")

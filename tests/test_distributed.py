@@ -125,6 +125,24 @@ def check_dtensor_varlen_and_dsv4():
         same(out.full_tensor(), expected)
 
 
+def check_dtensor_fp8_pages():
+    mesh, pages = line(), torch.zeros(3, 4, 584, dtype=torch.uint8)
+    rows, slots, q = torch.randn(8, 512), torch.randperm(12)[:8], torch.randn(2, 3, 4, 512)
+    (whole,), written = spread([pages.clone()], mesh, Replicate()), (rows, slots)
+    torchattn_ops.write_fp8_pages(whole, *spread(written, mesh, Shard(0)))
+    torchattn_ops.write_fp8_pages(pages, *written)
+    assert torch.equal(whole.to_local(), pages)
+    with pytest.raises(ArgumentError, match="pages must be replicated"):
+        torchattn_ops.write_fp8_pages(*spread([pages, *written], mesh, Shard(0)))
+    lists = torch.randint(12, (2, 3, 5)), torch.randint(12, (2, 3, 6))
+    attend = functools.partial(torchattn_ops.sparse_dsv4_with_lse, attn_sink=None, n_window=5)
+    expected = attend(q, pages, pages, topk_idxs=lists[0], cmp_idxs=lists[1])
+    for dim in range(3):
+        (sharded,), (one, other) = spread([q], mesh, Shard(dim)), spread(lists, mesh, Shard(0))
+        results = attend(sharded, whole, whole, topk_idxs=one, cmp_idxs=other)
+        same(tuple(x.full_tensor() for x in results), expected)
+
+
 def check_dtensor_sparse_ops():
     mesh, mask = line(), torch.rand(2, 1, 1, 300) > 0.2
     options = {"keep": 0.4, "grouping": "content", "tensor_layout": "HND"}

@@ -90,6 +90,20 @@ def test_huge_logits_and_values(backend, m):
     backend.check("sparse_dsv4", q * 1e5, window * 1e5, cmp * 1e5, *rest)
 
 
+@pytest.mark.parametrize("rise", [1.0, 3.0, 30.0, -30.0])
+def test_logits_that_move_from_tile_to_tile(backend, m, rise):
+    q, pool = randn(3, m, 2, 512) / 8, randn(320, 512)
+    q[..., 0], pool[:, 0] = 1, torch.arange(320, device=DEVICE) // 64 * rise
+    slots = torch.arange(320, device=DEVICE).expand(3, m, -1)
+    check_statistics(backend, q, pool, pool, None, slots, 64, 1.0)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_values_outside_the_range_of_fp16(backend, m, size):
+    q, window, cmp, *rest = dsv4_inputs(b=3, m=m, h=2, d=512)
+    backend.check("sparse_dsv4", q / size, window * size, cmp * size, *rest)
+
+
 def test_one_tensor_as_both_pools(backend):
     q, window, _, *rest = dsv4_inputs()
     backend.check("sparse_dsv4", q, window, window, *rest)

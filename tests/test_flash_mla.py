@@ -130,12 +130,24 @@ def test_one_cache_with_every_default(flash_mla, is_fp8):
     assert_close(out, definition(q, 512**-0.5, no_sink, (rows, indices, lengths(20, 20)))[0])
 
 
-@pytest.mark.parametrize(("arch", "fp8_format"), [("gfx942", "fnuz"), ("gfx950", "ocp")])
-def test_plain_bytes_are_in_the_format_of_the_chip(flash_mla, monkeypatch, arch, fp8_format):
+def test_plain_bytes_are_ocp_unless_the_chip_leaves_a_doubt(flash_mla, monkeypatch):
     monkeypatch.setenv("TORCHATTN_OPS_BACKEND", "torch")
-    call, expected, _ = decode_call(fp8_format)
-    with torchattn_ops.testing.assume_target(arch):
+    call, expected, _ = decode_call()
+    with torchattn_ops.testing.assume_target("gfx950"):
         assert_close(flash_mla.flash_mla_with_kvcache(**call)[0], expected)
+    with torchattn_ops.testing.assume_target("gfx942"), pytest.raises(ArgumentError, match="view"):
+        flash_mla.flash_mla_with_kvcache(**call)
+
+
+def test_each_cache_has_its_own_format(flash_mla):
+    (window, window_rows), (extra, extra_rows) = cache(3, 16, "fnuz"), cache(3, 16, "ocp")
+    q, indices = randn(2, 1, 3, 512), integers(-3, 48, 2, 1, 20)
+    out, _ = flash_mla.flash_mla_with_kvcache(
+        q, window.view(DTYPES["fnuz"]), None, None, 512, None, is_fp8_kvcache=True, indices=indices,
+        extra_k_cache=extra.view(DTYPES["ocp"]), extra_indices_in_kvcache=indices,
+    )  # fmt: skip
+    lists = [(rows, indices, lengths(20, 20)) for rows in (window_rows, extra_rows)]
+    assert_close(out, definition(q, 512**-0.5, q.new_full([3], -torch.inf), *lists)[0])
 
 
 def test_out_is_filled_as_vllm_expects(flash_mla):
@@ -181,7 +193,6 @@ def test_fullgraph(flash_mla):
         ({"k_cache": torch.zeros(3, 16, 1, 656, dtype=torch.uint8)}, "k_cache is .* 448 e4m3"),
         ({"extra_k_cache": torch.zeros(3, 16, 1, 584)}, "extra_k_cache is .* 448 e4m3"),
         ({"is_fp8_kvcache": False}, "is_fp8_kvcache=False"),
-        ({"k_cache": torch.zeros(3, 16, 1, 584).to(DTYPES["fnuz"])}, "in one format"),
         ({"causal": True}, "causal must be False"),
         ({"extra_k_cache": None}, "together"),
         ({"topk_length": torch.zeros(3, 2)}, r"topk_length must be \[b\] = \[3\]"),

@@ -101,6 +101,23 @@ def test_every_byte_and_scale_is_read_exactly(backend, fp8_format):
     assert out.isnan().all((1, 2, 3)).tolist() == [at < len(nan) for at in range(len(scales))]
 
 
+@needs_gpu
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_many_queries_of_every_length(triton_backend, fp8, dtype):
+    """On Hopper a program takes them one after another, whatever the ring was left in."""
+    q, *pools, sink, slots, _ = dsv4_inputs(b=3, m=150, h=70, d=512, topk=400, dtype=dtype)
+    pools = [fp8_pages(pool, page_size=2) if fp8 else pool for pool in pools]
+    slots[1].clamp_(0, 39)  # whole tiles
+    counts = torch.randint(-99, 300, (2, 3, 150), device=DEVICE)
+    args = q, *pools, sink, slots[..., :130], 130, None, counts[0], slots[..., 130:], counts[1]
+    out, lse = triton_backend("sparse_dsv4_with_lse", *args)
+    expected, expected_lse = reference.sparse_dsv4_with_lse(*args)
+    assert ((out - expected).norm(dim=3) <= 0.01 * expected.norm(dim=3)).all()
+    torch.testing.assert_close(lse, expected_lse.float(), rtol=1e-5, atol=1e-5)
+    assert all(torch.equal(triton_backend("sparse_dsv4", *args), out) for _ in range(20))
+
+
 def test_dead_columns_read_nothing_of_fp8_pages(backend):
     q, _, _, sink, slots, n_window = dsv4_inputs(b=SM90_BATCH, d=512)
     pages = torch.full((4, 4, 584), 255, dtype=torch.uint8, device=DEVICE)
@@ -132,11 +149,8 @@ def test_the_writer_rounds_to_nearest_under_the_least_scale(backend, fp8_format,
     rows = rows.to(dtype)
     pages = torch.zeros(2, 3, 584, dtype=torch.uint8, device=DEVICE)
     backend("write_fp8_pages", pages, rows, torch.arange(6, device=DEVICE), fp8_format=fp8_format)
-    groups = rows[:, :448].double().view(6, 7, 64)
-    scales = 2 ** (groups.abs().amax(2, True) / form.largest).log2().ceil().clamp(min=-116)
-    small = (groups / scales).float().to(form.dtype).double() * scales
     read = all_rows(pages, fp8_format)
-    assert torch.equal(read[:, :448], small.flatten(1))
+    assert torch.equal(read[:, :448], reference.fp8_rows(rows, fp8_format)[:, :448])
     assert (read[:, 448:] - rows[:, 448:].double()).abs().le(rows[:, 448:].abs() / 256).all()
     assert relative_error(read[0], rows[0]) < 0.03
 

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from support import DEVICE, assert_close, bounds, dsv4_inputs, qkv, randn, run_python
+from support import DEVICE, assert_close, bounds, dsv4_inputs, fp8_pages, qkv, randn, run_python
 
 import torchattn_ops
 from torchattn_ops import FallbackWarning, explain, reference
@@ -18,6 +18,12 @@ from torchattn_ops.testing import override_limits
 triton = pytest.importorskip("triton")
 on_hopper = pytest.mark.skipif(target_of(DEVICE).family != "hopper", reason="needs a Hopper GPU")
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
+
+
+def dsv4_on_pages(**options):
+    q, window, cmp, *rest = dsv4_inputs(b=9, h=64, d=512, topk=300)
+    return [q, *(fp8_pages(pool, page_size=2, **options) for pool in (window, cmp)), *rest]
+
 
 CALLS = {
     "sage": lambda: ("sage", qkv(1, 2, 700, 128), {}),
@@ -43,6 +49,7 @@ CALLS = {
         {},
     ),
     "dsv4": lambda: ("sparse_dsv4", dsv4_inputs(b=9, h=64, d=512, topk=300), {}),
+    "dsv4 on pages": lambda: ("sparse_dsv4", dsv4_on_pages(), {}),
 }
 every_call = pytest.mark.parametrize("call", CALLS)
 
@@ -220,6 +227,8 @@ def test_a_gluon_name_that_has_gone_leaves_the_portable_kernel():
         (lambda q: ("sage", qkv(1, 1, 8, 256), {}), "at most 128"),
         (lambda q: ("sparse_dsv4", dsv4_inputs(b=9), {}), "512 contiguous"),
         (lambda q: ("sparse_dsv4", dsv4_inputs(b=1, d=512), {}), "few queries"),
+        (lambda q: ("sparse_dsv4", dsv4_on_pages(padding=8), {}), "aligned"),
+        (lambda q: ("sparse_dsv4", dsv4_on_pages(), {"fp8_format": "fnuz"}), "'ocp'"),
     ],
 )
 def test_why_a_call_on_hopper_gets_the_portable_kernels(change, reason):

@@ -91,7 +91,7 @@ def test_meta(op):
 def test_backward_raises(op, compiled):
     inputs = sample(op)
     expected = first(Attention(op)(inputs))
-    inputs[1].requires_grad_()
+    inputs[1 if inputs[1].is_floating_point() else 0].requires_grad_()
     model = torch.compile(Attention(op), fullgraph=True) if compiled else Attention(op)
     out = first(model(inputs))
     assert out.requires_grad and torch.equal(out, expected)

@@ -22,6 +22,9 @@ from .benchmark.cases import (
     DEFAULT_LISTED,
     DEFAULT_TAUS,
     DEFAULTS,
+    DSV4_COMPRESSED,
+    DSV4_HEADS,
+    DSV4_POOLS,
     INPUT_KINDS,
     SWEEP_TAUS,
     Case,
@@ -37,10 +40,12 @@ _OPS = ("sage", "sol", "sparse_dsv4")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def _sizes(form: str) -> Callable[[str], Shape]:
+def _sizes(*forms: str) -> Callable[[str], Shape]:
     def parse(text: str) -> Shape:
         parts = [part.strip() for part in text.split(",")]
-        if len(parts) != len(form.split(",")) or not all(p.isdecimal() and int(p) for p in parts):
+        fits = any(len(parts) == len(form.split(",")) for form in forms)
+        if not fits or not all(p.isdecimal() and int(p) for p in parts):
+            form = " or ".join(forms)
             raise argparse.ArgumentTypeError(f"expected {form} as positive integers, got {text!r}")
         return tuple(map(int, parts))
 
@@ -82,7 +87,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=(*_OPS, "block_sparse"),
     )
     several("--shape", "shapes for all but sparse_dsv4", type=_sizes("H,T,D"), metavar="H,T,D")
-    several("--dsv4-shape", "shapes for sparse_dsv4", type=_sizes("b,m"), metavar="b,m")
+    several(
+        "--dsv4-shape",
+        f"shapes for sparse_dsv4; by default {DSV4_HEADS} heads and {DSV4_COMPRESSED} compressed "
+        "columns",
+        type=_sizes("b,m", "b,m,h,columns"),
+        metavar="b,m[,h,columns]",
+    )
+    several("--dsv4-pools", "default: floating", choices=DSV4_POOLS)
     several("--tau", f"Sol's thresholds (default: {DEFAULT_TAUS})", type=_finite)
     several(
         "--keep",
@@ -127,7 +139,9 @@ def _sparsities(op: str, args: argparse.Namespace, taus: tuple[float, ...]) -> t
 
 def _cases(op: str, args: argparse.Namespace, defaults: Defaults) -> Iterator[Case]:
     if op == "sparse_dsv4":
-        yield from (Case(op, shape) for shape in args.dsv4_shape or defaults.sparse_dsv4)
+        shapes = args.dsv4_shape or defaults.sparse_dsv4
+        for shape, pools in itertools.product(shapes, args.dsv4_pools or ("floating",)):
+            yield Case(op, shape, inputs="fp8" if pools == "fp8" else "normal")
         return
     causal, inputs = args.causal and op == "sage", args.inputs or "normal"
     sparsities = _sparsities(op, args, DEFAULT_TAUS)
@@ -149,7 +163,7 @@ def _cases(op: str, args: argparse.Namespace, defaults: Defaults) -> Iterator[Ca
 
 def _chosen_ops(args: argparse.Namespace) -> list[str]:
     shaped = ["sage", "sol"] * bool(args.shape or args.sweep)
-    shaped += ["sparse_dsv4"] * bool(args.dsv4_shape)
+    shaped += ["sparse_dsv4"] * bool(args.dsv4_shape or args.dsv4_pools)
     return list(dict.fromkeys(args.ops or shaped or _OPS))
 
 

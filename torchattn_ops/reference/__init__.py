@@ -10,12 +10,13 @@ import math
 from torch import Tensor
 
 from .dense import sage, sage_varlen, sage_with_lse
-from .dsv4 import pool_rows, sparse_dsv4, sparse_dsv4_with_lse
+from .dsv4 import fp8_rows, pool_rows, sparse_dsv4, sparse_dsv4_with_lse
 from .sparse import block_sparse, sol, sol_blocks
 
 __all__ = [
     "TOLERANCE",
     "block_sparse",
+    "fp8_rows",
     "pool_rows",
     "relative_error",
     "sage",

@@ -17,6 +17,16 @@ def _e4m3(byte: Tensor, fp8_format: str) -> Tensor:
     return torch.where(byte >= 128, -size, size).masked_fill(is_nan, torch.nan)
 
 
+def fp8_rows(rows: Tensor, fp8_format: str = "ocp") -> Tensor:
+    """What finite rows [n, 512] are once `write_fp8_pages` has stored them."""
+    dtype = torch.float8_e4m3fn if fp8_format == "ocp" else torch.float8_e4m3fnuz
+    groups = rows[:, :448].double().unflatten(1, (7, 64))
+    least = (groups.abs().amax(2, keepdim=True) / torch.finfo(dtype).max).log2()
+    scales = 2 ** least.ceil().clamp(min=-116)
+    small = (groups / scales).float().to(dtype).double() * scales
+    return torch.cat([small.flatten(1), rows[:, 448:].bfloat16().double()], 1)
+
+
 def pool_rows(pool: Tensor, slots: Tensor, fp8_format: str = "ocp") -> Tensor:
     """The rows of any pool at a list of slots, less those that are out of range."""
     pages = pool if pool.ndim == 3 else pool[:, None]

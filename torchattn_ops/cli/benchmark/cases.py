@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from ...calls import count_blocks
+from ...ops import write_fp8_pages
+from ...pages import ROW_BYTES
 
-DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COLUMNS = 64, 512, 128, 640
-DSV4_POOL_ROWS = 16384
+DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COMPRESSED = 64, 512, 128, 512
+DSV4_POOL_ROWS, DSV4_PAGE_SIZE = 16384, 64
+DSV4_POOLS = ("floating", "fp8")
 INPUT_KINDS = ("normal", "clustered")
 
 Shape = tuple[int, ...]
@@ -46,21 +49,27 @@ class Sparsity(NamedTuple):
 @dataclass(frozen=True)
 class Case:
     op: str
-    shape: Shape  # (H, T, D) at batch 1; for sparse_dsv4, (b, m)
+    shape: Shape  # (H, T, D) at batch 1; for sparse_dsv4, (b, m) or as `dsv4_sizes`
     causal: bool = False
     sparsities: tuple[Sparsity, ...] = ()
-    inputs: str = "normal"
+    inputs: str = "normal"  # one of INPUT_KINDS, or "fp8" for normal rows in FP8 pages
     sweep: str | None = None  # the quantity that this case's sweep varies
 
     @property
     def is_decode(self) -> bool:
-        return self.op == "sparse_dsv4" and self.shape[1] == 1
+        return self.op == "sparse_dsv4" and self.shape[1] <= 2
+
+    @property
+    def dsv4_sizes(self) -> Shape:
+        """b, m, the heads, and the compressed pool's columns."""
+        return (*self.shape, DSV4_HEADS, DSV4_COMPRESSED)[:4]
 
     @property
     def operations(self) -> float:
         """Multiplications and additions in the two products. If sparse, as if it were dense."""
         if self.op == "sparse_dsv4":
-            return 4.0 * self.shape[0] * self.shape[1] * DSV4_HEADS * DSV4_COLUMNS * DSV4_DIM
+            *q_sizes, compressed = self.dsv4_sizes
+            return 4.0 * math.prod(q_sizes) * (DSV4_WINDOW + compressed) * DSV4_DIM
         heads, tokens, dim = self.shape
         return (2.0 if self.causal else 4.0) * heads * tokens**2 * dim
 
@@ -105,6 +114,15 @@ DEFAULTS = {
 }
 
 
+def _in_fp8_pages(rows: Tensor) -> Tensor:
+    """They are padded to a multiple of 576 bytes, as the serving engines' are."""
+    size = DSV4_PAGE_SIZE * ROW_BYTES
+    padded = rows.new_zeros(len(rows) // DSV4_PAGE_SIZE, size + -size % 576, dtype=torch.uint8)
+    pages = padded[:, :size].unflatten(1, (DSV4_PAGE_SIZE, ROW_BYTES))
+    write_fp8_pages(pages, rows, torch.arange(len(rows), device=rows.device), backend="torch")
+    return pages
+
+
 def make_inputs(case: Case, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """The op's tensors, the same in each run. They are contiguous, and only Sage's are HND."""
     generator = torch.Generator(device).manual_seed(0)
@@ -116,12 +134,13 @@ def make_inputs(case: Case, device: torch.device, dtype: torch.dtype) -> tuple[T
         return torch.randint(limit, shape, generator=generator, device=device, dtype=torch.int32)
 
     if case.op == "sparse_dsv4":
+        b, m, heads, compressed = case.dsv4_sizes
+        q, pools = normal(b, m, heads, DSV4_DIM), normal(2, DSV4_POOL_ROWS, DSV4_DIM)
         return (
-            normal(*case.shape, DSV4_HEADS, DSV4_DIM),
-            normal(DSV4_POOL_ROWS, DSV4_DIM),
-            normal(DSV4_POOL_ROWS, DSV4_DIM),
-            normal(DSV4_HEADS).float(),
-            integers(DSV4_POOL_ROWS, *case.shape, DSV4_COLUMNS),
+            q,
+            *(_in_fp8_pages(pool) if case.inputs == "fp8" else pool for pool in pools),
+            normal(heads).float(),
+            integers(DSV4_POOL_ROWS, b, m, DSV4_WINDOW + compressed),
         )
     heads, tokens, dim = case.shape
     qkv = [normal(1, tokens, heads, dim) for _ in range(3)]

@@ -14,6 +14,8 @@ from torch import Tensor
 from ... import ops
 from ...backends import optional
 from ...backends.failures import Broken
+from ...backends.torch.pages import read_rows
+from ...pages import is_fp8
 from ...target import target_of
 from ..environment import installed_version
 from .cases import DSV4_DIM, DSV4_WINDOW, Case, Sparsity
@@ -37,9 +39,14 @@ def _gather_attention(
     q: Tensor, window_pool: Tensor, cmp_pool: Tensor, sink: Tensor, slots: Tensor
 ) -> Tensor:
     """DSV4 as one would write it in PyTorch, for slots that are all live."""
+
+    def gather(pool: Tensor, at: Tensor) -> Tensor:
+        return read_rows(pool, at, "ocp").to(q.dtype) if is_fp8(pool) else pool[at]
+
     parts = []
     for queries, at in zip(q.flatten(0, 1).split(512), slots.flatten(0, 1).split(512), strict=True):
-        rows = torch.cat([window_pool[at[:, :DSV4_WINDOW]], cmp_pool[at[:, DSV4_WINDOW:]]], 1)
+        window, compressed = at[:, :DSV4_WINDOW], at[:, DSV4_WINDOW:]
+        rows = torch.cat([gather(window_pool, window), gather(cmp_pool, compressed)], 1)
         logits = (queries @ rows.mT).float() * DSV4_DIM**-0.5
         weights = torch.cat([logits, sink[:, None].expand(len(at), -1, 1)], 2).softmax(2)
         parts.append(weights[..., :-1].to(q.dtype) @ rows)
@@ -92,12 +99,33 @@ def _freetoken(module: ModuleType, case: Case, inputs: Inputs, tau: float | None
     return lambda: module.sparse_attn_paged(*inputs, *_DSV4_ARGUMENTS)
 
 
+def _flash_mla(module: ModuleType, case: Case, inputs: Inputs, tau: float | None) -> Attend:
+    """Joining the pools, splitting the slots and scheduling are left out of its time."""
+    q, window_pool, cmp_pool, sink, slots = inputs
+    window, compressed = (
+        slots[..., :DSV4_WINDOW].contiguous(),
+        slots[..., DSV4_WINDOW:].contiguous(),
+    )
+    if not is_fp8(window_pool):
+        rows = torch.cat([window_pool, cmp_pool])[:, None]
+        both = torch.cat([window, compressed + len(window_pool)], 2).flatten(0, 1)[:, None]
+        arguments = q.flatten(0, 1), rows, both, DSV4_DIM**-0.5
+        return lambda: module.flash_mla_sparse_fwd(*arguments, attn_sink=sink)[0].view(q.shape)
+    schedule, _ = module.get_mla_metadata()
+    return lambda: module.flash_mla_with_kvcache(
+        q, window_pool[:, :, None], None, None, DSV4_DIM, schedule, is_fp8_kvcache=True,
+        indices=window, attn_sink=sink, extra_k_cache=cmp_pool[:, :, None],
+        extra_indices_in_kvcache=compressed,
+    )[0]  # fmt: skip
+
+
 @dataclass(frozen=True)
 class _Peer:
     op: str
     module: str
     bind: Callable[[ModuleType, Case, Inputs, float | None], Attend]
     has_causal: bool = False
+    has_fp8_pages: bool = False
 
 
 _PEERS = (
@@ -106,6 +134,7 @@ _PEERS = (
     _Peer("sol", "sol_attn", _sol_attn),
     _Peer("sol", "comfy_kitchen", _sol_attn),
     _Peer("sparse_dsv4", "freetoken.kernel.triton.dsv4.sparse_attn", _freetoken),
+    _Peer("sparse_dsv4", "flash_mla", _flash_mla, has_fp8_pages=True),
 )
 
 
@@ -115,6 +144,8 @@ def peers(case: Case, inputs: Inputs, sparsity: Sparsity | None) -> Iterator[Con
         return
     for peer in _PEERS:
         if peer.op != case.op or (case.causal and not peer.has_causal):
+            continue
+        if case.inputs == "fp8" and not peer.has_fp8_pages:
             continue
         package = peer.module.partition(".")[0]
         module = optional.load(package, target)

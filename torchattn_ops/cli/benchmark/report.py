@@ -19,7 +19,8 @@ _NOTES = {
     "sol": "Shapes are H,T,D. TOPS counts dense attention's work. "
     "Error is against Sol's definition, and 'vs dense' against exact attention.",
     "block_sparse": "Shapes are H,T,D. 'keep' of the 64 x 64 blocks are listed, at random.",
-    "sparse_dsv4": "Shapes are b,m. On a GPU, decode (m = 1) is timed as a graph replay.",
+    "sparse_dsv4": "Shapes are b,m or b,m,h,columns. "
+    "On a GPU, decode (m of 1 or 2) is timed as a graph replay.",
 }
 
 

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from ... import ops, reference
 from ...backends.failures import Broken
-from ...calls import SOL_BLOCK
+from ...backends.torch.pages import write_fp8_pages
+from ...calls import SOL_BLOCK, WritePagesCall
 from ...dispatch import Route
+from ...pages import ROW_BYTES, slot_count
 from ...patterns import to_block_indices
 from ...target import target_of
 
@@ -84,6 +86,17 @@ def _dsv4(batch: int, queries: int) -> Callable[[], Arguments]:
     return make
 
 
+def _rows_for_pages() -> Arguments:
+    pages = torch.zeros(44, 16, ROW_BYTES, dtype=torch.uint8)
+    return pages, _normal(700, 512), torch.randperm(720)[:700] - 8
+
+
+def _dsv4_on_pages() -> Arguments:
+    (q, _, _, *rest), (pages, rows, slots) = _dsv4(5, 1)(), _rows_for_pages()
+    write_fp8_pages(WritePagesCall("", pages, rows, slots, "ocp"))
+    return q, pages, pages, *rest
+
+
 _SAGE, _SOL = _qkv(1, 2, 333, 128), _qkv(1, 1100, 2, 128)
 CHECKS = (
     Check("sage", "fastest precision", _SAGE),
@@ -102,6 +115,8 @@ CHECKS = (
     Check("block_sparse", "fastest precision", _listed),
     Check("sparse_dsv4", "decode", _dsv4(2, 1), precision="full"),
     Check("sparse_dsv4", "prefill", _dsv4(1, 160), precision="full"),
+    Check("sparse_dsv4_with_lse", "FP8 pages", _dsv4_on_pages, precision="full"),
+    Check("write_fp8_pages", "700 rows", _rows_for_pages, precision="full"),
 )
 
 
@@ -126,6 +141,10 @@ def _pairs(
 ) -> list[tuple[Tensor, Tensor]]:
     """Each result, with its float64 definition."""
     options = dict(check.options)
+    if check.op == "write_fp8_pages":
+        pages, rows, slots = on_cpu
+        live = (slots >= 0) & (slots < slot_count(pages))
+        return [(reference.pool_rows(arguments[0].cpu(), slots), reference.fp8_rows(rows[live]))]
     if options.get("grouping") == "content":  # it is defined given the backend's own orders
         options["blocks"] = [
             x.cpu()
@@ -146,7 +165,7 @@ def perform(backend: str, check: Check, device: torch.device) -> Outcome:
     on_cpu = check.make()
     arguments = [x.to(device, copy=True) if isinstance(x, Tensor) else x for x in on_cpu]
     options = dict(check.options, backend="auto" if backend == ROUTE else backend)
-    if check.op not in ("sparse_dsv4", "sol_blocks"):
+    if check.op.startswith(("sage", "block")) or check.op == "sol":
         options["precision"] = check.precision
     route = ops.explain(check.op, *arguments, **options)
     if backend == ROUTE:

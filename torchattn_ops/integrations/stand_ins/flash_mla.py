@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..._compat.torch import run_while_tracing
 from ...errors import ArgumentError
+from ...pages import DIM, FP8_FORMATS, ROW_BYTES
 from ...target import target_of
 
 __all__ = [
@@ -27,11 +28,10 @@ __all__ = [
 ]
 __torchattn_ops_stand_in__ = True
 
-_CHANNELS, _ROW_BYTES = 512, 584
-_FORMATS = {torch.float8_e4m3fn: "ocp", torch.float8_e4m3fnuz: "fnuz"}
+_FORMATS = {form.dtype: name for name, form in FP8_FORMATS.items()}
 _BYTES = (torch.uint8, torch.int8)
 _PAGES = (
-    f"[pages, page_size, 1, {_ROW_BYTES}] of uint8, int8 or float8_e4m3. A page has page_size rows "
+    f"[pages, page_size, 1, {ROW_BYTES}] of uint8, int8 or float8_e4m3. A page has page_size rows "
     "of 448 e4m3 and 64 bf16 values, then page_size rows of 7 scale bytes and an unused one"
 )
 
@@ -66,8 +66,8 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None
 
 
 @run_while_tracing
-def _format_of_bytes(device: torch.device) -> str:
-    return "fnuz" if target_of(device).fp8 == torch.float8_e4m3fnuz else "ocp"
+def _has_fnuz(device: torch.device) -> bool:
+    return target_of(device).fp8 == torch.float8_e4m3fnuz
 
 
 def _check_call(q: Tensor, layout: str, value_channels: int, others: dict[str, Any]) -> None:
@@ -76,10 +76,10 @@ def _check_call(q: Tensor, layout: str, value_channels: int, others: dict[str, A
             raise NotServed(f"the argument {name}")
     if q.dim() != layout.count(",") + 1:
         raise ArgumentError(f"q must be {layout}, got shape {tuple(q.shape)}")
-    if q.shape[-1] != _CHANNELS or value_channels != _CHANNELS:
+    if q.shape[-1] != DIM or value_channels != DIM:
         raise NotServed(
             f"keys of {q.shape[-1]} channels with values of {value_channels}: both must have "
-            f"{_CHANNELS}, so DeepSeek-V3.2's 576 channels in 656 bytes are left out"
+            f"{DIM}, so DeepSeek-V3.2's 576 channels in 656 bytes are left out"
         )
 
 
@@ -96,17 +96,21 @@ def _check_shape(name: str, tensor: Tensor | None, layout: str, *sizes: int | No
 def _pages(name: str, cache: Tensor, is_fp8: bool, q: Tensor) -> tuple[Tensor, str]:
     """The cache as a pool of the op, and its FP8 format."""
     dtypes = (*_BYTES, *_FORMATS) if is_fp8 else (q.dtype,)
-    row = (1, _ROW_BYTES if is_fp8 else _CHANNELS)
+    row = (1, ROW_BYTES if is_fp8 else DIM)
     if cache.dtype not in dtypes or cache.dim() != 4 or tuple(cache.shape[2:]) != row:
         raise ArgumentError(
             f"{name} is {list(cache.shape)} of {cache.dtype}, with is_fp8_kvcache={is_fp8}. With "
-            f"True it must be {_PAGES}. With False it must be [pages, page_size, 1, {_CHANNELS}] "
+            f"True it must be {_PAGES}. With False it must be [pages, page_size, 1, {DIM}] "
             "of q's dtype"
         )
     if not is_fp8:
         return cache.squeeze(2), "ocp"
-    fp8_format = _FORMATS.get(cache.dtype) or _format_of_bytes(cache.device)
-    return cache.squeeze(2).view(torch.uint8), fp8_format
+    if cache.dtype in _BYTES and _has_fnuz(cache.device):
+        raise ArgumentError(
+            f"{name} is plain bytes, and on this chip caches are written in both FP8 formats; say "
+            "which with .view(torch.float8_e4m3fnuz) or .view(torch.float8_e4m3fn)"
+        )
+    return cache.squeeze(2).view(torch.uint8), _FORMATS.get(cache.dtype, "ocp")
 
 
 def _check_out(out: Tensor | None, q: Tensor) -> None:
@@ -172,10 +176,7 @@ def flash_mla_with_kvcache(
     if extra_k_cache is not None:
         extra_pool, extra_format = _pages("extra_k_cache", extra_k_cache, is_fp8_kvcache, q)
         if extra_format != fp8_format:
-            raise ArgumentError(
-                f"k_cache has {fp8_format.upper()} values and extra_k_cache has "
-                f"{extra_format.upper()}; write both in one format, and give them one dtype"
-            )
+            fp8_format = f"{fp8_format},{extra_format}"
     result, lse, _ = torch.ops.rocmattn._flash_mla.default(
         q, pool, extra_pool, attn_sink, indices, indices.shape[2], softmax_scale,
         _for_each_query(extra_topk_length, q), extra_indices_in_kvcache,
@@ -202,7 +203,7 @@ def flash_mla_sparse_fwd(
         both fp32 [s_q, h] and without the sink. A query with no live index has zeros, -inf, +inf.
     """
     _check_call(q, "[s_q, h, d]", d_v, kwargs)
-    _check_shape("kv", kv, "[s_kv, 1, d]", None, 1, _CHANNELS)
+    _check_shape("kv", kv, "[s_kv, 1, d]", None, 1, DIM)
     if kv.dtype != q.dtype:
         raise ArgumentError(f"kv must have q's dtype {q.dtype}, got {kv.dtype}")
     _check_shape("indices", indices, "[s_q, 1, topk]", q.shape[0], 1, None)
