@@ -123,9 +123,8 @@ def test_one_cache_with_every_default(flash_mla, is_fp8):
     if not is_fp8:
         pages = rows.bfloat16().view(3, 16, 1, 512)
     out, _ = flash_mla.flash_mla_with_kvcache(
-        q, pages, None, None, 512, flash_mla.FlashMLASchedMeta(), is_fp8_kvcache=is_fp8,
-        indices=indices,
-    )  # fmt: skip
+        q, pages, None, None, 512, flash_mla.FlashMLASchedMeta(), indices=indices
+    )
     no_sink = torch.tensor(-torch.inf, device=DEVICE)
     assert_close(out, definition(q, 512**-0.5, no_sink, (rows, indices, lengths(20, 20)))[0])
 
@@ -192,7 +191,7 @@ def test_fullgraph(flash_mla):
         ({"enable_batch_invariant": True}, "not the argument enable_batch_invariant"),
         ({"k_cache": torch.zeros(3, 16, 1, 656, dtype=torch.uint8)}, "k_cache is .* 448 e4m3"),
         ({"extra_k_cache": torch.zeros(3, 16, 1, 584)}, "extra_k_cache is .* 448 e4m3"),
-        ({"is_fp8_kvcache": False}, "is_fp8_kvcache=False"),
+        ({"k_cache": torch.zeros(3, 16, 1, 512).bfloat16()}, "is_fp8_kvcache=False"),
         ({"causal": True}, "causal must be False"),
         ({"extra_k_cache": None}, "together"),
         ({"topk_length": torch.zeros(3, 2)}, r"topk_length must be \[b\] = \[3\]"),

@@ -10,10 +10,15 @@ from torch import Tensor
 from .dense import softmax
 
 
+def _power_of_two(exponent: Tensor) -> Tensor:
+    """In float64, from its bits: `2 ** exponent` is inexact on a GPU."""
+    return (exponent.long() + 1023 << 52).view(torch.float64)
+
+
 def _e4m3(byte: Tensor, fp8_format: str) -> Tensor:
     exponent, mantissa = (byte >> 3 & 15).double(), (byte & 7).double()
     bias, is_nan = (7, byte & 127 == 127) if fp8_format == "ocp" else (8, byte == 128)
-    size = (mantissa / 8 + (exponent > 0)) * 2 ** (exponent.clamp(min=1) - bias)
+    size = (mantissa / 8 + (exponent > 0)) * _power_of_two(exponent.clamp(min=1) - bias)
     return torch.where(byte >= 128, -size, size).masked_fill(is_nan, torch.nan)
 
 
@@ -21,8 +26,9 @@ def fp8_rows(rows: Tensor, fp8_format: str = "ocp") -> Tensor:
     """What finite rows [n, 512] are once `write_fp8_pages` has stored them."""
     dtype = torch.float8_e4m3fn if fp8_format == "ocp" else torch.float8_e4m3fnuz
     groups = rows[:, :448].double().unflatten(1, (7, 64))
-    least = (groups.abs().amax(2, keepdim=True) / torch.finfo(dtype).max).log2()
-    scales = 2 ** least.ceil().clamp(min=-116)
+    largest = groups.new_tensor(torch.finfo(dtype).max)
+    fraction, exponent = (groups.abs().amax(2, keepdim=True) / largest).frexp()
+    scales = _power_of_two((exponent - (fraction == 0.5).int()).clamp(min=-116))
     small = (groups / scales).float().to(dtype).double() * scales
     return torch.cat([small.flatten(1), rows[:, 448:].bfloat16().double()], 1)
 
@@ -40,7 +46,7 @@ def pool_rows(pool: Tensor, slots: Tensor, fp8_format: str = "ocp") -> Tensor:
         at = first[:, None] + torch.arange(count, device=pool.device)
         return pages[page[:, None], at // 584, at % 584]
 
-    scales = 2 ** (read(size * 576 + row * 8, 7).double() - 127)
+    scales = _power_of_two(read(size * 576 + row * 8, 7).long() - 127)
     small = _e4m3(read(row * 576, 448), fp8_format) * scales.repeat_interleave(64, 1)
     large = read(row * 576 + 448, 128).flatten().view(torch.bfloat16).view(-1, 64)
     return torch.cat([small, large.double()], 1)

@@ -94,14 +94,14 @@ def _check_shape(name: str, tensor: Tensor | None, layout: str, *sizes: int | No
 
 
 def _pages(name: str, cache: Tensor, is_fp8: bool, q: Tensor) -> tuple[Tensor, str]:
-    """The cache as a pool of the op, and its FP8 format."""
+    """The cache as a pool of the op, and its FP8 format. Bytes can only be FP8 pages."""
+    is_fp8 = is_fp8 or cache.dtype.itemsize == 1
     dtypes = (*_BYTES, *_FORMATS) if is_fp8 else (q.dtype,)
     row = (1, ROW_BYTES if is_fp8 else DIM)
     if cache.dtype not in dtypes or cache.dim() != 4 or tuple(cache.shape[2:]) != row:
         raise ArgumentError(
-            f"{name} is {list(cache.shape)} of {cache.dtype}, with is_fp8_kvcache={is_fp8}. With "
-            f"True it must be {_PAGES}. With False it must be [pages, page_size, 1, {DIM}] "
-            "of q's dtype"
+            f"{name} is {list(cache.shape)} of {cache.dtype}. An FP8 cache must be {_PAGES}. "
+            f"Another must be [pages, page_size, 1, {DIM}] of q's dtype, with is_fp8_kvcache=False"
         )
     if not is_fp8:
         return cache.squeeze(2), "ocp"
