@@ -29,7 +29,7 @@ for name in sorted(torch._C._dispatch_get_all_op_names()):
 
 
 def test_the_import_registers_every_op_with_its_pinned_schema():
-    """A schema may gain optional arguments, after the positional ones or at its end; no more."""
+    """A schema may gain optional arguments, or let a tensor be None; no more."""
     assert run_python("-c", SCHEMAS).stdout == (DATA / "schemas.txt").read_text()
 
 

@@ -69,7 +69,7 @@ def write_pages_kernel(
     scale_byte = tl.where(group * GROUP < FP8_CHANNELS, scale_byte, 0)
     tl.store(pages_ptr + offsets.scales + group, scale_byte.to(tl.uint8), live)
 
-    bits = narrowed(values, tl.bfloat16).to(tl.uint16, bitcast=True)
+    bits = narrowed(values, tl.bfloat16).to(tl.float32).to(tl.uint32, bitcast=True)
     at = start + (2 * channel - FP8_CHANNELS)  # byte by byte, as a page may start at any address
-    tl.store(at, bits.to(tl.uint8), live & ~is_small)
-    tl.store(at + 1, (bits >> 8).to(tl.uint8), live & ~is_small)
+    tl.store(at, (bits >> 16).to(tl.uint8), live & ~is_small)
+    tl.store(at + 1, (bits >> 24).to(tl.uint8), live & ~is_small)
