@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ....._compat.gluon import async_load, gl, gluon
 from ..pools import FP8_CHANNELS, GROUP
-from .ring import KEYS, channels
+from .ring import KEYS, Cursor, channels, opaque_zero
 
 WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))  # of four values each
 _BF16 = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))  # with the same rows
@@ -30,13 +30,13 @@ def load_half(tile: Tile, half: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def load_half_after(tile: Tile, half: gl.constexpr, loaded: gl.tuple, count: gl.tensor) -> gl.tuple:
-    """As `load_half`, once `loaded` has arrived. `count` is any that is not negative.
+def load_half_after(tile: Tile, half: gl.constexpr, loaded: gl.tuple, at: Cursor) -> gl.tuple:
+    """As `load_half`, once `loaded` has arrived.
 
     ptxas keeps one counter for all these loads, so a later wait for `loaded` would take in the new
-    ones too. A zero that it cannot see through makes it wait now.
+    ones too. A dependence on `loaded` makes it wait now.
     """
-    zero = loaded[0].to(gl.int32) & count >> 31
+    zero = loaded[0].to(gl.int32) & opaque_zero(at)
     return load_half(Tile(tile.row_ptr, tile.scales_ptr, tile.live & (zero == 0)), half)
 
 

@@ -26,6 +26,7 @@ from .ring import (
     channels,
     describe,
     next_trip,
+    q_piece,
     seat,
     signal,
     start,
@@ -122,7 +123,7 @@ def _copy_q(ring: Ring, at: Cursor, inputs: Inputs, grid: Grid, place: Place) ->
     mbarrier.wait(ring.q_freed.index(0), at.task & 1)
     for piece in gl.static_range(held, 4):
         some = row_ptr[:, None] + channels(piece * PIECE, PIECE, _WIDE)
-        async_load(ring.q.index(piece - held), some, wanted[:, None], ".cg")
+        async_load(q_piece(ring, at, piece), some, wanted[:, None], ".cg")
     async_copy.mbarrier_arrive(ring.q_filled.index(0), increment_count=False)
 
 
@@ -149,11 +150,11 @@ def gather(
         _copy_q(ring, at, inputs, grid, place)
         for trip in range(task.trips):
             if fp8:
-                right = load_half_after(tile, 1, left, at.trip)
+                right = load_half_after(tile, 1, left, at)
                 describe(ring, at.trip, tile.live, trip == task.trips - 1)
                 _convert_half(ring, seat(ring, at, 0), tile, left)
                 ahead = _tile(inputs, trip + 1 < task.window_trips, slots, WINDOW, CMP)
-                left = load_half_after(ahead, 0, right, at.trip)
+                left = load_half_after(ahead, 0, right, at)
                 slots = _slots(task, trip + 2, layout)
                 _convert_half(ring, seat(ring, at, 1), tile, right)
                 tile = ahead

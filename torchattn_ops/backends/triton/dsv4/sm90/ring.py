@@ -114,6 +114,18 @@ def seat(ring: Ring, at: Cursor, ahead: gl.constexpr) -> Seat:
 
 
 @gluon.jit
+def opaque_zero(at: Cursor) -> gl.tensor:
+    """The compilers cannot see through it, and must take it to change from trip to trip."""
+    return at.trip >> 31
+
+
+@gluon.jit
+def q_piece(ring: Ring, at: Cursor, piece: gl.constexpr) -> gl.tensor:
+    """One that is not held. With a constant index, all its addresses would be kept in registers."""
+    return ring.q.index(piece - 4 + ring.q.shape[0] + opaque_zero(at))
+
+
+@gluon.jit
 def signal(to: gl.tensor) -> None:
     """Arrive once all of the warpgroup is here."""
     barrier()

@@ -14,6 +14,7 @@ from .ring import (
     Ring,
     is_whole_and_last,
     next_trip,
+    q_piece,
     read_flags,
     read_live,
     seat,
@@ -28,7 +29,7 @@ _SLACK = gl.constexpr(6.0)  # see `weight_logs`; fp16 has no range to spare for 
 
 @gluon.jit
 def _take_q(ring: Ring, at: Cursor) -> gl.tuple:
-    """Its four pieces, as operands."""
+    """Wait for it, and give the pieces that are held in registers."""
     held: gl.constexpr = 4 - ring.q.shape[0]
     place = seat(ring, at, -1)
     q: gl.tuple = ()
@@ -38,8 +39,6 @@ def _take_q(ring: Ring, at: Cursor) -> gl.tuple:
         q += (ring.rows.index(place.piece + piece).load(gl.DotOperandLayout(0, SCORES, 2)),)
         signal(ring.freed.index(place.piece + piece))
     mbarrier.wait(ring.q_filled.index(0), at.task - 1 & 1)
-    for piece in gl.static_range(held, 4):
-        q += (ring.q.index(piece - held),)
     return q
 
 
@@ -55,7 +54,8 @@ def _score_tile(
             mbarrier.wait(ring.filled.index(place.half), place.phase)
             hopper.fence_async_shared()  # for the weights that are held back, too
         rows = ring.rows.index(place.piece + piece % 2).permute((1, 0))
-        raw = hopper.warpgroup_mma(q[piece], rows, raw, use_acc=piece > 0, is_async=True)
+        some = q[piece] if piece < len(q) else q_piece(ring, at, piece)
+        raw = hopper.warpgroup_mma(some, rows, raw, use_acc=piece > 0, is_async=True)
         if piece == 0:
             if not fp8:
                 barrier()
