@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from hosts import ops_run
-from support import DEVICE, assert_close, randn
+from support import DEVICE, assert_close, randn, run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchattn_ops
@@ -194,8 +194,9 @@ def test_fullgraph(flash_mla):
         ({"k_cache": torch.zeros(3, 16, 1, 512).bfloat16()}, "is_fp8_kvcache=False"),
         ({"causal": True}, "causal must be False"),
         ({"extra_k_cache": None}, "together"),
-        ({"topk_length": torch.zeros(3, 2)}, r"topk_length must be \[b\] = \[3\]"),
-        ({"indices": torch.zeros(3, 20)}, r"indices must be \[b, s_q, topk\]"),
+        ({"topk_length": torch.zeros(3, 2).int()}, r"topk_length must be \[b\] = \[3\]"),
+        ({"topk_length": 3}, "topk_length must be a tensor of int32"),
+        ({"indices": torch.zeros(3, 20).int()}, r"indices must be \[b, s_q, topk\]"),
         ({"out": torch.zeros(3, 2, 1, 512)}, "out must be like q"),
     ],
 )
@@ -248,9 +249,23 @@ def test_an_installed_package_gets_the_calls_that_the_op_cannot_serve(installed,
             assert package.flash_mla_with_kvcache(*"abcdef") == ("real", (*"abcdef",), {})
         with pytest.warns(FallbackWarning, match="the argument use_legacy"):
             assert package.flash_mla_sparse_fwd(**prefill_call(), use_legacy=True)[0] == "real"
+        with pytest.warns(FallbackWarning, match="topk_length must be"):
+            package.flash_mla_sparse_fwd(**prefill_call() | {"topk_length": lengths(1)})
+        compiled = torch.compile(package.flash_mla_sparse_fwd, backend="eager", fullgraph=True)
+        with pytest.warns(FallbackWarning, match="the argument other"):
+            assert compiled(**prefill_call(), other=1)[0] == "real"
     assert ops_run() == {"sparse_dsv4_with_lse": 2}
     assert sys.modules["flash_mla"] is package
     assert package.flash_mla_with_kvcache is interface.flash_mla_sparse_fwd is package.cuda.run
+
+
+def test_a_package_beside_the_program_is_shared_too(installed):
+    (program := installed.parent / "main.py").write_text(
+        "import flash_mla, torch\n"
+        "q, slots = torch.randn(2, 1, 512), torch.zeros(2, 1, 3).int()\n"
+        "print(type(flash_mla.flash_mla_sparse_fwd(q, q, slots, 0.1)[0]).__name__)"
+    )
+    assert run_python("-m", "torchattn_ops", "run", program).stdout == "Tensor\n"
 
 
 def test_an_installed_package_that_cannot_be_imported_is_replaced(installed):

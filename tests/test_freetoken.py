@@ -66,8 +66,10 @@ def test_the_kernel_stays_after_an_undo_or_if_asked(kernel_file, monkeypatch):
 
 def test_a_kernel_with_other_parameters_is_not_replaced_blindly(kernel_file):
     kernel_file.write_text(SOURCE.replace("=None", "=None, softcap=0"))
-    with install_stand_ins(), pytest.raises(RuntimeError, match=r"softcap.*NO_STAND_IN=freetoken"):
-        importlib.import_module(KERNEL)
+    with install_stand_ins():
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"softcap.*NO_STAND_IN=freetoken"):
+                importlib.import_module(KERNEL)
     importlib.import_module(KERNEL)
     path = list(sys.path)
     with pytest.raises(RuntimeError, match="softcap"):
@@ -106,7 +108,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a pidfd")
 @pytest.mark.parametrize("way", ["run", "install"])
 def test_a_spawned_worker(kernel_file, tmp_path, monkeypatch, way):
     (tmp_path / "server.py").write_text(SERVER)

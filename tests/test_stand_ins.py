@@ -200,6 +200,13 @@ def test_run_command(tmp_path, monkeypatch, as_module):
     assert re.findall("torchattn-ops calls: (.*)", done.stderr) == [f"sage on torch: 1{in_child}"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a pidfd")
+def test_counts_are_printed_once_whatever_the_program_does_with_its_files(tmp_path):
+    (tmp_path / "main.py").write_text("import os, time; os.closerange(3, 256); time.sleep(0.3)")
+    done = run_python("-m", "torchattn_ops", "run", "--counts", tmp_path / "main.py")
+    assert done.stderr.count("torchattn-ops calls: none") == 1
+
+
 ALLOCATOR = """
 import os, sys
 os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"

@@ -26,8 +26,9 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        if callback := _waiting.pop(self._spec.name, None):
-            callback()
+        if callback := _waiting.get(self._spec.name):
+            callback()  # if it raises, so does the import, and the next try meets it again
+            stop_waiting(self._spec.name)
 
 
 class _Finder:

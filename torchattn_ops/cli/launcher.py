@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import os
 import runpy
+import select
 import shutil
 import sys
 from collections import Counter
@@ -29,43 +30,47 @@ def _print_counts(folder: str, owner: int) -> None:
 
 
 def _finish(owner: int, folder: str, prints_counts: bool) -> None:
-    if os.getpid() != owner:  # a forked child
-        return
     try:
-        if prints_counts:
+        if prints_counts and os.path.isdir(folder):
             _print_counts(folder, owner)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _print_counts_if_killed(owner: int, folder: str) -> None:
+def _finish_if_killed(owner: int, folder: str) -> None:
     """A server ends by a signal, which skips `atexit`. So another process waits for our end.
 
     A signal handler would change the program: some call the one that they find, and some do not.
     """
-    ended, alive = os.pipe()
+    try:
+        ended = os.pidfd_open(owner)
+    except (AttributeError, OSError):  # only Linux has it
+        return
     if child := os.fork():
         os.close(ended)
-        os.set_inheritable(alive, True)  # the program may restart itself by exec
         with contextlib.suppress(ChildProcessError):
             os.waitpid(child, 0)
         return
     try:
         os.setsid()
         if not os.fork():  # or the program would have a child that it does not know of
-            os.close(alive)
-            os.read(ended, 1)
-            if os.path.isdir(folder):
-                _print_counts(folder, owner)
+            select.select([ended], [], [])
+            _finish(owner, folder, prints_counts=True)
     finally:
         os._exit(0)
 
 
 def main(folder: str, flags: str, name: str, *arguments: str) -> None:
     """`folder` holds the stand-ins, and is ours to remove."""
-    atexit.register(_finish, os.getpid(), folder, "counts" in flags)
-    if "counts" in flags and hasattr(os, "fork"):
-        _print_counts_if_killed(os.getpid(), folder)
+    owner = os.getpid()
+
+    @atexit.register
+    def finish() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            _finish(owner, folder, "counts" in flags)
+
+    if "counts" in flags:
+        _finish_if_killed(owner, folder)
     is_module, here = "module" in flags, os.path.dirname(os.path.realpath(__file__))
     home = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
     others = [path for path in sys.path if os.path.realpath(path) != here and path != folder]

@@ -50,9 +50,9 @@ def _install(names: list[str]) -> None:
     _shared.set_item(os.environ, "PYTHONPATH", path)
     for name in hidden:
         importlib.import_module(name)
-    imported = sys.modules.get(real_flash_mla.NAME)
-    if real_flash_mla.NAME in names and imported and not _has_flash_mla_stand_in():
-        real_flash_mla.share(imported)
+    if real_flash_mla.NAME in names:
+        _shared.on_undo(lambda: imports.stop_waiting(real_flash_mla.NAME))
+        imports.after_import(real_flash_mla.NAME, real_flash_mla.share)
     if "freetoken" in names:
         _shared.on_undo(lambda: imports.stop_waiting(FREETOKEN_KERNEL))
         imports.after_import(FREETOKEN_KERNEL, freetoken.serve)

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ..._compat.torch import run_while_tracing
 from ...errors import ArgumentError
+from ...ops.checks import INDEX_DTYPES
+from ...ops.pages import check_fp8_pages
 from ...pages import DIM, FP8_FORMATS, ROW_BYTES
 from ...target import target_of
 
@@ -36,19 +38,13 @@ _PAGES = (
 )
 
 
-class NotServed(ArgumentError):
-    """A call that FlashMLA may take, and the op cannot."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"the flash_mla stand-in serves DeepSeek-V4's sparse attention only, not {what}. "
-            "Install FlashMLA, which then gets such calls, or set "
-            "TORCHATTN_OPS_NO_STAND_IN=flash_mla if the program can do without the package"
-        )
-        self.what = what
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return type(self), (self.what,)
+def _not_served(what: str) -> ArgumentError:
+    """For a call that FlashMLA may take, and the op cannot."""
+    return ArgumentError(
+        f"the flash_mla stand-in serves DeepSeek-V4's sparse attention only, not {what}. "
+        "Install FlashMLA, which then gets such calls, or set "
+        "TORCHATTN_OPS_NO_STAND_IN=flash_mla if the program can do without the package"
+    )
 
 
 @dataclass
@@ -73,11 +69,11 @@ def _has_fnuz(device: torch.device) -> bool:
 def _check_call(q: Tensor, layout: str, value_channels: int, others: dict[str, Any]) -> None:
     for name, value in others.items():
         if value is not None and (name != "enable_batch_invariant" or value):
-            raise NotServed(f"the argument {name}")
+            raise _not_served(f"the argument {name}")
     if q.dim() != layout.count(",") + 1:
         raise ArgumentError(f"q must be {layout}, got shape {tuple(q.shape)}")
     if q.shape[-1] != DIM or value_channels != DIM:
-        raise NotServed(
+        raise _not_served(
             f"keys of {q.shape[-1]} channels with values of {value_channels}: both must have "
             f"{DIM}, so DeepSeek-V3.2's 576 channels in 656 bytes are left out"
         )
@@ -91,6 +87,13 @@ def _check_shape(name: str, tensor: Tensor | None, layout: str, *sizes: int | No
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in sizes)
         raise ArgumentError(f"{name} must be {layout} = [{wanted}], got {list(tensor.shape)}")
+
+
+def _check_integers(name: str, tensor: Tensor | None, layout: str, *sizes: int | None) -> None:
+    if tensor is not None and not (isinstance(tensor, Tensor) and tensor.dtype in INDEX_DTYPES):
+        got = getattr(tensor, "dtype", type(tensor).__name__)
+        raise ArgumentError(f"{name} must be a tensor of int32 or int64, {layout}, got {got}")
+    _check_shape(name, tensor, layout, *sizes)
 
 
 def _pages(name: str, cache: Tensor, is_fp8: bool, q: Tensor) -> tuple[Tensor, str]:
@@ -110,7 +113,9 @@ def _pages(name: str, cache: Tensor, is_fp8: bool, q: Tensor) -> tuple[Tensor, s
             f"{name} is plain bytes, and on this chip caches are written in both FP8 formats; say "
             "which with .view(torch.float8_e4m3fnuz) or .view(torch.float8_e4m3fn)"
         )
-    return cache.squeeze(2).view(torch.uint8), _FORMATS.get(cache.dtype, "ocp")
+    pages = cache.squeeze(2).view(torch.uint8)
+    check_fp8_pages(name, pages)
+    return pages, _FORMATS.get(cache.dtype, "ocp")
 
 
 def _check_out(out: Tensor | None, q: Tensor) -> None:
@@ -152,7 +157,7 @@ def flash_mla_with_kvcache(
         fp32 [b, h, s_q]. A query with no live index has zeros and +inf.
     """
     if not isinstance(indices, Tensor):
-        raise NotServed("dense decode, which is a call without indices")
+        raise _not_served("dense decode, which is a call without indices")
     _check_call(q, "[b, s_q, h, d]", head_dim_v, kwargs)
     if causal:
         raise ArgumentError("causal must be False with indices; give a hidden key the index -1")
@@ -164,12 +169,12 @@ def flash_mla_with_kvcache(
             "only with them"
         )
     b, s_q = q.shape[:2]
-    _check_shape("indices", indices, "[b, s_q, topk]", b, s_q, None)
-    _check_shape(
+    _check_integers("indices", indices, "[b, s_q, topk]", b, s_q, None)
+    _check_integers(
         "extra_indices_in_kvcache", extra_indices_in_kvcache, "[b, s_q, topk]", b, s_q, None
     )
-    _check_shape("topk_length", topk_length, "[b]", b)
-    _check_shape("extra_topk_length", extra_topk_length, "[b]", b)
+    _check_integers("topk_length", topk_length, "[b]", b)
+    _check_integers("extra_topk_length", extra_topk_length, "[b]", b)
     _check_out(out, q)
     pool, fp8_format = _pages("k_cache", k_cache, is_fp8_kvcache, q)
     extra_pool = pool
@@ -206,8 +211,8 @@ def flash_mla_sparse_fwd(
     _check_shape("kv", kv, "[s_kv, 1, d]", None, 1, DIM)
     if kv.dtype != q.dtype:
         raise ArgumentError(f"kv must have q's dtype {q.dtype}, got {kv.dtype}")
-    _check_shape("indices", indices, "[s_q, 1, topk]", q.shape[0], 1, None)
-    _check_shape("topk_length", topk_length, "[s_q]", q.shape[0])
+    _check_integers("indices", indices, "[s_q, 1, topk]", q.shape[0], 1, None)
+    _check_integers("topk_length", topk_length, "[s_q]", q.shape[0])
     _check_out(out, q)
     pool, counts = kv.squeeze(1), None if topk_length is None else topk_length.unsqueeze(0)
     result, lse, largest = torch.ops.rocmattn._flash_mla.default(
@@ -218,12 +223,12 @@ def flash_mla_sparse_fwd(
 
 
 def flash_attn_varlen_func(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotServed("flash_attn_varlen_func")
+    raise _not_served("flash_attn_varlen_func")
 
 
 def flash_attn_varlen_qkvpacked_func(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotServed("flash_attn_varlen_qkvpacked_func")
+    raise _not_served("flash_attn_varlen_qkvpacked_func")
 
 
 def flash_attn_varlen_kvpacked_func(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotServed("flash_attn_varlen_kvpacked_func")
+    raise _not_served("flash_attn_varlen_kvpacked_func")

@@ -90,7 +90,8 @@ def write_packages(folder: str) -> str:
         if name != real_flash_mla.NAME or real_flash_mla.find() is None:
             _write_metadata(root, name)
         _write_package(root, name)
-    arguments = (_ROOT, str(root / "counts"), FREETOKEN_KERNEL if "freetoken" in names else None)
+    freetoken = FREETOKEN_KERNEL if "freetoken" in names else None
+    arguments = (_ROOT, str(root / "counts"), freetoken, real_flash_mla.NAME in names)
     startup = Path(__file__).with_name("startup.py").read_text()
     (root / f"{root.name}.py").write_text(f"{startup}\n\nstart(*{arguments!a})\n")
     (root / "sitecustomize.py").write_text(_SITECUSTOMIZE)

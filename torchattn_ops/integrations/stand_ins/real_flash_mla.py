@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 from ...backends.failures import describe
@@ -43,18 +42,19 @@ def _ours_or(real: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...
     def either(*args: Any, **kwargs: Any) -> Any:
         try:
             return ours(*args, **kwargs)
-        except flash_mla.NotServed as error:
-            reason = error.what
-        except (ArgumentError, TypeError):  # another release may have more formats or arguments
-            reason = "arguments that are not DeepSeek-V4's"
-        warn_once(f"{ours.__name__} goes to the installed flash_mla, and not the op, for {reason}")
+        except (ArgumentError, TypeError) as error:  # another release may take more than we do
+            reason = error.args[0].partition(". ")[0]
+        warn_once(f"{ours.__name__} goes to the installed flash_mla, and not the op: {reason}")
         return real(*args, **kwargs)
 
     return either
 
 
-def share(package: ModuleType) -> None:
-    """Take DeepSeek-V4's calls of the real package."""
+def share() -> None:
+    """Take DeepSeek-V4's calls of the package that has been imported, wherever it came from."""
+    package = sys.modules[NAME]
+    if hasattr(package, "__torchattn_ops_stand_in__"):
+        return
     functions = (flash_mla.flash_mla_with_kvcache, flash_mla.flash_mla_sparse_fwd)
     for module in filter(None, [package, sys.modules.get(f"{NAME}.flash_mla_interface")]):
         real = {ours: vars(module).get(ours.__name__) for ours in functions}
@@ -76,5 +76,5 @@ def load() -> bool:
         sys.modules[NAME] = stand_in
         warn_once(f"the installed flash_mla is replaced by the stand-in: import {describe(error)}")
         return False
-    share(package)
+    share()
     return True

@@ -22,7 +22,7 @@ def _by_path(root: str) -> Any:
     return module
 
 
-def start(root: str, counts_folder: str, freetoken_kernel: str | None) -> None:
+def start(root: str, counts_folder: str, freetoken_kernel: str | None, flash_mla: bool) -> None:
     """`root` holds our package. Calls are counted if `counts_folder` exists."""
     after_import = _by_path(root).after_import
 
@@ -33,5 +33,7 @@ def start(root: str, counts_folder: str, freetoken_kernel: str | None) -> None:
 
     if freetoken_kernel:
         after_import(freetoken_kernel, lambda: ours("integrations.stand_ins.freetoken").serve())
+    if flash_mla:
+        after_import("flash_mla", lambda: ours("integrations.stand_ins.real_flash_mla").share())
     if os.path.isdir(counts_folder):
         after_import("torchattn_ops", lambda: ours("dispatch.counts").copy_to(counts_folder))
