@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import watch
-from .._compat import autograd, context_parallel
+from .._compat import autograd, context_parallel, views
+from .._compat.torch import argument_names
 from ..calls import Result, new_result
 from ..dispatch.plans import serve
 from .spec import OpSpec
@@ -101,7 +102,12 @@ def define_op(spec: OpSpec) -> OpSpec:
     def fake_write(*args: Any, **kwargs: Any) -> None:
         spec.prepare(*args, **kwargs)
 
-    register_kernels(spec, *((real, fake) if spec.results else (write, fake_write)))
+    if spec.results:
+        register_kernels(spec, real, fake)
+    else:
+        register_kernels(spec, write, fake_write)
+        op = getattr(torch.ops.rocmattn, name).default
+        views.guard_written_view(op, argument_names(op)[0], _library)
     specs[name] = spec
     return spec
 

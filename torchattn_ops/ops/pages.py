@@ -17,8 +17,8 @@ from .spec import OpSpec
 def check_fp8_pages(name: str, pages: Tensor) -> None:
     problem = None
     if pages.dtype != torch.uint8:
-        fix = "; pass its .view(torch.uint8)" if pages.dtype.itemsize == 1 else ""
-        problem = f"has dtype {pages.dtype}{fix}"
+        fix = "; pass its .view(torch.uint8), taken outside any compiled function"
+        problem = f"has dtype {pages.dtype}{fix * (pages.dtype.itemsize == 1)}"
     elif pages.ndim != 3 or certainly(pages.shape[2] != ROW_BYTES):
         problem = f"has shape {tuple(pages.shape)}"
     elif certainly(pages.numel() > 0) and certainly(

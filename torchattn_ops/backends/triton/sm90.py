@@ -22,7 +22,7 @@ from .limits import triton_is_tested
 def _call_refusal(call: AttentionCall, target: Target) -> str | None:
     if isinstance(call, Dsv4Call):
         if call.q.dtype == torch.float32 or not has_standard_rows(call):
-            return "they need 16-bit q, and rows of 512 contiguous channels aligned to 16 bytes"
+            return "they need 16-bit q, and 512 contiguous channels at strides aligned to 16"
         if is_fp8(call.window_pool) != is_fp8(call.cmp_pool):
             return "they need both pools to be FP8 pages, or neither"
         if is_fp8(call.window_pool) and {call.window_format, call.cmp_format} != {"ocp"}:

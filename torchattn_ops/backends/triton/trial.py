@@ -38,8 +38,11 @@ _passed: set[Hashable] = set()
 
 
 def _key(call: AttentionCall, target: Target) -> Hashable:
-    dtypes = [tensor.dtype for tensor in call.tensors()]
-    return target, call.op, call.kind(), call.scale < 0, *dtypes
+    facts: list[Hashable] = [tensor.dtype for tensor in call.tensors()]
+    if isinstance(call, Dsv4Call):
+        forms = [describe_pool(pool, "ocp")[0] for pool in (call.window_pool, call.cmp_pool)]
+        facts += *forms, *call.named_tensors(), call.statistics
+    return target, call.op, call.kind(), call.scale < 0, *facts
 
 
 def has_passed(call: AttentionCall, target: Target) -> bool:
