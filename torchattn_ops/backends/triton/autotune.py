@@ -16,7 +16,7 @@ from .tiles import Tiles
 
 Programs = Callable[[Values, int], int]  # the size of the grid, from the scalars and ROWS
 
-_TUNED = ("ROWS", "KEYS")
+_TUNED = ("ROWS", "KEYS", "LAZY")
 
 
 def is_autotuning() -> bool:
@@ -28,9 +28,13 @@ def _size_class(sizes: Sequence[int]) -> int:
     return functools.reduce(lambda code, size: code * 16 + (size.bit_length() + 1) // 2, sizes, 0)
 
 
-def _config(tiles: Tiles) -> Any:
+def _constants_of(tiles: Tiles) -> Values:
+    return {"ROWS": tiles.rows, "KEYS": tiles.keys, "STAGES": tiles.stages, "LAZY": tiles.lazy}
+
+
+def _config(kernel: Kernel, tiles: Tiles) -> Any:
     return triton.Config(
-        {"ROWS": tiles.rows, "KEYS": tiles.keys},
+        {name: _constants_of(tiles)[name] for name in _TUNED if name in kernel.constant_names},
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         maxnreg=tiles.registers,
@@ -51,7 +55,7 @@ def _tuner(kernel: Kernel, arch: str, choices: tuple[Tiles, ...]) -> Any:
         return configs[:1] + [config for config in configs[1:] if fits(config)]
 
     return triton.autotune(
-        [_config(tiles) for tiles in choices],
+        [_config(kernel, tiles) for tiles in choices],
         key=["size_class", *(name for name in kernel.constant_names if name not in _TUNED)],
         prune_configs_by={"early_config_prune": without_spills},
         cache_results=True,
@@ -76,8 +80,7 @@ class TiledLaunch:
         self._default, self._is_tuned = choices[0], len(choices) > 1
         self._launches = {
             tiles: Launch(
-                kernel, target,
-                {**constants, "ROWS": tiles.rows, "KEYS": tiles.keys, "STAGES": tiles.stages},
+                kernel, target, {**constants, **_constants_of(tiles)},
                 warps=tiles.warps, stages=tiles.stages, registers=tiles.registers,
                 described_rows=described_rows,
             )
@@ -110,4 +113,4 @@ class TiledLaunch:
                 **compat.COMPILE_OPTIONS,
             )
             best = tuner.best_config
-        return next(tiles for tiles in self._launches if _config(tiles) == best)
+        return next(tiles for tiles in self._launches if _config(kernel, tiles) == best)

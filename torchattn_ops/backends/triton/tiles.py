@@ -21,6 +21,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int = 1
     registers: int | None = None  # a cap that lets one more program share a multiprocessor
+    lazy: bool = False  # the loop rescales its accumulator only when the softmax's reference moves
 
 
 def sm90_takes_pairs(precision: str, *, width: int, rows: int, summaries: bool) -> bool:
