@@ -10,10 +10,15 @@ from typing import Any
 
 from .names import find, require
 
-OLDEST = (3, 6)
+OLDEST = (3, 5)
+OLDEST_GLUON = (3, 6)
 NEWEST_TESTED = (3, 9)
 # Triton 3.9 warns unless this is given, and later releases turn it off. The softmax counts on it.
 COMPILE_OPTIONS = {"enable_fp_fusion": True}
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
 
 
 @functools.cache
@@ -34,14 +39,28 @@ def unavailable() -> str | None:
             raise
         return "Triton is not installed; install the build that matches your torch"
     if release() < OLDEST:
-        oldest = ".".join(map(str, OLDEST))
-        return f"Triton {oldest} or later is needed, and {triton.__version__} is installed"
+        return f"Triton {_dotted(OLDEST)} or later is needed, and {triton.__version__} is installed"
     return None
 
 
 @functools.cache
 def interpreting() -> bool:
     return require("triton", "knobs.runtime.interpret", to="tell whether its interpreter is on")
+
+
+def without_gluon() -> str | None:
+    """Why this release cannot build the sm90 kernels, if it cannot."""
+    if release() >= OLDEST_GLUON:
+        return None
+    return f"they need Triton {_dotted(OLDEST_GLUON)} or later, not {_dotted(release())}"
+
+
+def fp32_dot_precision() -> str:
+    """An `input_precision` that keeps all the bits of fp32 operands.
+
+    Six bf16 products do, on every GPU's matrix units. Triton 3.5 and the interpreter lack them.
+    """
+    return "ieee" if interpreting() or release() < (3, 6) else "bf16x6"
 
 
 @functools.lru_cache(maxsize=64)  # q, k, v and the output mostly have the same

@@ -7,7 +7,7 @@ import math
 import torch
 
 from ... import variables
-from ..._compat.triton import interpreting
+from ..._compat.triton import interpreting, without_gluon
 from ...calls import AttentionCall, Call, Dsv4Call, Plan, SageCall, WritePagesCall
 from ...pages import is_fp8
 from ...target import Target, is_capturing
@@ -57,6 +57,8 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
         return f"{variables.PORTABLE} is set"
     if interpreting():
         return "Triton's interpreter cannot run Gluon"
+    if reason := without_gluon():
+        return reason
     if _needs_trial(call, target) and is_capturing(call.device):
         return Broken(
             "on this untested Triton release they must first be checked, which a graph capture "

@@ -3,15 +3,14 @@
 import triton
 import triton.language as tl
 
-from ...._compat.triton import interpreting
+from ...._compat.triton import fp32_dot_precision, interpreting
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.0e38)
 NEG_INF = tl.constexpr(float("-inf"))
 TINY = tl.constexpr(1e-30)
 _INTERPRETED = tl.constexpr(interpreting())
-# Six bf16 products keep all the bits of fp32 operands, and run on every GPU's matrix units.
-_FP32_DOT = tl.constexpr("ieee" if interpreting() else "bf16x6")
+_FP32_DOT = tl.constexpr(fp32_dot_precision())
 
 
 @triton.jit

@@ -74,7 +74,7 @@ def attend_in_shares(
     """Attend to the columns that name rows of one pool."""
     heads: tl.constexpr = q.shape[0]
     # The logits are [run, heads, lanes]: some lanes of one warp have a head, each a run of keys.
-    lanes: tl.constexpr = min(SHARES.threads // heads, KEYS)
+    lanes: tl.constexpr = KEYS if KEYS * heads < SHARES.threads else SHARES.threads // heads
     run: tl.constexpr = KEYS // lanes
     # A run takes every other key, as a lane of RDNA3 has them in a dot's result.
     pairs: tl.constexpr = lanes // 2

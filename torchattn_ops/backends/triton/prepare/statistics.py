@@ -62,7 +62,7 @@ def _scan(
     With both a `live_ptr` and an `order_ptr`, those are the shares and the sources of `KeyWeights`.
     """
     # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
-    kept: tl.constexpr = max(8, 1024 // pad)
+    kept: tl.constexpr = 1024 // pad if pad < 128 else 8
     total = tl.zeros([kept, pad], tl.float32)
     low, high = total - NEG_INF, total + NEG_INF
     weights = tl.zeros([_BLOCK], tl.float32)

@@ -122,7 +122,7 @@ def sol_kernel(
     else:
         live_ptr = order_of(shares_ptr, local_kv, keys)
         key_bias_ptr = order_of(key_bias_ptr, local_kv, keys)
-        some: tl.constexpr = KEYS if FORM.nvidia_fp8 else min(KEYS, 32)  # RDNA4 would spill at 64
+        some: tl.constexpr = KEYS if FORM.nvidia_fp8 or KEYS < 32 else 32  # RDNA4 spills at 64
         pieces: tl.constexpr = FORM.tile // some
         for trip in range(weighted * pieces):
             first = tl.load(indices_ptr + row.last - trip // pieces) * BLOCK + trip % pieces * some
