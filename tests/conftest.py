@@ -9,6 +9,7 @@ if not HAS_GPU:  # Triton reads this when a kernel is defined, so it comes befor
     os.environ["TRITON_INTERPRET"] = "1"
 for name in ("BACKEND", "AUTOTUNE", "PORTABLE"):
     os.environ.pop(f"TORCHATTN_OPS_{name}", None)
+os.environ["TORCHATTN_OPS_PROFILES"] = "0"  # never the developer's own
 
 import quick_interpreter  # noqa: E402
 from hosts import quiet_inference, sol_calls  # noqa: E402, F401 (fixtures)

@@ -9,7 +9,8 @@ from ._compat.environ import reader
 BACKEND = "TORCHATTN_OPS_BACKEND"
 AUTOTUNE = "TORCHATTN_OPS_AUTOTUNE"
 PORTABLE = "TORCHATTN_OPS_PORTABLE"
-NAMES = (BACKEND, AUTOTUNE, PORTABLE)
+PROFILES = "TORCHATTN_OPS_PROFILES"
+NAMES = (BACKEND, AUTOTUNE, PORTABLE, PROFILES)
 
 _READERS = {name: reader(name) for name in NAMES}
 snapshot = reader(*NAMES)  # changes when any of them does

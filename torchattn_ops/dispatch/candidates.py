@@ -20,6 +20,10 @@ class Candidate(NamedTuple):
     kernels: str | None = None
 
     @property
+    def name(self) -> str:
+        return self.kernels or self.backend
+
+    @property
     def module(self) -> Any:
         """Has `refusal(call, target, named)`, which gives None or why it cannot serve the call.
 

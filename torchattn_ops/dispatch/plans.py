@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import cache, variables
 from ..calls import Result
 from ..target import assumed_targets, is_capturing
+from ..tuning.store import imposed
 from . import routing
 from .candidates import PACKAGES
 from .counts import count
@@ -25,7 +26,7 @@ _T = TypeVar("_T")
 
 def _circumstances() -> list[Any]:
     """All that a route depends on, but for the call itself and a graph capture."""
-    facts = [len(routing.failures), *variables.snapshot(), *assumed_targets]
+    facts = [len(routing.failures), *variables.snapshot(), *assumed_targets, *imposed]
     for name in PACKAGES:
         facts.append(id(sys.modules.get(name)))
     return facts

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import variables
 from ..backends.failures import Broken, describe, is_fatal
 from ..calls import Call, Plan, Result, empty_result
 from ..errors import ArgumentError, BackendError
+from ..imports import load
 from ..target import Target, is_capturing, target_of
+from ..tuning import profile_for
 from .candidates import BACKENDS, PACKAGES, PORTABLE, SM90, TORCH, Candidate, candidates
 from .counts import count
 from .reports import logger, report_route, warn_of_broken
+from .tuned import fastest_route
 
 failures: dict[Hashable, Broken] = {}  # the kinds of call that a candidate has broken on
 
@@ -27,6 +30,8 @@ class Route:
     arch: str
     kernels: str | None = field(default=None, compare=False)  # of `triton`: "sm90" or "portable"
     why_portable: str | None = field(default=None, compare=False)  # on Hopper: why not "sm90"
+    profile: str | None = field(default=None, compare=False)  # the path of the one in use
+    tiles: dict[str, Any] | None = field(default=None, compare=False)  # if that chose them
 
 
 class Request(NamedTuple):
@@ -84,8 +89,14 @@ def _refusal(candidate: Candidate, call: Call, target: Target, named: str | None
 def _choose(
     request: Request, target: Target, named: str | None
 ) -> tuple[Candidate | None, dict[Candidate, str]]:
+    order = candidates(request.packages, target, named)
+    if fastest := fastest_route(request.call, target):
+        for at, candidate in enumerate(order):
+            if candidate.name == fastest and not _refusal(candidate, request.call, target, named):
+                why = f"the profile of this GPU chose {fastest!r} for such a call"
+                return candidate, dict.fromkeys(order[:at], why)
     refusals: dict[Candidate, str] = {}
-    for candidate in candidates(request.packages, target, named):
+    for candidate in order:
         reason = _refusal(candidate, request.call, target, named)
         if reason is None:
             return candidate, refusals
@@ -98,11 +109,20 @@ def route(request: Request) -> Route:
     target = target_of(request.call.device)
     chosen, refusals = _choose(request, target, _named_backend(request.backend))
     refused = {other.backend: reason for other, reason in refusals.items() if other != SM90}
+    profile = profile_for(target)
+    path = profile.path if profile else None
     if chosen is None:
-        return Route(None, refused, target.arch)
+        return Route(None, refused, target.arch, profile=path)
     warn_of_broken(chosen, refusals, target)
     why_portable = refusals.get(SM90) if chosen == PORTABLE else None
-    return Route(chosen.backend, refused, target.arch, chosen.kernels, why_portable)
+    tiles = None
+    if profile and chosen == PORTABLE:
+        offer = load("backends.triton.offers").offer_for(request.call, target)
+        tiles = offer and offer.chosen_by(profile)
+    return Route(
+        chosen.backend, refused, target.arch, chosen.kernels, why_portable, path,
+        tiles._asdict() if tiles else None,
+    )  # fmt: skip
 
 
 def _cannot_serve(request: Request, target: Target, reason: str) -> BackendError:

@@ -6,8 +6,9 @@ from .arithmetic import padded
 from .autotune import TiledLaunch
 from .formats import Format, format_for
 from .launch import Kernel, Values
+from .offers import attention_offer
 from .problem import Variant
-from .tiles import attention_tiles, sm90_attention_tiles
+from .tiles import sm90_attention_tiles
 
 
 def attention_launch(
@@ -23,11 +24,11 @@ def attention_launch(
             )
         ]
     else:
-        choices = attention_tiles(
-            target, variant.precision, variant.dtype,
-            width=width, masked=variant.masked, rows=shared_queries,
+        offer = attention_offer(
+            "sparse" if variant.pattern else "sage", target, variant.precision, variant.dtype,
+            width=width, causal=variant.causal, masked=variant.masked,
         )  # fmt: skip
-        choices = choices if variant.autotune else choices[:1]
+        choices = list(offer.in_order(variant.profile, variant.autotune))
     tile = max(64, *(tiles.keys for tiles in choices))
     form = format_for(
         target,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...calls import SageCall, SparseCall, output_strides
 from ...target import Target
+from ...tuning import Profile, profile_for
 from .autotune import is_autotuning
 from .launch import assumptions
 
@@ -50,6 +51,7 @@ class Variant(NamedTuple):
     target: Target
     sm90: bool
     autotune: bool
+    profile: Profile | None
     dtype: torch.dtype
     precision: str
     dim: int
@@ -111,6 +113,7 @@ class Problem:
             target=target,
             sm90=sm90,
             autotune=not sm90 and is_autotuning(),
+            profile=None if sm90 else profile_for(target),
             dtype=q.dtype,
             precision=call.precision_on(target),
             dim=dim,

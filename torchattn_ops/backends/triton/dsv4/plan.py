@@ -11,18 +11,20 @@ from torch import Tensor
 from ....cache import built
 from ....calls import Dsv4Call, Result, output_strides
 from ....imports import load
-from ....pages import is_fp8, slot_count
+from ....pages import slot_count
 from ....target import Target
+from ....tuning import profile_for
 from ..arithmetic import cdiv, even_parts, padded, power_of_two
 from ..autotune import TiledLaunch, is_autotuning
 from ..launch import Launch, Values, assumptions
 from ..limits import limits
+from ..offers import dsv4_offer
 from ..tiles import Tiles
-from .layout import PoolForm, describe_pool, has_standard_rows
+from .layout import PoolForm, describe_pool
 from .merge import merge_kernel
 from .portable import dsv4_kernel
 from .program import Shape
-from .tiles import dsv4_has_few_queries, dsv4_piece, dsv4_shares, dsv4_tiles
+from .tiles import dsv4_piece, dsv4_shares
 
 _SLAB = 512  # the most output channels in one task
 _SM90_TILES = Tiles(rows=64, keys=64, warps=4, registers=128)  # it starts 12 more warps itself
@@ -85,14 +87,7 @@ class _Kernels:
 
 
 def _portable_tiles(call: Dsv4Call, target: Target) -> tuple[Tiles, ...]:
-    batch, length, heads, dim = call.q.shape
-    standard = target.family == "hopper" and has_standard_rows(call)
-    few = dsv4_has_few_queries(target, batch * length)
-    fp8 = is_fp8(call.window_pool) or is_fp8(call.cmp_pool)
-    choices = dsv4_tiles(
-        target, call.q.dtype, dim=dim, heads=heads, few_queries=few, standard=standard, fp8=fp8
-    )
-    return choices if is_autotuning() else choices[:1]
+    return dsv4_offer(call, target).in_order(profile_for(target), is_autotuning())
 
 
 def _tasks(scalars: Values, rows: int) -> int:
