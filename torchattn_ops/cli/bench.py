@@ -34,7 +34,8 @@ from .benchmark.cases import (
 )
 from .benchmark.host import host_rows
 from .benchmark.runner import Row, Settings, run_case
-from .environment import add_device_option, describe_environment
+from .devices import add_device_option
+from .environment import describe_environment
 
 _OPS = ("sage", "sol", "sparse_dsv4")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -14,7 +14,8 @@ import torch
 from .. import variables
 from ..dispatch import BACKENDS
 from ..target import target_of
-from .environment import add_device_option, describe_environment, installed_version
+from .devices import add_device_option
+from .environment import describe_environment, installed_version
 from .selftest.checks import ROUTE, Check, Outcome
 from .selftest.supervisor import outcomes
 

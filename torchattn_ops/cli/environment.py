@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import importlib.metadata
 import platform
 
@@ -27,26 +26,6 @@ def installed_version(package: str) -> str | None:
             continue
         return version if name == package else f"{version} ({name})"
     return None
-
-
-def _parse_device(text: str) -> torch.device:
-    kind, _, index = text.partition(":")
-    if text == "cpu":
-        return torch.device(text)
-    if kind != "cuda" or not (index or "0").isdecimal():
-        raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {text!r}")
-    if int(index or 0) >= (count := torch.cuda.device_count()):
-        raise argparse.ArgumentTypeError(f"there is no {text}; torch sees {count} GPUs")
-    return torch.device(kind, int(index or 0))
-
-
-def add_device_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device",
-        type=_parse_device,
-        default="cuda" if torch.cuda.is_available() else "cpu",
-        help="cpu, cuda or cuda:N; AMD GPUs are cuda too (default: %(default)s)",
-    )
 
 
 def describe_environment(device: torch.device) -> dict[str, str]:
