@@ -118,6 +118,12 @@ def cuobjdump() -> str:
     return require("triton", "knobs.nvidia.cuobjdump.path", to="read NVIDIA machine code")
 
 
+def constants_of(source: Any) -> dict[str, Any]:
+    """The constants that a kernel is compiled for, by name."""
+    names = require(source, "fn.arg_names", to="read machine code")
+    return {names[path[0]]: value for path, value in source.constants.items() if len(path) == 1}
+
+
 def cached_file(metadata: Any, extension: str) -> str:
     """The path of one of a compiled kernel's stages."""
     manager = require("triton.runtime.cache", "get_cache_manager", to="read machine code")

@@ -12,16 +12,20 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from ..offline.cases import ARCHITECTURES, cases_for
 from ..offline.isolate import Outcome, compile_cases
 from ..target import parse_target
 
+if TYPE_CHECKING:
+    from ..offline.driver import Kernel
+
 Cases = dict[str, Callable[[], object]]
-_ROW = "{:8} {:31} {:17} {:>5} {:>6} {:>6} {:>6} {:>6}  {}"
+_ROW = "{:8} {:31} {:17} {:>5} {:>6} {:>6} {:>6} {:>6} {:>5}  {}"
 _HEADER = _ROW.format(
-    "arch", "case", "kernel", "regs", "spills", "LDS", "stages", "matrix",
-    "main loop: matrix / vector / LDS / memory / barriers",
+    "arch", "case", "kernel", "regs", "spills", "LDS", "stages", "matrix", "waves",
+    "main loop: matrix (useful) / vector (+ skippable) / LDS / memory / barriers",
 )  # fmt: skip
 
 
@@ -48,13 +52,23 @@ def _selected(arch: str, patterns: list[str]) -> Cases:
     }
 
 
+def _main_loop(kernel: Kernel) -> str:
+    if not kernel.code.loops:
+        return ""
+    mix = kernel.code.loops[0]
+    useful = "" if kernel.useful is None else f" ({kernel.useful})"
+    skippable = f" (+ {mix.skippable})" if mix.skippable else ""
+    counts = f"{mix.matrix}{useful}", f"{mix.vector}{skippable}", mix.lds, mix.memory, mix.barriers
+    return " / ".join(map(str, counts))
+
+
 def _rows(outcome: Outcome) -> list[str]:
     rows = []
     for kernel in outcome.kernels:
         code = kernel.code
-        mix = " / ".join(map(str, dataclasses.astuple(code.loops[0])[:5])) if code.loops else ""
+        last = "-" if kernel.waves is None else f"{kernel.waves:g}", _main_loop(kernel)
         figures = (code.registers, code.spills, kernel.shared_memory, kernel.stages, code.matrix)
-        rows.append(_ROW.format(outcome.arch, outcome.case, kernel.name, *figures, mix).rstrip())
+        rows.append(_ROW.format(outcome.arch, outcome.case, kernel.name, *figures, *last).rstrip())
     if outcome.error:
         rows.append(f"{outcome.arch:8} {outcome.case:31} FAILED: {outcome.error}")
     return rows

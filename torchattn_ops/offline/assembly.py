@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 import subprocess
 from collections import Counter, defaultdict
@@ -19,6 +21,8 @@ class Mix:
     memory: int = 0
     barriers: int = 0
     other: int = 0
+    skippable: int = 0  # vector instructions behind a branch on a wave's values; not in `vector`
+    products: int = 0  # that one wave's matrix instructions multiply in a trip; 0 if unknown
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Code:
     spills: int  # registers on AMD; on NVIDIA, the stack in 4-byte words
     matrix: int  # matrix instructions in the whole kernel
     loops: list[Mix]  # the outermost loops that hold any, in program order
+    waves: int | None = None  # that the registers of an AMD SIMD can hold
 
 
 _AMD_KINDS = {
@@ -60,11 +65,32 @@ def _number(pattern: str, text: str) -> int:
     return int(match[1])
 
 
+def _names(block: str) -> list[str]:
+    return re.findall(r"(?m)^\t([a-z]\w+)", block)
+
+
+def _is_skippable(block: str, previous: str, text: str) -> bool:
+    """Whether the block is only arithmetic, and a wave with no lane that needs it jumps past it."""
+    label = re.match(r"\.L\w+", block)
+    is_guarded = _names(previous)[-1:] == ["s_cbranch_execz"] or (
+        label is not None and f"s_cbranch_execnz {label[0]}\n" in text
+    )
+    mix = _mix(_names(block), _AMD_KINDS)
+    return is_guarded and not (mix.matrix or mix.lds or mix.memory or mix.barriers)
+
+
+def _products(names: Iterable[str]) -> int:
+    shapes = (re.search(r"_(\d+)x(\d+)x(\d+)", name) for name in names)
+    return sum(math.prod(map(int, shape.groups())) for shape in shapes if shape)
+
+
 def read_amd(text: str) -> Code:
     """Read AMDGCN assembly, in which LLVM notes the loop that each block belongs to."""
     bodies: dict[str | None, list[str]] = defaultdict(list)
     outer: dict[str, str] = {}
-    for block in re.split(r"(?m)^(?=\.LBB|; %bb\.)", text):
+    skippable: Counter[str | None] = Counter()
+    blocks = re.split(r"(?m)^(?=\.LBB|; %bb\.)", text)
+    for previous, block in itertools.pairwise(["", *blocks]):
         loop = None
         if match := re.search(r"in Loop: Header=(\w+)", block):
             loop = match[1]
@@ -72,15 +98,22 @@ def read_amd(text: str) -> Code:
             loop = match[1]
             if parent := re.search(r"Parent Loop (\w+) Depth=1", block):
                 outer[loop] = parent[1]
-        bodies[loop] += re.findall(r"(?m)^\t([a-z]\w+)", block)
+        if loop and _is_skippable(block, previous, text):
+            skippable[outer.get(loop, loop)] += _mix(_names(block), _AMD_KINDS).vector
+        else:
+            bodies[loop] += _names(block)
     for loop, parent_loop in outer.items():
         bodies[parent_loop] += bodies.pop(loop)
     mixes = {loop: _mix(names, _AMD_KINDS) for loop, names in bodies.items()}
+    for loop, mix in mixes.items():
+        mix.skippable = skippable[loop]
+        mix.products = 0 if loop in outer.values() else _products(bodies[loop])
     return Code(
         _number(r"\.vgpr_count:\s+(\d+)", text),
         _number(r"\.vgpr_spill_count:\s+(\d+)", text),
         sum(mix.matrix for mix in mixes.values()),
         [mix for loop, mix in mixes.items() if loop and mix.matrix],
+        waves=_number(r"; Occupancy: (\d+)", text),
     )
 
 

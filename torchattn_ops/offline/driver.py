@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from triton.backends.compiler import GPUTarget
 
-from .._compat.triton import active_driver, cached_file, cuobjdump
+from .._compat.triton import active_driver, cached_file, constants_of, cuobjdump
 from ..target import Target
 from ..testing import assume_target
 from .assembly import Code, read_amd, read_nvidia
@@ -23,15 +23,44 @@ class Kernel:
     stages: int
     shared_memory: int
     code: Code
+    useful: int | None = None  # of the main loop's matrix instructions, those that attention needs
+    waves: float | None = None  # on each SIMD, given the registers, the LDS and whole programs
 
 
-def _describe(metadata: Any) -> Kernel:
+def _useful(code: Code, constants: dict[str, Any], warps: int) -> int | None:
+    """Products of padding are not useful, nor those that are repeated or that make up fp32."""
+    if "KEYS" not in constants or not code.loops or not code.loops[0].products:
+        return None
+    if "SHAPE" in constants:
+        channels = 2 * constants["SHAPE"].dim / constants["SHAPE"].slabs
+    elif "LAZY" in constants:
+        channels = constants["FORM"].dim + constants["FORM"].dim_v
+    else:
+        return None
+    needed, loop = constants["ROWS"] * constants["KEYS"] * channels, code.loops[0]
+    return round(loop.matrix * needed / (loop.products * warps))
+
+
+def _waves(code: Code, metadata: Any, target: Target) -> float | None:
+    """Four SIMDs share an LDS, which on RDNA is twice what one program may use."""
+    if code.waves is None:
+        return None
+    lds = target.shared_memory * (1 if target.family == "cdna" else 2)
+    programs = min(4 * code.waves // metadata.num_warps, lds // max(metadata.shared, 1))
+    return programs * metadata.num_warps / 4
+
+
+def _describe(source: Any, metadata: Any, target: Target) -> Kernel:
     if metadata.target.backend == "hip":
         with open(cached_file(metadata, "amdgcn")) as file:
             code = read_amd(file.read())
     else:
         code = read_nvidia(cuobjdump(), cached_file(metadata, "cubin"))
-    return Kernel(metadata.name, metadata.num_warps, metadata.num_stages, metadata.shared, code)
+    return Kernel(
+        metadata.name, metadata.num_warps, metadata.num_stages, metadata.shared, code,
+        useful=_useful(code, constants_of(source), metadata.num_warps),
+        waves=_waves(code, metadata, target),
+    )  # fmt: skip
 
 
 class _Driver:
@@ -41,7 +70,7 @@ class _Driver:
         self.target, self.utils = target, self
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        kernel = _describe(metadata)
+        kernel = _describe(source, metadata, self.target)
         return lambda *args: None if kernel in self.launched else self.launched.append(kernel)
 
     def get_current_target(self) -> GPUTarget:

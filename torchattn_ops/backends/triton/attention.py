@@ -33,6 +33,7 @@ def attention_launch(
     form = format_for(
         target,
         variant.precision,
+        variant.dtype,
         dim=variant.dim,
         dim_v=variant.dim_v,
         tile=tile,

@@ -23,8 +23,10 @@ class Format(NamedTuple):
     tile: int  # keys in one tile of the quantised K and V
     wide: bool  # offsets within one tile of the caller's tensors need 64 bits
     v_max: float  # what a channel's largest value is scaled to
-    p_offset: float  # log2 of what a tile's largest weight is scaled to
-    pv_gain: float  # undoes the factors that `fp8_by_bits` brings
+    p_offset: float  # log2 of the weight of a logit that equals the softmax's reference
+    headroom: float  # in a lazy loop, how far a tile's highest logit may be above the reference
+    footroom: float | None  # and how far below it; None for any distance
+    rdna: bool  # see device/rdna.py
     fp8_by_bits: bool
     nvidia_fp8: bool  # keys are in operand order, and the dot's accumulator is narrow
     # On sm90, ptxas before 13.1 can miscompile a loop in which K and V take turns at one place in
@@ -39,20 +41,41 @@ def value_dtype(target: Target, precision: str) -> torch.dtype:
     return torch.float8_e4m3fn if interpreting() else target.fp8
 
 
+class _Ranges(NamedTuple):
+    """What keeps values and weights inside their dtype. `Format` describes the fields."""
+
+    v_max: float = 32768.0
+    p_offset: float = 0.0
+    headroom: float = 0.0
+    footroom: float | None = None
+
+
+_RANGES = {
+    torch.float8_e4m3fn: _Ranges(v_max=448.0, p_offset=8.0),
+    torch.float8_e4m3fnuz: _Ranges(v_max=224.0, p_offset=7.0),
+}
+_RDNA_RANGES = {
+    **_RANGES,
+    torch.float16: _Ranges(p_offset=12.0, headroom=3.5, footroom=16.0),
+    torch.bfloat16: _Ranges(p_offset=-8.0, headroom=8.0),  # no weight passes 1, as in SDPA
+}
+
+
 def format_for(
-    target: Target, precision: str, *, dim: int, dim_v: int, tile: int, wide: bool
+    target: Target,
+    precision: str,
+    dtype: torch.dtype,
+    *,
+    dim: int,
+    dim_v: int,
+    tile: int,
+    wide: bool,
 ) -> Format:
-    fp8 = precision == "int8_fp8"
+    fp8, rdna = precision == "int8_fp8", target.family in ("rdna3", "rdna4")
     # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
     by_bits = fp8 and (target.family == "rdna4" or interpreting())
-    if by_bits:
-        v_max, p_offset, pv_gain = 448.0, 0.0, 1 / 256
-    elif fp8 and target.fp8 == torch.float8_e4m3fnuz:
-        v_max, p_offset, pv_gain = 224.0, 7.0, 1.0
-    elif fp8:
-        v_max, p_offset, pv_gain = 448.0, 8.0, 1.0
-    else:
-        v_max, p_offset, pv_gain = 32768.0, 0.0, 1.0
+    values = dtype if precision == "full" else value_dtype(target, precision)
+    ranges = (_RDNA_RANGES if rdna else _RANGES).get(values, _Ranges())
     pad, pad_v = padded(dim), padded(dim_v)
     return Format(
         dim=dim,
@@ -63,9 +86,8 @@ def format_for(
         quantised=precision != "full",
         tile=tile,
         wide=wide,
-        v_max=v_max,
-        p_offset=p_offset,
-        pv_gain=pv_gain,
+        **ranges._asdict(),
+        rdna=rdna,
         fp8_by_bits=by_bits,
         nvidia_fp8=fp8 and target.vendor == "nvidia",
         values_first=target.family == "hopper",

@@ -52,14 +52,18 @@ def _amd_tiles(
             Tiles(rows=rows, keys=32, warps=rows // 16),
             Tiles(rows=64, keys=keys, warps=4),
         ]
-    # The most keys that fit the registers; each trip rescales the whole accumulator.
-    keys = 64 if family == "rdna4" else 32
-    if masked or precision == "full" or width > 128 or (rows == 64 and precision == "int8"):
-        keys //= 2
+    # The most keys that fit the registers, because each trip has work that does not grow with them.
+    if masked or precision == "full" or width > 128:
+        keys = 32 if family == "rdna4" else 16
+    else:
+        keys = 32 if rows == 64 and precision == "int8" else 64
+    # A lazy loop rounds a tile's largest weight like any other, which FP8 is too coarse for.
+    default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=precision != "int8_fp8")
     return [
-        Tiles(rows=rows, keys=keys, warps=rows // 16),
-        Tiles(rows=rows, keys=max(16, keys // 2), warps=rows // 16),
-        Tiles(rows=64, keys=keys, warps=4),
+        default,
+        default._replace(lazy=False),
+        default._replace(keys=32 if keys == 64 else 2 * keys),
+        default._replace(rows=64, warps=4),
     ]
 
 

@@ -33,6 +33,7 @@ def _attend_tile(
     FORM: tl.constexpr,
     CAUSAL: tl.constexpr,
     KEYS: tl.constexpr,
+    LAZY: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tuple:
     """Attend to KEYS keys from `first` on. `mask` may be None."""
@@ -58,7 +59,7 @@ def _attend_tile(
     if not WHOLE:
         rows = tl.arange(0, acc.shape[0])
         scores = only_where(scores, visible(seen, rows, first + columns, CAUSAL))
-    return accumulate(acc, softmax, scores, v, FORM)
+    return accumulate(acc, softmax, scores, v, FORM, LAZY)
 
 
 @kernel(triton.jit)
@@ -95,6 +96,7 @@ def sage_kernel(
     KEY_MASK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    LAZY: tl.constexpr,
 ) -> None:
     """KEY_MASK says that all queries share one row of the mask."""
     place, seen = locate_program(
@@ -138,11 +140,11 @@ def sage_kernel(
     softmax, acc = empty_softmax(tl.zeros([ROWS], tl.float32)), tl.zeros([ROWS, pad_v], tl.float32)
     for first in range(0, seen.whole_tiles * KEYS, KEYS):
         acc, softmax = _attend_tile(
-            acc, softmax, q, whole_source, mask, seen, first, FORM, CAUSAL, KEYS, WHOLE=True
+            acc, softmax, q, whole_source, mask, seen, first, FORM, CAUSAL, KEYS, LAZY, WHOLE=True
         )
     for first in tl.range(seen.whole_tiles * KEYS, seen.end, KEYS, num_stages=1):
         acc, softmax = _attend_tile(
-            acc, softmax, q, cut_source, mask, seen, first, FORM, CAUSAL, KEYS, WHOLE=False
+            acc, softmax, q, cut_source, mask, seen, first, FORM, CAUSAL, KEYS, LAZY, WHOLE=False
         )
 
     out = rows_at(out_ptr, out_strides, place)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .numbers import TINY, dot, fp8_byte, narrowed, to_operand_order
+from .numbers import TINY, dot, narrowed, to_operand_order
 from .queries import Queries
+from .rdna import fp8_weights, scale_in_pairs, scale_lazily
 from .rows import Rows, from_row, live_rows, load_rows
-from .softmax import Scores, Softmax, weigh
+from .softmax import LIFT_BITS, Scores, Softmax, as_float, lazy_weight_logs, weigh_by, weight_logs
 
 
 class PlainKeys(NamedTuple):
@@ -112,11 +113,15 @@ def score_tile(
     if FORM.quantised:
         k_ptr = source.k_ptr + tl.cast(first, tl.int64) * FORM.pad
         k = tl.load(k_ptr + (rows[None, :] * FORM.pad + channels[:, None]))
-        raw = tl.dot(queries.operand, k, out_dtype=tl.int32)
+        if FORM.rdna:
+            start = tl.full([scale.shape[0], KEYS], LIFT_BITS, tl.int32)
+            raw = tl.dot(queries.operand, k, start, out_dtype=tl.int32).to(tl.uint32, bitcast=True)
+        else:
+            raw = tl.dot(queries.operand, k, out_dtype=tl.int32)
         if PER_KEY:
             scales_ptr = source.scales_ptr + tl.multiple_of(tl.cast(first, tl.int64), KEYS)
             key_scales = tl.load(scales_ptr + rows)
-            raw = raw.to(tl.float32) * key_scales[None, :]
+            raw = as_float(raw) * key_scales[None, :]
         else:
             scale *= tl.load(source.scales_ptr + first // FORM.tile)
     else:
@@ -131,17 +136,28 @@ def score_tile(
 
 @triton.jit
 def accumulate(
-    acc: tl.tensor, softmax: Softmax, scores: Scores, v: tl.tensor, FORM: tl.constexpr
+    acc: tl.tensor,
+    softmax: Softmax,
+    scores: Scores,
+    v: tl.tensor,
+    FORM: tl.constexpr,
+    LAZY: tl.constexpr,
 ) -> tl.tuple:
-    narrow: tl.constexpr = v.dtype.is_fp8() or v.dtype.is_fp16()
-    weights, decay, softmax = weigh(softmax, scores, narrow, FORM.p_offset)
+    if LAZY:
+        logs = lazy_weight_logs(softmax, scores, FORM)
+    else:
+        fp8: tl.constexpr = v.dtype.is_fp8()
+        logs = weight_logs(softmax, scores, fp8 or v.dtype.is_fp16(), FORM.p_offset, fp8=fp8)
+    weights, decay, softmax = weigh_by(softmax, scores, logs, FORM.rdna)
     if FORM.fp8_by_bits:
-        p = fp8_byte(weights).to(v.dtype, bitcast=True)
+        p = fp8_weights(weights).to(v.dtype, bitcast=True)
     else:
         p = narrowed(weights, v.dtype)
     if FORM.nvidia_fp8:
         # These matrix units keep about 14 bits of a sum, so each tile starts from zero.
         acc = tl.fma(acc, decay[:, None], tl.dot(to_operand_order(p), v))
+    elif LAZY:
+        acc = dot(p, v, scale_lazily(acc, decay))
     else:
-        acc = dot(p, v, acc * decay[:, None])
+        acc = dot(p, v, scale_in_pairs(acc, decay) if FORM.rdna else acc * decay[:, None])
     return acc, softmax

@@ -9,14 +9,14 @@ LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.0e38)
 NEG_INF = tl.constexpr(float("-inf"))
 TINY = tl.constexpr(1e-30)
-_INTERPRETED = tl.constexpr(interpreting())
+INTERPRETED = tl.constexpr(interpreting())
 _FP32_DOT = tl.constexpr(fp32_dot_precision())
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """`acc + a @ b` in fp32."""
-    if _INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
+    if INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
         acc = tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
     elif a.dtype == tl.float32:
         acc = tl.dot(a, b, acc, input_precision=_FP32_DOT)
@@ -34,7 +34,7 @@ def finite(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrowed(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of `dtype`."""
-    if _INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # it would truncate
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # it would truncate
         bits = x.to(tl.uint32, bitcast=True)
         rounded = tl.where(x == x, bits + 0x8000, 0x7FC00000) >> 16
         result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -47,7 +47,7 @@ def narrowed(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def fp8_byte(x: tl.tensor) -> tl.tensor:
     """The OCP e4m3 byte of 256 * x, for x in [0, 1.75]: it is the middle of x's fp16 bits."""
     # Truncation converts two values in one instruction, and the addition rounds anyway.
-    half = x.to(tl.float16) if _INTERPRETED else x.to(tl.float16, fp_downcast_rounding="rtz")
+    half = x.to(tl.float16) if INTERPRETED else x.to(tl.float16, fp_downcast_rounding="rtz")
     return ((half.to(tl.uint16, bitcast=True) + 64) >> 7).to(tl.uint8)
 
 

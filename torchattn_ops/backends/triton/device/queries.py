@@ -95,7 +95,7 @@ def load_queries(
 @triton.jit
 def value_range(calibration_ptr: tl.tensor, channels: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """The scale and the centre that turn a mean of stored values into one of V."""
-    scale = load_calibration(calibration_ptr, V_SCALE, channels, FORM) * FORM.pv_gain
+    scale = load_calibration(calibration_ptr, V_SCALE, channels, FORM)
     return scale, load_calibration(calibration_ptr, V_CENTRE, channels, FORM)
 
 

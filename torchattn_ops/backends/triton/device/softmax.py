@@ -10,6 +10,11 @@ import triton
 import triton.language as tl
 
 from .numbers import LOG2E, LOWEST, TINY
+from .rdna import sum_in_pairs
+
+DEEPEST = tl.constexpr(40.0)  # how far below the peak a reference goes
+# An integer dot that starts from the bits of this float ends with those of LIFT plus the score.
+LIFT, LIFT_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
 class Softmax(NamedTuple):
@@ -23,7 +28,7 @@ class Softmax(NamedTuple):
 class Scores(NamedTuple):
     """A tile's logits are `raw * scale`. Keeping them apart spares a multiplication for each."""
 
-    raw: tl.tensor
+    raw: tl.tensor  # floats, int32, or as uint32 the bits of floats that are LIFT too high
     scale: tl.tensor  # one for each row, positive
 
 
@@ -33,15 +38,55 @@ def empty_softmax(zeros: tl.tensor) -> Softmax:
 
 
 @triton.jit
+def _operand(raw: tl.tensor) -> tl.tensor:
+    """Raw scores as floats. Lifted ones stay too high, which the softmax's shift makes up for."""
+    return raw.to(tl.float32, bitcast=raw.dtype.is_uint32())
+
+
+@triton.jit
+def as_float(raw: tl.tensor) -> tl.tensor:
+    return _operand(raw) - LIFT if raw.dtype.is_uint32() else _operand(raw)
+
+
+@triton.jit
 def with_bias(scores: Scores, bias: tl.tensor) -> Scores:
-    logits = tl.fma(scores.raw.to(tl.float32), scores.scale[:, None], bias)
+    logits = tl.fma(as_float(scores.raw), scores.scale[:, None], bias)
     return Scores(raw=logits, scale=scores.scale * 0.0 + 1.0)
 
 
 @triton.jit
 def only_where(scores: Scores, visible: tl.tensor) -> Scores:
-    raw = tl.where(visible, scores.raw.to(tl.float32), float("-inf"))
+    raw = tl.where(visible, as_float(scores.raw), float("-inf"))
     return Scores(raw=raw, scale=scores.scale)
+
+
+@triton.jit
+def _tile_top(scores: Scores, fp8: tl.constexpr = False) -> tl.tuple:
+    """For each row: its highest score as an `_operand`, that score's logit, and the slope."""
+    highest = tl.max(scores.raw, 1)
+    top, top_logit = _operand(highest), as_float(highest) * scores.scale
+    # A fused multiply-add cancels `top * slope` only up to its rounding error, which overflows
+    # the exponential once logits reach 2^30. Logits past 2^20 give one key all the weight
+    # whatever the slope, so the slope is capped there. Integer scores stay under 2^22.
+    if scores.raw.dtype.is_int():
+        slope = tl.minimum(scores.scale, 0.25)
+        if fp8 and scores.raw.dtype.is_uint32():
+            # With LIFT that error is about one step of the scores. FP8 would round it away from
+            # the top weight, but not from the total. A power of two cancels exactly, and at such
+            # slopes the rounding of q and k has already moved each weight by more than it does.
+            nearest = (slope.to(tl.int32, bitcast=True) + 0x400000) & 0x7F800000
+            slope = tl.where(slope > 2.0**-6, nearest.to(tl.float32, bitcast=True), slope)
+    else:
+        top = tl.maximum(top, -1e37)
+        root = tl.rsqrt(tl.abs(top) + TINY) * 1024.0
+        slope = tl.minimum(scores.scale, root * root)
+    return top, top_logit, slope
+
+
+@triton.jit
+def _above(logit: tl.tensor, reference: tl.tensor) -> tl.tensor:
+    """Compared first, or the compiler would fuse the logit's product into the difference."""
+    return tl.where(logit == reference, 0.0, logit - reference)
 
 
 @triton.jit
@@ -52,43 +97,52 @@ def weight_logs(
     offset: tl.constexpr,
     beside: tl.tuple = None,
     slack: tl.constexpr = None,
+    fp8: tl.constexpr = False,
 ) -> tl.tuple:
-    """The log2 of a weight times 2^offset is `raw * slope + shift`. Gives those, and the state.
+    """The log2 of a weight times 2^offset is `raw * slope + shift`. Gives those two.
 
-    The total is left as it is. Two tiles, each `beside` the other, get one reference. With
-    `slack`, the reference stays until the peak is so far above it, which spares most rescaling.
+    Third comes the state, with its total as it was. Two tiles, each `beside` the other, get one
+    reference. With `slack`, the reference stays until the peak is so far above it.
     """
-    top = tl.max(scores.raw, 1).to(tl.float32)
-    top_logit = top * scores.scale
-    # A fused multiply-add cancels `top * slope` only up to its rounding error, which overflows
-    # the exponential once logits reach 2^30. Logits past 2^20 give one key all the weight
-    # whatever the slope, so the slope is capped there. Integer scores stay under 2^22.
-    if scores.raw.dtype.is_int():
-        slope = tl.minimum(scores.scale, 0.25)
-    else:
-        top = tl.maximum(top, -1e37)
-        root = tl.rsqrt(tl.abs(top) + TINY) * 1024.0
-        slope = tl.minimum(scores.scale, root * root)
+    top, top_logit, slope = _tile_top(scores, fp8)
     highest = top_logit
     if beside is not None:
-        highest = tl.maximum(highest, tl.max(beside.raw, 1).to(tl.float32) * beside.scale)
+        highest = tl.maximum(highest, as_float(tl.max(beside.raw, 1)) * beside.scale)
     peak = tl.maximum(softmax.peak, highest)
-    reference = tl.maximum(highest, peak - 40.0) if narrow else peak
+    reference = tl.maximum(highest, peak - DEEPEST) if narrow else peak
     if slack is not None:
         reference = tl.where(peak > softmax.reference + slack, peak, softmax.reference)
-    # Compared first, or the compiler would fuse the product in `top_logit` into the difference.
-    shift = tl.where(top_logit == reference, 0.0, top_logit - reference) + offset - top * slope
+    shift = _above(top_logit, reference) + offset - top * slope
     return slope, shift, Softmax(total=softmax.total, reference=reference, peak=peak)
+
+
+@triton.jit
+def lazy_weight_logs(softmax: Softmax, scores: Scores, FORM: tl.constexpr) -> tl.tuple:
+    """As `weight_logs`, but the reference stays while each tile's highest logit is near it."""
+    top, top_logit, slope = _tile_top(scores)
+    lead, peak = _above(top_logit, softmax.reference), tl.maximum(softmax.peak, top_logit)
+    moves = lead > FORM.headroom
+    if FORM.footroom is not None:
+        moves |= (lead < -FORM.footroom) & (top_logit > peak - DEEPEST)
+    reference = tl.where(moves, top_logit, softmax.reference)
+    shift = tl.where(moves, 0.0, lead) + FORM.p_offset - top * slope
+    return slope, shift, Softmax(total=softmax.total, reference=reference, peak=peak)
+
+
+@triton.jit
+def weigh_by(softmax: Softmax, scores: Scores, logs: tl.tuple, rdna: tl.constexpr) -> tl.tuple:
+    """`weigh`, given what `weight_logs` or `lazy_weight_logs` returned."""
+    slope, shift, after = logs
+    weights = tl.exp2(tl.fma(_operand(scores.raw), slope[:, None], shift[:, None]))
+    decay = tl.exp2(softmax.reference - after.reference)
+    total = softmax.total * decay + (sum_in_pairs(weights) if rdna else tl.sum(weights, 1))
+    return weights, decay, Softmax(total=total, reference=after.reference, peak=after.peak)
 
 
 @triton.jit
 def weigh(softmax: Softmax, scores: Scores, narrow: tl.constexpr, offset: tl.constexpr) -> tl.tuple:
     """A tile's weights times 2^offset, the factor for what came before, and the new state."""
-    slope, shift, after = weight_logs(softmax, scores, narrow, offset)
-    weights = tl.exp2(tl.fma(scores.raw.to(tl.float32), slope[:, None], shift[:, None]))
-    decay = tl.exp2(softmax.reference - after.reference)
-    total = softmax.total * decay + tl.sum(weights, 1)
-    return weights, decay, Softmax(total=total, reference=after.reference, peak=after.peak)
+    return weigh_by(softmax, scores, weight_logs(softmax, scores, narrow, offset), False)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from ..device.calibration import K_CENTRE, calibration_of
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.numbers import LOG2E, TINY
 from ..device.queries import load_queries, rows_at, store_output
+from ..device.rdna import uniform
 from ..device.rows import Rows, Strides, head_rows
 from ..device.softmax import earlier_share, empty_softmax, only_where, with_bias
 from ..launch import kernel
@@ -50,6 +51,7 @@ def sol_kernel(
     FORM: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    LAZY: tl.constexpr,
 ) -> None:
     """Attend to the whole blocks of a list, to the block means, and to its weighted blocks.
 
@@ -98,9 +100,10 @@ def sol_kernel(
     tl.static_assert(FORM.tile == BLOCK)
     parts: tl.constexpr = FORM.tile // KEYS
     for trip in range(tl.load(counts_ptr + row.index) * parts):
-        first = tl.load(indices_ptr + row.start + trip // parts) * BLOCK + trip % parts * KEYS
+        block = tl.load(indices_ptr + row.start + trip // parts)
+        first = (uniform(block) if FORM.rdna else block) * BLOCK + trip % parts * KEYS
         scores, v = score_tile(q, exact, first, FORM, KEYS)
-        acc, softmax = accumulate(acc, softmax, scores, v, FORM)
+        acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY)
 
     before_means = softmax
     if summary_bias_ptr is not None:
@@ -109,7 +112,7 @@ def sol_kernel(
             bias = tl.load(summary_bias_ptr + row.start + first + tl.arange(0, KEYS))[None, :]
             if not FORM.quantised:  # the exact keys are not centred
                 bias += q.centre_logit[:, None] * LOG2E
-            acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
+            acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM, LAZY)
     of_means = tl.maximum(1 - earlier_share(before_means, softmax), 0.0)
     means_logit = tl.log2(of_means * softmax.total) + softmax.reference
 
@@ -118,7 +121,7 @@ def sol_kernel(
         for first in tl.range(keys // BLOCK * BLOCK, cut_end, KEYS, num_stages=1):
             scores, v = score_tile(q, exact, first, FORM, KEYS, end=keys)
             scores = only_where(scores, (first + tl.arange(0, KEYS) < keys)[None, :])
-            acc, softmax = accumulate(acc, softmax, scores, v, FORM)
+            acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY)
     else:
         live_ptr = order_of(shares_ptr, local_kv, keys)
         key_bias_ptr = order_of(key_bias_ptr, local_kv, keys)
@@ -128,7 +131,7 @@ def sol_kernel(
             first = tl.load(indices_ptr + row.last - trip // pieces) * BLOCK + trip % pieces * some
             scores, v = score_tile(q, exact, first, FORM, some, live_ptr=live_ptr)
             bias = tl.load(key_bias_ptr + first + tl.arange(0, some))[None, :]
-            acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM)
+            acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM, LAZY)
 
     if summary_shares_ptr is not None:
         at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
