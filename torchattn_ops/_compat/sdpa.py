@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from .names import require
+from .names import find, require
 
 MATH = "math"  # it holds every logit at once, in fp32
 NO_KERNEL = "none"  # SDPA would raise, because `sdpa_kernel` rules out all that could serve
-FUSED = {
+FUSED = frozenset({"flash", "efficient", "cudnn", "overrideable"})
+_NAMES = {
     int(SDPBackend.FLASH_ATTENTION): "flash",
     int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
     int(SDPBackend.CUDNN_ATTENTION): "cudnn",
     int(SDPBackend.OVERRIDEABLE): "overrideable",
+    int(SDPBackend.MATH): MATH,
 }
-_NAMES = {**FUSED, int(SDPBackend.MATH): MATH}
+_choose = find(torch, "_fused_sdp_choice")
+_may_use_math = torch.backends.cuda.math_sdp_enabled
 
 
 def sdpa_kernel_name(
@@ -30,22 +35,32 @@ def sdpa_kernel_name(
     is_causal: bool = False,
     enable_gqa: bool = False,
 ) -> str:
-    """One of `FUSED`'s names, `MATH` or `NO_KERNEL`, under the present `sdpa_kernel`.
+    """One of `FUSED`, `MATH` or `NO_KERNEL`, under the present `sdpa_kernel`.
 
     It launches nothing and reads no values, so an expanded row can stand for a large tensor.
     Autocast is not applied.
     """
-    choose = require(torch, "_fused_sdp_choice", to="ask which kernel SDPA would run")
-    arguments = query, key, value, attn_mask, 0.0, is_causal
+    choose = _choose or require(torch, "_fused_sdp_choice", to="ask which kernel SDPA would run")
     try:
-        if torch.backends.cuda.math_sdp_enabled():
-            return _NAMES.get(choose(*arguments, enable_gqa=enable_gqa), NO_KERNEL)
+        if _may_use_math():
+            choice = choose(query, key, value, attn_mask, 0.0, is_causal, enable_gqa=enable_gqa)
+            return _NAMES.get(choice, NO_KERNEL)
         with warnings.catch_warnings():  # before it raises, torch warns of each kernel's reason
             warnings.simplefilter("ignore")
-            return _NAMES.get(choose(*arguments, enable_gqa=enable_gqa), NO_KERNEL)
+            choice = choose(query, key, value, attn_mask, 0.0, is_causal, enable_gqa=enable_gqa)
+            return _NAMES.get(choice, NO_KERNEL)
     except NotImplementedError:  # a device type that has no choice
         return MATH
     except RuntimeError:
-        if torch.backends.cuda.math_sdp_enabled():
+        if _may_use_math():
             raise
         return NO_KERNEL
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Make real tensors, and record nothing. For fake ones, torch always chooses `MATH`."""
+    purpose = "ask which kernel SDPA would run"
+    without_modes = require("torch.utils._python_dispatch", "_disable_current_modes", to=purpose)
+    with require(torch, "_C.DisableTorchFunction", to=purpose)(), without_modes():
+        yield

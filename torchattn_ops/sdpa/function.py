@@ -26,7 +26,7 @@ from ..ops.checks import MAX_TOKENS
 from .call import SdpaCall, attend_in_4d, is_ordinary
 from .policy import Policy
 from .refusal import present
-from .speed import TOO_SHORT, fewest_tokens
+from .speed import LEAST_UNFUSED_WORK, TOO_SHORT, fewest_tokens, is_exception
 from .tracing import log_native, logged
 from .translate import account_for, choice_for, choose_op
 
@@ -47,6 +47,7 @@ class Rules:
         self.policy, self.hosts = policy, hosts
         # Shorter calls skip both. A host serves any length, and `strict` must look at every call.
         self.shortest = 0 if hosts or policy is None or policy.strict else fewest_tokens(policy)
+        self.has_exceptions = policy is not None and policy.min_tokens is None
 
 
 def _call(function: Sdpa, call: SdpaCall) -> Tensor:
@@ -207,13 +208,18 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
             and not (has_torch_function_unary(query) and has_foreign_mode())
         ):
             try:
-                shortest = rules.shortest
-                short = shortest and (
-                    query.numel() < shortest  # cheaper to ask than the shape
-                    or query.shape[-2] < shortest
-                    or key.shape[-2] < shortest
-                )
-            except (IndexError, RuntimeError):  # too few dimensions, or a nested tensor
+                shortest, queries, keys = rules.shortest, query.shape[-2], key.shape[-2]
+                short = queries < shortest or keys < shortest
+                if (
+                    short
+                    and rules.has_exceptions
+                    and (  # either may broadcast against the other
+                        query.numel() * keys >= LEAST_UNFUSED_WORK
+                        or key.numel() * queries >= LEAST_UNFUSED_WORK
+                    )
+                ):
+                    short = not is_exception(query, key, value, attn_mask, is_causal, enable_gqa)
+            except (IndexError, RuntimeError, TypeError):  # nested, or arguments that torch refuses
                 short = False
             if short and (DTENSOR not in modules or not context_parallel.hides_keys()):
                 if TOO_SHORT not in logged:

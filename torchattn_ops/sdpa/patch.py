@@ -45,7 +45,7 @@ def patch_sdpa(
 
     Args:
         min_tokens: replace calls with at least this many queries and keys. None replaces a call
-            only where that is expected to be faster, so never on a CPU.
+            only where that is expected to be faster, or torch has no fused kernel; never on a CPU.
         strict: raise BackendError for a call that no op can serve (dropout, training, float64,
             ...) instead of leaving it to torch. A call that would merely not gain never raises.
         precision, backend, smooth_k: as for `sage`.

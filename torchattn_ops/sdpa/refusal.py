@@ -24,6 +24,7 @@ class Surroundings(NamedTuple):
     context_parallel: bool = False
     script_tracing: bool = False
     foreign_mode: bool = False
+    fused: bool = False  # the node is one of torch's fused kernels
 
 
 _INFERENCE = Surroundings()  # the usual ones; making them anew takes a microsecond

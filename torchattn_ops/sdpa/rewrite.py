@@ -71,6 +71,7 @@ def _surroundings(node: Node, call: SdpaCall, expected: Tensor) -> Surroundings:
         # Only torch.compile knows whether backward will run: it guards on the grad mode.
         needs_grad=getattr(node.meta.get("example_value"), "requires_grad", False),
         transformed=in_dual_level or any(map(is_wrapped_by_transform, call.tensors())),
+        fused=_torch_name(node) in _KERNELS,
     )
 
 

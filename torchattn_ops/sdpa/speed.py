@@ -5,12 +5,17 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from .. import variables
+from .._compat.sdpa import FUSED, sdpa_kernel_name
 from .._compat.torch import run_while_tracing
 from ..dispatch.plans import remembered
-from ..dispatch.routing import route
-from ..ops.library import specs
+from ..dispatch.routing import Route, route
+from ..ops.library import autocast_dtype, specs
 from ..target import target_of
+from ..tuning import profile_for
+from ..tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Crossing
 from .policy import Policy
 from .tracing import constant, decide
 
@@ -90,69 +95,33 @@ GAINS: dict[str, dict[str, Gain]] = {
 }
 # An estimate of what repays the guards around the sageattention package.
 _LEAST_SAGEATTENTION_WORK = 1e11
+# Where torch has no fused kernel, Sage takes a call from this much work on. Below it, both take
+# the time of their launches, and the logits are a few MiB.
+LEAST_UNFUSED_WORK = 2**28
 
 TOO_SHORT = "the call is too short to gain; min_tokens=0 replaces every call"
 
 
 def fewest_tokens(policy: Policy) -> int:
-    """No call with fewer queries or fewer keys than this is replaced, on any device."""
+    """A call with fewer queries or fewer keys than this is replaced only if `is_exception`."""
     if policy.min_tokens is not None:
         return policy.min_tokens
     return min(min(gain.queries, gain.keys) for row in GAINS.values() for gain in row.values())
 
 
-def _find_thresholds(
-    op: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    dims: tuple[int, int],
-    causal: bool,
-    masked: bool,
-    precision: str,
-    backend: str,
-    of_sol: tuple[tuple[str, Any], ...] | None,
-) -> tuple[int, int, int] | str:
-    """The least queries, keys and work at which such calls gain, or why none does."""
-    if op == "sol":
-        kind = "content" if ("grouping", "content") in (of_sol or ()) else "sol"
-    elif dtype == torch.float32:
-        kind = "fp32"
-    elif precision == "full":
-        return "without quantisation there is nothing to gain; min_tokens=0 replaces every call"
-    else:
-        kind = "masked" if masked else "causal" if causal else "dense"
-    no_gain = (
-        f"{kind} attention with head dimension {dims[0]} is not expected to gain on "
-        f"this {device.type} device; min_tokens=0 replaces every call"
-    )
-    family = target_of(device).family or ""
-    if kind not in GAINS.get(family, {}):
-        return no_gain
-    if family == "hopper" and precision == "int8" and kind in ("dense", "causal"):
-        return no_gain  # cuDNN's 16 bits are as fast
-    if not all(dim in GAINS[family][kind].head_dims for dim in dims):
-        return no_gain
-
-    q, v = (torch.empty(1, 1, 1, dim, dtype=dtype, device=device) for dim in dims)
-    options: dict[str, Any] = {"precision": precision, "backend": backend}
-    options["attn_mask"] = q.new_empty(1, 1, 1, 1, dtype=torch.bool) if masked else None
-    if op == "sage":
-        options["is_causal"] = causal
-    else:  # the sink would not fit
-        options.update((name, value) for name, value in of_sol or () if "sink" not in name)
-    taken = route(specs[op].request(q, q, v, **options))
-    gain = GAINS["hopper, portable kernels" if taken.why_portable else family].get(kind)
-    if gain is None or not all(dim in gain.head_dims for dim in dims):
-        return no_gain
-    if taken.backend == "torch":
-        return "no GPU kernel can serve the call; `torchattn-ops doctor` says why"
-    least_work = _LEAST_SAGEATTENTION_WORK if taken.backend == "sageattention" else 0
-    return gain.queries, gain.keys, int(max(gain.work, least_work))
-
-
-@run_while_tracing
-def _thresholds(op: str, device: torch.device, *facts: Any) -> tuple[int, int, int] | str:
-    return remembered(_find_thresholds, (op, device, facts), device, op, device, *facts)
+def is_exception(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool
+) -> bool:
+    """Whether a call with few tokens, but `LEAST_UNFUSED_WORK`, may be replaced after all."""
+    target = target_of(query.device)
+    if not target.vendor:
+        return False
+    if sdpa_kernel_name(query, key, value, mask, is_causal=causal, enable_gqa=grouped) not in FUSED:
+        return True
+    if autocast_dtype(query) not in (None, query.dtype):  # torch was asked about another dtype
+        return True
+    profile = profile_for(target)
+    return profile is not None and min(query.shape[-2], key.shape[-2]) >= profile.fewest_tokens
 
 
 class Least(NamedTuple):
@@ -161,6 +130,8 @@ class Least(NamedTuple):
     queries: int
     keys: int
     work: int = 0
+    queries_to_repay: int = 0  # these two are as in `Crossing`
+    keys_to_repay: int = 0
     work_per_pair: int = 1  # of a query and a key
 
     def is_reached(self, queries: int, keys: int) -> bool:
@@ -169,16 +140,155 @@ class Least(NamedTuple):
         long = (queries >= self.queries) & (keys >= self.keys)
         if self.work:
             long = long & (queries * keys * self.work_per_pair >= self.work)
+        if self.queries_to_repay or self.keys_to_repay:
+            overhead = self.queries_to_repay * keys + self.keys_to_repay * queries
+            long = long & (overhead <= queries * keys)
         return decide(long)
 
 
-def least_to_gain(op: str, policy: Policy, work: Work) -> Least | str:
-    """From which lengths the op should take such a call, or why it never should."""
+class Offer(NamedTuple):
+    """An op takes a call of these lengths, at this precision."""
+
+    least: Least
+    precision: str
+    fused: bool | None = None  # only if torch has a fused kernel for it, or only if not
+
+
+class Kind(NamedTuple):
+    """All that the offers for a call depend on."""
+
+    op: str
+    device: torch.device
+    dtype: torch.dtype
+    dims: tuple[int, int]
+    causal: bool
+    masked: bool
+    precision: str
+    backend: str
+    of_sol: tuple[tuple[str, Any], ...] | None
+
+    @property
+    def name(self) -> str:
+        if self.op == "sol":
+            return "content" if ("grouping", "content") in (self.of_sol or ()) else "sol"
+        if self.dtype == torch.float32:
+            return "fp32"
+        return "masked" if self.masked else "causal" if self.causal else "dense"
+
+    @property
+    def name_in_profile(self) -> str:
+        return f"{self.name} d{self.dims[0]}"
+
+    def long_route(self) -> str | None:
+        """A profile's thresholds hold only while this is the route that they were timed with."""
+        taken = self._replace(precision="auto").route(heads=16, tokens=32768)
+        return taken.kernels or taken.backend
+
+    def route(self, heads: int = 1, tokens: int = 1) -> Route:
+        rows = (torch.empty(dim, dtype=self.dtype, device=self.device) for dim in self.dims)
+        q, v = (row.expand(1, heads, tokens, -1) for row in rows)
+        options: dict[str, Any] = {"precision": self.precision, "backend": self.backend}
+        options["attn_mask"] = q.new_empty(1, 1, 1, 1, dtype=torch.bool) if self.masked else None
+        if self.op == "sage":
+            options["is_causal"] = self.causal
+        else:  # the sink would not fit
+            options.update((name, value) for name, value in self.of_sol or () if "sink" not in name)
+            options["tensor_layout"] = "HND"
+        return route(specs[self.op].request(q, q, v, **options))
+
+
+def _expected(kind: Kind) -> Least | str:
+    """From where `GAINS` expects such calls to gain, or why it expects none to."""
+    name, dims = kind.name, kind.dims
+    if kind.precision == "full" and name in ("dense", "causal", "masked"):
+        return "without quantisation there is nothing to gain; min_tokens=0 replaces every call"
+    no_gain = (
+        f"{name} attention with head dimension {dims[0]} is not expected to gain on "
+        f"this {kind.device.type} device; min_tokens=0 replaces every call"
+    )
+    family = target_of(kind.device).family or ""
+    if name not in GAINS.get(family, {}):
+        return no_gain
+    if family == "hopper" and kind.precision == "int8" and name in ("dense", "causal"):
+        return no_gain  # cuDNN's 16 bits are as fast
+    if not all(dim in GAINS[family][name].head_dims for dim in dims):
+        return no_gain
+
+    taken = kind.route()
+    gain = GAINS["hopper, portable kernels" if taken.why_portable else family].get(name)
+    if gain is None or not all(dim in gain.head_dims for dim in dims):
+        return no_gain
+    if taken.backend == "torch":
+        return "no GPU kernel can serve the call; `torchattn-ops doctor` says why"
+    least_work = _LEAST_SAGEATTENTION_WORK if taken.backend == "sageattention" else 0
+    return Least(gain.queries, gain.keys, int(max(gain.work, least_work)))
+
+
+def _measured(kind: Kind) -> dict[str, Least | None]:
+    """The profile's contests for such calls, if they were timed on the route that they take."""
+    target = target_of(kind.device)
+    profile = profile_for(target)
+    if profile is None or kind.dims[0] != kind.dims[1]:
+        return {}
+    row = profile.sdpa.get(kind.name_in_profile)
+    if row is None or kind.long_route() != row.route:
+        return {}
+    crossings = dict(row.crossings)
+    if kind.precision == "full":
+        crossings = {OP: crossings[FULL]} if FULL in crossings else {}
+    elif kind.precision != "auto":
+        if kind.precision != ("int8" if target.fp8 is None else "int8_fp8"):
+            return {}
+        crossings.pop(FULL, None)
+    return {name: at and _as_least(at) for name, at in crossings.items()}
+
+
+def _as_least(at: Crossing) -> Least:
+    work = max(int(at.work), LEAST_UNFUSED_WORK)  # below that, no profile is asked
+    return Least(FEWEST_TOKENS, FEWEST_TOKENS, work, int(at.queries), int(at.keys))
+
+
+def _serves(kind: Kind) -> bool:
+    """False if a backend was named that would refuse."""
+    is_named = kind.backend != "auto" or variables.value(variables.BACKEND) not in ("", "auto")
+    return not is_named or kind.route().backend is not None
+
+
+def _find_offers(kind: Kind) -> tuple[str, tuple[Any, ...]]:
+    measured, offers = _measured(kind), []
+    least = measured[OP] if OP in measured else _expected(kind)
+    if least is None:
+        least = f"the profile of this GPU found that {kind.name} attention does not gain"
+    if isinstance(least, Least):
+        # Where the profile speaks of calls without a fused kernel, the estimate does not.
+        offers.append(Offer(least, kind.precision, True if UNFUSED in measured else None))
+    if kind.op == "sage" and target_of(kind.device).vendor:
+        lossless = "full" if kind.precision == "auto" else kind.precision
+        if quantising := measured.get(UNFUSED):
+            offers.append(Offer(quantising, kind.precision, fused=False))
+        if _serves(kind._replace(precision=lossless)):
+            if faster := measured.get(FULL):
+                offers.append(Offer(faster, lossless))
+            offers.append(Offer(Least(0, 0, LEAST_UNFUSED_WORK), lossless, fused=False))
+    reason = least if isinstance(least, str) else TOO_SHORT
+    return reason, tuple((tuple(each.least)[:-1], *each[1:]) for each in offers)
+
+
+@run_while_tracing
+def _offers(*facts: Any) -> tuple[str, tuple[Any, ...]]:
+    """As plain tuples, which a trace can take for constants."""
+    kind = Kind(*facts)
+    return remembered(_find_offers, kind, kind.device, kind)
+
+
+def offers_for(op: str, policy: Policy, work: Work) -> tuple[list[Offer], str]:
+    """The op's offers for such a call, best first, and the reason if it takes up none."""
     if policy.min_tokens is not None:
-        return Least(policy.min_tokens, policy.min_tokens)
+        return [Offer(Least(policy.min_tokens, policy.min_tokens), policy.precision)], TOO_SHORT
     dims = constant(work.dim), constant(work.dim_v)
-    least = _thresholds(
+    reason, found = _offers(
         op, work.device, work.dtype, dims, work.causal, work.masked, policy.precision,
         policy.backend, policy.sol,
     )  # fmt: skip
-    return least if isinstance(least, str) else Least(*least, work.heads * dims[0])
+    per_pair = work.heads * dims[0]
+    return [Offer(Least(*least, per_pair), *rest) for least, *rest in found], reason

@@ -14,9 +14,10 @@ from .._compat.shapes import certainly
 from ..errors import BackendError
 from ..ops import fitting
 from .call import Broadcast, SdpaCall, is_dtensor
+from .fused import has_fused_kernel
 from .policy import Policy
 from .refusal import Surroundings, sizes_or_refusal
-from .speed import TOO_SHORT, Least, Work, least_to_gain
+from .speed import Offer, Work, offers_for
 from .tracing import cannot_guard, decide, log_native, log_no_sol, trusts_strides
 
 
@@ -38,11 +39,11 @@ def _masked_sol(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -
     return fitting.with_key_mask(torch.ops.rocmattn.sol.default, q, k, v, mask, **options)
 
 
-def _with_options(op: str, policy: Policy, call: SdpaCall) -> Callable[..., Tensor]:
-    """Defaults are left out, so a graph names a backend or a precision only if its author did."""
+def _with_options(op: str, policy: Policy, precision: str, call: SdpaCall) -> Callable[..., Tensor]:
+    """Defaults are left out, so a graph names a backend only if its author did."""
     options: dict[str, Any] = {} if call.scale is None else {"scale": call.scale}
-    if policy.precision != "auto":
-        options["precision"] = policy.precision
+    if precision != "auto":
+        options["precision"] = precision
     if policy.backend != "auto":
         options["backend"] = policy.backend
     if op == "sol":
@@ -60,22 +61,27 @@ class Choice(NamedTuple):
     """The decisions about a kind of call, among which its lengths choose."""
 
     otherwise: Decision
-    sage: tuple[Least, Decision] | None = None
-    sol: tuple[Least, Decision] | None = None
+    sage: tuple[tuple[Offer, Decision], ...] = ()
+    sol: tuple[tuple[Offer, Decision], ...] = ()
     sol_min_queries: int = 0
     sink_end: int = 0  # a call with fewer keys cannot hold the sink
+    autocast: torch.dtype | None = None
 
     def at_lengths_of(self, call: SdpaCall) -> Decision:
-        if self.sage is None and self.sol is None:
+        if not (self.sage or self.sol):
             return self.otherwise
         queries, keys = call.query.shape[-2], call.key.shape[-2]
-        if self.sol is not None:
+        for offer, decision in self.sol:
             if obstacle := self._obstacle_to_sol(queries, keys):
                 log_no_sol(obstacle)
-            elif self.sol[0].is_reached(queries, keys):
-                return self.sol[1]
-        if self.sage is not None and self.sage[0].is_reached(queries, keys):
-            return self.sage[1]
+            elif offer.least.is_reached(queries, keys):
+                return decision
+        for offer, decision in self.sage:
+            # Asked first, so that with a fused kernel a graph gets no guard on these lengths.
+            if offer.fused is not None and offer.fused != has_fused_kernel(call, self.autocast):
+                continue
+            if offer.least.is_reached(queries, keys):
+                return decision
         return self.otherwise
 
     def _obstacle_to_sol(self, queries: int, keys: int) -> str | None:
@@ -119,20 +125,23 @@ def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Ch
         masked=call.attn_mask is not None,
     )
     with_sol = policy.sol is not None and _suits_sol(call, sizes)
-    offers, reason = {}, TOO_SHORT
+    found: dict[str, tuple[tuple[Offer, Decision], ...]] = {"sol": ()}
     for op in ("sol", "sage") if with_sol else ("sage",):
-        least = least_to_gain(op, policy, work)
-        if isinstance(least, str):
-            reason = least
-            if op == "sol":
-                log_no_sol(f"such a call: {least}")
-        else:
-            reason = TOO_SHORT
-            offers[op] = least, Decision(_with_options(op, policy, call), sizes)
+        offers, reason = offers_for(op, policy, work)
+        if op == "sol" and not offers:
+            log_no_sol(f"such a call: {reason}")
+        found[op] = tuple(
+            (offer, Decision(_with_options(op, policy, offer.precision, call), sizes))
+            for offer in offers
+            if not (offer.fused is False and surroundings.fused)
+        )
     otherwise = Decision(sizes=sizes, reason=reason)
     of_sol = dict(policy.sol or ())
     sink_end = (of_sol.get("sink_start") or 0) + of_sol.get("sink_tokens", 0)
-    return Choice(otherwise, offers.get("sage"), offers.get("sol"), policy.sol_min_tokens, sink_end)
+    return Choice(
+        otherwise, found["sage"], found["sol"], policy.sol_min_tokens, sink_end,
+        surroundings.autocast,
+    )  # fmt: skip
 
 
 def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Decision:

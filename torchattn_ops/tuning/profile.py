@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -70,6 +71,7 @@ class Profile:
         reached = [step.use for step in self.routes.get(kind, ()) if work >= step.work]
         return reached[-1] if reached else None
 
+    @functools.cached_property
     def fewest_tokens(self) -> float:
         """No call with fewer queries or fewer keys than this gains."""
         crossings = [each for row in self.sdpa.values() for each in row.crossings.values() if each]

@@ -1,0 +1,82 @@
+"""Whether torch has a fused kernel for a call. Without one, its SDPA holds every logit at once.
+
+The answer is never kept, because `sdpa_kernel` can change it between two calls.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._compat.sdpa import FUSED, outside_tracing, sdpa_kernel_name
+from .._compat.shapes import certainly
+from .._compat.torch import run_while_tracing
+from .call import SdpaCall
+from .tracing import constant, decide
+
+_ANY = 64  # stands for any size but 1
+
+_Outline = tuple[tuple[int, ...], bool, torch.dtype]  # a shape, whether rows are dense, a dtype
+
+
+def _outline(tensor: Tensor, shape: list[int], dtype: torch.dtype) -> _Outline:
+    return tuple(shape), decide(tensor.stride(-1) == 1), dtype
+
+
+def _small(size: Any) -> int:
+    return 1 if certainly(size == 1) else _ANY
+
+
+def _outlines(call: SdpaCall, dtype: torch.dtype) -> tuple[_Outline, ...]:
+    """Small tensors whose sizes relate as the call's do. It adds no guard on a length's value."""
+    q, k, mask = call.query, call.key, call.attn_mask
+    queries, keys = _small(q.shape[-2]), _small(k.shape[-2])
+    if call.is_causal and not certainly(q.shape[-2] == k.shape[-2]):
+        queries = queries if decide(q.shape[-2] == k.shape[-2]) else 2 * _ANY
+    found = []
+    for tensor, tokens in ((q, queries), (k, keys), (call.value, keys)):
+        leading = [_small(size) for size in tensor.shape[:-2]]
+        if tensor.ndim == q.ndim > 2 and leading[-1] > 1:  # fewer heads than q are grouped
+            leading[-1] = _ANY if decide(tensor.shape[-3] == q.shape[-3]) else _ANY // 2
+        found.append(_outline(tensor, [*leading, tokens, constant(tensor.shape[-1])], dtype))
+    if mask is not None:
+        is_cast = q.dtype != dtype or mask.dtype != torch.float32
+        mask_dtype = dtype if is_cast and mask.dtype != torch.bool else mask.dtype
+        found.append(_outline(mask, [_small(size) for size in mask.shape], mask_dtype))
+    return tuple(found)
+
+
+@run_while_tracing
+def _is_fused(
+    outlines: tuple[_Outline, ...], device: torch.device, is_causal: bool, enable_gqa: bool
+) -> bool:
+    if device.type == "meta":  # nothing is known of the device that will run it
+        return True
+    with outside_tracing():
+        tensors = [
+            torch.empty(2 * shape[-1], dtype=dtype, device=device).as_strided(
+                shape, [0] * (len(shape) - 1) + [1 if is_dense else 2]
+            )
+            for shape, is_dense, dtype in outlines
+        ]
+        return sdpa_kernel_name(*tensors, is_causal=is_causal, enable_gqa=enable_gqa) in FUSED
+
+
+def has_fused_kernel(call: SdpaCall, autocast: torch.dtype | None) -> bool:
+    """For a call that an op could serve. It may be traced, or sharded."""
+    q, k, v, mask = call[:4]
+    dtype = q.dtype if autocast is None else autocast
+    if (
+        not is_dynamo_compiling()
+        and type(q) is type(k) is type(v) is Tensor
+        and (mask is None or type(mask) is Tensor)
+        and (autocast is None or q.dtype == k.dtype == v.dtype == dtype)
+        and (autocast is None or mask is None or mask.dtype in (torch.bool, dtype))
+        and not q.is_meta
+    ):
+        options = {"is_causal": call.is_causal, "enable_gqa": call.enable_gqa}
+        return sdpa_kernel_name(q, k, v, mask, **options) in FUSED
+    return _is_fused(_outlines(call, dtype), q.device, call.is_causal, call.enable_gqa)
