@@ -15,6 +15,7 @@ _COMMANDS = {
     "compile": "compile the kernels for a GPU that need not be present",
     "doctor": "report versions and routes, and self-test every usable backend",
     "run": "run a script with these ops for sageattention, sol_attn, flash_mla and FreeToken",
+    "tune": "measure the fastest tiles, routes and thresholds on this GPU, and save them",
 }
 
 
