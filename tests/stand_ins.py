@@ -13,8 +13,10 @@ from support import ROOT
 
 import torchattn_ops
 from torchattn_ops import reference
+from torchattn_ops.backends import conditioning
 from torchattn_ops.backends import torch as torch_backend
 from torchattn_ops.backends import triton as triton_backend
+from torchattn_ops.backends.torch import guards as plain_guards
 from torchattn_ops.backends.triton import sm90 as sm90_kernels
 
 
@@ -148,6 +150,13 @@ def put_on_path(monkeypatch, folder, name, source):
     importlib.invalidate_caches()
 
 
+def replace_guard_kernels(monkeypatch):
+    """Let the adapters take the guards' definition, which is far quicker than the interpreter."""
+    monkeypatch.setattr(
+        conditioning, "_guard", lambda step, target, *args: getattr(plain_guards, step)(*args)
+    )
+
+
 def replace_triton(monkeypatch, run=torch_backend.run, refusal=torch_backend.refusal, sm90=None):
     """Let the Triton backend serve CPU tensors at once, whether or not Triton is installed.
 
@@ -173,6 +182,7 @@ def replace_triton(monkeypatch, run=torch_backend.run, refusal=torch_backend.ref
         return refusal(*args) or (None if sm90 else "this test has none")
 
     plans = []
+    replace_guard_kernels(monkeypatch)
     monkeypatch.setattr(triton_backend, "refusal", refusal)
     monkeypatch.setattr(triton_backend, "plan", planner(run))
     monkeypatch.setattr(sm90_kernels, "refusal", sm90_refusal)

@@ -94,6 +94,17 @@ def test_refuses_options(aiter, op, options, reason):
     assert torchattn_ops.call_counts() == {(op, "triton"): 1}
 
 
+def test_refuses_sol_during_a_graph_capture(aiter, monkeypatch):
+    inputs = qkv(1, 8, 8, 128)
+    torchattn_ops.sol(*inputs)  # as a warm-up would
+    torchattn_ops.reset_call_counts()
+    monkeypatch.setattr("torchattn_ops.backends.aiter.is_capturing", lambda device: True)
+    assert_refused("aiter", "cannot capture", "sol", *inputs)
+    torchattn_ops.sol(*inputs)
+    torchattn_ops.sage(*inputs)
+    assert torchattn_ops.call_counts() == {("sol", "triton"): 1, ("sage", "aiter"): 1}
+
+
 def test_refuses_tensors(aiter):
     q, k, v = qkv(1, 2, 8, 128)
     assert_refused("aiter", "bfloat16", "sage", q.half(), k.half(), v.half())

@@ -13,6 +13,7 @@ from stand_ins import (
     install_sageattention,
     put_on_path,
     real_package,
+    replace_guard_kernels,
     replace_triton,
     stub_signatures,
 )
@@ -43,6 +44,8 @@ def version_of(module):
 
 @pytest.fixture(params=["stand-in 1", "stand-in 2", "real"])
 def package(request, monkeypatch):
+    if DEVICE.type == "cpu":  # test_guards.py has the kernels in the interpreter
+        replace_guard_kernels(monkeypatch)
     with contextlib.ExitStack() as stack:
         if request.param != "real":
             stack.enter_context(assume_target("sm89"))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..calls import Call, Result, SageCall, SolCall
-from ..target import Target
+from ..target import Target, is_capturing
 from . import conditioning, optional
 
 _FUNCTIONS = {"sage": "gfx1201_sage_attention", "sol": "gfx1201_sol_attention"}
@@ -48,6 +48,8 @@ def _option_refusal(call: SageCall | SolCall) -> str | None:
         return "it has no exact_sink_queries"
     if call.heads_first(call.q).shape[2] > _MAX_SOL_TOKENS:
         return f"its Sol takes at most {_MAX_SOL_TOKENS} tokens"
+    if is_capturing(call.device):
+        return "its Sol copies a number from the host in each call, which a graph cannot capture"
     return None
 
 
@@ -94,6 +96,6 @@ def run(call: Call, target: Target) -> Result:
         return aiter.gfx1201_sage_attention(q, k, v)
 
     try:
-        return conditioning.attend(call, kernel, "NHD", call.new_output())
+        return conditioning.attend(call, kernel, "NHD", target)
     except SystemExit as error:  # a failed build on first use must not end the caller's program
         raise RuntimeError(f"aiter tried to exit: {error}") from error

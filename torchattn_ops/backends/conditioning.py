@@ -1,36 +1,44 @@
 """Call another package's quantised attention on inputs that it computes well.
 
 The package sees only fresh, contiguous copies, a few heads at a time. That bounds its scratch
-memory, its grids and its 32-bit offsets, and keeps it away from the caller's tensors. The copies
-are shifted, and scaled by powers of two, in ways that leave attention unchanged. Nothing here
-waits for the device.
+memory, its grids and its 32-bit offsets, and keeps it away from the caller's tensors. The guards
+(`guards.py`) make the copies and map the output back. Nothing here waits for the device.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..calls import Result, SageCall, SolCall
+from .._compat import triton as compat
+from ..calls import Result, SageCall, SolCall, new_result, output_strides
+from ..errors import FallbackWarning
+from ..imports import load
+from ..target import Target, has_several_gpus
+from .failures import describe, is_fatal
+from .guards import Options
+from .torch import guards as plain
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Result]
 
 _WHOLE_ELEMENTS = 2**26  # a call up to this size is not cut
 _PIECE_ELEMENTS = 2**25
 _HEAD_ELEMENTS = 2**29  # one KV head with its query heads cannot be cut
-_SAMPLED_VALUES = 64
-_TINY = 1e-30
+
+_without_kernels: set[Target] = set()  # where the guards run in plain torch
 
 
 def _head_cost(call: SageCall | SolCall) -> int:
     """Elements in the largest tensor that a package makes for one KV head, with its padding."""
     head, token = (1, 2) if call.layout == "HND" else (2, 1)
     q, k = call.q.shape, call.k.shape
-    queries, keys = (-(-shape[token] // 128) * 128 for shape in (q, k))
+    queries, keys = -(-q[token] // 128) * 128, -(-k[token] // 128) * 128
     return max(q[head] // max(k[head], 1) * queries, keys) * (64 if q[3] <= 64 else 128)
 
 
@@ -45,118 +53,93 @@ def _even_spans(count: int, most: int) -> list[slice]:
     return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
-def _pieces(batch: int, kv_heads: int, cost: int) -> Iterator[tuple[slice, slice]]:
-    limit = _WHOLE_ELEMENTS if batch * kv_heads * cost <= _WHOLE_ELEMENTS else _PIECE_ELEMENTS
-    return itertools.product(
-        _even_spans(batch, limit // (kv_heads * cost)), _even_spans(kv_heads, limit // cost)
-    )
-
-
-def _power_of_two_below(x: Tensor) -> Tensor:
-    return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
-
-
-class _Affine(NamedTuple):
-    """`shift + factor * x`, with fp32 coefficients [B, H, 1, D] that bf16 holds exactly."""
-
-    shift: Tensor
-    factor: Tensor
-
-    def for_group(self, group: int) -> _Affine:
-        return self if group == 1 else _Affine(*(x.repeat_interleave(group, 1) for x in self))
-
-    def apply(self, x: Tensor, out: Tensor) -> Tensor:
-        # Operands of one dtype take torch's faster kernel, but fp16 lacks the range.
-        dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
-        return torch.addcmul(self.shift.to(dtype), x, self.factor.to(dtype), out=out)
-
-
-def _gain(q: Tensor, k_size: Tensor) -> Tensor:
-    """`q * gain` and `k / gain` have like sizes, so that no channel takes all of INT8's steps.
-
-    A size is a channel's RMS. Its maximum would let one token coarsen the steps of all others.
-    """
-    norm = torch.linalg.vector_norm(q, dim=2, keepdim=True, dtype=torch.float32)
-    q_size = norm.unflatten(1, (k_size.shape[1], -1)).amax(2) * q.shape[2] ** -0.5
-    q_size = q_size.nan_to_num(1.0, 1.0)
-    q_size = torch.maximum(q_size, q_size.mean(3, keepdim=True) / 64).clamp_min(_TINY)
-    ideal = k_size.clamp_min(_TINY).sqrt() * q_size.rsqrt()
-    # Rounded relative to the median, channels that are alike get one gain rather than two.
-    median = ideal.sort(3).values[..., ideal.shape[3] // 2, None]
-    return _power_of_two_below(median) * _power_of_two_below(ideal / median * 2**0.5)
-
-
-def _value_maps(v: Tensor, is_causal: bool) -> tuple[_Affine, _Affine]:
-    """The map that centres each channel of V and brings it into (-2, 2), and the map back.
-
-    The packages round small softmax weights to zero in the sum of values, but not in the
-    denominator. With V centred, that lost weight goes to the centre rather than to zero.
-    """
-    low, high = (x.float() for x in v.aminmax(dim=2, keepdim=True))
-    # Outliers must not drag the mean beyond the quartiles of tokens that most queries see.
-    stride = 1 if is_causal else max(1, v.shape[2] // _SAMPLED_VALUES)
-    sample = v[:, :, ::stride][:, :, :_SAMPLED_VALUES].sort(2).values
-    quarter = sample.shape[2] // 4
-    centre = v.mean(2, keepdim=True)
-    centre = centre.clamp(sample[:, :, quarter, None], sample[:, :, -1 - quarter, None]).float()
-    # A centre finer than V's own steps would be rounded the same way for every token: a bias.
-    grid = _power_of_two_below(torch.maximum(high - low, centre.abs() / 1024).clamp_min(_TINY)) / 64
-    centre = (centre / grid).round() * grid
-    step = _power_of_two_below(torch.maximum(high - centre, centre - low))
-    # A channel of zeros makes the packages divide by zero, so a constant one is sent as ones.
-    constant = step < _TINY
-    inverse = step.reciprocal().masked_fill(constant, 0)
-    return _Affine(constant.float() - centre * inverse, inverse), _Affine(centre, step)
-
-
-def attend(call: SageCall | SolCall, kernel: Kernel, layout: str, result: Result) -> Result:
-    """Fill `result` for an unmasked call. `kernel` takes and returns tensors in `layout`."""
-    out, lse = result if isinstance(result, tuple) else (result, None)
-    q, k, v, out = map(call.heads_first, (call.q, call.k, call.v, out))
-    group = q.shape[1] // k.shape[1]
-    with torch.cuda.device(q.device if q.is_cuda else -1):
-        for batch, heads in _pieces(k.shape[0], k.shape[1], _head_cost(call)):
-            at = batch, slice(heads.start * group, heads.stop * group)
-            inputs = q[at], k[batch, heads], v[batch, heads]
-            _attend_piece(call, kernel, layout, inputs, out[at], None if lse is None else lse[at])
-    return result
+def _guard(step: str, target: Target, *args: Any) -> Any:
+    """`condition` or `restore`: by the kernels, or in plain torch once they have failed."""
+    if target not in _without_kernels:
+        try:
+            reason = compat.unavailable()
+            if reason is None:
+                return getattr(load("backends.triton.guards.plan"), step)(*args, target)
+        except Exception as error:
+            if isinstance(error, Warning) or is_fatal(error):
+                raise
+            reason = f"their kernels {describe(error)}"
+        _without_kernels.add(target)
+        message = f"the guards around a package run in slower plain torch on {target.arch}"
+        warnings.warn(f"{message}: {reason}", FallbackWarning, stacklevel=2)
+    return getattr(plain, step)(*args)
 
 
 def _attend_piece(
-    call: SageCall | SolCall,
-    kernel: Kernel,
-    layout: str,
-    inputs: tuple[Tensor, Tensor, Tensor],
-    out: Tensor,
-    lse: Tensor | None,
-) -> None:
-    def swap(x: Tensor) -> Tensor:  # between [B, H, T, D] and the kernel's layout
-        return x if layout == "HND" else x.transpose(1, 2)
-
-    def mapped(x: Tensor, affine: _Affine) -> Tensor:
-        copy = x.new_empty(swap(x).shape)
-        affine.apply(x, swap(copy))
-        return copy
-
-    q, k, v = inputs
-    group = q.shape[1] // k.shape[1]
-    is_causal, smooth_k = (
-        (call.is_causal, call.smooth_k) if isinstance(call, SageCall) else (False, True)
-    )
-    deviation, mean = (x.float() for x in torch.std_mean(k, 2, correction=0, keepdim=True))
-    zero = torch.zeros_like(mean)
-    centre, k_size = (mean, deviation) if smooth_k else (zero, deviation.hypot(mean))
-    gain = _gain(q, k_size)
-    into, back = _value_maps(v, is_causal)
-    # Rounding to INT8 turns a NaN into a number, so a key that is not finite is flagged here.
-    flag = (k_size * 0).sum(3, keepdim=True)
-    result = kernel(
-        mapped(q, _Affine(zero, gain).for_group(group)),
-        mapped(k, _Affine(-centre / gain, gain.reciprocal())),
-        mapped(v, into),
-    )
-    values = result[0] if isinstance(result, tuple) else result
-    _Affine(back.shift + flag, back.factor).for_group(group).apply(swap(values), out)
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, options: Options, scale: float, target: Target
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The package's output as [B, H, T, D], the maps that restore it, and the true LSE."""
+    q, k, v, maps, logit_shift = _guard("condition", target, q, k, v, options)
+    if options.tokens_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    result = kernel(q, k, v)
+    values, lse = result if isinstance(result, tuple) else (result, None)
     if lse is not None:
-        shift = (q * (centre + flag).repeat_interleave(group, 1)).sum(3)
-        torch.add(result[1], shift, alpha=call.scale, out=lse)
+        lse = torch.add(lse, logit_shift, alpha=scale, out=logit_shift)
+    return values.transpose(1, 2) if options.tokens_first else values, maps, lse
+
+
+def _as_output(call: SageCall | SolCall, values: Tensor) -> Tensor | None:
+    """A package's output as the call's own, if its elements lie where those of that must."""
+    values, shape = call.heads_first(values), call.q.shape
+    strides = output_strides(shape, call.q.stride(), shape[3])
+    if values.shape != shape or values.dtype != call.q.dtype or values.storage_offset():
+        return None
+    for size, stride, wanted in zip(shape, values.stride(), strides, strict=True):
+        if stride != wanted and size != 1:
+            return None
+    return values.as_strided(shape, strides).detach()  # autograd must not take it for a view
+
+
+def _attend_whole(
+    call: SageCall | SolCall, kernel: Kernel, options: Options, target: Target
+) -> Result:
+    q, k, v = map(call.heads_first, (call.q, call.k, call.v))
+    values, maps, lse = _attend_piece(kernel, q, k, v, options, call.scale, target)
+    out = _as_output(call, values)
+    if out is None:
+        out = call.new_output()
+        _guard("restore", target, values, maps, call.heads_first(out))
+    else:
+        _guard("restore", target, values, maps, values)
+    return out if lse is None else (out, lse)
+
+
+def _attend_in_pieces(
+    call: SageCall | SolCall, kernel: Kernel, options: Options, target: Target
+) -> Result:
+    result = new_result(call)
+    out, lse = result if isinstance(result, tuple) else (result, None)
+    q, k, v, out = map(call.heads_first, (call.q, call.k, call.v, out))
+    (batch, kv_heads, _, _), cost = k.shape, _head_cost(call)
+    group = q.shape[1] // kv_heads
+    for samples, heads in itertools.product(
+        _even_spans(batch, _PIECE_ELEMENTS // (kv_heads * cost)),
+        _even_spans(kv_heads, _PIECE_ELEMENTS // cost),
+    ):
+        at = samples, slice(heads.start * group, heads.stop * group)
+        inputs = q[at], k[samples, heads], v[samples, heads]
+        values, maps, part = _attend_piece(kernel, *inputs, options, call.scale, target)
+        _guard("restore", target, values, maps, out[at])
+        if lse is not None and part is not None:
+            lse[at] = part
+        del values  # before the next piece's copies are made
+    return result
+
+
+def attend(call: SageCall | SolCall, kernel: Kernel, layout: str, target: Target) -> Result:
+    """Serve an unmasked call. `kernel` takes tensors in `layout`, and returns new ones in it."""
+    if isinstance(call, SageCall):
+        options = Options(layout == "NHD", call.is_causal, call.smooth_k, call.with_lse)
+    else:
+        options = Options(layout == "NHD", is_causal=False, smooth_k=True, with_lse=False)
+    heads = call.k.shape[0] * call.k.shape[1 if call.layout == "HND" else 2]
+    is_whole = heads == 1 or heads * _head_cost(call) <= _WHOLE_ELEMENTS
+    switch = call.q.is_cuda and has_several_gpus()
+    with torch.cuda.device(call.device) if switch else contextlib.nullcontext():
+        return (_attend_whole if is_whole else _attend_in_pieces)(call, kernel, options, target)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ..calls import Call, Result, SageCall, new_result
+from ..calls import Call, Result, SageCall
 from ..target import Target, is_capturing
 from . import conditioning, optional
 
@@ -25,6 +24,8 @@ _PRECISIONS = {
 }
 # The CUDA kernels scale a logit after masking it with -5e6, and after taking the row's maximum.
 _LEAST_SCALE, _GREATEST_SCALE = 1e-4, 1e4
+
+_default_stream = functools.cache(torch.cuda.default_stream)
 
 
 @functools.lru_cache(maxsize=4)
@@ -104,29 +105,31 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
     return _version_2_refusal(call, target) or conditioning.size_refusal(call)
 
 
-@contextlib.contextmanager
-def _on_default_stream(device: torch.device) -> Iterator[None]:
-    """Run the block on the default stream, in order with the current stream's other work."""
+def _on_default_stream(device: torch.device, attend: Callable[[], Result]) -> Result:
+    """Run `attend` on the default stream, in order with the current stream's other work."""
     if device.type != "cuda":
-        yield
-        return
-    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+        return attend()
+    current, default = torch.cuda.current_stream(device.index), _default_stream(device.index)
     if current == default:
-        yield
-        return
+        return attend()
     default.wait_stream(current)
     try:
         with torch.cuda.stream(default):
-            yield
+            result = attend()
     finally:
         current.wait_stream(default)
+    for tensor in result if isinstance(result, tuple) else (result,):
+        tensor.record_stream(current)  # its memory belongs to the default stream
+    return result
 
 
 def run(call: Call, target: Target) -> Result:
     import sageattention
 
     assert isinstance(call, SageCall)
-    layout = call.layout
+    # In q's order in memory, the package's output can be the call's own.
+    _, second, third, _ = call.q.stride()
+    layout = "HND" if (second >= third) == (call.layout == "HND") else "NHD"
 
     def version_1(q: Tensor, k: Tensor, v: Tensor) -> Result:
         return sageattention.sageattn(
@@ -140,9 +143,9 @@ def run(call: Call, target: Target) -> Result:
             return_lse=call.with_lse,
         )  # fmt: skip
 
-    result = new_result(call)  # belongs to the caller's stream
     if _is_version_1(sageattention):
-        return conditioning.attend(call, version_1, layout, result)
+        return conditioning.attend(call, version_1, layout, target)
     # Its CUDA kernels ignore the current stream, while its Triton and torch steps follow it.
-    with _on_default_stream(call.q.device):
-        return conditioning.attend(call, version_2, layout, result)
+    return _on_default_stream(
+        call.device, lambda: conditioning.attend(call, version_2, layout, target)
+    )

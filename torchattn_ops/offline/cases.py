@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from .. import ops
+from ..backends.guards import Options
+from ..imports import load
 from ..pages import ROW_BYTES
-from ..target import Target
+from ..target import Target, target_of
 
 ARCHITECTURES = (
     "gfx1200", "gfx1201", "gfx1100", "gfx1101", "gfx1151", "gfx90a", "gfx942", "gfx950",
@@ -122,6 +124,17 @@ def _write_pages(form: str) -> None:
     )  # fmt: skip
 
 
+def _guards(dim: int, form: str) -> None:
+    """The adapters' kernels: in place for the form "plain", and else into another output."""
+    guards, (q, k, v) = load("backends.triton.guards.plan"), _qkv(dim, form)
+    if form == "transposed":
+        q = k = v = torch.empty(1, dim, 2, _TOKENS, dtype=q.dtype).transpose(1, 3)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    options = Options(tokens_first=True, is_causal=False, smooth_k=True, with_lse=form == "lse")
+    copies = guards.condition(q, k, v, options, target_of(q.device))
+    guards.restore(copies.q, copies.maps, copies.q if form == "plain" else q, target_of(q.device))
+
+
 def cases_for(target: Target) -> dict[str, Callable[[], object]]:
     """The calls by name, such as "sage-int8-d128-causal" or "dsv4-decode-largecmp"."""
     precisions = ["full", "int8", *["int8_fp8"] * (target.fp8 is not None)]
@@ -145,4 +158,8 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
             cases[f"dsv4-{phase}-{form}"] = partial(_dsv4, phase, form)
     for form in ("ocp", "fnuz-large", "ocp-fp32-unaligned"):
         cases[f"pages-{form}"] = partial(_write_pages, form)
+    for form in ("plain", "large", "transposed", "lse"):
+        cases[f"guards-d128-{form}"] = partial(_guards, 128, form)
+    for dim, form in ((40, "fp16"), (64, "plain"), (96, "fp32")):
+        cases[f"guards-d{dim}-{form}"] = partial(_guards, dim, form)
     return cases

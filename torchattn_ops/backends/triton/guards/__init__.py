@@ -1,0 +1,1 @@
+"""The adapters' guards as kernels. `backends/torch/guards.py` defines them."""
