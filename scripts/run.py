@@ -49,14 +49,14 @@ def set_up(extras: str, wants_triton: bool) -> None:
         if Path("/dev/kfd").exists():
             sys.exit("This machine has an AMD GPU. Install a ROCm torch first: see docs/amd.md.")
         install(TORCH)
+    python("-c", "import torchattn_ops")  # it says so if torch is too old
     version, gpu_build = ask(
-        "import torch; v = torch.version; print(v.__version__, bool(v.cuda or v.hip))"
+        "import importlib.metadata as m, torch; v = torch.version\n"
+        "print(m.version('torch'), bool(v.cuda or v.hip))"
     ).split()
-    if [int(part) for part in version.split(".")[:2]] < [2, 10]:
-        sys.exit(f"torch {version} is installed and 2.10 or later is needed. Upgrade it first.")
     if wants_triton and gpu_build == "False" and sys.platform == "linux" and not has("triton"):
         install(TRITON)
-    install("--editable", f".{extras}")
+    install("--editable", f".{extras}", f"torch==={version}")  # an error, sooner than another torch
 
 
 def main() -> None:

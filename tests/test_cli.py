@@ -8,10 +8,11 @@ import pytest
 import torch
 from stand_ins import install_sageattention, put_on_path, replace_triton
 from support import DEVICE, ROOT, needs_gpu, run_python
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchattn_ops import call_counts, reference
 from torchattn_ops.backends import torch as torch_backend
-from torchattn_ops.cli import main
+from torchattn_ops.cli import baseline, main
 from torchattn_ops.cli.benchmark import accuracy, meters
 from torchattn_ops.cli.benchmark.cases import Case, Sparsity, make_inputs
 from torchattn_ops.cli.selftest.checks import CHECKS, perform
@@ -51,9 +52,44 @@ def test_bench_measures_every_op_beside_its_baseline(bench):
         assert ours["error"] < (TOLERANCE["int8"] if ours["op"] == "sage" else 1e-5)
         assert ours["speedup"] == pytest.approx(base["ms"] / ours["ms"])
         assert ours["extra_bytes"] > 0
+    assert [row["sdpa_kernel"] for row in rows] == ["flash", None] * 2 + [None] * 4
     assert rows[1]["error"] > 1e-3  # Sage quantises
     assert rows[3]["dense_error"] > 0.1  # Sol is lossy
     assert rows[0]["tops"] * rows[0]["ms"] == pytest.approx(4 * 2 * 600**2 * 64 / 1e9)
+
+
+@pytest.mark.parametrize("options", ["--ops sage", "--ops sage --causal", "--ops sol --tau 1"])
+def test_a_quadratic_baseline_is_timed_in_pieces(bench, monkeypatch, options):
+    monkeypatch.setattr(baseline, "MOST_LOGITS", 700 * 64)
+    with sdpa_kernel(SDPBackend.MATH):
+        base, _ = bench(f"--shape 2,700,16 {options}")
+    assert base["sdpa_kernel"] == "math, in pieces" and base["error"] < 1e-5
+    assert base["extra_bytes"] < 700 * 700 * 4  # one head's logits
+
+
+@pytest.mark.parametrize("value", [None, "1"])
+def test_the_commands_name_sdpa_s_kernel_and_amd_s_variable(monkeypatch, capsys, value):
+    name = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+    monkeypatch.setenv(name, value) if value else monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    for command, kernel in [
+        (f"{QUICK} --ops sage --shape 1,64,32 --backend torch", "SDPA: math"),
+        ("doctor --device cpu", "bf16, masked math"),
+    ]:
+        with assume_target("gfx1101"), sdpa_kernel(SDPBackend.MATH):
+            main(command.split())
+        report = " ".join(capsys.readouterr().out.replace(f"{name}:", name).split())
+        assert kernel in report and f"{name} {value or 'not set'}" in report
+        assert (f"only with {name}=1" in report) == (value is None)
+
+
+def test_doctor_names_a_missing_piece(monkeypatch, capsys):
+    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with assume_target("gfx1201"):
+        main(["doctor", "--device", "cpu"])
+    missing = capsys.readouterr().out.partition("Missing for the GPU kernels")[2]
+    assert "CC is 'no-such-compiler', which is no program; set it" in missing
 
 
 def test_bench_times_keep_content_masks_and_block_sparse(bench):

@@ -8,6 +8,8 @@ import torch
 
 from torchattn_ops import target
 from torchattn_ops.cli import devices
+from torchattn_ops.cli.benchmark import report
+from torchattn_ops.cli.environment import describe_environment
 
 
 def amd(arch, units, **more):
@@ -69,3 +71,12 @@ def test_the_option(plug_in, arguments, chosen):
     parser = argparse.ArgumentParser()
     devices.add_device_option(parser)
     assert parser.parse_args(arguments.split()).device == torch.device(chosen)
+
+
+def test_a_report_lists_every_gpu(plug_in, capsys):
+    plug_in(amd("gfx1036", 1), amd("gfx1201", 32))
+    facts = describe_environment(devices.default_device())
+    report.print_tables(facts | {"dtype": "", "timer": ""}, [])
+    lines = capsys.readouterr().out.splitlines()
+    assert "cuda:0: AMD Radeon, gfx1036, 16 GiB, integrated" in lines
+    assert "cuda:1: AMD Radeon, gfx1201, 16 GiB (used here)" in lines

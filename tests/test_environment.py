@@ -39,9 +39,10 @@ print(torch.ops.rocmattn.sol.default)
         ("import sys; sys.modules['triton'] = None" + on("gfx1201"), "Triton is not installed"),
         (on("gfx1030"), "gfx1030 has no matrix units"),
         (on("gfx1999"), "gfx1999 has no matrix units"),
+        (on("gfx1250"), "gfx1250 is not RDNA4"),
         (on("sm75"), "sm75 has no matrix units"),
     ],
-    ids=["no Triton", "RDNA2", "unknown chip", "Turing"],
+    ids=["no Triton", "RDNA2", "unknown chip", "a namesake", "Turing"],
 )
 def test_a_slower_route_says_why_once(script, reason):
     done = run_python("-c", script)

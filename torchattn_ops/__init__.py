@@ -3,6 +3,10 @@
 import importlib
 from types import ModuleType
 
+from ._compat.oldest import check_torch
+
+check_torch()  # first: on an older torch the imports below fail, and do not say why
+
 from . import graph, imports, testing
 from .dispatch import Route, call_counts, reset_call_counts
 from .errors import ArgumentError, BackendError, FallbackWarning

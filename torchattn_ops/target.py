@@ -37,9 +37,10 @@ def _amd(arch: str) -> Target:
             arch, "amd", family, fp8, shared_memory=64 * 1024, compute_units=compute_units
         )
 
-    if re.fullmatch(r"gfx12\w\w", arch):
+    # Only the last digit may vary within a family: gfx1250 and gfx1170 have other instructions.
+    if re.fullmatch(r"gfx120\w", arch):
         return chip("rdna4", torch.float8_e4m3fn, 32)
-    if re.fullmatch(r"gfx11\w\w", arch):
+    if re.fullmatch(r"gfx11[05]\w", arch):
         return chip("rdna3", None, 32)
     if arch in ("gfx908", "gfx90a"):
         return chip("cdna", None, 104)
@@ -48,6 +49,17 @@ def _amd(arch: str) -> Target:
     if re.fullmatch(r"gfx9[5-9]\w", arch):
         return chip("cdna", torch.float8_e4m3fn, 256)
     return Target(arch, "amd")
+
+
+def why_no_family(target: Target) -> str:
+    """Why the kernels do not serve a GPU whose `family` is None."""
+    if match := re.fullmatch(r"gfx1([12])\w\w", target.arch):
+        namesake = {"1": "RDNA3 (gfx110x, gfx115x)", "2": "RDNA4 (gfx120x)"}[match[1]]
+        return (
+            f"{target.arch} is not {namesake}, despite its name, and the kernels have no settings "
+            "for its matrix units"
+        )
+    return f"{target.arch} has no matrix units that the kernels are known to be able to use"
 
 
 def _nvidia(capability: int) -> Target:

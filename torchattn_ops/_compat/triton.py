@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .names import find, require
+from .oldest import dotted, release_of
+from .toolchain import how_to_get_triton
 
 OLDEST = (3, 5)
 OLDEST_GLUON = (3, 6)
@@ -17,16 +18,12 @@ NEWEST_TESTED = (3, 9)
 COMPILE_OPTIONS = {"enable_fp_fusion": True}
 
 
-def _dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
-
-
 @functools.cache
 def release() -> tuple[int, ...]:
     """The installed Triton's major and minor version."""
     import triton
 
-    return tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
+    return release_of(triton.__version__)
 
 
 @functools.cache
@@ -37,9 +34,12 @@ def unavailable() -> str | None:
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
-        return "Triton is not installed; install the build that matches your torch"
+        return f"Triton is not installed; {how_to_get_triton()}"
     if release() < OLDEST:
-        return f"Triton {_dotted(OLDEST)} or later is needed, and {triton.__version__} is installed"
+        return (
+            f"Triton {dotted(OLDEST)} or later is needed, and {triton.__version__} is installed; "
+            f"{how_to_get_triton()}"
+        )
     return None
 
 
@@ -52,7 +52,7 @@ def without_gluon() -> str | None:
     """Why this release cannot build the sm90 kernels, if it cannot."""
     if release() >= OLDEST_GLUON:
         return None
-    return f"they need Triton {_dotted(OLDEST_GLUON)} or later, not {_dotted(release())}"
+    return f"they need Triton {dotted(OLDEST_GLUON)} or later, not {dotted(release())}"
 
 
 def fp32_dot_precision() -> str:

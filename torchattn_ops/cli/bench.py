@@ -34,7 +34,7 @@ from .benchmark.cases import (
 )
 from .benchmark.host import host_rows
 from .benchmark.runner import Row, Settings, run_case
-from .devices import add_device_option
+from .devices import add_device_option, made_current
 from .environment import describe_environment
 
 _OPS = ("sage", "sol", "sparse_dsv4")
@@ -174,9 +174,8 @@ def _measure(cases: list[Case], settings: Settings, rows: list[Row]) -> None:
     progress = Progress(
         console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     )
-    device = torch.cuda.device(settings.device if settings.device.type == "cuda" else -1)
     # Standard output may be JSON, so whatever a peer prints goes to standard error.
-    with progress, device, contextlib.redirect_stdout(sys.stderr), torch.no_grad():
+    with progress, contextlib.redirect_stdout(sys.stderr), torch.no_grad():
         task = progress.add_task("", total=len(cases))
         for done, case in enumerate(cases):
             progress.update(task, description=f"{case.op} {case}", completed=done, refresh=True)
@@ -202,6 +201,11 @@ def run(args: argparse.Namespace) -> int:
     if args.lengths and not args.sweep:
         print("torchattn-ops bench: --lengths needs --sweep; or use --shape", file=sys.stderr)
         return 2
+    with made_current(args.device):
+        return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
     defaults = DEFAULTS[args.device.type]
     settings = Settings(
         args.device,

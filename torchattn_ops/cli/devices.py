@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -39,6 +40,17 @@ def list_gpus() -> list[Gpu]:
     return gpus
 
 
+def why_no_gpu() -> str | None:
+    """Why torch sees no GPU, where there is a sign that the machine has an AMD one."""
+    if torch.cuda.is_available():
+        return None
+    if torch.version.hip:
+        return "this ROCm torch sees no GPU; check the driver as docs/amd.md says"
+    if Path("/dev/kfd").exists():
+        return "there is an AMD GPU, but this torch is not a ROCm build; see docs/amd.md"
+    return None
+
+
 def _merit(gpu: Gpu) -> tuple[bool, bool, int]:
     # Under HSA_OVERRIDE_GFX_VERSION every chip has one name, so only size may tell them apart.
     # CUDA already lists its fastest GPU first.
@@ -57,6 +69,11 @@ def describe_gpus(chosen: torch.device) -> dict[str, str]:
     return {
         str(gpu.device): f"{gpu}{' (used here)' * (gpu.device == chosen)}" for gpu in list_gpus()
     }
+
+
+def made_current(device: torch.device) -> torch.cuda.device:
+    """A context in which timers, streams and Triton use this device, and not torch's first."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def _parse_device(text: str) -> torch.device:

@@ -12,9 +12,14 @@ from collections.abc import Iterable
 import torch
 
 from .. import variables
+from .._compat.sdpa import MATH
+from .._compat.toolchain import missing_pieces
+from .._compat.triton import unavailable
+from ..backends.failures import describe
 from ..dispatch import BACKENDS
 from ..target import target_of
-from .devices import add_device_option
+from .baseline import AMD_VARIABLE, amd_variable, math_note, typical_kernels
+from .devices import add_device_option, list_gpus, why_no_gpu
 from .environment import describe_environment, installed_version
 from .selftest.checks import ROUTE, Check, Outcome
 from .selftest.supervisor import outcomes
@@ -62,12 +67,37 @@ def _print_environment(device: torch.device) -> None:
     if (target := target_of(device)).vendor:
         fp8 = str(target.fp8).removeprefix("torch.")
         facts["arch"] += f" (family: {target.family}, FP8: {fp8})"
-    facts["GPUs seen"] = str(torch.cuda.device_count())
+    facts["GPUs seen"] = str(len(list_gpus()))
     facts |= {name: installed_version(name) or "not installed" for name in _PACKAGES}
     facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     print("Environment")
     for name, value in facts.items():
         _line(name, value, max(map(len, facts)))
+
+
+def _print_missing(device: torch.device) -> None:
+    """What keeps the kernels from a GPU that this machine has, or seems to have."""
+    if target_of(device).vendor:
+        try:
+            pieces = [unavailable(), *missing_pieces()]
+        except Exception as error:
+            pieces = [f"importing Triton {describe(error)}"]
+    else:
+        pieces = [why_no_gpu()]
+    if any(pieces):
+        print("\nMissing for the GPU kernels", *filter(None, pieces), sep="\n  ", flush=True)
+
+
+def _print_sdpa(device: torch.device) -> None:
+    print("\ntorch's SDPA kernel, which bench and patch_sdpa compare with", flush=True)
+    try:
+        kernels = typical_kernels(device)
+    except RuntimeError as error:
+        kernels = {"asking torch": describe(error)}
+    for call, kernel in kernels.items():
+        _line(call, kernel, 14)
+    if MATH in kernels.values():
+        print(" ", math_note(amd_variable(device).get(AMD_VARIABLE)), flush=True)
 
 
 def _print_section(backend: str, results: Iterable[tuple[str, Check, Outcome]]) -> list[str]:
@@ -95,6 +125,8 @@ def _print_section(backend: str, results: Iterable[tuple[str, Check, Outcome]]) 
 def run(args: argparse.Namespace) -> int:
     """Exits with 1 if a check fails, or if none could run."""
     _print_environment(args.device)
+    _print_missing(args.device)
+    _print_sdpa(args.device)
     results = outcomes(args.device, list(dict.fromkeys(args.backend or BACKENDS)), args.timeout)
     passed = failed = 0
     for backend, section in itertools.groupby(results, key=lambda result: result[0]):

@@ -9,6 +9,8 @@ import torch
 
 from .. import __version__
 from ..target import runtime_version, target_of
+from .baseline import amd_variable
+from .devices import describe_gpus
 
 # ROCm and Windows builds of Triton are distributed under other names.
 _DISTRIBUTIONS = {
@@ -43,4 +45,6 @@ def describe_environment(device: torch.device) -> dict[str, str]:
         "triton": installed_version("triton") or "not installed",
         "device": hardware,
         "arch": target_of(device).arch,
+        **describe_gpus(device),
+        **amd_variable(device),
     }

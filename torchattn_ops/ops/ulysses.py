@@ -100,7 +100,12 @@ def _real(
     spec: OpSpec, group_name: str, q: Tensor, k: Tensor, v: Tensor, *masks: Any, **kw: Any
 ) -> Tensor:
     refuse_context_parallel(spec)
-    if not dist.is_available() or not dist.is_initialized():
+    if not dist.is_available():
+        raise RuntimeError(
+            f"ulysses_{spec.name} cannot run on this torch, which was built without "
+            f"torch.distributed; call {spec.name} on the whole sequence"
+        )
+    if not dist.is_initialized():
         raise RuntimeError(
             f"ulysses_{spec.name} needs a process group; call torch.distributed.init_process_group "
             f"first, or call {spec.name} on the whole sequence"

@@ -7,7 +7,7 @@ import torch
 from ..._compat.triton import unavailable
 from ...calls import Call, Dsv4Call, Plan, Result, WritePagesCall
 from ...imports import load
-from ...target import Target, has_several_gpus
+from ...target import Target, has_several_gpus, why_no_family
 
 MAX_HEAD_DIM = 256
 
@@ -16,7 +16,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
     if target.vendor is None:
         return f"the kernels need an AMD or NVIDIA GPU, and the tensors are on {target.arch}"
     if target.family is None:
-        return f"{target.arch} has no matrix units that the kernels are known to be able to use"
+        return why_no_family(target)
     if not isinstance(call, Dsv4Call | WritePagesCall):
         if call.q.shape[-1] > MAX_HEAD_DIM or call.v.shape[-1] > MAX_HEAD_DIM:
             return f"the kernels take a head dimension of at most {MAX_HEAD_DIM}"

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._compat import triton as compat
+from ..._compat.toolchain import explain_build_failure
 from ...imports import load
 from ...target import Target
 from .limits import triton_is_tested
@@ -118,8 +119,12 @@ class Launch:
             launcher(programs, *addresses, *described, *kernel.scalars(scalars), *self._constants)
             return
         arguments = (*tensors, *described, *kernel.named_scalars(scalars), *self._constants)
-        with compile_lock:
-            compiled = kernel.jitted[programs, 1, 1](*arguments, **self._options)
+        try:
+            with compile_lock:
+                compiled = kernel.jitted[programs, 1, 1](*arguments, **self._options)
+        except Exception as error:
+            explain_build_failure(error)
+            raise
         if not self._is_direct:
             return
         device = next(tensor for tensor in tensors if tensor is not None).get_device()

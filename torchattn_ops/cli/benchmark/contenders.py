@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import ops
+from ..._compat.sdpa import sdpa_kernel_name
 from ...backends import optional
 from ...backends.failures import Broken
 from ...backends.torch.pages import read_rows
 from ...pages import is_fp8
 from ...target import target_of
+from ..baseline import math_in_pieces, needs_pieces
 from ..environment import installed_version
 from .cases import DSV4_DIM, DSV4_WINDOW, Case, Sparsity
 
@@ -33,6 +35,7 @@ class Contender:
     sparsity: Sparsity | None = None
     precision: str | None = None
     backend: str | None = None  # as requested
+    sdpa_kernel: str | None = None
 
 
 def _gather_attention(
@@ -57,12 +60,16 @@ def baseline(case: Case, inputs: Inputs) -> Contender:
     if case.op == "sparse_dsv4":
         return Contender("torch gather", "baseline", lambda: _gather_attention(*inputs))
     q, k, v = (x if case.op == "sage" else x.transpose(1, 2) for x in inputs)
+    kernel = sdpa_kernel_name(q, k, v, is_causal=case.causal)
+    sdpa: Callable[..., Tensor] = F.scaled_dot_product_attention
+    if needs_pieces(kernel, q, k):
+        sdpa, kernel = math_in_pieces, f"{kernel}, in pieces"
 
     def attend() -> Tensor:
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=case.causal)
+        out = sdpa(q, k, v, is_causal=case.causal)
         return out if case.op == "sage" else out.transpose(1, 2)
 
-    return Contender("SDPA", "baseline", attend)
+    return Contender("SDPA", "baseline", attend, sdpa_kernel=kernel)
 
 
 def ours(

@@ -10,6 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..._compat.sdpa import MATH
+from ..baseline import AMD_VARIABLE, math_note
 from .host import HostRow
 from .runner import Row
 
@@ -34,9 +36,15 @@ def as_json(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
     return json.dumps({"environment": environment, "results": results}, indent=1, allow_nan=False)
 
 
+def _heading(environment: Mapping[str, str]) -> str:
+    listed = [name for name in environment if name.startswith("cuda:") or name == AMD_VARIABLE]
+    lines = (f"{name}: {environment[name]}" for name in listed)
+    return "\n".join([_HEADING.format_map(environment), *lines])
+
+
 def _label(row: Row) -> str:
     if row.role != "ours":
-        return row.name
+        return f"{row.name}: {row.sdpa_kernel}" if row.sdpa_kernel else row.name
     precision = "" if row.precision in (None, "auto") else f" {row.precision}"
     notes = ", by content" * (row.grouping == "content") + ", masked" * bool(row.padding)
     return f"ours: {row.backend}{precision}{notes}"
@@ -80,12 +88,14 @@ def print_tables(environment: Mapping[str, str], rows: Sequence[Row]) -> None:
     if not console.is_terminal:
         console.width = 120
     console.print(
-        f"{_HEADING.format_map(environment)}\nMedian of the whole call, by {environment['timer']}. "
+        f"{_heading(environment)}\nMedian of the whole call, by {environment['timer']}. "
         "Errors are relative L2 against float64, on a sample of queries.\n"
     )
     for op in dict.fromkeys(row.case.op for row in rows):
         console.print(_table(op, [row for row in rows if row.case.op == op]))
         console.print(_NOTES[op] + "\n", style="dim")
+    if any((row.sdpa_kernel or "").startswith(MATH) for row in rows):
+        console.print(math_note(environment.get(AMD_VARIABLE)), style="yellow", soft_wrap=True)
     for line in dict.fromkeys(
         f"{row.case.op}, {_label(row)}: {row.failure}" for row in rows if row.failure
     ):
@@ -104,5 +114,5 @@ def print_host(environment: Mapping[str, str], rows: Sequence[HostRow]) -> None:
     for row in rows:
         table.add_row(row.call, f"{row.repeated_us:.0f}", f"{row.new_length_us:.0f}")
     console = Console(markup=False, highlight=False)
-    console.print(_HEADING.format_map(environment))
+    console.print(_heading(environment))
     console.print("Median time until a small call returns, with the device idle.", table)

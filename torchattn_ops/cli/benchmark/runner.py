@@ -48,6 +48,7 @@ class Row:
     keep: float | None = None
     grouping: str | None = None
     padding: int | None = None
+    sdpa_kernel: str | None = None  # of the baseline: "flash", "cudnn", "math, in pieces" and so on
 
 
 def _fill(row: Row, contender: Contender, accuracy: Accuracy, settings: Settings) -> None:
@@ -85,6 +86,7 @@ def run_case(case: Case, settings: Settings) -> Iterator[Row]:
 
     def measure(who: Contender, baseline_ms: float | None) -> Row:
         row = Row(case, who.name, who.role, None, who.precision, who.backend, graph_replay)
+        row.sdpa_kernel = who.sdpa_kernel
         if who.sparsity:
             row.tau, row.keep, row.grouping, row.padding = who.sparsity
         try:

@@ -12,13 +12,15 @@ import torch
 from ...backends.failures import describe, is_fatal
 from ...errors import FallbackWarning
 from ...testing import assume_target
+from ..devices import made_current
 from .checks import Outcome, jobs, perform
 from .supervisor import MARK
 
 
 def main(first: str, device: str, assumed_arch: str, *backends: str) -> None:
     warnings.simplefilter("ignore", FallbackWarning)  # the outcomes give the same reasons
-    with assume_target(assumed_arch) if assumed_arch else contextlib.nullcontext():
+    assumed = assume_target(assumed_arch) if assumed_arch else contextlib.nullcontext()
+    with assumed, made_current(torch.device(device)):
         for backend, check in jobs(list(backends))[int(first) :]:
             device_lost = False
             try:
