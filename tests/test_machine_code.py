@@ -51,7 +51,26 @@ def test_kernels_compile(arch):
         if target.vendor == "amd":
             assert all(k["stages"] == 1 and k["code"]["spills"] == 0 for k in kernels), case
         if arch == "gfx1201" and OLDEST and "int8" in case and "d128" in case:
-            assert loop["vector"] <= 6 * loop["matrix"] and loop["lds"] <= loop["matrix"], case
+            assert loop["vector"] <= 4 * loop["matrix"] and loop["lds"] <= loop["matrix"], case
+
+
+@pytest.mark.parametrize(
+    ("arch", "case", "most"),
+    [
+        ("gfx1201", "sage-int8_fp8-d128-plain", 3.2),
+        ("gfx1201", "sol-int8_fp8-d128-plain", 3.2),
+        ("gfx1100", "sage-int8-d128-plain", 4.8),
+        ("gfx1100", "sol-int8-d128-plain", 6.5),
+    ],
+)
+def test_vector_instructions_for_each_matrix_one(arch, case, most):
+    [outcome] = compile_cases(arch, {case: cases_for(parse_target(arch))[case]})
+    assert outcome.error is None, outcome
+    (kernel,) = (kernel for kernel in outcome.kernels if kernel.name.startswith(MAIN_KERNELS))
+    loop = kernel.code.loops[0]
+    assert loop.vector <= most * loop.matrix and kernel.code.spills == 0, kernel
+    assert kernel.useful == loop.matrix and loop.barriers > 0 and kernel.waves >= 4, kernel
+    assert (loop.skippable > 0) == (arch == "gfx1100"), kernel  # only a lazy loop has a branch
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,11 @@ MATH = "math"  # it holds every logit at once, in fp32
 NO_KERNEL = "none"  # SDPA would raise, because `sdpa_kernel` rules out all that could serve
 FUSED = frozenset({"flash", "efficient", "cudnn", "overrideable"})
 _NAMES = {
-    int(SDPBackend.FLASH_ATTENTION): "flash",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
-    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
-    int(SDPBackend.OVERRIDEABLE): "overrideable",
-    int(SDPBackend.MATH): MATH,
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
+    SDPBackend.OVERRIDEABLE.value: "overrideable",
+    SDPBackend.MATH.value: MATH,
 }
 _choose = find(torch, "_fused_sdp_choice")
 _may_use_math = torch.backends.cuda.math_sdp_enabled

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .. import variables
+from .. import tuning, variables
 from .._compat.sdpa import MATH
 from .._compat.toolchain import missing_pieces
 from .._compat.triton import unavailable
@@ -68,6 +68,7 @@ def _print_environment(device: torch.device) -> None:
         fp8 = str(target.fp8).removeprefix("torch.")
         facts["arch"] += f" (family: {target.family}, FP8: {fp8})"
     facts["GPUs seen"] = str(len(list_gpus()))
+    facts["profile"] = tuning.status(device)
     facts |= {name: installed_version(name) or "not installed" for name in _PACKAGES}
     facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     print("Environment")

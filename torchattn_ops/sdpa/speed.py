@@ -290,5 +290,5 @@ def offers_for(op: str, policy: Policy, work: Work) -> tuple[list[Offer], str]:
         op, work.device, work.dtype, dims, work.causal, work.masked, policy.precision,
         policy.backend, policy.sol,
     )  # fmt: skip
-    per_pair = work.heads * dims[0]
-    return [Offer(Least(*least, per_pair), *rest) for least, *rest in found], reason
+    per_pair = (work.heads * dims[0],)
+    return [Offer(Least(*(least + per_pair)), *rest) for least, *rest in found], reason

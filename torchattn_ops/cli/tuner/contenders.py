@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ class Contender(NamedTuple):
     name: str
     way: str  # one of a profile's routes, or of the three above
     precision: str = "auto"
-    tiles: tuple[str, dict[str, Any]] | None = None  # an entry for a profile's tiles
+    tiles: tuple[str, Mapping[str, Any]] | None = None  # an entry for a profile's tiles
 
     def profile(self, so_far: Profile, case: Case, size: Size, target: Target) -> Profile:
         """One under which the call takes this way."""

@@ -97,7 +97,7 @@ class Race(NamedTuple):
             profile, call, 1, _seconds(call, 4, device) if once < self.turn / 4 else once
         )
 
-    def __call__(self, device: torch.device, announce: Announce) -> dict[str, Result]:
+    def run(self, device: torch.device, announce: Announce) -> dict[str, Result]:
         results: dict[str, Result] = {}
         runners: dict[str, _Runner] = {}
 

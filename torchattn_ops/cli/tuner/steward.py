@@ -42,7 +42,7 @@ class Steward:
     ) -> None:
         """Compile and check. Each race has one contender, and several run at a time."""
         answers = {}
-        for index, answer in self._workers.each([race for _, race in checks], at_once):
+        for index, answer in self._workers.each([race.run for _, race in checks], at_once):
             answers[index] = answer
             advance()
         dead = [index for index, answer in answers.items() if isinstance(answer, Death)]
@@ -54,7 +54,7 @@ class Steward:
             else:
                 is_in_doubt = answer[name].status == NO_MEMORY
             if is_in_doubt and at_once > 1:
-                answer = self._workers.one(race)
+                answer = self._workers.one(race.run)
             result = Result(*answer[1:]) if isinstance(answer, Death) else answer[name]
             self._note(contest, race, name, result)
 
@@ -65,7 +65,7 @@ class Steward:
         """Every contender's result, in their order."""
         results: dict[str, Result] = {}
         while left := tuple(c for c in race.contenders if not self.barred(contest, c.name)):
-            answer = self._workers.one(race._replace(contenders=left))
+            answer = self._workers.one(race._replace(contenders=left).run)
             if not isinstance(answer, Death):
                 results = answer
                 break

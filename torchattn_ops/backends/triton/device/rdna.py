@@ -65,7 +65,7 @@ def _scale_unless_by_one(scalars: tl.tuple) -> tl.tuple:
     if changes:
         scaled = ()
         for i in tl.static_range(count):
-            scaled += (x[i] * factors[i],)
+            scaled += (x[i] * factors[i],)  # type: ignore[assignment]
         x = scaled
     return x
 

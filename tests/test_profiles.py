@@ -1,0 +1,194 @@
+"""What a saved profile changes, and what happens to one that cannot be used."""
+
+import json
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from stand_ins import install_aiter, replace_triton
+from support import ROOT, qkv
+
+import torchattn_ops
+from torchattn_ops import FallbackWarning, call_counts, explain, patch_sdpa
+from torchattn_ops.cli import main
+from torchattn_ops.sdpa import function, speed
+from torchattn_ops.target import parse_target
+from torchattn_ops.testing import assume_target
+from torchattn_ops.tuning import store
+from torchattn_ops.tuning.profile import Setup, from_json, to_json
+
+pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
+SAVED = ROOT / "tests" / "data" / "profile-1.json"  # by `tune`, on an H100
+DENSE = "sage int8_fp8 d128"
+OURS_WHEN_LONG = {DENSE: [{"work": 0, "use": "aiter"}, {"work": 16 * 16 * 128, "use": "portable"}]}
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    """Writes a profile for gfx1201, which is assumed, and gives its path."""
+
+    def write(change=lambda text: text, **entries):
+        setup = store.setup_of(target)
+        whole = {"format": 1, "made_for": setup._asdict(), "tiles": {}, "routes": {}, "sdpa": {}}
+        path = tmp_path / store.file_name(setup)
+        store.write(path, change(json.dumps(whole | entries)))
+        return path
+
+    monkeypatch.setenv("TORCHATTN_OPS_PROFILES", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "aiter", None)
+    with assume_target("gfx1201") as target:
+        yield write
+    store.forget()
+
+
+@pytest.fixture
+def rivals(save, monkeypatch):
+    replace_triton(monkeypatch)
+    install_aiter(monkeypatch)
+
+
+def backend_at(tokens, **options):
+    inputs = qkv(1, 1, tokens, 128)
+    torchattn_ops.reset_call_counts()
+    torchattn_ops.sage(*inputs, **options)
+    [(_, backend)] = call_counts()
+    assert explain("sage", *inputs, **options).backend == backend
+    return backend
+
+
+def test_the_route_follows_the_work(save, rivals):
+    assert (backend_at(15), backend_at(16)) == ("aiter", "aiter")
+    path = save(routes=OURS_WHEN_LONG)
+    assert (backend_at(15), backend_at(16)) == ("aiter", "triton")
+    assert backend_at(16, backend="aiter") == "aiter"
+    route = explain("sage", *qkv(1, 1, 16, 128))
+    assert route.profile == str(path) and "the profile" in route.refused["aiter"]
+
+
+def test_a_route_that_refuses_the_call_is_passed_over(save, rivals):
+    save(routes={DENSE: [{"work": 0, "use": "aiter"}]})
+    assert backend_at(16, attn_mask=torch.ones(16, 16, device=qkv(1)[0].device) > 0) == "triton"
+
+
+def test_it_is_for_one_chip_and_can_be_turned_off(save, rivals, monkeypatch):
+    save(routes=OURS_WHEN_LONG)
+    with assume_target("gfx1200"):
+        assert explain("sage", *qkv(1, 1, 16, 128)).profile is None
+    monkeypatch.setenv("TORCHATTN_OPS_PROFILES", "0")
+    assert backend_at(16) == "aiter"
+
+
+def test_the_kernel_is_launched_with_its_tiles(triton_backend, save, monkeypatch):
+    from torchattn_ops.backends.triton import attention
+    from torchattn_ops.backends.triton.offers import attention_offer
+
+    offer = attention_offer(
+        "sage", parse_target("gfx1201"), "int8", torch.bfloat16, width=64, causal=False,
+        masked=False,
+    )  # fmt: skip
+    launch, launched = attention.TiledLaunch, []
+
+    def noting(kernel, target, constants, choices, *rest, **named):
+        launched.append(list(choices))
+        return launch(kernel, target, constants, choices, *rest, **named)
+
+    monkeypatch.setattr(attention, "TiledLaunch", noting)
+    inputs = qkv(1, 1, 100, 64)
+    for tiles in offer.choices:
+        save(tiles={offer.kind: tiles._asdict()})
+        triton_backend.check("sage", *inputs, precision="int8")
+        assert launched.pop() == [tiles]
+        assert explain("sage", *inputs, precision="int8").tiles == tiles._asdict()
+    save(tiles={offer.kind: tiles._replace(stages=4)._asdict()})  # it would crash the compiler
+    with pytest.warns(FallbackWarning, match="do not offer"):
+        torchattn_ops.sage(*inputs, precision="int8")
+    assert launched == [[offer.choices[0]]]
+
+
+def replaced(queries, keys):
+    q, k = qkv(1, 1, queries, 64)[0], qkv(1, 1, keys, 64)[0]
+    torchattn_ops.reset_call_counts()
+    with patch_sdpa():
+        F.scaled_dot_product_attention(q, k, k)
+    return call_counts() == {("sage", "triton"): 1}
+
+
+def test_the_patch_follows_its_thresholds(save, rivals, monkeypatch):
+    for module in (speed, function):
+        monkeypatch.setattr(module, "LEAST_UNFUSED_WORK", 1)
+    monkeypatch.setitem(speed.GAINS, "rdna4", {"dense": speed.Gain(300, 300, 0)})
+    gains = {"route": "portable", "op": {"queries": 300, "keys": 100, "work": 0}}
+    save(sdpa={"dense d64": gains})
+    assert replaced(400, 400) and replaced(600, 256)
+    assert not replaced(399, 400) and not replaced(300, 900)
+    save(sdpa={"dense d64": gains | {"op": None}})
+    assert not replaced(400, 400)
+    save(sdpa={"dense d64": {"route": "aiter", "op": None}})  # timed on a route that is gone
+    assert replaced(400, 400)
+
+
+UNUSABLE = {
+    "is stale: it is for torch": lambda text: text.replace(f'"{torch.__version__}"', '"2.9.0"'),
+    "is stale: it is for triton": lambda text: text.replace('"triton": "', '"triton": "1'),
+    "is newer": lambda text: text.replace('"format": 1', '"format": 2'),
+    "is damaged: Expecting": lambda text: text[:-1],
+    "format must be 1": lambda text: "[]",
+    "use must be one of": lambda text: text.replace("portable", "torch"),
+    "work must be a number": lambda text: text.replace('"work": 0', '"work": NaN'),
+    "has no 'sdpa'": lambda text: text.replace(', "sdpa": {}', ""),
+    "given twice": lambda text: text.replace('"sdpa"', '"tiles"'),
+}
+
+
+@pytest.mark.parametrize("reason", UNUSABLE)
+def test_one_that_cannot_be_used_is_passed_over_with_one_warning(save, rivals, reason):
+    path = save(UNUSABLE[reason], routes=OURS_WHEN_LONG)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert (backend_at(16), backend_at(17)) == ("aiter", "aiter")
+    [message] = [str(each.message) for each in caught if each.category is FallbackWarning]
+    assert str(path) in message and reason in message and "torchattn-ops tune" in message
+
+
+def test_after_an_upgrade_the_old_file_is_reported(save, rivals, monkeypatch):
+    save(routes=OURS_WHEN_LONG)
+    monkeypatch.setattr(store, "_triton_version", lambda: "9.0.0")
+    with pytest.warns(FallbackWarning, match="is stale"):
+        assert backend_at(16) == "aiter"
+    save(routes=OURS_WHEN_LONG)  # beside the old one, which another environment may still use
+    assert backend_at(16) == "triton"
+
+
+def test_doctor_shows_it(save, monkeypatch, capsys):
+    def line():
+        main(["doctor", "--device", "cpu"])
+        return next(x for x in capsys.readouterr().out.splitlines() if x.startswith("  profile"))
+
+    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    assert "`torchattn-ops tune` makes one" in line()
+    assert f"{save(routes=OURS_WHEN_LONG)} (tiles: 0, routes: 1" in line()
+    save(UNUSABLE["is newer"])
+    assert "passed over" in line()
+
+
+def test_a_failed_write_leaves_the_old_file(save, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    path = save(routes=OURS_WHEN_LONG)
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        save()
+    assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
+
+
+def test_format_1_is_read_and_written_alike():
+    saved = json.loads(SAVED.read_text())
+    setup = Setup(**saved["made_for"])
+    profile = from_json(SAVED.read_bytes(), setup)
+    assert profile.tiles and profile.routes and profile.sdpa
+    assert json.loads(to_json(profile, setup, saved["record"])) == saved
