@@ -118,7 +118,7 @@ def replaced(queries, keys):
 
 def test_the_patch_follows_its_thresholds(save, rivals, monkeypatch):
     for module in (speed, function):
-        monkeypatch.setattr(module, "LEAST_UNFUSED_WORK", 1)
+        monkeypatch.setattr(module, "SLIGHT_WORK", 1)
     monkeypatch.setitem(speed.GAINS, "rdna4", {"dense": speed.Gain(300, 300, 0)})
     gains = {"route": "portable", "op": {"queries": 300, "keys": 100, "work": 0}}
     save(sdpa={"dense d64": gains})

@@ -16,12 +16,12 @@ from torchattn_ops.sdpa import function, fused, native_sdpa, speed
 from torchattn_ops.sdpa.call import SdpaCall
 from torchattn_ops.testing import assume_target
 
-FLOOR = 2 * 32 * 32 * 64
+SLIGHT = 2 * 32 * 32 * 64
 
 
 @pytest.fixture
 def served(monkeypatch):
-    """The precisions of the calls that reach the kernels, on an RX 7800 XT with a low floor."""
+    """The precisions of the calls that reach the kernels, on an RX 7800 XT."""
     precisions = []
 
     def run(call, target):
@@ -30,7 +30,7 @@ def served(monkeypatch):
 
     replace_triton(monkeypatch, run=run)
     for module in (speed, function):
-        monkeypatch.setattr(module, "LEAST_UNFUSED_WORK", FLOOR)
+        monkeypatch.setattr(module, "SLIGHT_WORK", SLIGHT)
     torch._dynamo.reset()
     with assume_target("gfx1101"):
         yield precisions
@@ -71,28 +71,29 @@ def test_each_call_follows_sdpa_kernel(served, tokens):
             assert served == ["full"] * calls
 
 
-@pytest.mark.parametrize(
-    ("of_q", "of_k", "is_taken"),
-    [
-        ((1, 2, 32), (1, 2, 32), True),
-        ((1, 2, 32), (1, 2, 31), False),
-        ((8, 16, 4), (8, 16, 4), True),
-        ((1, 2, 1), (1, 2, 1024), True),
-        ((1, 1, 4), (16, 1, 32), True),
-    ],
-)
-def test_work_decides_and_not_tokens(served, of_q, of_k, is_taken):
-    q, k = normal(*of_q, 64), normal(*of_k, 64)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 70), (70, 3)])
+def test_a_call_of_any_size_is_taken(served, queries, keys):
+    q, k = normal(1, 2, queries, 64), normal(1, 2, keys, 64)
     with patch_sdpa(), only_math():
         assert_close(attend(q, k, k), native_sdpa(q, k, k))
-    assert served == ["full"] * is_taken
-
-
-def test_a_call_that_the_fused_kernels_refuse_is_taken(served):
-    q = normal(1, 2, 32, 64)
-    with patch_sdpa():
-        assert_close(attend(q, q, q[..., :32]), native_sdpa(q, q, q[..., :32]))
     assert served == ["full"]
+
+
+@pytest.mark.parametrize(
+    ("of_q", "of_k", "hip", "is_taken"),
+    [
+        ((1, 2, 32), (1, 2, 32), None, True),
+        ((1, 1, 4), (16, 1, 32), None, True),
+        ((1, 2, 32), (1, 2, 31), None, False),
+        ((1, 2, 3), (1, 2, 3), "7.2", True),
+    ],
+)
+def test_a_call_that_the_fused_kernels_refuse(served, monkeypatch, of_q, of_k, hip, is_taken):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    q, k = normal(*of_q, 64), normal(*of_k, 64)
+    with patch_sdpa():
+        assert_close(attend(q, k, k[..., :32]), native_sdpa(q, k, k[..., :32]))
+    assert served == ["full"] * is_taken
 
 
 def test_it_quantises_only_for_a_gain_or_when_asked(served, monkeypatch):
@@ -126,6 +127,7 @@ def test_a_gpu_without_matrix_units_gets_the_torch_backend(monkeypatch):
         exact = attend(q, q, q)
         with only_math(), pytest.warns(torchattn_ops.FallbackWarning, match="slower"):
             assert_close(attend(q, q, q), exact)
+            attend(q[:, :, :64], q, q)  # there is no memory to save
     assert torchattn_ops.call_counts() == {("sage", "torch"): 1}
 
 
@@ -173,8 +175,7 @@ def test_compiled_code_decides_while_it_is_traced(served):
     with patch_sdpa():
         assert_close(*compiled(normal(1, 2, 32, 64)))
         with torch.compiler.set_stance("fail_on_recompile"):
-            compiled(normal(1, 2, 40, 64))
-        compiled(normal(1, 2, 8, 64))
+            compiled(normal(1, 2, 8, 64))
     assert served == ["full"] * 2
 
 

@@ -24,9 +24,10 @@ from .._compat.torch import has_foreign_mode, native_sdpa, through_mode
 from ..dispatch.plans import remembered
 from ..ops.checks import MAX_TOKENS
 from .call import SdpaCall, attend_in_4d, is_ordinary
+from .fused import may_have_no_fused_kernel
 from .policy import Policy
 from .refusal import present
-from .speed import LEAST_UNFUSED_WORK, TOO_SHORT, fewest_tokens, is_exception
+from .speed import SLIGHT_WORK, TOO_SHORT, fewest_tokens, is_exception
 from .tracing import log_native, logged
 from .translate import account_for, choice_for, choose_op
 
@@ -213,9 +214,10 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
                 if (
                     short
                     and rules.has_exceptions
-                    and (  # either may broadcast against the other
-                        query.numel() * keys >= LEAST_UNFUSED_WORK
-                        or key.numel() * queries >= LEAST_UNFUSED_WORK
+                    and (
+                        may_have_no_fused_kernel()
+                        or query.numel() * keys >= SLIGHT_WORK
+                        or key.numel() * queries >= SLIGHT_WORK  # either may be broadcast
                     )
                 ):
                     short = not is_exception(query, key, value, attn_mask, is_causal, enable_gqa)

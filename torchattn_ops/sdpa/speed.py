@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -95,9 +97,8 @@ GAINS: dict[str, dict[str, Gain]] = {
 }
 # An estimate of what repays the guards around the sageattention package.
 _LEAST_SAGEATTENTION_WORK = 1e11
-# Where torch has no fused kernel, Sage takes a call from this much work on. Below it, both take
-# the time of their launches, and the logits are a few MiB.
-LEAST_UNFUSED_WORK = 2**28
+# A call with less work takes only the time of its launches, and its logits are a few MiB at most.
+SLIGHT_WORK = 2**28
 
 TOO_SHORT = "the call is too short to gain; min_tokens=0 replaces every call"
 
@@ -112,7 +113,7 @@ def fewest_tokens(policy: Policy) -> int:
 def is_exception(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool
 ) -> bool:
-    """Whether a call with few tokens, but `LEAST_UNFUSED_WORK`, may be replaced after all."""
+    """Whether a call with few tokens may be replaced after all. It takes microseconds to ask."""
     target = target_of(query.device)
     if not target.vendor:
         return False
@@ -244,7 +245,7 @@ def _measured(kind: Kind) -> dict[str, Least | None]:
 
 
 def _as_least(at: Crossing) -> Least:
-    work = max(int(at.work), LEAST_UNFUSED_WORK)  # below that, no profile is asked
+    work = max(int(at.work), SLIGHT_WORK)  # below that, no profile is asked
     return Least(FEWEST_TOKENS, FEWEST_TOKENS, work, int(at.queries), int(at.keys))
 
 
@@ -252,6 +253,12 @@ def _serves(kind: Kind) -> bool:
     """False if a backend was named that would refuse."""
     is_named = kind.backend != "auto" or variables.value(variables.BACKEND) not in ("", "auto")
     return not is_named or kind.route().backend is not None
+
+
+def _has_kernels(kind: Kind) -> bool:
+    """They beat torch's math kernel at any size. The `torch` backend only saves its memory."""
+    has_triton = "triton" in sys.modules or importlib.util.find_spec("triton") is not None
+    return has_triton and kind.backend != "torch" and target_of(kind.device).family is not None
 
 
 def _find_offers(kind: Kind) -> tuple[str, tuple[Any, ...]]:
@@ -269,7 +276,8 @@ def _find_offers(kind: Kind) -> tuple[str, tuple[Any, ...]]:
         if _serves(kind._replace(precision=lossless)):
             if faster := measured.get(FULL):
                 offers.append(Offer(faster, lossless))
-            offers.append(Offer(Least(0, 0, LEAST_UNFUSED_WORK), lossless, fused=False))
+            least_work = 0 if _has_kernels(kind) else SLIGHT_WORK
+            offers.append(Offer(Least(0, 0, least_work), lossless, fused=False))
     reason = least if isinstance(least, str) else TOO_SHORT
     return reason, tuple((tuple(each.least)[:-1], *each[1:]) for each in offers)
 
