@@ -1,5 +1,6 @@
 """`torchattn-ops tune`: how it decides from times, and what it does with a faulty candidate."""
 
+import collections
 import json
 import math
 import time
@@ -12,7 +13,7 @@ from support import DEVICE, qkv
 
 from torchattn_ops import explain
 from torchattn_ops.cli import main, tune
-from torchattn_ops.cli.tuner import contests
+from torchattn_ops.cli.tuner import contests, races
 from torchattn_ops.cli.tuner.cases import Case, Size
 from torchattn_ops.cli.tuner.contenders import Contender
 from torchattn_ops.cli.tuner.races import HUNG, OK, WRONG, Result
@@ -88,6 +89,32 @@ def test_a_threshold_has_the_costs_of_queries_keys_and_the_host(rival):
     at = found.pop("op" if rival == "sdpa" else "unfused")
     assert at == pytest.approx((900, 300, 64 * GAIN * 1e8 / 2), rel=0.05)
     assert not any(found.values())
+
+
+def test_a_lead_that_changes_abruptly_is_narrowed_down():
+    def taking(host, rate):
+        return lambda size: max(host, math.prod(size) * rate)
+
+    case, target, profile = Case("sol", 128), parse_target("sm90"), Profile()
+    model = Model(sm90=taking(3.3e8, 1), portable=taking(2.8e8, 1.1))
+    contests.RouteContest(case, Scale(1e12, 2**26, 32768), target).decide(model, profile)
+    [(first, second)] = profile.routes.values()
+    assert (first.use, second.use) == ("portable", "sm90")
+    assert second.work == pytest.approx(3e8 * 128, rel=0.1)
+
+
+def test_a_burst_on_the_host_gets_more_turns_and_decides_nothing(monkeypatch):
+    calls = collections.Counter()
+
+    def seconds(call, repeats, device):
+        calls[call] += 1
+        is_default = call is next(iter(calls))
+        return 120e-6 if is_default else 200e-6 if 4 <= calls[call] <= 6 else 100e-6
+
+    monkeypatch.setattr(races, "_seconds", seconds)
+    entries = Contender("default", "sdpa"), Contender("other", "sdpa")
+    race = races.Race(Case("dense", 64), Size(1, 8, 8), entries, Profile(), turn=0.01)
+    assert winner(race.run(DEVICE, lambda name: None)) == "other"
 
 
 def test_every_loop_is_raced_on_a_radeon():

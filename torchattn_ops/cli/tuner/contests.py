@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 
@@ -27,6 +28,7 @@ _DIMS = (128, 64)
 _DSV4 = (Case("rows", 512), Case("fp8", 512))
 _DSV4_PREFILL = 2048
 _MODEL_HEADS = 16
+_REFINEMENTS = 2
 _FAR_BEHIND = 1.15  # on the longest call, so that shorter ones need not be timed
 
 
@@ -89,18 +91,30 @@ class RouteContest(Contest):
         if case.op == "sparse_dsv4":
             self._sizes = list(dict.fromkeys(map(scale.dsv4, (_DSV4_PREFILL, 32, 4))))
         else:
-            full = (
-                scale.full(case, x, x) for x in halvings(scale.most_tokens, scale.fewest_tokens)
-            )
-            self._sizes = [size._replace(heads=min(size.heads, _MODEL_HEADS)) for size in full]
+            self._sizes = list(map(self._size, halvings(scale.most_tokens, scale.fewest_tokens)))
         found = kind_and_work(case.call(self._sizes[0]), target)
         assert found is not None
         self._kind, self.title = found[0], f"route of {found[0]}"
         order = candidates(specs[case.op].packages, target, None)
         self.contenders = tuple(Contender(each.name, each.name) for each in order if each != TORCH)
 
+    def _size(self, tokens: int) -> Size:
+        size = self.scale.full(self.case, tokens, tokens)
+        return size._replace(heads=min(size.heads, _MODEL_HEADS))
+
     def checked_sizes(self) -> list[Size]:
         return self._sizes if self.case.op == "sparse_dsv4" else super().checked_sizes()
+
+    def _between_winners(self, raced: Mapping[Size, Mapping[str, Result]]) -> list[Size]:
+        """A size between each two that different routes won. A lead can change abruptly there."""
+        if self.case.op == "sparse_dsv4":  # another size could be another kernel
+            return []
+        unit, found = self.scale.fewest_tokens // 2, []
+        for low, high in itertools.pairwise(sorted(raced, key=lambda size: size.queries)):
+            middle = round(math.sqrt(low.queries * high.queries) / unit) * unit
+            if low.queries < middle < high.queries and winner(raced[low]) != winner(raced[high]):
+                found.append(self._size(middle))
+        return found
 
     def decide(self, steward: Steward, profile: Profile) -> str | None:
         def barred() -> dict[str, Result]:
@@ -111,7 +125,11 @@ class RouteContest(Contest):
         if len(left) < 2 and not any(x.status in FAULTS for x in barred().values()):
             return None
         sizes = self._sizes if len(left) > 1 else self._sizes[:1]
-        rungs = {self.case.work(size): self.race(steward, profile, size) for size in sizes}
+        raced: dict[Size, dict[str, Result]] = {}
+        for _ in range(1 + _REFINEMENTS):
+            raced |= {size: self.race(steward, profile, size) for size in sizes}
+            sizes = self._between_winners(raced)
+        rungs = {self.case.work(size): results for size, results in raced.items()}
         # A fault at one size counts at all.
         found = steps({work: results | barred() for work, results in rungs.items()})
         first = next(iter(rungs.values())) | barred()

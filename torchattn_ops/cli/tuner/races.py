@@ -25,6 +25,7 @@ from .values import Judge
 OK, REFUSED, NO_MEMORY = "ok", "refused", "out of memory"
 WRONG, FAILED, CRASHED, HUNG = FAULTS = ("wrong", "failed", "crashed", "hung")
 _TURNS, _TURNS_IF_SLOW, _SLOW_SECONDS = 5, 3, 0.05
+_TURNS_IF_NOISY, _NOISE = 17, 1.1  # the host's time, which short calls take, comes in bursts
 _HOPELESS = 2.0  # times the fastest; such a one needs no more turns
 _CALLS_IN_A_GRAPH = 16
 
@@ -39,6 +40,10 @@ class Result(NamedTuple):
     @property
     def time(self) -> float:
         return statistics.median(self.seconds) if self.seconds else math.inf
+
+    @property
+    def is_noisy(self) -> bool:
+        return max(self.seconds, default=0) > _NOISE * min(self.seconds, default=0)
 
 
 def _seconds(call: Callable[[], object], repeats: int, device: torch.device) -> float:
@@ -138,7 +143,9 @@ class Race(NamedTuple):
                     runners[each.name] = self._runner(profile, call, device)
 
         fastest = min((runner.seconds for runner in runners.values()), default=0.0)
-        for turn in range(_TURNS_IF_SLOW if fastest > _SLOW_SECONDS else _TURNS):
+        for turn in range(_TURNS_IF_SLOW if fastest > _SLOW_SECONDS else _TURNS_IF_NOISY):
+            if turn >= _TURNS and not (fastest < self.turn and _is_in_doubt(results)):
+                break
             # Back and forth, so that a card that is warming up favours nobody.
             for name, runner in list(runners.items())[:: -1 if turn % 2 else 1]:
                 so_far = results[name]
@@ -150,6 +157,13 @@ class Race(NamedTuple):
                         seconds=(*so_far.seconds, seconds / runner.calls)
                     )
         return results
+
+
+def _is_in_doubt(results: dict[str, Result]) -> bool:
+    """Whether noise could have changed which is the fastest."""
+    timed = sorted((x for x in results.values() if x.seconds), key=lambda x: x.time)
+    close = [x for x in timed[1:] if min(x.seconds) < max(timed[0].seconds)]
+    return bool(close) and any(x.is_noisy for x in (timed[0], *close))
 
 
 def _into_spoilt_memory(call: Callable[[], Tensor], q: Tensor) -> Tensor:

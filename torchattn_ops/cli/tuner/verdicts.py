@@ -15,13 +15,13 @@ _SURE_LOSS = 0.95
 
 
 def winner(results: Mapping[str, Result]) -> str | None:
-    """The first is the default. Another must be clearly faster, and so in nearly every turn."""
+    """The first is the default. Another must be clearly faster, and so in most turns."""
     timed = {name: result for name, result in results.items() if result.status == OK}
     if not timed:
         return None
     default, fastest = next(iter(timed)), min(timed, key=lambda name: timed[name].time)
-    turns = zip(timed[fastest].seconds, timed[default].seconds, strict=False)
-    is_steady = sum(ours >= theirs for ours, theirs in turns) <= 1
+    turns = list(zip(timed[fastest].seconds, timed[default].seconds, strict=False))
+    is_steady = sum(ours >= theirs for ours, theirs in turns) <= max(1, len(turns) // 3)
     is_clear = timed[default].time >= CLEAR_WIN * timed[fastest].time
     return fastest if is_steady and is_clear else default
 
