@@ -26,3 +26,17 @@ def sageattn(
     sm_scale: float | None = None,
     smooth_k: bool = True,
 ) -> Tensor: ...
+
+# Version 2, from 2.1 on.
+def sageattn_qk_int8_pv_fp8_cuda_sm90(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    qk_quant_gran: str = "per_thread",
+    sm_scale: float | None = None,
+    pv_accum_dtype: str = "fp32+fp32",
+    smooth_k: bool = True,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]: ...

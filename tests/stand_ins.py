@@ -19,6 +19,8 @@ from torchattn_ops.backends import triton as triton_backend
 from torchattn_ops.backends.torch import guards as plain_guards
 from torchattn_ops.backends.triton import sm90 as sm90_kernels
 
+FOR_SM90 = "sageattn_qk_int8_pv_fp8_cuda_sm90"
+
 
 def stub_signatures(package, function):
     """The signatures that csrc_stubs gives a function, one for each overload."""
@@ -124,12 +126,17 @@ def install_sageattention(monkeypatch, version):
         out = (out if tensor_layout == "HND" else out.transpose(1, 2)).contiguous()
         return (out, lse) if return_lse else out
 
+    def for_sm90(qk_quant_gran, pv_accum_dtype, **others):
+        assert pv_accum_dtype == "fp32+fp32"
+        return sageattn(**others)
+
     module = _install(monkeypatch, "sageattention")
     _provide(
         module, "sageattn", stub_signatures("sageattention", "sageattn")[2 - version], sageattn
     )
     if version == 2:
         module.sageattn_qk_int8_pv_fp16_triton = None  # only its presence is looked at
+        _provide(module, FOR_SM90, *stub_signatures("sageattention", FOR_SM90), for_sm90)
     return module
 
 

@@ -47,7 +47,9 @@ def check_against_definition(q, k, v, options):
     expected = plain.condition(q, k, v, options)
     for ours, theirs in zip(actual[:3], expected[:3], strict=True):
         assert_same(ours, theirs)
-    assert_same(actual.maps[:, :, :2, : q.shape[3]].contiguous(), expected.maps)
+    assert_same(
+        torch.empty_like(expected.maps).copy_(actual.maps[:, :, :2, : q.shape[3]]), expected.maps
+    )
     if options.with_lse:
         assert_close(actual.logit_shift, expected.logit_shift)
 

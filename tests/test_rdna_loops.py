@@ -51,7 +51,7 @@ def test_small_weights_keep_their_precision_at_any_depth(sage, gap):
     v = torch.ones_like(k)
     v[:, :, :64] = 0
     out, expected = sage(q, k, v)
-    assert expected[0, 0, 0, 0] == pytest.approx(6 / (6 + math.exp(gap)))
+    assert expected[0, 0, 0, 0].item() == pytest.approx(6 / (6 + math.exp(gap)))
     assert (out / expected - 1).abs().max() < 0.01
 
 

@@ -5,7 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from stand_ins import install_aiter, install_sageattention, put_on_path, replace_triton
+from stand_ins import (
+    install_aiter,
+    install_sageattention,
+    put_on_path,
+    replace_guard_kernels,
+    replace_triton,
+)
 from support import assert_close, run_python
 
 import torchattn_ops
@@ -46,6 +52,7 @@ def raising(error):
 
 
 def install(monkeypatch, name, function=None):
+    replace_guard_kernels(monkeypatch)
     if name == "aiter":
         module, attribute = install_aiter(monkeypatch), "gfx1201_sage_attention"
     else:

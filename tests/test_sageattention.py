@@ -8,6 +8,7 @@ import pytest
 import torch
 from package_cases import CASES
 from stand_ins import (
+    FOR_SM90,
     assert_matches_stub,
     assert_refused,
     install_sageattention,
@@ -73,6 +74,18 @@ def test_real_signature():
     module = real_package("sageattention")
     stubs = stub_signatures("sageattention", "sageattn")
     assert_matches_stub(module.sageattn, stubs[2 - version_of(module)])
+    if hasattr(module, FOR_SM90):
+        assert_matches_stub(getattr(module, FOR_SM90), *stub_signatures("sageattention", FOR_SM90))
+
+
+def test_on_hopper_k_is_centred_only_once(install):
+    module, (q, k, v) = install(2), qkv(1, 2, 128, 64)
+    with assume_target("sm90"):
+        results = on_package("sage_with_lse", q, k + 20, v, is_causal=True, scale=0.1)
+    expected = reference.sage_with_lse(q, k + 20, v, is_causal=True, scale=0.1)
+    for ours, exact in zip(results, expected, strict=True):
+        assert_close(ours, exact, "int8_fp8")
+    assert [call["smooth_k"] for call in module.calls] == [False]
 
 
 def test_auto_takes_version_2_only(package):

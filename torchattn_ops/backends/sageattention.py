@@ -138,6 +138,12 @@ def run(call: Call, target: Target) -> Result:
         )  # fmt: skip
 
     def version_2(q: Tensor, k: Tensor, v: Tensor) -> Result:
+        if target.arch == "sm90" and hasattr(sageattention, "sageattn_qk_int8_pv_fp8_cuda_sm90"):
+            # It is what `sageattn` calls, which cannot be told that K is already centred.
+            return sageattention.sageattn_qk_int8_pv_fp8_cuda_sm90(
+                q, k, v, tensor_layout=layout, is_causal=call.is_causal, sm_scale=call.scale,
+                pv_accum_dtype="fp32+fp32", smooth_k=False, return_lse=call.with_lse,
+            )  # fmt: skip
         return sageattention.sageattn(
             q, k, v, tensor_layout=layout, is_causal=call.is_causal, sm_scale=call.scale,
             return_lse=call.with_lse,
