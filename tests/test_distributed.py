@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import inspect
 import json
 import re
 import sys
@@ -291,9 +292,16 @@ def moved_module(module):
         yield
 
 
+def home_of_context_parallel():
+    from torch.distributed.tensor.experimental import context_parallel
+
+    return sys.modules[inspect.unwrap(context_parallel).__globals__["__name__"]]
+
+
 def check_context_parallel_is_noticed_when_torch_renames_its_parts():
     from torch.distributed.tensor.experimental import context_parallel
-    from torch.distributed.tensor.experimental._context_parallel import _attention
+
+    _attention = home_of_context_parallel()
 
     def wrapped_by_someone_else():
         wrapper = F.scaled_dot_product_attention
@@ -335,19 +343,17 @@ def check_context_parallel_is_noticed_when_torch_renames_its_parts():
 
 
 def check_context_parallel_modules_cannot_hand_over_reordered_tokens():
-    from torch.distributed.tensor.experimental import _context_parallel as modules
-
-    inputs = spread(qkv(), line(), Shard(2))
-    modules._enable_context_parallel_dispatcher()
-    try:
+    _attention, inputs = home_of_context_parallel(), spread(qkv(), line(), Shard(2))
+    with contextlib.ExitStack() as stack:
+        if hasattr(_attention, "_enable_context_parallel_dispatcher"):
+            _attention._enable_context_parallel_dispatcher()
+            stack.callback(_attention._disable_context_parallel_dispatcher)
+        else:  # torch 2.9
+            stack.enter_context(_attention._enable_cp_dispatcher())
         with pytest.raises(RuntimeError, match=r"context.parallel"):
             sage(*inputs, is_causal=True)
-        with mock.patch.object(
-            modules._attention, "_replaced_functions", {}
-        ):  # as in a new process
+        with mock.patch.object(_attention, "_replaced_functions", {}):  # as in a new process
             counted("sage", sage, *qkv())
-    finally:
-        modules._disable_context_parallel_dispatcher()
 
 
 def check_four_ranks():
@@ -449,7 +455,7 @@ torchattn_ops.distributed.ulysses_sage(q, q, q)
 """
     done = run_python("-c", script, check=False)
     assert done.stdout.strip() == "{('sage', 'torch'): 1}"
-    assert "ulysses_sage needs a process group" in done.stderr
+    assert "built without torch.distributed; call sage" in done.stderr
 
 
 def test_the_torchrun_example():

@@ -22,7 +22,12 @@ def test_decode_alone_splits_and_merges(triton_backend, monkeypatch, m):
     from torchattn_ops.backends.triton.dsv4.merge import merge_kernel
 
     merged, jitted = [], merge_kernel.jitted
-    monkeypatch.setattr(jitted, "run", lambda *a, run=jitted.run, **k: merged.append(run(*a, **k)))
+
+    class Counted:
+        def __getitem__(self, grid):
+            return lambda *args, **kwargs: merged.append(jitted[grid](*args, **kwargs))
+
+    monkeypatch.setattr(merge_kernel, "jitted", Counted())
     triton_backend.check("sparse_dsv4", *dsv4_inputs(b=1, m=m))
     assert len(merged) == (m == 1)
 

@@ -111,19 +111,18 @@ def test_a_program_stays_dynamic_and_can_be_saved_and_decomposed():
 
 
 def test_broadcasting_follows_dynamic_sizes():
-    def attend(q, k, mask):
-        return F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)
+    class Attend(torch.nn.Module):  # torch 2.9 cannot run an export's guards on `*args`
+        def forward(self, q, k, mask):
+            return F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)
 
     def inputs(batch, tokens):
         return floats(batch, 3, 4, tokens, 16), floats(2, 6, 16), floats(batch, 1, 1, tokens, 6)
 
     sizes = {0: Dim("batch"), 3: Dim("tokens")}
-    original = export(
-        Calls(attend), inputs(2, 5), dynamic_shapes=[(sizes, None, sizes)], strict=False
-    )
+    original = export(Attend(), inputs(2, 5), dynamic_shapes=(sizes, None, sizes), strict=False)
     program = saved_and_loaded(replace_sdpa(original, strict=True, **EXACT))
     args = inputs(4, 9)
-    assert_close(program.module()(*args), attend(*args))
+    assert_close(program.module()(*args), Attend()(*args))
     assert call_counts() == {SAGE: 1}
 
 

@@ -1,5 +1,6 @@
 """The installs that Radeon owners have: AMD's torch, and Windows with pieces missing."""
 
+import ast
 import sys
 import sysconfig
 from types import SimpleNamespace
@@ -97,3 +98,14 @@ def test_a_missing_piece_on_windows(windows, tmp_path, header, piece, remedy):
 
 def test_windows_is_told_of_its_own_triton(windows):
     assert "pip install -U triton-windows" in toolchain.how_to_get_triton()
+
+
+def test_no_isinstance_takes_a_union_which_torch_2_9_cannot_trace():
+    found = [
+        f"{path.name}: {ast.unparse(node)}"
+        for path in (ROOT / "torchattn_ops").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance"
+        if isinstance(node.args[1], ast.BinOp)
+    ]
+    assert not found

@@ -1,3 +1,4 @@
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -89,8 +90,8 @@ def test_a_second_tile_of_means(triton_backend):
 
     q, k, v = qkv(1, 4200, 1, 32, dtype=torch.float32)
     q[..., 0], k[:, 4096:, :, 0], v[:, 4096:] = 2, 12, v[:, 4096:] + 2
-    run = sol_kernel.jitted.run
-    with mock.patch.object(sol_kernel.jitted, "run", lambda *a, grid, **k: run(*a, grid=(1,), **k)):
+    first_program = sol_kernel.jitted[1, 1, 1]
+    with mock.patch.object(sol_kernel, "jitted", defaultdict(lambda: first_program)):
         out = triton_backend("sol", q, k, v, tau=50.0, precision="full")
     assert_close(out[:, :64], reference.sol(q, k, v, tau=50.0)[:, :64])
 

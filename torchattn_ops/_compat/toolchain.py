@@ -89,7 +89,7 @@ def missing_pieces() -> list[str]:
 
 def explain_build_failure(error: Exception) -> None:
     """Raise a ToolchainError if a launch failed for want of a piece. The compiler's is cryptic."""
-    in_build = isinstance(error, OSError | subprocess.CalledProcessError)
+    in_build = isinstance(error, (OSError, subprocess.CalledProcessError))
     if (in_build or "C compiler" in str(error)) and (pieces := missing_pieces()):
         raise ToolchainError(
             f"Triton cannot build its launcher: {'. And '.join(pieces)}"

@@ -67,7 +67,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
     if target.arch != "gfx1201":
         return f"its kernels are for gfx1201 only, and this is {target.arch}"
     name = _FUNCTIONS.get(call.op)
-    if name is None or not isinstance(call, SageCall | SolCall):
+    if name is None or not isinstance(call, (SageCall, SolCall)):
         return f"it serves sage and sol, not {call.op}"
     module = optional.load("aiter", target)
     if isinstance(module, str):
@@ -83,7 +83,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
 def run(call: Call, target: Target) -> Result:
     import aiter
 
-    assert isinstance(call, SageCall | SolCall)
+    assert isinstance(call, (SageCall, SolCall))
 
     def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if isinstance(call, SolCall):

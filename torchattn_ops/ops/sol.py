@@ -56,7 +56,7 @@ def _prepare(
     check_choice("kv_splits", kv_splits, KV_SPLITS)
     check_choice("grouping", grouping, GROUPINGS)
     check_finite("tau", tau)
-    if isinstance(keep, int | float) and not 0 < keep <= 1:
+    if isinstance(keep, (int, float)) and not 0 < keep <= 1:
         raise ArgumentError(
             f"keep is the share of key blocks that are exact, above 0 and at most 1, got {keep}"
         )

@@ -222,10 +222,10 @@ class Probe:
             per_layer: False gives one tau or keep for all sparse layers.
             cost: "share" gives the fewest exact blocks instead, for use on another machine.
         """
-        if not isinstance(max_error, int | float) or not 0 < max_error < math.inf:
+        if not isinstance(max_error, (int, float)) or not 0 < max_error < math.inf:
             raise ArgumentError(f"max_error must be above 0, such as 0.1, got {max_error!r}")
         for name, share in (("margin", margin), ("dense_steps", dense_steps)):
-            if not isinstance(share, int | float) or not 0 <= share < 1:
+            if not isinstance(share, (int, float)) or not 0 <= share < 1:
                 raise ArgumentError(f"{name} must be a share from 0 to below 1, got {share!r}")
         check_choice("grouping", grouping, (None, *GROUPINGS))
         check_choice("cost", cost, ("time", "share"))
@@ -282,7 +282,9 @@ def probe(
         ("taus", "tau", "position", taus),
         ("keeps", "keep", "content", keeps),
     ):
-        if not isinstance(values, list | tuple) or not all(type(v) in (int, float) for v in values):
+        if not isinstance(values, (list, tuple)) or not all(
+            type(v) in (int, float) for v in values
+        ):
             raise ArgumentError(f"{name} must be a list of numbers, got {values!r}")
         sparse += [Trial(kind, parse_setting({key: value})[key]) for value in values]
     check_choice("precision", precision, PRECISIONS)

@@ -25,7 +25,7 @@ from .setting import Setting
 
 
 def _check_text(text: Any, keys: int) -> None:
-    is_pair = isinstance(text, tuple | list) and len(text) == 2
+    is_pair = isinstance(text, (tuple, list)) and len(text) == 2
     if text is not None and (
         not is_pair or certainly((text[0] < 0) | (text[0] > text[1]) | (text[1] > keys))
     ):

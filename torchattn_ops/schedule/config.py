@@ -143,9 +143,9 @@ def _layers(value: Any) -> tuple[int, ...]:
         f"layer numbers up to {_MAX_LAYER}, or negative ones that count from the end, as a list "
         'or as rising ranges of one sign such as "0-1,38,-3--1"'
     )
-    if isinstance(value, str | None) and _plain(value) in (None, "none"):
+    if isinstance(value, (str, type(None))) and _plain(value) in (None, "none"):
         return ()
-    if isinstance(value, Mapping | bytes):
+    if isinstance(value, (Mapping, bytes)):
         raise _Expected(expected)
     layers: set[int] = set()
     for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
@@ -285,7 +285,7 @@ def _extract(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
 def read_setting(config: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The checked setting in a dict or JSON file, which may be a whole LightX2V config."""
     changes = parse_setting(overrides)
-    if not isinstance(config, str | os.PathLike):
+    if not isinstance(config, (str, os.PathLike)):
         return _extract(config, changes)
     if isinstance(config, str) and config.lstrip().startswith("{"):
         return _extract(_decode(config.encode()), changes)

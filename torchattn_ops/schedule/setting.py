@@ -23,7 +23,7 @@ SLA_KEEP = 0.15
 def _index(name: str, value: Any, needed_by: str) -> int:
     if value is None:
         raise ArgumentError(f"{name} is missing; {needed_by} needs it, so pass {name}=")
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise ArgumentError(f"{name} must be an int, counted from 0, got {value!r}")
         value = operator.index(value)

@@ -17,7 +17,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
         return f"the kernels need an AMD or NVIDIA GPU, and the tensors are on {target.arch}"
     if target.family is None:
         return why_no_family(target)
-    if not isinstance(call, Dsv4Call | WritePagesCall):
+    if not isinstance(call, (Dsv4Call, WritePagesCall)):
         if call.q.shape[-1] > MAX_HEAD_DIM or call.v.shape[-1] > MAX_HEAD_DIM:
             return f"the kernels take a head dimension of at most {MAX_HEAD_DIM}"
         if call.precision == "int8_fp8" and target.fp8 is None:

@@ -79,7 +79,7 @@ def dsv4_offer(call: Dsv4Call, target: Target) -> Offer:
 
 def offer_for(call: Call, target: Target) -> Offer | None:
     """None for an op that does not attend."""
-    if isinstance(call, WritePagesCall | SolBlocksCall):
+    if isinstance(call, (WritePagesCall, SolBlocksCall)):
         return None
     if isinstance(call, Dsv4Call):
         return dsv4_offer(call, target)

@@ -119,7 +119,7 @@ def _outputs(sample: AttentionCall, target: Target, sm90: bool) -> tuple[Tensor,
 
 def _differences(sample: AttentionCall, target: Target) -> list[float]:
     tried, trusted = (_outputs(sample, target, sm90) for sm90 in (True, False))
-    if isinstance(sample, Dsv4Call | SageCall) or not sm90_takes_pairs(
+    if isinstance(sample, (Dsv4Call, SageCall)) or not sm90_takes_pairs(
         sample.precision_on(target),
         width=padded(max(sample.q.shape[-1], sample.v.shape[-1])),
         rows=64,

@@ -111,7 +111,7 @@ def register_diffusers_model(
     """
     if isinstance(model, nn.Module):
         model = type(model)
-    if not isinstance(model, type | str):
+    if not isinstance(model, (type, str)):
         raise ArgumentError(f"model must be a class, an instance or a class's name, got {model!r}")
     if not callable(text) and text not in (None, "first", "last"):
         raise ArgumentError(f"text must be None, 'first', 'last' or a function, got {text!r}")

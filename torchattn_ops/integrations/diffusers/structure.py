@@ -123,7 +123,7 @@ def _blocks(model: nn.Module, patterns: tuple[str, ...]) -> dict[str, nn.Module]
 
 def _guessed_row(model: nn.Module) -> models.Model:
     patch = getattr(getattr(model, "config", None), "patch_size", None)
-    is_video = isinstance(patch, list | tuple) and len(patch) == 3
+    is_video = isinstance(patch, (list, tuple)) and len(patch) == 3
     has_grid = is_video and "hidden_states" in Parameters(model).names
     return models.Model(
         layers=tuple(name for name, _ in model.named_children()),

@@ -43,7 +43,7 @@ def ltx_grid(config: Any, arguments: Arguments) -> Grid:
 def qwen_grid(config: Any, arguments: Arguments) -> Grid:
     """Of the image that is generated; those that it edits follow."""
     shape = arguments["img_shapes"]
-    while isinstance(shape[0], list | tuple):
+    while isinstance(shape[0], (list, tuple)):
         shape = shape[0]
     return tuple(shape)
 
@@ -65,7 +65,9 @@ def flux_grid(config: Any, arguments: Arguments) -> Grid:
 def h3_text(config: Any, arguments: Arguments) -> tuple[int, int]:
     """Text comes first and audio last before the video, with keyframes and references between."""
     audio = arguments["audio_indices"]
-    return 0, (audio.max().item() + 1 if audio.shape[0] else arguments["text_indices"].shape[0])
+    if not audio.shape[0]:
+        return 0, arguments["text_indices"].shape[0]
+    return 0, audio.max().tolist() + 1  # torch 2.9 cannot trace `item` by default
 
 
 def h3_grid(config: Any, arguments: Arguments) -> Grid:
