@@ -105,7 +105,9 @@ def test_the_direction_of_time(make):
 
 @pytest.mark.parametrize("setting", [{}, {"dense_steps": 1}], ids=str)
 @pytest.mark.parametrize("make", [tiny_models.qwen_image, tiny_models.minimax_h3_keyframe])
-def test_text_stays_exact_in_a_compiled_model(make, setting):
+def test_text_stays_exact_in_a_compiled_model(make, setting, monkeypatch):
+    if torch.__version__ < "2.10" and make is tiny_models.minimax_h3_keyframe:  # as the docs say
+        monkeypatch.setattr(torch._dynamo.config, "capture_scalar_outputs", True)
     tiny = make()
     later = {"timestep": tiny.arguments["timestep"] * (1.5 if tiny.dense else 0.5)}
     with enable_diffusers(tiny.model, setting):

@@ -27,6 +27,7 @@ def example(monkeypatch, capsys):
     torch.compiler.reset()
     yield run
     torch.set_default_device(None)
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.9 could not tell its default device
 
 
 def fetch(model):

@@ -65,9 +65,7 @@ def flux_grid(config: Any, arguments: Arguments) -> Grid:
 def h3_text(config: Any, arguments: Arguments) -> tuple[int, int]:
     """Text comes first and audio last before the video, with keyframes and references between."""
     audio = arguments["audio_indices"]
-    if not audio.shape[0]:
-        return 0, arguments["text_indices"].shape[0]
-    return 0, audio.max().tolist() + 1  # torch 2.9 cannot trace `item` by default
+    return 0, (audio.max().item() + 1 if audio.shape[0] else arguments["text_indices"].shape[0])
 
 
 def h3_grid(config: Any, arguments: Arguments) -> Grid:
