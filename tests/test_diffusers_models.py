@@ -105,15 +105,15 @@ def test_the_direction_of_time(make):
 
 @pytest.mark.parametrize("setting", [{}, {"dense_steps": 1}], ids=str)
 @pytest.mark.parametrize("make", [tiny_models.qwen_image, tiny_models.minimax_h3_keyframe])
-def test_text_stays_exact_in_a_compiled_model(make, setting, monkeypatch):
-    if torch.__version__ < "2.10" and make is tiny_models.minimax_h3_keyframe:  # as the docs say
-        monkeypatch.setattr(torch._dynamo.config, "capture_scalar_outputs", True)
+def test_text_stays_exact_in_a_compiled_model(make, setting):
+    needs_flag = torch.__version__ < "2.10" and make is tiny_models.minimax_h3_keyframe
+    flags = torch._dynamo.config.patch({"capture_scalar_outputs": True} if needs_flag else {})
     tiny = make()
     later = {"timestep": tiny.arguments["timestep"] * (1.5 if tiny.dense else 0.5)}
     with enable_diffusers(tiny.model, setting):
         expected = [run(tiny), run(tiny, **later)]
     tiny = tiny._replace(model=torch.compile(tiny.model, backend="aot_eager", fullgraph=True))
-    with enable_diffusers(tiny.model, setting) as handle:
+    with flags, enable_diffusers(tiny.model, setting) as handle:
         for out, wanted in zip([run(tiny), run(tiny, **later)], expected, strict=True):
             assert relative_error(out, wanted) < 1e-5
     assert "compiled  sol" in str(handle)
