@@ -55,8 +55,11 @@ def _amd_tiles(
     # The most keys that fit the registers, because each trip has work that does not grow with them.
     if masked or precision == "full" or width > 128:
         keys = 32 if family == "rdna4" else 16
+    elif precision == "int8":
+        is_tight = family == "rdna4" and width > 64 and release() >= (3, 9)
+        keys = 32 if rows == 64 or is_tight else 64
     else:
-        keys = 32 if rows == 64 and precision == "int8" else 64
+        keys = 64
     # A lazy loop rounds a tile's largest weight like any other, which FP8 is too coarse for.
     default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=precision != "int8_fp8")
     return [
