@@ -92,6 +92,16 @@ def test_doctor_names_a_missing_piece(monkeypatch, capsys):
     assert "CC is 'no-such-compiler', which is no program; set it" in missing
 
 
+@pytest.mark.parametrize(("arch", "minor"), [("gfx1101", 5), ("gfx1101", 6), ("gfx942", 5)])
+def test_doctor_names_a_triton_that_is_slow_on_radeon(monkeypatch, capsys, arch, minor):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    monkeypatch.setattr("torchattn_ops._compat.triton.release", lambda: (3, minor))
+    with assume_target(arch):
+        main(["doctor", "--device", "cpu"])
+    assert ("Triton 3.6 or later" in capsys.readouterr().out) == ((arch, minor) == ("gfx1101", 5))
+
+
 def test_bench_times_keep_content_masks_and_block_sparse(bench):
     options = "--keep 0.3 --grouping position content --padding 0 70"
     rows = bench(f"--ops sol block_sparse --shape 1,600,32 {options}")

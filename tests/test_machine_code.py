@@ -14,7 +14,7 @@ from torchattn_ops.offline.isolate import compile_cases
 from torchattn_ops.target import parse_target
 
 triton = pytest.importorskip("triton")
-OLDEST = triton.__version__.startswith("3.6.")
+IS_3_5, IS_3_6 = (triton.__version__.startswith(release) for release in ("3.5.", "3.6."))
 MAIN_KERNELS = ("sage_", "sol_", "dsv4_")
 
 # A sample. `torchattn-ops compile --arch all` compiles every case for every target.
@@ -49,11 +49,13 @@ def test_kernels_compile(arch):
         assert loop["matrix"] > 0, case
         assert all(kernel["shared_memory"] <= target.shared_memory for kernel in kernels), case
         if target.vendor == "amd":
-            assert all(k["stages"] == 1 and k["code"]["spills"] == 0 for k in kernels), case
-        if arch == "gfx1201" and OLDEST and "int8" in case and "d128" in case:
+            assert all(kernel["stages"] == 1 for kernel in kernels), case
+            assert IS_3_5 or not any(kernel["code"]["spills"] for kernel in kernels), case
+        if arch == "gfx1201" and IS_3_6 and "int8" in case and "d128" in case:
             assert loop["vector"] <= 4 * loop["matrix"] and loop["lds"] <= loop["matrix"], case
 
 
+@pytest.mark.skipif(IS_3_5, reason="docs/amd.md has its longer loops")
 @pytest.mark.parametrize(
     ("arch", "case", "most"),
     [
@@ -109,7 +111,7 @@ def call_faulty(name, argument):
     getattr(faulty_kernels, name)(argument)
 
 
-@pytest.mark.skipif(not OLDEST, reason="later releases fix these faults")
+@pytest.mark.skipif(not IS_3_6, reason="later releases fix these faults")
 def test_the_check_catches_both_compiler_faults():
     cases = {
         "four stages": partial(call_faulty, "pipelined_loop", 4),

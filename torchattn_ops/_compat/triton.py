@@ -55,6 +55,16 @@ def without_gluon() -> str | None:
     return f"they need Triton {dotted(OLDEST_GLUON)} or later, not {dotted(release())}"
 
 
+def slow_on_rdna() -> str | None:
+    """Before 3.6 a lane holds parts of eight rows of a dot's result, and works for each of them."""
+    if release() >= (3, 6):
+        return None
+    return (
+        f"Triton 3.6 or later: {dotted(release())} builds the loops of Sage and Sol with about "
+        "three times the vector instructions; see docs/amd.md"
+    )
+
+
 def fp32_dot_precision() -> str:
     """An `input_precision` that keeps all the bits of fp32 operands.
 

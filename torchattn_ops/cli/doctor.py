@@ -14,7 +14,7 @@ import torch
 from .. import tuning, variables
 from .._compat.sdpa import MATH
 from .._compat.toolchain import missing_pieces
-from .._compat.triton import unavailable
+from .._compat.triton import slow_on_rdna, unavailable
 from ..backends.failures import describe
 from ..dispatch import BACKENDS
 from ..target import target_of
@@ -77,10 +77,11 @@ def _print_environment(device: torch.device) -> None:
 
 
 def _print_missing(device: torch.device) -> None:
-    """What keeps the kernels from a GPU that this machine has, or seems to have."""
-    if target_of(device).vendor:
+    """What keeps the kernels from a GPU that this machine has or seems to have, or slows them."""
+    if (target := target_of(device)).vendor:
         try:
-            pieces = [unavailable(), *missing_pieces()]
+            is_rdna = target.family in ("rdna3", "rdna4")
+            pieces = [unavailable() or (slow_on_rdna() if is_rdna else None), *missing_pieces()]
         except Exception as error:
             pieces = [f"importing Triton {describe(error)}"]
     else:
