@@ -44,7 +44,7 @@ def test_kernels_compile(arch):
     for outcome in outcomes:
         case, kernels = outcome["case"], outcome["kernels"]
         (main_kernel,) = (kernel for kernel in kernels if kernel["name"].startswith(MAIN_KERNELS))
-        assert ("hopper" in main_kernel["name"]) == (arch == "sm90"), case
+        assert ("hopper" in main_kernel["name"]) == (arch == "sm90" and not IS_3_5), case
         loop = main_kernel["code"]["loops"][0]
         assert loop["matrix"] > 0, case
         assert all(kernel["shared_memory"] <= target.shared_memory for kernel in kernels), case

@@ -27,7 +27,7 @@ def without(name, script):
     """Run a script that imports the package while a name is gone. torch itself still needs it."""
     owner, _, attribute = name.rpartition(".")
     prelude = f"""
-import os, torch, torch.nn.functional as F
+import os, sysconfig, torch, torch.nn.functional as F
 from torch.autograd import forward_ad
 owner = {owner}
 kept = getattr(owner, {attribute!r})
