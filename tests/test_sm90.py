@@ -213,6 +213,7 @@ print(*(kernel.name for kernel in kernels), route.kernels, route.why_portable)
 """
 
 
+@pytest.mark.skipif(triton.__version__.startswith("3.5."), reason="its Gluon is not used")
 def test_a_gluon_name_that_has_gone_leaves_the_portable_kernel():
     done = run_python("-c", RENAMED, env={"TRITON_INTERPRET": None})
     assert done.stdout.startswith("dsv4_kernel portable") and "language.barrier" in done.stdout
