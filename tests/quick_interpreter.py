@@ -7,10 +7,39 @@ def install():
     try:
         from triton.runtime import interpreter
 
-        patch_once_in_a_launch(interpreter)
+        describe_each_type_once(interpreter)
         skip_unread_overflow_checks(interpreter.interpreter_builder)
+        patch_once_in_a_launch(interpreter)
     except (ImportError, AttributeError):  # no Triton, or one that works another way
         return
+
+
+def describe_each_type_once(interpreter):
+    """For every intermediate value it builds a shape, a type's name and a table of dtypes anew."""
+    tl, numpy_dtype = interpreter.tl, interpreter._get_np_dtype
+    new_block, new_tensor = tl.block_type.__init__, tl.tensor.__init__
+    dtypes, blocks, tensors = {}, {}, {}
+
+    def known_dtype(dtype):
+        if dtype.name not in dtypes:
+            dtypes[dtype.name] = numpy_dtype(dtype)
+        return dtypes[dtype.name]
+
+    def known_block(self, element_ty, shape):
+        key = str(element_ty), type(shape), *[getattr(size, "value", size) for size in shape]
+        if key not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def known_tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+        vars(self).update(tensors[type.name], handle=handle)
+
+    interpreter._get_np_dtype = known_dtype
+    tl.block_type.__init__, tl.tensor.__init__ = known_block, known_tensor
 
 
 def patch_once_in_a_launch(interpreter):
