@@ -3,13 +3,14 @@ import importlib.metadata
 import inspect
 import os
 import re
+import signal
 import sys
 import types
 
 import pytest
 import torch
 from hosts import ops_run
-from support import DEVICE, assert_close, randn, run_python
+from support import DEVICE, ROOT, assert_close, randn, run_python
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, FallbackWarning, reference
@@ -204,6 +205,19 @@ def test_run_command(tmp_path, monkeypatch, as_module):
 def test_counts_are_printed_once_whatever_the_program_does_with_its_files(tmp_path):
     (tmp_path / "main.py").write_text("import os, time; os.closerange(3, 256); time.sleep(0.3)")
     done = run_python("-m", "torchattn_ops", "run", "--counts", tmp_path / "main.py")
+    assert done.stderr.count("torchattn-ops calls: none") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a pidfd")
+def test_a_killed_program_gets_its_counts_on_a_python_built_as_condas_is(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('pidfd_open', None)")
+    (tmp_path / "main.py").write_text(
+        "import os, signal; print(hasattr(os, 'pidfd_open'), flush=True)\n"
+        "signal.raise_signal(signal.SIGTERM)"
+    )
+    command = ["-m", "torchattn_ops", "run", "--counts", tmp_path / "main.py"]
+    done = run_python(*command, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"}, check=False)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "False\n"), done.stderr
     assert done.stderr.count("torchattn-ops calls: none") == 1
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import importlib
 import os
 import runpy
@@ -10,6 +11,8 @@ import shutil
 import sys
 from collections import Counter
 from pathlib import Path
+
+_PIDFD_OPEN = 434  # the system call's number; conda's Python is built without `os.pidfd_open`
 
 
 def _print_counts(folder: str, owner: int) -> None:
@@ -42,9 +45,10 @@ def _finish_if_killed(owner: int, folder: str) -> None:
 
     A signal handler would change the program: some call the one that they find, and some do not.
     """
-    try:
-        ended = os.pidfd_open(owner)
-    except (AttributeError, OSError):  # only Linux has it
+    if sys.platform != "linux":
+        return
+    ended = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_PIDFD_OPEN, owner, 0)))
+    if ended < 0:  # Linux before 5.3, or a sandbox that forbids it
         return
     if child := os.fork():
         os.close(ended)
