@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 from hosts import ops_run
-from support import DEVICE, ROOT, assert_close, randn, run_python
+from support import DEVICE, assert_close, randn, run_python
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, FallbackWarning, reference
@@ -209,14 +209,14 @@ def test_counts_are_printed_once_whatever_the_program_does_with_its_files(tmp_pa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a pidfd")
-def test_a_killed_program_gets_its_counts_on_a_python_built_as_condas_is(tmp_path):
+def test_a_killed_program_gets_its_counts_on_a_python_built_as_condas_is(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('pidfd_open', None)")
     (tmp_path / "main.py").write_text(
         "import os, signal; print(hasattr(os, 'pidfd_open'), flush=True)\n"
         "signal.raise_signal(signal.SIGTERM)"
     )
-    command = ["-m", "torchattn_ops", "run", "--counts", tmp_path / "main.py"]
-    done = run_python(*command, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"}, check=False)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    done = run_python("-m", "torchattn_ops", "run", "--counts", tmp_path / "main.py", check=False)
     assert (done.returncode, done.stdout) == (-signal.SIGTERM, "False\n"), done.stderr
     assert done.stderr.count("torchattn-ops calls: none") == 1
 
