@@ -7,7 +7,7 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton reads this when a kernel is defined, so it comes before any import of it
     os.environ["TRITON_INTERPRET"] = "1"
-for name in ("BACKEND", "AUTOTUNE", "PORTABLE"):
+for name in ("BACKEND", "AUTOTUNE", "PORTABLE", "PROMOTE_ABOVE"):
     os.environ.pop(f"TORCHATTN_OPS_{name}", None)
 os.environ["TORCHATTN_OPS_PROFILES"] = "0"  # never the developer's own
 

@@ -39,3 +39,13 @@ def quiet_inference():
         warnings.simplefilter("error", torchattn_ops.FallbackWarning)
         yield
     assert torch.nn.functional.scaled_dot_product_attention is native_sdpa
+
+
+def fetch(model):
+    pytest.importorskip("transformers")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot fetch {model}: {error}")

@@ -14,6 +14,15 @@ both_ops = pytest.mark.parametrize("op", ["sage", "sol"])
 HND = {"tensor_layout": "HND"}
 
 
+@pytest.fixture(autouse=True, params=["promoting", "never promoting"])
+def promotion(request, precision, monkeypatch):
+    """The quantised loops must be right on their own, too."""
+    if request.param == "never promoting":
+        if precision == "full":
+            pytest.skip("nothing is promoted at this precision")
+        monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")
+
+
 def inputs(op="sage", dtype=torch.bfloat16):
     """Sol needs enough blocks to replace some by their means."""
     return qkv(1, 1, 128 if op == "sage" else 260, 64, dtype=dtype)

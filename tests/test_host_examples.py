@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hosts import ops_run
+from hosts import fetch, ops_run
 from support import DEVICE, ROOT
 
 from torchattn_ops.reference import TOLERANCE
@@ -28,16 +28,6 @@ def example(monkeypatch, capsys):
     yield run
     torch.set_default_device(None)
     vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.9 could not tell its default device
-
-
-def fetch(model):
-    pytest.importorskip("transformers")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"cannot fetch {model}: {error}")
 
 
 def row(output, name):

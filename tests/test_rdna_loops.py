@@ -14,9 +14,10 @@ KEYS = 448
 
 
 @pytest.fixture(params=["gfx1201 int8_fp8", "gfx1101 int8", "gfx1101 full"])
-def sage(request, triton_backend):
+def sage(request, triton_backend, monkeypatch):
     """Checks Sage against float64, and gives its output and the exact one."""
     arch, precision = request.param.split()
+    monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")  # so that it is these loops that run
     here = target_of(DEVICE)
 
     def call(q, k, v):

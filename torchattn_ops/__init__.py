@@ -8,6 +8,7 @@ from ._compat.oldest import check_torch
 check_torch()  # first: on an older torch the imports below fail, and do not say why
 
 from . import graph, imports, testing
+from .backends.promotion import count_promotions
 from .dispatch import Route, call_counts, reset_call_counts
 from .errors import ArgumentError, BackendError, FallbackWarning
 from .graph import replace_sdpa
@@ -40,6 +41,7 @@ __all__ = [
     "SolAttention",
     "block_sparse",
     "call_counts",
+    "count_promotions",
     "explain",
     "patch_sdpa",
     "probe",

@@ -134,10 +134,10 @@ def constants_of(source: Any) -> dict[str, Any]:
     return {names[path[0]]: value for path, value in source.constants.items() if len(path) == 1}
 
 
-def cached_file(metadata: Any, extension: str) -> str:
+def cached_file(source: Any, metadata: Any, extension: str) -> str:
     """The path of one of a compiled kernel's stages."""
     manager = require("triton.runtime.cache", "get_cache_manager", to="read machine code")
-    return manager(metadata.hash).get_file(f"{metadata.name}.{extension}")
+    return manager(metadata.hash).get_file(f"{source.name}.{extension}")
 
 
 @contextlib.contextmanager

@@ -96,6 +96,6 @@ def run(call: Call, target: Target) -> Result:
         return aiter.gfx1201_sage_attention(q, k, v)
 
     try:
-        return conditioning.attend(call, kernel, "NHD", target)
+        return conditioning.attend(call, kernel, "NHD", "int8_fp8", target)
     except SystemExit as error:  # a failed build on first use must not end the caller's program
         raise RuntimeError(f"aiter tried to exit: {error}") from error

@@ -1,11 +1,13 @@
 """What the two forms of the adapters' guards share.
 
 `torch/guards.py` defines them, and `triton/guards/` has them as kernels. Both have `condition`,
-which makes a package's inputs, and `restore`, which maps its output back.
+which makes a package's inputs, `restore`, which maps its output back, and `attend_promoted`, which
+overwrites the rows that INT8 is too coarse for.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,6 +22,7 @@ class Options(NamedTuple):
     is_causal: bool
     smooth_k: bool
     with_lse: bool
+    promote_above: float = math.inf  # the limit of `promotion`, over the size of the scale
 
     def copy_strides(self, x: Tensor) -> tuple[int, ...]:
         """Those of the copy of `x`, which is [B, H, T, D]."""
@@ -41,3 +44,4 @@ class Conditioned(NamedTuple):
     # fp32 [B, KV heads, 2 or more, D or more]: the true output is row 0 + row 1 * the package's.
     maps: Tensor
     logit_shift: Tensor | None  # fp32 [B, H, Tq]: what centring K took from each query's products
+    marks: Tensor | None  # int8 [B, H, Tq]: which queries are promoted

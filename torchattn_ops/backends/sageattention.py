@@ -150,8 +150,9 @@ def run(call: Call, target: Target) -> Result:
         )  # fmt: skip
 
     if _is_version_1(sageattention):
-        return conditioning.attend(call, version_1, layout, target)
+        return conditioning.attend(call, version_1, layout, "int8", target)
     # Its CUDA kernels ignore the current stream, while its Triton and torch steps follow it.
     return _on_default_stream(
-        call.device, lambda: conditioning.attend(call, version_2, layout, target)
+        call.device,
+        lambda: conditioning.attend(call, version_2, layout, _PRECISIONS[target.arch], target),
     )

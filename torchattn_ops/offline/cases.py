@@ -130,7 +130,9 @@ def _guards(dim: int, form: str) -> None:
     if form == "transposed":
         q = k = v = torch.empty(1, dim, 2, _TOKENS, dtype=q.dtype).transpose(1, 3)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    options = Options(tokens_first=True, is_causal=False, smooth_k=True, with_lse=form == "lse")
+    options = Options(
+        tokens_first=True, is_causal=False, smooth_k=True, with_lse=form == "lse", promote_above=1.0
+    )
     copies = guards.condition(q, k, v, options, target_of(q.device))
     guards.restore(copies.q, copies.maps, copies.q if form == "plain" else q, target_of(q.device))
 

@@ -52,10 +52,10 @@ def _waves(code: Code, metadata: Any, target: Target) -> float | None:
 
 def _describe(source: Any, metadata: Any, target: Target) -> Kernel:
     if metadata.target.backend == "hip":
-        with open(cached_file(metadata, "amdgcn")) as file:
+        with open(cached_file(source, metadata, "amdgcn")) as file:
             code = read_amd(file.read())
     else:
-        code = read_nvidia(cuobjdump(), cached_file(metadata, "cubin"))
+        code = read_nvidia(cuobjdump(), cached_file(source, metadata, "cubin"))
     return Kernel(
         metadata.name, metadata.num_warps, metadata.num_stages, metadata.shared, code,
         useful=_useful(code, constants_of(source), metadata.num_warps),

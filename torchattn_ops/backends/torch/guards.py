@@ -5,12 +5,18 @@ The copies are shifted, and scaled by powers of two, in ways that leave attentio
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...calls import Result, SageCall, SolCall
+from ...target import is_capturing
 from ..guards import GREATEST_PLAIN_SIZE, LEAST_PLAIN_SIZE, SAMPLED_VALUES, Conditioned, Options
+from .quantise import logit_errors, trusted_sizes, usual_size
+from .sage import sage
+from .sol import sol
 
 _TINY = 1e-30
 
@@ -41,8 +47,10 @@ def _gain(q: Tensor, k_size: Tensor) -> Tensor:
     norm = torch.linalg.vector_norm(q, dim=2, keepdim=True, dtype=torch.float32)
     q_size = norm.unflatten(1, (k_size.shape[1], -1)).amax(2) * q.shape[2] ** -0.5
     q_size = q_size.nan_to_num(1.0, 1.0)
-    q_size = torch.maximum(q_size, q_size.mean(3, keepdim=True) / 64).clamp_min(_TINY)
-    ideal = k_size.clamp_min(_TINY).sqrt() * q_size.rsqrt()
+    k_size = k_size.clamp_min(_TINY)
+    ideal = (
+        k_size.sqrt() * trusted_sizes(q_size, k_size, usual_size(k_size)).clamp_min(_TINY).rsqrt()
+    )
     # Rounded relative to the median, channels that are alike get one gain rather than two.
     median = ideal.sort(3).values[..., ideal.shape[3] // 2, None]
     return _power_of_two_below(median) * _power_of_two_below(ideal / median * 2**0.5)
@@ -71,6 +79,15 @@ def _value_maps(v: Tensor, options: Options) -> tuple[_Affine, _Affine]:
     return _Affine(constant.float() - centre * inverse, inverse), _Affine(centre, size)
 
 
+def _marks(q: Tensor, k: Tensor, limit: float) -> Tensor | None:
+    """Of the copies. A package may give a whole tile of queries one scale."""
+    if limit == math.inf:
+        return None
+    peaks = k.abs().amax(3).float().repeat_interleave(q.shape[1] // k.shape[1], 1)
+    promoted = ~(logit_errors(q.float(), peaks, by_tile=True) <= limit)
+    return promoted.repeat_interleave(64, 2)[:, :, : q.shape[2]].to(torch.int8)
+
+
 def condition(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
     """All three are [B, H, T, D]."""
 
@@ -87,15 +104,30 @@ def condition(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
     logit_shift = None
     if options.with_lse:
         logit_shift = (q * (centre + flag).repeat_interleave(q.shape[1] // k.shape[1], 1)).sum(3)
+    q, k = mapped(q, _Affine(zero, gain)), mapped(k, _Affine(-centre / gain, gain.reciprocal()))
     return Conditioned(
-        q=mapped(q, _Affine(zero, gain)),
-        k=mapped(k, _Affine(-centre / gain, gain.reciprocal())),
+        q=q,
+        k=k,
         v=mapped(v, into),
         maps=torch.cat([back.shift + flag, back.factor], 2),
         logit_shift=logit_shift,
+        marks=_marks(q, k, options.promote_above),
     )
 
 
 def restore(values: Tensor, maps: Tensor, out: Tensor) -> None:
     """Map a package's output back into `out`, which may be `values`. Both are [B, H, T, D]."""
     _Affine(*maps[:, :, :2, : values.shape[3]].split(1, 2)).apply(values, out)
+
+
+def attend_promoted(call: SageCall | SolCall, marks: Tensor, result: Result) -> None:
+    """Overwrite the marked rows. It waits for the device, to see whether there are any."""
+    if not is_capturing(call.device) and not marks.any():
+        return
+    full = sage(call, "full") if isinstance(call, SageCall) else sol(call, "full")
+    if isinstance(result, tuple):
+        result[1].copy_(torch.where(marks != 0, full[1], result[1]))
+        result, full = result[0], full[0]
+    assert isinstance(full, Tensor)
+    out = call.heads_first(result)
+    out.copy_(torch.where(marks[..., None] != 0, call.heads_first(full), out))

@@ -35,7 +35,9 @@ def attend(
     keys, values = ([k], [v]) if summaries is None else ([k, summaries.k], [v, summaries.v])
     if precision != "full":
         stacked = tokens.by_kv_head(q)
-        balanced = balance(stacked, k, tokens.live(), smooth=True, partial=summaries is None)
+        balanced = balance(
+            stacked, k, tokens.live(), scale, precision, smooth=True, partial=summaries is None
+        )
         q, keys = balanced.queries(stacked).view(q.shape), [balanced.keys(x) for x in keys]
     if precision == "int8_fp8":
         rounding = value_range(v, tokens.live())

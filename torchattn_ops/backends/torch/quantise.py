@@ -12,9 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import promotion
+
 _TINY = 1e-30
 _FP8_MAX = 448.0
-_FP8_TILE = 64
+_TILE = 64
 
 
 class Balance(NamedTuple):
@@ -22,12 +24,14 @@ class Balance(NamedTuple):
 
     centre: Tensor
     gain: Tensor
+    promoted: Tensor  # boolean [B, KV heads, 1, 1]: the heads that are not rounded
 
     def queries(self, q: Tensor) -> Tensor:
-        return _round_int8(q * self.gain)
+        return torch.where(self.promoted, q, _round_int8(q * self.gain))
 
     def keys(self, k: Tensor) -> Tensor:
-        return _round_int8((k - self.centre) / self.gain)
+        k = k - self.centre
+        return torch.where(self.promoted, k, _round_int8(k / self.gain))
 
 
 def _round_int8(x: Tensor) -> Tensor:
@@ -43,7 +47,46 @@ def _finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0.0, 0.0, 0.0)
 
 
-def balance(q: Tensor, k: Tensor, live: Tensor | None, smooth: bool, partial: bool) -> Balance:
+def trusted_sizes(q_size: Tensor, k_size: Tensor, k_usual: Tensor) -> Tensor:
+    """Q's channels count as small only as far as that brings a large one of K down to the usual.
+
+    Going further would gain nothing, and would coarsen any query that is unlike the others.
+    """
+    floor = q_size.mean(-1, keepdim=True) * (k_usual / k_size).clamp(1 / 64, 1)
+    return torch.maximum(q_size, floor)
+
+
+def usual_size(sizes: Tensor) -> Tensor:
+    """The geometric mean over the channels, which a few outliers hardly move."""
+    return _finite(sizes).clamp_min(_TINY).log().mean(-1, keepdim=True).exp()
+
+
+def _in_tiles(x: Tensor) -> Tensor:
+    return F.pad(x, (0, -x.shape[-1] % _TILE)).unflatten(-1, (-1, _TILE))
+
+
+def logit_errors(q: Tensor, key_peaks: Tensor, by_tile: bool = False) -> Tensor:
+    """For each 64 rows of q, the deviation that INT8 is expected to give their products.
+
+    `q` has its gain. `key_peaks`, [B, KV heads, keys], is the largest entry of each key as it will
+    be rounded. Rounding adds step^2 / 12 to the variance of each entry of either operand. The means
+    over rows and over tiles of keys are weighted by size, so that padding does not dilute them.
+    `by_tile` says that those rows share a scale.
+    """
+    peaks = q.abs().amax(-1) + _TINY
+    norms = _in_tiles(peaks * (q / peaks[..., None]).norm(dim=-1))
+    peaks = _in_tiles(peaks).amax(-1, keepdim=True) * (norms > 0) if by_tile else _in_tiles(peaks)
+    noise = norms.hypot(peaks * q.shape[-1] ** 0.5 / promotion.PEAK_TO_RMS) / 12**0.5
+    noise = noise.square().sum(-1) / (noise.sum(-1) + _TINY)
+    steps = _in_tiles(key_peaks).amax(-1) / 127
+    weights = (steps / (steps.amax(-1, keepdim=True) + _TINY)).square()
+    return noise * ((steps * weights).sum(-1) / (weights.sum(-1) + _TINY))[..., None]
+
+
+def balance(
+    q: Tensor, k: Tensor, live: Tensor | None, scale: float, precision: str, *, smooth: bool,
+    partial: bool,
+) -> Balance:  # fmt: skip
     """Centre K, and share out each channel's size evenly between Q and K.
 
     `live` marks the keys that count. `partial` says that a query may see only some of them:
@@ -59,12 +102,19 @@ def balance(q: Tensor, k: Tensor, live: Tensor | None, smooth: bool, partial: bo
     weight = weight / weight.sum(2, keepdim=True).clamp_min(_TINY)
     centre = (k * weight).sum(2, keepdim=True) * smooth
     distance = (k - centre).abs_()
-    k_range = (distance if live is None else distance * live).amax(2, keepdim=True)
+    distance = distance if live is None else distance * live
+    k_range = distance.amax(2, keepdim=True) + _TINY
     k_range += centre.abs() * 2**-20  # rounding can take Sol's block means past a constant
     q = _finite(q).abs_()
-    q_size = (q / (q.amax(-1, keepdim=True) + _TINY)).mean(2, keepdim=True)
-    q_size = torch.maximum(q_size, q_size.mean(-1, keepdim=True) / 64)
-    return Balance(centre, k_range.clamp_min(_TINY).sqrt() / (q_size + 1e-6).sqrt())
+    peaks = q.amax(-1, keepdim=True)
+    q_size = (q / (peaks + _TINY)).sum(2, keepdim=True)
+    q_size /= (peaks > 0).sum(2, keepdim=True).clamp_min(1)
+    gain = k_range.sqrt() / (trusted_sizes(q_size, k_range, usual_size(k_range)) + 1e-6).sqrt()
+
+    errors = logit_errors(q.mul_(gain), distance.div_(gain).amax(-1)) * abs(scale)
+    promoted = (errors.nan_to_num(torch.inf) > promotion.limit_for(precision)).any(2)
+    promotion.record(promoted[..., None].expand(q.shape[:3]))
+    return Balance(centre, gain, promoted[..., None, None])
 
 
 class ValueRange(NamedTuple):
@@ -98,6 +148,6 @@ def value_range(v: Tensor, live: Tensor | None) -> ValueRange:
 def round_weights(weights: Tensor) -> Tensor:
     """Round softmax weights to FP8, relative to the largest in each tile of keys."""
     keys = weights.shape[-1]
-    tiles = F.pad(weights, (0, -keys % _FP8_TILE)).unflatten(-1, (-1, _FP8_TILE))
+    tiles = _in_tiles(weights)
     step = tiles.amax(-1, keepdim=True).clamp_min(_TINY) / 256
     return _round_fp8(tiles / step).mul_(step).flatten(-2)[..., :keys]

@@ -89,7 +89,9 @@ def _attend_heads(
     shift = q.new_zeros(batch, heads, queries)
     if precision != "full":
         partial = call.is_causal or mask is not None
-        balanced = balance(stacked(q), k, live, call.smooth_k, partial)
+        balanced = balance(
+            stacked(q), k, live, call.scale, precision, smooth=call.smooth_k, partial=partial
+        )
         shift = unstacked(stacked(q) @ balanced.centre.mT)[..., 0] * call.scale
         q, k = balanced.queries(stacked(q)).view(q.shape), balanced.keys(k)
     if precision == "int8_fp8":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import operator
@@ -48,9 +49,16 @@ class Kernel:
         if names != [*tensors, *scalars, *self.constant_names]:
             raise TypeError(f"the parameters of {function.__name__} are out of order")
         sizes = [name for name in scalars if not name.endswith(("_stride", "_strides"))]
-        self.jitted = jit(function, do_not_specialize=sizes)
+        self._jit = functools.partial(jit, function, do_not_specialize=sizes)
+        self.jitted = self._jit()
         self.pointers, self.scalars = _picker(pointers), _picker(scalars)
         self._types = [parameters[name].annotation for name in scalars]
+
+    def renamed(self, name: str) -> Kernel:
+        """The same source under a name of its own in profiles and in `torchattn-ops compile`."""
+        other = copy.copy(self)
+        other.jitted = self._jit(repr=lambda _: name)
+        return other
 
     def named_scalars(self, scalars: Values) -> list[Any]:
         """`scalars`, with each tuple as the named one that the kernel's signature asks for."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...calls import SageCall, SparseCall, output_strides
 from ...target import Target
 from ...tuning import Profile, profile_for
+from .. import promotion
 from .autotune import is_autotuning
 from .launch import assumptions
 
@@ -54,6 +56,7 @@ class Variant(NamedTuple):
     profile: Profile | None
     dtype: torch.dtype
     precision: str
+    promotes: bool  # its kernel has marks: it sets them, or at "full" attends only to those set
     dim: int
     dim_v: int
     causal: bool
@@ -62,6 +65,17 @@ class Variant(NamedTuple):
     pattern: Pattern | None
     wide: bool  # see Format
     assumptions: Hashable
+
+    @property
+    def is_for_promoted(self) -> bool:
+        return self.promotes and self.precision == "full"
+
+    def for_promoted(self) -> Variant:
+        """That of the launch for the promoted queries. Being mostly idle, it is not autotuned."""
+        return self._replace(
+            precision="full", promotes=True, sm90=False, autotune=False,
+            profile=profile_for(self.target),
+        )  # fmt: skip
 
 
 class Problem:
@@ -94,6 +108,8 @@ class Problem:
             of_out := heads_first(self.out_strides),
             of_mask := mask_strides or _NO_MASK,
         )
+        precision = call.precision_on(target)
+        limit = promotion.limit_for(precision)
         self.scalars: dict[str, Any] = {
             "q_strides": of_q,
             "k_strides": of_k,
@@ -101,6 +117,7 @@ class Problem:
             "out_strides": of_out,
             "mask_strides": of_mask,
             "scale": call.scale,
+            "promote_above": limit,
             "kv_heads": self.kv_heads,
             "group": self.group,
             "sequences": self.sequences,
@@ -115,7 +132,8 @@ class Problem:
             autotune=not sm90 and is_autotuning(),
             profile=None if sm90 else profile_for(target),
             dtype=q.dtype,
-            precision=call.precision_on(target),
+            precision=precision,
+            promotes=limit < math.inf,
             dim=dim,
             dim_v=dim_v,
             causal=causal,
@@ -129,6 +147,13 @@ class Problem:
     def slots(self, tokens: int, size: int) -> int:
         """Tiles of `size` tokens, with room for ragged ends where sequences are packed."""
         return tokens // size + self.sequences if self.packed else -(-tokens // size)
+
+    def new_marks(self, q: Tensor) -> Tensor | None:
+        """See device/promotion.py."""
+        if not self.variant.promotes:
+            return None
+        new = q.new_zeros if promotion.counters else q.new_empty  # a row may be in no sequence
+        return new(self.batch * self.heads * self.queries, dtype=torch.int8)
 
     def new_output(self, q: Tensor) -> Tensor:
         return q.new_empty_strided(self.out_shape, self.out_strides)

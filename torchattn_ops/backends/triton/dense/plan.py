@@ -9,30 +9,38 @@ from ....cache import built
 from ....calls import Result, SageCall
 from ....imports import load
 from ....target import Target
+from ... import promotion
 from ...masks import live_keys
 from ..attention import attention_launch
 from ..launch import Values
-from ..prepare.plan import Preparation
+from ..prepare.plan import Operands, Preparation
 from ..problem import Problem, Variant, broadcast_strides
 from .portable import sage_kernel
+
+_promoted_kernel = sage_kernel.renamed("promoted_sage_kernel")
 
 
 class _Kernels:
     """The launches for one variant."""
 
     def __init__(self, variant: Variant) -> None:
-        kernel = (
-            load("backends.triton.dense.sm90").sage_hopper_kernel if variant.sm90 else sage_kernel
-        )
+        kernel = _promoted_kernel if variant.is_for_promoted else sage_kernel
+        if variant.sm90:
+            kernel = load("backends.triton.dense.sm90").sage_hopper_kernel
         constants = {"CAUSAL": variant.causal, "KEY_MASK": variant.key_mask}
         self.attend, form = attention_launch(variant, kernel, constants, shared_queries=128)
         self.prepare = Preparation(variant, form)
+        self.promoted = self
+        if variant.promotes and variant.precision != "full":
+            self.promoted = _Kernels(variant.for_promoted())
 
 
 class Plan:
     """Those launches, and the scalars that calls of one signature give them."""
 
-    def __init__(self, call: SageCall, target: Target, sm90: bool) -> None:
+    def __init__(
+        self, call: SageCall, target: Target, sm90: bool, for_promoted: bool = False
+    ) -> None:
         self._problem = problem = Problem(
             call,
             target,
@@ -42,12 +50,13 @@ class Plan:
             causal=call.is_causal,
         )
         problem.scalars["smooth_k"] = int(call.smooth_k)
-        self._with_lse, self._kernels = call.with_lse, built(_Kernels, problem.variant)
+        variant = problem.variant.for_promoted() if for_promoted else problem.variant
+        self._with_lse, self._kernels = call.with_lse, built(_Kernels, variant)
         self._passes = self._kernels.prepare.passes(problem)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Result:
         problem, kernels = self._problem, self._kernels
-        mask = live = cu_q = cu_k = out = lse = None
+        mask = live = cu_q = cu_k = out = lse = marks = None
         if problem.variant.masked:
             (mask,) = others
             live = live_keys(
@@ -60,21 +69,37 @@ class Plan:
         for scalars in self._passes:
             operands = kernels.prepare(scalars, q, k, v, live=live, cu_q=cu_q, cu_k=cu_k)
             if out is None:  # allocated while the GPU is already busy
-                out = problem.new_output(q)
+                out, marks = problem.new_output(q), problem.new_marks(q)
                 if problem.packed:  # some rows may belong to no sequence
                     out.zero_()
                 if self._with_lse:
                     shape = (problem.batch, problem.heads, problem.queries)
                     lse = q.new_empty(shape, dtype=torch.float32)
-            kernels.attend(
-                self._programs, scalars,
-                q=q, k=operands.k, v=operands.v, tile_scales=operands.tile_scales,
-                key_scales=operands.key_scales, calibration=operands.calibration,
-                mask=mask, live=live, cu_q=cu_q, cu_k=cu_k, out=out, lse=lse,
-            )  # fmt: skip
+            shared = {
+                "q": q, "mask": mask, "live": live, "cu_q": cu_q, "cu_k": cu_k, "promoted": marks,
+                "out": out, "lse": lse,
+            }  # fmt: skip
+            kernels.attend(self._programs, scalars, **shared, **operands._asdict())
             del operands  # the next pass takes its memory
+            if marks is not None:
+                kernels.promoted.attend(
+                    self._programs, scalars, **shared, **Operands(k, v)._asdict()
+                )
+        if marks is not None:
+            promotion.record(marks)
         assert out is not None
         return out if lse is None else (out, lse)
+
+    def attend_promoted(
+        self, marks: Tensor, result: Result, q: Tensor, k: Tensor, v: Tensor
+    ) -> None:
+        """Of a plan `for_promoted`: overwrite the marked rows of an unmasked call's result."""
+        out, lse = result if isinstance(result, tuple) else (result, None)
+        for scalars in self._passes:
+            self._kernels.attend(
+                self._programs, scalars, q=q, **Operands(k, v)._asdict(), mask=None, live=None,
+                cu_q=None, cu_k=None, promoted=marks, out=out, lse=lse,
+            )  # fmt: skip
 
     def _programs(self, scalars: Values, rows: int) -> int:
         problem = self._problem

@@ -8,6 +8,7 @@ import triton.language as tl
 from ..device.calibration import K_CENTRE, calibration_of
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.numbers import LOG2E, NEG_INF
+from ..device.promotion import SCALES_AT_ONCE, is_promoted, marks_of, promote
 from ..device.queries import Queries, load_queries, rows_at, store_output
 from ..device.rows import Rows, Strides, addresses, from_row, head_rows, moved
 from ..device.softmax import Softmax, empty_softmax, log_sum_exp, only_where, with_bias
@@ -74,6 +75,7 @@ def sage_kernel(
     live_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
+    promoted_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     q_strides: Strides,
@@ -82,6 +84,7 @@ def sage_kernel(
     mask_strides: Strides,
     out_strides: Strides,
     scale: tl.tensor,
+    promote_above: tl.tensor,
     first_head: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
@@ -105,15 +108,18 @@ def sage_kernel(
     )  # fmt: skip
     if place.remaining <= 0:
         return
+    if promoted_ptr is not None:
+        marks = marks_of(promoted_ptr, place, queries)
+        if not FORM.quantised and not is_promoted(marks, ROWS):
+            return
     rows = tl.arange(0, ROWS)
     if FORM.quantised:
         calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
-        if tile_scales_ptr is not None:
-            by_tile = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, place.first_tile, FORM, False)
+        by_tile = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, place.first_tile, FORM, False)
         if key_scales_ptr is not None:
             k_copy = k_ptr + second_copy.to(tl.int64) * (FORM.tile * FORM.pad)
             by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, place.first_tile, FORM, True)
-        whole_source = by_key if tile_scales_ptr is None else by_tile
+        whole_source = by_tile if mask_ptr is None else by_key
         cut_source = by_tile if key_scales_ptr is None else by_key
     else:
         whole_source = PlainKeys(
@@ -136,15 +142,21 @@ def sage_kernel(
         calibration_ptr + K_CENTRE * FORM.width if FORM.quantised else None, calibration_ptr,
         FORM, ROWS,
     )  # fmt: skip
+    if promoted_ptr is not None and FORM.quantised:
+        tiles, run = tl.cdiv(seen.end, FORM.tile), tl.arange(0, SCALES_AT_ONCE)
+        if promote(marks, rows, q.noise, by_tile.scales_ptr, tiles, run, promote_above):
+            return
     pad_v: tl.constexpr = FORM.pad_v
     softmax, acc = empty_softmax(tl.zeros([ROWS], tl.float32)), tl.zeros([ROWS, pad_v], tl.float32)
     for first in range(0, seen.whole_tiles * KEYS, KEYS):
         acc, softmax = _attend_tile(
             acc, softmax, q, whole_source, mask, seen, first, FORM, CAUSAL, KEYS, LAZY, WHOLE=True
         )
-    for first in tl.range(seen.whole_tiles * KEYS, seen.end, KEYS, num_stages=1):
+    # On RDNA a whole tile here would set the kernel's registers, and cost it waves.
+    some: tl.constexpr = min(KEYS, 32) if FORM.rdna and LAZY and not CAUSAL else KEYS
+    for first in tl.range(seen.whole_tiles * KEYS, seen.end, some, num_stages=1):
         acc, softmax = _attend_tile(
-            acc, softmax, q, cut_source, mask, seen, first, FORM, CAUSAL, KEYS, LAZY, WHOLE=False
+            acc, softmax, q, cut_source, mask, seen, first, FORM, CAUSAL, some, LAZY, WHOLE=False
         )
 
     out = rows_at(out_ptr, out_strides, place)

@@ -6,6 +6,7 @@ from ...._compat.gluon import gl, gluon
 from ..device import sm90
 from ..device.calibration import calibration_of
 from ..device.numbers import TINY
+from ..device.promotion import marks_of
 from ..device.queries import Queries
 from ..device.rows import Strides
 from ..device.softmax import Scores, Softmax, log_sum_exp, only_where
@@ -67,6 +68,7 @@ def sage_hopper_kernel(
     mask_ptr: gl.tensor,
     cu_q_ptr: gl.tensor,
     cu_k_ptr: gl.tensor,
+    promoted_ptr: gl.tensor,
     out_ptr: gl.tensor,
     lse_ptr: gl.tensor,
     k_desc: gl.tensor,
@@ -74,6 +76,7 @@ def sage_hopper_kernel(
     q_strides: Strides,
     out_strides: Strides,
     scale: gl.tensor,
+    promote_above: gl.tensor,
     first_head: gl.tensor,
     kv_heads: gl.tensor,
     group: gl.tensor,
@@ -109,6 +112,11 @@ def sage_hopper_kernel(
     for ahead in gl.static_range(STAGES - 1):
         _fill(ring, walk, gl.to_tensor(ahead))
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
+    if promoted_ptr is not None:
+        marks = marks_of(promoted_ptr, place, queries)
+        if sm90.promotes(marks, q, walk.tile_scales_ptr, walk.trips, promote_above):
+            sm90.drain(ring, walk.trips, STAGES - 1)
+            return
     softmax, acc = sm90.empty_sums(FORM)
     for trip in range(seen.whole_tiles):
         acc, softmax = _attend_tile(acc, softmax, q, ring, walk, trip, FORM, CAUSAL, WHOLE=True)

@@ -7,6 +7,8 @@ store `(K - centre) / gain` and `(V - centre) / scale`.
 import triton
 import triton.language as tl
 
+from .numbers import TINY, finite
+
 CALIBRATION_ROWS = tl.constexpr(4)
 K_CENTRE, GAIN, V_CENTRE, V_SCALE = map(tl.constexpr, range(4))
 
@@ -22,3 +24,16 @@ def load_calibration(
     ptr: tl.tensor, row: tl.constexpr, channels: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
     return tl.load(ptr + row * FORM.width + channels)
+
+
+@triton.jit
+def usual_size(sizes: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    """The geometric mean over the channels, which a few outliers hardly move."""
+    logs = tl.log2(tl.maximum(finite(sizes), TINY))
+    return tl.exp2(tl.sum(tl.where(tl.arange(0, sizes.shape[0]) < dim, logs, 0.0), 0) / dim)
+
+
+@triton.jit
+def trusted_size(q_size: tl.tensor, q_usual: tl.tensor, k_share: tl.tensor) -> tl.tensor:
+    """As in backends/torch/quantise.py. `k_share` is K's usual size over the channel's."""
+    return tl.maximum(q_size, q_usual * tl.minimum(tl.maximum(k_share, 1 / 64), 1.0))

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from .calibration import GAIN, V_CENTRE, V_SCALE, load_calibration
 from .numbers import LOG2E, int8_scale, narrowed, round_int8, row_size_bits
+from .promotion import logit_noise
 from .rows import Rows, Strides, from_row, head_rows, in_order, load_rows, store_rows
 
 
@@ -26,6 +27,7 @@ class Queries(NamedTuple):
     operand: tl.tensor  # what the first dot takes
     scale: tl.tensor  # for each row: positive, and in log2 units
     centre_logit: tl.tensor  # for each row: the natural logit that centring K takes away
+    noise: tl.tensor  # for each row: see `logit_noise`
 
 
 @triton.jit
@@ -53,12 +55,13 @@ def prepare_queries(
     if FORM.quantised:
         signed *= load_calibration(calibration_ptr, GAIN, channels, FORM)[None, :]
         row_scale = int8_scale(row_size_bits(signed))
-        operand = round_int8(signed * (1 / row_scale)[:, None])
+        steps = signed * (1 / row_scale)[:, None]
+        operand, noise = round_int8(steps), logit_noise(steps, row_scale * tl.abs(scale), FORM.dim)
     else:
         row_scale = tl.full([q.shape[0]], 1.0, tl.float32)
-        operand = signed.to(q.dtype)
+        operand, noise = signed.to(q.dtype), tl.zeros_like(row_scale)
     row_scale *= tl.abs(scale) * LOG2E
-    return Queries(operand=operand, scale=row_scale, centre_logit=centre_logit)
+    return Queries(operand=operand, scale=row_scale, centre_logit=centre_logit, noise=noise)
 
 
 @triton.jit
@@ -88,6 +91,7 @@ def load_queries(
             operand=prepared.operand,
             scale=tl.gather(prepared.scale, rows, 0),
             centre_logit=tl.gather(prepared.centre_logit, rows, 0),
+            noise=prepared.noise,
         )
     return queries
 

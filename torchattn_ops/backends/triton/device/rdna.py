@@ -38,7 +38,8 @@ def uniform(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sum_in_pairs(x: tl.tensor) -> tl.tensor:
     """Each row's sum. Two additions issue as one, but only if neither waits for the other."""
-    return tl.sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // 16, 16), 1), 1)
+    run: tl.constexpr = max(x.shape[1] // 2, 16)
+    return tl.sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // run, run), 1), 1)
 
 
 @triton.jit

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..device.numbers import narrowed
+from ..device.numbers import TINY, narrowed
+from ..device.promotion import logit_noise, typical
 from ..device.rows import Rows, Strides, head_rows, load_rows, store_rows
 from ..launch import kernel
-from .maps import K_CENTRE, K_MAP, MAP_ROWS, OUT_MAP, Q_MAP, V_MAP
+from .maps import K_CENTRE, K_MAP, K_STEP, MAP_ROWS, OUT_MAP, Q_MAP, V_MAP
 from .measure import TILE
 
 
@@ -56,6 +57,14 @@ def _map_tile(
     return x
 
 
+@triton.jit
+def _product_error(q: tl.tensor, k_step: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """What INT8 is expected to cost a tile of Q's copy, if the package gives it one scale."""
+    peaks = tl.max(tl.abs(q), 1)
+    step = (tl.max(peaks, 0) + TINY) / 127
+    return k_step * typical(tl.where(peaks == 0, 0.0, logit_noise(q / step, step, FORM.dim)))
+
+
 @kernel(triton.jit)
 def guard_copy_kernel(
     q_ptr: tl.tensor,
@@ -66,6 +75,7 @@ def guard_copy_kernel(
     k_copy_ptr: tl.tensor,
     v_copy_ptr: tl.tensor,
     logit_shift_ptr: tl.tensor,
+    marks_ptr: tl.tensor,
     q_strides: Strides,
     k_strides: Strides,
     v_strides: Strides,
@@ -76,23 +86,32 @@ def guard_copy_kernel(
     group: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
+    promote_above: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
-    """One program for each tile of each head of Q, K and V. `logit_shift_ptr` may be None."""
+    """One program for each tile of each head of Q, K and V. The last two may be None."""
     # Backwards, to begin with what the first pass left in the cache.
     program, heads = tl.num_programs(0) - 1 - tl.program_id(0), batch * kv_heads
     of_q, of_k = heads * group * tl.cdiv(queries, TILE), heads * tl.cdiv(keys, TILE)
     if program < of_q:
         head = program % (heads * group)
         rows = program // (heads * group) * TILE + tl.arange(0, TILE)
+        of_queries = _affine(maps_ptr, head // group, Q_MAP, FORM)
         q = _map_tile(
             head_rows(q_ptr, q_strides, head, kv_heads * group),
             head_rows(q_copy_ptr, q_copy_strides, head, kv_heads * group),
-            _affine(maps_ptr, head // group, Q_MAP, FORM), rows, queries, FORM,
+            of_queries, rows, queries, FORM,
         )  # fmt: skip
         if logit_shift_ptr is not None:
             shift = tl.sum(q * _row_of_maps(maps_ptr, head // group, K_CENTRE, FORM)[None, :], 1)
             tl.store(logit_shift_ptr + head.to(tl.int64) * queries + rows, shift, rows < queries)
+        if marks_ptr is not None:
+            k_step = tl.load(
+                maps_ptr + ((head // group).to(tl.int64) * MAP_ROWS + K_STEP) * FORM.pad
+            )
+            error = _product_error(q * of_queries.factor[None, :], k_step, FORM)
+            marks_ptr += head.to(tl.int64) * queries
+            tl.store(marks_ptr + rows, (~(error <= promote_above)).to(tl.int8), rows < queries)
     else:
         head = (program - of_q) % heads
         rows = (program - of_q) % of_k // heads * TILE + tl.arange(0, TILE)

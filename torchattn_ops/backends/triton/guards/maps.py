@@ -9,18 +9,30 @@ import triton
 import triton.language as tl
 
 from ...guards import GREATEST_PLAIN_SIZE, LEAST_PLAIN_SIZE, SAMPLED_VALUES
+from ..device.calibration import trusted_size, usual_size
 from ..device.numbers import NEG_INF, TINY, finite, narrowed
 from ..device.rows import Strides, head_rows, load_rows
 from ..launch import kernel
-from .measure import K_MEAN, K_SQUARES, PARTIAL_ROWS, Q_SQUARES, V_HIGH, V_LOW, V_SHARE
+from .measure import (
+    K_HIGH,
+    K_LOW,
+    K_MEAN,
+    K_SQUARES,
+    PARTIAL_ROWS,
+    Q_SQUARES,
+    V_HIGH,
+    V_LOW,
+    V_SHARE,
+)
 
 MOST_CHUNKS = tl.constexpr(64)  # of one head
 _SAMPLED = tl.constexpr(SAMPLED_VALUES)
 _LEAST_PLAIN, _GREATEST_PLAIN = tl.constexpr(LEAST_PLAIN_SIZE), tl.constexpr(GREATEST_PLAIN_SIZE)
 
 # The rows of a KV head's maps. Each shift has its factor in the next row.
-MAP_ROWS = tl.constexpr(9)
+MAP_ROWS = tl.constexpr(10)
 OUT_MAP, Q_MAP, K_MAP, V_MAP, K_CENTRE = map(tl.constexpr, range(0, 9, 2))
+K_STEP = tl.constexpr(9)  # the typical INT8 scale of K's copy, in every channel
 
 
 class Chunks(NamedTuple):
@@ -75,12 +87,26 @@ def _key_moments(chunks: Chunks, keys: tl.tensor, FORM: tl.constexpr) -> tuple:
 @triton.jit
 def _gain(q_size: tl.tensor, k_size: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     real = tl.arange(0, FORM.pad) < FORM.dim
-    q_size = tl.maximum(tl.maximum(q_size, tl.sum(q_size, 0) / (64 * FORM.dim)), TINY)
-    ideal = tl.sqrt(tl.maximum(k_size, TINY)) / tl.sqrt(q_size)
+    k_size = tl.maximum(k_size, TINY)
+    q_size = trusted_size(
+        q_size, tl.sum(q_size, 0) / FORM.dim, usual_size(k_size, FORM.dim) / k_size
+    )
+    ideal = tl.sqrt(k_size) / tl.sqrt(tl.maximum(q_size, TINY))
     ranked = tl.where(real, ideal, -NEG_INF)
     at_or_below = tl.sum((ranked[None, :] <= ranked[:, None]).to(tl.int32), 1)
     median = tl.min(tl.where(at_or_below > FORM.dim // 2, ranked, -NEG_INF), 0)
     return _power_of_two_below(median) * _power_of_two_below(ideal / median * 2**0.5)
+
+
+@triton.jit
+def _key_step(chunks: Chunks, centre: tl.tensor, gain: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """A mean over the chunks, weighted as in `logit_errors`."""
+    above = tl.load(chunks.at + K_HIGH * FORM.pad) - centre[None, :]
+    below = centre[None, :] - tl.load(chunks.at + K_LOW * FORM.pad)
+    real = (chunks.tokens > 0) & (tl.arange(0, FORM.pad) < FORM.dim)[None, :]
+    steps = tl.max(tl.where(real, tl.maximum(above, below) / gain[None, :], 0.0), 1) / 127
+    shares = steps / (tl.max(steps, 0) + TINY)
+    return tl.sum(steps * shares * shares, 0) / (tl.sum(shares * shares, 0) + TINY)
 
 
 @triton.jit
@@ -156,14 +182,14 @@ def guard_maps_kernel(
         q_size = tl.maximum(q_size, tl.where(size == size, size, -NEG_INF))
     q_size = tl.where(q_size < -NEG_INF, q_size, 1.0)
 
-    mean, deviation = _key_moments(
-        _chunks(partials_ptr, of_q + head, heads, keys, k_chunk, FORM), keys, FORM
-    )
+    k_chunks = _chunks(partials_ptr, of_q + head, heads, keys, k_chunk, FORM)
+    mean, deviation = _key_moments(k_chunks, keys, FORM)
     dtype: tl.constexpr = v_ptr.dtype.element_ty
     mean, deviation = _rounded_to(mean, dtype), _rounded_to(deviation, dtype)
     k_centre = tl.where(smooth_k != 0, mean, 0.0)
     k_size = tl.where(smooth_k != 0, deviation, tl.sqrt(deviation * deviation + mean * mean))
     gain, flag = _gain(q_size, k_size, FORM), tl.sum(k_size * 0.0, 0)
+    k_step = _key_step(k_chunks, k_centre, gain, FORM)
 
     rows = tl.arange(0, _SAMPLED) * sample_step
     v = head_rows(v_ptr, v_strides, head, kv_heads)
@@ -180,3 +206,4 @@ def guard_maps_kernel(
     _store_map(at, K_MAP, -k_centre / gain, 1.0 / gain, FORM)
     _store_map(at, V_MAP, constant.to(tl.float32) - v_centre * inverse, inverse, FORM)
     tl.store(at + K_CENTRE * FORM.pad, k_centre + flag)
+    tl.store(at + K_STEP * FORM.pad, k_step)

@@ -15,9 +15,9 @@ TILE = tl.constexpr(64)  # tokens that a program takes at a time
 # The rows of a chunk's partial results. They lie in the order of the programs: those of Q, of K
 # and of V, each by chunk and then by head, so that neighbours read neighbouring memory in any
 # layout.
-PARTIAL_ROWS = tl.constexpr(3)
+PARTIAL_ROWS = tl.constexpr(4)
 Q_SQUARES = tl.constexpr(0)
-K_MEAN, K_SQUARES = tl.constexpr(0), tl.constexpr(1)  # the squares are about the chunk's mean
+K_MEAN, K_SQUARES, K_LOW, K_HIGH = map(tl.constexpr, range(4))  # squares: about the chunk's mean
 V_SHARE, V_LOW, V_HIGH = map(tl.constexpr, range(3))  # the shares add up to the head's mean
 
 
@@ -59,9 +59,10 @@ def _measure_k(
     pivot = load_rows(k, first + tl.arange(0, 1), None, tl.arange(0, FORM.pad), FORM.dim)
     pivot = tl.sum(pivot.to(tl.float32), 0)
     total = _zeros(FORM.kept, FORM.pad)
-    squares = total
+    squares, low, high = total, total - NEG_INF, total + NEG_INF
     for start in range(first, end, TILE):
         x, real = _tile(k, start, end, FORM)
+        low, high = tl.minimum(low, tl.min(x, 0)), tl.maximum(high, tl.max(x, 0))
         x = (x - pivot[None, None, :]) * real
         total += tl.sum(x, 0)
         squares += tl.sum(x * x, 0)
@@ -69,6 +70,8 @@ def _measure_k(
     mean = offsets / (end - first)
     tl.store(at + K_MEAN * FORM.pad, pivot + mean)
     tl.store(at + K_SQUARES * FORM.pad, tl.abs(tl.sum(squares, 0) - offsets * mean))
+    tl.store(at + K_LOW * FORM.pad, tl.min(low, 0))
+    tl.store(at + K_HIGH * FORM.pad, tl.max(high, 0))
 
 
 @triton.jit

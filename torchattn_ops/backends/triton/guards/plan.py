@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -9,7 +11,10 @@ import torch
 from torch import Tensor
 
 from .... import cache
+from ....calls import Result, SageCall, SolCall
+from ....imports import load
 from ....target import Target
+from ....tuning import profile_for
 from ...guards import Conditioned, Options
 from ..arithmetic import cdiv, padded
 from ..launch import Kernel, Launch, assumptions
@@ -17,7 +22,7 @@ from .apply import guard_copy_kernel, guard_restore_kernel
 from .maps import MAP_ROWS, MOST_CHUNKS, guard_maps_kernel
 from .measure import PARTIAL_ROWS, TILE, guard_measure_kernel
 
-_LEAST_CHUNK = 256  # tokens; partial results then take under 3% of a 16-bit tensor's bytes
+_LEAST_CHUNK = 256  # tokens; partial results then take under 4% of a 16-bit tensor's bytes
 
 
 class _Form(NamedTuple):
@@ -68,6 +73,7 @@ class _Condition:
             "k_chunk": _chunk(keys),
             "sample_step": options.sample_step(keys),
             "smooth_k": int(options.smooth_k),
+            "promote_above": options.promote_above,
         }
 
         def programs(of_q: int, of_k: int) -> int:
@@ -78,15 +84,16 @@ class _Condition:
         self._kv_heads = batch * kv_heads
         self._partials_size = self._chunks * PARTIAL_ROWS.value * padded(dim)
         self._maps_shape = batch, kv_heads, MAP_ROWS.value, padded(dim)
-        self._lse_shape = (batch, heads, queries) if options.with_lse else None
-        assumed = assumptions((q, k, v), strides.values()), options.with_lse
+        self._rows, self._with_lse = (batch, heads, queries), options.with_lse
+        self._promotes = options.promote_above < math.inf
+        assumed = assumptions((q, k, v), strides.values()), self._with_lse, self._promotes
         self._measure, self._find_maps, self._copy = (
             cache.built(_build, _Variant(kernel, target, dim, assumed))
             for kernel in (guard_measure_kernel, guard_maps_kernel, guard_copy_kernel)
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Conditioned:
-        scalars, shift = self._scalars, None
+        scalars = self._scalars
         partials = q.new_empty(self._partials_size, dtype=torch.float32)
         self._measure(self._chunks, scalars, q=q, k=k, v=v, partials=partials)
         maps = partials.new_empty(self._maps_shape)
@@ -94,13 +101,13 @@ class _Condition:
         q_copy = q.new_empty_strided(q.shape, scalars["q_copy_strides"])
         k_copy = k.new_empty_strided(k.shape, scalars["kv_copy_strides"])
         v_copy = torch.empty_like(k_copy)
-        if self._lse_shape:
-            shift = partials.new_empty(self._lse_shape)
+        shift = partials.new_empty(self._rows) if self._with_lse else None
+        marks = q.new_empty(self._rows, dtype=torch.int8) if self._promotes else None
         self._copy(
             self._tiles, scalars, q=q, k=k, v=v, maps=maps, q_copy=q_copy, k_copy=k_copy,
-            v_copy=v_copy, logit_shift=shift,
+            v_copy=v_copy, logit_shift=shift, marks=marks,
         )  # fmt: skip
-        return Conditioned(q_copy, k_copy, v_copy, maps, shift)
+        return Conditioned(q_copy, k_copy, v_copy, maps, shift, marks)
 
 
 class _Restore:
@@ -119,9 +126,9 @@ class _Restore:
         self._launch(self._tiles, self._scalars, values=values, maps=maps, out=out)
 
 
-def _planned(plan: Any, tensors: tuple[Tensor, ...], *more: Hashable) -> Any:
-    """`plan(*tensors, *more)`, or that of an earlier call with tensors like these."""
-    facts = [plan, *more]
+def _planned(plan: Any, tensors: tuple[Tensor, ...], *more: Hashable, key: Hashable = None) -> Any:
+    """`plan(*tensors, *more)`, or that of an earlier call with tensors like these, and this key."""
+    facts = [key or plan, *more]
     for x in tensors:
         facts += x.shape, x.stride(), x.dtype, x.data_ptr() & 15
     key = tuple(facts)
@@ -140,3 +147,16 @@ def restore(values: Tensor, maps: Tensor, out: Tensor, target: Target) -> None:
     in_place = out is values
     plan = _planned(_Restore, (values, out), maps.shape[1], in_place, target)
     plan(values, maps, None if in_place else out)
+
+
+def attend_promoted(
+    call: SageCall | SolCall, marks: Tensor, result: Result, target: Target
+) -> None:
+    def plan(*_: object) -> Any:
+        full = dataclasses.replace(call, precision="full")
+        return load(f"backends.triton.{call.kernels}.plan").Plan(full, target, False, True)
+
+    fields = (getattr(call, field.name) for field in dataclasses.fields(call))
+    options = [value for value in fields if not isinstance(value, Tensor)]
+    key = attend_promoted, *options, target, profile_for(target)
+    _planned(plan, call.tensors(), key=key).attend_promoted(marks, result, *call.tensors())

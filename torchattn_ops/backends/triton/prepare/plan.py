@@ -38,7 +38,7 @@ class Operands(NamedTuple):
 
     k: Tensor
     v: Tensor | None
-    tile_scales: Tensor | None = None  # K's, unless there is a mask
+    tile_scales: Tensor | None = None  # K's; with a mask, only what they would be
     key_scales: Tensor | None = None  # K's, if there is a mask or a diagonal
     calibration: Tensor | None = None
     means: BlockMeans | None = None
@@ -65,7 +65,12 @@ class Preparation:
         self._v_dtype = value_dtype(variant.target, variant.precision)
         self._has_second_copy = variant.causal and not variant.masked
         target = variant.target
-        constants = {"FORM": form, "CAUSAL": variant.causal, "Q_MEANS": q_means}
+        constants = {
+            "FORM": form,
+            "CAUSAL": variant.causal,
+            "MASKED": variant.masked,
+            "Q_MEANS": q_means,
+        }
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=4)
@@ -125,9 +130,13 @@ class Preparation:
         shares: Tensor | None = None,
         sources: Tensor | None = None,
         kinds: Tensor | None = None,
+        needed: Tensor | None = None,
         adjust_means: Callable[[BlockMeans], None] | None = None,
     ) -> Operands:
-        """Prepare the pass that has these scalars. See `KeyWeights` for three of the tensors."""
+        """Prepare the pass that has these scalars. See `KeyWeights` for three of the tensors.
+
+        The block means of a KV head for which `needed` holds zero are left uninitialised.
+        """
         form, heads = self._form, scalars["head_count"]
         chunks = heads * scalars["chunks"]
         flat = partials = means = None
@@ -143,7 +152,7 @@ class Preparation:
             self._measure(
                 3 * chunks, scalars,
                 q=q, k=k, v=v, **which if sources is None else which | {"k_order": sources},
-                q_order=q_order, partials=partials, means=flat,
+                q_order=q_order, needed=needed, partials=partials, means=flat,
             )  # fmt: skip
         if flat is not None:
             means = BlockMeans(*flat.split_with_sizes(sizes))
@@ -161,7 +170,7 @@ class Preparation:
         del partials
 
         tiles, masked = heads * scalars["head_tiles"], self._variant.masked
-        tile_scales = None if masked else calibration.new_empty(tiles)
+        tile_scales = calibration.new_empty(tiles)
         per_key = masked or self._variant.causal
         key_scales = calibration.new_empty(tiles * form.tile) if per_key else None
         k_rows = (tiles + scalars["second_copy"]) * form.tile

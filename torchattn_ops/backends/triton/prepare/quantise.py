@@ -47,6 +47,7 @@ def quantise_kernel(
     second_copy: tl.tensor,
     FORM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> None:
     """One program for each tile of each KV head, written from `first_tile` of its `head_tiles`."""
     local_head, slot = tl.program_id(0) // tiles, tl.program_id(0) % tiles
@@ -84,9 +85,9 @@ def quantise_kernel(
     k = tl.where(wanted[:, None], k, 0.0)
     sizes = row_size_bits(k)
     k_at = places[:, None] * FORM.pad + channels[None, :]
-    if tile_scales_ptr is not None:
-        scale = int8_scale(tl.max(sizes, 0))
-        tl.store(tile_scales_ptr + tile, scale)
+    scale = int8_scale(tl.max(sizes, 0))
+    tl.store(tile_scales_ptr + tile, scale)
+    if not MASKED:
         tl.store(k_out_ptr + tile * (FORM.tile * FORM.pad) + k_at, round_int8(k * (1 / scale)))
     if key_scales_ptr is not None:
         scales = int8_scale(sizes)

@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 
 from ....calls import SOL_BLOCK
-from ..device.calibration import GAIN, K_CENTRE, V_CENTRE, V_SCALE, calibration_of
+from ..device.calibration import (
+    GAIN,
+    K_CENTRE,
+    V_CENTRE,
+    V_SCALE,
+    calibration_of,
+    trusted_size,
+    usual_size,
+)
 from ..device.numbers import NEG_INF, TINY, finite
 from ..device.rows import Rows, Strides, head_rows, in_order, live_rows, load_rows, moved
 from ..device.sequences import Span, first_slot, owner_of, spans
@@ -21,10 +29,12 @@ _BLOCK = tl.constexpr(SOL_BLOCK)  # tokens that it takes at a time
 SLICE = tl.constexpr(8)  # channels that one program finishes
 _CHUNKS = tl.constexpr(64)  # chunks that it takes at a time
 _Q_SAMPLE = tl.constexpr(32)  # rows of Q that are looked at for each chunk
+_MOST_SAMPLES = tl.constexpr(64)  # that a chunk takes in search of rows that are not zero
 
 # The rows of a chunk's partial results.
-PARTIAL_ROWS = tl.constexpr(8)
+PARTIAL_ROWS = tl.constexpr(10)
 _K_SUM, _K_LOW, _K_HIGH, _K_WEIGHT, _V_SUM, _V_LOW, _V_HIGH, _Q_SIZE = map(tl.constexpr, range(8))
+_K_USUAL, _Q_USUAL = tl.constexpr(8), tl.constexpr(9)  # these and the weight: one for all channels
 
 
 class Extent(NamedTuple):
@@ -124,20 +134,32 @@ def _query_sizes(
     chunks: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Each channel's mean size within its row, in a sample of the rows of `heads` heads."""
-    sample = chunk * _Q_SAMPLE + tl.arange(0, _Q_SAMPLE)
-    share = sample.to(tl.float32) / (chunks * _Q_SAMPLE)
-    rows = span.start + (share * (span.length - 1)).to(tl.int32)
-    sampled = moved(matrix, (sample % heads).to(tl.int64)[:, None] * head_stride)
-    q = load_rows(sampled, rows, rows < span.start + span.length, tl.arange(0, FORM.pad), FORM.dim)
-    q = tl.abs(finite(q.to(tl.float32)))
-    size = tl.sum(q * (1 / (tl.max(q, 1) + TINY))[:, None], 0) / _Q_SAMPLE
-    return tl.maximum(size, tl.sum(size, 0) / (64 * FORM.dim))  # a sample can miss a rare channel
+    """Each channel's mean size within its row, in a sample of the chunk's share of the rows.
+
+    The chunks share out the rows of `heads` heads. Rows of zeros are made up for by others.
+    """
+    total_rows = heads.to(tl.int64) * span.length
+    first, end = total_rows * chunk // chunks, total_rows * (chunk + 1) // chunks
+    stride = tl.cdiv(end - first, _Q_SAMPLE)
+    pad: tl.constexpr = FORM.pad
+    total, found, trip = tl.zeros([pad], tl.float32), 0, 0
+    while (found < _Q_SAMPLE // 2) & (trip < tl.minimum(stride, _MOST_SAMPLES)):
+        sample = first + trip + tl.arange(0, _Q_SAMPLE) * stride
+        sampled = moved(matrix, (sample // span.length)[:, None] * head_stride)
+        rows = span.start + sample % span.length
+        q = load_rows(sampled, rows, sample < end, tl.arange(0, FORM.pad), FORM.dim)
+        q = tl.abs(finite(q.to(tl.float32)))
+        peaks = tl.max(q, 1)
+        total += tl.sum(q * (1 / (peaks + TINY))[:, None], 0)
+        found += tl.sum((peaks > 0).to(tl.int32), 0)
+        trip += 1
+    return total / tl.maximum(found, 1)
 
 
 @triton.jit
 def _store_partial(ptr: tl.tensor, row: tl.constexpr, x: tl.tensor, FORM: tl.constexpr) -> None:
-    tl.store(ptr + row * FORM.width + tl.arange(0, x.shape[0]), x)
+    size: tl.constexpr = x.shape[0] if len(x.shape) else FORM.pad
+    tl.store(ptr + row * FORM.width + tl.arange(0, size), x)
 
 
 @kernel(triton.jit)
@@ -151,6 +173,7 @@ def measure_kernel(
     k_order_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
+    needed_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     means_ptr: tl.tensor,
     q_strides: Strides,
@@ -177,6 +200,8 @@ def measure_kernel(
     sequence, first = owner_of(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
     q_span, k_span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)
     if first >= k_span.length:
+        return
+    if needed_ptr is not None and tl.load(needed_ptr + head) == 0:
         return
     start, end = k_span.start, tl.minimum(first + CHUNK, k_span.length)
     blocks = tl.cdiv(keys, _BLOCK).to(tl.int64)
@@ -214,6 +239,7 @@ def measure_kernel(
             chunk, count = first // CHUNK, tl.cdiv(k_span.length, CHUNK)
             q_size = _query_sizes(q, q_strides.head, group, q_span, chunk, count, FORM)
             _store_partial(partials_ptr, _Q_SIZE, q_size, FORM)
+            _store_partial(partials_ptr, _Q_USUAL, tl.sum(q_size, 0) / FORM.dim, FORM)
     elif role == 1:
         some_hidden: tl.constexpr = CAUSAL or (live_ptr is not None and means_ptr is None)
         of_k = _scan(
@@ -225,9 +251,9 @@ def measure_kernel(
             _store_partial(partials_ptr, _K_SUM, of_k.total, FORM)
             _store_partial(partials_ptr, _K_LOW, of_k.low, FORM)
             _store_partial(partials_ptr, _K_HIGH, of_k.high, FORM)
-            _store_partial(
-                partials_ptr, _K_WEIGHT, of_k.weight.broadcast_to(of_k.total.shape), FORM
-            )
+            _store_partial(partials_ptr, _K_WEIGHT, of_k.weight, FORM)
+            k_usual = usual_size(0.5 * of_k.high - 0.5 * of_k.low, FORM.dim)
+            _store_partial(partials_ptr, _K_USUAL, k_usual, FORM)
     elif v_ptr is not None:
         of_v = _scan(
             v, start, first, end, live_ptr, k_order_ptr,
@@ -264,6 +290,7 @@ def calibrate_kernel(
 
     zeros = tl.zeros([_CHUNKS, SLICE], tl.float32)
     k_sum, k_weight, v_sum, q_size = zeros, zeros, zeros, zeros
+    k_usual, q_usual = zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
     k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
     for first in range(0, tl.cdiv(span.length, CHUNK), _CHUNKS):
@@ -276,6 +303,8 @@ def calibrate_kernel(
         k_low = tl.minimum(k_low, tl.load(at + _K_LOW * FORM.width, in_k, -NEG_INF))
         k_high = tl.maximum(k_high, tl.load(at + _K_HIGH * FORM.width, in_k, NEG_INF))
         q_size = tl.maximum(q_size, tl.load(at + _Q_SIZE * FORM.width, in_k, 0.0))
+        k_usual = tl.maximum(k_usual, tl.load(at + _K_USUAL * FORM.width, in_k, 0.0))
+        q_usual = tl.maximum(q_usual, tl.load(at + _Q_USUAL * FORM.width, in_k, 0.0))
         v_sum += tl.load(at + _V_SUM * FORM.width, in_v, 0.0)
         v_low = tl.minimum(v_low, tl.load(at + _V_LOW * FORM.width, in_v, -NEG_INF))
         v_high = tl.maximum(v_high, tl.load(at + _V_HIGH * FORM.width, in_v, NEG_INF))
@@ -284,7 +313,9 @@ def calibrate_kernel(
     k_range = tl.maximum(tl.max(k_high, 0) - centre, centre - tl.min(k_low, 0))
     # Both ranges leave room for Sol's block means, which rounding can take past a constant.
     k_range += tl.abs(centre) * 2.0**-20
-    gain = tl.sqrt(tl.maximum(k_range, TINY)) / tl.sqrt(tl.max(q_size, 0) + 1e-6)
+    k_range = tl.maximum(k_range, TINY)
+    q_size = trusted_size(tl.max(q_size, 0), tl.max(q_usual, 0), tl.max(k_usual, 0) / k_range)
+    gain = tl.sqrt(k_range) / tl.sqrt(q_size + 1e-6)
 
     low, high = tl.min(v_low, 0), tl.max(v_high, 0)
     low, high = tl.where(low > high, 0.0, low), tl.where(low > high, 0.0, high)

@@ -14,7 +14,7 @@ from ...blocks import paired_means
 from ..attention import attention_launch
 from ..content.plan import Content
 from ..launch import Values
-from ..prepare.plan import BlockMeans, Preparation
+from ..prepare.plan import BlockMeans, Operands, Preparation
 from ..problem import Variant
 from .portable import sol_kernel
 from .program import BlockList
@@ -22,6 +22,7 @@ from .selection import Selection, list_rows, new_list, new_scores
 from .weights import KeyWeights, Weighing
 
 _NO_WEIGHTS = KeyWeights()
+_promoted_kernel = sol_kernel.renamed("promoted_sol_kernel")
 
 
 class Kernels:
@@ -30,16 +31,21 @@ class Kernels:
     def __init__(self, variant: Variant) -> None:
         assert variant.pattern is not None
         self.pattern = pattern = variant.pattern
-        kernel = (
-            load("backends.triton.sparse.sm90").sol_hopper_kernel if variant.sm90 else sol_kernel
-        )
+        kernel = _promoted_kernel if variant.is_for_promoted else sol_kernel
+        if variant.sm90:
+            kernel = load("backends.triton.sparse.sm90").sol_hopper_kernel
         self.attend, self.form = attention_launch(variant, kernel, {}, shared_queries=SOL_BLOCK)
+        self.attend_promoted = None
+        if variant.promotes and self.form.quantised:
+            self.attend_promoted, _ = attention_launch(
+                variant.for_promoted(), _promoted_kernel, {}, shared_queries=SOL_BLOCK
+            )
         self.is_given = is_given = pattern.rule == "given"
         self.prepare = Preparation(
             variant, self.form, q_means=not is_given, kv_means=pattern.summaries or not is_given,
             mean_tiles=pattern.summaries,
         )  # fmt: skip
-        self.select, self.weigh = Selection(variant, self.form.pad), Weighing(variant.target)
+        self.select, self.weigh = Selection(variant, self.form), Weighing(variant.target)
         self.content = Content(variant, self.form) if pattern.by_content else None
         self.pairs_means = pattern.summaries and pattern.block_size[1] > SOL_BLOCK
         self.hides_unlisted = is_given and not pattern.summaries and self.form.quantised
@@ -50,9 +56,10 @@ class Pass:
 
     def __init__(
         self, kernels: Kernels, scalars: Values, q: Tensor, k: Tensor, v: Tensor | None,
-        mask: Tensor | None, given: tuple[Tensor, Tensor | None] | None,
+        mask: Tensor | None = None, given: tuple[Tensor, Tensor | None] | None = None,
+        needed: Tensor | None = None,
     ) -> None:  # fmt: skip
-        self._kernels, self._q, self._given = kernels, q, given
+        self._kernels, self._q, self._k, self._v, self._given = kernels, q, k, v, given
         content, self.orders, self.spread, self.moments = kernels.content, None, None, None
         self.q_order = self.k_order = None
         if content:
@@ -64,7 +71,7 @@ class Pass:
             weights = kernels.weigh(scalars, q, mask=mask, k_order=self.k_order, seen=seen)
         self.operands = kernels.prepare(
             scalars, q, k, v, q_order=self.q_order, k_order=self.k_order, shares=weights.shares,
-            sources=weights.sources, kinds=weights.kinds,
+            sources=weights.sources, kinds=weights.kinds, needed=needed,
             adjust_means=(lambda x: _pair(scalars, x, weights)) if kernels.pairs_means else None,
         )  # fmt: skip
         self.weights = weights = _NO_WEIGHTS if mask is None else weights
@@ -103,30 +110,28 @@ class Pass:
         )  # fmt: skip
         return into
 
-    def attend(self, parts: Sequence[Values], out: Tensor) -> None:
+    def attend(self, parts: Sequence[Values], out: Tensor, marks: Tensor | None) -> None:
         kernels, q, operands = self._kernels, self._q, self.operands
         k_means = v_means = centre = mean_spreads = summary_shares = None
-        if kernels.pattern.summaries and not kernels.form.quantised:
-            assert operands.means and self.moments
-            centre = self.moments.centre  # or 16 bits would not hold K's means
-            k_means = operands.means.k.view(len(centre), -1, centre.shape[1]) - centre[:, None]
-            k_means, v_means = k_means.to(q.dtype), operands.means.v.to(q.dtype)
+        if self.moments and self.moments.plain_k is not None:
+            centre, _, k_means, v_means = self.moments
         tilts = kernels.content and kernels.pattern.summaries
         for scalars in parts:
             if tilts:
                 mean_spreads = q.new_empty(2 * list_rows(scalars), dtype=torch.float32)
                 summary_shares = mean_spreads.new_empty(SOL_BLOCK * list_rows(scalars))
             blocks = self.list_blocks(scalars, mean_spreads=mean_spreads)
-            kernels.attend(
-                _programs, scalars, q=q, k=operands.k, v=operands.v,
-                tile_scales=operands.tile_scales, calibration=operands.calibration,
-                k_means=k_means, v_means=v_means, means_centre=centre, q_order=self.q_order,
-                k_order=self.k_order, key_bias=self.weights.bias, shares=self.weights.shares,
-                indices=blocks.indices, counts=blocks.counts,
-                weighted_counts=blocks.weighted_counts, summary_bias=blocks.summary_bias,
-                summary_shares=summary_shares, out=out,
-            )  # fmt: skip
-            del blocks  # the next part takes its memory
+            shared = {
+                "q": q, "k_means": k_means, "v_means": v_means, "means_centre": centre,
+                "q_order": self.q_order, "k_order": self.k_order, "key_bias": self.weights.bias,
+                "shares": self.weights.shares, **blocks._asdict(), "summary_shares": summary_shares,
+                "promoted": marks, "out": out,
+            }  # fmt: skip
+            kernels.attend(_programs, scalars, **shared, **operands._asdict())
+            if kernels.attend_promoted:
+                plain = Operands(self._k, self._v)
+                kernels.attend_promoted(_programs, scalars, **shared, **plain._asdict())
+            del blocks, shared  # the next part takes their memory
             if tilts:
                 assert kernels.content and self.orders and self.spread
                 kernels.content.tilt(

@@ -18,6 +18,7 @@ from ....calls import (
     new_lists,
 )
 from ....target import Target
+from ... import promotion
 from ...blocks import rotation
 from ...masks import key_bias
 from ..arithmetic import cdiv, even_parts
@@ -78,17 +79,20 @@ def _given_problem(call: BlockSparseCall, target: Target, sm90: bool) -> Problem
 class Plan:
     """Those launches, and the scalars that calls of one signature give them."""
 
-    def __init__(self, call: SparseCall, target: Target, sm90: bool) -> None:
+    def __init__(
+        self, call: SparseCall, target: Target, sm90: bool, for_promoted: bool = False
+    ) -> None:
         if isinstance(call, SolCall):
             problem, self._has_counts = _sol_problem(call, target, sm90), False
         else:
             problem, self._has_counts = _given_problem(call, target, sm90), call.counts is not None
         problem.scalars["smooth_k"] = 1
         self._problem, self._lists_only = problem, isinstance(call, SolBlocksCall)
-        self._kernels = kernels = built(Kernels, problem.variant)
+        variant = problem.variant.for_promoted() if for_promoted else problem.variant
+        self._kernels = kernels = built(Kernels, variant)
         rows, blocks = cdiv(problem.queries, SOL_BLOCK), cdiv(problem.keys, SOL_BLOCK)
         width, parts = list_width(problem.keys), even_parts(rows, limits.list_rows)
-        extra = ((rows * problem.group + 2 * blocks) * 4 + width * 3) * kernels.form.width
+        extra = ((rows * problem.group + 3 * blocks) * 4 + width * 3) * kernels.form.width
         list_bytes = problem.group * len(parts[0]) * width * (9 if kernels.is_given else 8)
         if call.mask is not None or kernels.is_given:
             extra += 12 * problem.keys
@@ -104,7 +108,7 @@ class Plan:
                 in_turn.append({**scalars, "first_row": part.start, "row_count": len(part)})
 
     def __call__(self, *tensors: Tensor) -> Result:
-        kernels, problem, out = self._kernels, self._problem, None
+        kernels, problem, out, marks = self._kernels, self._problem, None, None
         mask = key_bias(tensors[-1], problem.batch) if kernels.pattern.masked else None
         if self._lists_only:
             return self._list_blocks(tensors[0], tensors[1], mask)
@@ -113,11 +117,19 @@ class Plan:
         for parts in self._passes:
             found = Pass(kernels, parts[0], q, k, v, mask, given)
             if out is None:  # allocated while the GPU is already busy
-                out = problem.new_output(q)
-            found.attend(parts, out)
+                out, marks = problem.new_output(q), problem.new_marks(q)
+            found.attend(parts, out, marks)
             del found  # the next pass takes its memory
+        if marks is not None:
+            promotion.record(marks)
         assert out is not None
         return out
+
+    def attend_promoted(self, marks: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Of a plan `for_promoted`: overwrite the marked rows of an unmasked Sol by position."""
+        needed = marks.view(self._problem.batch * self._problem.kv_heads, -1).amax(1)
+        for parts in self._passes:
+            Pass(self._kernels, parts[0], q, k, v, needed=needed).attend(parts, out, marks)
 
     def _list_blocks(self, q: Tensor, k: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
         problem = self._problem
@@ -127,7 +139,7 @@ class Plan:
         )  # fmt: skip
         indices.fill_(-1)
         for parts in self._passes:
-            found = Pass(self._kernels, parts[0], q, k, None, mask, None)
+            found = Pass(self._kernels, parts[0], q, k, None, mask)
             for scalars in parts:
                 found.list_blocks(scalars, BlockList(indices, counts, None, None))
             if found.orders:

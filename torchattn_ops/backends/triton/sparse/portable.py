@@ -6,6 +6,7 @@ import triton.language as tl
 from ..device.calibration import K_CENTRE, calibration_of
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.numbers import LOG2E, TINY
+from ..device.promotion import SCALES_AT_ONCE, is_promoted, marks_of, promote
 from ..device.queries import load_queries, rows_at, store_output
 from ..device.rdna import uniform
 from ..device.rows import Rows, Strides, head_rows
@@ -33,12 +34,14 @@ def sol_kernel(
     weighted_counts_ptr: tl.tensor,
     summary_bias_ptr: tl.tensor,
     summary_shares_ptr: tl.tensor,
+    promoted_ptr: tl.tensor,
     out_ptr: tl.tensor,
     q_strides: Strides,
     k_strides: Strides,
     v_strides: Strides,
     out_strides: Strides,
     scale: tl.tensor,
+    promote_above: tl.tensor,
     first_head: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
@@ -63,6 +66,10 @@ def sol_kernel(
     )
     if ROWS < BLOCK and place.remaining <= 0:
         return
+    if promoted_ptr is not None:
+        marks = marks_of(promoted_ptr, place, queries)
+        if not FORM.quantised and not is_promoted(marks, ROWS):
+            return
     pad: tl.constexpr = FORM.pad
     pad_v: tl.constexpr = FORM.pad_v
     key_blocks, local_kv = tl.cdiv(keys, BLOCK), place.calibration  # there is one sequence
@@ -94,6 +101,10 @@ def sol_kernel(
         rows_at(q_ptr, q_strides, place, q_order_ptr is None), place.remaining, scale, centre_ptr,
         calibration_ptr, FORM, ROWS, q_order_ptr,
     )  # fmt: skip
+    if promoted_ptr is not None and FORM.quantised:
+        rows, run = tl.arange(0, ROWS), tl.arange(0, SCALES_AT_ONCE)
+        if promote(marks, rows, q.noise, exact.scales_ptr, key_blocks, run, promote_above):
+            return
     acc, softmax = tl.zeros([ROWS, pad_v], tl.float32), empty_softmax(tl.zeros([ROWS], tl.float32))
 
     weighted = tl.load(weighted_counts_ptr + row.index)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..device.numbers import LOG2E, dot
+from ..device.numbers import LOG2E, dot, narrowed
 from ..launch import kernel
 from ..prepare.statistics import SLICE
 from .program import BLOCK, HIDDEN
@@ -23,13 +23,20 @@ def _filled(kinds_ptr: tl.tensor, head: tl.tensor, rows: tl.tensor, blocks: tl.t
 @kernel(triton.jit)
 def moments_kernel(
     k_means_ptr: tl.tensor,
+    v_means_ptr: tl.tensor,
     kinds_ptr: tl.tensor,
     centre_ptr: tl.tensor,
     variance_ptr: tl.tensor,
+    plain_k_ptr: tl.tensor,
+    plain_v_ptr: tl.tensor,
     blocks: tl.tensor,
     PAD: tl.constexpr,
+    PAD_V: tl.constexpr,
 ) -> None:
-    """Each channel's mean and variance over a head's key blocks, a slice in each program."""
+    """Each channel's mean and variance over a head's key blocks, a slice in each program.
+
+    The plain means, which may be None, are as in `Moments`.
+    """
     head = (tl.program_id(0) // (PAD // SLICE)).to(tl.int64)
     channels = tl.program_id(0) % (PAD // SLICE) * SLICE + tl.arange(0, SLICE)
     k_means_ptr += head * blocks * PAD
@@ -47,8 +54,19 @@ def moments_kernel(
         x = tl.load(k_means_ptr + (first + rows) * PAD + channels, filled, 0.0)
         x = tl.where(filled, x - centre[None, :], 0.0)
         total += x * x
+        if plain_k_ptr is not None:
+            at = plain_k_ptr + (head * blocks + first + rows) * PAD + channels
+            tl.store(at, narrowed(x, at.dtype.element_ty), first + rows < blocks)
     tl.store(centre_ptr + head * PAD + channels, centre)
     tl.store(variance_ptr + head * PAD + channels, tl.sum(total, 0) / count)
+    if plain_v_ptr is not None:
+        share = blocks * (PAD_V * SLICE // PAD)
+        start = tl.program_id(0).to(tl.int64) * share
+        for first in range(0, share, _RUN * SLICE):
+            entries = first + tl.arange(0, _RUN * SLICE)
+            mean = tl.load(v_means_ptr + start + entries, entries < share)
+            mean = narrowed(mean, plain_v_ptr.dtype.element_ty)
+            tl.store(plain_v_ptr + start + entries, mean, entries < share)
 
 
 @kernel(triton.jit)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....calls import SOL_BLOCK
 from ..arithmetic import cdiv
+from ..formats import Format
 from ..launch import Launch, Values
 from ..prepare.plan import BlockMeans
 from ..prepare.statistics import SLICE
@@ -24,6 +25,9 @@ class Moments(NamedTuple):
 
     centre: Tensor
     variance: Tensor
+    # The means in q's dtype, for precision "full". K's are centred, or 16 bits would not hold them.
+    plain_k: Tensor | None
+    plain_v: Tensor | None
 
 
 def list_width(keys: int) -> int:
@@ -49,12 +53,15 @@ def new_scores(scalars: Values, like: Tensor) -> Tensor:
 class Selection:
     """The launches for one variant."""
 
-    def __init__(self, variant: Variant, pad: int) -> None:
+    def __init__(self, variant: Variant, form: Format) -> None:
         assert variant.pattern is not None
-        target, pattern, self._pad = variant.target, variant.pattern, pad
+        target, pattern, self._pad = variant.target, variant.pattern, form.pad
+        is_plain = variant.op != "sol_blocks" and (variant.promotes or not form.quantised)
+        self._plain_dtype = variant.dtype if pattern.summaries and is_plain else None
         warps, piece = (8, 16) if target.vendor == "amd" else (4, 32)
         constants = {
-            "PAD": pad,
+            "PAD": form.pad,
+            "PAD_V": form.pad_v,
             "PIECE": piece,
             "RULE": pattern.rule,
             "BY_ROWS": pattern.by_rows,
@@ -70,12 +77,15 @@ class Selection:
 
     def moments(self, scalars: Values, means: BlockMeans, kinds: Tensor | None) -> Moments:
         centre = means.k.new_empty((scalars["head_count"], self._pad))
-        variance = torch.empty_like(centre)
+        plain_k = plain_v = None
+        if dtype := self._plain_dtype:
+            plain_k, plain_v = (torch.empty_like(x, dtype=dtype) for x in (means.k, means.v))
+        moments = Moments(centre, torch.empty_like(centre), plain_k, plain_v)
         self._take_moments(
             centre.numel() // SLICE.value, scalars,
-            k_means=means.k, kinds=kinds, centre=centre, variance=variance,
+            k_means=means.k, v_means=means.v, kinds=kinds, **moments._asdict(),
         )  # fmt: skip
-        return Moments(centre, variance)
+        return moments
 
     def score(self, scalars: Values, means: BlockMeans, moments: Moments, scores: Tensor) -> None:
         heads, tile = scalars["head_count"] * scalars["group"], SCORE_TILE.value

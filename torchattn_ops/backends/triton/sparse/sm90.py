@@ -6,6 +6,7 @@ from ...._compat.gluon import gl, gluon
 from ..device import sm90, sm90_pairs
 from ..device.calibration import calibration_of
 from ..device.numbers import NEG_INF, TINY
+from ..device.promotion import marks_of
 from ..device.queries import Queries
 from ..device.rows import Strides
 from ..device.softmax import Softmax, earlier_share, with_bias
@@ -128,12 +129,14 @@ def sol_hopper_kernel(
     weighted_counts_ptr: gl.tensor,
     summary_bias_ptr: gl.tensor,
     summary_shares_ptr: gl.tensor,
+    promoted_ptr: gl.tensor,
     out_ptr: gl.tensor,
     k_desc: gl.tensor,
     v_desc: gl.tensor,
     q_strides: Strides,
     out_strides: Strides,
     scale: gl.tensor,
+    promote_above: gl.tensor,
     first_head: gl.tensor,
     kv_heads: gl.tensor,
     group: gl.tensor,
@@ -178,6 +181,11 @@ def sol_hopper_kernel(
     for early in gl.static_range(ahead):
         _fill(ring, walk, gl.to_tensor(early))
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
+    if promoted_ptr is not None:
+        marks = marks_of(promoted_ptr, place, queries)
+        if sm90.promotes(marks, q, walk.tile_scales_ptr, key_blocks, promote_above):
+            sm90.drain(ring, walk.trips, ahead)
+            return
     softmax, acc = sm90.empty_sums(FORM)
     done = whole // 2 * 2 if in_twos else whole
     if in_twos:

@@ -1,0 +1,88 @@
+"""How the two launches of a quantised call share its queries. See backends/promotion.py.
+
+The marks are a byte for each query of each head. A quantised program sets those of its queries
+alike, and attends only if they are zero. A program at "full" then attends only if one is not.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+from ...promotion import PEAK_TO_RMS
+from .numbers import INTERPRETED, TINY
+from .rdna import uniform
+
+_PEAK_TO_RMS = tl.constexpr(PEAK_TO_RMS)
+_MARKED_ALIKE = tl.constexpr(64)  # the fewest queries of a quantised program
+SCALES_AT_ONCE = tl.constexpr(512)
+
+
+class Marks(NamedTuple):
+    ptr: tl.tensor  # from a program's first query on
+    count: tl.tensor  # of the queries that exist from there on
+
+
+@triton.jit
+def marks_of(ptr: tl.tensor, place: tl.tuple, queries: tl.tensor) -> Marks:
+    return Marks(ptr=ptr + place.head.to(tl.int64) * queries + place.token, count=place.remaining)
+
+
+@triton.jit
+def logit_noise(steps: tl.tensor, step: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    """For each query, `steps * step`: its logits' error, if the keys' INT8 scale were 1."""
+    return step * tl.sqrt((tl.sum(steps * steps, 1) + dim * (127 / _PEAK_TO_RMS) ** 2) / 12)
+
+
+@triton.jit
+def typical(sizes: tl.tensor) -> tl.tensor:
+    """A mean that padding does not dilute: each size is its own weight."""
+    return tl.sum(sizes * sizes, 0) / (tl.sum(sizes, 0) + TINY)
+
+
+@triton.jit
+def excess(errors: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """These add up to more than zero if the errors, weighted by their squares, exceed the limit."""
+    return errors * errors * (errors - limit)
+
+
+@triton.jit
+def _for_all_threads(decision: tl.tensor) -> tl.tensor:
+    """Show the compiler that threads agree. Else, past the branch, loops lose their scalar unit."""
+    word = decision.to(tl.int32)
+    if not INTERPRETED and is_cuda():
+        first_lane: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        word = tl.inline_asm_elementwise(first_lane, "=r,r", [word], tl.int32, False, 1)
+    return uniform(word) != 0
+
+
+@triton.jit
+def promote(
+    marks: Marks,
+    rows: tl.tensor,
+    noise: tl.tensor,
+    tile_scales_ptr: tl.tensor,
+    tiles: tl.tensor,
+    run: tl.tensor,
+    limit: tl.tensor,
+) -> tl.tensor:
+    """Decide for a program's queries, and mark them. `run` counts up to SCALES_AT_ONCE."""
+    tl.static_assert(rows.shape[0] % _MARKED_ALIKE == 0)
+    scales = tl.load(tile_scales_ptr + run, run < tiles, 0.0)
+    noise = typical(noise)
+    total = excess(noise * scales, limit)
+    for first in range(SCALES_AT_ONCE, tiles, SCALES_AT_ONCE):
+        scales = tl.load(tile_scales_ptr + first + run, first + run < tiles, 0.0)
+        total += excess(noise * scales, limit)
+    promoted = ~(tl.sum(total, 0) <= 0)  # or NaN
+    tl.store(marks.ptr + rows, promoted.to(tl.int8), rows < marks.count)
+    return _for_all_threads(promoted)
+
+
+@triton.jit
+def is_promoted(marks: Marks, ROWS: tl.constexpr) -> tl.tensor:
+    found = tl.load(marks.ptr, marks.count > 0, 0)
+    for row in tl.static_range(_MARKED_ALIKE, ROWS, _MARKED_ALIKE):
+        found |= tl.load(marks.ptr + row, row < marks.count, 0)
+    return _for_all_threads(found)
