@@ -50,7 +50,12 @@ def test_kernels_compile(arch):
         assert all(kernel["shared_memory"] <= target.shared_memory for kernel in kernels), case
         if target.vendor == "amd":
             assert all(kernel["stages"] == 1 for kernel in kernels), case
-            assert IS_3_5 or not any(kernel["code"]["spills"] for kernel in kernels), case
+            for kernel in kernels:
+                # It is the kernel of precision "full", whose spills docs/amd.md lists.
+                may_spill = (
+                    kernel["name"].startswith("promoted") and arch == "gfx1101" and not IS_3_6
+                )
+                assert IS_3_5 or may_spill or not kernel["code"]["spills"], case
         if arch == "gfx1201" and IS_3_6 and "int8" in case and "d128" in case:
             assert loop["vector"] <= 4 * loop["matrix"] and loop["lds"] <= loop["matrix"], case
 

@@ -19,6 +19,7 @@ from torchattn_ops.target import parse_target
 from torchattn_ops.testing import assume_target
 from torchattn_ops.tuning import store
 from torchattn_ops.tuning.profile import Setup, from_json, to_json
+from torchattn_ops.tuning.timing import Timing
 
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
 SAVED = ROOT / "tests" / "data" / "profile-1.json"  # by `tune`, on an H100
@@ -92,7 +93,8 @@ def test_the_kernel_is_launched_with_its_tiles(triton_backend, save, monkeypatch
     launch, launched = attention.TiledLaunch, []
 
     def noting(kernel, target, constants, choices, *rest, **named):
-        launched.append(list(choices))
+        if constants["FORM"].quantised:  # and not the launch for promoted queries
+            launched.append(list(choices))
         return launch(kernel, target, constants, choices, *rest, **named)
 
     monkeypatch.setattr(attention, "TiledLaunch", noting)
@@ -108,11 +110,15 @@ def test_the_kernel_is_launched_with_its_tiles(triton_backend, save, monkeypatch
     assert launched == [[offer.choices[0]]]
 
 
-def replaced(queries, keys):
+def attend(q, k):
+    return F.scaled_dot_product_attention(q, k, k)
+
+
+def replaced(queries, keys, function=attend):
     q, k = qkv(1, 1, queries, 64)[0], qkv(1, 1, keys, 64)[0]
     torchattn_ops.reset_call_counts()
     with patch_sdpa():
-        F.scaled_dot_product_attention(q, k, k)
+        function(q, k)
     return call_counts() == {("sage", "triton"): 1}
 
 
@@ -128,6 +134,32 @@ def test_the_patch_follows_its_thresholds(save, rivals, monkeypatch):
     assert not replaced(400, 400)
     save(sdpa={"dense d64": {"route": "aiter", "op": None}})  # timed on a route that is gone
     assert replaced(400, 400)
+
+
+def timing(rows, wave):
+    given = {"rows": rows, "units": 1, "slots": 1, "wave_of_units": wave}
+    return dict.fromkeys(Timing._fields, 0) | given
+
+
+@pytest.mark.parametrize("how", ["eager", "static", "dynamic"])
+def test_timings_decide_where_the_sizes_are_fixed(save, rivals, monkeypatch, how):
+    for module in (speed, function):
+        monkeypatch.setattr(module, "SLIGHT_WORK", 1)
+    timings = {"op": timing(300, 1.4), "sdpa": timing(200, 1)}
+    crossing = {"queries": 300, "keys": 300, "work": 0}
+    save(sdpa={"dense d64": {"route": "portable", "op": crossing, "timings": timings}})
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="eager", fullgraph=True, dynamic=how == "dynamic")
+    taken = [replaced(n, 700, attend if how == "eager" else compiled) for n in (290, 390, 590, 790)]
+    assert taken == ([False, False, True, True] if how == "dynamic" else [True, False, True, False])
+
+
+@pytest.mark.parametrize("change", [{"rows": 0}, {"slots": 1.5}, {"key": -1}, {"keys": 1}])
+def test_a_damaged_timing_is_passed_over(save, rivals, change):
+    timings = {"op": timing(300, 1) | change}
+    save(sdpa={"dense d64": {"route": "portable", "op": None, "timings": timings}})
+    with pytest.warns(FallbackWarning, match=r"is damaged: .*timings\.op"):
+        assert backend_at(16) == "aiter"
 
 
 UNUSABLE = {

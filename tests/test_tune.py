@@ -1,6 +1,7 @@
 """`torchattn-ops tune`: how it decides from times, and what it does with a faulty candidate."""
 
 import collections
+import itertools
 import json
 import math
 import time
@@ -16,6 +17,7 @@ from torchattn_ops.cli import main, tune
 from torchattn_ops.cli.tuner import contests, races
 from torchattn_ops.cli.tuner.cases import Case, Size
 from torchattn_ops.cli.tuner.contenders import Contender
+from torchattn_ops.cli.tuner.fitting import fit, scattered_sizes
 from torchattn_ops.cli.tuner.races import HUNG, OK, WRONG, Result
 from torchattn_ops.cli.tuner.scale import Scale
 from torchattn_ops.cli.tuner.steward import Steward
@@ -25,6 +27,7 @@ from torchattn_ops.target import parse_target
 from torchattn_ops.testing import assume_target
 from torchattn_ops.tuning import store
 from torchattn_ops.tuning.profile import Profile
+from torchattn_ops.tuning.timing import first_wins
 
 pytest.importorskip("triton")
 
@@ -84,11 +87,43 @@ def test_a_threshold_has_the_costs_of_queries_keys_and_the_host(rival):
 
     times = {"op": ours, "full": lambda size: 3 * math.prod(size)}
     model, profile = Model(**times | {rival: lambda size: 2 * math.prod(size)}), Profile()
-    contests.SdpaContest(Case("dense", 64), Scale(1e12, 2**26, 32768)).decide(model, profile)
+    contests.SdpaContest(Case("dense", 64), Scale(1e12, 2**26, 32768), parse_target("sm90")).decide(
+        model, profile
+    )
     found = profile.sdpa["dense d64"].crossings
     at = found.pop("op" if rival == "sdpa" else "unfused")
     assert at == pytest.approx((900, 300, 64 * GAIN * 1e8 / 2), rel=0.05)
     assert not any(found.values())
+
+
+def in_waves(rows, slots, cost, host):
+    def seconds(size):
+        heads, queries, keys = size
+        waves = math.ceil(heads * math.ceil(queries / rows) / slots)
+        return max(host, waves * keys * cost + heads * keys * 3e-10)
+
+    return seconds
+
+
+def test_timings_follow_the_waves_where_no_threshold_can():
+    target, profile = parse_target("sm90"), Profile()
+    ours = in_waves(64, 3 * target.compute_units, 15e-9, 180e-6)
+    theirs = in_waves(128, target.compute_units, 13e-9, 10e-6)
+    model = Model(op=ours, sdpa=theirs, full=lambda size: 2 * theirs(size))
+    contests.SdpaContest(Case("dense", 128), Scale(7e11, 2**26, 32768), target).decide(
+        model, profile
+    )
+    timings = profile.sdpa["dense d128"].timings_of("op")
+    sizes = [Size(heads, 2048, 32760) for heads in range(1, 40)]
+    wins = [GAIN * ours(size) <= theirs(size) for size in sizes]
+    assert [first_wins(timings, *size) for size in sizes] == wins
+    assert sum(a != b for a, b in itertools.pairwise(wins)) > 1
+
+
+def test_times_that_follow_no_model_give_no_timing():
+    sizes = scattered_sizes(Case("dense", 128), Scale(7e11, 2**26, 32768))
+    times = {size: math.prod(size) * (1 + index % 2) for index, size in enumerate(sizes)}
+    assert fit(times, 132) is None
 
 
 def test_a_lead_that_changes_abruptly_is_narrowed_down():

@@ -25,6 +25,15 @@ def holds(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
+def is_fixed(size: Any) -> bool:
+    """Whether a size has one value for all the inputs that the graph accepts."""
+    if not is_dynamo_compiling() and type(size) is int:
+        return True
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
+
+
 def in_the_example(symbol: Any) -> Any:
     """A symbolic size's or condition's value for the example inputs, or None. It adds no guard."""
     return symbol.node.hint

@@ -18,6 +18,7 @@ from ..target import is_capturing
 
 # Beside FP8's own error, a little more from the logits hardly shows.
 _LIMITS = {"int8": 0.04, "int8_fp8": 0.05}
+FIRST_MARK = 16  # bytes before the kernels' marks; see triton/device/promotion.py
 PEAK_TO_RMS = 4  # of the values in a tile of keys
 
 
@@ -64,11 +65,11 @@ class Promotions:
 counters: list[Promotions] = []
 
 
-def record(marks: Tensor) -> None:
-    """`marks` has an entry for each query of each head, which is not zero if it was promoted."""
+def record(marks: Tensor, first: int = 0) -> None:
+    """From `first` on, an entry for each query of each head: not zero if it was promoted."""
     if counters and not is_capturing(marks.device):
         for counter in counters:
-            counter._add(marks)
+            counter._add(marks[first:])
 
 
 @contextlib.contextmanager

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from .. import variables
 from .._compat.sdpa import FUSED, sdpa_kernel_name
+from .._compat.shapes import is_fixed
 from .._compat.torch import run_while_tracing
 from ..dispatch.plans import remembered
 from ..dispatch.routing import Route, route
+from ..ops.checks import MAX_TOKENS
 from ..ops.library import autocast_dtype, specs
 from ..target import target_of
 from ..tuning import profile_for
-from ..tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Crossing
+from ..tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Gains
+from ..tuning.timing import first_wins
 from .policy import Policy
 from .tracing import constant, decide
 
@@ -122,7 +125,25 @@ def is_exception(
     if autocast_dtype(query) not in (None, query.dtype):  # torch was asked about another dtype
         return True
     profile = profile_for(target)
-    return profile is not None and min(query.shape[-2], key.shape[-2]) >= profile.fewest_tokens
+    queries, keys, dim = query.shape[-2], key.shape[-2], query.shape[-1]
+    if profile is None or min(queries, keys) < FEWEST_TOKENS:
+        return False
+    if min(queries, keys) >= profile.fewest_tokens:
+        return True
+    row = profile.sdpa.get(f"{_kind_of_sage(query.dtype, mask is not None, causal)} d{dim}")
+    timings = row.timings_of(OP) if row else ()
+    return bool(timings) and first_wins(timings, query.shape[:-2].numel(), queries, keys)
+
+
+def _kind_of_sage(dtype: torch.dtype, masked: bool, causal: bool) -> str:
+    if dtype == torch.float32:
+        return "fp32"
+    return "masked" if masked else "causal" if causal else "dense"
+
+
+@run_while_tracing
+def _is_faster(timings: tuple[Any, ...], heads: int, queries: int, keys: int) -> bool:
+    return min(queries, keys) >= FEWEST_TOKENS and first_wins(timings, heads, queries, keys)
 
 
 class Least(NamedTuple):
@@ -133,14 +154,21 @@ class Least(NamedTuple):
     work: int = 0
     queries_to_repay: int = 0  # these two are as in `Crossing`
     keys_to_repay: int = 0
-    work_per_pair: int = 1  # of a query and a key
+    timings: tuple[Any, ...] = ()  # for `first_wins`; where sizes are fixed, they decide instead
+    causal: bool = False
+    heads: int = 1
+    dim: int = 1
 
     def is_reached(self, queries: int, keys: int) -> bool:
+        if self.timings and is_fixed(self.heads) and is_fixed(queries) and is_fixed(keys):
+            queries, keys = constant(queries), constant(keys)
+            if not self.causal or queries == keys:  # no other causal call was timed
+                return _is_faster(self.timings, constant(self.heads), queries, keys)
         if not (self.queries or self.keys or self.work):
             return True
         long = (queries >= self.queries) & (keys >= self.keys)
         if self.work:
-            long = long & (queries * keys * self.work_per_pair >= self.work)
+            long = long & (queries * keys * self.heads * self.dim >= self.work)
         if self.queries_to_repay or self.keys_to_repay:
             overhead = self.queries_to_repay * keys + self.keys_to_repay * queries
             long = long & (overhead <= queries * keys)
@@ -172,9 +200,7 @@ class Kind(NamedTuple):
     def name(self) -> str:
         if self.op == "sol":
             return "content" if ("grouping", "content") in (self.of_sol or ()) else "sol"
-        if self.dtype == torch.float32:
-            return "fp32"
-        return "masked" if self.masked else "causal" if self.causal else "dense"
+        return _kind_of_sage(self.dtype, self.masked, self.causal)
 
     @property
     def name_in_profile(self) -> str:
@@ -234,19 +260,22 @@ def _measured(kind: Kind) -> dict[str, Least | None]:
     row = profile.sdpa.get(kind.name_in_profile)
     if row is None or kind.long_route() != row.route:
         return {}
-    crossings = dict(row.crossings)
+    found = {contest: _as_least(row, contest) for contest in row.crossings}
     if kind.precision == "full":
-        crossings = {OP: crossings[FULL]} if FULL in crossings else {}
-    elif kind.precision != "auto":
+        return {OP: found[FULL]} if FULL in found else {}
+    if kind.precision != "auto":
         if kind.precision != ("int8" if target.fp8 is None else "int8_fp8"):
             return {}
-        crossings.pop(FULL, None)
-    return {name: at and _as_least(at) for name, at in crossings.items()}
+        found.pop(FULL, None)
+    return found
 
 
-def _as_least(at: Crossing) -> Least:
+def _as_least(row: Gains, contest: str) -> Least | None:
+    at, timings = row.crossings[contest], tuple(map(tuple, row.timings_of(contest)))
+    if at is None:
+        return Least(MAX_TOKENS + 1, MAX_TOKENS + 1, timings=timings) if timings else None
     work = max(int(at.work), SLIGHT_WORK)  # below that, no profile is asked
-    return Least(FEWEST_TOKENS, FEWEST_TOKENS, work, int(at.queries), int(at.keys))
+    return Least(FEWEST_TOKENS, FEWEST_TOKENS, work, int(at.queries), int(at.keys), timings)
 
 
 def _serves(kind: Kind) -> bool:
@@ -279,7 +308,7 @@ def _find_offers(kind: Kind) -> tuple[str, tuple[Any, ...]]:
             least_work = 0 if _has_kernels(kind) else SLIGHT_WORK
             offers.append(Offer(Least(0, 0, least_work), lossless, fused=False))
     reason = least if isinstance(least, str) else TOO_SHORT
-    return reason, tuple((tuple(each.least)[:-1], *each[1:]) for each in offers)
+    return reason, tuple((tuple(each.least)[:-3], *each[1:]) for each in offers)
 
 
 @run_while_tracing
@@ -298,5 +327,5 @@ def offers_for(op: str, policy: Policy, work: Work) -> tuple[list[Offer], str]:
         op, work.device, work.dtype, dims, work.causal, work.masked, policy.precision,
         policy.backend, policy.sol,
     )  # fmt: skip
-    per_pair = (work.heads * dims[0],)
-    return [Offer(Least(*(least + per_pair)), *rest) for least, *rest in found], reason
+    of_call = (work.causal, work.heads, dims[0])
+    return [Offer(Least(*(least + of_call)), *rest) for least, *rest in found], reason

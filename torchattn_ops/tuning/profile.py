@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from .timing import Timing
+
 _T = TypeVar("_T")
 
 FORMAT = 1
@@ -16,6 +18,8 @@ ROUTES = ("aiter", "sageattention", "sm90", "portable")
 # Each names the winner. The op at its own precision beats whatever else would serve the call; Sage
 # at precision "full" beats torch's fused kernel; quantising beats "full" where torch has no such.
 OP, FULL, UNFUSED = CONTESTS = ("op", "full", "unfused")
+SDPA = "sdpa"
+TIMED = (OP, FULL, SDPA)
 FEWEST_TOKENS = 256  # nothing shorter is measured
 _KIND = re.compile(r"[a-z0-9_]+( [a-z0-9_]+)*")
 
@@ -56,6 +60,15 @@ class Gains(NamedTuple):
 
     route: str  # of a long call, as it was timed
     crossings: Mapping[str, Crossing | None]
+    timings: Mapping[str, Timing]  # of some of `TIMED`. Unlike a crossing, they need fixed sizes.
+
+    def timings_of(self, contest: str) -> tuple[Timing, ...]:
+        """Those of a contest's winner and then of its rivals; none unless they can decide it."""
+        names: tuple[str, ...] = {OP: (OP, SDPA), FULL: (FULL, SDPA), UNFUSED: (OP, FULL)}[contest]
+        if contest == OP and self.crossings.get(FULL):
+            names = (OP, SDPA, FULL)
+        found = tuple(self.timings[name] for name in names if name in self.timings)
+        return found if len(found) == len(names) else ()
 
 
 @dataclass(eq=False)
@@ -81,10 +94,14 @@ class Profile:
 
 def to_json(profile: Profile, setup: Setup, record: Mapping[str, Any]) -> str:
     """`record` is for people: it is never read back."""
-    sdpa = {
-        kind: {"route": route, **{name: at and at._asdict() for name, at in crossings.items()}}
-        for kind, (route, crossings) in profile.sdpa.items()
-    }
+    sdpa: dict[str, dict[str, Any]] = {}
+    for kind, (route, crossings, timings) in profile.sdpa.items():
+        sdpa[kind] = {
+            "route": route,
+            **{name: at and at._asdict() for name, at in crossings.items()},
+        }
+        if timings:
+            sdpa[kind]["timings"] = {name: timing._asdict() for name, timing in timings.items()}
     routes = {kind: [step._asdict() for step in steps] for kind, steps in profile.routes.items()}
     tables = {"tiles": profile.tiles, "routes": routes, "sdpa": sdpa}
     whole = {"format": FORMAT, "made_for": setup._asdict(), **tables, "record": record}
@@ -143,10 +160,22 @@ def _crossing(where: str, value: Any) -> Crossing | None:
     return Crossing(*(_amount(f"{where}.{name}", value[name]) for name in Crossing._fields))
 
 
+def _timing(where: str, value: Any) -> Timing:
+    _object(where, value, Timing._fields)
+    for name in Timing._fields:
+        _amount(f"{where}.{name}", value[name])
+    for name in ("rows", "units", "slots"):
+        if type(value[name]) is not int or value[name] < 1:
+            raise _damaged(f"{where}.{name}", "a whole number, 1 or more", value[name])
+    return Timing(**value)
+
+
 def _gains(where: str, value: Any) -> Gains:
-    _object(where, value, ("route",), CONTESTS)
+    _object(where, value, ("route",), (*CONTESTS, "timings"))
     found = {name: _crossing(f"{where}.{name}", value[name]) for name in CONTESTS if name in value}
-    return Gains(_route(f"{where}.route", value["route"]), found)
+    given = _object(f"{where}.timings", value.get("timings", {}), (), TIMED)
+    timings = {name: _timing(f"{where}.timings.{name}", each) for name, each in given.items()}
+    return Gains(_route(f"{where}.route", value["route"]), found, timings)
 
 
 def _table(whole: Any, name: str, read: Callable[[str, Any], _T]) -> dict[str, _T]:

@@ -41,4 +41,5 @@ def attention_launch(
     )
     described_rows = {"k": form.tile, "v": form.pad_v}
     constants, tuned_for = {**constants, "FORM": form}, ("queries", "keys")
+    constants["STRIDING"] = variant.is_for_promoted and target.vendor == "nvidia"
     return TiledLaunch(kernel, target, constants, choices, tuned_for, described_rows), form

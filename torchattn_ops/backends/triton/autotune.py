@@ -76,7 +76,7 @@ class TiledLaunch:
     ) -> None:
         """`tuned_for` names the scalars that the fastest choice depends on."""
         self._kernel, self._target, self._constants = kernel, target, constants
-        self._tuned_for = tuned_for
+        self._tuned_for, self._is_striding = tuned_for, constants.get("STRIDING", False)
         self._default, self._is_tuned = choices[0], len(choices) > 1
         self._launches = {
             tiles: Launch(
@@ -97,7 +97,11 @@ class TiledLaunch:
                 self._fastest[size_class] = self._tune(named, own, programs)
                 return
             tiles = self._fastest.get(size_class, tiles)
-        self._launches[tiles].run(programs(scalars, tiles.rows), scalars, named)
+        count = programs(scalars, tiles.rows)
+        if self._is_striding:  # as many as fill the GPU once or twice
+            scalars = {**scalars, "programs": count}
+            count = min(count, self._target.compute_units * 16 // tiles.warps)
+        self._launches[tiles].run(count, scalars, named)
 
     def _tune(self, tensors: Values, scalars: Values, programs: Programs) -> Tiles:
         """Launch with the fastest tiles, and return them."""

@@ -124,6 +124,7 @@ class Problem:
             "queries": self.queries,
             "keys": self.keys,
             "size_class": 0,
+            "programs": 0,
         }
         self.variant = Variant(
             op=call.op,
@@ -153,7 +154,7 @@ class Problem:
         if not self.variant.promotes:
             return None
         new = q.new_zeros if promotion.counters else q.new_empty  # a row may be in no sequence
-        return new(self.batch * self.heads * self.queries, dtype=torch.int8)
+        return new(promotion.FIRST_MARK + self.batch * self.heads * self.queries, dtype=torch.int8)
 
     def new_output(self, q: Tensor) -> Tensor:
         return q.new_empty_strided(self.out_shape, self.out_strides)

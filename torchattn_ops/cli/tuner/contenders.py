@@ -20,11 +20,11 @@ from ...sdpa.function import Rules, make_sdpa
 from ...sdpa.policy import make_policy
 from ...sdpa.speed import Kind
 from ...target import Target
-from ...tuning.profile import Profile, Step
+from ...tuning.profile import SDPA, Profile, Step
 from .cases import Case, Size
 
-# Through SDPA's interface: torch's own; every call replaced; and the default patch, without Sol.
-SDPA, REPLACED, DENSE = "sdpa", "replaced", "dense"
+# Through SDPA's interface, beside torch's own: every call replaced; the default patch, without Sol.
+REPLACED, DENSE = "replaced", "dense"
 
 
 class Refused(Exception):
@@ -33,7 +33,7 @@ class Refused(Exception):
 
 class Contender(NamedTuple):
     name: str
-    way: str  # one of a profile's routes, or of the three above
+    way: str  # one of a profile's routes, `SDPA`, or one of the two above
     precision: str = "auto"
     tiles: tuple[str, Mapping[str, Any]] | None = None  # an entry for a profile's tiles
 

@@ -17,8 +17,10 @@ from ...dispatch.tuned import kind_and_work
 from ...ops.library import specs
 from ...target import Target
 from ...tuning.profile import FULL, OP, ROUTES, UNFUSED, Crossing, Gains, Profile
+from ...tuning.timing import Timing
 from .cases import Case, Size
 from .contenders import DENSE, REPLACED, SDPA, Contender, sdpa_kind
+from .fitting import fit, scattered_sizes
 from .races import FAULTS, OK, Race, Result
 from .scale import Scale
 from .steward import Steward
@@ -30,6 +32,7 @@ _DSV4_PREFILL = 2048
 _MODEL_HEADS = 16
 _REFINEMENTS = 2
 _FAR_BEHIND = 1.15  # on the longest call, so that shorter ones need not be timed
+_HOPELESS = 1.5  # likewise, so that no waves can make up for it
 
 
 class Contest(abc.ABC):
@@ -141,8 +144,9 @@ class RouteContest(Contest):
 
 
 class SdpaContest(Contest):
-    def __init__(self, case: Case, scale: Scale) -> None:
+    def __init__(self, case: Case, scale: Scale, target: Target) -> None:
         super().__init__(case, scale)
+        self._units = target.compute_units
         self._kind = sdpa_kind(case, torch.device("meta")).name_in_profile
         self.title = f"replacing SDPA, {self._kind}"
         others = [Contender(SDPA, SDPA), Contender(FULL, REPLACED, "full")]
@@ -174,6 +178,16 @@ class SdpaContest(Contest):
         work = case.work(size) * (heads or size.heads) / size.heads
         return Crossing(round(tokens * share), round(tokens * (1 - share)), round(work))
 
+    def _timings(self, race: Callable[[Size], Mapping[str, Result]]) -> dict[str, Timing]:
+        fewest, found = self.scale.fewest_tokens, {}
+        sizes = [Size(1, fewest, fewest), *scattered_sizes(self.case, self.scale)]
+        for name, *_ in self.contenders:
+            if all(_is_ok(race(size), name) for size in sizes):
+                found[name] = fit(
+                    {size: race(size)[name].time * 1e6 for size in sizes}, self._units
+                )
+        return {name: timing for name, timing in found.items() if timing}
+
     def decide(self, steward: Steward, profile: Profile) -> str | None:
         race = functools.cache(functools.partial(self.race, steward, profile))
 
@@ -200,7 +214,10 @@ class SdpaContest(Contest):
             found = {UNFUSED: self._crossing(speedup(OP, FULL))}
         if route is None or route not in ROUTES:
             return None
-        profile.sdpa[self._kind] = Gains(route, found)
+        # Sol's time follows its inputs.
+        rival = min(x.time for name, x in longest.items() if name != OP)
+        is_close = self.case.op == "sage" and longest[OP].time < _HOPELESS * rival
+        profile.sdpa[self._kind] = Gains(route, found, self._timings(race) if is_close else {})
         return _gains_in_words(found)
 
 
@@ -245,5 +262,5 @@ def rounds(target: Target, scale: Scale) -> list[list[Contest]]:
     replaced = [*(Case(kind, dim) for kind in kinds for dim in _DIMS), Case("content", 128)]
     return [
         [*_tiles_contests(target, scale), *(each for each in routes if len(each.contenders) > 1)],
-        [SdpaContest(case, scale) for case in replaced],
+        [SdpaContest(case, scale, target) for case in replaced],
     ]

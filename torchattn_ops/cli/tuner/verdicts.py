@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from ...tuning.profile import Step
+from ...tuning.timing import GAIN
 from .races import OK, Result
 
 CLEAR_WIN = 1.03  # times faster than the default, to take its place
-GAIN = 1.02  # times faster than the exact route, to replace that
 _SURE_LOSS = 0.95
 
 

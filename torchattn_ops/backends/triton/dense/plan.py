@@ -56,7 +56,8 @@ class Plan:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Result:
         problem, kernels = self._problem, self._kernels
-        mask = live = cu_q = cu_k = out = lse = marks = None
+        mask = live = cu_q = cu_k = out = lse = None
+        marks = problem.new_marks(q)
         if problem.variant.masked:
             (mask,) = others
             live = live_keys(
@@ -67,9 +68,11 @@ class Plan:
         elif problem.packed:  # the kernels search the bounds, so they must never decrease
             cu_q, cu_k = (bounds.cummax(0).values for bounds in others)
         for scalars in self._passes:
-            operands = kernels.prepare(scalars, q, k, v, live=live, cu_q=cu_q, cu_k=cu_k)
+            operands = kernels.prepare(
+                scalars, q, k, v, live=live, cu_q=cu_q, cu_k=cu_k, marks=marks
+            )
             if out is None:  # allocated while the GPU is already busy
-                out, marks = problem.new_output(q), problem.new_marks(q)
+                out = problem.new_output(q)
                 if problem.packed:  # some rows may belong to no sequence
                     out.zero_()
                 if self._with_lse:
@@ -86,7 +89,7 @@ class Plan:
                     self._programs, scalars, **shared, **Operands(k, v)._asdict()
                 )
         if marks is not None:
-            promotion.record(marks)
+            promotion.record(marks, promotion.FIRST_MARK)
         assert out is not None
         return out if lse is None else (out, lse)
 

@@ -8,8 +8,15 @@ import triton.language as tl
 from ..device.calibration import K_CENTRE, calibration_of
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.numbers import LOG2E, NEG_INF
-from ..device.promotion import SCALES_AT_ONCE, is_promoted, marks_of, promote
-from ..device.queries import Queries, load_queries, rows_at, store_output
+from ..device.promotion import (
+    SCALES_AT_ONCE,
+    is_promoted,
+    marks_of,
+    programs_to_check,
+    promote,
+    typical_key_scale,
+)
+from ..device.queries import Place, Queries, load_queries, rows_at, store_output
 from ..device.rows import Rows, Strides, addresses, from_row, head_rows, moved
 from ..device.softmax import Softmax, empty_softmax, log_sum_exp, only_where, with_bias
 from ..launch import kernel
@@ -63,8 +70,10 @@ def _attend_tile(
     return accumulate(acc, softmax, scores, v, FORM, LAZY)
 
 
-@kernel(triton.jit)
-def sage_kernel(
+@triton.jit
+def _attend(
+    place: Place,
+    seen: KeyRange,
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
@@ -73,8 +82,6 @@ def sage_kernel(
     calibration_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
-    cu_q_ptr: tl.tensor,
-    cu_k_ptr: tl.tensor,
     promoted_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
@@ -85,15 +92,10 @@ def sage_kernel(
     out_strides: Strides,
     scale: tl.tensor,
     promote_above: tl.tensor,
-    first_head: tl.tensor,
     kv_heads: tl.tensor,
-    group: tl.tensor,
-    sequences: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
-    head_tiles: tl.tensor,
     second_copy: tl.tensor,
-    size_class: tl.tensor,
     FORM: tl.constexpr,
     CAUSAL: tl.constexpr,
     KEY_MASK: tl.constexpr,
@@ -101,17 +103,6 @@ def sage_kernel(
     KEYS: tl.constexpr,
     LAZY: tl.constexpr,
 ) -> None:
-    """KEY_MASK says that all queries share one row of the mask."""
-    place, seen = locate_program(
-        cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles,
-        FORM, CAUSAL, ROWS, KEYS,
-    )  # fmt: skip
-    if place.remaining <= 0:
-        return
-    if promoted_ptr is not None:
-        marks = marks_of(promoted_ptr, place, queries)
-        if not FORM.quantised and not is_promoted(marks, ROWS):
-            return
     rows = tl.arange(0, ROWS)
     if FORM.quantised:
         calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
@@ -144,7 +135,8 @@ def sage_kernel(
     )  # fmt: skip
     if promoted_ptr is not None and FORM.quantised:
         tiles, run = tl.cdiv(seen.end, FORM.tile), tl.arange(0, SCALES_AT_ONCE)
-        if promote(marks, rows, q.noise, by_tile.scales_ptr, tiles, run, promote_above):
+        errors = q.noise * typical_key_scale(by_tile.scales_ptr, tiles, run)
+        if promote(marks_of(promoted_ptr, place, queries), rows, errors, promote_above):
             return
     pad_v: tl.constexpr = FORM.pad_v
     softmax, acc = empty_softmax(tl.zeros([ROWS], tl.float32)), tl.zeros([ROWS, pad_v], tl.float32)
@@ -165,3 +157,66 @@ def sage_kernel(
         lse_ptr += place.head.to(tl.int64) * queries + place.token
         lse = log_sum_exp(softmax, FORM.p_offset) + q.centre_logit
         tl.store(lse_ptr + rows, lse, mask=rows < place.remaining)
+
+
+@kernel(triton.jit)
+def sage_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    tile_scales_ptr: tl.tensor,
+    key_scales_ptr: tl.tensor,
+    calibration_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    live_ptr: tl.tensor,
+    cu_q_ptr: tl.tensor,
+    cu_k_ptr: tl.tensor,
+    promoted_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    q_strides: Strides,
+    k_strides: Strides,
+    v_strides: Strides,
+    mask_strides: Strides,
+    out_strides: Strides,
+    scale: tl.tensor,
+    promote_above: tl.tensor,
+    first_head: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    head_tiles: tl.tensor,
+    second_copy: tl.tensor,
+    size_class: tl.tensor,
+    programs: tl.tensor,
+    FORM: tl.constexpr,
+    STRIDING: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    KEY_MASK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    LAZY: tl.constexpr,
+) -> None:
+    """KEY_MASK says that all queries share one row of the mask."""
+    given = (
+        q_ptr, k_ptr, v_ptr, tile_scales_ptr, key_scales_ptr, calibration_ptr, mask_ptr, live_ptr,
+        promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides, v_strides, mask_strides, out_strides,
+        scale, promote_above, kv_heads, queries, keys, second_copy,
+    )  # fmt: skip
+    where = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
+    if STRIDING:
+        end = programs_to_check(promoted_ptr, programs)
+        for program in tl.range(tl.program_id(0), end, tl.num_programs(0), num_stages=1):
+            place, seen = locate_program(program, *where, FORM, CAUSAL, ROWS, KEYS)
+            if is_promoted(marks_of(promoted_ptr, place, queries), ROWS):
+                _attend(place, seen, *given, FORM, CAUSAL, KEY_MASK, ROWS, KEYS, LAZY)
+    else:
+        place, seen = locate_program(tl.program_id(0), *where, FORM, CAUSAL, ROWS, KEYS)
+        if place.remaining <= 0:
+            return
+        if promoted_ptr is not None and not FORM.quantised:  # noqa: SIM102 (this one is constant)
+            if not is_promoted(marks_of(promoted_ptr, place, queries), ROWS):
+                return
+        _attend(place, seen, *given, FORM, CAUSAL, KEY_MASK, ROWS, KEYS, LAZY)

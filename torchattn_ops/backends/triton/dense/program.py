@@ -20,6 +20,7 @@ class KeyRange(NamedTuple):
 
 @triton.jit
 def locate_program(
+    program: tl.tensor,
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     first_head: tl.tensor,
@@ -36,7 +37,7 @@ def locate_program(
 ) -> tl.tuple:
     """A `Place` and a `KeyRange`. There is a program for each ROWS queries of each head."""
     slots = tl.cdiv(queries, ROWS) if cu_q_ptr is None else queries // ROWS + sequences
-    local_head, slot = tl.program_id(0) // slots, tl.program_id(0) % slots
+    local_head, slot = program // slots, program % slots
     if CAUSAL:  # the longest rows start first
         slot = slots - 1 - slot
     sequence, first = owner_of(slot, cu_q_ptr, sequences, queries, ROWS)

@@ -92,8 +92,8 @@ def sage_hopper_kernel(
 ) -> None:
     gl.static_assert(mask_ptr is None)  # a launch would drop a tensor that the kernel does not name
     place, seen = locate_program(
-        cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles,
-        FORM, CAUSAL, ROWS, FORM.tile,
+        gl.program_id(0), cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys,
+        head_tiles, FORM, CAUSAL, ROWS, FORM.tile,
     )  # fmt: skip
     if place.remaining <= 0:
         return
@@ -111,10 +111,11 @@ def sage_hopper_kernel(
     rows = sm90.read_queries(q_ptr, q_strides, place, FORM)
     for ahead in gl.static_range(STAGES - 1):
         _fill(ring, walk, gl.to_tensor(ahead))
+    key_scale = sm90.key_scale(walk.tile_scales_ptr, walk.trips)  # while Q is on its way
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
     if promoted_ptr is not None:
         marks = marks_of(promoted_ptr, place, queries)
-        if sm90.promotes(marks, q, walk.tile_scales_ptr, walk.trips, promote_above):
+        if sm90.promotes(marks, q.noise * key_scale, promote_above):
             sm90.drain(ring, walk.trips, STAGES - 1)
             return
     softmax, acc = sm90.empty_sums(FORM)

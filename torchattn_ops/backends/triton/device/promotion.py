@@ -2,6 +2,10 @@
 
 The marks are a byte for each query of each head. A quantised program sets those of its queries
 alike, and attends only if they are zero. A program at "full" then attends only if one is not.
+
+On NVIDIA, a program that only looks at its marks holds a multiprocessor for nearly a microsecond.
+So there the second launch is STRIDING: it has few programs, which each stand for many, and which
+all end at once unless the byte before the marks says that some query is promoted.
 """
 
 from typing import NamedTuple
@@ -10,11 +14,11 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from ...promotion import PEAK_TO_RMS
+from ...promotion import FIRST_MARK, PEAK_TO_RMS
 from .numbers import INTERPRETED, TINY
 from .rdna import uniform
 
-_PEAK_TO_RMS = tl.constexpr(PEAK_TO_RMS)
+_FIRST_MARK, _PEAK_TO_RMS = tl.constexpr(FIRST_MARK), tl.constexpr(PEAK_TO_RMS)
 _MARKED_ALIKE = tl.constexpr(64)  # the fewest queries of a quantised program
 SCALES_AT_ONCE = tl.constexpr(512)
 
@@ -22,11 +26,13 @@ SCALES_AT_ONCE = tl.constexpr(512)
 class Marks(NamedTuple):
     ptr: tl.tensor  # from a program's first query on
     count: tl.tensor  # of the queries that exist from there on
+    any_ptr: tl.tensor
 
 
 @triton.jit
 def marks_of(ptr: tl.tensor, place: tl.tuple, queries: tl.tensor) -> Marks:
-    return Marks(ptr=ptr + place.head.to(tl.int64) * queries + place.token, count=place.remaining)
+    first = _FIRST_MARK + place.head.to(tl.int64) * queries + place.token
+    return Marks(ptr=ptr + first, count=place.remaining, any_ptr=ptr)
 
 
 @triton.jit
@@ -36,15 +42,14 @@ def logit_noise(steps: tl.tensor, step: tl.tensor, dim: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def typical(sizes: tl.tensor) -> tl.tensor:
-    """A mean that padding does not dilute: each size is its own weight."""
-    return tl.sum(sizes * sizes, 0) / (tl.sum(sizes, 0) + TINY)
-
-
-@triton.jit
-def excess(errors: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """These add up to more than zero if the errors, weighted by their squares, exceed the limit."""
-    return errors * errors * (errors - limit)
+def typical_key_scale(tile_scales_ptr: tl.tensor, tiles: tl.tensor, run: tl.tensor) -> tl.tensor:
+    """The mean of the tiles' scales, weighted by their squares. `run` counts to SCALES_AT_ONCE."""
+    scales = tl.load(tile_scales_ptr + run, run < tiles, 0.0)
+    squares, cubes = scales * scales, scales * scales * scales
+    for first in range(SCALES_AT_ONCE, tiles, SCALES_AT_ONCE):
+        scales = tl.load(tile_scales_ptr + first + run, first + run < tiles, 0.0)
+        squares, cubes = squares + scales * scales, cubes + scales * scales * scales
+    return tl.sum(cubes, 0) / (tl.sum(squares, 0) + TINY)
 
 
 @triton.jit
@@ -58,26 +63,25 @@ def _for_all_threads(decision: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def promote(
-    marks: Marks,
-    rows: tl.tensor,
-    noise: tl.tensor,
-    tile_scales_ptr: tl.tensor,
-    tiles: tl.tensor,
-    run: tl.tensor,
-    limit: tl.tensor,
-) -> tl.tensor:
-    """Decide for a program's queries, and mark them. `run` counts up to SCALES_AT_ONCE."""
+def too_large(errors: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Whether their mean is, or is NaN. Each is its own weight, so padding does not dilute it."""
+    return ~(tl.sum(errors * (errors - limit), 0) <= 0)
+
+
+@triton.jit
+def promote(marks: Marks, rows: tl.tensor, errors: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Decide for a program's queries, and mark them."""
     tl.static_assert(rows.shape[0] % _MARKED_ALIKE == 0)
-    scales = tl.load(tile_scales_ptr + run, run < tiles, 0.0)
-    noise = typical(noise)
-    total = excess(noise * scales, limit)
-    for first in range(SCALES_AT_ONCE, tiles, SCALES_AT_ONCE):
-        scales = tl.load(tile_scales_ptr + first + run, first + run < tiles, 0.0)
-        total += excess(noise * scales, limit)
-    promoted = ~(tl.sum(total, 0) <= 0)  # or NaN
+    promoted = too_large(errors, limit)
     tl.store(marks.ptr + rows, promoted.to(tl.int8), rows < marks.count)
+    tl.store(marks.any_ptr, 1, promoted)
     return _for_all_threads(promoted)
+
+
+@triton.jit
+def programs_to_check(promoted_ptr: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """None, if no query is marked."""
+    return tl.where(_for_all_threads(tl.load(promoted_ptr)), programs, 0)
 
 
 @triton.jit

@@ -9,7 +9,11 @@ import triton.language as tl
 from triton.language.target_info import is_hip
 
 from ...._compat.elementwise import cvt_pk_fp8_f32, map_packs, readfirstlane
+from ...._compat.triton import release
 from .numbers import INTERPRETED, fp8_byte
+
+# Either is right. LLVM then orders the products so that more of them pair up.
+_IS_PURE = tl.constexpr(release() < (3, 9))
 
 
 @triton.jit
@@ -49,7 +53,7 @@ def scale_in_pairs(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
     if not INTERPRETED and is_hip():
         bits = by_column.to(tl.uint32, bitcast=True).to(tl.uint64)
         # Empty assembly hides from LLVM that the two registers hold one value.
-        both = tl.inline_asm_elementwise("", "=v,0", [bits << 32 | bits], tl.uint64, True, 1)
+        both = tl.inline_asm_elementwise("", "=v,0", [bits << 32 | bits], tl.uint64, _IS_PURE, 1)
         is_even = tl.arange(0, x.shape[1])[None, :] % 2 == 0
         by_column = tl.where(is_even, both, both >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
     return x * by_column

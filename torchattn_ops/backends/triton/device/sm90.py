@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...._compat.gluon import barrier, bulk_load, gl, gluon, hopper, mbarrier
 from .calibration import K_CENTRE, load_calibration
 from .numbers import to_operand_order
-from .promotion import SCALES_AT_ONCE, Marks, promote
+from .promotion import SCALES_AT_ONCE, Marks, promote, typical_key_scale
 from .queries import Place, Queries, finish_rows, prepare_queries, value_range
 from .rows import Strides, head_rows, in_order, load_rows, store_rows
 from .softmax import Scores, Softmax, empty_softmax, weigh
@@ -126,16 +126,18 @@ def share_queries(
 
 
 @gluon.jit
-def promotes(
-    marks: Marks, queries: Queries, tile_scales_ptr: gl.tensor, tiles: gl.tensor, limit: gl.tensor
-) -> gl.tensor:
+def key_scale(tile_scales_ptr: gl.tensor, tiles: gl.tensor) -> gl.tensor:
+    """Each warp reads all the scales, so none waits for another."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0])
+    run = gl.arange(0, SCALES_AT_ONCE, gl.SliceLayout(0, layout))
+    return typical_key_scale(tile_scales_ptr, tiles, run)
+
+
+@gluon.jit
+def promotes(marks: Marks, errors: gl.tensor, limit: gl.tensor) -> gl.tensor:
     warps: gl.constexpr = gl.num_warps()
     rows = gl.arange(0, 16 * warps, gl.BlockedLayout([1], [32], [warps], [0]))
-    # Each warp reads all the scales, so none waits for another.
-    run = gl.arange(
-        0, SCALES_AT_ONCE, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0]))
-    )
-    return promote(marks, rows, queries.noise, tile_scales_ptr, tiles, run, limit)
+    return promote(marks, rows, errors, limit)
 
 
 @gluon.jit

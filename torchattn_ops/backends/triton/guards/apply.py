@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..device.numbers import TINY, narrowed
-from ..device.promotion import logit_noise, typical
+from ..device.promotion import logit_noise, too_large
 from ..device.rows import Rows, Strides, head_rows, load_rows, store_rows
 from ..launch import kernel
 from .maps import K_CENTRE, K_MAP, K_STEP, MAP_ROWS, OUT_MAP, Q_MAP, V_MAP
@@ -58,11 +58,11 @@ def _map_tile(
 
 
 @triton.jit
-def _product_error(q: tl.tensor, k_step: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """What INT8 is expected to cost a tile of Q's copy, if the package gives it one scale."""
+def _product_errors(q: tl.tensor, k_step: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """What INT8 is expected to cost each row of a tile of Q's copy, under one scale."""
     peaks = tl.max(tl.abs(q), 1)
     step = (tl.max(peaks, 0) + TINY) / 127
-    return k_step * typical(tl.where(peaks == 0, 0.0, logit_noise(q / step, step, FORM.dim)))
+    return k_step * tl.where(peaks == 0, 0.0, logit_noise(q / step, step, FORM.dim))
 
 
 @kernel(triton.jit)
@@ -109,9 +109,9 @@ def guard_copy_kernel(
             k_step = tl.load(
                 maps_ptr + ((head // group).to(tl.int64) * MAP_ROWS + K_STEP) * FORM.pad
             )
-            error = _product_error(q * of_queries.factor[None, :], k_step, FORM)
+            errors = _product_errors(q * of_queries.factor[None, :], k_step, FORM)
             marks_ptr += head.to(tl.int64) * queries
-            tl.store(marks_ptr + rows, (~(error <= promote_above)).to(tl.int8), rows < queries)
+            tl.store(marks_ptr + rows, too_large(errors, promote_above).to(tl.int8), rows < queries)
     else:
         head = (program - of_q) % heads
         rows = (program - of_q) % of_k // heads * TILE + tl.arange(0, TILE)

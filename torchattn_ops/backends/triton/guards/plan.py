@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .... import cache
@@ -16,6 +17,7 @@ from ....imports import load
 from ....target import Target
 from ....tuning import profile_for
 from ...guards import Conditioned, Options
+from ...promotion import FIRST_MARK
 from ..arithmetic import cdiv, padded
 from ..launch import Kernel, Launch, assumptions
 from .apply import guard_copy_kernel, guard_restore_kernel
@@ -156,6 +158,8 @@ def attend_promoted(
         full = dataclasses.replace(call, precision="full")
         return load(f"backends.triton.{call.kernels}.plan").Plan(full, target, False, True)
 
+    # The kernels look at no mark unless the first byte says so.
+    marks = F.pad(marks.view(-1), (FIRST_MARK, 0), value=1)
     fields = (getattr(call, field.name) for field in dataclasses.fields(call))
     options = [value for value in fields if not isinstance(value, Tensor)]
     key = attend_promoted, *options, target, profile_for(target)

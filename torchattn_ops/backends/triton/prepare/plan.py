@@ -131,6 +131,7 @@ class Preparation:
         sources: Tensor | None = None,
         kinds: Tensor | None = None,
         needed: Tensor | None = None,
+        marks: Tensor | None = None,
         adjust_means: Callable[[BlockMeans], None] | None = None,
     ) -> Operands:
         """Prepare the pass that has these scalars. See `KeyWeights` for three of the tensors.
@@ -165,7 +166,7 @@ class Preparation:
         calibration = partials.new_empty(channels * _CALIBRATION_ROWS)
         self._calibrate(
             channels // SLICE.value, scalars,
-            partials=partials, cu_q=cu_q, cu_k=cu_k, calibration=calibration,
+            partials=partials, cu_q=cu_q, cu_k=cu_k, calibration=calibration, promoted=marks,
         )  # fmt: skip
         del partials
 

@@ -50,7 +50,9 @@ def quantise_kernel(
     MASKED: tl.constexpr,
 ) -> None:
     """One program for each tile of each KV head, written from `first_tile` of its `head_tiles`."""
-    local_head, slot = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    # Backwards, to begin with what measuring left in the cache, and end with what is read first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    local_head, slot = program // tiles, program % tiles
     head = first_head + local_head
     sequence, first = owner_of(slot, cu_k_ptr, sequences, keys, FORM.tile)
     _, span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)

@@ -28,7 +28,8 @@ CHUNK = tl.constexpr(256)  # tokens that one program measures
 _BLOCK = tl.constexpr(SOL_BLOCK)  # tokens that it takes at a time
 SLICE = tl.constexpr(8)  # channels that one program finishes
 _CHUNKS = tl.constexpr(64)  # chunks that it takes at a time
-_Q_SAMPLE = tl.constexpr(32)  # rows of Q that are looked at for each chunk
+_Q_SAMPLE = tl.constexpr(32)  # rows of a head of Q that are looked at for each chunk
+_Q_HEADS = tl.constexpr(4)  # of a group, that are looked at for each chunk
 _MOST_SAMPLES = tl.constexpr(64)  # that a chunk takes in search of rows that are not zero
 
 # The rows of a chunk's partial results.
@@ -134,20 +135,20 @@ def _query_sizes(
     chunks: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Each channel's mean size within its row, in a sample of the chunk's share of the rows.
+    """Each channel's mean size within its row, in a sample of the chunk's share of the queries.
 
-    The chunks share out the rows of `heads` heads. Rows of zeros are made up for by others.
+    A trip samples one of `heads` heads. Rows of zeros are made up for by those between them.
     """
-    total_rows = heads.to(tl.int64) * span.length
-    first, end = total_rows * chunk // chunks, total_rows * (chunk + 1) // chunks
-    stride = tl.cdiv(end - first, _Q_SAMPLE)
     pad: tl.constexpr = FORM.pad
+    stride = tl.cdiv(span.length, chunks * _Q_SAMPLE)
+    sample = (chunk * _Q_SAMPLE + tl.arange(0, _Q_SAMPLE)) * stride
+    most = tl.minimum(heads.to(tl.int64) * stride, _MOST_SAMPLES)
+    most = tl.where(chunk * _Q_SAMPLE * stride < span.length, most, 0)
     total, found, trip = tl.zeros([pad], tl.float32), 0, 0
-    while (found < _Q_SAMPLE // 2) & (trip < tl.minimum(stride, _MOST_SAMPLES)):
-        sample = first + trip + tl.arange(0, _Q_SAMPLE) * stride
-        sampled = moved(matrix, (sample // span.length)[:, None] * head_stride)
-        rows = span.start + sample % span.length
-        q = load_rows(sampled, rows, sample < end, tl.arange(0, FORM.pad), FORM.dim)
+    while ((found < _Q_SAMPLE // 2) | (trip < tl.minimum(heads, _Q_HEADS))) & (trip < most):
+        sampled = moved(matrix, ((chunk * _Q_HEADS + trip) % heads).to(tl.int64) * head_stride)
+        rows = sample + trip // heads
+        q = load_rows(sampled, span.start + rows, rows < span.length, tl.arange(0, pad), FORM.dim)
         q = tl.abs(finite(q.to(tl.float32)))
         peaks = tl.max(q, 1)
         total += tl.sum(q * (1 / (peaks + TINY))[:, None], 0)
@@ -272,6 +273,7 @@ def calibrate_kernel(
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
+    promoted_ptr: tl.tensor,
     sequences: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -281,6 +283,8 @@ def calibrate_kernel(
     CAUSAL: tl.constexpr,
 ) -> None:
     """One program for each slice of the channels of each sequence of each KV head."""
+    if promoted_ptr is not None:  # see device/promotion.py
+        tl.store(promoted_ptr, 0, tl.program_id(0) == 0)
     problem = (tl.program_id(0) // (FORM.width // SLICE)).to(tl.int64)
     channels = tl.program_id(0) % (FORM.width // SLICE) * SLICE + tl.arange(0, SLICE)
     sequence = problem % sequences

@@ -57,9 +57,10 @@ class Pass:
     def __init__(
         self, kernels: Kernels, scalars: Values, q: Tensor, k: Tensor, v: Tensor | None,
         mask: Tensor | None = None, given: tuple[Tensor, Tensor | None] | None = None,
-        needed: Tensor | None = None,
+        marks: Tensor | None = None, needed: Tensor | None = None,
     ) -> None:  # fmt: skip
         self._kernels, self._q, self._k, self._v, self._given = kernels, q, k, v, given
+        self._marks = marks
         content, self.orders, self.spread, self.moments = kernels.content, None, None, None
         self.q_order = self.k_order = None
         if content:
@@ -71,7 +72,7 @@ class Pass:
             weights = kernels.weigh(scalars, q, mask=mask, k_order=self.k_order, seen=seen)
         self.operands = kernels.prepare(
             scalars, q, k, v, q_order=self.q_order, k_order=self.k_order, shares=weights.shares,
-            sources=weights.sources, kinds=weights.kinds, needed=needed,
+            sources=weights.sources, kinds=weights.kinds, marks=marks, needed=needed,
             adjust_means=(lambda x: _pair(scalars, x, weights)) if kernels.pairs_means else None,
         )  # fmt: skip
         self.weights = weights = _NO_WEIGHTS if mask is None else weights
@@ -110,7 +111,7 @@ class Pass:
         )  # fmt: skip
         return into
 
-    def attend(self, parts: Sequence[Values], out: Tensor, marks: Tensor | None) -> None:
+    def attend(self, parts: Sequence[Values], out: Tensor) -> None:
         kernels, q, operands = self._kernels, self._q, self.operands
         k_means = v_means = centre = mean_spreads = summary_shares = None
         if self.moments and self.moments.plain_k is not None:
@@ -125,7 +126,7 @@ class Pass:
                 "q": q, "k_means": k_means, "v_means": v_means, "means_centre": centre,
                 "q_order": self.q_order, "k_order": self.k_order, "key_bias": self.weights.bias,
                 "shares": self.weights.shares, **blocks._asdict(), "summary_shares": summary_shares,
-                "promoted": marks, "out": out,
+                "promoted": self._marks, "out": out,
             }  # fmt: skip
             kernels.attend(_programs, scalars, **shared, **operands._asdict())
             if kernels.attend_promoted:

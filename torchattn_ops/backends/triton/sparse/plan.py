@@ -108,28 +108,32 @@ class Plan:
                 in_turn.append({**scalars, "first_row": part.start, "row_count": len(part)})
 
     def __call__(self, *tensors: Tensor) -> Result:
-        kernels, problem, out, marks = self._kernels, self._problem, None, None
+        kernels, problem, out = self._kernels, self._problem, None
         mask = key_bias(tensors[-1], problem.batch) if kernels.pattern.masked else None
         if self._lists_only:
             return self._list_blocks(tensors[0], tensors[1], mask)
-        q, k, v = tensors[:3]
+        (q, k, v), marks = tensors[:3], problem.new_marks(tensors[0])
         given = (tensors[3], tensors[4] if self._has_counts else None) if kernels.is_given else None
         for parts in self._passes:
-            found = Pass(kernels, parts[0], q, k, v, mask, given)
+            found = Pass(kernels, parts[0], q, k, v, mask, given, marks)
             if out is None:  # allocated while the GPU is already busy
-                out, marks = problem.new_output(q), problem.new_marks(q)
-            found.attend(parts, out, marks)
+                out = problem.new_output(q)
+            found.attend(parts, out)
             del found  # the next pass takes its memory
         if marks is not None:
-            promotion.record(marks)
+            promotion.record(marks, promotion.FIRST_MARK)
         assert out is not None
         return out
 
     def attend_promoted(self, marks: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
         """Of a plan `for_promoted`: overwrite the marked rows of an unmasked Sol by position."""
-        needed = marks.view(self._problem.batch * self._problem.kv_heads, -1).amax(1)
+        needed = (
+            marks[promotion.FIRST_MARK :]
+            .view(self._problem.batch * self._problem.kv_heads, -1)
+            .amax(1)
+        )
         for parts in self._passes:
-            Pass(self._kernels, parts[0], q, k, v, needed=needed).attend(parts, out, marks)
+            Pass(self._kernels, parts[0], q, k, v, marks=marks, needed=needed).attend(parts, out)
 
     def _list_blocks(self, q: Tensor, k: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
         problem = self._problem

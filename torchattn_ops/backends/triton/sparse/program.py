@@ -47,6 +47,7 @@ class ListRow(NamedTuple):
 
 @triton.jit
 def locate_program(
+    program: tl.tensor,
     first_head: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
@@ -63,7 +64,7 @@ def locate_program(
     program for each ROWS queries of each.
     """
     parts: tl.constexpr = BLOCK // ROWS
-    row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    row, part = program // parts, program % parts
     local_head = row // row_count
     local_kv = local_head // group
     token = (first_row + row % row_count) * BLOCK + part * ROWS

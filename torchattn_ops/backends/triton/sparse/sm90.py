@@ -151,8 +151,9 @@ def sol_hopper_kernel(
     """The tensors are as for the portable kernel. With four stages, blocks go in twos."""
     gl.static_assert(STAGES < 4 or summary_shares_ptr is None)
     place, row = locate_program(
-        first_head, kv_heads, group, queries, keys, first_row, row_count, head_tiles, BLOCK
-    )
+        gl.program_id(0), first_head, kv_heads, group, queries, keys, first_row, row_count,
+        head_tiles, BLOCK,
+    )  # fmt: skip
     key_blocks, whole = gl.cdiv(keys, BLOCK), gl.load(counts_ptr + row.index)
     mean_tiles = 0 if summary_bias_ptr is None else gl.cdiv(key_blocks, BLOCK)
     if key_bias_ptr is not None:
@@ -180,10 +181,11 @@ def sol_hopper_kernel(
     ahead: gl.constexpr = STAGES - 1 - in_twos
     for early in gl.static_range(ahead):
         _fill(ring, walk, gl.to_tensor(early))
+    key_scale = sm90.key_scale(walk.tile_scales_ptr, key_blocks)  # while Q is on its way
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
     if promoted_ptr is not None:
         marks = marks_of(promoted_ptr, place, queries)
-        if sm90.promotes(marks, q, walk.tile_scales_ptr, key_blocks, promote_above):
+        if sm90.promotes(marks, q.noise * key_scale, promote_above):
             sm90.drain(ring, walk.trips, ahead)
             return
     softmax, acc = sm90.empty_sums(FORM)
