@@ -49,6 +49,6 @@ print(f"{args.model}, {model.config.num_hidden_layers} layers, {ids.shape[1]} to
 model.set_attn_implementation("sdpa")
 exact = report("SDPA")
 for precision in args.precision:
-    with register_transformers(precision=precision):
+    with register_transformers(precision=precision, min_tokens=0):
         model.set_attn_implementation("rocmattn")  # from_pretrained takes attn_implementation= too
         report(f"Sage {precision}", exact)

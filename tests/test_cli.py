@@ -197,6 +197,22 @@ def test_a_bad_option_is_named(arguments, capsys):
     assert f"argument {arguments.split()[1]}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "arguments", ["--shape 64,16000000,128", f"--shape 1,{10**30},1", "--dsv4-shape 100000,100000"]
+)
+def test_a_shape_that_cannot_fit_gets_one_line(arguments, capsys):
+    assert main(["bench", *arguments.split()]) == 2
+    out, err = capsys.readouterr()
+    assert not out and err.count("\n") == 1 and arguments in err and "smaller shape" in err
+
+
+def test_the_shapes_that_fit_are_still_measured(bench, monkeypatch):
+    for memory in (2**34, None):  # without an answer, it is the allocator that refuses
+        monkeypatch.setattr("torchattn_ops.cli.bench.memory_of", lambda _, memory=memory: memory)
+        large, _, ours = bench("--ops sage --shape 6400,16000000,128 1,64,64", status=1)
+        assert "do not fit" in large["failure"] and ours["ms"] > 0
+
+
 def test_bench_times_the_host(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("torchattn_ops.cli.benchmark.host._WARM_UP", [130])
     monkeypatch.setattr("torchattn_ops.cli.benchmark.host._MEASURED", [131, 132])

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import operator
 import os
@@ -10,10 +11,12 @@ from support import DEVICE, ROOT, assert_close, needs_gpu, randn, run_python
 from torch.export import Dim, ExportedProgram, export
 from torch.fx import GraphModule, symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, BackendError, call_counts, replace_sdpa
 from torchattn_ops.graph import compile_backend
+from torchattn_ops.sdpa.policy import policy_as_json, policy_from_json
 
 EXACT = {"min_tokens": 0, "precision": "full", "backend": "torch"}
 SAGE, SOL = ("sage", "torch"), ("sol", "torch")
@@ -164,6 +167,74 @@ def test_lengths_that_only_happen_to_agree_are_not_self_attention():
     original = export(module, (floats(1, 2, 9, 16), floats(1, 2, 9, 16)), dynamic_shapes=shapes)
     args = floats(1, 2, 5, 16), floats(1, 2, 7, 16)
     assert_close(replace_sdpa(original, sol=True, **EXACT).module()(*args), module(*args))
+    assert call_counts() == {SAGE: 1}
+
+
+class Attend(torch.nn.Module):
+    def forward(self, q):
+        return F.scaled_dot_product_attention(q, q, q)
+
+
+@pytest.mark.parametrize("example", [100, 400, 600])
+@pytest.mark.parametrize("under_a_patch", [False, True])
+@pytest.mark.parametrize(
+    "threshold",
+    [{"sol": True, "sol_min_tokens": 500}, {"sol": {"sink_start": 400, "sink_tokens": 100}}],
+)
+def test_a_program_keeps_its_thresholds(example, under_a_patch, threshold):
+    def inputs(tokens):
+        return floats(1, tokens, 2, 16).transpose(1, 2)
+
+    options = {**EXACT, "min_tokens": 200, **threshold}
+    with torchattn_ops.patch_sdpa(**options) if under_a_patch else contextlib.nullcontext():
+        program = export(Attend(), (inputs(example),), dynamic_shapes=[{2: Dim("t")}], strict=False)
+    program = saved_and_loaded(program if under_a_patch else replace_sdpa(program, **options))
+    for tokens, counts in ((199, {}), (499, {SAGE: 1}), (500, {SOL: 1})):
+        with torchattn_ops.patch_sdpa(**options):
+            expected = Attend()(q := inputs(tokens))
+        torchattn_ops.reset_call_counts()
+        out = program.module()(q)
+        assert call_counts() == counts
+        assert_close(out, expected)
+        assert out.stride() == expected.stride()
+
+
+def test_a_short_example_does_not_forgo_the_gain():
+    program = export(Attend(), (floats(1, 2, 9, 16),), dynamic_shapes=[{2: Dim("tokens")}])
+    replace_sdpa(program, **{**EXACT, "min_tokens": 16}).module()(floats(1, 2, 16, 16))
+    assert call_counts() == {SAGE: 1}
+
+
+def test_the_op_that_keeps_thresholds():
+    policy = (ROOT / "tests" / "data" / "policy-1.json").read_text().strip()
+    op, q = torch.ops.rocmattn._sdpa.default, floats(1, 70, 4, 16).transpose(1, 2)
+    assert policy_as_json(policy_from_json(policy)) == policy
+    for tokens in (9, 20, 70):
+        args = q[:, :, :tokens], q[:, :2, :tokens], q[:, :2, :tokens]
+        torch.library.opcheck(op, args, {"policy": policy})
+    assert set(call_counts()) == {SAGE, SOL}
+    with pytest.raises(ArgumentError, match="upgrade torchattn-ops"):
+        op(q, q, q, policy=policy.replace('"format": 1', '"format": 2'))
+
+
+def test_recorded_sizes_do_not_bind_a_traced_graph():
+    graph = symbolic_trace(Attend())
+    FakeTensorProp(graph).propagate(floats(4, 6, 8))
+    assert_close(replace_sdpa(graph, **EXACT)(q := floats(1, 6, 8)), graph(q))
+    assert call_counts() == {SAGE: 1}
+
+
+def test_inductor_copes_with_a_size_that_is_fixed_later_and_with_changes_in_place():
+    linear = torch.nn.Linear(16, 3, device=DEVICE)
+
+    def function(x):
+        q = x * 2
+        out = F.scaled_dot_product_attention(q, q, q)
+        return linear(out.unsqueeze_(0)), q.transpose_(0, 1)
+
+    compiled = torch.compile(function, backend="rocmattn", options=EXACT, dynamic=True)
+    x = floats(3, 9, 16)
+    torch.testing.assert_close(compiled(x), function(x), atol=1e-4, rtol=1e-4)
     assert call_counts() == {SAGE: 1}
 
 

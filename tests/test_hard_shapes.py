@@ -15,9 +15,11 @@ from support import (
     qkv,
     randn,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchattn_ops
 from torchattn_ops import reference
+from torchattn_ops.backends.masks import live_keys
 
 both_ops = pytest.mark.parametrize("op", ["sage", "sol"])
 HND = {"tensor_layout": "HND"}
@@ -171,3 +173,37 @@ def test_cu_seqlens_padded_with_zeros(triton_backend):
     inputs, padded, cu = qkv(300, 1, 64), bounds(0, 300, 0, 0, 0), bounds(0, 300)
     out = triton_backend("sage_varlen", *inputs, padded, padded, 300, 300)
     assert torch.equal(out, triton_backend("sage_varlen", *inputs, cu, cu, 300, 300))
+
+
+class Largest(TorchDispatchMode):
+    """The bytes of the largest storage that an op of torch's has returned."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        if isinstance(out, torch.Tensor):
+            self.bytes = max(self.bytes, out.untyped_storage().nbytes())
+        return out
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_mask_that_is_a_view_of_few_values_is_never_spelt_out(dtype):
+    tokens = 6000
+    values = torch.randn(2 * tokens, device=DEVICE)
+    values[:3000] = -math.inf
+    values = values > -1 if dtype == torch.bool else values
+    mask = values.as_strided((tokens, tokens), (1, 1))
+    with Largest() as largest:
+        live = live_keys(mask, 1, 1, tokens, causal=True)
+    assert largest.bytes < tokens**2 * dtype.itemsize // 4
+    visible = mask if dtype == torch.bool else mask > -math.inf
+    assert torch.equal(live[0, 0], visible.tril().any(0))
+
+
+def test_autocast_does_not_spell_a_mask_out_either():
+    q, mask = randn(1, 1, 300, 16), torch.randn(601, device=DEVICE)[1:].unfold(0, 300, 1)[:300]
+    with torch.autocast(DEVICE.type, torch.bfloat16), Largest() as largest:
+        out = torchattn_ops.sage(q, q, q, mask, precision="full")
+    assert largest.bytes < mask.numel()
+    assert_close(out, reference.sage(q, q, q, mask.bfloat16()))

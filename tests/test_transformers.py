@@ -1,11 +1,14 @@
 import pytest
 import torch
 from hosts import ops_run
+from stand_ins import replace_triton
 from support import DEVICE, assert_close, randn
 
 from torchattn_ops import ArgumentError, BackendError, reference
 from torchattn_ops.integrations import register_transformers
 from torchattn_ops.reference import relative_error
+from torchattn_ops.sdpa import speed
+from torchattn_ops.testing import assume_target
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,7 +21,7 @@ SMALL = {
 
 @pytest.fixture(autouse=True)
 def registered():
-    with register_transformers(precision="full") as handle, torch.no_grad():
+    with register_transformers(precision="full", min_tokens=0) as handle, torch.no_grad():
         yield handle
 
 
@@ -99,8 +102,67 @@ def test_the_last_queries_alone_stay_causal():
     assert_close(out.transpose(1, 2), reference.sage(q, k, v, is_causal=True)[:, :, -3:])
 
 
+@pytest.fixture
+def gains_from_300_tokens(monkeypatch):
+    gain = speed.Gain(queries=300, keys=300, work=0, head_dims=(16,))
+    monkeypatch.setitem(speed.GAINS, "cdna", {"fp32": gain})
+    replace_triton(monkeypatch)
+    with assume_target("gfx90a"):
+        yield
+
+
+@pytest.mark.parametrize("padding", [0, 7])
+@pytest.mark.parametrize(
+    ("options", "tokens", "calls"),
+    [({}, 320, 2), ({}, 280, 0), ({"min_tokens": 0}, 320, 6), ({"min_tokens": 2}, 20, 2)],
+)
+def test_on_a_gpu_decoding_is_left_to_torch(gains_from_300_tokens, padding, options, tokens, calls):
+    ids = torch.randint(3, 50, (2, tokens), device=DEVICE)
+    mask = torch.ones_like(ids)
+    mask[1, :padding] = 0
+
+    def logits(model):
+        out = model.generate(
+            ids, attention_mask=mask, max_new_tokens=3, do_sample=False, output_logits=True,
+            return_dict_in_generate=True, suppress_tokens=list(range(49)),
+        )  # fmt: skip
+        return torch.stack(out.logits)
+
+    with register_transformers(**options):
+        ours = logits(build("llama", num_key_value_heads=2))
+    assert ops_run() == ({"sage": calls} if calls else {})
+    expected = logits(build("llama", implementation="sdpa", num_key_value_heads=2))
+    assert relative_error(ours, expected) < 0.05 if calls else torch.equal(ours, expected)
+
+
+def test_on_a_gpu_the_default_compiles_and_trains(gains_from_300_tokens):
+    ids, gradients = torch.randint(3, 50, (1, 320), device=DEVICE), []
+    with register_transformers():
+        compiled = torch.compile(build("llama"), backend="aot_eager", fullgraph=True)
+        for tokens in (320, 20):
+            compiled(ids[:, :tokens])
+            assert ops_run() == {"sage": 2}
+        for name in ("rocmattn", "sdpa"):
+            model = build("llama", implementation=name, attention_dropout=0.1).train()
+            with torch.enable_grad():
+                model(ids, labels=ids).loss.backward()
+            gradients.append(model.model.embed_tokens.weight.grad)
+    torch.testing.assert_close(*gradients)
+    assert ops_run() == {"sage": 2}
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="this is about a CPU")
+def test_on_a_cpu_the_default_serves_every_call():
+    with register_transformers():
+        build("llama")(**batch("none"))
+    assert ops_run() == {"sage": 2}
+
+
 def test_a_named_backend_reaches_the_op():
-    with register_transformers(backend="aiter"), pytest.raises(BackendError, match="aiter"):
+    with (
+        register_transformers(backend="aiter", min_tokens=0),
+        pytest.raises(BackendError, match="aiter"),
+    ):
         build("llama")(**batch("none"))
 
 
@@ -114,7 +176,7 @@ def test_fullgraph():
 def test_registrations_nest_and_undo(registered):
     inputs, model = batch("none"), build("llama")
     full = model(**inputs).logits
-    with register_transformers(precision="int8"):
+    with register_transformers(precision="int8", min_tokens=0):
         assert 0 < relative_error(model(**inputs).logits, full) < 0.05
     assert torch.equal(model(**inputs).logits, full)
     registered.undo()

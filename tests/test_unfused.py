@@ -159,9 +159,9 @@ def test_stand_ins_for_traced_tensors_get_torchs_answer_for_the_real_ones():
     answers = []
     for call in calls:
         options = {"is_causal": call.is_causal, "enable_gqa": call.enable_gqa}
-        answers.append(sdpa_kernel_name(*call[:4], **options) in FUSED)
+        answers.append((name := sdpa_kernel_name(*call[:4], **options)) in FUSED)
         outlines = fused._outlines(call, q.dtype)
-        assert fused._is_fused(outlines, q.device, *options.values()) == answers[-1]
+        assert fused._kernel_name(outlines, q.device, *options.values()) == name
     assert len(set(answers)) == 2
 
 

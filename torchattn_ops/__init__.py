@@ -67,7 +67,7 @@ def __getattr__(name: str) -> ModuleType:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-imports.after_import("torch._dynamo", graph.register_backend)
+imports.after_import("torch._dynamo", graph.register_with_dynamo)
 imports.after_import(
     "torch.distributed.tensor", lambda: importlib.import_module(".ops.dtensor", __name__)
 )

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.fx import GraphModule
 
+from ._compat import recompute
 from ._compat import torch as compat
 from .errors import ArgumentError
+from .sdpa.function import outside_dynamo
 from .sdpa.policy import OPTIONS, Policy, make_policy
 from .sdpa.rewrite import recorded_value, rewrite
 from .sdpa.tracing import deciding_by_example
@@ -110,10 +112,12 @@ def compile_backend(
         raise ArgumentError(
             f"unknown option {key!r}; options takes {(*OPTIONS, 'mode')} and Inductor's options"
         )
-    rewrite(graph, policy)
+    if rewrite(graph, policy):
+        recompute.guard_compiled_graph()
     return inductor.compile(graph, list(example_inputs), {**preset, **rest})
 
 
-def register_backend() -> None:
-    """Let torch.compile find the backend by name in a checkout, which has no entry point."""
+def register_with_dynamo() -> None:
+    """The backend is registered for a checkout, which has no entry point."""
+    torch.compiler.allow_in_graph(outside_dynamo)
     compat.register_compile_backend(BACKEND_NAME, compile_backend)

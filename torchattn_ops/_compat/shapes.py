@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import SymBool
 from torch.compiler import is_dynamo_compiling
 
 
 def certainly(condition: Any) -> bool:
     """Whether a condition holds for every size that the graph accepts. It adds no guard."""
-    if not is_dynamo_compiling() and (condition is True or condition is False):
-        return condition
+    if not is_dynamo_compiling() and type(condition) is not SymBool:  # NumPy's too
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
 
     return statically_known_true(condition)
@@ -18,8 +19,8 @@ def certainly(condition: Any) -> bool:
 
 def holds(condition: Any) -> bool:
     """Whether it holds now; the graph is guarded on that. One on a tensor's values is false."""
-    if not is_dynamo_compiling() and (condition is True or condition is False):
-        return condition
+    if not is_dynamo_compiling() and type(condition) is not SymBool:
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(condition)

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import torch
 
-_FATAL_TYPES = (torch.OutOfMemoryError, MemoryError, torch.AcceleratorError)
-# Triton and compiled extensions report these as plain RuntimeErrors.
-_FATAL_TEXTS = (
-    "out of memory",
-    "outofmemory",
-    "can't allocate memory",
-    "illegal memory access",
-    "device-side assert",
-)
+# torch's CPU allocator, Triton and compiled extensions report these as plain RuntimeErrors.
+_MEMORY_TEXTS = ("out of memory", "outofmemory", "can't allocate memory", "not enough memory")
+_DEVICE_TEXTS = ("illegal memory access", "device-side assert")
 
 
 class Broken(str):
     """A reason for refusing that the user should hear of: something is installed but unusable."""
 
 
-def is_fatal(error: BaseException) -> bool:
-    """Whether the device or its memory failed, so that no other backend would do better."""
+def _has_cause(error: BaseException, types: tuple[type, ...], signs: tuple[str, ...]) -> bool:
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in seen:
         text = str(cause).lower()
-        if isinstance(cause, _FATAL_TYPES) or any(sign in text for sign in _FATAL_TEXTS):
+        if isinstance(cause, types) or any(sign in text for sign in signs):
             return True
         seen.append(cause)
         cause = cause.__cause__
     return False
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return _has_cause(error, (torch.OutOfMemoryError, MemoryError), _MEMORY_TEXTS)
+
+
+def is_fatal(error: BaseException) -> bool:
+    """Whether the device or its memory failed, so that no other backend would do better."""
+    return is_out_of_memory(error) or _has_cause(error, (torch.AcceleratorError,), _DEVICE_TEXTS)
 
 
 def describe(error: BaseException) -> str:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -16,25 +19,39 @@ def compact_mask(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
 
 
+def _seen_parts(mask: Tensor, causal: bool) -> Iterator[Tensor]:
+    """Its rows with the future hidden, a few at a time: it may be a view of far fewer values."""
+    batch, heads, queries, keys = mask.shape
+    if not causal or min(queries, keys) == 1:
+        yield mask
+        return
+    columns = torch.arange(keys, device=mask.device)
+    step = max(1, (2**20 if mask.is_cpu else 2**23) // (batch * heads * keys))
+    for first in range(0, queries, step):
+        part = mask[:, :, first : first + step]
+        rows = torch.arange(first, first + part.shape[2], device=mask.device)
+        hidden = False if mask.dtype == torch.bool else -torch.inf
+        yield part.masked_fill(columns > rows[:, None], hidden)
+
+
 def live_keys(mask: Tensor, batch: int, kv_heads: int, keys: int, causal: bool) -> Tensor:
     """Boolean [batch, kv_heads, keys]: whether some query may see the key.
 
     The other keys are padding, whose contents must not reach the quantisation scales.
     """
     mask = compact_mask(mask)
-    if causal and min(mask.shape[2:]) > 1:
-        future = mask.new_ones(mask.shape[2:], dtype=torch.bool).triu_(1)
-        mask = mask.masked_fill(future, False if mask.dtype == torch.bool else -torch.inf)
     if mask.dtype == torch.bool:
-        live = mask.any(2)
+        live = functools.reduce(torch.logical_or, (x.any(2) for x in _seen_parts(mask, causal)))
     else:
-        if causal and mask.shape[2] == 1:  # a query that sees a key sees all before it
-            lowest_top = mask.cummax(3).values[:, :, 0].float()
-        else:
-            row_top = mask.amax(3).float().nan_to_num(torch.inf, torch.inf, torch.inf)
-            lowest_top = row_top.amin(2, keepdim=True)
-        column_top = mask.amax(2).float()
-        live = ~(column_top < lowest_top - _HIDING_GAP) & (column_top != -torch.inf)
+        column_top, lowest_top = mask.new_full((), -torch.inf), mask.new_full((), torch.inf)
+        for part in _seen_parts(mask, causal):
+            if causal and mask.shape[2] == 1:  # a query that sees a key sees all before it
+                lowest_top = part.cummax(3).values[:, :, 0]
+            else:
+                row_top = part.amax(3).nan_to_num(torch.inf, torch.inf, torch.inf)
+                lowest_top = torch.minimum(lowest_top, row_top.amin(2, keepdim=True))
+            column_top = torch.maximum(column_top, part.amax(2))
+        live = ~(column_top.float() < lowest_top.float() - _HIDING_GAP) & (column_top != -torch.inf)
     if live.shape[1] > kv_heads:
         live = live.unflatten(1, (kv_heads, -1)).any(2)
     return live.expand(batch, kv_heads, keys)

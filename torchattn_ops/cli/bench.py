@@ -6,7 +6,9 @@ import argparse
 import contextlib
 import itertools
 import math
+import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
+from ..backends.failures import is_out_of_memory
 from ..ops.checks import BACKEND_CHOICES, PRECISIONS
 from ..ops.sol import GROUPINGS
 from .benchmark import meters, report
@@ -34,10 +37,11 @@ from .benchmark.cases import (
 )
 from .benchmark.host import host_rows
 from .benchmark.runner import Row, Settings, run_case
-from .devices import add_device_option, made_current
+from .devices import add_device_option, made_current, memory_of
 from .environment import describe_environment
 
 _OPS = ("sage", "sol", "sparse_dsv4")
+_TOO_LARGE = "the inputs do not fit in memory; pass a smaller shape"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -75,6 +79,13 @@ def _count(text: str) -> int:
 def _output(text: str) -> str:
     if Path(text).is_dir() or not Path(text).parent.is_dir():
         raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got {text!r}")
+    try:
+        if text != "-" and not Path(text).exists():
+            tempfile.TemporaryFile(dir=Path(text).parent).close()
+        elif text != "-" and not os.access(text, os.W_OK):
+            raise PermissionError
+    except OSError:
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}; name another file") from None
     return text
 
 
@@ -168,6 +179,16 @@ def _chosen_ops(args: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(args.ops or shaped or _OPS))
 
 
+def _may_fit(case: Case, settings: Settings) -> bool:
+    memory = memory_of(settings.device) or 2**48
+    return case.least_elements * settings.dtype.itemsize <= memory
+
+
+def _refuse(message: str) -> int:
+    print(f"torchattn-ops bench: {message}", file=sys.stderr)
+    return 2
+
+
 def _measure(cases: list[Case], settings: Settings, rows: list[Row]) -> None:
     console = Console(stderr=True)
     # Without a refresh thread, nothing competes with the calls that are being timed.
@@ -180,11 +201,14 @@ def _measure(cases: list[Case], settings: Settings, rows: list[Row]) -> None:
         for done, case in enumerate(cases):
             progress.update(task, description=f"{case.op} {case}", completed=done, refresh=True)
             try:
+                if not _may_fit(case, settings):  # the system might grant it, and then end us
+                    raise MemoryError
                 for row in run_case(case, settings):
                     rows.append(row)
-            except torch.OutOfMemoryError:
-                failure = "the inputs do not fit in memory; pass a smaller shape"
-                rows.append(Row(case, "inputs", "baseline", failure=failure))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                rows.append(Row(case, "inputs", "baseline", failure=_TOO_LARGE))
 
 
 def _show(destination: str | None, as_json: str, print_tables: Callable[[], None]) -> None:
@@ -199,8 +223,7 @@ def _show(destination: str | None, as_json: str, print_tables: Callable[[], None
 def run(args: argparse.Namespace) -> int:
     """Exits with 1 if one of our own calls failed. A peer's failure is only reported."""
     if args.lengths and not args.sweep:
-        print("torchattn-ops bench: --lengths needs --sweep; or use --shape", file=sys.stderr)
-        return 2
+        return _refuse("--lengths needs --sweep; or use --shape")
     with made_current(args.device):
         return _run(args)
 
@@ -229,6 +252,9 @@ def _run(args: argparse.Namespace) -> int:
         )
         return 0
     cases = [case for op in _chosen_ops(args) for case in _cases(op, args, defaults)]
+    if not any(_may_fit(case, settings) for case in cases):
+        flag = "--dsv4-shape" if cases[0].op == "sparse_dsv4" else "--shape"
+        return _refuse(f"{flag} {cases[0]} on {args.device}: {_TOO_LARGE}")
     rows: list[Row] = []
     try:
         _measure(cases, settings, rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,3 +97,12 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="cpu, cuda or cuda:N; AMD GPUs are cuda too (default: a discrete GPU if there is one)",
     )
+
+
+def memory_of(device: torch.device) -> int | None:
+    """In bytes; None where the system cannot be asked."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if not hasattr(os, "sysconf"):
+        return None
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

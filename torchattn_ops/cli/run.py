@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _exists(name: str, is_module: bool) -> bool:
     if not is_module:
-        return os.path.exists(name)
+        return os.path.exists(os.path.join(name, "__main__.py") if os.path.isdir(name) else name)
     top = name.split(".")[0]  # looking up a submodule would import its package
     in_folder = importlib.machinery.PathFinder.find_spec
     return bool(top and (in_folder(top, [os.getcwd()]) or importlib.util.find_spec(top)))

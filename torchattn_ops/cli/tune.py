@@ -20,7 +20,7 @@ from ..dispatch.candidates import PACKAGES
 from ..target import runtime_version, target_of
 from ..tuning import store
 from ..tuning.profile import Profile, to_json
-from .devices import add_device_option
+from .devices import add_device_option, memory_of
 from .environment import installed_version
 from .tuner.contests import Contest, rounds
 from .tuner.races import survey
@@ -60,9 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _default_jobs(free_on_gpu: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    memory = 2**33  # of the host, where it cannot be asked
-    if hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    memory = (memory_of(torch.device("cpu")) or 2**34) // 2
     return max(1, min(cores or 1, min(memory, free_on_gpu) // _BYTES_OF_A_JOB, _MOST_JOBS))
 
 

@@ -10,7 +10,9 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 
-_lock = threading.Lock()
+from ..locks import in_forked_child, new_lock
+
+_lock = new_lock()
 _counts: Counter[tuple[str, str]] = Counter()
 _uncounted: set[int] = set()  # threads
 
@@ -24,8 +26,7 @@ class _Copy:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._cells: dict[tuple[str, str], memoryview] = {}
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._cells.clear)
+        in_forked_child(self._cells.clear)
 
     def _new_cell(self, op: str, backend: str) -> memoryview:
         try:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import logging
 import re
-import threading
 import warnings
 from collections.abc import Hashable, Mapping
 
 from .._compat.torch import run_while_tracing
 from ..backends.failures import Broken
 from ..errors import FallbackWarning
+from ..locks import new_lock
 from ..target import Target
 from .candidates import PACKAGES, PORTABLE, SM90, TORCH, Candidate
 
 logger = logging.getLogger("torchattn_ops")
 Refusals = Mapping[Candidate, str]
 
-_lock = threading.Lock()
+_lock = new_lock()
 _reported: set[Hashable] = set()
 
 

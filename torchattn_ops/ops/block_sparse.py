@@ -10,6 +10,7 @@ from torch import Tensor
 from .._compat.shapes import certainly
 from ..calls import BlockSparseCall, count_blocks
 from ..errors import ArgumentError
+from ..scalars import plain
 from .checks import (
     INDEX_DTYPES,
     MAX_TOKENS,
@@ -124,6 +125,6 @@ def block_sparse(
     """
     return torch.ops.rocmattn.block_sparse.default(
         q, k, v, block_indices, block_counts, attn_mask, block_size=block_size,
-        summaries=summaries, scale=scale, tensor_layout=tensor_layout, precision=precision,
+        summaries=summaries, scale=plain(scale), tensor_layout=tensor_layout, precision=precision,
         backend=backend,
     )  # fmt: skip

@@ -13,6 +13,7 @@ from .._compat.shapes import certainly
 from ..calls import Dsv4Call
 from ..errors import ArgumentError
 from ..pages import DESCRIPTION, DIM, FP8_FORMATS, ROW_BYTES
+from ..scalars import plain
 from .checks import (
     BACKEND_CHOICES,
     FLOAT_DTYPES,
@@ -198,7 +199,7 @@ def sparse_dsv4(
         A tensor like q. A query with no live column gives zeros.
     """
     return torch.ops.rocmattn.sparse_dsv4.default(
-        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, softmax_scale, cmp_counts,
+        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, plain(softmax_scale), cmp_counts,
         cmp_idxs, window_counts, backend=backend, fp8_format=fp8_format,
     )  # fmt: skip
 
@@ -223,6 +224,6 @@ def sparse_dsv4_with_lse(
     It leaves out the sink, and is -inf for a query with no live column.
     """
     return torch.ops.rocmattn.sparse_dsv4_with_lse.default(
-        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, softmax_scale, cmp_counts,
+        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, plain(softmax_scale), cmp_counts,
         cmp_idxs, window_counts, backend=backend, fp8_format=fp8_format,
     )  # fmt: skip

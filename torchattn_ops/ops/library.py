@@ -71,6 +71,16 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A view whose entries overlap stays one: spelt out, a mask could take quadratic memory."""
+    if type(tensor) is Tensor and tensor.dtype != dtype and not tensor.requires_grad:
+        sizes, strides = tensor.shape, tensor.stride()
+        span = 1 + sum([(size - 1) * stride for size, stride in zip(sizes, strides, strict=True)])
+        if 0 < span < tensor.numel():
+            return tensor.as_strided((span,), (1,)).to(dtype).as_strided(sizes, strides)
+    return tensor.to(dtype)
+
+
 def refuse_context_parallel(spec: OpSpec) -> None:
     if spec.attends_over_tokens and context_parallel.hides_keys():
         raise RuntimeError(
@@ -138,7 +148,7 @@ def register_kernels(
         dtype = torch.get_autocast_dtype(device_type)
         pairs = zip(args, spec.autocast(args, dtype), strict=True)
         with torch.autocast(device_type, enabled=False):
-            result = op(*(arg if to is None else arg.to(to) for arg, to in pairs), **kwargs)
+            result = op(*(arg if to is None else _cast(arg, to) for arg, to in pairs), **kwargs)
         if isinstance(result, tuple) and spec.results[0] == "out":
             return result[0].to(dtype), *result[1:]
         return result.to(dtype) if isinstance(result, Tensor) else result

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._compat.shapes import certainly
 from ..calls import SageCall
 from ..errors import ArgumentError
+from ..scalars import plain
 from .checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -168,7 +169,7 @@ def sage(
         A tensor with q's dtype and order in memory. A row with no visible key is zero.
     """
     return torch.ops.rocmattn.sage.default(
-        q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
+        q, k, v, attn_mask, is_causal=is_causal, scale=plain(scale), tensor_layout=tensor_layout,
         smooth_k=smooth_k, precision=precision, backend=backend,
     )  # fmt: skip
 
@@ -188,7 +189,7 @@ def sage_with_lse(
 ) -> tuple[Tensor, Tensor]:
     """`sage`, and each row's log-sum-exp: fp32 [B, H, Tq], -inf where no key is visible."""
     result = torch.ops.rocmattn.sage_with_lse.default(
-        q, k, v, attn_mask, is_causal=is_causal, scale=scale, tensor_layout=tensor_layout,
+        q, k, v, attn_mask, is_causal=is_causal, scale=plain(scale), tensor_layout=tensor_layout,
         smooth_k=smooth_k, precision=precision, backend=backend,
     )  # fmt: skip
     return result[0], result[1]
@@ -216,5 +217,5 @@ def sage_varlen(
     """
     return torch.ops.rocmattn.sage_varlen.default(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal=is_causal,
-        scale=scale, smooth_k=smooth_k, precision=precision, backend=backend,
+        scale=plain(scale), smooth_k=smooth_k, precision=precision, backend=backend,
     )  # fmt: skip

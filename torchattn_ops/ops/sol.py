@@ -11,6 +11,7 @@ from torch import Tensor
 from .._compat.shapes import certainly
 from ..calls import SolBlocksCall, SolCall
 from ..errors import ArgumentError
+from ..scalars import plain
 from .checks import check_choice, check_finite, check_key_mask, check_qkv, checked_scale
 from .library import define_op
 from .spec import OpSpec, Splits, batch_and_heads
@@ -173,10 +174,11 @@ def sol(
         summaries: False drops the other blocks. With `keep` and no neighbours, that is SLA.
     """
     return torch.ops.rocmattn.sol.default(
-        q, k, v, attn_mask, scale=scale, tau=tau, thresh_type=thresh_type, kv_splits=kv_splits,
-        sink_tokens=sink_tokens, sink_start=sink_start, exact_sink_queries=exact_sink_queries,
-        tensor_layout=tensor_layout, precision=precision, backend=backend, keep=keep,
-        grouping=grouping, neighbours=neighbours, summaries=summaries,
+        q, k, v, attn_mask, scale=plain(scale), tau=plain(tau), thresh_type=thresh_type,
+        kv_splits=kv_splits, sink_tokens=sink_tokens, sink_start=sink_start,
+        exact_sink_queries=exact_sink_queries, tensor_layout=tensor_layout, precision=precision,
+        backend=backend, keep=plain(keep), grouping=grouping, neighbours=neighbours,
+        summaries=summaries,
     )  # fmt: skip
 
 
@@ -199,9 +201,10 @@ def sol_blocks(
 ) -> Blocks:
     """The key blocks that `sol` makes exact with these arguments, as `block_sparse` takes them."""
     indices, counts, query_order, key_order = torch.ops.rocmattn.sol_blocks.default(
-        q, k, attn_mask, scale=scale, tau=tau, thresh_type=thresh_type, sink_tokens=sink_tokens,
-        sink_start=sink_start, exact_sink_queries=exact_sink_queries, tensor_layout=tensor_layout,
-        backend=backend, keep=keep, grouping=grouping, neighbours=neighbours,
+        q, k, attn_mask, scale=plain(scale), tau=plain(tau), thresh_type=thresh_type,
+        sink_tokens=sink_tokens, sink_start=sink_start, exact_sink_queries=exact_sink_queries,
+        tensor_layout=tensor_layout, backend=backend, keep=plain(keep), grouping=grouping,
+        neighbours=neighbours,
     )  # fmt: skip
     if grouping == "position":
         return Blocks(indices, counts, None, None)

@@ -22,6 +22,7 @@ from ..integrations.handle import Handle
 from ..ops.checks import PRECISIONS, check_choice
 from ..ops.library import autocast_dtype
 from ..ops.sol import GROUPINGS
+from ..scalars import plain
 from ..schedule.config import parse_setting, write_setting
 from ..sdpa.binding import Binding
 from ..sdpa.call import SdpaCall, attend_in_4d, is_dtensor
@@ -222,6 +223,7 @@ class Probe:
             per_layer: False gives one tau or keep for all sparse layers.
             cost: "share" gives the fewest exact blocks instead, for use on another machine.
         """
+        max_error, margin, dense_steps = map(plain, (max_error, margin, dense_steps))
         if not isinstance(max_error, (int, float)) or not 0 < max_error < math.inf:
             raise ArgumentError(f"max_error must be above 0, such as 0.1, got {max_error!r}")
         for name, share in (("margin", margin), ("dense_steps", dense_steps)):

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import weakref
 
-import torch.nn.functional as F
-
 from .._compat.context_parallel import FALLBACK
-from .function import Host, Rules, Sdpa, default_rules, make_sdpa, rebinding
+from .._compat.torch import native_sdpa
+from . import slot
+from .function import Host, Rules, default_rules, make_sdpa
 from .multihead import follow
 from .policy import Policy
+from .slot import Sdpa
 
 _bindings: list[Binding] = []  # those in force, outermost first
 # Bindings that follow one another share a function, so their order does not matter. One that comes
 # after someone else's wrapper gets another, so that the wrapper keeps its place between them.
 _rules: weakref.WeakKeyDictionary[Sdpa, Rules] = weakref.WeakKeyDictionary()
+
+
+def _in_front_of(previous: Sdpa) -> Sdpa:
+    function = make_sdpa(rules := Rules(None), previous)
+    setattr(function, FALLBACK, previous)
+    function.__doc__ = native_sdpa.__doc__
+    _rules[function] = rules
+    return function
+
+
+# The one in front of torch's own. Under this name, whoever has kept it can still pickle it.
+scaled_dot_product_attention = _in_front_of(native_sdpa)
 
 
 def _is_ours(function: Sdpa) -> bool:
@@ -31,6 +44,8 @@ def _update_rules() -> None:
         own = [each for each in _bindings if each.function is function]
         hosts = dict.fromkeys(each.host for each in own if each.host is not None)
         rules.set(_innermost_policy(own), tuple(hosts))
+        # It pickles as torch's name while it has that, and so loads without this package.
+        function.__module__ = "torch.nn.functional" if function is slot.bound() else __name__
     policy = _innermost_policy(_bindings)
     default_rules.set(policy or Policy(), ())
     follow(policy)
@@ -41,14 +56,13 @@ class Binding:
 
     def __init__(self, *, policy: Policy | None = None, host: Host | None = None) -> None:
         self.policy, self.host = policy, host
-        with rebinding:
-            function: Sdpa = F.scaled_dot_product_attention
-            if not _is_ours(function):
-                previous, rules = function, Rules(None)
-                function = make_sdpa(rules, previous)
-                setattr(function, FALLBACK, previous)
-                _rules[function] = rules
-                F.scaled_dot_product_attention = function
+        with slot.lock:
+            function = slot.bound()
+            if function is native_sdpa:
+                function = scaled_dot_product_attention
+            elif not _is_ours(function):
+                function = _in_front_of(function)
+            slot.bind(function)
             self.function = function
             _bindings.append(self)
             _update_rules()
@@ -59,12 +73,12 @@ class Binding:
 
     def undo(self) -> None:
         """Bindings may end in any order, and ending one twice does nothing."""
-        with rebinding:
+        with slot.lock:
             if not self.active:
                 return
             _bindings.remove(self)
-            while _is_ours(top := F.scaled_dot_product_attention):
+            while _is_ours(top := slot.bound()):
                 if any(each.function is top for each in _bindings):
                     break
-                F.scaled_dot_product_attention = getattr(top, FALLBACK)
+                slot.bind(getattr(top, FALLBACK))
             _update_rules()

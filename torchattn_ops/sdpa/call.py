@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._compat.shapes import certainly
+from ..scalars import plain
 from .tracing import decide
 
 # Subclasses that stand for an ordinary tensor. They are named because some are slow to import.
@@ -29,6 +30,13 @@ class SdpaCall(NamedTuple):
     def tensors(self) -> tuple[Tensor, ...]:
         qkv = (self.query, self.key, self.value)
         return qkv if self.attn_mask is None else (*qkv, self.attn_mask)
+
+
+def with_plain_numbers(call: SdpaCall) -> SdpaCall:
+    """NumPy's numbers and 0-dimensional tensors become Python's."""
+    return SdpaCall(
+        *call[:4], plain(call.dropout_p), call.is_causal, plain(call.scale), call.enable_gqa
+    )
 
 
 class Broadcast(NamedTuple):
@@ -116,33 +124,33 @@ def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
     """Broadcast to [B, H, T, D]. With `heads=None`, for a mask, the op does what it can of that."""
     if heads is None and tensor.ndim <= 4 and len(batch) == 1:
         return tensor
-    *own, own_heads = _leading(tensor, len(batch) + 3)
+    # No size is spelt out unless it must be, so that a graph of this holds for other sizes too.
+    for _ in range(len(batch) + 3 - tensor.ndim):
+        tensor = tensor.unsqueeze(0)
+    own = list(tensor.shape[:-3])
     if heads is None and all(decide(size == 1) for size in own):
         batch = own
-    wanted = [*batch, own_heads if heads is None else heads]
-    if tensor.ndim != len(wanted) + 2 or any(
+    wanted = [*batch, tensor.shape[-3] if heads is None else heads]
+    grows = [
         certainly(tensor.shape[dim] == 1) and not certainly(size == 1)
         for dim, size in enumerate(wanted)
-    ):
-        tensor = tensor.expand(*wanted, -1, -1)
+    ]
+    if any(grows):
+        tensor = tensor.expand(
+            *[size if grows[dim] else -1 for dim, size in enumerate(wanted)], -1, -1
+        )
     return tensor if tensor.ndim == 4 else tensor.flatten(0, -4)
 
 
 def attend_in_4d(call: SdpaCall, sizes: Broadcast, attend: Callable[..., Tensor]) -> Tensor:
-    """SDPA's result, with its shape and strides, from `attend(q, k, v[, mask])` in 4-D."""
+    """SDPA's result, with its shape, from `attend(q, k, v[, mask])` in 4-D."""
     q, k, v, mask, batch = call.query, call.key, call.value, call.attn_mask, sizes.batch
-    if not sizes.is_needed and q.is_cuda and certainly(q.stride()[3] == 1):
-        return attend(q, k, v)  # what follows comes to this, microseconds later
-    if sizes.is_needed:
-        q, mask = _as_4d(q, batch, sizes.heads), None if mask is None else _as_4d(mask, batch, None)
-        k, v = _as_4d(k, batch, sizes.kv_heads), _as_4d(v, batch, sizes.kv_heads)
+    if not sizes.is_needed:
+        return attend(q, k, v)
+    rank = max(q.ndim, k.ndim, v.ndim)
+    q, mask = _as_4d(q, batch, sizes.heads), None if mask is None else _as_4d(mask, batch, None)
+    k, v = _as_4d(k, batch, sizes.kv_heads), _as_4d(v, batch, sizes.kv_heads)
     out = attend(q, k, v) if mask is None else attend(q, k, v, mask)
-    # torch's fused kernels follow q's order in memory. What they cannot take comes out contiguous.
-    fused = q is call.query and k is call.key and v is call.value and decide(q.stride(-1) == 1)
-    if fused and (not q.is_cpu or decide(q.shape[-1] == v.shape[-1])):
-        return out
-    out = out.contiguous()
-    rank = max(call.query.ndim, call.key.ndim, call.value.ndim)
-    if rank == 4:
-        return out
-    return out.view([*batch, *out.shape[1:]][-rank:])
+    for _ in range(4 - rank):
+        out = out.squeeze(0)
+    return out.unflatten(0, batch) if rank > 4 else out

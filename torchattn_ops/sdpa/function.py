@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -23,18 +22,19 @@ from .._compat.context_parallel import DTENSOR
 from .._compat.torch import has_foreign_mode, native_sdpa, through_mode
 from ..dispatch.plans import remembered
 from ..ops.checks import MAX_TOKENS
-from .call import SdpaCall, attend_in_4d, is_ordinary
+from ..scalars import is_array_of_one
+from . import slot
+from .call import SdpaCall, attend_in_4d, is_ordinary, with_plain_numbers
 from .fused import may_have_no_fused_kernel
+from .layout import laid_out_like_torchs
 from .policy import Policy
 from .refusal import present
+from .slot import Sdpa
 from .speed import SLIGHT_WORK, TOO_SHORT, fewest_tokens, is_exception
 from .tracing import log_native, logged
 from .translate import account_for, choice_for, choose_op
 
-Sdpa = Callable[..., Tensor]
 Host = Callable[[SdpaCall], Tensor | None]  # serves its own calls; None for any other
-
-rebinding = threading.RLock()  # held while F's name is rebound
 
 
 class Rules:
@@ -65,17 +65,10 @@ def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
         fallback = context_parallel.ring_sdpa() if context_parallel.hides_keys() else fallback
         if not has_foreign_mode():
             return _call(fallback, call)
-    if is_dynamo_compiling() or F.scaled_dot_product_attention is fallback:
+    if is_dynamo_compiling():
         return _call(fallback, call)
-    # A subclass or a mode may recognise SDPA by `func is F.scaled_dot_product_attention`, and would
-    # take a patched one for another function. Other threads get exact attention for this moment.
-    with rebinding:
-        bound = F.scaled_dot_product_attention
-        F.scaled_dot_product_attention = native_sdpa
-        try:
-            return _call(fallback, call)
-        finally:
-            F.scaled_dot_product_attention = bound
+    with slot.showing_torchs():
+        return _call(fallback, call)
 
 
 def _without_causal_bias(call: SdpaCall) -> SdpaCall:
@@ -131,6 +124,10 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
                 args = (tuple(policy), *call)
                 return argument.tracer.create_proxy("call_function", rocmattn_sdpa, args, {})  # type: ignore[return-value]
         call = _without_causal_bias(call)
+        if not is_eager and (is_array_of_one(call.scale) or is_array_of_one(call.dropout_p)):
+            return outside_dynamo(tuple(policy), *call)
+        call = with_plain_numbers(call)
+        signature = _plain_signature(call) if is_eager else None
     surroundings = present(call)
     # Under a transform or a trace, what passes for a plain tensor may have symbolic sizes.
     if signature is None or surroundings.transformed or surroundings.script_tracing:
@@ -140,7 +137,7 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
         choice = remembered(choice_for, facts, call.query.device, policy, call, surroundings)
         decision = choice.at_lengths_of(call)
     if decision.op is not None and decision.sizes is not None:
-        return attend_in_4d(call, decision.sizes, decision.op)
+        return laid_out_like_torchs(attend_in_4d(call, decision.sizes, decision.op), call)
     account_for(policy, decision)
     return _leave_to_torch(fallback, call)
 
@@ -148,6 +145,11 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
 def rocmattn_sdpa(policy: tuple[Any, ...], *args: Any, **kwargs: Any) -> Tensor:
     """The node that stands for SDPA in an FX graph without shapes. It decides when it runs."""
     return _attend(Policy(*policy), native_sdpa, SdpaCall(*args, **kwargs))
+
+
+def outside_dynamo(policy: tuple[Any, ...], *args: Any) -> Tensor:
+    """Dynamo would break its graph to read an array's value. Here it is read as SDPA reads it."""
+    return torch.compiler.disable(rocmattn_sdpa)(policy, *args)
 
 
 def rocmattn_multi_head_attention(policy: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Whether torch has a fused kernel for a call. Without one, its SDPA holds every logit at once.
+"""Which kernel torch has for a call. Without a fused one, its SDPA holds every logit at once.
 
 The answer is never kept, because `sdpa_kernel` can change it between two calls.
 """
@@ -56,11 +56,11 @@ def _outlines(call: SdpaCall, dtype: torch.dtype) -> tuple[_Outline, ...]:
 
 
 @run_while_tracing
-def _is_fused(
+def _kernel_name(
     outlines: tuple[_Outline, ...], device: torch.device, is_causal: bool, enable_gqa: bool
-) -> bool:
+) -> str:
     if device.type == "meta":  # nothing is known of the device that will run it
-        return True
+        return "flash"
     with outside_tracing():
         tensors = [
             torch.empty(2 * shape[-1], dtype=dtype, device=device).as_strided(
@@ -68,10 +68,10 @@ def _is_fused(
             )
             for shape, is_dense, dtype in outlines
         ]
-        return sdpa_kernel_name(*tensors, is_causal=is_causal, enable_gqa=enable_gqa) in FUSED
+        return sdpa_kernel_name(*tensors, is_causal=is_causal, enable_gqa=enable_gqa)
 
 
-def has_fused_kernel(call: SdpaCall, autocast: torch.dtype | None) -> bool:
+def kernel_for(call: SdpaCall, autocast: torch.dtype | None) -> str:
     """For a call that an op could serve. It may be traced, or sharded."""
     q, k, v, mask = call[:4]
     dtype = q.dtype if autocast is None else autocast
@@ -84,5 +84,9 @@ def has_fused_kernel(call: SdpaCall, autocast: torch.dtype | None) -> bool:
         and not q.is_meta
     ):
         options = {"is_causal": call.is_causal, "enable_gqa": call.enable_gqa}
-        return sdpa_kernel_name(q, k, v, mask, **options) in FUSED
-    return _is_fused(_outlines(call, dtype), q.device, call.is_causal, call.enable_gqa)
+        return sdpa_kernel_name(q, k, v, mask, **options)
+    return _kernel_name(_outlines(call, dtype), q.device, call.is_causal, call.enable_gqa)
+
+
+def has_fused_kernel(call: SdpaCall, autocast: torch.dtype | None) -> bool:
+    return kernel_for(call, autocast) in FUSED

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import torch
 from ..errors import ArgumentError
 from ..ops.checks import BACKEND_CHOICES, MAX_TOKENS, PRECISIONS, check_choice
 from ..ops.sol import SOL
+from ..scalars import plain
 
 _SOL_OPTIONS = {
     "tau": (float, int),
@@ -38,6 +41,24 @@ class Policy(NamedTuple):
     sol_min_tokens: int = 0
 
 
+_FORMAT = 1  # of a policy in an exported program
+
+
+def policy_as_json(policy: Policy) -> str:
+    return json.dumps({"format": _FORMAT, **policy._asdict()})
+
+
+@functools.cache
+def policy_from_json(text: str) -> Policy:
+    fields = json.loads(text)
+    if (version := fields.pop("format", None)) != _FORMAT:
+        raise ArgumentError(
+            f"this program's policy has format {version}, not {_FORMAT}; upgrade torchattn-ops"
+        )
+    sol = fields.pop("sol")
+    return make_policy(**fields, sol=False if sol is None else dict(sol))
+
+
 def _check_count(name: str, value: object) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or value < 0:
         raise ArgumentError(f"{name} must be a whole number of tokens, 0 or more, got {value!r}")
@@ -50,6 +71,7 @@ def _sol_keywords(sol: bool | Mapping[str, Any]) -> dict[str, Any]:
         raise ArgumentError(
             f"sol must be True, False or a dict such as {{'tau': 1.5}}, got {sol!r}"
         )
+    sol = {name: plain(value) for name, value in sol.items()}
     for name, value in sol.items():
         check_choice("each key of sol", name, tuple(_SOL_OPTIONS))
         if not isinstance(value, _SOL_OPTIONS[name]):
@@ -57,7 +79,7 @@ def _sol_keywords(sol: bool | Mapping[str, Any]) -> dict[str, Any]:
             raise ArgumentError(f"sol[{name!r}] must be of type {wanted}, got {value!r}")
     longest = torch.empty(1, MAX_TOKENS, 1, 1, dtype=torch.float32, device="meta")
     SOL.prepare(longest, longest, longest, **sol)
-    return dict(sol)
+    return sol
 
 
 def make_policy(
@@ -74,6 +96,7 @@ def make_policy(
     """Check the options now, so that a mistake does not wait for the first long call."""
     for name in unknown:
         raise ArgumentError(f"unknown option {name!r}; the options are {OPTIONS}")
+    min_tokens, sol_min_tokens = plain(min_tokens), plain(sol_min_tokens)
     if min_tokens is not None:
         _check_count("min_tokens", min_tokens)
     _check_count("sol_min_tokens", sol_min_tokens)

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._compat import autograd, context_parallel
+from .._compat import autograd, context_parallel, recompute
 from .._compat.shapes import certainly
 from .._compat.torch import has_foreign_mode
 from ..ops.checks import FLOAT_DTYPES, MAX_TOKENS
 from ..ops.library import autocast_dtype
 from .call import Broadcast, SdpaCall, broadcast, is_dtensor, is_ordinary
+from .tracing import decide
 
 
 class Surroundings(NamedTuple):
@@ -20,6 +22,7 @@ class Surroundings(NamedTuple):
 
     autocast: torch.dtype | None = None
     needs_grad: bool = False
+    recomputed: bool = False
     transformed: bool = False
     context_parallel: bool = False
     script_tracing: bool = False
@@ -39,11 +42,17 @@ def present(call: SdpaCall) -> Surroundings:
     autocast = autocast_dtype(call.query) if isinstance(call.query, Tensor) else None
     transformed, in_ring = autograd.is_transformed(tensors), context_parallel.hides_keys()
     tracing, has_mode = torch.jit.is_tracing(), has_foreign_mode()
-    if autocast is None and not (needs_grad or transformed or in_ring or tracing or has_mode):
+    recomputed = not needs_grad and (
+        recompute.is_on if is_dynamo_compiling() else recompute.applies()
+    )
+    if autocast is None and not (
+        needs_grad or recomputed or transformed or in_ring or tracing or has_mode
+    ):
         return _INFERENCE
     return Surroundings(
         autocast=autocast,
         needs_grad=needs_grad,
+        recomputed=recomputed,
         transformed=transformed,
         context_parallel=in_ring,
         script_tracing=tracing,
@@ -78,7 +87,9 @@ def _kind_refusal(call: SdpaCall) -> str | None:
             return "the inputs are on different devices"
     if not isinstance(call.is_causal, bool) or not isinstance(call.enable_gqa, bool):
         return "is_causal or enable_gqa is not a bool"
-    if not isinstance(call.dropout_p, (int, float)) or call.dropout_p != 0:
+    if not isinstance(call.dropout_p, (int, float, torch.SymFloat)) or not decide(
+        call.dropout_p == 0
+    ):
         return "dropout_p is not 0, and the ops have no dropout"
     if call.scale is not None and (
         not isinstance(call.scale, (int, float, torch.SymFloat))
@@ -94,6 +105,8 @@ def _surroundings_refusal(surroundings: Surroundings) -> str | None:
         return "it is inside context_parallel, where each rank holds only some of the keys"
     if surroundings.needs_grad:
         return "an input requires grad, and the ops have no backward; use torch.no_grad() to infer"
+    if surroundings.recomputed:
+        return "it is in training, inside a checkpoint or another autograd Function"
     if surroundings.transformed:
         return "it is inside forward-mode differentiation or a torch.func transform"
     if surroundings.foreign_mode:

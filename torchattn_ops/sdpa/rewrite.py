@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from .._compat.autograd import is_wrapped_by_transform
-from .._compat.shapes import certainly
+from .._compat.shapes import certainly, is_fixed
 from .._compat.torch import argument_names, native_sdpa
 from .call import SdpaCall, attend_in_4d, is_dtensor
 from .function import rocmattn_multi_head_attention, rocmattn_sdpa
 from .policy import Policy
 from .refusal import Surroundings, sizes_or_refusal
-from .tracing import constant, deciding_by_example
+from .tracing import constant
 from .translate import Decision, account_for, choose_op, refuse
 
 _SDPA = "scaled_dot_product_attention"
@@ -68,8 +68,6 @@ def _surroundings(node: Node, call: SdpaCall, expected: Tensor) -> Surroundings:
     in_dual_level = any("dual_level" in str(other.target) for other in node.graph.nodes)
     return Surroundings(
         autocast=expected.dtype if was_cast else None,
-        # Only torch.compile knows whether backward will run: it guards on the grad mode.
-        needs_grad=getattr(node.meta.get("example_value"), "requires_grad", False),
         transformed=in_dual_level or any(map(is_wrapped_by_transform, call.tensors())),
         fused=_torch_name(node) in _KERNELS,
     )
@@ -86,21 +84,22 @@ def _unlike_sdpa(node: Node, name: str, call: SdpaCall) -> str | None:
     return None
 
 
-def _in_memory_order(out: Tensor, like: Tensor) -> Tensor:
+def _in_memory_order(out: Tensor, strides: Sequence[int]) -> Tensor:
     """Lay `out` out as SDPA's result was: the rest of the graph may take views of it."""
-    with deciding_by_example():
-        order = sorted(range(like.ndim), key=lambda dim: -constant(like.stride(dim)))
-        if all(
-            certainly(size == 1) or constant(ours) == constant(theirs)
-            for size, ours, theirs in zip(like.shape, out.stride(), like.stride(), strict=True)
-        ):
-            return out
-    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(like.ndim)])
+    order = sorted(range(out.ndim), key=lambda dim: -strides[dim])
+    if all(
+        certainly(size == 1) or constant(ours) == theirs
+        for size, ours, theirs in zip(out.shape, out.stride(), strides, strict=True)
+    ):
+        return out
+    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(out.ndim)])
 
 
 def _trace(call: SdpaCall, decision: Decision, expected: Tensor) -> GraphModule:
     """A graph from the call's tensors to the op's result."""
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
+
+    strides = [constant(stride) for stride in expected.stride()]
 
     def attend(*tensors: Tensor) -> Tensor:
         q, k, v = (x if x.dtype == expected.dtype else x.to(expected.dtype) for x in tensors[:3])
@@ -108,12 +107,18 @@ def _trace(call: SdpaCall, decision: Decision, expected: Tensor) -> GraphModule:
         assert decision.op is not None and decision.sizes is not None
         given = call._replace(query=q, key=k, value=v, attn_mask=mask)
         out = attend_in_4d(given, decision.sizes, decision.op)
-        return _in_memory_order(out, expected)
+        return _in_memory_order(out, strides)
+
+    def settled(sizes: Sequence[Any]) -> list[Any]:
+        """make_fx would lose track of a symbol that the model has since fixed."""
+        return [int(size) if is_fixed(size) else size for size in sizes]
 
     with getattr(expected, "fake_mode", None) or contextlib.nullcontext():
         # New tensors: q, k and v may be one, and make_fx gives each value its own fake mode.
         inputs = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            torch.empty_strided(
+                settled(x.shape), settled(x.stride()), dtype=x.dtype, device=x.device
+            )
             for x in call.tensors()
         ]
         return make_fx(attend, pre_dispatch=True)(*inputs)
@@ -132,8 +137,6 @@ def _splice(replacement: GraphModule, inputs: Sequence[Any], old: Node) -> None:
         for key in _ORIGIN:
             meta.pop(key, None)
         meta.update({key: old.meta[key] for key in _ORIGIN if key in old.meta})
-        if "example_value" in old.meta:
-            meta["example_value"] = meta.pop("val")
     old.replace_all_uses_with(result)
     graph.erase_node(old)
     result.name = old.name  # an exported program's signature refers to outputs by name
@@ -144,6 +147,14 @@ def _decide_at_run_time(node: Node, target: Callable[..., Any], policy: Policy) 
 
 
 def _replace(node: Node, name: str, policy: Policy) -> None:
+    if not str(node.target).startswith("aten.") or "example_value" in node.meta:
+        # The values that such a graph records bind nobody, and later in-place ops have changed
+        # them. When Inductor traces the new node, that still decides once for the compiled graph.
+        if name == _SDPA:
+            _decide_at_run_time(node, rocmattn_sdpa, policy)
+        else:
+            refuse(policy, f"the program calls one of torch's kernels itself, {name}")
+        return
     arguments = _arguments(node, name)
     call = SdpaCall(*map(recorded_value, arguments))
     # A scalar that the graph computes cannot be baked into the replacement.

@@ -17,6 +17,7 @@ from ..dispatch.reports import logger
 
 logged: set[str] = set()
 _by_example = ContextVar("by_example", default=False)
+_guesses: ContextVar[list[Any] | None] = ContextVar("guesses", default=None)
 
 
 def _log_once(what: str, reason: str) -> bool:
@@ -48,6 +49,17 @@ def deciding_by_example() -> Iterator[None]:
         _by_example.reset(token)
 
 
+@contextlib.contextmanager
+def noting_guesses() -> Iterator[list[Any]]:
+    """The conditions that the example decided, and that other inputs could decide otherwise."""
+    guesses: list[Any] = []
+    token = _guesses.set(guesses)
+    try:
+        yield guesses
+    finally:
+        _guesses.reset(token)
+
+
 def cannot_guard() -> bool:
     """Whether the graph must serve every size that it was declared for, with no recompiling."""
     return not is_dynamo_compiling() and (_by_example.get() or torch.compiler.is_exporting())
@@ -68,7 +80,12 @@ def decide(condition: Any) -> bool:
         if isinstance(condition, bool):
             return condition
         if cannot_guard():
-            return certainly(condition) or bool(in_the_example(condition))
+            if certainly(condition):
+                return True
+            guesses = _guesses.get()
+            if guesses is not None and not certainly(torch.sym_not(condition)):
+                guesses.append(condition)
+            return bool(in_the_example(condition))
     return holds(condition)
 
 

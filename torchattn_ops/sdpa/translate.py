@@ -15,10 +15,10 @@ from ..errors import BackendError
 from ..ops import fitting
 from .call import Broadcast, SdpaCall, is_dtensor
 from .fused import has_fused_kernel
-from .policy import Policy
+from .policy import Policy, policy_as_json
 from .refusal import Surroundings, sizes_or_refusal
 from .speed import Offer, Work, offers_for
-from .tracing import cannot_guard, decide, log_native, log_no_sol, trusts_strides
+from .tracing import cannot_guard, decide, log_native, log_no_sol, noting_guesses, trusts_strides
 
 
 class Decision(NamedTuple):
@@ -145,7 +145,19 @@ def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Ch
 
 
 def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Decision:
-    return choice_for(policy, call, surroundings).at_lengths_of(call)
+    choice = choice_for(policy, call, surroundings)
+    if not cannot_guard() or is_dtensor(call.query):
+        return choice.at_lengths_of(call)
+    with noting_guesses() as guesses:
+        decision = choice.at_lengths_of(call)
+    # Sage may stand in for torch at any length. Sol may not, and torch would forgo the gain.
+    if not guesses or (decision.op is not None and not choice.sol):
+        return decision
+    options = {"is_causal": call.is_causal, "scale": call.scale}
+    text = policy_as_json(policy._replace(strict=False))
+    return Decision(
+        functools.partial(torch.ops.rocmattn._sdpa.default, policy=text, **options), decision.sizes
+    )
 
 
 def refuse(policy: Policy, reason: str) -> None:

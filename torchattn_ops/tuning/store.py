@@ -8,7 +8,6 @@ import importlib
 import os
 import re
 import tempfile
-import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +18,7 @@ import torch
 from .. import cache, variables
 from .._compat.environ import reader
 from ..errors import FallbackWarning
+from ..locks import new_lock
 from ..target import Target, target_of
 from .profile import Profile, Setup, Unusable, from_json
 
@@ -27,7 +27,7 @@ REMEDY = "Run `torchattn-ops tune` again, or delete the file."
 
 imposed: list[Profile] = []  # the stack behind `imposing`
 _variable = reader(variables.PROFILES)
-_lock = threading.Lock()
+_lock = new_lock()
 _warned: set[str] = set()
 
 

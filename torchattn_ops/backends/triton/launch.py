@@ -6,7 +6,6 @@ import copy
 import functools
 import inspect
 import operator
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -15,10 +14,11 @@ from torch import Tensor
 from ..._compat import triton as compat
 from ..._compat.toolchain import explain_build_failure
 from ...imports import load
+from ...locks import new_lock
 from ...target import Target
 from .limits import triton_is_tested
 
-compile_lock = threading.RLock()  # neither Triton's caches nor its interpreter expect threads
+compile_lock = new_lock()  # neither Triton's caches nor its interpreter expect threads
 
 Values = Mapping[str, Any]  # by the names of parameters; a kernel takes those that it has
 

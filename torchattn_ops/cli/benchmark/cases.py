@@ -73,6 +73,14 @@ class Case:
         heads, tokens, dim = self.shape
         return (2.0 if self.causal else 4.0) * heads * tokens**2 * dim
 
+    @property
+    def least_elements(self) -> int:
+        """Of the inputs and the output."""
+        if self.op == "sparse_dsv4":
+            b, m, heads, compressed = self.dsv4_sizes
+            return b * m * (2 * heads * DSV4_DIM + compressed)
+        return 4 * math.prod(self.shape)
+
     def __str__(self) -> str:
         notes = ["causal"] * self.causal + [self.inputs] * (self.inputs != "normal")
         return " ".join([",".join(map(str, self.shape)), *notes])

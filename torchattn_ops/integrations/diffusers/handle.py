@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ...errors import ArgumentError
+from ...scalars import plain
 from ...schedule import SolAttention
 from ..handle import Handle
 from .progress import OpenBar, owners_of_bars
@@ -39,6 +40,7 @@ class DiffusersHandle(Handle):
 
     def reset(self, num_steps: int | None = None) -> None:
         """Make the next call step 0, of `num_steps`. A pipeline does this as each run starts."""
+        num_steps = plain(num_steps)
         if num_steps is not None and (type(num_steps) is not int or num_steps < 1):
             raise ArgumentError(f"num_steps must be an int, 1 or more, got {num_steps!r}")
         self.runs.begin(num_steps)

@@ -21,7 +21,8 @@ from ..._compat.hosts import is_context_parallel, may_be_cached
 from ..._compat.shapes import certainly
 from ...dispatch.reports import warn_once
 from ...schedule import SolAttention
-from ...sdpa.call import SdpaCall, attend_in_4d
+from ...sdpa.call import SdpaCall, attend_in_4d, with_plain_numbers
+from ...sdpa.layout import laid_out_like_torchs
 from ...sdpa.refusal import present, sizes_or_refusal
 from ..handle import Handle
 from ..tally import DENSE_LAYER, HOST, NOT_MAIN, dense_route
@@ -83,7 +84,8 @@ class Site:
     def attend(self, call: SdpaCall) -> Tensor | None:
         """The result, or None to leave the call to torch."""
         _thread.running.served = True
-        runs = self.runs
+        runs, given = self.runs, call
+        call = with_plain_numbers(call)
         if self.is_main:
             mask = self.structure.key_mask(call.attn_mask)
             call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
@@ -100,7 +102,7 @@ class Site:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
             return self._attend(q, k, v, mask, call.is_causal, call.scale).transpose(1, 2)
 
-        return attend_in_4d(call, sizes, tokens_first)
+        return laid_out_like_torchs(attend_in_4d(call, sizes, tokens_first), given)
 
     def _is_cross(self, queries: int, keys: int) -> bool:
         inputs = _thread.running.inputs

@@ -15,6 +15,7 @@ from ..._compat.torch import run_while_tracing
 from ...dispatch.reports import warn_once
 from ...errors import ArgumentError
 from ...ops import sage, sage_varlen, sage_with_lse
+from ...scalars import plain
 from ...target import target_of
 
 __all__ = [
@@ -45,12 +46,13 @@ _CHANGE_THE_RESULT: dict[str, tuple[Any, ...]] = {
 
 def _scale(sm_scale: float | None, others: dict[str, Any]) -> float | None:
     """Check the other keywords. Programs put these functions in SDPA's place, so they pass its."""
-    scale = others.get("scale")
+    scale, sm_scale = plain(others.get("scale")), plain(sm_scale)
     if scale is not None and sm_scale is not None and scale != sm_scale:
         raise ArgumentError(f"scale={scale} and sm_scale={sm_scale} disagree; pass only one")
     for name, value in others.items():
         if value is None or name in (*_WITHOUT_EFFECT, "scale"):
             continue
+        value = plain(value) if name in _CHANGE_THE_RESULT else value
         is_data = isinstance(value, Tensor) or callable(value)  # such as a bias, or a score_mod
         if is_data or value not in _CHANGE_THE_RESULT.get(name, (value,)):
             raise ArgumentError(

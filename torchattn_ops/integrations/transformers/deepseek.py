@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..._compat import deepseek_v4
 from ...errors import ArgumentError
 from ...ops import sparse_dsv4
+from ...sdpa.policy import Policy
 from ..handle import Handle
 from .dense import NAME, refuse_dropout
 
@@ -131,7 +132,7 @@ def attend(
     *,
     s_aux: Tensor,
     rocmattn_keys: Keys,
-    rocmattn_options: dict[str, str],
+    rocmattn_policy: Policy,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """The attention function. `key` is [b, 1, window + compressed, d], and is the value too."""
@@ -168,6 +169,6 @@ def attend(
     pool = key.flatten(0, 2)
     out = sparse_dsv4(
         query.transpose(1, 2), pool, pool, s_aux, _slots(listed.rows, first), listed.rows.shape[2],
-        scaling, cmp_counts, cmp_idxs, backend=rocmattn_options["backend"],
+        scaling, cmp_counts, cmp_idxs, backend=rocmattn_policy.backend,
     )  # fmt: skip
     return out, None

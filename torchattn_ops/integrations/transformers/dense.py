@@ -1,15 +1,26 @@
-"""The attention and mask functions of a model that supports SDPA, on Sage."""
+"""The attention and mask functions of a model that supports SDPA, on Sage where it gains."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._compat.torch import run_while_tracing
 from ...dispatch.reports import warn_once
 from ...errors import ArgumentError
 from ...ops import sage
+from ...sdpa.call import SdpaCall, with_plain_numbers
+from ...sdpa.policy import Policy
+from ...sdpa.refusal import present
+from ...sdpa.speed import TOO_SHORT
+from ...sdpa.tracing import decide, log_native
+from ...sdpa.translate import choose_op
+from ...target import target_of
+from ...tuning.profile import FEWEST_TOKENS
 
 NAME = "rocmattn"
 _UNSUPPORTED = {
@@ -31,7 +42,33 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
+@run_while_tracing
+def _is_gpu(device: torch.device) -> bool:
+    return target_of(device).vendor is not None
+
+
+def _op_for(policy: Policy, call: SdpaCall) -> Callable[..., Tensor] | str:
+    """A function of the call's tensors, or why the call is left to torch."""
+    q, k, v = call[:3]
+    follows_gains = policy.min_tokens is None and _is_gpu(q.device)
+    least = FEWEST_TOKENS if follows_gains else policy.min_tokens
+    if least and not (decide(q.shape[2] >= least) and decide(k.shape[2] >= least)):
+        return TOO_SHORT
+    if not follows_gains:
+        refuse_dropout(call.dropout_p)
+        return functools.partial(
+            sage, is_causal=call.is_causal, scale=call.scale, precision=policy.precision,
+            backend=policy.backend,
+        )  # fmt: skip
+    if call.attn_mask is not None:  # transformers would repeat grouped heads, for a fused kernel
+        k, v = (x[:, :1].expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    call = with_plain_numbers(SdpaCall(q, k, v, *call[3:7], decide(q.shape[1] != k.shape[1])))
+    decision = choose_op(policy, call, present(call))
+    return decision.reason if decision.op is None else decision.op
+
+
 def attend(
+    sdpa_attention: Callable[..., tuple[Tensor, None]],
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -41,10 +78,9 @@ def attend(
     scaling: float | None = None,
     is_causal: bool | None = None,
     *,
-    rocmattn_options: dict[str, str],
+    rocmattn_policy: Policy,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    refuse_dropout(dropout)
     for name, feature in _UNSUPPORTED.items():
         if kwargs.get(name) is not None:
             raise ArgumentError(
@@ -72,12 +108,14 @@ def attend(
             attention_mask = visible.tril(keys - queries)
     if query.shape[0] == 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    out = sage(
-        query, key, value, _with_bias(attention_mask, kwargs.get("position_bias")),
-        is_causal=causal, scale=scaling, precision=rocmattn_options["precision"],
-        backend=rocmattn_options["backend"],
-    )  # fmt: skip
-    return out.transpose(1, 2).contiguous(), None
+    attention_mask = _with_bias(attention_mask, kwargs.get("position_bias"))
+    call = SdpaCall(query, key, value, attention_mask, dropout, causal, scaling)
+    op = _op_for(rocmattn_policy, call)
+    if isinstance(op, str):
+        log_native(op)
+        options = {"dropout": dropout, "scaling": scaling, "is_causal": causal}
+        return sdpa_attention(module, query, key, value, attention_mask, **options)
+    return op(*call.tensors()).transpose(1, 2).contiguous(), None
 
 
 def mask(sdpa_mask: Any, **kwargs: Any) -> Tensor | None:

@@ -9,7 +9,7 @@ from typing import Any
 from ..._compat import deepseek_v4
 from ..._compat.hosts import registry_of, takes_registered_attention
 from ...errors import ArgumentError
-from ...ops.checks import BACKEND_CHOICES, PRECISIONS, check_choice
+from ...sdpa.policy import make_policy
 from ..handle import Handle
 from . import deepseek, dense
 from .dense import NAME
@@ -18,8 +18,10 @@ _registered: list[Callable[..., Any]] = []  # the attention functions in force, 
 _shared = Handle()  # what they all need
 
 
-def _attention(*args: Any, **kwargs: Any) -> Any:
-    return (deepseek if deepseek.KEYWORD in kwargs else dense).attend(*args, **kwargs)
+def _attention(sdpa_attention: Any, *args: Any, **kwargs: Any) -> Any:
+    if deepseek.KEYWORD in kwargs:
+        return deepseek.attend(*args, **kwargs)
+    return dense.attend(sdpa_attention, *args, **kwargs)
 
 
 def _mask(sdpa_mask: Any, deepseek_configs: tuple[type, ...], **kwargs: Any) -> Any:
@@ -50,8 +52,10 @@ def _refuse_unsuitable_models(handle: Handle, base: Any) -> None:
     handle.on_undo(lambda: setattr(base, "get_correct_attn_implementation", check))
 
 
-def register_transformers(*, precision: str = "auto", backend: str = "auto") -> Handle:
-    """Make `attn_implementation="rocmattn"` run every attention call of a model on the ops.
+def register_transformers(
+    *, precision: str = "auto", backend: str = "auto", min_tokens: int | None = None
+) -> Handle:
+    """Make `attn_implementation="rocmattn"` run a model's attention on the ops.
 
     DeepSeek-V4 runs on `sparse_dsv4`, which has no `precision`, and other models on Sage.
     A later call replaces the options, until it is undone. Switch models back to another
@@ -59,20 +63,20 @@ def register_transformers(*, precision: str = "auto", backend: str = "auto") -> 
 
     Args:
         precision, backend: as for `sage`.
+        min_tokens: Sage takes calls with at least this many queries and keys; with 0, all. None
+            leaves to torch the calls that would not gain on a GPU, such as those of decoding.
     """
-    check_choice("precision", precision, PRECISIONS)
-    check_choice("backend", backend, BACKEND_CHOICES)
+    policy = make_policy(min_tokens, precision=precision, backend=backend)
     try:
         from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
         from transformers.masking_utils import sdpa_mask
     except ImportError as error:
         raise ImportError(
             "register_transformers needs transformers: pip install 'torchattn-ops[transformers]'"
         ) from error
 
-    attention = functools.partial(
-        _attention, rocmattn_options={"precision": precision, "backend": backend}
-    )
+    attention = functools.partial(_attention, sdpa_attention_forward, rocmattn_policy=policy)
     if not _registered:
         # Without a mask function of the same name, transformers drops padding silently.
         mask = functools.partial(_mask, sdpa_mask, deepseek_v4.config_classes())
