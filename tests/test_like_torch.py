@@ -28,6 +28,8 @@ from torchattn_ops.reference import TOLERANCE, relative_error
 # What is tested is the translation, so the ops' error is kept too small to hide a fault.
 EXACT = {"min_tokens": 0, "precision": "full", "backend": "torch"}
 LOSSY = {"min_tokens": 0, "sol": {"tau": 3.0}, "backend": "torch"}  # any use of it shows
+# On a GPU, torch's own kernels crash on some misfits, and take a second to build for each shape.
+MISFITS, CALLS = (0.1, 600) if DEVICE.type == "cpu" else (0, 80)
 MORE = int(os.environ.get("MORE_CASES", "1"))  # a factor, for a longer search
 
 
@@ -71,16 +73,18 @@ MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 
 def test_eager_calls():
     rng, refused = random.Random(0), 0
-    for _ in range(600 * MORE):
-        case, autocast = draw(rng), rng.random() < 0.15
+    for _ in range(CALLS * MORE):
+        case, autocast = draw(rng, misfits=MISFITS), rng.random() < 0.15
         with rng.choice(MODES)(), case.kernels(), torch.autocast(DEVICE.type, enabled=autocast):
             expected = outcome(case.module(), case.tensors)
+            if isinstance(expected, Exception) and not MISFITS:
+                continue  # a layout that torch's kernel cannot read, and that the ops can
             with patch_sdpa(**EXACT):
                 assert_alike(outcome(case.module(), case.tensors), expected, case)
         refused += isinstance(expected, Exception)
         assert autocast or served() == (not isinstance(expected, Exception)), case
         served()
-    assert refused > 20
+    assert refused >= MISFITS * CALLS / 3
 
 
 def compiled(module, tensors, dynamic, ours):
@@ -168,7 +172,7 @@ def test_graphs(way, dynamic):
 
 def test_the_sageattention_stand_in():
     rng, compared = random.Random(0), 0
-    for _ in range(300):
+    for _ in range(CALLS // 2):
         case = draw(rng, misfits=0)._replace(afterwards="nothing")
         q, k, v, *mask = case.tensors
         if q.ndim == 4 and q.shape[0] == k.shape[0]:  # the package does not broadcast either
@@ -177,7 +181,7 @@ def test_the_sageattention_stand_in():
             assert out.is_contiguous() and served() == 1
             assert relative_error(out, case.module()(*case.tensors)) < TOLERANCE["int8_fp8"], case
             compared += 1
-    assert compared > 100
+    assert compared > CALLS // 6
 
 
 class Block(torch.nn.Module):
@@ -282,13 +286,15 @@ def test_calls_inside_a_diffusers_model(wan):
     rng, attention, total = random.Random(0), wan.model.blocks[0].attn1, 0
     attention.forward = lambda hidden_states, case: outcome(case.module(), case.tensors)
     with enable_diffusers(wan.model, precision="full", backend="torch"):
-        for _ in range(300 * MORE):
-            case = draw(rng)
+        for _ in range(CALLS * MORE // 2):
+            case = draw(rng, misfits=MISFITS)
             with rng.choice(MODES)(), case.kernels():
                 expected = outcome(case.module(), case.tensors)
+                if isinstance(expected, Exception) and not MISFITS:
+                    continue
                 assert_alike(attention(case.tensors[0], case=case), expected, case)
             total += served()
-    assert total > 100
+    assert total > CALLS // 6
 
 
 @pytest.mark.filterwarnings("ignore::torchattn_ops.FallbackWarning")

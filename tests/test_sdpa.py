@@ -85,8 +85,8 @@ def test_every_form_of_call_gives_torchs_result(case, compiled):
     with every_call(strict=True):
         out = function(query=q, key=k, value=v, attn_mask=mask, **options)
     assert ran() == {"sage": 1}
-    assert_close(out, native_sdpa(q, k, v, mask, **options))
-    assert out.is_contiguous()
+    assert_close(out, expected := native_sdpa(q, k, v, mask, **options))
+    assert out.stride() == expected.stride()
 
 
 def random_call(rng):

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
+import torch
 from torch import Tensor
 
 from .._compat.sdpa import FUSED
+from .._compat.shapes import certainly
 from ..ops.library import autocast_dtype
 from .call import SdpaCall
 from .fused import kernel_for
 from .tracing import decide
+
+
+def _is_expanded(q: Tensor) -> bool:
+    return certainly(math.prod(q.stride()) == 0)
 
 
 def laid_out_like_torchs(out: Tensor, call: SdpaCall) -> Tensor:
@@ -17,4 +25,9 @@ def laid_out_like_torchs(out: Tensor, call: SdpaCall) -> Tensor:
     if kernel == "efficient":
         return out.transpose(-3, -2).contiguous().transpose(-3, -2)
     pads_q = kernel == "flash" and out.is_cuda and decide(out.shape[-1] % 8 != 0)
-    return out if kernel in FUSED and not pads_q else out.contiguous()
+    if kernel not in FUSED or pads_q:
+        return out.contiguous()
+    q = call.query
+    if _is_expanded(q) and certainly(q.shape[-1] == out.shape[-1]) and q.ndim == out.ndim:
+        return torch.empty_like(q, dtype=out.dtype).copy_(out)  # it has no one order in memory
+    return out

@@ -283,8 +283,6 @@ def calibrate_kernel(
     CAUSAL: tl.constexpr,
 ) -> None:
     """One program for each slice of the channels of each sequence of each KV head."""
-    if promoted_ptr is not None:  # see device/promotion.py
-        tl.store(promoted_ptr, 0, tl.program_id(0) == 0)
     problem = (tl.program_id(0) // (FORM.width // SLICE)).to(tl.int64)
     channels = tl.program_id(0) % (FORM.width // SLICE) * SLICE + tl.arange(0, SLICE)
     sequence = problem % sequences
@@ -335,3 +333,5 @@ def calibrate_kernel(
     tl.store(at + GAIN * FORM.width, gain)
     tl.store(at + V_CENTRE * FORM.width, v_centre)
     tl.store(at + V_SCALE * FORM.width, tl.where(poison != poison, poison, v_scale))
+    if promoted_ptr is not None:  # see device/promotion.py
+        tl.store(promoted_ptr, 0, tl.program_id(0) == 0)
