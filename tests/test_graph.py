@@ -201,8 +201,25 @@ def test_a_program_keeps_its_thresholds(example, under_a_patch, threshold):
 
 def test_a_short_example_does_not_forgo_the_gain():
     program = export(Attend(), (floats(1, 2, 9, 16),), dynamic_shapes=[{2: Dim("tokens")}])
-    replace_sdpa(program, **{**EXACT, "min_tokens": 16}).module()(floats(1, 2, 16, 16))
+    program, q = replace_sdpa(program, **{**EXACT, "min_tokens": 16}), floats(1, 2, 15, 16)
+    with torch.enable_grad():
+        program.module()(floats(1, 2, 16, 16).requires_grad_())
+        q.requires_grad_()
+        assert_close(*(torch.autograd.grad(f(q).sum(), q)[0] for f in (program.module(), Attend())))
     assert call_counts() == {SAGE: 1}
+    replace_sdpa(program, **EXACT).module()(q)
+    assert call_counts() == {SAGE: 2}
+
+
+def test_a_graph_that_checks_no_sizes_keeps_its_broadcasting_and_its_thresholds():
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k)
+
+    graph = make_fx(attend, pre_dispatch=True)(floats(1, 2, 70, 16), floats(4, 2, 70, 16))
+    args = floats(1, 2, 60, 16), floats(1, 2, 60, 16)
+    for options in ({}, {"sol": True, "sol_min_tokens": 64}):
+        assert_close(replace_sdpa(graph, **EXACT, **options)(*args), attend(*args))
+    assert call_counts() == {SAGE: 2}
 
 
 def test_the_op_that_keeps_thresholds():

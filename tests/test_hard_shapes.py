@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchattn_ops
 from torchattn_ops import reference
 from torchattn_ops.backends.masks import live_keys
+from torchattn_ops.sdpa import native_sdpa
 
 both_ops = pytest.mark.parametrize("op", ["sage", "sol"])
 HND = {"tensor_layout": "HND"}
@@ -206,4 +207,12 @@ def test_autocast_does_not_spell_a_mask_out_either():
     with torch.autocast(DEVICE.type, torch.bfloat16), Largest() as largest:
         out = torchattn_ops.sage(q, q, q, mask, precision="full")
     assert largest.bytes < mask.numel()
-    assert_close(out, reference.sage(q, q, q, mask.bfloat16()))
+    assert_close(out, reference.sage(q, q, q, mask))
+
+
+def test_nor_does_a_batch_of_two_dimensions():
+    q, mask = randn(2, 3, 1, 300, 16), randn(2, 1, 1, 599).unfold(3, 300, 1)
+    with Largest() as largest, torchattn_ops.patch_sdpa(0, precision="full"):
+        out = torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)
+    assert largest.bytes < 300 * 300 * mask.itemsize
+    assert_close(out, native_sdpa(q.double(), q.double(), q.double(), mask.double()))

@@ -49,7 +49,7 @@ def outcome(function, tensors):
         return error
 
 
-def assert_alike(actual, expected, case):
+def assert_alike(actual, expected, case, is_eager=True):
     if isinstance(expected, Exception) or isinstance(actual, Exception):
         assert (type(actual), str(actual)) == (type(expected), str(expected)), case
         return
@@ -58,6 +58,7 @@ def assert_alike(actual, expected, case):
         strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
         return x.shape, x.dtype, x.device, x.requires_grad, strides
 
+    assert not is_eager or actual._base is None, case
     assert facts(actual) == facts(expected), case
     assert relative_error(actual, expected) <= 2 * TOLERANCE["full"], case  # each has its own
 
@@ -164,7 +165,7 @@ def test_graphs(way, dynamic):
                 continue
             ours = way(case.module(), case.tensors, dynamic, ours=True)
             for tensors, wanted in zip(calls, expected, strict=True):
-                assert_alike(ours(*tensors), wanted, case)
+                assert_alike(ours(*tensors), wanted, case, is_eager=False)
                 assert served() == 1, case
         compared += 1
     assert compared >= cases // 2
@@ -312,6 +313,21 @@ def test_a_checkpointed_diffusers_model_gets_torchs_gradients(wan, reentrant):
         assert served() == 0
         with torch.no_grad():
             wan.model(**wan.arguments)
+    assert served() == 2
+
+
+def test_inference_that_only_looks_like_training_is_served():
+    class Wrapping(torch.autograd.Function):
+        forward = staticmethod(lambda q: F.scaled_dot_product_attention(q, q, q))
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    q = randn(1, 1, 9, 16)
+    with patch_sdpa(0, strict=True):
+        Wrapping.apply(q)
+        with torch.no_grad(), torch.autograd.graph.save_on_cpu():
+            F.scaled_dot_product_attention(q, q, q)
+        with pytest.raises(torchattn_ops.BackendError, match="training"):
+            Wrapping.apply(q.requires_grad_())
     assert served() == 2
 
 

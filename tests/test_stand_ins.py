@@ -106,6 +106,11 @@ def test_sdpa_keywords_are_honoured_or_refused(sageattention, qkv):
         {"causal": True},
         {"bias": torch.zeros(1)},
         {"score_mod": abs},
+        {"window_right": 0},
+        {"attn_logit_softcapping": 30.0},
+        {"q_descale": 2.0},
+        {"k_lens": [5]},
+        {"layout": "NHD"},
     ],
     ids=lambda option: next(iter(option)),
 )

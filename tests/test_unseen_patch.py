@@ -47,6 +47,32 @@ def test_a_mode_sees_the_call(min_tokens):
     assert mode.seen == 1
 
 
+@pytest.mark.parametrize("defined", ["before", "inside"])
+def test_a_mode_may_keep_the_function_and_supply_its_own_arguments(defined):
+    def define():
+        table = {F.scaled_dot_product_attention: {"scale": 1.0}}
+
+        class Unscaled(TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                return func(*args, **(kwargs or {}), **table.get(func, {}))
+
+        return Unscaled()
+
+    inputs, earlier = qkv(1, 1, 9, 16), define()
+    with patch_sdpa(), earlier if defined == "before" else define():
+        out = F.scaled_dot_product_attention(*inputs)
+    assert torch.equal(out, native_sdpa(*inputs, scale=1.0))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_multihead_attention_can_be_scripted():
+    module, x = torch.nn.MultiheadAttention(32, 2), torch.randn(9, 2, 32)
+    with patch_sdpa(0):
+        out, _ = torch.jit.script(module)(x, x, x, need_weights=False)
+    torch.testing.assert_close(out, module(x, x, x)[0])
+
+
 def test_other_threads_may_patch_and_unpatch_while_a_mode_has_the_call():
     inputs, patches = qkv(1, 1, 9, 16), [patch_sdpa(100)]
 

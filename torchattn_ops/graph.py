@@ -37,7 +37,7 @@ def _copy(module: GraphModule) -> GraphModule:
     return result
 
 
-def _rewritten(module: GraphModule, policy: Policy) -> GraphModule:
+def _rewritten(module: GraphModule, policy: Policy, checks_sizes: bool) -> GraphModule:
     result = _copy(module)
     values = (recorded_value(node) for node in module.graph.nodes)
     modes = {getattr(value, "fake_mode", None) for value in values}
@@ -46,7 +46,7 @@ def _rewritten(module: GraphModule, policy: Policy) -> GraphModule:
         for mode in modes:
             if mode is not None and mode.shape_env is not None:
                 stack.enter_context(mode.shape_env.suppress_guards())
-        found = rewrite(result, policy)
+        found = rewrite(result, policy, checks_sizes)
     if not found:
         warnings.warn(
             "replace_sdpa found no scaled_dot_product_attention in this graph. "
@@ -70,13 +70,13 @@ def replace_sdpa(
     """
     policy = make_policy(min_tokens, strict, **options)
     if isinstance(graph, GraphModule):
-        return _rewritten(graph, policy)  # type: ignore[return-value]
+        return _rewritten(graph, policy, checks_sizes=False)  # type: ignore[return-value]
     if not isinstance(graph, torch.export.ExportedProgram):
         raise ArgumentError(
             "graph must be a torch.fx.GraphModule or a torch.export.ExportedProgram, got "
             f"{type(graph).__name__}; export it first, or use patch_sdpa"
         )
-    module = _rewritten(graph.graph_module, policy)
+    module = _rewritten(graph.graph_module, policy, checks_sizes=True)
     return torch.export.ExportedProgram(  # type: ignore[return-value]
         root=module,
         graph=module.graph,

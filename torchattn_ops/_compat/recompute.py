@@ -23,21 +23,22 @@ _saved_tensor_hooks = require(torch, "_C._autograd._top_saved_tensors_default_ho
 _APPLY = require(torch.autograd.Function, "apply.__func__.__code__", to=_PURPOSE)
 
 
-def _has_backward(forward: FrameType) -> bool:
-    """Of the frame of an autograd Function's forward. One without a context counts as a yes."""
+def _has_backward(apply: FrameType, forward: FrameType) -> bool:
+    """Of the frames of an autograd Function."""
     names = forward.f_code.co_varnames
     context = forward.f_locals.get(names[0]) if names else None
     if isinstance(context, tuple) and context:  # a decorator's `*args`
         context = context[0]
-    return not isinstance(context, torch.autograd.function.FunctionCtx) or bool(
-        getattr(context, "next_functions", True)
-    )
+    if isinstance(context, torch.autograd.function.FunctionCtx):
+        return bool(getattr(context, "next_functions", True))
+    arguments = apply.f_locals.get("args")  # one with `setup_context` has no context yet
+    return arguments is None or any(getattr(each, "requires_grad", False) for each in arguments)
 
 
 def _is_in_recorded_function() -> bool:
     frame = sys._getframe()
     while caller := frame.f_back:
-        if caller.f_code is _APPLY and _has_backward(frame):
+        if caller.f_code is _APPLY and _has_backward(caller, frame):
             return True
         frame = caller
     return False
@@ -47,7 +48,10 @@ def applies() -> bool:
     """Whether this is either run of a reentrant checkpoint, or of one that works by hooks."""
     if torch.is_inference_mode_enabled():
         return False
-    if _backward_pass() != -1 or _saved_tensor_hooks(True) is not None:
+    if _backward_pass() != -1:
+        return True
+    hooks = _saved_tensor_hooks(True)
+    if hooks and (torch.is_grad_enabled() or "checkpoint" in getattr(hooks[0], "__module__", "")):
         return True
     return not _forward_grad_enabled() and _is_in_recorded_function()  # a Function turns that off
 

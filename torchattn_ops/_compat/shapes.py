@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import SymBool
+from torch import SymBool, Tensor
 from torch.compiler import is_dynamo_compiling
 
 
@@ -33,6 +33,18 @@ def is_fixed(size: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return has_static_value(size)
+
+
+def overlaps(tensor: Tensor) -> bool:
+    """Whether it is certainly a view with more entries than values. It adds no guard."""
+    dims = [dim for dim in range(tensor.ndim) if not certainly(tensor.shape[dim] <= 1)]
+    strides = [tensor.stride(dim) for dim in dims]
+    span = 1 + sum([(tensor.shape[dim] - 1) * tensor.stride(dim) for dim in dims])
+    return certainly(span < tensor.numel()) or any(
+        certainly(stride == other)
+        for at, stride in enumerate(strides)
+        for other in [0, *strides[:at]]
+    )
 
 
 def in_the_example(symbol: Any) -> Any:

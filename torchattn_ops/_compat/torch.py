@@ -43,7 +43,12 @@ def has_foreign_mode() -> bool:
     return False
 
 
-def through_mode(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+def foreign_modes() -> list[Any]:
+    modes = _function_modes() if _function_modes else []
+    return [mode for mode in modes if not type(mode).__module__.startswith("torch.")]
+
+
+def through_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Give the call to the innermost mode. torch 2.10 cannot trace `handle_torch_function`."""
     mode = torch._C._pop_torch_function_stack()
     try:

@@ -71,16 +71,6 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A view whose entries overlap stays one: spelt out, a mask could take quadratic memory."""
-    if type(tensor) is Tensor and tensor.dtype != dtype and not tensor.requires_grad:
-        sizes, strides = tensor.shape, tensor.stride()
-        span = 1 + sum([(size - 1) * stride for size, stride in zip(sizes, strides, strict=True)])
-        if 0 < span < tensor.numel():
-            return tensor.as_strided((span,), (1,)).to(dtype).as_strided(sizes, strides)
-    return tensor.to(dtype)
-
-
 def refuse_context_parallel(spec: OpSpec) -> None:
     if spec.attends_over_tokens and context_parallel.hides_keys():
         raise RuntimeError(
@@ -127,12 +117,18 @@ def register_kernels(
     real: Callable[..., Any],
     fake: Callable[..., Any],
     tags: tuple[torch.Tag, ...] = (),
+    is_composite: bool = False,
 ) -> None:
-    """Define an inference-only op with the spec's schema and autocast rule."""
+    """Define an inference-only op with the spec's schema and autocast rule.
+
+    Of one that `is_composite`, autograd follows the ops that `real` calls, unless it is traced.
+    """
     name = _library.define(spec.schema, tags=(*_TAGS, *tags))
     op = getattr(torch.ops.rocmattn, name).default
 
     def under_autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
+        if is_composite and autograd.is_plain(keys):
+            return real(*args, **kwargs)
         if autograd.has_tangent(args):
             raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
         if spec.results and torch.is_grad_enabled():
@@ -148,7 +144,7 @@ def register_kernels(
         dtype = torch.get_autocast_dtype(device_type)
         pairs = zip(args, spec.autocast(args, dtype), strict=True)
         with torch.autocast(device_type, enabled=False):
-            result = op(*(arg if to is None else _cast(arg, to) for arg, to in pairs), **kwargs)
+            result = op(*(arg if to is None else arg.to(to) for arg, to in pairs), **kwargs)
         if isinstance(result, tuple) and spec.results[0] == "out":
             return result[0].to(dtype), *result[1:]
         return result.to(dtype) if isinstance(result, Tensor) else result

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.shapes import overlaps
 from ..calls import Call
 from ..dispatch.routing import Request
 
@@ -20,7 +21,11 @@ def cast_like_sdpa(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
     def is_cast(arg: Any) -> bool:
         return isinstance(arg, Tensor) and arg.is_floating_point() and arg.dtype != torch.float64
 
-    return [dtype if is_cast(arg) else None for arg in args]
+    dtypes = [dtype if is_cast(arg) else None for arg in args]
+    masks = [at for at, arg in enumerate(args) if isinstance(arg, Tensor)][3:]
+    for at in masks:  # the ops take any dtype, and a cast of such a view could be quadratic
+        dtypes[at] = None if overlaps(args[at]) else dtypes[at]
+    return dtypes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._compat.shapes import certainly
+from .._compat.shapes import certainly, is_fixed, overlaps
 from ..scalars import plain
 from .tracing import decide
 
@@ -142,12 +143,26 @@ def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
     return tensor if tensor.ndim == 4 else tensor.flatten(0, -4)
 
 
+def _sample(call: SdpaCall, index: int, rank: int) -> SdpaCall:
+    """The call at an index of the first of `rank` dimensions."""
+    q, k, v, mask = [
+        x if x.ndim < rank else x[0 if decide(x.shape[0] == 1) else index] for x in call.tensors()
+    ]
+    return SdpaCall(q, k, v, mask, *call[4:])
+
+
 def attend_in_4d(call: SdpaCall, sizes: Broadcast, attend: Callable[..., Tensor]) -> Tensor:
     """SDPA's result, with its shape, from `attend(q, k, v[, mask])` in 4-D."""
     q, k, v, mask, batch = call.query, call.key, call.value, call.attn_mask, sizes.batch
     if not sizes.is_needed:
         return attend(q, k, v)
     rank = max(q.ndim, k.ndim, v.ndim)
+    if mask is not None and mask.ndim > 4 and overlaps(mask) and is_fixed(batch[0]):
+        # Joining the batch's dimensions would spell the view out.
+        parts = [_sample(call, index, rank) for index in range(batch[0])]
+        return torch.stack(
+            [attend_in_4d(x, sizes._replace(batch=batch[1:]), attend) for x in parts]
+        )
     q, mask = _as_4d(q, batch, sizes.heads), None if mask is None else _as_4d(mask, batch, None)
     k, v = _as_4d(k, batch, sizes.kv_heads), _as_4d(v, batch, sizes.kv_heads)
     out = attend(q, k, v) if mask is None else attend(q, k, v, mask)

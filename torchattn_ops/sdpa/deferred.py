@@ -7,18 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
+from .._compat.torch import native_sdpa
 from ..calls import output_like, output_strides
 from ..ops.library import register_kernels
 from ..ops.sage import SAGE
-from .function import rocmattn_sdpa
+from .call import SdpaCall
+from .function import attend
 from .policy import policy_from_json
+from .refusal import Surroundings
 
 
 def _real(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, policy: str, **options: Any
 ) -> Tensor:
-    grouped = q.shape[1] != k.shape[1]
-    out = rocmattn_sdpa(policy_from_json(policy), q, k, v, mask, enable_gqa=grouped, **options)
+    """As in any export, grad mode changes no choice. Only what torch serves has a backward."""
+    call = SdpaCall(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1], **options)
+    out = attend(policy_from_json(policy), native_sdpa, call, Surroundings())
     if out.stride() == output_strides(q.shape, q.stride(), v.shape[3]):
         return out
     return output_like(q, v.shape[3]).copy_(out)
@@ -38,4 +42,5 @@ register_kernels(
     ),
     _real,
     _fake,
+    is_composite=True,
 )

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.overrides import has_torch_function_unary
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .. import watch
 from .._compat import context_parallel
@@ -23,12 +23,12 @@ from .._compat.torch import has_foreign_mode, native_sdpa, through_mode
 from ..dispatch.plans import remembered
 from ..ops.checks import MAX_TOKENS
 from ..scalars import is_array_of_one
-from . import slot
+from . import modes, slot
 from .call import SdpaCall, attend_in_4d, is_ordinary, with_plain_numbers
 from .fused import may_have_no_fused_kernel
 from .layout import laid_out_like_torchs
 from .policy import Policy
-from .refusal import present
+from .refusal import Surroundings, present
 from .slot import Sdpa
 from .speed import SLIGHT_WORK, TOO_SHORT, fewest_tokens, is_exception
 from .tracing import log_native, logged
@@ -52,10 +52,19 @@ class Rules:
 
 
 def _call(function: Sdpa, call: SdpaCall) -> Tensor:
-    return function(
-        call.query, call.key, call.value, attn_mask=call.attn_mask, dropout_p=call.dropout_p,
-        is_causal=call.is_causal, scale=call.scale, enable_gqa=call.enable_gqa,
-    )  # fmt: skip
+    """Defaults are left out, so that a mode or a wrapper can supply its own."""
+    options: dict[str, Any] = {}
+    if call.attn_mask is not None:
+        options["attn_mask"] = call.attn_mask
+    if type(call.dropout_p) is not float or call.dropout_p != 0:
+        options["dropout_p"] = call.dropout_p
+    if call.is_causal is not False:
+        options["is_causal"] = call.is_causal
+    if call.scale is not None:
+        options["scale"] = call.scale
+    if call.enable_gqa is not False:
+        options["enable_gqa"] = call.enable_gqa
+    return function(call.query, call.key, call.value, **options)
 
 
 def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
@@ -67,6 +76,8 @@ def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
             return _call(fallback, call)
     if is_dynamo_compiling():
         return _call(fallback, call)
+    if modes.look_for(ours := slot.bound()):
+        return _call(functools.partial(handle_torch_function, ours, call[:1]), call)
     with slot.showing_torchs():
         return _call(fallback, call)
 
@@ -115,7 +126,10 @@ def _plain_signature(call: SdpaCall) -> tuple[Any, ...] | None:
     return (*facts, _shapes_without_lengths(call)) if is_plain else None
 
 
-def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
+def attend(
+    policy: Policy, fallback: Sdpa, call: SdpaCall, surroundings: Surroundings | None = None
+) -> Tensor:
+    """Serve the call as the policy says. The surroundings are by default the present ones."""
     is_eager = not is_dynamo_compiling()
     signature = _plain_signature(call) if is_eager else None
     if signature is None:
@@ -128,7 +142,7 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
             return outside_dynamo(tuple(policy), *call)
         call = with_plain_numbers(call)
         signature = _plain_signature(call) if is_eager else None
-    surroundings = present(call)
+    surroundings = present(call) if surroundings is None else surroundings
     # Under a transform or a trace, what passes for a plain tensor may have symbolic sizes.
     if signature is None or surroundings.transformed or surroundings.script_tracing:
         decision = choose_op(policy, call, surroundings)
@@ -144,7 +158,7 @@ def _attend(policy: Policy, fallback: Sdpa, call: SdpaCall) -> Tensor:
 
 def rocmattn_sdpa(policy: tuple[Any, ...], *args: Any, **kwargs: Any) -> Tensor:
     """The node that stands for SDPA in an FX graph without shapes. It decides when it runs."""
-    return _attend(Policy(*policy), native_sdpa, SdpaCall(*args, **kwargs))
+    return attend(Policy(*policy), native_sdpa, SdpaCall(*args, **kwargs))
 
 
 def outside_dynamo(policy: tuple[Any, ...], *args: Any) -> Tensor:
@@ -238,16 +252,13 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
                 )  # fmt: skip
         call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         if is_dynamo_compiling() and has_foreign_mode():  # a trace cannot rebind F's name
-            options = {"scale": scale, "enable_gqa": enable_gqa}
-            return through_mode(F.scaled_dot_product_attention, call[:6], options)
+            return _call(functools.partial(through_mode, F.scaled_dot_product_attention), call)
         for host in rules.hosts:
             out = host(call)
             if out is not None:
                 return out
         policy = rules.policy
-        return (
-            _leave_to_torch(fallback, call) if policy is None else _attend(policy, fallback, call)
-        )
+        return _leave_to_torch(fallback, call) if policy is None else attend(policy, fallback, call)
 
     scaled_dot_product_attention.__qualname__ = "scaled_dot_product_attention"
     scaled_dot_product_attention.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]

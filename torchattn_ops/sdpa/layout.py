@@ -6,6 +6,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._compat.sdpa import FUSED
 from .._compat.shapes import certainly
@@ -19,7 +20,7 @@ def _is_expanded(q: Tensor) -> bool:
     return certainly(math.prod(q.stride()) == 0)
 
 
-def laid_out_like_torchs(out: Tensor, call: SdpaCall) -> Tensor:
+def _with_torchs_strides(out: Tensor, call: SdpaCall) -> Tensor:
     """`out` is what `attend_in_4d` gave, so if it is 4-D it follows q's order in memory."""
     kernel = kernel_for(call, autocast_dtype(call.query))
     if kernel == "efficient":
@@ -31,3 +32,10 @@ def laid_out_like_torchs(out: Tensor, call: SdpaCall) -> Tensor:
     if _is_expanded(q) and certainly(q.shape[-1] == out.shape[-1]) and q.ndim == out.ndim:
         return torch.empty_like(q, dtype=out.dtype).copy_(out)  # it has no one order in memory
     return out
+
+
+def laid_out_like_torchs(out: Tensor, call: SdpaCall) -> Tensor:
+    out = _with_torchs_strides(out, call)
+    if is_dynamo_compiling() or type(out) is not Tensor or out._base is None or out.requires_grad:
+        return out
+    return out.detach()  # autograd would refuse some changes in place to a view

@@ -28,7 +28,9 @@ def _marked(forward: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
         return out, weights
 
     multi_head_attention_forward.__code__ = multi_head_attention_forward.__code__.replace()
-    return functools.update_wrapper(multi_head_attention_forward, forward)
+    functools.update_wrapper(multi_head_attention_forward, forward)
+    vars(multi_head_attention_forward)["__prepare_scriptable__"] = lambda: forward
+    return multi_head_attention_forward
 
 
 def follow(policy: Policy | None) -> None:

@@ -45,7 +45,8 @@ _FORMAT = 1  # of a policy in an exported program
 
 
 def policy_as_json(policy: Policy) -> str:
-    return json.dumps({"format": _FORMAT, **policy._asdict()})
+    """`strict` has had its say when the program was made."""
+    return json.dumps({"format": _FORMAT, **policy._replace(strict=False)._asdict()})
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from .._compat.shapes import certainly, is_fixed
 from .._compat.torch import argument_names, native_sdpa
 from .call import SdpaCall, attend_in_4d, is_dtensor
 from .function import rocmattn_multi_head_attention, rocmattn_sdpa
-from .policy import Policy
+from .policy import Policy, policy_as_json
 from .refusal import Surroundings, sizes_or_refusal
 from .tracing import constant
 from .translate import Decision, account_for, choose_op, refuse
@@ -146,7 +146,13 @@ def _decide_at_run_time(node: Node, target: Callable[..., Any], policy: Policy) 
     node.target, node.args = target, (tuple(policy), *node.args)
 
 
-def _replace(node: Node, name: str, policy: Policy) -> None:
+def _depends_on_sizes(replacement: GraphModule, policy: Policy) -> bool:
+    of_sol = dict(policy.sol or ())
+    is_broadcast = any("expand" in str(node.target) for node in replacement.graph.nodes)
+    return is_broadcast or bool(policy.sol_min_tokens or of_sol.get("sink_tokens"))
+
+
+def _replace(node: Node, name: str, policy: Policy, checks_sizes: bool) -> None:
     if not str(node.target).startswith("aten.") or "example_value" in node.meta:
         # The values that such a graph records bind nobody, and later in-place ops have changed
         # them. When Inductor traces the new node, that still decides once for the compiled graph.
@@ -178,6 +184,9 @@ def _replace(node: Node, name: str, policy: Policy) -> None:
         account_for(policy, decision)
         return
     replacement = _trace(call, decision, expected)
+    if name == _SDPA and not checks_sizes and _depends_on_sizes(replacement, policy):
+        _decide_at_run_time(node, rocmattn_sdpa, policy)
+        return
     if name == _SDPA:
         _splice(replacement, arguments.tensors(), node)
         return
@@ -189,8 +198,11 @@ def _replace(node: Node, name: str, policy: Policy) -> None:
     node.graph.erase_node(node)
 
 
-def rewrite(root: GraphModule, policy: Policy) -> bool:
-    """Rewrite a graph and those nested in it, in place. False if it has no attention at all."""
+def rewrite(root: GraphModule, policy: Policy, checks_sizes: bool = False) -> bool:
+    """Rewrite a graph and those nested in it, in place. False if it has no attention at all.
+
+    `checks_sizes` says that it will refuse inputs which the recorded sizes do not describe.
+    """
     found = False
     for module in root.modules():
         if isinstance(module, torch.nn.MultiheadAttention):
@@ -200,11 +212,13 @@ def rewrite(root: GraphModule, policy: Policy) -> bool:
             continue
         for node in list(module.graph.nodes):
             name = _torch_name(node)
+            if node.target is torch.ops.rocmattn._sdpa.default:  # an earlier rewrite left it open
+                node.update_kwarg("policy", policy_as_json(policy))
             if name is None:
                 found = found or "rocmattn" in str(node.target)
                 continue
             if name == _SDPA or name in _KERNELS:
-                _replace(node, name, policy)
+                _replace(node, name, policy, checks_sizes)
             elif name == "multi_head_attention_forward":
                 _decide_at_run_time(node, rocmattn_multi_head_attention, policy)
             elif name in _CLOSED:

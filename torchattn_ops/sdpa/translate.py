@@ -154,7 +154,7 @@ def choose_op(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Dec
     if not guesses or (decision.op is not None and not choice.sol):
         return decision
     options = {"is_causal": call.is_causal, "scale": call.scale}
-    text = policy_as_json(policy._replace(strict=False))
+    text = policy_as_json(policy)
     return Decision(
         functools.partial(torch.ops.rocmattn._sdpa.default, policy=text, **options), decision.sizes
     )

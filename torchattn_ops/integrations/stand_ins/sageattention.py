@@ -6,6 +6,7 @@ contiguous, as they are there. `attn_mask` is a named parameter because ComfyUI 
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -32,16 +33,21 @@ Output = Tensor | tuple[Tensor, Tensor]
 _WITHOUT_EFFECT = (
     "quantization_backend", "qk_quant_gran", "pv_accum_dtype", "smooth_v", "enable_gqa",
 )  # fmt: skip
-# Options of other attention functions that would change the result, with their harmless values.
-_OFF = (0,)
+# Words in the names of other attention functions' options that would change the result, each with
+# the values that do not. The first that is found counts.
+_OFF, _UNLIMITED = (0,), (-1, (-1, -1), [-1, -1], (None, None))
 _CHANGE_THE_RESULT: dict[str, tuple[Any, ...]] = {
-    "window_size": (-1, (-1, -1), [-1, -1]), "sliding_window": (0, -1), "attention_chunk": _OFF,
-    "softcap": _OFF, "logits_soft_cap": _OFF, "dropout_p": _OFF, "dropout": _OFF, "causal": _OFF,
-    "softmax_scale": (), "alibi_slopes": (), "sinks": (), "return_lse": _OFF,
-    "return_attn_probs": _OFF, "tensor_layout": ("NHD",), "window_size_left": (-1,),
-    "window_size_right": (-1,), "window_left": (-1,), "logit_softcapping": _OFF, "logit_cap": _OFF,
-    "q_scale": (1,), "k_scale": (1,), "v_scale": (1,), "block_mask": (),
+    "sliding": (0, *_UNLIMITED), "window": _UNLIMITED, "softmax_scale": (), "scal": (1,),
+    "tensor_layout": ("NHD",), "layout": (), "cap$|capping": _OFF, "attention_chunk": _OFF,
+    "dropout": _OFF, "causal": _OFF, "^return_": _OFF, "alibi|sink|mask|bias|rope|rotary": _OFF,
+    "lens$|lengths$|seqused|temperature": (),
 }  # fmt: skip
+
+
+@run_while_tracing
+def _harmless_values(name: str) -> tuple[Any, ...] | None:
+    """None if nothing is known of the option."""
+    return next((fine for word, fine in _CHANGE_THE_RESULT.items() if re.search(word, name)), None)
 
 
 def _scale(sm_scale: float | None, others: dict[str, Any]) -> float | None:
@@ -52,14 +58,14 @@ def _scale(sm_scale: float | None, others: dict[str, Any]) -> float | None:
     for name, value in others.items():
         if value is None or name in (*_WITHOUT_EFFECT, "scale"):
             continue
-        value = plain(value) if name in _CHANGE_THE_RESULT else value
-        is_data = isinstance(value, Tensor) or callable(value)  # such as a bias, or a score_mod
-        if is_data or value not in _CHANGE_THE_RESULT.get(name, (value,)):
+        value, harmless = plain(value), _harmless_values(name)
+        is_data = hasattr(value, "shape") or callable(value)  # such as a bias, or a score_mod
+        if is_data or (harmless is not None and value not in harmless):
             raise ArgumentError(
                 f"{name} would change the result, and the sageattention stand-in cannot honour it; "
                 "leave it out, or pass its effect as attn_mask, is_causal or sm_scale of sageattn"
             )
-        if name not in _CHANGE_THE_RESULT:
+        if harmless is None:
             warn_once(f"the sageattention stand-in ignores the unknown argument {name!r}")
     return sm_scale if scale is None else scale
 

@@ -74,7 +74,7 @@ class Preparation:
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=4)
-        warps = 4 if form.width * form.tile <= 64 * 128 and target.vendor != "amd" else 8
+        warps = 4 if form.width <= 64 and target.vendor != "amd" else 8
         self._quantise = Launch(quantise_kernel, target, constants, warps=warps)
         self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 

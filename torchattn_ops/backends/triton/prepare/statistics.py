@@ -27,7 +27,7 @@ from ..launch import kernel
 CHUNK = tl.constexpr(256)  # tokens that one program measures
 _BLOCK = tl.constexpr(SOL_BLOCK)  # tokens that it takes at a time
 SLICE = tl.constexpr(8)  # channels that one program finishes
-_CHUNKS = tl.constexpr(64)  # chunks that it takes at a time
+_CHUNKS = tl.constexpr(128)  # chunks that it takes at a time
 _Q_SAMPLE = tl.constexpr(32)  # rows of a head of Q that are looked at for each chunk
 _Q_HEADS = tl.constexpr(4)  # of a group, that are looked at for each chunk
 _MOST_SAMPLES = tl.constexpr(64)  # that a chunk takes in search of rows that are not zero
@@ -195,7 +195,10 @@ def measure_kernel(
 
     Sage hides keys by `live_ptr`, and the sparse ops by `shares_ptr`. `v_ptr` may be None.
     """
-    program, role = tl.program_id(0) // 3, tl.program_id(0) % 3
+    each = tl.num_programs(0) // 3
+    later = tl.program_id(0) - each  # Q comes first, so that K and V stay in the cache
+    program = tl.where(later < 0, tl.program_id(0), later // 2)
+    role = tl.where(later < 0, 0, 1 + later % 2)
     local_head = program // chunks
     head = first_head + local_head
     sequence, first = owner_of(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
@@ -218,7 +221,7 @@ def measure_kernel(
     if k_order_ptr is not None:
         k_order_ptr += local_head * blocks * _BLOCK
     if means_ptr is not None:  # those of all the heads of Q, then of K, then of V
-        heads = tl.num_programs(0) // 3 // chunks
+        heads = each // chunks
         k_means_at = (heads * group * q_blocks + local_head * blocks) * FORM.pad
         v_means_at = (
             heads * (group * q_blocks + blocks) * FORM.pad + local_head * blocks * FORM.pad_v
