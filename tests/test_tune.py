@@ -109,7 +109,11 @@ def test_timings_follow_the_waves_where_no_threshold_can():
     target, profile = parse_target("sm90"), Profile()
     ours = in_waves(64, 3 * target.compute_units, 15e-9, 180e-6)
     theirs = in_waves(128, target.compute_units, 13e-9, 10e-6)
-    model = Model(op=ours, sdpa=theirs, full=lambda size: 2 * theirs(size))
+
+    def heated(seconds):  # some races find the card hot
+        return lambda size: seconds(size) * (1.15 if seconds(size) > 3e-4 and size.keys % 2 else 1)
+
+    model = Model(op=heated(ours), sdpa=heated(theirs), full=lambda size: 2 * theirs(size))
     contests.SdpaContest(Case("dense", 128), Scale(7e11, 2**26, 32768), target).decide(
         model, profile
     )
@@ -123,7 +127,7 @@ def test_timings_follow_the_waves_where_no_threshold_can():
 def test_times_that_follow_no_model_give_no_timing():
     sizes = scattered_sizes(Case("dense", 128), Scale(7e11, 2**26, 32768))
     times = {size: math.prod(size) * (1 + index % 2) for index, size in enumerate(sizes)}
-    assert fit(times, 132) is None
+    assert fit({"op": times, "sdpa": {size: math.prod(size) for size in sizes}}, 132) == {}
 
 
 def test_a_lead_that_changes_abruptly_is_narrowed_down():

@@ -25,12 +25,12 @@ from ..ops.checks import MAX_TOKENS
 from ..scalars import is_array_of_one
 from . import modes, slot
 from .call import SdpaCall, attend_in_4d, is_ordinary, with_plain_numbers
-from .fused import may_have_no_fused_kernel
 from .layout import laid_out_like_torchs
 from .policy import Policy
 from .refusal import Surroundings, present
+from .shortcut import call_stays, may_have_no_fused_kernel, slight_call_stays
 from .slot import Sdpa
-from .speed import SLIGHT_WORK, TOO_SHORT, fewest_tokens, is_exception
+from .speed import SLIGHT_WORK, TOO_SHORT, fewest_tokens
 from .tracing import log_native, logged
 from .translate import account_for, choice_for, choose_op
 
@@ -48,7 +48,8 @@ class Rules:
         self.policy, self.hosts = policy, hosts
         # Shorter calls skip both. A host serves any length, and `strict` must look at every call.
         self.shortest = 0 if hosts or policy is None or policy.strict else fewest_tokens(policy)
-        self.has_exceptions = policy is not None and policy.min_tokens is None
+        # The policy, if it goes by what gains and the lengths alone cannot tell.
+        self.by_gain = policy if self.shortest and policy and policy.min_tokens is None else None
 
 
 def _call(function: Sdpa, call: SdpaCall) -> Tensor:
@@ -151,7 +152,8 @@ def attend(
         choice = remembered(choice_for, facts, call.query.device, policy, call, surroundings)
         decision = choice.at_lengths_of(call)
     if decision.op is not None and decision.sizes is not None:
-        return laid_out_like_torchs(attend_in_4d(call, decision.sizes, decision.op), call)
+        out = attend_in_4d(call, decision.sizes, decision.op)
+        return laid_out_like_torchs(out, call, surroundings.autocast)
     account_for(policy, decision)
     return _leave_to_torch(fallback, call)
 
@@ -226,21 +228,18 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
         ):
             try:
                 shortest, queries, keys = rules.shortest, query.shape[-2], key.shape[-2]
-                short = queries < shortest or keys < shortest
-                if (
-                    short
-                    and rules.has_exceptions
-                    and (
-                        may_have_no_fused_kernel()
-                        or query.numel() * keys >= SLIGHT_WORK
-                        or key.numel() * queries >= SLIGHT_WORK  # either may be broadcast
-                    )
-                ):
-                    short = not is_exception(query, key, value, attn_mask, is_causal, enable_gqa)
+                stays = short = queries < shortest or keys < shortest
+                if (by_gain := rules.by_gain) and not watch.watchers:
+                    given = query, key, value, attn_mask, is_causal, enable_gqa
+                    # Either may be broadcast.
+                    if query.numel() * keys >= SLIGHT_WORK or key.numel() * queries >= SLIGHT_WORK:
+                        stays, short = call_stays(by_gain, *given), False
+                    elif short and may_have_no_fused_kernel():
+                        stays = slight_call_stays(*given)
             except (IndexError, RuntimeError, TypeError):  # nested, or arguments that torch refuses
-                short = False
-            if short and (DTENSOR not in modules or not context_parallel.hides_keys()):
-                if TOO_SHORT not in logged:
+                stays = False
+            if stays and (DTENSOR not in modules or not context_parallel.hides_keys()):
+                if short and TOO_SHORT not in logged:
                     log_native(TOO_SHORT)
                 if scale is None and enable_gqa is False:
                     if attn_mask is None and dropout_p == 0 and is_causal is False:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import mem_efficient_sdp_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .._compat.sdpa import FUSED, outside_tracing, sdpa_kernel_name
@@ -21,11 +20,6 @@ from .tracing import constant, decide
 _ANY = 64  # stands for any size but 1
 
 _Outline = tuple[tuple[int, ...], bool, torch.dtype]  # a shape, whether rows are dense, a dtype
-
-
-def may_have_no_fused_kernel() -> bool:
-    """A quick look. If not, torch's efficient kernel serves all but oddly shaped calls."""
-    return torch.version.hip is not None or not mem_efficient_sdp_enabled()
 
 
 def _outline(tensor: Tensor, shape: list[int], dtype: torch.dtype) -> _Outline:

@@ -10,32 +10,28 @@ from torch.compiler import is_dynamo_compiling
 
 from .._compat.sdpa import FUSED
 from .._compat.shapes import certainly
-from ..ops.library import autocast_dtype
 from .call import SdpaCall
 from .fused import kernel_for
 from .tracing import decide
 
 
-def _is_expanded(q: Tensor) -> bool:
-    return certainly(math.prod(q.stride()) == 0)
-
-
-def _with_torchs_strides(out: Tensor, call: SdpaCall) -> Tensor:
+def _with_torchs_strides(out: Tensor, call: SdpaCall, autocast: torch.dtype | None) -> Tensor:
     """`out` is what `attend_in_4d` gave, so if it is 4-D it follows q's order in memory."""
-    kernel = kernel_for(call, autocast_dtype(call.query))
+    kernel = kernel_for(call, autocast)
     if kernel == "efficient":
         return out.transpose(-3, -2).contiguous().transpose(-3, -2)
     pads_q = kernel == "flash" and out.is_cuda and decide(out.shape[-1] % 8 != 0)
     if kernel not in FUSED or pads_q:
         return out.contiguous()
     q = call.query
-    if _is_expanded(q) and certainly(q.shape[-1] == out.shape[-1]) and q.ndim == out.ndim:
+    is_expanded = certainly(math.prod(q.stride()) == 0)
+    if is_expanded and certainly(q.shape[-1] == out.shape[-1]) and q.ndim == out.ndim:
         return torch.empty_like(q, dtype=out.dtype).copy_(out)  # it has no one order in memory
     return out
 
 
-def laid_out_like_torchs(out: Tensor, call: SdpaCall) -> Tensor:
-    out = _with_torchs_strides(out, call)
+def laid_out_like_torchs(out: Tensor, call: SdpaCall, autocast: torch.dtype | None) -> Tensor:
+    out = _with_torchs_strides(out, call, autocast)
     if is_dynamo_compiling() or type(out) is not Tensor or out._base is None or out.requires_grad:
         return out
     return out.detach()  # autograd would refuse some changes in place to a view

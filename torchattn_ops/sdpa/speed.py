@@ -7,16 +7,14 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .. import variables
-from .._compat.sdpa import FUSED, sdpa_kernel_name
 from .._compat.shapes import is_fixed
 from .._compat.torch import run_while_tracing
 from ..dispatch.plans import remembered
 from ..dispatch.routing import Route, route
 from ..ops.checks import MAX_TOKENS
-from ..ops.library import autocast_dtype, specs
+from ..ops.library import specs
 from ..target import target_of
 from ..tuning import profile_for
 from ..tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Gains
@@ -107,38 +105,10 @@ TOO_SHORT = "the call is too short to gain; min_tokens=0 replaces every call"
 
 
 def fewest_tokens(policy: Policy) -> int:
-    """A call with fewer queries or fewer keys than this is replaced only if `is_exception`."""
+    """A call with fewer queries or fewer keys than this is replaced only if `shortcut` says so."""
     if policy.min_tokens is not None:
         return policy.min_tokens
     return min(min(gain.queries, gain.keys) for row in GAINS.values() for gain in row.values())
-
-
-def is_exception(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool
-) -> bool:
-    """Whether a call with few tokens may be replaced after all. It takes microseconds to ask."""
-    target = target_of(query.device)
-    if not target.vendor:
-        return False
-    if sdpa_kernel_name(query, key, value, mask, is_causal=causal, enable_gqa=grouped) not in FUSED:
-        return True
-    if autocast_dtype(query) not in (None, query.dtype):  # torch was asked about another dtype
-        return True
-    profile = profile_for(target)
-    queries, keys, dim = query.shape[-2], key.shape[-2], query.shape[-1]
-    if profile is None or min(queries, keys) < FEWEST_TOKENS:
-        return False
-    if min(queries, keys) >= profile.fewest_tokens:
-        return True
-    row = profile.sdpa.get(f"{_kind_of_sage(query.dtype, mask is not None, causal)} d{dim}")
-    timings = row.timings_of(OP) if row else ()
-    return bool(timings) and first_wins(timings, query.shape[:-2].numel(), queries, keys)
-
-
-def _kind_of_sage(dtype: torch.dtype, masked: bool, causal: bool) -> str:
-    if dtype == torch.float32:
-        return "fp32"
-    return "masked" if masked else "causal" if causal else "dense"
 
 
 @run_while_tracing
@@ -200,7 +170,9 @@ class Kind(NamedTuple):
     def name(self) -> str:
         if self.op == "sol":
             return "content" if ("grouping", "content") in (self.of_sol or ()) else "sol"
-        return _kind_of_sage(self.dtype, self.masked, self.causal)
+        if self.dtype == torch.float32:
+            return "fp32"
+        return "masked" if self.masked else "causal" if self.causal else "dense"
 
     @property
     def name_in_profile(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -83,13 +82,6 @@ class Profile:
     def route_at(self, kind: str, work: int) -> str | None:
         reached = [step.use for step in self.routes.get(kind, ()) if work >= step.work]
         return reached[-1] if reached else None
-
-    @functools.cached_property
-    def fewest_tokens(self) -> float:
-        """No call with fewer queries or fewer keys than this gains."""
-        crossings = [each for row in self.sdpa.values() for each in row.crossings.values() if each]
-        least = min((min(each.queries, each.keys) for each in crossings), default=float("inf"))
-        return max(least, FEWEST_TOKENS)
 
 
 def to_json(profile: Profile, setup: Setup, record: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ changes back and forth as a call grows.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,7 +50,8 @@ class Timing(NamedTuple):
         return max(self.host, sum([x * cost for x, cost in zip(amounts, self[4:], strict=True)]))
 
 
-def first_wins(timings: Sequence[Sequence[Any]], heads: int, queries: int, keys: int) -> bool:
+@functools.lru_cache(maxsize=256)
+def first_wins(timings: tuple[Sequence[Any], ...], heads: int, queries: int, keys: int) -> bool:
     """Whether the first of these timings gains on all the others."""
     ours, *theirs = (Timing(*each).at(heads, queries, keys) for each in timings)
     return GAIN * ours <= min(theirs)

@@ -179,14 +179,12 @@ class SdpaContest(Contest):
         return Crossing(round(tokens * share), round(tokens * (1 - share)), round(work))
 
     def _timings(self, race: Callable[[Size], Mapping[str, Result]]) -> dict[str, Timing]:
-        fewest, found = self.scale.fewest_tokens, {}
+        fewest = self.scale.fewest_tokens
         sizes = [Size(1, fewest, fewest), *scattered_sizes(self.case, self.scale)]
-        for name, *_ in self.contenders:
-            if all(_is_ok(race(size), name) for size in sizes):
-                found[name] = fit(
-                    {size: race(size)[name].time * 1e6 for size in sizes}, self._units
-                )
-        return {name: timing for name, timing in found.items() if timing}
+        names = [c.name for c in self.contenders if all(_is_ok(race(x), c.name) for x in sizes)]
+        return fit(
+            {name: {x: race(x)[name].time * 1e6 for x in sizes} for name in names}, self._units
+        )
 
     def decide(self, steward: Steward, profile: Profile) -> str | None:
         race = functools.cache(functools.partial(self.race, steward, profile))
@@ -217,8 +215,9 @@ class SdpaContest(Contest):
         # Sol's time follows its inputs.
         rival = min(x.time for name, x in longest.items() if name != OP)
         is_close = self.case.op == "sage" and longest[OP].time < _HOPELESS * rival
-        profile.sdpa[self._kind] = Gains(route, found, self._timings(race) if is_close else {})
-        return _gains_in_words(found)
+        timings = self._timings(race) if is_close else {}
+        profile.sdpa[self._kind] = Gains(route, found, timings)
+        return _gains_in_words(found) + "; at fixed sizes, as the waves fall" * bool(timings)
 
 
 def _is_ok(results: Mapping[str, Result], name: str) -> bool:

@@ -89,7 +89,7 @@ class Site:
         if self.is_main:
             mask = self.structure.key_mask(call.attn_mask)
             call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
-        sizes = sizes_or_refusal(call, present(call))
+        sizes = sizes_or_refusal(call, surroundings := present(call))
         if isinstance(sizes, str):
             warn_once(f"diffusers attention is left to torch: {sizes}")
             runs.tally.add(HOST, sizes)
@@ -102,7 +102,8 @@ class Site:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
             return self._attend(q, k, v, mask, call.is_causal, call.scale).transpose(1, 2)
 
-        return laid_out_like_torchs(attend_in_4d(call, sizes, tokens_first), given)
+        out = attend_in_4d(call, sizes, tokens_first)
+        return laid_out_like_torchs(out, given, surroundings.autocast)
 
     def _is_cross(self, queries: int, keys: int) -> bool:
         inputs = _thread.running.inputs

@@ -57,8 +57,8 @@ def _for_all_threads(decision: tl.tensor) -> tl.tensor:
     """Show the compiler that threads agree. Else, past the branch, loops lose their scalar unit."""
     word = decision.to(tl.int32)
     if not INTERPRETED and is_cuda():
-        first_lane: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-        word = tl.inline_asm_elementwise(first_lane, "=r,r", [word], tl.int32, False, 1)
+        of_warp: tl.constexpr = "redux.sync.max.u32 $0, $1, -1;"
+        word = tl.inline_asm_elementwise(of_warp, "=r,r", [word], tl.int32, False, 1)
     return uniform(word) != 0
 
 

@@ -148,6 +148,14 @@ def drain(ring: Ring, trips: gl.tensor, FILLED: gl.constexpr) -> None:
 
 
 @gluon.jit
+def leave_if(leaves: gl.tensor, ring: Ring, trips: gl.tensor, FILLED: gl.constexpr) -> None:
+    """`drain` and return, with no branch. After one, ptxas makes the loop over pairs 3% slower."""
+    drain(ring, gl.where(leaves, trips, 0), FILLED)
+    exits: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $1, 0; @p exit; }"
+    gl.inline_asm_elementwise(exits, "=r,r", [leaves.to(gl.int32)], gl.int32, False, 1)
+
+
+@gluon.jit
 def empty_sums(FORM: gl.constexpr) -> gl.tuple:
     """The softmax and the accumulator before the first trip."""
     pad_v: gl.constexpr = FORM.pad_v

@@ -185,7 +185,10 @@ def sol_hopper_kernel(
     q = sm90.share_queries(rows, scale, calibration_ptr, ring, FORM)
     if promoted_ptr is not None:
         marks = marks_of(promoted_ptr, place, queries)
-        if sm90.promotes(marks, q.noise * key_scale, promote_above):
+        promoted = sm90.promotes(marks, q.noise * key_scale, promote_above)
+        if in_twos:
+            sm90.leave_if(promoted, ring, walk.trips, ahead)
+        elif promoted:
             sm90.drain(ring, walk.trips, ahead)
             return
     softmax, acc = sm90.empty_sums(FORM)
