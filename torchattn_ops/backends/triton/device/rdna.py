@@ -40,9 +40,8 @@ def uniform(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_in_pairs(x: tl.tensor) -> tl.tensor:
+def sum_in_pairs(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
     """Each row's sum. Two additions issue as one, but only if neither waits for the other."""
-    run: tl.constexpr = max(x.shape[1] // 2, 16)
     return tl.sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // run, run), 1), 1)
 
 

@@ -130,19 +130,22 @@ def lazy_weight_logs(softmax: Softmax, scores: Scores, FORM: tl.constexpr) -> tl
 
 
 @triton.jit
-def weigh_by(softmax: Softmax, scores: Scores, logs: tl.tuple, rdna: tl.constexpr) -> tl.tuple:
-    """`weigh`, given what `weight_logs` or `lazy_weight_logs` returned."""
+def weigh_by(softmax: Softmax, scores: Scores, logs: tl.tuple, run: tl.constexpr) -> tl.tuple:
+    """`weigh`, given what `weight_logs` or `lazy_weight_logs` returned.
+
+    With a `run`, the weights are summed in pairs, that many columns apart.
+    """
     slope, shift, after = logs
     weights = tl.exp2(tl.fma(_operand(scores.raw), slope[:, None], shift[:, None]))
     decay = tl.exp2(softmax.reference - after.reference)
-    total = softmax.total * decay + (sum_in_pairs(weights) if rdna else tl.sum(weights, 1))
+    total = softmax.total * decay + (sum_in_pairs(weights, run) if run else tl.sum(weights, 1))
     return weights, decay, Softmax(total=total, reference=after.reference, peak=after.peak)
 
 
 @triton.jit
 def weigh(softmax: Softmax, scores: Scores, narrow: tl.constexpr, offset: tl.constexpr) -> tl.tuple:
     """A tile's weights times 2^offset, the factor for what came before, and the new state."""
-    return weigh_by(softmax, scores, weight_logs(softmax, scores, narrow, offset), False)
+    return weigh_by(softmax, scores, weight_logs(softmax, scores, narrow, offset), 0)
 
 
 @triton.jit
