@@ -230,7 +230,8 @@ def replaced(way, module):
         yield replace_sdpa(symbolic_trace(module), **LOSSY)
     else:
         with patch_sdpa(**LOSSY):
-            yield module if way == "eager" else torch.compile(module, backend="aot_eager")
+            backend = "inductor" if way == "inductor" else "aot_eager"
+            yield module if way == "eager" else torch.compile(module, backend=backend)
 
 
 def gradients(module, function, wrap, x):
@@ -258,7 +259,7 @@ def test_training_gets_torchs_gradients_and_inference_the_ops(way, wrap, frozen)
                 torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("way", ["eager", "compiled", "backend"])
+@pytest.mark.parametrize("way", ["eager", "inductor", "backend"])  # Inductor has caches on disk
 def test_checkpointed_multihead_attention(way):
     class Layer(torch.nn.MultiheadAttention):
         def forward(self, x):

@@ -182,7 +182,7 @@ UNEVEN_QUERIES = {
     "two": lambda: (randn(1, 1, 2, 64), slice(None)),
     "three in each of 40 heads": lambda: (randn(1, 40, 3, 64), slice(None)),
     "first eight": lambda: few_real_rows(0),
-    "scattered eight": lambda: few_real_rows(3, step=61),
+    "scattered eight": lambda: few_real_rows(3, step=64),
     "eight among equal rows": lambda: few_real_rows(201, padding=1.0),
 }
 
@@ -222,6 +222,15 @@ def test_around_aiter(guards, monkeypatch, op, hazard):
         out = Backend("aiter").check(op, q, k, v, precision="int8_fp8", **HND)
     assert aiter.calls and (counted.promoted, counted.queries) == (260, 520)
     assert_close(out[:, 1:], getattr(reference, op)(q, k, v, **HND)[:, 1:])
+
+
+def test_huge_late_keys_cost_a_packages_earlier_rows_nothing(guards, monkeypatch):
+    q, k, v = qkv(1, 1, 128, 64)
+    k[:, :, 70:] = 1e4
+    install_sageattention(monkeypatch, 2)
+    with assume_target("sm89"):
+        out = Backend("sageattention")("sage", q, k, v, is_causal=True)
+    assert_close(out[:, :, :70], reference.sage(q, k, v, is_causal=True)[:, :, :70])
 
 
 def test_around_sageattention(guards, monkeypatch):
