@@ -194,7 +194,7 @@ UNEVEN_QUERIES = {
 def test_rows_that_a_sample_of_q_could_miss(backend, queries, loud):
     (q, rows), (k, v, _) = UNEVEN_QUERIES[queries](), qkv(1, 1, 128, 64)
     if loud:  # only a gain that has seen these rows can even this channel out
-        q[..., 5], k[..., 5] = q[..., 5] * 16, k[..., 5] / 16
+        q[..., 5], k[..., 5] = q[..., 5] * 64, k[..., 5] / 64
     with count_promotions() as counted:
         out = backend("sage", q, k, v, precision="int8")
     assert_close(out[:, :, rows], reference.sage(q, k, v)[:, :, rows], "int8")

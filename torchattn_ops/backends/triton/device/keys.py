@@ -149,7 +149,7 @@ def accumulate(
         fp8: tl.constexpr = v.dtype.is_fp8()
         logs = weight_logs(softmax, scores, fp8 or v.dtype.is_fp16(), FORM.p_offset, fp8=fp8)
     # With these, the most additions pair up.
-    run: tl.constexpr = max(v.shape[0] // 2, 16) if FORM.fp8_by_bits else 16
+    run: tl.constexpr = v.shape[0] // 2 if FORM.fp8_by_bits and v.shape[0] > 32 else 16
     weights, decay, softmax = weigh_by(softmax, scores, logs, run if FORM.rdna else 0)
     if FORM.fp8_by_bits:
         p = fp8_weights(weights).to(v.dtype, bitcast=True)

@@ -127,7 +127,9 @@ def _attend(
         live_ptr = order_of(shares_ptr, local_kv, keys)
         key_bias_ptr = order_of(key_bias_ptr, local_kv, keys)
         # Few keys at a time, or this loop would cost RDNA4's first one registers.
-        some: tl.constexpr = KEYS if FORM.nvidia_fp8 else 16 if FORM.fp8_by_bits else min(KEYS, 32)
+        some: tl.constexpr = (
+            KEYS if FORM.nvidia_fp8 or KEYS < 32 else 16 if FORM.fp8_by_bits else 32
+        )
         pieces: tl.constexpr = FORM.tile // some
         for trip in range(weighted * pieces):
             first = tl.load(indices_ptr + row.last - trip // pieces) * BLOCK + trip % pieces * some
