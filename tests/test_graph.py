@@ -333,6 +333,17 @@ def test_the_backend_passes_modes_on(inductor_options):
     assert inductor_options == [graphs, {**graphs, "max_autotune": True}]
 
 
+def test_the_backend_serves_a_direct_call_of_one_of_torchs_kernels(inductor_options):
+    def function(q):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, q, q)[0]
+
+    compiled = torch.compile(function, backend="rocmattn", options=EXACT, fullgraph=True)
+    assert_close(compiled(q := torch.randn(1, 2, 9, 16)), function(q))
+    with torch.enable_grad():
+        compiled(q.requires_grad_()).sum().backward()
+    assert call_counts() == {SAGE: 1}
+
+
 def test_the_backend_leaves_training_to_torch(inductor_options):
     model, x = Block(), floats(2, 9, 32)
     compiled = torch.compile(model, backend="rocmattn", options=EXACT, fullgraph=True)

@@ -1,5 +1,7 @@
 """Inputs whose logits INT8 would blur, and the promotion of their queries to precision "full"."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ import torchattn_ops
 from torchattn_ops import ArgumentError, count_promotions, reference
 from torchattn_ops.backends import conditioning
 from torchattn_ops.reference import relative_error
+from torchattn_ops.target import parse_target, target_of
 from torchattn_ops.testing import assume_target, override_limits
 
 HND = {"tensor_layout": "HND"}
@@ -125,6 +128,17 @@ def test_the_kernels_decide_for_each_block_of_queries(triton_backend, precision,
     assert_close(out, expected, precision)
     assert_close(out[:, :, 192:256], expected[:, :, 192:256])
     torch.testing.assert_close(lse, expected_lse.float(), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("op", ["sage", "sol"])
+def test_on_nvidia_a_few_programs_find_every_promoted_query(triton_backend, monkeypatch, op):
+    q, k, v = qkv(1, 2, 300, 64)
+    offset(q[:, 1:], k[:, 1:])
+    here = parse_target("sm80") if DEVICE.type == "cpu" else target_of(DEVICE)
+    small = dataclasses.replace(here, compute_units=1, assumed=True)
+    monkeypatch.setattr("torchattn_ops.target.assumed_targets", [small])
+    out = triton_backend.check(op, q, k, v, precision="int8", **HND)
+    assert_close(out[:, 1:], getattr(reference, op)(q, k, v, **HND)[:, 1:])
 
 
 def test_each_packed_sequence_is_judged_alone(backend):

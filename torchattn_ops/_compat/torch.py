@@ -57,6 +57,10 @@ def through_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         torch._C._push_on_torch_function_stack(mode)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return getattr(tensor, "_base", tensor) is not None
+
+
 def argument_names(op: Any) -> list[str]:
     return [each.name for each in require(op, "_schema.arguments", to="read an op's arguments")]
 

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._compat.sdpa import FUSED
 from .._compat.shapes import certainly
+from .._compat.torch import is_view
 from .call import SdpaCall
 from .fused import kernel_for
 from .tracing import decide
@@ -32,6 +33,6 @@ def _with_torchs_strides(out: Tensor, call: SdpaCall, autocast: torch.dtype | No
 
 def laid_out_like_torchs(out: Tensor, call: SdpaCall, autocast: torch.dtype | None) -> Tensor:
     out = _with_torchs_strides(out, call, autocast)
-    if is_dynamo_compiling() or type(out) is not Tensor or out._base is None or out.requires_grad:
+    if is_dynamo_compiling() or type(out) is not Tensor or not is_view(out) or out.requires_grad:
         return out
     return out.detach()  # autograd would refuse some changes in place to a view

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from .._compat import recompute
 from .._compat.autograd import is_wrapped_by_transform
 from .._compat.shapes import certainly, is_fixed
 from .._compat.torch import argument_names, native_sdpa
@@ -66,8 +67,12 @@ def _arguments(node: Node, name: str) -> SdpaCall:
 def _surroundings(node: Node, call: SdpaCall, expected: Tensor) -> Surroundings:
     was_cast = any(x.dtype != expected.dtype for x in (call.query, call.key, call.value))
     in_dual_level = any("dual_level" in str(other.target) for other in node.graph.nodes)
+    is_compiled = "example_value" in node.meta
     return Surroundings(
         autocast=expected.dtype if was_cast else None,
+        # Only torch.compile knows whether backward will run: it guards on that.
+        needs_grad=is_compiled and expected.requires_grad,
+        recomputed=is_compiled and recompute.applies(),
         transformed=in_dual_level or any(map(is_wrapped_by_transform, call.tensors())),
         fused=_torch_name(node) in _KERNELS,
     )
@@ -137,6 +142,8 @@ def _splice(replacement: GraphModule, inputs: Sequence[Any], old: Node) -> None:
         for key in _ORIGIN:
             meta.pop(key, None)
         meta.update({key: old.meta[key] for key in _ORIGIN if key in old.meta})
+        if "example_value" in old.meta:
+            meta["example_value"] = meta.pop("val")
     old.replace_all_uses_with(result)
     graph.erase_node(old)
     result.name = old.name  # an exported program's signature refers to outputs by name
@@ -153,13 +160,10 @@ def _depends_on_sizes(replacement: GraphModule, policy: Policy) -> bool:
 
 
 def _replace(node: Node, name: str, policy: Policy, checks_sizes: bool) -> None:
-    if not str(node.target).startswith("aten.") or "example_value" in node.meta:
+    if name == _SDPA and (node.target is native_sdpa or "example_value" in node.meta):
         # The values that such a graph records bind nobody, and later in-place ops have changed
         # them. When Inductor traces the new node, that still decides once for the compiled graph.
-        if name == _SDPA:
-            _decide_at_run_time(node, rocmattn_sdpa, policy)
-        else:
-            refuse(policy, f"the program calls one of torch's kernels itself, {name}")
+        _decide_at_run_time(node, rocmattn_sdpa, policy)
         return
     arguments = _arguments(node, name)
     call = SdpaCall(*map(recorded_value, arguments))

@@ -64,6 +64,7 @@ def locate_program(
     program for each ROWS queries of each.
     """
     parts: tl.constexpr = BLOCK // ROWS
+    program = tl.cast(program, tl.int32)  # the interpreter's loops give Python's ints
     row, part = program // parts, program % parts
     local_head = row // row_count
     local_kv = local_head // group
