@@ -145,7 +145,7 @@ def _attend(
             acc, softmax, q, whole_source, mask, seen, first, FORM, CAUSAL, KEYS, LAZY, WHOLE=True
         )
     # On RDNA a whole tile here would set the kernel's registers, and cost it waves.
-    some: tl.constexpr = 32 if KEYS > 32 and FORM.rdna and LAZY and not CAUSAL else KEYS
+    some: tl.constexpr = 32 if KEYS > 32 and FORM.rdna and LAZY else KEYS
     for first in tl.range(seen.whole_tiles * KEYS, seen.end, some, num_stages=1):
         acc, softmax = _attend_tile(
             acc, softmax, q, cut_source, mask, seen, first, FORM, CAUSAL, some, LAZY, WHOLE=False
