@@ -34,6 +34,14 @@ def _seen_parts(mask: Tensor, causal: bool) -> Iterator[Tensor]:
         yield part.masked_fill(columns > rows[:, None], hidden)
 
 
+def _tops(part: Tensor, is_one_causal_row: bool) -> tuple[Tensor, Tensor]:
+    """Of an additive mask: each column's highest entry, and the lowest of its rows' highest."""
+    if is_one_causal_row:  # a query that sees a key sees all before it
+        return part.amax(2), part.cummax(3).values[:, :, 0]
+    row_top = part.amax(3).nan_to_num(torch.inf, torch.inf, torch.inf)
+    return part.amax(2), row_top.amin(2, keepdim=True)
+
+
 def live_keys(mask: Tensor, batch: int, kv_heads: int, keys: int, causal: bool) -> Tensor:
     """Boolean [batch, kv_heads, keys]: whether some query may see the key.
 
@@ -43,14 +51,10 @@ def live_keys(mask: Tensor, batch: int, kv_heads: int, keys: int, causal: bool) 
     if mask.dtype == torch.bool:
         live = functools.reduce(torch.logical_or, (x.any(2) for x in _seen_parts(mask, causal)))
     else:
-        column_top, lowest_top = mask.new_full((), -torch.inf), mask.new_full((), torch.inf)
-        for part in _seen_parts(mask, causal):
-            if causal and mask.shape[2] == 1:  # a query that sees a key sees all before it
-                lowest_top = part.cummax(3).values[:, :, 0]
-            else:
-                row_top = part.amax(3).nan_to_num(torch.inf, torch.inf, torch.inf)
-                lowest_top = torch.minimum(lowest_top, row_top.amin(2, keepdim=True))
-            column_top = torch.maximum(column_top, part.amax(2))
+        column_top, lowest_top = functools.reduce(
+            lambda a, b: (torch.maximum(a[0], b[0]), torch.minimum(a[1], b[1])),
+            (_tops(part, causal and mask.shape[2] == 1) for part in _seen_parts(mask, causal)),
+        )
         live = ~(column_top.float() < lowest_top.float() - _HIDING_GAP) & (column_top != -torch.inf)
     if live.shape[1] > kv_heads:
         live = live.unflatten(1, (kv_heads, -1)).any(2)

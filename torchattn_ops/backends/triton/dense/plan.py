@@ -30,9 +30,11 @@ class _Kernels:
         constants = {"CAUSAL": variant.causal, "KEY_MASK": variant.key_mask}
         self.attend, form = attention_launch(variant, kernel, constants, shared_queries=128)
         self.prepare = Preparation(variant, form)
-        self.promoted = self
-        if variant.promotes and variant.precision != "full":
-            self.promoted = _Kernels(variant.for_promoted())
+        self.attend_promoted = None
+        if variant.promotes and form.quantised:
+            self.attend_promoted, _ = attention_launch(
+                variant.for_promoted(), _promoted_kernel, constants, shared_queries=128
+            )
 
 
 class Plan:
@@ -84,8 +86,8 @@ class Plan:
             }  # fmt: skip
             kernels.attend(self._programs, scalars, **shared, **operands._asdict())
             del operands  # the next pass takes its memory
-            if marks is not None:
-                kernels.promoted.attend(
+            if kernels.attend_promoted:
+                kernels.attend_promoted(
                     self._programs, scalars, **shared, **Operands(k, v)._asdict()
                 )
         if marks is not None:
