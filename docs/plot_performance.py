@@ -28,7 +28,18 @@ def label(row: Row) -> str:
 
 def sparsity(row: Row) -> str:
     parts = [f"{name} {row[name]:g}" for name in ("tau", "keep") if row.get(name) is not None]
-    return " ".join(parts + ["by content"] * (row.get("grouping") == "content"))
+    parts += ["by content"] * (row.get("grouping") == "content")
+    if row["op"] == "block_sparse":
+        parts.append(f"in blocks of {row.get('block_size', 64)}")
+    if row.get("padding"):
+        parts.append(f"{row['padding']} keys hidden ({row.get('padding_at', 'end')})")
+    return " ".join(parts)
+
+
+def title(row: Row) -> str:
+    heads, _, dim = row["shape"]
+    batch = f", B = {row['batch']}" if row.get("batch", 1) > 1 else ""
+    return f"{row['op'].title()}{batch}, H = {heads}, D = {dim}" + ", causal" * row["causal"]
 
 
 def draw_curves(
@@ -68,8 +79,7 @@ def draw_lengths(axes: Axes, rows: list[Row]) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(lengths, [f"{n // 1024}K" if n % 1024 == 0 else str(n) for n in lengths])
     axes.set_xlabel("tokens")
-    heads, _, dim = rows[0]["shape"]
-    axes.set_title(f"{rows[0]['op'].title()}, H = {heads}, D = {dim}")
+    axes.set_title(title(rows[0]))
 
 
 def main() -> None:
@@ -81,8 +91,7 @@ def main() -> None:
     panels = defaultdict(list)
     for row in report["results"]:
         if row["sweep"] == "length" and row["speedup"] and row["role"] != "baseline":
-            heads, _, dim = row["shape"]
-            panels[row["op"], heads, dim].append(row)
+            panels[title(row)].append(row)
     if not panels:
         parser.error(f"{args.sweep} holds no sweep; make it with `bench --sweep --json FILE`")
     figure = Figure(figsize=(4.8 * len(panels), 4.2), layout="constrained")

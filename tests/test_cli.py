@@ -3,6 +3,7 @@
 import json
 import sys
 import types
+from statistics import median
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torchattn_ops import call_counts, reference
 from torchattn_ops.backends import torch as torch_backend
 from torchattn_ops.cli import baseline, main
 from torchattn_ops.cli.benchmark import accuracy, meters
-from torchattn_ops.cli.benchmark.cases import Case, Sparsity, make_inputs
+from torchattn_ops.cli.benchmark.cases import Case, Sparsity, Variant, make_inputs
 from torchattn_ops.cli.selftest.checks import CHECKS, perform
 from torchattn_ops.reference import TOLERANCE
 from torchattn_ops.testing import assume_target
@@ -25,7 +26,9 @@ QUICK = "bench --budget-ms 1 --device cpu"
 
 @pytest.fixture(autouse=True)
 def no_peers(monkeypatch):
-    for name in ("sageattention", "comfy_kitchen", "sol_attn", "freetoken"):
+    for name in ("sageattention", "comfy_kitchen", "sol_attn", "freetoken", "flash_mla"):
+        monkeypatch.setitem(sys.modules, name, None)
+    for name in ("fa3_fwd_interface", "flash_attn_interface"):
         monkeypatch.setitem(sys.modules, name, None)
 
 
@@ -50,7 +53,8 @@ def test_bench_measures_every_op_beside_its_baseline(bench):
     for base, ours in zip(rows[::2], rows[1::2], strict=True):
         assert base["error"] < 1e-5
         assert ours["error"] < (TOLERANCE["int8"] if ours["op"] == "sage" else 1e-5)
-        assert ours["speedup"] == pytest.approx(base["ms"] / ours["ms"])
+        ratios = [a / b for a, b in zip(base["rounds_ms"], ours["rounds_ms"], strict=True)]
+        assert (ours["speedup"], ours["ms"]) == (median(ratios), median(ours["rounds_ms"]))
         assert ours["extra_bytes"] > 0
     assert [row["sdpa_kernel"] for row in rows] == ["flash", None] * 2 + [None] * 4
     assert rows[1]["error"] > 1e-3  # Sage quantises
@@ -130,9 +134,9 @@ def test_sampled_errors_agree_with_the_whole_reference(tau):
     case = Case("sol", (2, 1000, 32), inputs="clustered")
     inputs = make_inputs(case, CPU, torch.float32)
     whole = reference.sol(*inputs, tau=-1e9 if tau is None else tau)
-    judge, sparsity = accuracy.Accuracy(case, inputs), tau and Sparsity(tau)
-    assert judge.error(whole, sparsity) < 1e-12
-    assert judge.error(whole * 1.1, sparsity) == pytest.approx(0.1)
+    judge, variant = accuracy.Accuracy(case, inputs), Variant(tau and Sparsity(tau))
+    assert judge.error(whole, variant) < 1e-12
+    assert judge.error(whole * 1.1, variant) == pytest.approx(0.1)
 
 
 def test_extra_memory_is_the_peak_beyond_the_output():
@@ -142,7 +146,7 @@ def test_extra_memory_is_the_peak_beyond_the_output():
             torch.empty(size, dtype=torch.uint8, device=DEVICE)
         return out
 
-    assert meters.extra_bytes(call, DEVICE) == 2**18
+    assert meters.with_extra_bytes(call, DEVICE)[1] == 2**18
 
 
 def test_peers_are_measured_and_their_failures_only_reported(bench, monkeypatch, tmp_path):
@@ -154,9 +158,9 @@ def test_peers_are_measured_and_their_failures_only_reported(bench, monkeypatch,
     monkeypatch.setitem(sys.modules, "sol_attn", sol_attn)
     rows = [row for row in bench("--shape 1,128,64 --tau 1") if row["role"] == "peer"]
     names = [row["name"].split()[0] for row in rows]
-    assert names == ["sageattention", "comfy_kitchen", "sol_attn", "comfy_kitchen"]
+    assert names == ["sageattention", "comfy_kitchen", "comfy_kitchen", "sol_attn"]
     assert rows[0]["error"] < TOLERANCE["int8"]
-    assert "no libcuda" in rows[1]["failure"] and "not finite" in rows[2]["failure"]
+    assert "no libcuda" in rows[1]["failure"] and "not finite" in rows[3]["failure"]
     assert all(row["role"] != "peer" for row in bench("--shape 1,128,64 --no-peers"))
 
 
@@ -182,6 +186,8 @@ def test_bench_fails_when_our_call_does(bench):
     "arguments",
     [
         "bench --shape 2,64",
+        "bench --shape 2,64,64,casual",
+        "bench --block-size 32",
         "bench --dsv4-shape 0,1",
         "bench --tau nan",
         "bench --keep 20",

@@ -50,14 +50,21 @@ def needs_pieces(kernel: str, q: Tensor, k: Tensor) -> bool:
     return kernel == MATH and q.shape[:-1].numel() * k.shape[-2] > MOST_LOGITS
 
 
-def math_in_pieces(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor:
-    """The math kernel's result, in bounded memory: for one head and some queries at a time."""
+def math_in_pieces(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, is_causal: bool
+) -> Tensor:
+    """The math kernel's result, in bounded memory: for one head and some queries at a time.
+
+    `visible` is a boolean mask over the keys alone.
+    """
     out, rows = torch.empty_like(q), max(1, MOST_LOGITS // k.shape[2] // len(q))
+    keys = None if visible is None else visible.view(1, -1)
     with sdpa_kernel(SDPBackend.MATH):
         for first in range(0, q.shape[2], rows):
-            some, mask = slice(first, first + rows), None
+            some, mask = slice(first, first + rows), keys
             if is_causal:
                 mask = q.new_ones(q[0, 0, some].shape[0], k.shape[2], dtype=torch.bool).tril(first)
+                mask = mask if keys is None else mask & keys
             for head in range(q.shape[1]):
                 out[:, head, some] = native_sdpa(q[:, head, some], k[:, head], v[:, head], mask)
     return out

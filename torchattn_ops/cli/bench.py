@@ -5,11 +5,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
-import math
-import os
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +16,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..backends.failures import is_out_of_memory
+from ..ops.block_sparse import BLOCK_SIDES
 from ..ops.checks import BACKEND_CHOICES, PRECISIONS
 from ..ops.sol import GROUPINGS
-from .benchmark import meters, report
+from .benchmark import meters, peers, report
+from .benchmark.arguments import Attention, attention, count, finite, output, share, sizes
 from .benchmark.cases import (
     DEFAULT_LISTED,
     DEFAULT_TAUS,
@@ -29,11 +29,13 @@ from .benchmark.cases import (
     DSV4_HEADS,
     DSV4_POOLS,
     INPUT_KINDS,
+    PADDING_PLACES,
     SWEEP_TAUS,
     Case,
     Defaults,
-    Shape,
+    Padding,
     Sparsity,
+    Variant,
 )
 from .benchmark.host import host_rows
 from .benchmark.runner import Row, Settings, run_case
@@ -45,50 +47,6 @@ _TOO_LARGE = "the inputs do not fit in memory; pass a smaller shape"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def _sizes(*forms: str) -> Callable[[str], Shape]:
-    def parse(text: str) -> Shape:
-        parts = [part.strip() for part in text.split(",")]
-        fits = any(len(parts) == len(form.split(",")) for form in forms)
-        if not fits or not all(p.isdecimal() and int(p) for p in parts):
-            form = " or ".join(forms)
-            raise argparse.ArgumentTypeError(f"expected {form} as positive integers, got {text!r}")
-        return tuple(map(int, parts))
-
-    return parse
-
-
-def _finite(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(text)):
-            return number
-    raise argparse.ArgumentTypeError(f"expected a finite number, got {text!r}")
-
-
-def _share(text: str) -> float:
-    if 0 < (number := _finite(text)) <= 1:
-        return number
-    raise argparse.ArgumentTypeError(f"expected a share above 0 and at most 1, got {text!r}")
-
-
-def _count(text: str) -> int:
-    if text.isdecimal():
-        return int(text)
-    raise argparse.ArgumentTypeError(f"expected a whole number of keys, got {text!r}")
-
-
-def _output(text: str) -> str:
-    if Path(text).is_dir() or not Path(text).parent.is_dir():
-        raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got {text!r}")
-    try:
-        if text != "-" and not Path(text).exists():
-            tempfile.TemporaryFile(dir=Path(text).parent).close()
-        elif text != "-" and not os.access(text, os.W_OK):
-            raise PermissionError
-    except OSError:
-        raise argparse.ArgumentTypeError(f"cannot write {text!r}; name another file") from None
-    return text
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     def several(flag: str, help: str, **options: Any) -> None:
         parser.add_argument(flag, nargs="+", action="extend", help=help, **options)
@@ -98,26 +56,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "the ops to time (default: those that have shapes)",
         choices=(*_OPS, "block_sparse"),
     )
-    several("--shape", "shapes for all but sparse_dsv4", type=_sizes("H,T,D"), metavar="H,T,D")
+    several(
+        "--shape",
+        "shapes for all but sparse_dsv4; a causal one is for sage alone",
+        type=attention,
+        metavar="[B,]H,T,D[,causal]",
+    )
     several(
         "--dsv4-shape",
         f"shapes for sparse_dsv4; by default {DSV4_HEADS} heads and {DSV4_COMPRESSED} compressed "
         "columns",
-        type=_sizes("b,m", "b,m,h,columns"),
+        type=sizes("b,m", "b,m,h,columns"),
         metavar="b,m[,h,columns]",
     )
     several("--dsv4-pools", "default: floating", choices=DSV4_POOLS)
-    several("--tau", f"Sol's thresholds (default: {DEFAULT_TAUS})", type=_finite)
+    several("--tau", f"Sol's thresholds (default: {DEFAULT_TAUS})", type=finite)
     several(
         "--keep",
         f"exact shares, for sol and block_sparse (its default: {DEFAULT_LISTED})",
-        type=_share,
+        type=share,
     )
     several("--grouping", "of Sol's blocks (default: position)", choices=GROUPINGS)
-    several("--padding", "keys that a mask hides from the sparse ops (default: 0)", type=_count)
+    several("--block-size", "block_sparse's (default: 64)", type=int, choices=BLOCK_SIDES)
+    several("--padding", "keys that a mask hides; sage is also timed with none", type=count)
+    several("--padding-at", "where those keys are (default: end)", choices=PADDING_PLACES)
     several("--precision", "default: auto", choices=PRECISIONS)
     several("--backend", "default: auto, and triton if auto is a package", choices=BACKEND_CHOICES)
-    several("--lengths", "the token counts of --sweep", type=_sizes("T"), metavar="T")
+    several("--lengths", "the token counts of --sweep", type=sizes("T"), metavar="T")
+    several(
+        "--peers",
+        "default: those installed, but flex only for block_sparse on a GPU",
+        choices=peers.CHOICES,
+    )
     add = parser.add_argument
     add("--causal", action="store_true", help="make every sage call causal")
     add("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
@@ -128,25 +98,40 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--host", action="store_true", help="time the host instead: small calls, at new lengths too"
     )
-    add("--budget-ms", type=_finite, default=100.0, help="time for each median (default: 100)")
+    add("--budget-ms", type=finite, default=100.0, help="for each contender (default: 100)")
     add(
-        "--json", nargs="?", const="-", type=_output, metavar="FILE",
+        "--json", nargs="?", const="-", type=output, metavar="FILE",
         help="write JSON to FILE; without FILE, print it instead of the tables",
     )  # fmt: skip
 
 
-def _sparsities(op: str, args: argparse.Namespace, taus: tuple[float, ...]) -> tuple[Sparsity, ...]:
+def _variants(op: str, args: argparse.Namespace, taus: tuple[float, ...]) -> tuple[Variant, ...]:
     """`taus` serve if the command line has neither --tau nor --keep."""
+    every = itertools.product(args.padding or (0,), args.padding_at or ("end",))
+    paddings = [Padding(keys, at) if keys else Padding() for keys, at in every]
+    sparsities: Sequence[Sparsity | None]
     if op == "sage":
-        return ()
-    keeps, groupings = args.keep or (), args.grouping or ("position",)
-    if op == "block_sparse":
-        taus, keeps, groupings = (), keeps or (DEFAULT_LISTED,), ("position",)
-    elif args.tau or keeps:
-        taus = args.tau or ()
-    choices = [(tau, None) for tau in taus] + [(None, keep) for keep in keeps]
-    every = itertools.product(choices, groupings, args.padding or (0,))
-    return tuple(Sparsity(tau, keep, way, padding) for (tau, keep), way, padding in every)
+        sparsities, paddings = [None], [Padding(), *paddings]
+    elif op == "block_sparse":
+        listed = itertools.product(args.keep or (DEFAULT_LISTED,), args.block_size or (64,))
+        sparsities = [Sparsity(keep=keep, block_size=side) for keep, side in listed]
+    else:
+        choices = [Sparsity(tau=tau) for tau in args.tau or (() if args.keep else taus)]
+        choices += [Sparsity(keep=keep) for keep in args.keep or ()]
+        ways = args.grouping or ("position",)
+        sparsities = [choice._replace(grouping=way) for choice in choices for way in ways]
+    return tuple(dict.fromkeys(Variant(*each) for each in itertools.product(sparsities, paddings)))
+
+
+def _shapes(op: str, args: argparse.Namespace, defaults: Defaults) -> list[Attention]:
+    if args.shape:
+        return [each for each in args.shape if op == "sage" or not each.causal]
+    if args.sweep:
+        return [Attention(defaults.sweep_shape)]
+    if op != "sage":
+        return [Attention(shape) for shape in defaults.sol]
+    causal = [] if args.causal else [Attention(defaults.sage_causal, causal=True)]
+    return [Attention(shape) for shape in defaults.sage] + causal
 
 
 def _cases(op: str, args: argparse.Namespace, defaults: Defaults) -> Iterator[Case]:
@@ -155,22 +140,20 @@ def _cases(op: str, args: argparse.Namespace, defaults: Defaults) -> Iterator[Ca
         for shape, pools in itertools.product(shapes, args.dsv4_pools or ("floating",)):
             yield Case(op, shape, inputs="fp8" if pools == "fp8" else "normal")
         return
-    causal, inputs = args.causal and op == "sage", args.inputs or "normal"
-    sparsities = _sparsities(op, args, DEFAULT_TAUS)
-    if not args.sweep:
-        for shape in args.shape or (defaults.sage if op == "sage" else defaults.sol):
-            yield Case(op, shape, causal, sparsities, inputs)
-        if op == "sage" and not args.shape and not causal:
-            yield Case(op, defaults.sage_causal, True, sparsities, inputs)
-        return
+    variants, inputs = _variants(op, args, DEFAULT_TAUS), args.inputs or "normal"
     lengths = [length for (length,) in args.lengths or ()] or defaults.sweep_lengths
-    for heads, tokens, dim in args.shape or (defaults.sweep_shape,):
+    for shape, batch, causal in _shapes(op, args, defaults):
+        causal = op == "sage" and (causal or args.causal)
+        case = Case(op, shape, causal, variants, inputs, batch=batch)
+        if not args.sweep:
+            yield case
+            continue
         for length in lengths:
-            yield Case(op, (heads, length, dim), causal, sparsities, inputs, "length")
+            yield replace(case, shape=(shape[0], length, shape[2]), sweep="length")
         if op == "sol":
+            swept = _variants(op, args, SWEEP_TAUS)
             for kind in (args.inputs,) if args.inputs else INPUT_KINDS:
-                swept = _sparsities(op, args, SWEEP_TAUS)
-                yield Case(op, (heads, tokens, dim), False, swept, kind, "tau")
+                yield replace(case, variants=swept, inputs=kind, sweep="tau")
 
 
 def _chosen_ops(args: argparse.Namespace) -> list[str]:
@@ -203,8 +186,7 @@ def _measure(cases: list[Case], settings: Settings, rows: list[Row]) -> None:
             try:
                 if not _may_fit(case, settings):  # the system might grant it, and then end us
                     raise MemoryError
-                for row in run_case(case, settings):
-                    rows.append(row)
+                rows.extend(run_case(case, settings))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -224,6 +206,10 @@ def run(args: argparse.Namespace) -> int:
     """Exits with 1 if one of our own calls failed. A peer's failure is only reported."""
     if args.lengths and not args.sweep:
         return _refuse("--lengths needs --sweep; or use --shape")
+    if args.padding_at and not any(args.padding or ()):
+        return _refuse("--padding-at needs a number of keys; add one, such as --padding 440")
+    if args.peers and args.no_peers:
+        return _refuse("--peers contradicts --no-peers; pass one of them")
     with made_current(args.device):
         return _run(args)
 
@@ -235,7 +221,7 @@ def _run(args: argparse.Namespace) -> int:
         _DTYPES.get(args.dtype, defaults.dtype),
         args.precision or ("auto",),
         args.backend,
-        not args.no_peers,
+        () if args.no_peers else args.peers,
         args.budget_ms,
     )
     environment = describe_environment(args.device) | {
@@ -252,6 +238,8 @@ def _run(args: argparse.Namespace) -> int:
         )
         return 0
     cases = [case for op in _chosen_ops(args) for case in _cases(op, args, defaults)]
+    if not cases:
+        return _refuse("--shape: only sage has causal calls; drop ',causal', or pass --ops sage")
     if not any(_may_fit(case, settings) for case in cases):
         flag = "--dsv4-shape" if cases[0].op == "sparse_dsv4" else "--shape"
         return _refuse(f"{flag} {cases[0]} on {args.device}: {_TOO_LARGE}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...calls import count_blocks
+from ...calls import SOL_BLOCK
 from ...ops import write_fp8_pages
 from ...pages import ROW_BYTES
 
@@ -17,6 +17,7 @@ DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COMPRESSED = 64, 512, 128, 512
 DSV4_POOL_ROWS, DSV4_PAGE_SIZE = 16384, 64
 DSV4_POOLS = ("floating", "fp8")
 INPUT_KINDS = ("normal", "clustered")
+PADDING_PLACES = ("end", "middle")
 
 Shape = tuple[int, ...]
 
@@ -27,33 +28,60 @@ class Sparsity(NamedTuple):
     tau: float | None = None
     keep: float | None = None  # for block_sparse, the share that is listed, at random
     grouping: str = "position"
-    padding: int = 0  # keys at the end that a mask hides
+    block_size: int = SOL_BLOCK  # only block_sparse has another
 
     def options(self) -> dict[str, Any]:
         """Of sol and sol_blocks."""
         choice = {"tau": self.tau} if self.keep is None else {"keep": self.keep}
         return {**choice, "grouping": self.grouping}
 
-    def mask(self, keys: int, device: torch.device) -> Tensor | None:
-        visible = torch.arange(keys, device=device) < max(keys - self.padding, 1)
-        return visible.view(1, 1, 1, -1) if self.padding else None
-
     def block_indices(self, q: Tensor) -> Tensor:
         """For q [B, T, H, D]. They repeat from run to run."""
         assert self.keep is not None
-        blocks, generator = count_blocks(q.shape[1]), torch.Generator(q.device).manual_seed(0)
+        blocks = math.ceil(q.shape[1] / self.block_size)
+        generator = torch.Generator(q.device).manual_seed(0)
         order = torch.rand(1, q.shape[2], blocks, blocks, generator=generator, device=q.device)
         return order.topk(math.ceil(self.keep * blocks)).indices.int()
+
+
+class Padding(NamedTuple):
+    """A run of keys that a boolean mask hides. One key always stays visible."""
+
+    keys: int = 0
+    at: str = "end"  # one of PADDING_PLACES
+
+    def hidden(self, tokens: int) -> range:
+        count = min(self.keys, tokens - 1)
+        start = tokens - count if self.at == "end" else (tokens - count + 1) // 2
+        return range(start, start + count)
+
+    def mask(self, tokens: int, device: torch.device) -> Tensor | None:
+        if not self.keys:
+            return None
+        hidden, key = self.hidden(tokens), torch.arange(tokens, device=device)
+        return ((key < hidden.start) | (key >= hidden.stop)).view(1, 1, 1, -1)
+
+
+class Variant(NamedTuple):
+    """One of the calls that are made on a case's inputs. All of them take the same turns."""
+
+    sparsity: Sparsity | None = None
+    padding: Padding = Padding()
 
 
 @dataclass(frozen=True)
 class Case:
     op: str
-    shape: Shape  # (H, T, D) at batch 1; for sparse_dsv4, (b, m) or as `dsv4_sizes`
+    shape: Shape  # (H, T, D); for sparse_dsv4, (b, m) or as `dsv4_sizes`
     causal: bool = False
-    sparsities: tuple[Sparsity, ...] = ()
+    variants: tuple[Variant, ...] = (Variant(),)
     inputs: str = "normal"  # one of INPUT_KINDS, or "fp8" for normal rows in FP8 pages
     sweep: str | None = None  # the quantity that this case's sweep varies
+    batch: int = 1  # of all but sparse_dsv4
+
+    def baseline_of(self, variant: Variant) -> Variant:
+        """Sage stands in for SDPA with the same mask. The sparse ops face its fastest call."""
+        return variant if self.op == "sage" else Variant()
 
     @property
     def is_decode(self) -> bool:
@@ -71,7 +99,7 @@ class Case:
             *q_sizes, compressed = self.dsv4_sizes
             return 4.0 * math.prod(q_sizes) * (DSV4_WINDOW + compressed) * DSV4_DIM
         heads, tokens, dim = self.shape
-        return (2.0 if self.causal else 4.0) * heads * tokens**2 * dim
+        return (2.0 if self.causal else 4.0) * self.batch * heads * tokens**2 * dim
 
     @property
     def least_elements(self) -> int:
@@ -79,11 +107,12 @@ class Case:
         if self.op == "sparse_dsv4":
             b, m, heads, compressed = self.dsv4_sizes
             return b * m * (2 * heads * DSV4_DIM + compressed)
-        return 4 * math.prod(self.shape)
+        return 4 * self.batch * math.prod(self.shape)
 
     def __str__(self) -> str:
         notes = ["causal"] * self.causal + [self.inputs] * (self.inputs != "normal")
-        return " ".join([",".join(map(str, self.shape)), *notes])
+        sizes = (self.batch,) * (self.batch > 1) + self.shape
+        return " ".join([",".join(map(str, sizes)), *notes])
 
 
 @dataclass(frozen=True)
@@ -151,7 +180,7 @@ def make_inputs(case: Case, device: torch.device, dtype: torch.dtype) -> tuple[T
             integers(DSV4_POOL_ROWS, b, m, DSV4_WINDOW + compressed),
         )
     heads, tokens, dim = case.shape
-    qkv = [normal(1, tokens, heads, dim) for _ in range(3)]
+    qkv = [normal(case.batch, tokens, heads, dim) for _ in range(3)]
     if case.inputs == "clustered":
         # Each run of 200 tokens is about one of 32 subjects, and attends mostly to that subject.
         subject = integers(32, tokens // 200 + 1).repeat_interleave(200)[:tokens]

@@ -14,42 +14,50 @@ from torch import Tensor
 
 from ..._compat.triton import launch_hooks
 
-_LEAST_SAMPLES = 3
+_FLUSH_BYTES = 2**28  # more than any GPU's last cache
 
 
-def _wall_ms(call: Callable[[], object], device: torch.device) -> float:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
+def timer_name(device: torch.device) -> str:
+    return "GPU events" if device.type == "cuda" else "wall clock"
+
+
+def _wall_ms(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
-    wait()
     return (time.perf_counter() - start) * 1e3
 
 
+def _flusher(device: torch.device) -> Callable[[], object]:
+    return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device).zero_
+
+
+def _event_ms(call: Callable[[], object], calls: int, device: torch.device) -> list[float]:
+    """As `triton.testing.do_bench` times them, without its own warm-up and estimate."""
+    flush = _flusher(device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(calls)]
+    torch.cuda.synchronize(device)
+    for start, end in events:
+        flush()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize(device)
+    return [start.elapsed_time(end) for start, end in events]
+
+
+def turn_ms(call: Callable[[], object], calls: int, device: torch.device) -> float:
+    """The median time of a call that has run before. On a GPU, each starts with a flushed cache."""
+    if device.type == "cuda":
+        times = _event_ms(call, calls, device)
+    else:
+        times = [_wall_ms(call) for _ in range(calls)]
+    return statistics.median(times[1:] or times)  # the first follows another contender's
+
+
 @functools.cache
-def timer_name(device: torch.device) -> str:
-    """`do_bench` on a GPU where Triton works, else the wall clock."""
-    if device.type != "cuda":
-        return "wall clock"
-    try:
-        from triton.testing import do_bench
-
-        do_bench(lambda: None, warmup=1, rep=1)
-    except Exception:  # no Triton, or no C compiler for its driver; the report names the timer
-        return "wall clock"
-    return "triton.testing.do_bench"
-
-
-def median_ms(call: Callable[[], object], device: torch.device, budget_ms: float) -> float:
-    """The median time of a call that has run before, from about `budget_ms` of repeats."""
-    once = _wall_ms(call, device)
-    if timer_name(device) == "wall clock":
-        more = max(_LEAST_SAMPLES, int(budget_ms / once)) - 1
-        return statistics.median([once, *(_wall_ms(call, device) for _ in range(more))])
-    from triton.testing import do_bench
-
-    repeat_ms = max(budget_ms, (_LEAST_SAMPLES + 0.5) * once)
-    return do_bench(call, warmup=budget_ms / 4, rep=repeat_ms, return_mode="median")
+def pause_ms(device: torch.device) -> float:
+    """The time between two calls of a turn."""
+    return turn_ms(_flusher(device), 4, device) if device.type == "cuda" else 0.0
 
 
 def host_us(call: Callable[[], object], repeats: int) -> float:
@@ -90,8 +98,8 @@ def captured(call: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     return graph.replay, out
 
 
-def extra_bytes(call: Callable[[], Tensor], device: torch.device) -> int:
-    """The most memory that the call takes from torch's allocator, beyond its output."""
+def with_extra_bytes(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, int]:
+    """The call's output, and the most memory beyond it that it takes from torch's allocator."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -105,4 +113,4 @@ def extra_bytes(call: Callable[[], Tensor], device: torch.device) -> int:
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())
         peak = max(itertools.accumulate((event.nbytes() for event in events), initial=0))
-    return max(0, peak - out.nbytes)
+    return out, max(0, peak - out.nbytes)

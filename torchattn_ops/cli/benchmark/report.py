@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -17,10 +17,10 @@ from .runner import Row
 
 _HEADING = "{device} ({arch}); torch {torch}; Triton {triton}; {dtype}"
 _NOTES = {
-    "sage": "Shapes are H,T,D.",
-    "sol": "Shapes are H,T,D. TOPS counts dense attention's work. "
+    "sage": "Shapes are [B,]H,T,D. 'speed' is over SDPA with the same mask.",
+    "sol": "Shapes are [B,]H,T,D. TOPS counts dense attention's work. "
     "Error is against Sol's definition, and 'vs dense' against exact attention.",
-    "block_sparse": "Shapes are H,T,D. 'keep' of the 64 x 64 blocks are listed, at random.",
+    "block_sparse": "Shapes are [B,]H,T,D. 'keep' of the blocks are listed, at random.",
     "sparse_dsv4": "Shapes are b,m or b,m,h,columns. "
     "On a GPU, decode (m of 1 or 2) is timed as a graph replay.",
 }
@@ -31,7 +31,7 @@ def as_json(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
     for row in rows:
         fields = dataclasses.asdict(row)
         case = fields.pop("case")
-        del case["sparsities"]
+        del case["variants"]
         results.append(case | fields)
     return json.dumps({"environment": environment, "results": results}, indent=1, allow_nan=False)
 
@@ -46,53 +46,72 @@ def _label(row: Row) -> str:
     if row.role != "ours":
         return f"{row.name}: {row.sdpa_kernel}" if row.sdpa_kernel else row.name
     precision = "" if row.precision in (None, "auto") else f" {row.precision}"
-    notes = ", by content" * (row.grouping == "content") + ", masked" * bool(row.padding)
-    return f"ours: {row.backend}{precision}{notes}"
+    return f"ours: {row.backend}{precision}"
 
 
-def _cells(row: Row) -> dict[str, str]:
-    def show(value: float | None, form: str) -> str:
-        return "" if value is None else form.format(value)
+def _show(value: float | None, form: str) -> str:
+    return "" if value is None else form.format(value)
 
-    mebibytes = None if row.extra_bytes is None else row.extra_bytes / 2**20
+
+def _variant(row: Row) -> dict[str, str]:
     return {
-        "tau": show(row.tau, "{:g}"),
-        "keep": show(row.keep, "{:g}"),
-        "ms": "failed" if row.failure else show(row.ms, "{:.4g}"),
-        "speed": show(row.speedup, "{:.2f}x"),
-        "TOPS": show(row.tops, "{:.0f}" if (row.tops or 0) >= 100 else "{:.3g}"),
-        "error": show(row.error, "{:.2g}"),
-        "vs dense": show(row.dense_error, "{:.2g}"),
-        "extra MiB": show(mebibytes, "{:.1f}"),
-        "host us": show(row.host_us, "{:.0f}"),
+        "tau": _show(row.tau, "{:g}"),
+        "keep": _show(row.keep, "{:g}"),
+        "by": "content" * (row.grouping == "content"),
+        "block": _show(row.block_size, "{}") * (row.case.op == "block_sparse"),
+        "mask": f"{row.padding} {row.padding_at}" if row.padding else "",
     }
 
 
-def _table(op: str, rows: Sequence[Row]) -> Table:
-    cells = [_cells(row) for row in rows]
-    columns = [name for name in cells[0] if any(line[name] for line in cells)]
-    table = Table(title=op, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
+def _figures(row: Row) -> dict[str, str]:
+    mebibytes = None if row.extra_bytes is None else row.extra_bytes / 2**20
+    return {
+        "ms": "n/a" if row.refused else "failed" if row.failure else _show(row.ms, "{:.4g}"),
+        "speed": _show(row.speedup, "{:.2f}x"),
+        "vs no mask": _show(row.over_unmasked, "{:.2f}x"),
+        "TOPS": _show(row.tops, "{:.0f}" if (row.tops or 0) >= 100 else "{:.3g}"),
+        "error": _show(row.error, "{:.2g}"),
+        "vs dense": _show(row.dense_error, "{:.2g}"),
+        "extra MiB": _show(mebibytes, "{:.1f}"),
+        "host us": _show(row.host_us, "{:.0f}"),
+    }
+
+
+def _over_peers(row: Row) -> dict[str, str]:
+    return {name: f"{speed:.2f}x" for name, speed in row.over_peers.items()}
+
+
+def _table(title: str, rows: Sequence[Row], figures: Callable[[Row], dict[str, str]]) -> Table:
+    cells = [_variant(row) | figures(row) for row in rows]
+    names = dict.fromkeys(name for line in cells for name in line)
+    columns = [name for name in names if any(line.get(name) for line in cells)]
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
     table.add_column("shape", overflow="fold")
     table.add_column("kernel", overflow="fold")
     for name in columns:
         table.add_column(name, justify="right", overflow="fold")
+    case = None
     for row, line in zip(rows, cells, strict=True):
-        shape = str(row.case) if row.role == "baseline" else ""
+        shape, case = "" if row.case is case else str(row.case), row.case
         style = "bold" if row.role == "ours" else None
-        table.add_row(shape, _label(row), *(line[name] for name in columns), style=style)
+        table.add_row(shape, _label(row), *(line.get(name, "") for name in columns), style=style)
     return table
 
 
 def print_tables(environment: Mapping[str, str], rows: Sequence[Row]) -> None:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
-        console.width = 120
+        console.width = 140
     console.print(
-        f"{_heading(environment)}\nMedian of the whole call, by {environment['timer']}. "
+        f"{_heading(environment)}\nThe whole call, by {environment['timer']}. Contenders take "
+        "turns: a time is the median of the rounds, and a speed that of the rounds' ratios.\n"
         "Errors are relative L2 against float64, on a sample of queries.\n"
     )
     for op in dict.fromkeys(row.case.op for row in rows):
-        console.print(_table(op, [row for row in rows if row.case.op == op]))
+        of_op = [row for row in rows if row.case.op == op]
+        console.print(_table(op, of_op, _figures))
+        if compared := [row for row in of_op if row.over_peers]:
+            console.print(_table(f"{op}: our speed over each peer's", compared, _over_peers))
         console.print(_NOTES[op] + "\n", style="dim")
     if any((row.sdpa_kernel or "").startswith(MATH) for row in rows):
         console.print(math_note(environment.get(AMD_VARIABLE)), style="yellow", soft_wrap=True)

@@ -1,19 +1,27 @@
-"""Measure every contender on a case."""
+"""Check every contender on a case, then time them in turns."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from ...backends.failures import describe
 from ...dispatch import call_counts
 from . import contenders, meters
 from .accuracy import Accuracy
-from .cases import Case, make_inputs
-from .contenders import Contender
+from .cases import Case, Padding, Variant, make_inputs
+from .contenders import CannotServe, Contender, Unusable
+from .peers import peers
+from .residents import Resident, Residents
+from .turns import speed_over, take_turns
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -22,13 +30,13 @@ class Settings:
     dtype: torch.dtype
     precisions: Sequence[str]
     backends: Sequence[str] | None  # None: "auto", and Triton too where "auto" chose a package
-    with_peers: bool
+    peers: Sequence[str] | None  # None: those that are installed
     budget_ms: float
 
 
 @dataclass
 class Row:
-    """One contender on one case. If it failed, `failure` says how and the figures are None."""
+    """One contender on one case. If it failed, `failure` says how and it has no time."""
 
     case: Case
     name: str
@@ -38,7 +46,7 @@ class Row:
     backend: str | None = None  # the one that ran; after a failure, the one requested
     graph_replay: bool = False
     ms: float | None = None
-    speedup: float | None = None  # over the baseline
+    speedup: float | None = None  # over the baseline, which for Sage has the same mask
     tops: float | None = None
     error: float | None = None  # against the float64 definition of what the contender computes
     dense_error: float | None = None  # of a sparse op: against exact attention
@@ -49,64 +57,108 @@ class Row:
     grouping: str | None = None
     padding: int | None = None
     sdpa_kernel: str | None = None  # of the baseline: "flash", "cudnn", "math, in pieces" and so on
+    padding_at: str | None = None
+    block_size: int | None = None
+    refused: bool = False  # the failure is that a peer has no such call
+    rounds_ms: list[float] = field(default_factory=list)
+    over_peers: dict[str, float] = field(default_factory=dict)  # of ours: its speed, by their names
+    over_unmasked: float | None = None  # its speed over the same call's without the mask
 
 
-def _fill(row: Row, contender: Contender, accuracy: Accuracy, settings: Settings) -> None:
-    attend = contender.attend
-    if isinstance(attend, str):
-        row.failure = attend
-        return
-    before = call_counts()
-    out = attend()
-    if contender.role == "ours":
-        [(_, row.backend)] = call_counts() - before
-    extra_bytes = meters.extra_bytes(attend, settings.device)
-    replay = None
-    if row.graph_replay:
-        replay, out = meters.captured(attend)
-    by_content = row.grouping == "content"  # its definition takes memory quadratic in the length
-    error = accuracy.error(out, contender.sparsity, dense=by_content)
-    if not math.isfinite(error):
-        row.failure = "the output is not finite"
-        return
-    row.ms = meters.median_ms(replay or attend, settings.device, settings.budget_ms)
-    row.tops = row.case.operations / row.ms / 1e9
-    row.error, row.extra_bytes = None if by_content else error, extra_bytes
-    if row.backend == "triton" and settings.device.type == "cuda" and row.ms < 0.5:
-        row.host_us = meters.host_us(attend, repeats=100)
-    if contender.sparsity:
-        row.dense_error = accuracy.error(out, contender.sparsity, dense=True)
+def _new_row(case: Case, who: Contender, graph_replay: bool) -> Row:
+    row = Row(case, who.name, who.role, None, who.precision, who.backend, graph_replay)
+    sparsity, padding = who.variant
+    row.sdpa_kernel = who.sdpa_kernel
+    if sparsity:
+        row.tau, row.keep, row.grouping, row.block_size = sparsity
+        row.padding = 0
+    if padding.keys:
+        row.padding, row.padding_at = padding
+    return row
 
 
-def run_case(case: Case, settings: Settings) -> Iterator[Row]:
-    """The baseline's row, then for each sparsity ours and the peers'."""
-    inputs = make_inputs(case, settings.device, settings.dtype)
-    accuracy = Accuracy(case, inputs)
-    graph_replay = case.is_decode and settings.device.type == "cuda"
+class _Contest:
+    def __init__(self, case: Case, inputs: tuple[Tensor, ...], settings: Settings) -> None:
+        self.rows: dict[Contender, Row] = {}
+        self._case, self._settings = case, settings
+        self._accuracy = Accuracy(case, inputs)
+        self._graph_replay = case.is_decode and settings.device.type == "cuda"
+        self._residents = Residents(self._graph_replay)
 
-    def measure(who: Contender, baseline_ms: float | None) -> Row:
-        row = Row(case, who.name, who.role, None, who.precision, who.backend, graph_replay)
-        row.sdpa_kernel = who.sdpa_kernel
-        if who.sparsity:
-            row.tau, row.keep, row.grouping, row.padding = who.sparsity
+    def _try(self, who: Contender, job: Callable[[Resident], _T]) -> _T | None:
         try:
-            _fill(row, who, accuracy, settings)
+            return self._residents.use(who, job)
         except Exception as error:
-            row.failure = describe(error)
-        if row.ms and baseline_ms:
-            row.speedup = baseline_ms / row.ms
-        return row
+            self.rows[who].failure = str(error) if isinstance(error, Unusable) else describe(error)
+            self.rows[who].refused = isinstance(error, CannotServe)
+            return None
 
-    base = measure(contenders.baseline(case, inputs), None)
-    base.speedup = 1.0 if base.ms else None
-    yield base
-    for sparsity in case.sparsities or (None,):
+    def enter(self, who: Contender) -> Row:
+        self.rows[who] = _new_row(self._case, who, self._graph_replay)
+        self._try(who, lambda resident: self._check(who, resident))
+        return self.rows[who]
+
+    def _check(self, who: Contender, resident: Resident) -> None:
+        row, before = self.rows[who], call_counts()
+        out, extra_bytes = meters.with_extra_bytes(resident.attend, self._settings.device)
+        if who.role == "ours":
+            [(_, row.backend)] = call_counts() - before
+        if resident.replayed is not None:
+            out = resident.replayed
+        by_content = row.grouping == "content"  # its definition takes quadratic memory
+        error = self._accuracy.error(out, who.variant, dense=by_content)
+        if not math.isfinite(error):
+            raise Unusable("the output is not finite")
+        row.error, row.extra_bytes = None if by_content else error, extra_bytes
+        if who.variant.sparsity:
+            row.dense_error = self._accuracy.error(out, who.variant, dense=True)
+
+    def time(self) -> None:
+        device = self._settings.device
+
+        def turn(who: Contender, calls: int) -> float | None:
+            return self._try(who, lambda resident: meters.turn_ms(resident.timed, calls, device))
+
+        sound = [who for who, row in self.rows.items() if not row.failure]
+        times = take_turns(sound, turn, self._settings.budget_ms, meters.pause_ms(device))
+        for who, rounds_ms in times.items():
+            row = self.rows[who]
+            row.rounds_ms, row.ms = rounds_ms, statistics.median(rounds_ms)
+            row.tops = self._case.operations / row.ms / 1e9
+            if row.backend == "triton" and device.type == "cuda" and row.ms < 0.5:
+                row.host_us = self._try(who, lambda resident: meters.host_us(resident.attend, 100))
+
+
+def _compare(case: Case, rows: dict[Contender, Row]) -> None:
+    for who, row in rows.items():
+        unmasked = who.variant._replace(padding=Padding())
+        for other, theirs in rows.items():
+            if (speed := speed_over(row.rounds_ms, theirs.rounds_ms)) is None:
+                continue
+            if other.role == "baseline" and other.variant == case.baseline_of(who.variant):
+                row.speedup = speed
+            if (who.role, other.role) == ("ours", "peer") and other.variant == who.variant:
+                row.over_peers[other.name] = speed
+            if row.padding and other.variant == unmasked and other.kernel == who.kernel:
+                row.over_unmasked = speed
+
+
+def run_case(case: Case, settings: Settings) -> list[Row]:
+    """For each variant: its baseline's row if that is a new one, then ours, then the peers'."""
+    inputs = make_inputs(case, settings.device, settings.dtype)
+    contest = _Contest(case, inputs, settings)
+    baselines: set[Variant] = set()
+    for variant in case.variants:
+        if (of_baseline := case.baseline_of(variant)) not in baselines:
+            baselines.add(of_baseline)
+            contest.enter(contenders.baseline(case, inputs, of_baseline))
         for precision in (None,) if case.op == "sparse_dsv4" else settings.precisions:
             for backend in settings.backends or ("auto",):
-                row = measure(contenders.ours(case, inputs, sparsity, precision, backend), base.ms)
-                yield row
+                row = contest.enter(contenders.ours(case, inputs, variant, precision, backend))
             if not settings.backends and row.backend in ("aiter", "sageattention"):
-                yield measure(contenders.ours(case, inputs, sparsity, precision, "triton"), base.ms)
-        if settings.with_peers:
-            for peer in contenders.peers(case, inputs, sparsity):
-                yield measure(peer, base.ms)
+                contest.enter(contenders.ours(case, inputs, variant, precision, "triton"))
+        for peer in peers(case, inputs, variant, settings.peers):
+            contest.enter(peer)
+    contest.time()
+    _compare(case, contest.rows)
+    return list(contest.rows.values())
