@@ -1,4 +1,4 @@
-"""Device functions that Triton's language lacks: two AMD instructions, and long packs."""
+"""Device functions that Triton's language lacks: three AMD instructions, and long packs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,8 @@ def _intrinsic(name: str, *types: tl.dtype) -> Callable[..., tl.tensor]:
 
 # Two floats become the FP8 bytes of a word's low half, or of its high one.
 cvt_pk_fp8_f32 = _intrinsic("cvt.pk.fp8.f32", tl.float32, tl.float32, tl.int32, tl.int1)
+# Each byte of the third word chooses one of the second's bytes (0 to 3) or of the first's (4 to 7).
+perm = _intrinsic("perm", tl.int32, tl.int32, tl.int32)
 readfirstlane = _intrinsic("readfirstlane.i32", tl.int32)
 
 

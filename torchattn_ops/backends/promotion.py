@@ -17,7 +17,7 @@ from ..errors import ArgumentError
 from ..target import is_capturing
 
 # Beside FP8's own error, a little more from the logits hardly shows.
-_LIMITS = {"int8": 0.04, "int8_fp8": 0.05}
+_LIMITS = {"int8": 0.04, "int8_int8": 0.04, "int8_fp8": 0.05}
 FIRST_MARK = 16  # bytes before the kernels' marks; see triton/device/promotion.py
 PEAK_TO_RMS = 4  # of the values in a tile of keys
 

@@ -139,7 +139,7 @@ def _guards(dim: int, form: str) -> None:
 
 def cases_for(target: Target) -> dict[str, Callable[[], object]]:
     """The calls by name, such as "sage-int8-d128-causal" or "dsv4-decode-largecmp"."""
-    precisions = ["full", "int8", *["int8_fp8"] * (target.fp8 is not None)]
+    precisions = ["full", "int8", "int8_int8", *["int8_fp8"] * (target.fp8 is not None)]
     cases: dict[str, Callable[[], object]] = {}
     for name, call, forms, forms_at_128 in (
         ("sage", _sage, ["plain", "causal", "boolmask", "varlen"], ["addmask", "keymask", "lse"]),

@@ -18,7 +18,7 @@ from ..errors import ArgumentError
 MAX_TOKENS = 2**24
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
-PRECISIONS = ("auto", "full", "int8", "int8_fp8")
+PRECISIONS = ("auto", "full", "int8", "int8_int8", "int8_fp8")
 BACKEND_CHOICES = ("auto", *BACKENDS)
 
 # For each layout: how it is written, its rank, and its head and token dimensions.

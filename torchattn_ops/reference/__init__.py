@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # The relative L2 error that each precision keeps on random normal inputs.
-TOLERANCE = {"full": 0.005, "int8": 0.015, "int8_fp8": 0.045}
+TOLERANCE = {"full": 0.005, "int8": 0.015, "int8_int8": 0.02, "int8_fp8": 0.045}
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...calls import SOL_BLOCK
 from .chunks import spans
-from .quantise import balance, round_weights, value_range
+from .quantise import balance, value_range
 from .tokens import FEW_BLOCKS, Tokens, in_blocks
 
 # For a span of query blocks, boolean [B, H, those blocks, key blocks]: which are exact.
@@ -39,9 +39,11 @@ def attend(
             stacked, k, tokens.live(), scale, precision, smooth=True, partial=summaries is None
         )
         q, keys = balanced.queries(stacked).view(q.shape), [balanced.keys(x) for x in keys]
-    if precision == "int8_fp8":
-        rounding = value_range(v, tokens.live())
-        values = [rounding.values(x) for x in values]
+    if rounding := value_range(v, tokens.live(), precision):
+        rounded = [rounding.values(v, by_key=summaries is None)]
+        rounded += [rounding.values(means, by_key=True) for means in values[1:]]
+        values = [x for x, _ in rounded]
+        scale_tiles = torch.cat([in_blocks(scales) for _, scales in rounded], 2).flatten(0, 2)
 
     # Each KV head has a table of tiles: its key blocks, then its summaries, 64 to a tile.
     key_tiles, value_tiles = (torch.cat([in_blocks(x) for x in xs], 2) for xs in (keys, values))
@@ -64,13 +66,14 @@ def attend(
             weights = torch.baddbmm(bias[:, None], of_rows[part], gathered.mT).softmax(-1)
             result[part, :, -2] = weights[..., width * SOL_BLOCK :].sum(-1)
             result[part, :, -1] = bias.isneginf().all(1, keepdim=True).float()
-            if precision == "int8_fp8":
-                weights = round_weights(weights)
+            if rounding:
+                scales = scale_tiles.index_select(0, chosen).view(len(part), 1, -1)
+                weights = rounding.weights(weights, scales)
             gathered = value_tiles.index_select(0, chosen).view(len(part), -1, v.shape[-1])
             result[part, :, :-2] = weights @ gathered
         out[:, :, rows] = result.view(batch, heads, -1, *result.shape[1:])
     out, share, is_blind = out.flatten(2, 3)[:, :, :queries].split([v.shape[-1], 1, 1], 3)
-    if precision == "int8_fp8":
+    if rounding:
         out = rounding.restored(tokens.by_kv_head(out)).view(out.shape)
     return out.masked_fill(is_blind != 0, 0), share.masked_fill(is_blind != 0, 0)
 

@@ -6,6 +6,7 @@ docs/numerics.md gives the reason for each step.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from .. import promotion
 
 _TINY = 1e-30
-_FP8_MAX = 448.0
+_LARGEST_VALUE = {"int8_int8": 127.0, "int8_fp8": 448.0}
 _TILE = 64
 
 
@@ -63,6 +64,12 @@ def usual_size(sizes: Tensor) -> Tensor:
 
 def _in_tiles(x: Tensor) -> Tensor:
     return F.pad(x, (0, -x.shape[-1] % _TILE)).unflatten(-1, (-1, _TILE))
+
+
+def _round_by_tile(weights: Tensor, top: int, rounded: Callable[[Tensor], Tensor]) -> Tensor:
+    tiles = _in_tiles(weights)
+    step = tiles.amax(-1, keepdim=True).clamp_min(_TINY) / top
+    return rounded(tiles / step).mul_(step).flatten(-2)[..., : weights.shape[-1]]
 
 
 def logit_errors(q: Tensor, key_peaks: Tensor, by_tile: bool = False) -> Tensor:
@@ -118,21 +125,51 @@ def balance(
 
 
 class ValueRange(NamedTuple):
-    """v = centre + step * (an FP8 number), for each channel."""
+    """v = centre + step * (an 8-bit number), for each channel."""
 
     centre: Tensor
     step: Tensor
+    precision: str
 
-    def values(self, v: Tensor) -> Tensor:
-        """The rounded `v - centre`."""
-        return _round_fp8(((v - self.centre) / self.step).clamp(-_FP8_MAX, _FP8_MAX)) * self.step
+    def values(self, v: Tensor, by_key: bool) -> tuple[Tensor, Tensor]:
+        """The rounded `v - centre`, and each key's own scale: zero for those that have none.
+
+        INT8 would lose values that are far smaller than their channel's largest. `by_key` says
+        that a query's output may consist of such values, so that they need that scale.
+        """
+        largest = _LARGEST_VALUE[self.precision]
+        steps = ((v - self.centre) / self.step).clamp(-largest, largest)
+        scales = torch.zeros_like(steps[..., :1])
+        if self.precision == "int8_fp8":
+            return _round_fp8(steps) * self.step, scales
+        if not by_key:
+            return steps.round_() * self.step, scales
+        scales = _finite(steps).abs_().amax(-1, keepdim=True).clamp_min(_TINY) / largest
+        return (steps / scales).round_() * scales * self.step, scales
+
+    def weights(self, weights: Tensor, scales: Tensor) -> Tensor:
+        """Round softmax weights relative to the largest in each tile of keys.
+
+        `scales` is what `values` gave, as a row. A key's scale goes into its weight for the
+        rounding. INT8 weights are then divided by their sum, in which such a key counts unrounded.
+        """
+        if self.precision == "int8_fp8":
+            return _round_by_tile(weights, 256, _round_fp8)
+        has_scale = scales > 0
+        scales = scales.where(has_scale, 1)
+        rounded = _round_by_tile(weights * scales, 127, torch.round).div_(scales)
+        return rounded / weights.where(has_scale, rounded).sum(-1, keepdim=True)
 
     def restored(self, mixed: Tensor) -> Tensor:
         """A weighted mean of `values` plus the centre. Rounded weights may not overshoot."""
-        return mixed.clamp(-_FP8_MAX * self.step, _FP8_MAX * self.step) + self.centre
+        largest = _LARGEST_VALUE[self.precision] * self.step
+        return mixed.clamp(-largest, largest) + self.centre
 
 
-def value_range(v: Tensor, live: Tensor | None) -> ValueRange:
+def value_range(v: Tensor, live: Tensor | None, precision: str) -> ValueRange | None:
+    """None at a precision that rounds neither values nor weights to 8 bits."""
+    if precision not in _LARGEST_VALUE:
+        return None
     if live is None:
         low, high = v.aminmax(dim=2, keepdim=True)
     else:
@@ -141,13 +178,7 @@ def value_range(v: Tensor, live: Tensor | None) -> ValueRange:
         low, high = (x.masked_fill(low > high, 0) for x in (low, high))
     # The middle of the range, as far as moving there makes no value larger.
     centre = (low / 2 + high / 2).clamp(2 * high.clamp_max(0), 2 * low.clamp_min(0))
-    step = torch.maximum(high - centre, centre - low).clamp_min(_TINY) / _FP8_MAX
-    return ValueRange(centre, step)
-
-
-def round_weights(weights: Tensor) -> Tensor:
-    """Round softmax weights to FP8, relative to the largest in each tile of keys."""
-    keys = weights.shape[-1]
-    tiles = _in_tiles(weights)
-    step = tiles.amax(-1, keepdim=True).clamp_min(_TINY) / 256
-    return _round_fp8(tiles / step).mul_(step).flatten(-2)[..., :keys]
+    reach = torch.maximum(high - centre, centre - low).clamp_min(_TINY)
+    if precision == "int8_int8":  # or a constant's rounded block means would set their keys' scales
+        reach += centre.abs() * 2**-18
+    return ValueRange(centre, reach / _LARGEST_VALUE[precision], precision)

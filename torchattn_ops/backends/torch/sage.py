@@ -11,7 +11,7 @@ from ...calls import Result, SageCall
 from ...errors import ArgumentError
 from ..masks import live_keys
 from .chunks import grid_spans, scaled, spans
-from .quantise import balance, round_weights, value_range
+from .quantise import balance, value_range
 
 
 def sage(call: SageCall, precision: str) -> Result:
@@ -87,16 +87,15 @@ def _attend_heads(
     if live is not None:
         k, v = k.masked_fill(~live, 0), v.masked_fill(~live, 0)
     shift = q.new_zeros(batch, heads, queries)
+    partial = call.is_causal or mask is not None
     if precision != "full":
-        partial = call.is_causal or mask is not None
         balanced = balance(
             stacked(q), k, live, call.scale, precision, smooth=call.smooth_k, partial=partial
         )
         shift = unstacked(stacked(q) @ balanced.centre.mT)[..., 0] * call.scale
         q, k = balanced.queries(stacked(q)).view(q.shape), balanced.keys(k)
-    if precision == "int8_fp8":
-        rounding = value_range(v, live)
-        v = rounding.values(v)
+    if rounding := value_range(v, live, precision):
+        v, v_scales = rounding.values(v, by_key=partial)
 
     for rows in spans(queries, batch * heads * max(k.shape[2], dim), q.device, least=16):
         seen = slice(rows.stop if call.is_causal else None)
@@ -109,8 +108,9 @@ def _attend_heads(
             future = q.new_ones(logits.shape[2:], dtype=torch.bool).triu_(rows.start + 1)
             logits.masked_fill_(future, -torch.inf)
         weights = stacked(logits.softmax(-1))
-        if precision == "int8_fp8":
-            result = unstacked(rounding.restored(round_weights(weights) @ v[:, :, seen]))
+        if rounding:
+            weights = rounding.weights(weights, v_scales[:, :, seen].mT)
+            result = unstacked(rounding.restored(weights @ v[:, :, seen]))
         else:
             result = unstacked(weights @ v[:, :, seen])
         if mask is not None:

@@ -21,7 +21,10 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
         if call.q.shape[-1] > MAX_HEAD_DIM or call.v.shape[-1] > MAX_HEAD_DIM:
             return f"the kernels take a head dimension of at most {MAX_HEAD_DIM}"
         if call.precision == "int8_fp8" and target.fp8 is None:
-            return f"{target.arch} has no FP8 matrix units; use precision 'int8' or 'auto'"
+            return (
+                f"{target.arch} has no FP8 matrix units; use precision 'int8' or 'auto', or "
+                "'int8_int8' for 8-bit values"
+            )
     return unavailable()
 
 

@@ -30,6 +30,7 @@ def attention_launch(
         )  # fmt: skip
         choices = list(offer.in_order(variant.profile, variant.autotune))
     tile = max(64, *(tiles.keys for tiles in choices))
+    skips_blocks = variant.pattern is not None and not variant.pattern.summaries
     form = format_for(
         target,
         variant.precision,
@@ -38,6 +39,8 @@ def attention_launch(
         dim_v=variant.dim_v,
         tile=tile,
         wide=variant.wide,
+        partial=variant.causal or variant.masked or skips_blocks,
+        sm90=variant.sm90,
     )
     described_rows = {"k": form.tile, "v": form.pad_v}
     constants, tuned_for = {**constants, "FORM": form}, ("queries", "keys")

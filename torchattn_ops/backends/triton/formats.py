@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -28,7 +29,11 @@ class Format(NamedTuple):
     footroom: float | None  # and how far below it; None for any distance
     rdna: bool  # see device/rdna.py
     fp8_by_bits: bool
-    nvidia_fp8: bool  # keys are in operand order, and the dot's accumulator is narrow
+    operand_order: bool  # V's keys are stored in the order of `to_operand_order`
+    narrow_accumulator: bool  # the second dot keeps about 14 bits of a sum
+    # In INT8, values that are far smaller than their channel's largest need a scale for each key:
+    scaled_values: bool  # those of the keys, where a query may see only the small ones
+    scaled_means: bool  # and those of the block means
     # On sm90, ptxas before 13.1 can miscompile a loop in which K and V take turns at one place in
     # shared memory. Loading V before the first dot keeps them apart.
     values_first: bool
@@ -36,6 +41,8 @@ class Format(NamedTuple):
 
 def value_dtype(target: Target, precision: str) -> torch.dtype:
     """What quantised V is stored as. The interpreter knows only OCP's FP8."""
+    if precision == "int8_int8":
+        return torch.int8
     if precision != "int8_fp8" or target.fp8 is None:
         return torch.float16
     return torch.float8_e4m3fn if interpreting() else target.fp8
@@ -51,6 +58,7 @@ class _Ranges(NamedTuple):
 
 
 _RANGES = {
+    torch.int8: _Ranges(v_max=127.0, p_offset=math.log2(127)),
     torch.float8_e4m3fn: _Ranges(v_max=448.0, p_offset=8.0),
     torch.float8_e4m3fnuz: _Ranges(v_max=224.0, p_offset=7.0),
 }
@@ -70,12 +78,16 @@ def format_for(
     dim_v: int,
     tile: int,
     wide: bool,
+    partial: bool,
+    sm90: bool,
 ) -> Format:
+    """`partial` says that a query may see only some of the keys that others see."""
     fp8, rdna = precision == "int8_fp8", target.family in ("rdna3", "rdna4")
     # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
     by_bits = fp8 and (target.family == "rdna4" or interpreting())
     values = dtype if precision == "full" else value_dtype(target, precision)
     ranges = (_RDNA_RANGES if rdna else _RANGES).get(values, _Ranges())
+    takes_value_scales = values == torch.int8 and not sm90
     pad, pad_v = padded(dim), padded(dim_v)
     return Format(
         dim=dim,
@@ -89,6 +101,9 @@ def format_for(
         **ranges._asdict(),
         rdna=rdna,
         fp8_by_bits=by_bits,
-        nvidia_fp8=fp8 and target.vendor == "nvidia",
+        operand_order=values.itemsize == 1 and target.vendor == "nvidia",
+        narrow_accumulator=fp8 and target.vendor == "nvidia",
+        scaled_values=takes_value_scales and partial,
+        scaled_means=takes_value_scales,
         values_first=target.family == "hopper",
     )

@@ -32,6 +32,8 @@ def _call_refusal(call: AttentionCall, target: Target) -> str | None:
         return None
     if call.precision_on(target) == "full":
         return "they compute only the precisions 'int8' and 'int8_fp8', not 'full'"
+    if call.precision == "int8_int8":
+        return "they compute only the precisions 'int8' and 'int8_fp8', not 'int8_int8'"
     if call.q.shape[-1] > 128 or call.v.shape[-1] > 128:
         return "they take a head dimension of at most 128"
     return (

@@ -58,10 +58,12 @@ def _amd_tiles(
     elif precision == "int8":
         is_tight = family == "rdna4" and width > 64 and release() >= (3, 9)
         keys = 32 if rows == 64 or is_tight else 64
+    elif precision == "int8_int8" and family == "rdna3" and width > 64:
+        keys = 32
     else:
         keys = 64
-    # A lazy loop rounds a tile's largest weight like any other, which FP8 is too coarse for.
-    default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=precision != "int8_fp8")
+    # A lazy loop rounds a tile's largest weight like any other, which 8 bits are too coarse for.
+    default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=precision in ("full", "int8"))
     return [
         default,
         default._replace(lazy=False),
@@ -77,7 +79,7 @@ def _nvidia_tiles(
     if width > 128:
         narrow = small._replace(keys=32)
         return [narrow] if precision == "full" else [small, narrow]
-    if family == "hopper" and precision == "int8_fp8" and not masked:
+    if family == "hopper" and precision in ("int8_fp8", "int8_int8") and not masked:
         if rows > 64:
             first = small._replace(keys=128, registers=168 if width <= 64 else None)
         else:

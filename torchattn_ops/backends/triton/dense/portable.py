@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ..device.calibration import K_CENTRE, calibration_of
+from ..device.int8 import weigh_int8
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.numbers import LOG2E, NEG_INF
 from ..device.promotion import (
@@ -33,8 +34,10 @@ class Mask(NamedTuple):
 def _attend_tile(
     acc: tl.tensor,
     softmax: Softmax,
+    unrounded: tl.tensor,
     queries: Queries,
     source: tl.tuple,
+    value_scales_ptr: tl.tensor,
     mask: Mask,
     seen: KeyRange,
     first: tl.tensor,
@@ -42,9 +45,13 @@ def _attend_tile(
     CAUSAL: tl.constexpr,
     KEYS: tl.constexpr,
     LAZY: tl.constexpr,
+    UNROUNDED: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tuple:
-    """Attend to KEYS keys from `first` on. `mask` may be None."""
+    """Attend to KEYS keys from `first` on. `mask` may be None.
+
+    If UNROUNDED, that is kept as the total of the weights before they are rounded.
+    """
     columns = tl.arange(0, KEYS)
     if mask is not None:
         # Loaded after the dot, the mask would impose its layout on the whole softmax.
@@ -67,7 +74,11 @@ def _attend_tile(
     if not WHOLE:
         rows = tl.arange(0, acc.shape[0])
         scores = only_where(scores, visible(seen, rows, first + columns, CAUSAL))
-    return accumulate(acc, softmax, scores, v, FORM, LAZY)
+    if UNROUNDED:  # the compiler shares all but the sum with `accumulate`
+        before = Softmax(total=unrounded, reference=softmax.reference, peak=softmax.peak)
+        unrounded = weigh_int8(before, scores, FORM)[2].total
+    acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY, value_scales_ptr, first)
+    return acc, softmax, unrounded
 
 
 @triton.jit
@@ -79,6 +90,7 @@ def _attend(
     v_ptr: tl.tensor,
     tile_scales_ptr: tl.tensor,
     key_scales_ptr: tl.tensor,
+    value_scales_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
@@ -110,6 +122,8 @@ def _attend(
         if key_scales_ptr is not None:
             k_copy = k_ptr + second_copy.to(tl.int64) * (FORM.tile * FORM.pad)
             by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, place.first_tile, FORM, True)
+        if value_scales_ptr is not None:
+            value_scales_ptr += place.first_tile.to(tl.int64) * FORM.tile
         whole_source = by_tile if mask_ptr is None else by_key
         cut_source = by_tile if key_scales_ptr is None else by_key
     else:
@@ -140,21 +154,30 @@ def _attend(
             return
     pad_v: tl.constexpr = FORM.pad_v
     softmax, acc = empty_softmax(tl.zeros([ROWS], tl.float32)), tl.zeros([ROWS, pad_v], tl.float32)
+    is_int8: tl.constexpr = v_ptr.dtype.element_ty.is_int8()
+    # Beside one large weight, the rounded ones of its tile can add up to a fifth too little.
+    apart: tl.constexpr = is_int8 and not FORM.scaled_values and lse_ptr is not None
+    unrounded = softmax.total
     for first in range(0, seen.whole_tiles * KEYS, KEYS):
-        acc, softmax = _attend_tile(
-            acc, softmax, q, whole_source, mask, seen, first, FORM, CAUSAL, KEYS, LAZY, WHOLE=True
-        )
+        acc, softmax, unrounded = _attend_tile(
+            acc, softmax, unrounded, q, whole_source, value_scales_ptr, mask, seen, first,
+            FORM, CAUSAL, KEYS, LAZY, UNROUNDED=apart, WHOLE=True,
+        )  # fmt: skip
     # On RDNA a whole tile here would set the kernel's registers, and cost it waves.
-    some: tl.constexpr = 32 if KEYS > 32 and FORM.rdna and LAZY else KEYS
+    most: tl.constexpr = 16 if is_int8 else 32 if LAZY else KEYS
+    some: tl.constexpr = most if most < KEYS and FORM.rdna else KEYS
     for first in tl.range(seen.whole_tiles * KEYS, seen.end, some, num_stages=1):
-        acc, softmax = _attend_tile(
-            acc, softmax, q, cut_source, mask, seen, first, FORM, CAUSAL, some, LAZY, WHOLE=False
-        )
+        acc, softmax, unrounded = _attend_tile(
+            acc, softmax, unrounded, q, cut_source, value_scales_ptr, mask, seen, first,
+            FORM, CAUSAL, some, LAZY, UNROUNDED=apart, WHOLE=False,
+        )  # fmt: skip
 
     out = rows_at(out_ptr, out_strides, place)
     store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM)
     if lse_ptr is not None:
         lse_ptr += place.head.to(tl.int64) * queries + place.token
+        if apart:
+            softmax = Softmax(total=unrounded, reference=softmax.reference, peak=softmax.peak)
         lse = log_sum_exp(softmax, FORM.p_offset) + q.centre_logit
         tl.store(lse_ptr + rows, lse, mask=rows < place.remaining)
 
@@ -166,6 +189,7 @@ def sage_kernel(
     v_ptr: tl.tensor,
     tile_scales_ptr: tl.tensor,
     key_scales_ptr: tl.tensor,
+    value_scales_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
@@ -201,9 +225,9 @@ def sage_kernel(
 ) -> None:
     """KEY_MASK says that all queries share one row of the mask."""
     given = (
-        q_ptr, k_ptr, v_ptr, tile_scales_ptr, key_scales_ptr, calibration_ptr, mask_ptr, live_ptr,
-        promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides, v_strides, mask_strides, out_strides,
-        scale, promote_above, kv_heads, queries, keys, second_copy,
+        q_ptr, k_ptr, v_ptr, tile_scales_ptr, key_scales_ptr, value_scales_ptr, calibration_ptr,
+        mask_ptr, live_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides, v_strides,
+        mask_strides, out_strides, scale, promote_above, kv_heads, queries, keys, second_copy,
     )  # fmt: skip
     where = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
     if STRIDING:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .int8 import accumulate_int8, accumulate_scaled_int8
 from .numbers import TINY, dot, narrowed, to_operand_order
 from .queries import Queries
 from .rdna import fp8_weights, scale_in_pairs, scale_lazily
@@ -135,7 +136,7 @@ def score_tile(
 
 
 @triton.jit
-def accumulate(
+def _accumulate_floats(
     acc: tl.tensor,
     softmax: Softmax,
     scores: Scores,
@@ -155,11 +156,36 @@ def accumulate(
         p = fp8_weights(weights).to(v.dtype, bitcast=True)
     else:
         p = narrowed(weights, v.dtype)
-    if FORM.nvidia_fp8:
-        # These matrix units keep about 14 bits of a sum, so each tile starts from zero.
-        acc = tl.fma(acc, decay[:, None], tl.dot(to_operand_order(p), v))
+    if FORM.operand_order:
+        p = to_operand_order(p)
+    if FORM.narrow_accumulator:  # so each tile starts from zero
+        acc = tl.fma(acc, decay[:, None], tl.dot(p, v))
     elif LAZY:
         acc = dot(p, v, scale_lazily(acc, decay))
     else:
         acc = dot(p, v, scale_in_pairs(acc, decay) if FORM.rdna else acc * decay[:, None])
+    return acc, softmax
+
+
+@triton.jit
+def accumulate(
+    acc: tl.tensor,
+    softmax: Softmax,
+    scores: Scores,
+    v: tl.tensor,
+    FORM: tl.constexpr,
+    LAZY: tl.constexpr,
+    value_scales_ptr: tl.tensor = None,
+    first: tl.tensor = 0,
+) -> tl.tuple:
+    """If the values have a scale for each key, theirs are those from `first` on."""
+    keys: tl.constexpr = v.shape[0]
+    if value_scales_ptr is not None:
+        value_scales_ptr += tl.multiple_of(tl.cast(first, tl.int64), keys)
+        scales = tl.load(value_scales_ptr + tl.arange(0, keys))
+        acc, softmax = accumulate_scaled_int8(acc, softmax, scores, v, scales, FORM)
+    elif v.dtype.is_int8():
+        acc, softmax = accumulate_int8(acc, softmax, scores, v, FORM)
+    else:
+        acc, softmax = _accumulate_floats(acc, softmax, scores, v, FORM, LAZY)
     return acc, softmax

@@ -73,7 +73,7 @@ def round_int8(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_operand_order(weights: tl.tensor) -> tl.tensor:
-    """Reorder keys so that NVIDIA threads already hold their FP8 operands.
+    """Reorder keys so that NVIDIA threads already hold their 8-bit operands.
 
     In a dot's result a thread has keys 2t, 2t+1, 2t+8 and 2t+9 of every 16; as an 8-bit operand
     it must have 4t to 4t+3. With V stored in this order, no thread exchanges anything.

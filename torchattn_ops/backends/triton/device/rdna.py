@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
-from ...._compat.elementwise import cvt_pk_fp8_f32, map_packs, readfirstlane
+from ...._compat.elementwise import cvt_pk_fp8_f32, map_packs, perm, readfirstlane
 from ...._compat.triton import release
 from .numbers import INTERPRETED, fp8_byte
 
@@ -34,6 +34,24 @@ def fp8_weights(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _four_low_bytes(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    bytes_0_and_4, halves = tl.full([], 0x0400, tl.int32), tl.full([], 0x05040100, tl.int32)
+    word = perm(perm(d, c, bytes_0_and_4), perm(b, a, bytes_0_and_4), halves)
+    return [(word >> bit).to(tl.int8) for bit in (0, 8, 16, 24)]
+
+
+@triton.jit
+def low_bytes(x: tl.tensor) -> tl.tensor:
+    """Of each float's bits, as int8."""
+    bits = x.to(tl.int32, bitcast=True)
+    if not INTERPRETED and is_hip():
+        (byte,) = tl.map_elementwise(_four_low_bytes, bits, pack=4)
+    else:
+        byte = bits.to(tl.int8)
+    return byte
+
+
+@triton.jit
 def uniform(x: tl.tensor) -> tl.tensor:
     """A loaded int32 in a scalar register, so that addresses are worked out by the scalar unit."""
     return readfirstlane(x) if not INTERPRETED and is_hip() else x
@@ -46,8 +64,8 @@ def sum_in_pairs(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_in_pairs(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """Each row times its factor. Two products issue as one, but not if they share a register."""
+def in_pairs(factors: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """A factor for each row of x. Two products issue as one, but not if they share a register."""
     by_column = factors[:, None]
     if not INTERPRETED and is_hip():
         bits = by_column.to(tl.uint32, bitcast=True).to(tl.uint64)
@@ -55,7 +73,13 @@ def scale_in_pairs(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
         both = tl.inline_asm_elementwise("", "=v,0", [bits << 32 | bits], tl.uint64, _IS_PURE, 1)
         is_even = tl.arange(0, x.shape[1])[None, :] % 2 == 0
         by_column = tl.where(is_even, both, both >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
-    return x * by_column
+    return by_column
+
+
+@triton.jit
+def scale_in_pairs(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """Each row times its factor."""
+    return x * in_pairs(factors, x)
 
 
 @map_packs

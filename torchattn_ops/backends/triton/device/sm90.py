@@ -161,7 +161,7 @@ def empty_sums(FORM: gl.constexpr) -> gl.tuple:
     pad_v: gl.constexpr = FORM.pad_v
     warps: gl.constexpr = gl.num_warps()
     zeros = gl.zeros([16 * warps], gl.float32, gl.SliceLayout(1, mma_layout(warps, FORM.tile)))
-    layout: gl.constexpr = mma_layout(warps, pad_v, 8 if FORM.nvidia_fp8 else 16)
+    layout: gl.constexpr = mma_layout(warps, pad_v, 8 if FORM.operand_order else 16)
     return empty_softmax(zeros), gl.zeros([16 * warps, pad_v], gl.float32, layout)
 
 
@@ -203,12 +203,12 @@ def accumulate(
     operand: gl.constexpr = gl.DotOperandLayout(0, layout, 32 // p.dtype.primitive_bitwidth)
     v = values(ring, trip)
     p = gl.convert_layout(p, operand, assert_trivial=True)
-    if FORM.nvidia_fp8:  # its matrix units keep about 14 bits of a sum, so a tile starts from zero
+    if FORM.narrow_accumulator:  # so a tile starts from zero
         added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False)
     else:
         acc = hopper.warpgroup_mma(p, v, acc * decay[:, None])
     barrier()  # every warp is done with this stage before the next trip refills it
-    if FORM.nvidia_fp8:
+    if FORM.narrow_accumulator:
         acc = gl.fma(acc, decay[:, None], added)
     return acc, softmax
 

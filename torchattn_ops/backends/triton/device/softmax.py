@@ -1,6 +1,6 @@
 """The online softmax of every attention kernel. Logits are in log2 units.
 
-FP8 and fp16 weights have little range, so for them the reference follows each tile's own
+8-bit and fp16 weights have little range, so for them the reference follows each tile's own
 maximum, down to 2^-40 of the peak. A long run of small weights then keeps its full precision.
 """
 
@@ -146,6 +146,18 @@ def weigh_by(softmax: Softmax, scores: Scores, logs: tl.tuple, run: tl.constexpr
 def weigh(softmax: Softmax, scores: Scores, narrow: tl.constexpr, offset: tl.constexpr) -> tl.tuple:
     """A tile's weights times 2^offset, the factor for what came before, and the new state."""
     return weigh_by(softmax, scores, weight_logs(softmax, scores, narrow, offset), 0)
+
+
+@triton.jit
+def capped(logs: tl.tuple, scores: Scores, offset: tl.constexpr) -> tl.tuple:
+    """What `weight_logs` returned, with no weight more than 0.3% above 2^offset.
+
+    Under large logits the shift is rounded by far more than that, and INT8 has no room for it.
+    """
+    slope, shift, after = logs
+    excess = tl.fma(_tile_top(scores)[0], slope, shift) - offset
+    lower = shift - tl.fma(tl.abs(shift), 2.0**-24, excess)  # so that it cannot be rounded back up
+    return slope, tl.where(excess > 2.0**-8, lower, shift), after
 
 
 @triton.jit

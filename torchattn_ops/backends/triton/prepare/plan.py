@@ -42,6 +42,7 @@ class Operands(NamedTuple):
     key_scales: Tensor | None = None  # K's, if there is a mask or a diagonal
     calibration: Tensor | None = None
     means: BlockMeans | None = None
+    value_scales: Tensor | None = None  # for each key; see `Format.scaled_values`
 
 
 class Preparation:
@@ -64,6 +65,7 @@ class Preparation:
         self._q_means, self._kv_means, self._mean_tiles = q_means, kv_means, mean_tiles
         self._v_dtype = value_dtype(variant.target, variant.precision)
         self._has_second_copy = variant.causal and not variant.masked
+        self._has_value_scales = form.scaled_values or (form.scaled_means and mean_tiles)
         target = variant.target
         constants = {
             "FORM": form,
@@ -82,7 +84,7 @@ class Preparation:
         self._tile_bytes = self._row_bytes = 0
         if form.quantised:
             key_bytes = form.pad * (1 + variant.causal) + form.pad_v * self._v_dtype.itemsize + 4
-            self._tile_bytes = form.tile * key_bytes
+            self._tile_bytes = form.tile * (key_bytes + 4 * self._has_value_scales)
             self._row_bytes = form.width * 4  # of the partial results, or of a calibration
 
     def passes(self, problem: Problem, extra_bytes: int = 0) -> list[dict[str, Any]]:
@@ -174,6 +176,7 @@ class Preparation:
         tile_scales = calibration.new_empty(tiles)
         per_key = masked or self._variant.causal
         key_scales = calibration.new_empty(tiles * form.tile) if per_key else None
+        value_scales = calibration.new_empty(tiles * form.tile) if self._has_value_scales else None
         k_rows = (tiles + scalars["second_copy"]) * form.tile
         k_out = q.new_empty((k_rows, form.pad), dtype=torch.int8)
         v_out = q.new_empty((tiles * form.pad_v, form.tile), dtype=self._v_dtype)
@@ -184,14 +187,18 @@ class Preparation:
             "tile_scales": tile_scales,
             "key_scales": key_scales,
         }
-        self._quantise(heads * scalars["tiles"], scalars, k=k, v=v, **which, **written)
+        self._quantise(
+            heads * scalars["tiles"], scalars,
+            k=k, v=v, **which, **written, value_scales=value_scales if form.scaled_values else None,
+        )  # fmt: skip
         if means and self._mean_tiles:
             of_means = self._means_as_keys(scalars)
             self._quantise_means(
                 heads * of_means["tiles"], of_means,
                 k=means.k, v=means.v, **dict.fromkeys(which) | {"live": kinds}, **written,
+                value_scales=value_scales,
             )  # fmt: skip
-        return Operands(k_out, v_out, tile_scales, key_scales, calibration, means)
+        return Operands(k_out, v_out, tile_scales, key_scales, calibration, means, value_scales)
 
     def _means_as_keys(self, scalars: Values) -> Values:
         """The scalars of a batch of single heads, whose keys and values are the block means."""

@@ -1,4 +1,4 @@
-"""The kernel that rounds K to INT8, and V to FP8 or fp16.
+"""The kernel that rounds K to INT8, and V to INT8, FP8 or fp16.
 
 For each KV head, K is stored as [rows, pad] and V as [rows / tile, pad_v, tile], so that both
 dots read along their inner dimension. Rows past a sequence's end, and hidden keys, hold zeros.
@@ -7,6 +7,8 @@ K has a scale for each tile, which costs the attention loop nothing. Where a que
 of a tile, the keys it cannot see must not coarsen the others, so Sage's mask gets a scale for each
 key. A causal call gets both: a second copy of K, `second_copy` tiles on, serves the diagonal.
 
+V has a scale for each channel. With a `value_scales_ptr`, each key's values have one more.
+
 Q is not stored: each attention program rounds its own rows.
 """
 
@@ -14,7 +16,7 @@ import triton
 import triton.language as tl
 
 from ..device.calibration import GAIN, K_CENTRE, V_CENTRE, V_SCALE, calibration_of, load_calibration
-from ..device.numbers import fp8_byte, int8_scale, key_in_place, round_int8, row_size_bits
+from ..device.numbers import finite, fp8_byte, int8_scale, key_in_place, round_int8, row_size_bits
 from ..device.rows import Strides, head_rows, in_order, live_rows, load_rows
 from ..device.sequences import owner_of, spans
 from ..launch import kernel
@@ -34,6 +36,7 @@ def quantise_kernel(
     v_out_ptr: tl.tensor,
     tile_scales_ptr: tl.tensor,
     key_scales_ptr: tl.tensor,
+    value_scales_ptr: tl.tensor,
     k_strides: Strides,
     v_strides: Strides,
     first_head: tl.tensor,
@@ -75,7 +78,8 @@ def quantise_kernel(
     # Hidden keys are zeroed below. Reading them spares a wait for the shares.
     read = wanted if shares_ptr is None else first + places < keys
     k = load_rows(k_head, tokens, read, tl.arange(0, FORM.pad), FORM.dim)
-    v_rows = first + (key_in_place(places) if FORM.nvidia_fp8 else places)
+    v_keys = key_in_place(places) if FORM.operand_order else places
+    v_rows = first + v_keys
     v_wanted = live_rows(v_rows, span.length, live_ptr)
     v_head = head_rows(v_ptr, v_strides, head, kv_heads)
     tokens = in_order(k_order_ptr, span.start + v_rows, keys)
@@ -101,7 +105,14 @@ def quantise_kernel(
     v *= 1 / load_calibration(calibration_ptr, V_SCALE, channels_v, FORM)[None, :]
     v = tl.where(v_wanted[:, None], v, 0.0)
     dtype: tl.constexpr = v_out_ptr.dtype.element_ty
-    if FORM.fp8_by_bits:
+    if value_scales_ptr is not None:
+        v = finite(v)  # the channel's scale has it, and the other channels must not
+        scales = int8_scale(row_size_bits(v))
+        tl.store(value_scales_ptr + tile * FORM.tile + v_keys, scales)
+        v *= (1 / scales)[:, None]
+    if dtype.is_int8():
+        rounded = round_int8(v)
+    elif FORM.fp8_by_bits:
         size = fp8_byte(tl.abs(v) * (1 / 256))
         signed = tl.where(v < 0, size | 0x80, size)
         rounded = signed.to(tl.uint8).to(dtype, bitcast=True)

@@ -30,6 +30,7 @@ def _attend(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     tile_scales_ptr: tl.tensor,
+    value_scales_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
     k_means_ptr: tl.tensor,
     v_means_ptr: tl.tensor,
@@ -83,6 +84,9 @@ def _attend(
                 v=Rows(v_means_ptr + before * pad_v, row_stride=pad_v, channel_stride=1),
                 order_ptr=None,
             )
+    exact_scales_ptr = (
+        value_scales_ptr + place.first_tile.to(tl.int64) * BLOCK if FORM.scaled_values else None
+    )
     if q_order_ptr is not None:
         q_order_ptr = order_of(q_order_ptr, row.local_head, queries) + place.token
 
@@ -104,16 +108,20 @@ def _attend(
         block = tl.load(indices_ptr + row.start + trip // parts)
         first = (uniform(block) if FORM.rdna else block) * BLOCK + trip % parts * KEYS
         scores, v = score_tile(q, exact, first, FORM, KEYS)
-        acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY)
+        acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY, exact_scales_ptr, first)
 
     before_means = softmax
     if summary_bias_ptr is not None:
+        mean_scales_ptr = (
+            value_scales_ptr + first_mean.to(tl.int64) * BLOCK if FORM.scaled_means else None
+        )
         for first in range(0, key_blocks, KEYS):
             scores, v = score_tile(q, means, first, FORM, KEYS, end=key_blocks)
             bias = tl.load(summary_bias_ptr + row.start + first + tl.arange(0, KEYS))[None, :]
             if not FORM.quantised:  # the exact keys are not centred
                 bias += q.centre_logit[:, None] * LOG2E
-            acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM, LAZY)
+            scores = with_bias(scores, bias)
+            acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY, mean_scales_ptr, first)
     of_means = tl.maximum(1 - earlier_share(before_means, softmax), 0.0)
     means_logit = tl.log2(of_means * softmax.total) + softmax.reference
 
@@ -122,20 +130,21 @@ def _attend(
         for first in tl.range(keys // BLOCK * BLOCK, cut_end, KEYS, num_stages=1):
             scores, v = score_tile(q, exact, first, FORM, KEYS, end=keys)
             scores = only_where(scores, (first + tl.arange(0, KEYS) < keys)[None, :])
-            acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY)
+            acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY, exact_scales_ptr, first)
     else:
         live_ptr = order_of(shares_ptr, local_kv, keys)
         key_bias_ptr = order_of(key_bias_ptr, local_kv, keys)
         # Few keys at a time, or this loop would cost RDNA4's first one registers.
-        some: tl.constexpr = (
-            KEYS if FORM.nvidia_fp8 or KEYS < 32 else 16 if FORM.fp8_by_bits else 32
+        is_tight: tl.constexpr = FORM.fp8_by_bits or (
+            FORM.rdna and v_ptr.dtype.element_ty.is_int8()
         )
+        some: tl.constexpr = KEYS if FORM.operand_order or KEYS < 32 else 16 if is_tight else 32
         pieces: tl.constexpr = FORM.tile // some
         for trip in range(weighted * pieces):
             first = tl.load(indices_ptr + row.last - trip // pieces) * BLOCK + trip % pieces * some
             scores, v = score_tile(q, exact, first, FORM, some, live_ptr=live_ptr)
-            bias = tl.load(key_bias_ptr + first + tl.arange(0, some))[None, :]
-            acc, softmax = accumulate(acc, softmax, with_bias(scores, bias), v, FORM, LAZY)
+            scores = with_bias(scores, tl.load(key_bias_ptr + first + tl.arange(0, some))[None, :])
+            acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY, exact_scales_ptr, first)
 
     if summary_shares_ptr is not None:
         at = row.index.to(tl.int64) * BLOCK + place.token % BLOCK + tl.arange(0, ROWS)
@@ -151,6 +160,7 @@ def sol_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     tile_scales_ptr: tl.tensor,
+    value_scales_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
     k_means_ptr: tl.tensor,
     v_means_ptr: tl.tensor,
@@ -194,11 +204,11 @@ def sol_kernel(
     `summary_shares_ptr` gets the share of each row's weight that the means took.
     """
     given = (
-        q_ptr, k_ptr, v_ptr, tile_scales_ptr, calibration_ptr, k_means_ptr, v_means_ptr,
-        means_centre_ptr, q_order_ptr, k_order_ptr, key_bias_ptr, shares_ptr, indices_ptr,
-        counts_ptr, weighted_counts_ptr, summary_bias_ptr, summary_shares_ptr, promoted_ptr,
-        out_ptr, q_strides, k_strides, v_strides, out_strides, scale, promote_above, kv_heads,
-        queries, keys,
+        q_ptr, k_ptr, v_ptr, tile_scales_ptr, value_scales_ptr, calibration_ptr, k_means_ptr,
+        v_means_ptr, means_centre_ptr, q_order_ptr, k_order_ptr, key_bias_ptr, shares_ptr,
+        indices_ptr, counts_ptr, weighted_counts_ptr, summary_bias_ptr, summary_shares_ptr,
+        promoted_ptr, out_ptr, q_strides, k_strides, v_strides, out_strides, scale, promote_above,
+        kv_heads, queries, keys,
     )  # fmt: skip
     where = first_head, kv_heads, group, queries, keys, first_row, row_count, head_tiles
     if STRIDING:
