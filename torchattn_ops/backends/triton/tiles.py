@@ -58,7 +58,7 @@ def _amd_tiles(
     elif precision == "int8":
         is_tight = family == "rdna4" and width > 64 and release() >= (3, 9)
         keys = 32 if rows == 64 or is_tight else 64
-    elif precision == "int8_int8" and family == "rdna3" and width > 64:
+    elif precision == "int8_int8" and family == "rdna3" and width > 64 and rows == 64:
         keys = 32
     else:
         keys = 64

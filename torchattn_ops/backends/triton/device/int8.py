@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .numbers import TINY, to_operand_order
-from .rdna import in_pairs, low_bytes, scale_in_pairs
+from .rdna import in_pairs, low_bytes, pinned, scale_in_pairs
 from .softmax import LIFT, LIFT_BITS, Scores, Softmax, as_float, capped, weigh_by, weight_logs
 
 
@@ -25,10 +25,11 @@ def _add_product(
     if FORM.operand_order:
         p = to_operand_order(p)
     if FORM.rdna:  # so arranged, all three operations issue in pairs, and no register is copied
+        acc = pinned(scale_in_pairs(acc, decay))
         start = tl.full(acc.shape, LIFT_BITS, tl.int32)
         added = as_float(tl.dot(p, v, start, out_dtype=tl.int32).to(tl.uint32, bitcast=True))
         steps = in_pairs(tl.full(decay.shape, 1.0, tl.float32) if step is None else step, acc)
-        acc = tl.fma(added, steps, scale_in_pairs(acc, decay))
+        acc = tl.fma(added, steps, acc)
     else:
         added = tl.dot(p, v, out_dtype=tl.int32).to(tl.float32)
         acc = tl.fma(acc, decay[:, None], added if step is None else added * step[:, None])
@@ -63,6 +64,8 @@ def accumulate_int8(
     weights, decay, after, shift = weigh_int8(softmax, scores, FORM)
     lifted = weights + LIFT
     total = softmax.total * decay + _rounded_sum(lifted, scores, shift)
+    if FORM.rdna:
+        total = pinned(total)
     acc = _add_product(acc, decay, lifted, v, None, FORM)
     return acc, Softmax(total=total, reference=after.reference, peak=after.peak)
 

@@ -58,6 +58,14 @@ def uniform(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """The same floats, worked out before what follows, so that their inputs' registers are free."""
+    if not INTERPRETED and is_hip():
+        x = tl.inline_asm_elementwise("", "=v,0", [x], tl.float32, False, 1)
+    return x
+
+
+@triton.jit
 def sum_in_pairs(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
     """Each row's sum. Two additions issue as one, but only if neither waits for the other."""
     return tl.sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // run, run), 1), 1)

@@ -135,12 +135,12 @@ def _attend(
         live_ptr = order_of(shares_ptr, local_kv, keys)
         key_bias_ptr = order_of(key_bias_ptr, local_kv, keys)
         # Few keys at a time, or this loop would cost RDNA4's first one registers.
-        is_tight: tl.constexpr = FORM.fp8_by_bits or (
-            FORM.rdna and v_ptr.dtype.element_ty.is_int8()
+        some: tl.constexpr = (
+            KEYS if FORM.operand_order or KEYS < 32 else 16 if FORM.fp8_by_bits else 32
         )
-        some: tl.constexpr = KEYS if FORM.operand_order or KEYS < 32 else 16 if is_tight else 32
         pieces: tl.constexpr = FORM.tile // some
-        for trip in range(weighted * pieces):
+        is_tight: tl.constexpr = FORM.rdna and v_ptr.dtype.element_ty.is_int8()
+        for trip in tl.range(weighted * pieces, disable_licm=is_tight):
             first = tl.load(indices_ptr + row.last - trip // pieces) * BLOCK + trip % pieces * some
             scores, v = score_tile(q, exact, first, FORM, some, live_ptr=live_ptr)
             scores = with_bias(scores, tl.load(key_bias_ptr + first + tl.arange(0, some))[None, :])
