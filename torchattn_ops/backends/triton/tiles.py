@@ -80,7 +80,7 @@ def _nvidia_tiles(
         narrow = small._replace(keys=32)
         return [narrow] if precision == "full" else [small, narrow]
     if family == "hopper" and precision in ("int8_fp8", "int8_int8") and not masked:
-        if rows > 64:
+        if rows > 64 and precision == "int8_fp8":  # INT8 weights are too coarse for 128 keys
             first = small._replace(keys=128, registers=168 if width <= 64 else None)
         else:
             first = small._replace(stages=3, registers=168)
