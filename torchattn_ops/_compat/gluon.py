@@ -34,25 +34,23 @@ async_load = require(async_copy, "async_load", "async_copy_global_to_shared", to
 
 
 @functools.cache
-def _descriptor_fields(dtype: torch.dtype, rows: int, columns: int) -> dict[str, Any]:
-    tile = [rows, columns]
+def _descriptor_fields(dtype: torch.dtype, tile: tuple[int, ...]) -> dict[str, Any]:
+    shape, example = list(tile), torch.empty(tile, dtype=dtype, device="meta")
     layout = gl.NVMMASharedLayout.get_default_for(
-        tile, gl.int8 if dtype.itemsize == 1 else gl.float16
+        shape, gl.int8 if dtype.itemsize == 1 else gl.float16
     )
-    example = torch.empty(tile, dtype=dtype, device="meta")
-    fields = vars(TensorDescriptor(example, tile, [columns, 1], tile, layout))
-    if fields.pop("base", None) is not example or fields.pop("shape", None) != tile:
-        raise RuntimeError("this release's TensorDescriptor has other fields than base and shape")
+    fields = vars(TensorDescriptor(example, shape, example.stride(), shape, layout))
+    if not {"base", "shape", "strides"} <= fields.keys():
+        raise RuntimeError("this release's TensorDescriptor lacks its base, shape or strides")
     return fields
 
 
-def tile_descriptor(matrix: Tensor, rows: int) -> Any:
-    """Describes a contiguous matrix to `bulk_load`, which then copies `rows` at a time.
+def tile_descriptor(tensor: Tensor, tile: tuple[int, ...]) -> Any:
+    """Describes a tensor to `bulk_load`. It and its rows must be aligned to 16 bytes.
 
     The constructor's checks take longer than a launch, so they run once for each shape of tile.
     """
-    shape = list(matrix.shape)
     descriptor = object.__new__(TensorDescriptor)
-    fields = _descriptor_fields(matrix.dtype, rows, shape[1])
-    vars(descriptor).update(fields, base=matrix, shape=shape)
+    fields = _descriptor_fields(tensor.dtype, tile)
+    vars(descriptor).update(fields, base=tensor, shape=tensor.shape, strides=tensor.stride())
     return descriptor

@@ -19,6 +19,11 @@ def compact_mask(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
 
 
+def masks_every_tile(mask: Tensor | None) -> bool:
+    """Whether there is a mask whose rows may differ. One over keys alone costs next to nothing."""
+    return mask is not None and mask.ndim > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0
+
+
 def _seen_parts(mask: Tensor, causal: bool) -> Iterator[Tensor]:
     """Its rows with the future hidden, a few at a time: it may be a view of far fewer values."""
     batch, heads, queries, keys = mask.shape

@@ -8,25 +8,21 @@ from .formats import Format, format_for
 from .launch import Kernel, Values
 from .offers import attention_offer
 from .problem import Variant
-from .tiles import sm90_attention_tiles
+from .tiles import sm90_dense_tiles, sm90_sparse_tiles
 
 
 def attention_launch(
-    variant: Variant, kernel: Kernel, constants: Values, *, shared_queries: int
+    variant: Variant, kernel: Kernel, constants: Values
 ) -> tuple[TiledLaunch, Format]:
-    """`shared_queries` is the most queries that attend to the same keys."""
     target, width = variant.target, padded(max(variant.dim, variant.dim_v))
-    if variant.sm90:
-        summaries = variant.pattern is not None and variant.pattern.summaries
-        choices = [
-            sm90_attention_tiles(
-                variant.precision, width=width, rows=shared_queries, summaries=summaries
-            )
-        ]
+    if variant.sm90 and variant.pattern:
+        choices = [sm90_sparse_tiles(width)]
+    elif variant.sm90:
+        choices = [sm90_dense_tiles(variant.precision, width=width)]
     else:
         offer = attention_offer(
             "sparse" if variant.pattern else "sage", target, variant.precision, variant.dtype,
-            width=width, causal=variant.causal, masked=variant.masked,
+            width=width, causal=variant.causal, masked=variant.masks_every_tile,
         )  # fmt: skip
         choices = list(offer.in_order(variant.profile, variant.autotune))
     tile = max(64, *(tiles.keys for tiles in choices))
@@ -39,10 +35,13 @@ def attention_launch(
         dim_v=variant.dim_v,
         tile=tile,
         wide=variant.wide,
+        aligned=variant.aligned,
         partial=variant.causal or variant.masked or skips_blocks,
-        sm90=variant.sm90,
+        may_fix_reference=variant.sm90 and variant.promotes and not variant.pattern,
     )
-    described_rows = {"k": form.tile, "v": form.pad_v}
+    described = {"k": (form.tile, form.pad), "v": (form.pad_v, form.tile)}
+    if not form.quantised:
+        described = {"k": (1, 1, form.tile, form.pad), "v": (1, 1, form.tile, form.pad_v)}
     constants, tuned_for = {**constants, "FORM": form}, ("queries", "keys")
     constants["STRIDING"] = variant.is_for_promoted and target.vendor == "nvidia"
-    return TiledLaunch(kernel, target, constants, choices, tuned_for, described_rows), form
+    return TiledLaunch(kernel, target, constants, choices, tuned_for, described), form

@@ -72,7 +72,7 @@ class TiledLaunch:
         constants: Values,
         choices: Sequence[Tiles],
         tuned_for: Sequence[str],
-        described_rows: Mapping[str, int] | None = None,
+        described: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         """`tuned_for` names the scalars that the fastest choice depends on."""
         self._kernel, self._target, self._constants = kernel, target, constants
@@ -82,7 +82,7 @@ class TiledLaunch:
             tiles: Launch(
                 kernel, target, {**constants, **_constants_of(tiles)},
                 warps=tiles.warps, stages=tiles.stages, registers=tiles.registers,
-                described_rows=described_rows,
+                described=described,
             )
             for tiles in choices
         }  # fmt: skip

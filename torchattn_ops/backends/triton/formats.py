@@ -23,10 +23,13 @@ class Format(NamedTuple):
     quantised: bool
     tile: int  # keys in one tile of the quantised K and V
     wide: bool  # offsets within one tile of the caller's tensors need 64 bits
+    aligned: bool  # q and the output can be read and written in aligned runs of 4 channels
     v_max: float  # what a channel's largest value is scaled to
     p_offset: float  # log2 of the weight of a logit that equals the softmax's reference
     headroom: float  # in a lazy loop, how far a tile's highest logit may be above the reference
     footroom: float | None  # and how far below it; None for any distance
+    narrow_weights: bool  # see device/softmax.py
+    fixed_reference: bool  # V is stored as bf16; see dense/sm90/halves.py
     rdna: bool  # see device/rdna.py
     fp8_by_bits: bool
     operand_order: bool  # V's keys are stored in the order of `to_operand_order`
@@ -78,16 +81,19 @@ def format_for(
     dim_v: int,
     tile: int,
     wide: bool,
+    aligned: bool,
     partial: bool,
-    sm90: bool,
+    may_fix_reference: bool,
 ) -> Format:
     """`partial` says that a query may see only some of the keys that others see."""
     fp8, rdna = precision == "int8_fp8", target.family in ("rdna3", "rdna4")
     # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
     by_bits = fp8 and (target.family == "rdna4" or interpreting())
     values = dtype if precision == "full" else value_dtype(target, precision)
+    fixed_reference = may_fix_reference and precision == "int8"
     ranges = (_RDNA_RANGES if rdna else _RANGES).get(values, _Ranges())
-    takes_value_scales = values == torch.int8 and not sm90
+    if fixed_reference:
+        ranges = _Ranges(v_max=1.0)
     pad, pad_v = padded(dim), padded(dim_v)
     return Format(
         dim=dim,
@@ -98,12 +104,15 @@ def format_for(
         quantised=precision != "full",
         tile=tile,
         wide=wide,
+        aligned=aligned,
         **ranges._asdict(),
+        narrow_weights=values.itemsize == 1 or values == torch.float16,
+        fixed_reference=fixed_reference,
         rdna=rdna,
         fp8_by_bits=by_bits,
         operand_order=values.itemsize == 1 and target.vendor == "nvidia",
         narrow_accumulator=fp8 and target.vendor == "nvidia",
-        scaled_values=takes_value_scales and partial,
-        scaled_means=takes_value_scales,
+        scaled_values=values == torch.int8 and partial,
+        scaled_means=values == torch.int8,
         values_first=target.family == "hopper",
     )

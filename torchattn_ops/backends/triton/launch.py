@@ -98,15 +98,15 @@ class Launch:
         warps: int,
         stages: int = 1,
         registers: int | None = None,
-        described_rows: Mapping[str, int] | None = None,
+        described: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
-        """`described_rows` has, for each `x_desc`, the rows of `x` in one bulk copy."""
+        """`described` has, for each `x_desc`, the shape of one bulk copy from `x`."""
         self._kernel, self._amd = kernel, target.vendor == "amd"
         self._constants = [constants[name] for name in kernel.constant_names]
         self._options = {"num_warps": warps, "num_stages": stages, **compat.COMPILE_OPTIONS}
         if registers:
             self._options["maxnreg"] = registers
-        self._described = [(name, (described_rows or {})[name]) for name in kernel.described]
+        self._described = [(name, (described or {})[name]) for name in kernel.described]
         self._describe = load("_compat.gluon").tile_descriptor if self._described else None
         self._is_direct = not target.assumed and not compat.interpreting()
         self._launchers: dict[Hashable, Callable[..., None]] = {}
@@ -118,7 +118,7 @@ class Launch:
         kernel = self._kernel
         tensors, described = kernel.pointers(named), []
         if self._describe:
-            described = [self._describe(named[x], rows) for x, rows in self._described]
+            described = [self._describe(named[x], tile) for x, tile in self._described]
         small = None
         if self._amd:  # storages under 2 GiB get 32-bit buffer addressing
             small = tuple([t is None or t.untyped_storage().nbytes() < 2**31 for t in tensors])

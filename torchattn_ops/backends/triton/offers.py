@@ -11,6 +11,7 @@ from ...pages import is_fp8
 from ...target import Target
 from ...tuning.profile import Profile
 from ...tuning.store import REMEDY, warn_once
+from ..masks import masks_every_tile
 from .arithmetic import padded, power_of_two
 from .dsv4.layout import has_standard_rows
 from .dsv4.tiles import dsv4_has_few_queries, dsv4_tiles
@@ -87,5 +88,5 @@ def offer_for(call: Call, target: Target) -> Offer | None:
     return attention_offer(
         "sage" if dense else "sparse", target, call.precision_on(target), call.q.dtype,
         width=padded(max(call.q.shape[-1], call.v.shape[-1])),
-        causal=bool(dense and dense.is_causal), masked=bool(dense and dense.mask is not None),
+        causal=bool(dense and dense.is_causal), masked=bool(dense and masks_every_tile(dense.mask)),
     )  # fmt: skip

@@ -35,6 +35,11 @@ def broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def _are_aligned(q: Tensor, of_q: Any, of_out: Any, dim: int, dim_v: int) -> bool:
+    has_runs = _CHANNEL(of_q) == _CHANNEL(of_out) == 1 and q.data_ptr() % 16 == 0
+    return has_runs and math.gcd(*of_q[:3], *of_out[:3], dim, dim_v) % 4 == 0
+
+
 class Pattern(NamedTuple):
     """How a sparse op's blocks come about."""
 
@@ -61,10 +66,15 @@ class Variant(NamedTuple):
     dim_v: int
     causal: bool
     masked: bool  # of Sage
-    key_mask: bool  # all queries share one row of the mask, or there is none
+    key_mask: bool  # there is a mask, and all queries share one row of it
     pattern: Pattern | None
-    wide: bool  # see Format
+    wide: bool  # see Format for these two
+    aligned: bool
     assumptions: Hashable
+
+    @property
+    def masks_every_tile(self) -> bool:
+        return self.masked and not self.key_mask
 
     @property
     def is_for_promoted(self) -> bool:
@@ -139,15 +149,26 @@ class Problem:
             dim_v=dim_v,
             causal=causal,
             masked=mask_strides is not None,
-            key_mask=_TOKEN(of_mask) == 0,
+            key_mask=mask_strides is not None and _TOKEN(of_mask) == 0,
             pattern=pattern,
             wide=max(map(_TOKEN, every)) >= 2**20 or max(map(_CHANNEL, every)) >= 2**20,
+            aligned=sm90 and _are_aligned(q, of_q, of_out, dim, dim_v),
             assumptions=assumptions(call.tensors(), every + more_strides),
         )
 
     def slots(self, tokens: int, size: int) -> int:
         """Tiles of `size` tokens, with room for ragged ends where sequences are packed."""
         return tokens // size + self.sequences if self.packed else -(-tokens // size)
+
+    def seen_keys(self, x: Tensor, strides: str) -> Tensor:
+        """k or v as [B, H, T, D], up to the last key that a query sees, for bulk copies.
+
+        Those need an aligned stride even where the size is 1.
+        """
+        keys = min(self.keys, self.queries) if self.variant.causal else self.keys
+        shape, given = (self.batch, self.kv_heads, keys), self.scalars[strides][:3]
+        aligned = [8 if size == 1 else stride for size, stride in zip(shape, given, strict=True)]
+        return x.as_strided((*shape, x.shape[-1]), (*aligned, 1))
 
     def new_marks(self, q: Tensor) -> Tensor | None:
         """See device/promotion.py."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+from torch import Tensor
 
 from ... import variables
 from ..._compat.triton import interpreting, without_gluon
@@ -13,10 +14,33 @@ from ...pages import is_fp8
 from ...target import Target, is_capturing
 from .. import triton as portable
 from ..failures import Broken
+from ..masks import masks_every_tile
 from . import trial
 from .dsv4.layout import has_standard_rows
 from .dsv4.tiles import dsv4_has_few_queries
 from .limits import triton_is_tested
+
+
+def _suits_bulk_copies(x: Tensor) -> bool:
+    strides = [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    is_aligned = x.storage_offset() % 8 == 0 and all(n > 0 and n % 8 == 0 for n in strides)
+    return x.dtype.itemsize == 2 and x.stride(-1) == 1 and is_aligned
+
+
+def _dense_refusal(call: SageCall, precision: str, width: int) -> str | None:
+    if masks_every_tile(call.mask):
+        return "they take an attn_mask only if all queries share its one row"
+    if precision == "int8_int8" and (call.is_causal or call.mask is not None or width > 128):
+        return "at 'int8_int8' they take no mask, no is_causal, and a head dimension of up to 128"
+    if precision != "full":
+        return None
+    if call.mask is not None or call.cu_seqlens is not None:  # they would read NaN in the padding
+        return "at 'full' they take no attn_mask and no packed sequences"
+    if not (_suits_bulk_copies(call.k) and _suits_bulk_copies(call.v)):
+        return (
+            "at 'full' they need 16-bit k and v whose rows are contiguous and aligned to 16 bytes"
+        )
+    return None
 
 
 def _call_refusal(call: AttentionCall, target: Target) -> str | None:
@@ -30,17 +54,12 @@ def _call_refusal(call: AttentionCall, target: Target) -> str | None:
         if dsv4_has_few_queries(target, math.prod(call.q.shape[:2])):
             return "so few queries are faster on the portable kernel"
         return None
-    if call.precision_on(target) == "full":
-        return "they compute only the precisions 'int8' and 'int8_fp8', not 'full'"
-    if call.precision == "int8_int8":
-        return "they compute only the precisions 'int8' and 'int8_fp8', not 'int8_int8'"
-    if call.q.shape[-1] > 128 or call.v.shape[-1] > 128:
-        return "they take a head dimension of at most 128"
-    return (
-        "they take no attn_mask in sage"
-        if isinstance(call, SageCall) and call.mask is not None
-        else None
-    )
+    precision, width = call.precision_on(target), max(call.q.shape[-1], call.v.shape[-1])
+    if isinstance(call, SageCall):
+        return _dense_refusal(call, precision, width)
+    if precision not in ("int8", "int8_fp8"):
+        return f"the sparse ones compute only 'int8' and 'int8_fp8', not {precision!r}"
+    return "the sparse ones take a head dimension of at most 128" if width > 128 else None
 
 
 def _needs_trial(call: AttentionCall, target: Target) -> bool:

@@ -14,6 +14,8 @@ import torch
 from ..._compat.triton import release
 from ...target import Target
 
+_SM90_TILE_BYTES = 224 * 1024  # of shared memory, for Q, K and V
+
 
 class Tiles(NamedTuple):
     rows: int  # queries, or for DSV4 heads, in one program
@@ -24,22 +26,26 @@ class Tiles(NamedTuple):
     lazy: bool = False  # the loop rescales its accumulator only when the softmax's reference moves
 
 
-def sm90_takes_pairs(precision: str, *, width: int, rows: int, summaries: bool) -> bool:
-    """Whether the Gluon kernel attends to two blocks in a trip."""
-    return precision == "int8_fp8" and width > 64 and rows == 64 and not summaries
+def sm90_sparse_tiles(width: int) -> Tiles:
+    """For the Gluon kernel. Three or four programs share a multiprocessor."""
+    return Tiles(rows=64, keys=64, warps=4, stages=2, registers=168 if width > 64 else 128)
 
 
-def sm90_attention_tiles(precision: str, *, width: int, rows: int, summaries: bool) -> Tiles:
-    """For the Gluon kernels of Sage and Sol. The arguments are as for `attention_tiles`."""
-    registers = 168 if width > 64 else 128
-    if precision == "int8":  # at the full width, L2 hardly keeps up with 16-bit V for 64 queries
-        if width > 64 and rows > 64:
-            return Tiles(rows=128, keys=64, warps=8, stages=2, registers=128)
-        return Tiles(rows=64, keys=64, warps=4, stages=2, registers=registers)
-    if sm90_takes_pairs(precision, width=width, rows=rows, summaries=summaries):
-        return Tiles(rows=64, keys=64, warps=4, stages=4, registers=registers)
-    stages = 2 if width > 64 and rows > 64 else 3
-    return Tiles(rows=64, keys=rows, warps=4, stages=stages, registers=registers)
+def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
+    """For the Gluon kernel. With 128 rows it adds a second warpgroup to these warps, and a warp."""
+    import os
+
+    if t := os.environ.get("TILES"):
+        r, k, s, g = map(int, t.split(","))
+        return Tiles(rows=r, keys=k, warps=4, stages=s, registers=g or None)
+    if precision == "int8_int8":  # with 128 keys to a reference, its error would pass 0.02
+        return Tiles(rows=64, keys=64, warps=4, stages=3, registers=168 if width > 64 else 128)
+    if precision == "int8_fp8" and width <= 64:
+        return Tiles(rows=64, keys=128, warps=4, stages=3, registers=128)
+    keys = 64 if width > 128 and precision != "int8_fp8" else 128
+    q_bytes, v_bytes = 2 if precision == "full" else 1, 1 if precision == "int8_fp8" else 2
+    room = _SM90_TILE_BYTES - 128 * width * q_bytes
+    return Tiles(128, keys, warps=4, stages=min(room // (keys * width * (q_bytes + v_bytes)), 4))
 
 
 def _amd_tiles(

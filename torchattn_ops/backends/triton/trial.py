@@ -25,12 +25,10 @@ from ...reference import relative_error
 from ...target import Target
 from .. import triton
 from ..torch.pages import write_fp8_pages
-from .arithmetic import padded
 from .dsv4.layout import describe_pool
-from .tiles import sm90_takes_pairs
 
 LIMIT = 0.01  # the two should differ by rounding alone
-_PAIRS_ERROR = 0.013  # what the rounding of device/sm90_pairs.py adds on these samples
+_BYTES_ERROR = 0.013  # what the rounding of device/sm90_bytes.py adds on these samples
 _TOKENS = 845  # more tiles than the ring has stages, and a ragged one
 
 _Draw = Callable[..., Tensor]
@@ -119,17 +117,13 @@ def _outputs(sample: AttentionCall, target: Target, sm90: bool) -> tuple[Tensor,
 
 def _differences(sample: AttentionCall, target: Target) -> list[float]:
     tried, trusted = (_outputs(sample, target, sm90) for sm90 in (True, False))
-    if isinstance(sample, (Dsv4Call, SageCall)) or not sm90_takes_pairs(
-        sample.precision_on(target),
-        width=padded(max(sample.q.shape[-1], sample.v.shape[-1])),
-        rows=64,
-        summaries=sample.summaries,
-    ):
+    if isinstance(sample, Dsv4Call) or sample.precision_on(target) != "int8_fp8":
         return list(map(relative_error, tried, trusted))
     # The two round their weights differently, so it is their errors that must agree.
-    (exact,) = _outputs(dataclasses.replace(sample, precision="full"), target, sm90=False)
+    exact = _outputs(dataclasses.replace(sample, precision="full"), target, sm90=False)[0]
     errors = relative_error(tried[0], exact), relative_error(trusted[0], exact)
-    return [abs(errors[0] ** 2 - errors[1] ** 2 - _PAIRS_ERROR**2) ** 0.5]
+    difference = abs(errors[0] ** 2 - errors[1] ** 2 - _BYTES_ERROR**2) ** 0.5
+    return [difference, *map(relative_error, tried[1:], trusted[1:])]
 
 
 def compare(call: AttentionCall, target: Target) -> None:

@@ -11,11 +11,13 @@ from ....imports import load
 from ....target import Target
 from ... import promotion
 from ...masks import live_keys
+from ..arithmetic import cdiv
 from ..attention import attention_launch
-from ..launch import Values
+from ..launch import Launch, Values
 from ..prepare.plan import Operands, Preparation
 from ..problem import Problem, Variant, broadcast_strides
 from .portable import sage_kernel
+from .spans import SPAN, TABLE_ROWS, sort_spans_kernel
 
 _promoted_kernel = sage_kernel.renamed("promoted_sage_kernel")
 
@@ -26,14 +28,15 @@ class _Kernels:
     def __init__(self, variant: Variant) -> None:
         kernel = _promoted_kernel if variant.is_for_promoted else sage_kernel
         if variant.sm90:
-            kernel = load("backends.triton.dense.sm90").sage_hopper_kernel
-        constants = {"CAUSAL": variant.causal, "KEY_MASK": variant.key_mask}
-        self.attend, form = attention_launch(variant, kernel, constants, shared_queries=128)
+            kernel = load("backends.triton.dense.sm90.kernel").sage_hopper_kernel
+        constants = {"CAUSAL": variant.causal}
+        self.attend, form = attention_launch(variant, kernel, constants)
         self.prepare = Preparation(variant, form)
+        self.sort_spans = Launch(sort_spans_kernel, variant.target, {}, warps=4)
         self.attend_promoted = None
         if variant.promotes and form.quantised:
             self.attend_promoted, _ = attention_launch(
-                variant.for_promoted(), _promoted_kernel, constants, shared_queries=128
+                variant.for_promoted(), _promoted_kernel, constants
             )
 
 
@@ -58,7 +61,7 @@ class Plan:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Result:
         problem, kernels = self._problem, self._kernels
-        mask = live = cu_q = cu_k = out = lse = None
+        mask = live = spans = cu_q = cu_k = out = lse = None
         marks = problem.new_marks(q)
         if problem.variant.masked:
             (mask,) = others
@@ -67,8 +70,14 @@ class Plan:
             )
             live = live.contiguous().view(torch.uint8)
             mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+            if problem.variant.key_mask:
+                heads, entries = problem.batch * problem.heads, cdiv(problem.keys, SPAN.value)
+                spans = q.new_empty(heads * TABLE_ROWS.value * entries, dtype=torch.int32)
+                kernels.sort_spans(heads, problem.scalars, mask=mask, live=live, spans=spans)
         elif problem.packed:  # the kernels search the bounds, so they must never decrease
             cu_q, cu_k = (bounds.cummax(0).values for bounds in others)
+        if problem.variant.sm90 and problem.variant.precision == "full":
+            k, v = problem.seen_keys(k, "k_strides"), problem.seen_keys(v, "v_strides")
         for scalars in self._passes:
             operands = kernels.prepare(
                 scalars, q, k, v, live=live, cu_q=cu_q, cu_k=cu_k, marks=marks
@@ -81,8 +90,8 @@ class Plan:
                     shape = (problem.batch, problem.heads, problem.queries)
                     lse = q.new_empty(shape, dtype=torch.float32)
             shared = {
-                "q": q, "mask": mask, "live": live, "cu_q": cu_q, "cu_k": cu_k, "promoted": marks,
-                "out": out, "lse": lse,
+                "q": q, "mask": mask, "live": live, "spans": spans, "cu_q": cu_q, "cu_k": cu_k,
+                "promoted": marks, "out": out, "lse": lse,
             }  # fmt: skip
             kernels.attend(self._programs, scalars, **shared, **operands._asdict())
             del operands  # the next pass takes its memory
@@ -103,7 +112,7 @@ class Plan:
         for scalars in self._passes:
             self._kernels.attend(
                 self._programs, scalars, q=q, **Operands(k, v)._asdict(), mask=None, live=None,
-                cu_q=None, cu_k=None, promoted=marks, out=out, lse=lse,
+                spans=None, cu_q=None, cu_k=None, promoted=marks, out=out, lse=lse,
             )  # fmt: skip
 
     def _programs(self, scalars: Values, rows: int) -> int:

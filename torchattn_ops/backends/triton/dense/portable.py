@@ -8,7 +8,6 @@ import triton.language as tl
 from ..device.calibration import K_CENTRE, calibration_of
 from ..device.int8 import weigh_int8
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
-from ..device.numbers import LOG2E, NEG_INF
 from ..device.promotion import (
     SCALES_AT_ONCE,
     is_promoted,
@@ -18,16 +17,30 @@ from ..device.promotion import (
     typical_key_scale,
 )
 from ..device.queries import Place, Queries, load_queries, rows_at, store_output
+from ..device.rdna import uniform
 from ..device.rows import Rows, Strides, addresses, from_row, head_rows, moved
-from ..device.softmax import Softmax, empty_softmax, log_sum_exp, only_where, with_bias
+from ..device.softmax import Softmax, empty_softmax, log_sum_exp, only_where
 from ..launch import kernel
-from .program import KeyRange, locate_program, visible
+from .program import KeyRange, locate_program, visible, with_mask
+from .spans import SPAN, Spans, span_at, spans_up_to, walk_length
 
 
 class Mask(NamedTuple):
     matrix: Rows  # its channels are keys
     rows: tl.tensor  # the row that each query reads, or one row for them all
     live_ptr: tl.tensor  # for each key, whether some query sees it
+
+
+@triton.jit
+def _key_at(
+    spans: Spans, walked: tl.tensor, KEYS: tl.constexpr, FORM: tl.constexpr, WHOLE: tl.constexpr
+) -> tl.tensor:
+    """The first key of a trip. Without `spans`, a program walks the keys in their order."""
+    if spans is not None:
+        walked = tl.cast(walked, tl.int32)  # the interpreter's loops give Python's ints
+        span = span_at(spans, walked, WHOLE)
+        walked = (uniform(span) if FORM.rdna else span) * SPAN + walked % SPAN // KEYS * KEYS
+    return walked
 
 
 @triton.jit
@@ -65,12 +78,7 @@ def _attend_tile(
         PER_KEY=mask is not None or (CAUSAL and not WHOLE),
     )  # fmt: skip
     if mask is not None:
-        if entries.dtype.is_int():
-            scores = only_where(scores, entries != 0)
-        else:
-            bias = entries.to(tl.float32)
-            finite = tl.clamp(bias, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
-            scores = only_where(with_bias(scores, finite * LOG2E), ~(bias == NEG_INF))
+        scores = with_mask(scores, entries)
     if not WHOLE:
         rows = tl.arange(0, acc.shape[0])
         scores = only_where(scores, visible(seen, rows, first + columns, CAUSAL))
@@ -94,6 +102,7 @@ def _attend(
     calibration_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
     promoted_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
@@ -110,11 +119,11 @@ def _attend(
     second_copy: tl.tensor,
     FORM: tl.constexpr,
     CAUSAL: tl.constexpr,
-    KEY_MASK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     LAZY: tl.constexpr,
 ) -> None:
+    masks_all: tl.constexpr = mask_ptr is not None and spans_ptr is None
     rows = tl.arange(0, ROWS)
     if FORM.quantised:
         calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
@@ -124,7 +133,7 @@ def _attend(
             by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, place.first_tile, FORM, True)
         if value_scales_ptr is not None:
             value_scales_ptr += place.first_tile.to(tl.int64) * FORM.tile
-        whole_source = by_tile if mask_ptr is None else by_key
+        whole_source = by_key if masks_all else by_tile
         cut_source = by_tile if key_scales_ptr is None else by_key
     else:
         whole_source = PlainKeys(
@@ -138,7 +147,7 @@ def _attend(
     else:
         mask = Mask(
             matrix=rows_at(mask_ptr, mask_strides, place),
-            rows=tl.arange(0, 1) if KEY_MASK else tl.minimum(rows, place.remaining - 1),
+            rows=tl.minimum(rows, place.remaining - 1) if masks_all else tl.arange(0, 1),
             live_ptr=live_ptr + place.kv_head.to(tl.int64) * keys,
         )
 
@@ -158,17 +167,25 @@ def _attend(
     # Beside one large weight, the rounded ones of its tile can add up to a fifth too little.
     apart: tl.constexpr = is_int8 and not FORM.scaled_values and lse_ptr is not None
     unrounded = softmax.total
-    for first in range(0, seen.whole_tiles * KEYS, KEYS):
+    if spans_ptr is None:
+        spans: tl.constexpr = None
+        whole, length = seen.whole_tiles * KEYS, seen.end
+    else:
+        spans = spans_up_to(spans_ptr, place.head, keys, seen.end)
+        whole, length = spans.whole * SPAN, walk_length(spans, seen.end)
+    for walked in range(0, whole, KEYS):
         acc, softmax, unrounded = _attend_tile(
-            acc, softmax, unrounded, q, whole_source, value_scales_ptr, mask, seen, first,
+            acc, softmax, unrounded, q, whole_source, value_scales_ptr,
+            mask if masks_all else None, seen, _key_at(spans, walked, KEYS, FORM, WHOLE=True),
             FORM, CAUSAL, KEYS, LAZY, UNROUNDED=apart, WHOLE=True,
         )  # fmt: skip
     # On RDNA a whole tile here would set the kernel's registers, and cost it waves.
-    most: tl.constexpr = 16 if is_int8 else 32 if LAZY else KEYS
+    most: tl.constexpr = 16 if is_int8 else 32 if LAZY or spans_ptr is not None else KEYS
     some: tl.constexpr = most if most < KEYS and FORM.rdna else KEYS
-    for first in tl.range(seen.whole_tiles * KEYS, seen.end, some, num_stages=1):
+    for walked in tl.range(whole, length, some, num_stages=1):
         acc, softmax, unrounded = _attend_tile(
-            acc, softmax, unrounded, q, cut_source, value_scales_ptr, mask, seen, first,
+            acc, softmax, unrounded, q, cut_source, value_scales_ptr,
+            mask, seen, _key_at(spans, walked, some, FORM, WHOLE=False),
             FORM, CAUSAL, some, LAZY, UNROUNDED=apart, WHOLE=False,
         )  # fmt: skip
 
@@ -193,6 +210,7 @@ def sage_kernel(
     calibration_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     promoted_ptr: tl.tensor,
@@ -218,16 +236,16 @@ def sage_kernel(
     FORM: tl.constexpr,
     STRIDING: tl.constexpr,
     CAUSAL: tl.constexpr,
-    KEY_MASK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     LAZY: tl.constexpr,
 ) -> None:
-    """KEY_MASK says that all queries share one row of the mask."""
+    """There is a table of spans if all queries share one row of the mask."""
     given = (
         q_ptr, k_ptr, v_ptr, tile_scales_ptr, key_scales_ptr, value_scales_ptr, calibration_ptr,
-        mask_ptr, live_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides, v_strides,
-        mask_strides, out_strides, scale, promote_above, kv_heads, queries, keys, second_copy,
+        mask_ptr, live_ptr, spans_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides,
+        v_strides, mask_strides, out_strides, scale, promote_above, kv_heads, queries, keys,
+        second_copy,
     )  # fmt: skip
     where = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
     if STRIDING:
@@ -235,7 +253,7 @@ def sage_kernel(
         for program in tl.range(tl.program_id(0), end, tl.num_programs(0), num_stages=1):
             place, seen = locate_program(program, *where, FORM, CAUSAL, ROWS, KEYS)
             if is_promoted(marks_of(promoted_ptr, place, queries), ROWS):
-                _attend(place, seen, *given, FORM, CAUSAL, KEY_MASK, ROWS, KEYS, LAZY)
+                _attend(place, seen, *given, FORM, CAUSAL, ROWS, KEYS, LAZY)
     else:
         place, seen = locate_program(tl.program_id(0), *where, FORM, CAUSAL, ROWS, KEYS)
         if place.remaining <= 0:
@@ -243,4 +261,4 @@ def sage_kernel(
         if promoted_ptr is not None and not FORM.quantised:  # noqa: SIM102 (this one is constant)
             if not is_promoted(marks_of(promoted_ptr, place, queries), ROWS):
                 return
-        _attend(place, seen, *given, FORM, CAUSAL, KEY_MASK, ROWS, KEYS, LAZY)
+        _attend(place, seen, *given, FORM, CAUSAL, ROWS, KEYS, LAZY)

@@ -1,12 +1,14 @@
-"""The prologue of both of Sage's kernels: which queries a program has, and which keys they see."""
+"""What both of Sage's kernels ask: which queries a program has, and which keys they see."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ..device.numbers import LOG2E, NEG_INF
 from ..device.queries import Place
 from ..device.sequences import first_slot, owner_of, spans
+from ..device.softmax import Scores, only_where, with_bias
 
 
 class KeyRange(NamedTuple):
@@ -64,3 +66,15 @@ def visible(seen: KeyRange, rows: tl.tensor, columns: tl.tensor, CAUSAL: tl.cons
     """Which of the keys at `columns` the program's `rows` see, in a tile that is not whole."""
     last = tl.minimum(seen.first_query + rows, seen.end - 1)[:, None] if CAUSAL else seen.end - 1
     return columns[None, :] <= last
+
+
+@triton.jit
+def with_mask(scores: Scores, entries: tl.tensor) -> Scores:
+    """`entries` are those of a boolean or an additive mask."""
+    if entries.dtype.is_int():
+        scores = only_where(scores, entries != 0)
+    else:
+        bias = entries.to(tl.float32)
+        finite = tl.clamp(bias, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
+        scores = only_where(with_bias(scores, finite * LOG2E), ~(bias == NEG_INF))
+    return scores

@@ -69,13 +69,17 @@ def too_large(errors: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def promote(marks: Marks, rows: tl.tensor, errors: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Decide for a program's queries, and mark them."""
+def mark(marks: Marks, rows: tl.tensor, promoted: tl.tensor) -> tl.tensor:
+    """Record the decision for a program's queries, and return it for a branch."""
     tl.static_assert(rows.shape[0] % _MARKED_ALIKE == 0)
-    promoted = too_large(errors, limit)
     tl.store(marks.ptr + rows, promoted.to(tl.int8), rows < marks.count)
     tl.store(marks.any_ptr, 1, promoted)
     return _for_all_threads(promoted)
+
+
+@triton.jit
+def promote(marks: Marks, rows: tl.tensor, errors: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return mark(marks, rows, too_large(errors, limit))
 
 
 @triton.jit

@@ -47,19 +47,19 @@ def prepare_queries(
     FORM: tl.constexpr,
 ) -> Queries:
     """`k_centre` is what has been subtracted from the keys, or None."""
-    signed = tl.where(scale < 0, -1.0, 1.0) * q.to(tl.float32)
+    sign, values = tl.where(scale < 0, -1.0, 1.0), q.to(tl.float32)
     if k_centre is None:
         centre_logit = tl.zeros([q.shape[0]], tl.float32)
     else:
-        centre_logit = tl.sum(signed * k_centre[None, :], 1) * tl.abs(scale)
+        centre_logit = tl.sum(values * k_centre[None, :], 1) * scale
     if FORM.quantised:
-        signed *= load_calibration(calibration_ptr, GAIN, channels, FORM)[None, :]
-        row_scale = int8_scale(row_size_bits(signed))
-        steps = signed * (1 / row_scale)[:, None]
+        values *= load_calibration(calibration_ptr, GAIN, channels, FORM)[None, :]
+        row_scale = int8_scale(row_size_bits(values))
+        steps = values * (sign / row_scale)[:, None]
         operand, noise = round_int8(steps), logit_noise(steps, row_scale * tl.abs(scale), FORM.dim)
     else:
         row_scale = tl.full([q.shape[0]], 1.0, tl.float32)
-        operand, noise = signed.to(q.dtype), tl.zeros_like(row_scale)
+        operand, noise = (sign * values).to(q.dtype), tl.zeros_like(row_scale)
     row_scale *= tl.abs(scale) * LOG2E
     return Queries(operand=operand, scale=row_scale, centre_logit=centre_logit, noise=noise)
 

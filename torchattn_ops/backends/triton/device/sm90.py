@@ -1,22 +1,19 @@
-"""What Sage's and Sol's Gluon kernels share, at the quantised precisions.
+"""What Sage's and Sol's Gluon kernels share.
 
-A program attends for 64 queries with each of its warpgroups, and keeps its own ring of K and V
-tiles filled by bulk copies. Registers are capped so that three or four warpgroups share a
-multiprocessor: one's softmax then overlaps another's dots.
-
-On each trip a kernel calls `start_scores`, fills the ring ahead while that dot runs, and then
-calls `await_scores` and `accumulate`.
+A warpgroup attends for 64 queries, to a ring of K and V tiles that bulk copies keep filled. Two to
+four warpgroups share a multiprocessor, so that one's softmax overlaps another's dots.
 """
 
 from typing import NamedTuple
 
 from ...._compat.gluon import barrier, bulk_load, gl, gluon, hopper, mbarrier
+from ..formats import Format
 from .calibration import K_CENTRE, load_calibration
-from .numbers import to_operand_order
-from .promotion import SCALES_AT_ONCE, Marks, promote, typical_key_scale
+from .numbers import LOG2E
+from .promotion import SCALES_AT_ONCE, typical_key_scale
 from .queries import Place, Queries, finish_rows, prepare_queries, value_range
-from .rows import Strides, head_rows, in_order, load_rows, store_rows
-from .softmax import Scores, Softmax, empty_softmax, weigh
+from .rows import Strides, head_rows, in_order
+from .softmax import Softmax, empty_softmax
 
 
 class Ring(NamedTuple):
@@ -25,7 +22,7 @@ class Ring(NamedTuple):
     k_desc: gl.tensor
     v_desc: gl.tensor
     k: gl.tensor  # [stages, keys, channels], in shared memory
-    v: gl.tensor  # [stages, channels, keys]
+    v: gl.tensor  # [stages, channels, keys]; at "full" both are [stages, 1, 1, keys, channels]
     filled: gl.tensor  # a barrier for each stage
 
 
@@ -40,29 +37,68 @@ def plain_layout(warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def _memory_layout(channels: int) -> gl.DistributedLinearLayout:
+    """Of Q and the output. Threads have the rows that they have in a dot, and runs of 4 channels.
+
+    So a row's four threads cover 32 bytes, and a change of layout needs no shared memory.
+    """
+    runs = [[0, 1 << bit] for bit in range(4, channels.bit_length() - 1)]
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], *runs, [8, 0]],
+        lane_bases=[[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, channels],
+    )
+
+
+@gluon.constexpr_function
+def _score_layout(form: Format) -> gl.NVMMADistributedLayout:
+    return mma_layout(4, form.tile, 8 if form.quantised else 16)
+
+
 @gluon.jit
 def score_rows(FORM: gl.constexpr) -> gl.tensor:
     """The numbers of a tile's rows, laid out as its scores are."""
-    warps: gl.constexpr = gl.num_warps()
-    return gl.arange(0, 16 * warps, gl.SliceLayout(1, mma_layout(warps, FORM.tile)))
+    return gl.arange(0, 64, gl.SliceLayout(1, _score_layout(FORM)))
 
 
 @gluon.jit
 def score_columns(FORM: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, FORM.tile, gl.SliceLayout(0, mma_layout(gl.num_warps(), FORM.tile)))
+    return gl.arange(0, FORM.tile, gl.SliceLayout(0, _score_layout(FORM)))
+
+
+@gluon.jit
+def marked_rows() -> gl.tensor:
+    return gl.arange(0, 64, gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """One value for each row, as a column beside `like`."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
 def _channels(count: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, count, gl.SliceLayout(0, plain_layout(gl.num_warps())))
+    return gl.arange(0, count, gl.SliceLayout(0, _memory_layout(count)))
+
+
+@gluon.constexpr_function
+def _stacked(stages: int, shape: list[int], tiles: int = 1) -> list[int]:
+    return [stages, tiles * shape[0], *shape[1:]]
 
 
 @gluon.jit
-def make_ring(k_desc: gl.tensor, v_desc: gl.tensor, STAGES: gl.constexpr) -> Ring:
-    k_shape: gl.constexpr = k_desc.block_type.shape
-    v_shape: gl.constexpr = v_desc.block_type.shape
-    k = gl.allocate_shared_memory(k_desc.dtype, [STAGES, k_shape[0], k_shape[1]], k_desc.layout)
-    v = gl.allocate_shared_memory(v_desc.dtype, [STAGES, v_shape[0], v_shape[1]], v_desc.layout)
+def make_ring(
+    k_desc: gl.tensor, v_desc: gl.tensor, STAGES: gl.constexpr, TILES: gl.constexpr = 1
+) -> Ring:
+    """With several TILES in a stage, K's make one longer tile, and V's stay apart."""
+    k_shape: gl.constexpr = _stacked(STAGES, k_desc.block_type.shape, TILES)
+    v_shape: gl.constexpr = _stacked(STAGES * TILES, v_desc.block_type.shape)
+    k = gl.allocate_shared_memory(k_desc.dtype, k_shape, k_desc.layout)
+    v = gl.allocate_shared_memory(v_desc.dtype, v_shape, v_desc.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), count=1)
@@ -71,25 +107,52 @@ def make_ring(k_desc: gl.tensor, v_desc: gl.tensor, STAGES: gl.constexpr) -> Rin
 
 
 @gluon.jit
-def fill(
-    ring: Ring, trip: gl.tensor, k_tile: gl.tensor, v_tile: gl.tensor, wanted: gl.tensor
-) -> None:
-    """Start copying the tiles that a trip will read."""
+def expect(ring: Ring, trip: gl.tensor, wanted: gl.tensor) -> gl.tuple:
+    """Announce the copies for a trip. Gives its stage, and the barrier that they signal."""
     stage = trip % ring.k.shape[0]
     filled = ring.filled.index(stage)
-    k_at, v_at = k_tile * ring.k.shape[1], v_tile * ring.v.shape[1]
-    mbarrier.expect(filled, ring.k_desc.block_type.nbytes + ring.v_desc.block_type.nbytes, wanted)
-    bulk_load(ring.k_desc, [k_at, 0], filled, ring.k.index(stage), wanted)
-    bulk_load(ring.v_desc, [v_at, 0], filled, ring.v.index(stage), wanted)
+    tile_bytes: gl.constexpr = ring.k_desc.block_type.nbytes + ring.v_desc.block_type.nbytes
+    mbarrier.expect(filled, tile_bytes * (ring.v.shape[0] // ring.k.shape[0]), wanted)
+    return stage, filled
 
 
 @gluon.jit
-def _tokens(place: Place, order_ptr: gl.tensor) -> gl.tuple:
-    """The program's queries within their head, and which of them exist."""
-    warps: gl.constexpr = gl.num_warps()
-    tokens = place.token + gl.arange(0, 16 * warps, gl.SliceLayout(1, plain_layout(warps)))
-    end = place.token + place.remaining
-    return in_order(order_ptr, tokens, end), tokens < end
+def fill(
+    ring: Ring, trip: gl.tensor, k_tile: gl.tensor, v_tile: gl.tensor, wanted: gl.tensor
+) -> None:
+    """Start copying the quantised tiles that a trip will read."""
+    stage, filled = expect(ring, trip, wanted)
+    bulk_load(ring.k_desc, [k_tile * ring.k.shape[1], 0], filled, ring.k.index(stage), wanted)
+    bulk_load(ring.v_desc, [v_tile * ring.v.shape[1], 0], filled, ring.v.index(stage), wanted)
+
+
+@gluon.jit
+def await_stage(ring: Ring, trip: gl.tensor) -> None:
+    stages: gl.constexpr = ring.k.shape[0]
+    mbarrier.wait(ring.filled.index(trip % stages), trip // stages & 1)
+
+
+@gluon.jit
+def _elements(
+    ptr: gl.tensor,
+    strides: Strides,
+    place: Place,
+    order_ptr: gl.tensor,
+    channels: gl.tensor,
+    dim: gl.constexpr,
+    FORM: gl.constexpr,
+) -> gl.tuple:
+    """The addresses of the warpgroup's rows of q or of the output, and which of them exist."""
+    layout: gl.constexpr = _memory_layout(channels.shape[0])
+    tokens = place.token + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    end, matrix = place.token + place.remaining, head_rows(ptr, strides, place.head, place.heads)
+    rows = in_order(order_ptr, tokens, end).to(gl.int64)[:, None] * matrix.row_stride
+    at = matrix.ptr + (rows + channels.to(gl.int64)[None, :] * matrix.channel_stride)
+    exist = (tokens < end)[:, None] & (channels < dim)[None, :]
+    if FORM.aligned:  # in specialised warps, Triton can forget this
+        at = gl.max_contiguous(gl.multiple_of(at, [8, 8]), [1, 4])
+        exist = gl.max_constancy(exist, [1, 4])
+    return at, exist
 
 
 @gluon.jit
@@ -100,23 +163,29 @@ def read_queries(
     FORM: gl.constexpr,
     order_ptr: gl.tensor = None,
 ) -> gl.tensor:
-    matrix = head_rows(q_ptr, strides, place.head, place.heads)
-    tokens, exist = _tokens(place, order_ptr)
-    return load_rows(matrix, tokens, exist, _channels(FORM.pad), FORM.dim)
+    at, exist = _elements(q_ptr, strides, place, order_ptr, _channels(FORM.pad), FORM.dim, FORM)
+    return gl.load(at, exist, 0.0)
 
 
 @gluon.jit
 def share_queries(
-    q: gl.tensor, scale: gl.tensor, calibration_ptr: gl.tensor, ring: Ring, FORM: gl.constexpr
+    q: gl.tensor, scale: gl.tensor, calibration_ptr: gl.tensor, FORM: gl.constexpr
 ) -> Queries:
-    """Quantise what `read_queries` gave, into shared memory."""
-    channels = _channels(FORM.pad)
-    k_centre = load_calibration(calibration_ptr, K_CENTRE, channels, FORM)
-    queries = prepare_queries(q, scale, k_centre, calibration_ptr, channels, FORM)
-    operand = gl.allocate_shared_memory(gl.int8, q.shape, ring.k_desc.layout, queries.operand)
+    """Prepare what `read_queries` gave, into shared memory."""
+    if FORM.quantised:
+        channels = _channels(FORM.pad)
+        k_centre = load_calibration(calibration_ptr, K_CENTRE, channels, FORM)
+        queries = prepare_queries(q, scale, k_centre, calibration_ptr, channels, FORM)
+    else:
+        zeros = no_softmax(FORM).total
+        signed = (gl.where(scale < 0, -1.0, 1.0) * q.to(gl.float32)).to(q.dtype)
+        queries = Queries(signed, zeros + gl.abs(scale) * LOG2E, centre_logit=zeros, noise=zeros)
+    dtype: gl.constexpr = queries.operand.dtype
+    shared: gl.constexpr = gl.NVMMASharedLayout.get_default_for(q.shape, dtype)
+    operand = gl.allocate_shared_memory(dtype, q.shape, shared, queries.operand)
     hopper.fence_async_shared()
     barrier()
-    layout: gl.constexpr = gl.SliceLayout(1, mma_layout(gl.num_warps(), FORM.tile))
+    layout: gl.constexpr = gl.SliceLayout(1, _score_layout(FORM))
     return Queries(
         operand=operand,
         scale=gl.convert_layout(queries.scale, layout),
@@ -128,16 +197,9 @@ def share_queries(
 @gluon.jit
 def key_scale(tile_scales_ptr: gl.tensor, tiles: gl.tensor) -> gl.tensor:
     """Each warp reads all the scales, so none waits for another."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0])
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
     run = gl.arange(0, SCALES_AT_ONCE, gl.SliceLayout(0, layout))
     return typical_key_scale(tile_scales_ptr, tiles, run)
-
-
-@gluon.jit
-def promotes(marks: Marks, errors: gl.tensor, limit: gl.tensor) -> gl.tensor:
-    warps: gl.constexpr = gl.num_warps()
-    rows = gl.arange(0, 16 * warps, gl.BlockedLayout([1], [32], [warps], [0]))
-    return promote(marks, rows, errors, limit)
 
 
 @gluon.jit
@@ -156,61 +218,40 @@ def leave_if(leaves: gl.tensor, ring: Ring, trips: gl.tensor, FILLED: gl.constex
 
 
 @gluon.jit
-def empty_sums(FORM: gl.constexpr) -> gl.tuple:
-    """The softmax and the accumulator before the first trip."""
+def no_softmax(FORM: gl.constexpr) -> Softmax:
+    return empty_softmax(gl.zeros([64], gl.float32, gl.SliceLayout(1, _score_layout(FORM))))
+
+
+@gluon.jit
+def no_sums(FORM: gl.constexpr) -> gl.tensor:
     pad_v: gl.constexpr = FORM.pad_v
-    warps: gl.constexpr = gl.num_warps()
-    zeros = gl.zeros([16 * warps], gl.float32, gl.SliceLayout(1, mma_layout(warps, FORM.tile)))
-    layout: gl.constexpr = mma_layout(warps, pad_v, 8 if FORM.operand_order else 16)
-    return empty_softmax(zeros), gl.zeros([16 * warps, pad_v], gl.float32, layout)
+    return gl.zeros([64, pad_v], gl.float32, mma_layout(4, pad_v, 8 if FORM.operand_order else 16))
+
+
+@gluon.jit
+def _keys_by_channels(tile: gl.tensor) -> gl.tensor:
+    """Of one of the caller's tensors."""
+    return tile.reshape([tile.shape[2], tile.shape[3]])
 
 
 @gluon.jit
 def start_scores(queries: Queries, ring: Ring, trip: gl.tensor) -> gl.tensor:
-    stages: gl.constexpr = ring.k.shape[0]
-    keys: gl.constexpr = ring.k.shape[1]
-    mbarrier.wait(ring.filled.index(trip % stages), trip // stages & 1)
-    k = ring.k.index(trip % stages).permute((1, 0))
-    zeros = gl.zeros([16 * gl.num_warps(), keys], gl.int32, mma_layout(gl.num_warps(), keys))
-    return hopper.warpgroup_mma(queries.operand, k, zeros, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def await_scores(pending: gl.tensor, scale: gl.tensor) -> Scores:
-    return Scores(raw=hopper.warpgroup_mma_wait(0, deps=[pending]), scale=scale)
+    """After `await_stage`."""
+    stored = ring.k.index(trip % ring.k.shape[0])
+    is_plain: gl.constexpr = len(stored.shape) > 2
+    k = _keys_by_channels(stored) if is_plain else stored
+    layout: gl.constexpr = mma_layout(4, k.shape[0], 16 if is_plain else 8)
+    zeros = gl.full([64, k.shape[0]], 0, gl.float32 if is_plain else gl.int32, layout)
+    return hopper.warpgroup_mma(
+        queries.operand, k.permute((1, 0)), zeros, use_acc=False, is_async=True
+    )
 
 
 @gluon.jit
 def values(ring: Ring, trip: gl.tensor) -> gl.tensor:
-    return ring.v.index(trip % ring.v.shape[0]).permute((1, 0))
-
-
-@gluon.jit
-def accumulate(
-    acc: gl.tensor,
-    softmax: Softmax,
-    scores: Scores,
-    ring: Ring,
-    trip: gl.tensor,
-    FORM: gl.constexpr,
-) -> gl.tuple:
-    layout: gl.constexpr = acc.type.layout
-    weights, decay, softmax = weigh(softmax, scores, True, FORM.p_offset)
-    decay = gl.convert_layout(decay, gl.SliceLayout(1, layout), assert_trivial=True)
-    p = weights.to(ring.v.dtype)
-    if p.dtype.is_fp8():
-        p = to_operand_order(p)
-    operand: gl.constexpr = gl.DotOperandLayout(0, layout, 32 // p.dtype.primitive_bitwidth)
-    v = values(ring, trip)
-    p = gl.convert_layout(p, operand, assert_trivial=True)
-    if FORM.narrow_accumulator:  # so a tile starts from zero
-        added = hopper.warpgroup_mma(p, v, gl.zeros_like(acc), use_acc=False)
-    else:
-        acc = hopper.warpgroup_mma(p, v, acc * decay[:, None])
-    barrier()  # every warp is done with this stage before the next trip refills it
-    if FORM.narrow_accumulator:
-        acc = gl.fma(acc, decay[:, None], added)
-    return acc, softmax
+    """[keys, channels]."""
+    stored = ring.v.index(trip % ring.v.shape[0])
+    return _keys_by_channels(stored) if len(stored.shape) > 2 else stored.permute((1, 0))
 
 
 @gluon.jit
@@ -223,14 +264,17 @@ def store_output(
     calibration_ptr: gl.tensor,
     FORM: gl.constexpr,
     order_ptr: gl.tensor = None,
+    FIRST_CHANNEL: gl.constexpr = 0,
 ) -> None:
     layout: gl.constexpr = acc.type.layout
+    width: gl.constexpr = acc.shape[1]
     total = gl.convert_layout(total, gl.SliceLayout(1, layout))
-    acc_channels = gl.arange(0, FORM.pad_v, gl.SliceLayout(0, layout))
-    v_scale, v_centre = value_range(calibration_ptr, acc_channels, FORM)
-    out = finish_rows(acc, total, v_scale, v_centre, out_ptr.dtype.element_ty)
-    matrix = head_rows(out_ptr, strides, place.head, place.heads)
-    tokens, exist = _tokens(place, order_ptr)
-    channels = _channels(FORM.pad_v)
-    out = gl.convert_layout(out, plain_layout(gl.num_warps()))
-    store_rows(matrix, tokens, exist, channels, FORM.dim_v, out)
+    if FORM.quantised:
+        acc_channels = FIRST_CHANNEL + gl.arange(0, width, gl.SliceLayout(0, layout))
+        v_scale, v_centre = value_range(calibration_ptr, acc_channels, FORM)
+        out = finish_rows(acc, total, v_scale, v_centre, out_ptr.dtype.element_ty)
+    else:
+        out = finish_rows(acc, total, None, None, out_ptr.dtype.element_ty)
+    channels = FIRST_CHANNEL + _channels(width)
+    at, exist = _elements(out_ptr, strides, place, order_ptr, channels, FORM.dim_v, FORM)
+    gl.store(at, gl.convert_layout(out, _memory_layout(width)), exist)

@@ -38,7 +38,7 @@ class Operands(NamedTuple):
 
     k: Tensor
     v: Tensor | None
-    tile_scales: Tensor | None = None  # K's; with a mask, only what they would be
+    tile_scales: Tensor | None = None  # K's; if every tile is masked, only what they would be
     key_scales: Tensor | None = None  # K's, if there is a mask or a diagonal
     calibration: Tensor | None = None
     means: BlockMeans | None = None
@@ -64,13 +64,17 @@ class Preparation:
         self._variant, self._form = variant, form
         self._q_means, self._kv_means, self._mean_tiles = q_means, kv_means, mean_tiles
         self._v_dtype = value_dtype(variant.target, variant.precision)
-        self._has_second_copy = variant.causal and not variant.masked
+        if form.fixed_reference:
+            self._v_dtype = torch.bfloat16
+        self._has_second_copy = (
+            variant.causal or variant.key_mask
+        ) and not variant.masks_every_tile
         self._has_value_scales = form.scaled_values or (form.scaled_means and mean_tiles)
         target = variant.target
         constants = {
             "FORM": form,
             "CAUSAL": variant.causal,
-            "MASKED": variant.masked,
+            "MASKED": variant.masks_every_tile,
             "Q_MEANS": q_means,
         }
         warps = measure_warps(target, width=form.width, block_means=kv_means)
@@ -83,7 +87,8 @@ class Preparation:
         self._share_of_element = variant.dtype.itemsize * 0.48  # of scratch, for each input element
         self._tile_bytes = self._row_bytes = 0
         if form.quantised:
-            key_bytes = form.pad * (1 + variant.causal) + form.pad_v * self._v_dtype.itemsize + 4
+            k_bytes = form.pad * (1 + self._has_second_copy)
+            key_bytes = k_bytes + form.pad_v * self._v_dtype.itemsize + 4
             self._tile_bytes = form.tile * (key_bytes + 4 * self._has_value_scales)
             self._row_bytes = form.width * 4  # of the partial results, or of a calibration
 

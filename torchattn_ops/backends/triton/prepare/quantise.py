@@ -5,7 +5,8 @@ dots read along their inner dimension. Rows past a sequence's end, and hidden ke
 
 K has a scale for each tile, which costs the attention loop nothing. Where a query sees only part
 of a tile, the keys it cannot see must not coarsen the others, so Sage's mask gets a scale for each
-key. A causal call gets both: a second copy of K, `second_copy` tiles on, serves the diagonal.
+key. A causal call gets both, and so does a mask over keys alone: a second copy of K, `second_copy`
+tiles on, serves the diagonal and the mixed spans.
 
 V has a scale for each channel. With a `value_scales_ptr`, each key's values have one more.
 

@@ -33,13 +33,11 @@ class Kernels:
         self.pattern = pattern = variant.pattern
         kernel = _promoted_kernel if variant.is_for_promoted else sol_kernel
         if variant.sm90:
-            kernel = load("backends.triton.sparse.sm90").sol_hopper_kernel
-        self.attend, self.form = attention_launch(variant, kernel, {}, shared_queries=SOL_BLOCK)
+            kernel = load("backends.triton.sparse.sm90.kernel").sol_hopper_kernel
+        self.attend, self.form = attention_launch(variant, kernel, {})
         self.attend_promoted = None
         if variant.promotes and self.form.quantised:
-            self.attend_promoted, _ = attention_launch(
-                variant.for_promoted(), _promoted_kernel, {}, shared_queries=SOL_BLOCK
-            )
+            self.attend_promoted, _ = attention_launch(variant.for_promoted(), _promoted_kernel, {})
         self.is_given = is_given = pattern.rule == "given"
         self.prepare = Preparation(
             variant, self.form, q_means=not is_given, kv_means=pattern.summaries or not is_given,

@@ -1,0 +1,1 @@
+"""Sage's Gluon kernel."""

@@ -1,0 +1,113 @@
+"""The loop for 8-bit weights.
+
+Where there are registers for it, a trip starts the next one's first dot behind its own second one.
+"""
+
+from typing import NamedTuple
+
+from ....._compat.gluon import gl, gluon, hopper
+from ...device import sm90, sm90_bytes
+from ...device.queries import Queries
+from ...device.softmax import Softmax, weigh
+from .scores import raw_scores, scores_of, tile_scale
+from .walk import Feed, Walk, fill_ahead, free, tile_of
+
+
+class _State(NamedTuple):
+    pieces: gl.tuple  # of the accumulator
+    totals: gl.tensor
+    softmax: Softmax  # its total is of unrounded weights, and is kept only for an LSE
+    raw: gl.tensor  # this trip's scores, if the one before has made them; else a scalar
+    tile: gl.tensor
+    scale: gl.tensor  # that tile's
+    next_tile: gl.tensor
+
+
+@gluon.jit
+def _trip(
+    state: _State,
+    queries: Queries,
+    feed: Feed,
+    ones: gl.tensor,
+    walk: Walk,
+    trip: gl.tensor,
+    FORM: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    LSE: gl.constexpr,
+    WHOLE: gl.constexpr,
+) -> _State:
+    ring = feed.ring
+    width: gl.constexpr = state.pieces[0].shape[1]
+    overlaps: gl.constexpr = len(state.raw.shape) > 0
+    scale, later_tile = tile_scale(walk, state.next_tile), tile_of(walk, trip + 2, FORM)
+    if overlaps:
+        raw = state.raw
+        sm90.await_stage(ring, trip + 1)
+    else:
+        raw = raw_scores(queries, feed, walk, trip, FORM)
+    scores = scores_of(raw, queries, walk, state.tile, state.scale, FORM, CAUSAL, WHOLE)
+    p, softmax = sm90_bytes.weigh(state.softmax, scores, ring.v.dtype, FORM)
+    decay = gl.exp2(state.softmax.reference - softmax.reference)
+    if LSE:
+        total = weigh(state.softmax, scores, True, FORM.p_offset)[2].total
+        softmax = Softmax(total=total, reference=softmax.reference, peak=softmax.peak)
+
+    if not overlaps:
+        sm90.await_stage(ring, trip + 1)
+    v = ring.v.index((trip + 1) % ring.v.shape[0])
+    totals = sm90_bytes.start_dot(p, ones)
+    added = sm90_bytes.start_dot(p, v if len(state.pieces) == 1 else v.slice(0, width))
+    if overlaps:
+        pending = sm90.start_scores(queries, ring, trip + 1)
+        fill_ahead(feed, walk, trip + 1, FORM)
+    added, totals = hopper.warpgroup_mma_wait(1 if overlaps else 0, deps=[added, totals])
+    totals = sm90_bytes.decayed(state.totals, decay, totals)
+    acc = sm90_bytes.decayed(state.pieces[0], decay, added)
+    if len(state.pieces) == 1:
+        pieces: gl.tuple = (acc,)
+    else:  # the empty assembly has that worked out first, which frees the dot's registers
+        acc = gl.inline_asm_elementwise("", "=f,0", [acc], gl.float32, False, 1)
+        added = hopper.warpgroup_mma_wait(0, deps=[sm90_bytes.start_dot(p, v.slice(width, width))])
+        pieces = (acc, sm90_bytes.decayed(state.pieces[1], decay, added))
+    next_raw = state.raw
+    if overlaps:
+        next_raw = hopper.warpgroup_mma_wait(0, deps=[pending])
+        free(feed, trip + 1)
+    return _State(pieces, totals, softmax, next_raw, state.next_tile, scale, later_tile)
+
+
+@gluon.jit
+def attend_in_bytes(
+    queries: Queries,
+    feed: Feed,
+    ones: gl.tensor,
+    walk: Walk,
+    FORM: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    LSE: gl.constexpr,
+    MORE_CUTS: gl.constexpr,
+) -> gl.tuple:
+    """The accumulator's pieces, their total, and the softmax."""
+    width: gl.constexpr = 128 if FORM.pad_v > 128 else FORM.pad_v  # what fits beside the sums
+    piece = gl.zeros([64, width], gl.float32, sm90.mma_layout(4, width))
+    first = gl.to_tensor(0)
+    tile = tile_of(walk, first, FORM)
+    scale = tile_scale(walk, tile)
+    overlaps: gl.constexpr = feed.freed is not None and FORM.pad_v == width
+    state = _State(
+        pieces=(piece, piece) if FORM.pad_v > width else (piece,),
+        totals=sm90_bytes.no_totals(),
+        softmax=sm90.no_softmax(FORM),
+        raw=raw_scores(queries, feed, walk, first, FORM) if overlaps else first,
+        tile=tile,
+        scale=scale,
+        next_tile=tile_of(walk, first + 1, FORM),
+    )
+    if MORE_CUTS:
+        for trip in range(walk.cuts):
+            state = _trip(state, queries, feed, ones, walk, trip, FORM, CAUSAL, LSE, WHOLE=False)
+    else:
+        state = _trip(state, queries, feed, ones, walk, first, FORM, CAUSAL, LSE, WHOLE=False)
+    for trip in range(walk.cuts, walk.trips):
+        state = _trip(state, queries, feed, ones, walk, trip, FORM, CAUSAL, LSE, WHOLE=True)
+    return state.pieces, sm90_bytes.row_totals(state.totals, state.softmax), state.softmax

@@ -1,0 +1,207 @@
+"""A program has one warpgroup for each 64 queries: one, or two that share K and V."""
+
+from typing import NamedTuple
+
+from ....._compat.gluon import gl, gluon, mbarrier
+from ...device import sm90, sm90_bytes
+from ...device.calibration import calibration_of
+from ...device.promotion import mark, marks_of, too_large
+from ...device.queries import Place
+from ...device.rows import Strides, head_rows
+from ...device.softmax import log_sum_exp
+from ...launch import kernel
+from ..program import KeyRange, locate_program
+from ..spans import spans_up_to
+from .bytes import attend_in_bytes
+from .halves import attend_in_halves, is_out_of_range
+from .walk import Feed, Walk, count_trips, fill, keep_filled
+
+# A barrier that Triton does not use, for two warpgroups and a warp.
+_ANY = gl.constexpr(
+    """{
+    .reg .pred mine, any;
+    setp.ne.u32 mine, $1, 0;
+    bar.red.or.pred any, 15, 288, mine;
+    selp.u32 $0, 1, 0, any;
+    }"""
+)
+
+
+class _Given(NamedTuple):
+    q_ptr: gl.tensor
+    calibration_ptr: gl.tensor
+    promoted_ptr: gl.tensor
+    out_ptr: gl.tensor
+    lse_ptr: gl.tensor
+    q_strides: Strides
+    out_strides: Strides
+    scale: gl.tensor
+    promote_above: gl.tensor
+    queries: gl.tensor
+
+
+@gluon.jit
+def _any_in_program(vote: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(_ANY, "=r,r", [vote.to(gl.int32)], gl.int32, False, 1) != 0
+
+
+@gluon.jit
+def _attend(
+    given: _Given,
+    feed: Feed,
+    ones: gl.tensor,
+    place: Place,
+    walk: Walk,
+    FORM: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    FIRST: gl.constexpr,
+) -> None:
+    """For the program's 64 queries from FIRST on."""
+    ring = feed.ring
+    is_shared: gl.constexpr = feed.freed is not None
+    place = Place(
+        place.head, place.heads, place.kv_head, place.token + FIRST, place.remaining - FIRST,
+        place.first_tile, place.calibration,
+    )  # fmt: skip
+    seen = walk.seen
+    walk = Walk(
+        KeyRange(seen.start, seen.first_query + FIRST, seen.whole_tiles, seen.end), *walk[1:]
+    )
+    rows = sm90.read_queries(given.q_ptr, given.q_strides, place, FORM)
+    if not is_shared:
+        for trip in gl.static_range(gl.constexpr(ring.k.shape[0] - 1)):
+            fill(ring, walk, gl.to_tensor(trip), FORM)
+    if given.promoted_ptr is not None:  # while Q is on its way
+        key_scale = sm90.key_scale(walk.tile_scales_ptr, gl.cdiv(walk.seen.end, FORM.tile))
+    q = sm90.share_queries(rows, given.scale, given.calibration_ptr, FORM)
+    if given.promoted_ptr is not None:
+        promoted = too_large(q.noise * key_scale, given.promote_above)
+        if is_shared:
+            promoted = _any_in_program(promoted)
+        marks = marks_of(given.promoted_ptr, place, given.queries)
+        if mark(marks, sm90.marked_rows(), promoted):
+            if not is_shared:
+                sm90.drain(ring, walk.trips + 1, ring.k.shape[0] - 1)
+            return
+
+    sm90.await_stage(ring, gl.to_tensor(0))
+    more_cuts: gl.constexpr = walk.mask is not None or (CAUSAL and is_shared and FORM.tile < 128)
+    if ones is None:
+        pieces, total, softmax = attend_in_halves(q, feed, walk, FORM, CAUSAL, more_cuts)
+    else:
+        pieces, total, softmax = attend_in_bytes(
+            q, feed, ones, walk, FORM, CAUSAL, given.lse_ptr is not None, more_cuts
+        )
+
+    for piece in gl.static_range(len(pieces)):
+        sm90.store_output(
+            given.out_ptr, given.out_strides, place, pieces[piece], total, given.calibration_ptr,
+            FORM, FIRST_CHANNEL=piece * pieces[piece].shape[1],
+        )  # fmt: skip
+    exist = sm90.score_rows(FORM) < place.remaining
+    if given.lse_ptr is not None:
+        lse_ptr = given.lse_ptr + place.head.to(gl.int64) * given.queries + place.token
+        lse = log_sum_exp(softmax, FORM.p_offset) + q.centre_logit
+        gl.store(lse_ptr + sm90.score_rows(FORM), lse, exist)
+    if FORM.fixed_reference:
+        is_lost = gl.max((is_out_of_range(total, walk) & exist).to(gl.int32), 0) != 0
+        mark(marks, sm90.marked_rows(), is_lost)
+
+
+@gluon.jit
+def _fill_shared(feed: Feed, walk: Walk, FORM: gl.constexpr, PROMOTES: gl.constexpr) -> None:
+    stages: gl.constexpr = feed.ring.k.shape[0]
+    for trip in range(stages):
+        fill(feed.ring, walk, trip, FORM)
+    if PROMOTES and _any_in_program(gl.to_tensor(0)):
+        sm90.drain(feed.ring, walk.trips + 1, stages)
+    else:
+        keep_filled(feed, walk, FORM)
+
+
+@kernel(gluon.jit)
+def sage_hopper_kernel(
+    q_ptr: gl.tensor,
+    tile_scales_ptr: gl.tensor,
+    key_scales_ptr: gl.tensor,
+    calibration_ptr: gl.tensor,
+    mask_ptr: gl.tensor,
+    spans_ptr: gl.tensor,
+    cu_q_ptr: gl.tensor,
+    cu_k_ptr: gl.tensor,
+    promoted_ptr: gl.tensor,
+    out_ptr: gl.tensor,
+    lse_ptr: gl.tensor,
+    k_desc: gl.tensor,
+    v_desc: gl.tensor,
+    q_strides: Strides,
+    mask_strides: Strides,
+    out_strides: Strides,
+    scale: gl.tensor,
+    promote_above: gl.tensor,
+    first_head: gl.tensor,
+    kv_heads: gl.tensor,
+    group: gl.tensor,
+    sequences: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    head_tiles: gl.tensor,
+    second_copy: gl.tensor,
+    FORM: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    ROWS: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    gl.static_assert((mask_ptr is None) == (spans_ptr is None))
+    place, seen = locate_program(
+        gl.program_id(0), cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys,
+        head_tiles, FORM, CAUSAL, ROWS, FORM.tile,
+    )  # fmt: skip
+    if (place.remaining <= 0) | (seen.end <= 0):  # a pack's output starts as zeros
+        return
+    if mask_ptr is None:
+        spans: gl.constexpr = None
+    else:
+        spans = spans_up_to(spans_ptr, place.head, keys, seen.end)
+    trips, cuts = count_trips(seen, spans, FORM)
+    first_tile = place.first_tile
+    walk = Walk(
+        seen=seen,
+        trips=trips,
+        cuts=cuts,
+        first_tile=first_tile.to(gl.int32),
+        second_copy=second_copy,
+        tile_scales_ptr=None if tile_scales_ptr is None else tile_scales_ptr + first_tile,
+        key_scales_ptr=None if key_scales_ptr is None else key_scales_ptr + first_tile * FORM.tile,
+        batch=place.kv_head // kv_heads,
+        kv_head=place.kv_head % kv_heads,
+        mask=None if spans is None else head_rows(mask_ptr, mask_strides, place.head, place.heads),
+        spans=spans,
+    )
+    if FORM.quantised:
+        calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
+    given = _Given(
+        q_ptr, calibration_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, out_strides, scale,
+        promote_above, queries,
+    )  # fmt: skip
+    ring = sm90.make_ring(k_desc, v_desc, STAGES)
+    if FORM.operand_order:
+        ones = sm90_bytes.make_ones(ring)
+    else:
+        ones: gl.constexpr = None  # type: ignore[no-redef]
+    if ROWS == 64:
+        _attend(given, Feed(ring=ring, freed=None), ones, place, walk, FORM, CAUSAL, 0)
+    else:
+        freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+        for stage in gl.static_range(STAGES):
+            mbarrier.init(freed.index(stage), count=2)
+        feed = Feed(ring=ring, freed=freed)
+        gl.warp_specialize(
+            [
+                (_attend, (given, feed, ones, place, walk, FORM, CAUSAL, 0)),
+                (_attend, (given, feed, ones, place, walk, FORM, CAUSAL, 64)),
+                (_fill_shared, (feed, walk, FORM, promoted_ptr is not None)),
+            ],
+            [4, 1],
+            [240, 24],  # registers, which leaves the first 240 too
+        )

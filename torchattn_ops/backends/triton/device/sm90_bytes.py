@@ -1,0 +1,102 @@
+"""8-bit weights on Hopper, with little work for the vector units.
+
+An FP8 byte is nearly a linear function of its value's logarithm, so a weight's byte is taken
+straight from its logit, with no exponential. The matrix units then add up the weights.
+"""
+
+from ...._compat.gluon import barrier, gl, gluon, hopper
+from .numbers import to_operand_order
+from .sm90 import Ring, by_row, mma_layout, plain_layout
+from .softmax import Scores, Softmax, capped, weight_logs
+
+# The byte of the largest weight. Bytes are up to 6% above 2^(byte / 8 - 7) and 4% on average, and
+# so is this one: the largest weight gains nothing on the others. Eight bytes higher, the rounding
+# of a huge logit could reach the NaN.
+_TOP_BYTE = gl.constexpr(118)
+_FP8_ONE = gl.constexpr(0x38)
+# Times 2^-24, a byte is a subnormal fp16. Converting to that rounds it, and clamps it at zero.
+_SUBNORMAL_LOG = gl.constexpr(-24)
+_FOUR_BYTES = gl.constexpr(
+    """{
+    .reg .b32 low, high;
+    cvt.rn.relu.f16x2.f32 low, $2, $1;
+    cvt.rn.relu.f16x2.f32 high, $4, $3;
+    prmt.b32 $0, low, high, 0x6420;
+    }"""
+)
+
+
+@gluon.jit
+def make_ones(ring: Ring) -> gl.tensor:
+    """A tile of values that are all one, in shared memory."""
+    dtype: gl.constexpr = ring.v.dtype
+    # Written as bytes: ptxas 12.8 converts a constant to FP8 wrongly.
+    one: gl.constexpr = _FP8_ONE if dtype.is_fp8() else 1
+    ones = gl.full([8, ring.v.shape[2]], one, gl.int8, plain_layout(4)).to(dtype, bitcast=True)
+    ones = gl.allocate_shared_memory(dtype, ones.shape, ring.v_desc.layout, ones)
+    hopper.fence_async_shared()
+    barrier()
+    return ones
+
+
+@gluon.jit
+def no_totals() -> gl.tensor:
+    """Each of the columns is the sum of a row's weights."""
+    return gl.zeros([64, 8], gl.float32, mma_layout(4, 8))
+
+
+@gluon.jit
+def _bytes(subnormals: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(4, 8), 4)
+    ordered = gl.convert_layout(to_operand_order(subnormals), layout, assert_trivial=True)
+    p = gl.inline_asm_elementwise(_FOUR_BYTES, "=r,r,r,r,r", [ordered], gl.int8, True, 4)
+    return p.to(dtype, bitcast=True)
+
+
+@gluon.jit
+def weigh(
+    softmax: Softmax,
+    scores: Scores,
+    dtype: gl.constexpr,
+    FORM: gl.constexpr,
+    beside: Scores = None,
+) -> gl.tuple:
+    """A tile's weights, and the state with its total as it was. See `weight_logs` for `beside`."""
+    if dtype.is_fp8():
+        slope, shift, after = weight_logs(softmax, scores, True, _TOP_BYTE / 8, beside)
+        slope, shift = slope * (8 * 2.0**_SUBNORMAL_LOG), shift * (8 * 2.0**_SUBNORMAL_LOG)
+        subnormals = gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None])
+    else:
+        offset: gl.constexpr = FORM.p_offset + _SUBNORMAL_LOG
+        logs = weight_logs(softmax, scores, True, offset, beside)
+        slope, shift, after = capped(logs, scores, offset)
+        subnormals = gl.exp2(gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None]))
+    return _bytes(subnormals, dtype), after
+
+
+@gluon.jit
+def start_dot(p: gl.tensor, stored: gl.tensor, onto: gl.tensor = None) -> gl.tensor:
+    """With values as they are stored, [channels, keys].
+
+    A trip's dots start from zero: the matrix units keep only about 14 bits of a sum in FP8.
+    """
+    channels: gl.constexpr = stored.shape[0]
+    layout: gl.constexpr = mma_layout(4, channels)
+    p = gl.convert_layout(p, gl.DotOperandLayout(0, layout, 4), assert_trivial=True)
+    use_acc: gl.constexpr = onto is not None
+    if onto is None:
+        acc = gl.zeros([64, channels], gl.float32 if p.dtype.is_fp8() else gl.int32, layout)
+    else:
+        acc = onto
+    return hopper.warpgroup_mma(p, stored.permute((1, 0)), acc, use_acc=use_acc, is_async=True)
+
+
+@gluon.jit
+def decayed(sums: gl.tensor, decay: gl.tensor, added: gl.tensor) -> gl.tensor:
+    return gl.fma(sums, by_row(decay, sums), added.to(gl.float32))
+
+
+@gluon.jit
+def row_totals(totals: gl.tensor, softmax: Softmax) -> gl.tensor:
+    total = gl.sum(totals, 1) * (1 / 8)
+    return gl.convert_layout(total, softmax.total.type.layout, assert_trivial=True)

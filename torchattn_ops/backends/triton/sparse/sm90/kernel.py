@@ -1,0 +1,91 @@
+"""A program is one warpgroup, which attends for one query block and fills its own ring."""
+
+from ....._compat.gluon import gl, gluon
+from ...device import sm90
+from ...device.calibration import calibration_of
+from ...device.promotion import marks_of, promote
+from ...device.rows import Strides
+from ...launch import kernel
+from ..program import BLOCK, locate_program, order_of
+from . import pairs, singles
+from .walk import Walk
+
+
+@kernel(gluon.jit)
+def sol_hopper_kernel(
+    q_ptr: gl.tensor,
+    tile_scales_ptr: gl.tensor,
+    calibration_ptr: gl.tensor,
+    q_order_ptr: gl.tensor,
+    key_bias_ptr: gl.tensor,
+    indices_ptr: gl.tensor,
+    counts_ptr: gl.tensor,
+    weighted_counts_ptr: gl.tensor,
+    summary_bias_ptr: gl.tensor,
+    summary_shares_ptr: gl.tensor,
+    promoted_ptr: gl.tensor,
+    out_ptr: gl.tensor,
+    k_desc: gl.tensor,
+    v_desc: gl.tensor,
+    q_strides: Strides,
+    out_strides: Strides,
+    scale: gl.tensor,
+    promote_above: gl.tensor,
+    first_head: gl.tensor,
+    kv_heads: gl.tensor,
+    group: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    first_row: gl.tensor,
+    row_count: gl.tensor,
+    head_tiles: gl.tensor,
+    FORM: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    """The tensors are as for the portable kernel."""
+    place, row = locate_program(
+        gl.program_id(0), first_head, kv_heads, group, queries, keys, first_row, row_count,
+        head_tiles, BLOCK,
+    )  # fmt: skip
+    key_blocks, whole = gl.cdiv(keys, BLOCK), gl.load(counts_ptr + row.index)
+    mean_tiles = 0 if summary_bias_ptr is None else gl.cdiv(key_blocks, BLOCK)
+    if key_bias_ptr is not None:
+        key_bias_ptr = order_of(key_bias_ptr, place.calibration, keys)
+    if q_order_ptr is not None:
+        q_order_ptr = order_of(q_order_ptr, row.local_head, queries)
+    walk = Walk(
+        indices_ptr=indices_ptr + row.start,
+        summary_bias_ptr=None if summary_bias_ptr is None else summary_bias_ptr + row.start,
+        key_bias_ptr=key_bias_ptr,
+        last=(row.last - row.start).to(gl.int32),
+        whole=whole,
+        keys=keys,
+        key_blocks=key_blocks,
+        mean_tiles=mean_tiles,
+        trips=whole + mean_tiles + gl.load(weighted_counts_ptr + row.index),
+        first_tile=place.first_tile,
+        tile_scales_ptr=tile_scales_ptr + place.first_tile,
+    )
+    calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
+
+    gl.static_assert(STAGES == 2)
+    in_pairs: gl.constexpr = FORM.operand_order
+    ring, first = sm90.make_ring(k_desc, v_desc, STAGES, 2 if in_pairs else 1), gl.to_tensor(0)
+    rows = sm90.read_queries(q_ptr, q_strides, place, FORM, q_order_ptr)
+    if in_pairs:
+        pairs.fill(ring, walk, first, pairs.tiles_of(walk, first))
+    else:
+        singles.fill(ring, walk, first)
+    key_scale = sm90.key_scale(walk.tile_scales_ptr, key_blocks)  # while Q is on its way
+    q = sm90.share_queries(rows, scale, calibration_ptr, FORM)
+    if promoted_ptr is not None:
+        marks = marks_of(promoted_ptr, place, queries)
+        promoted = promote(marks, sm90.marked_rows(), q.noise * key_scale, promote_above)
+        sm90.leave_if(promoted, ring, walk.trips, 1)
+    if in_pairs:
+        acc, total, share = pairs.attend(q, ring, walk, FORM, summary_shares_ptr is not None)
+    else:
+        acc, total, share = singles.attend(q, ring, walk, FORM)
+    if summary_shares_ptr is not None:
+        gl.store(summary_shares_ptr + row.index.to(gl.int64) * BLOCK + sm90.score_rows(FORM), share)
+    sm90.store_output(out_ptr, out_strides, place, acc, total, calibration_ptr, FORM, q_order_ptr)

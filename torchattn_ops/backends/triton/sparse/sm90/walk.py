@@ -1,0 +1,54 @@
+"""A program walks its list's whole blocks, the means, and then its weighted blocks."""
+
+from typing import NamedTuple
+
+from ....._compat.gluon import gl, gluon
+from ...device import sm90
+from ...device.numbers import NEG_INF
+from ..program import BLOCK
+
+
+class Walk(NamedTuple):
+    """Tiles count from the head's first. A block is a tile, and the means' tiles follow them."""
+
+    indices_ptr: gl.tensor  # of its row of the list
+    summary_bias_ptr: gl.tensor  # None without summaries
+    key_bias_ptr: gl.tensor  # None without a mask
+    last: gl.tensor  # the last entry of that row
+    whole: gl.tensor  # the trips over whole blocks
+    keys: gl.tensor
+    key_blocks: gl.tensor
+    mean_tiles: gl.tensor
+    trips: gl.tensor
+    first_tile: gl.tensor
+    tile_scales_ptr: gl.tensor  # from the first tile on
+
+
+@gluon.jit
+def tile_of(walk: Walk, trip: gl.tensor) -> gl.tensor:
+    """Past the walk's end, the last block."""
+    past = trip - walk.whole
+    unlisted = walk.key_blocks + gl.where(past < walk.mean_tiles, past, -1)  # -1: the cut block
+    entry, is_listed = trip, past < 0
+    if walk.key_bias_ptr is not None:
+        entry = gl.where(is_listed, trip, walk.last - (past - walk.mean_tiles))
+        is_listed |= (past >= walk.mean_tiles) & (trip < walk.trips)
+    return gl.load(walk.indices_ptr + entry, mask=is_listed, other=unlisted)
+
+
+@gluon.jit
+def is_of_means(walk: Walk, tile: gl.tensor) -> gl.tensor:
+    return tile >= walk.key_blocks
+
+
+@gluon.jit
+def bias_of(walk: Walk, tile: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    """For each key of a tile that need not be whole."""
+    columns, is_mean = tile * BLOCK + sm90.score_columns(FORM), is_of_means(walk, tile)
+    bias = gl.where(columns < walk.keys, 0.0, NEG_INF)
+    if walk.summary_bias_ptr is not None:
+        bias_ptr = walk.summary_bias_ptr - walk.key_blocks * BLOCK
+        bias = gl.load(bias_ptr + columns, mask=is_mean, other=bias)
+    if walk.key_bias_ptr is not None:
+        bias = gl.load(walk.key_bias_ptr + columns, mask=columns < walk.keys, other=bias)
+    return bias
