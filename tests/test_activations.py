@@ -13,7 +13,7 @@ from torchattn_ops.reference import relative_error
 from torchattn_ops.sdpa.binding import Binding
 
 MODELS = ["EleutherAI/pythia-160m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-LIMIT = {"int8": 0.04, "int8_fp8": 0.055}
+LIMIT = {"int8": 0.04, "int8_int8": 0.04, "int8_fp8": 0.055}
 # Triton's interpreter is too slow for every layer. Without promotion, these are the worst.
 INTERPRETED = dict(zip(MODELS, [8, 3, 7], strict=True))
 

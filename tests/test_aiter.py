@@ -81,6 +81,7 @@ def test_k_is_centred_only_on_request(aiter, smooth_k):
         ("sage", {"is_causal": True}, "causal"),
         ("sage", {"attn_mask": torch.ones(8, 8, dtype=torch.bool)}, "attn_mask"),
         ("sage", {"precision": "int8"}, "precision"),
+        ("sage", {"precision": "int8_int8"}, "precision"),
         ("sage_with_lse", {}, "not sage_with_lse"),
         ("sol", {"precision": "full"}, "precision"),
         ("sol", {"thresh_type": "exact"}, "thresh_type"),

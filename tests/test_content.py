@@ -32,6 +32,7 @@ def is_permutation(order):
         ("full", {"keep": 0.3}),
         ("full", {"keep": 0.1}),
         ("int8", {"tau": 0.5}),
+        ("int8_int8", {"keep": 0.3}),
         ("int8_fp8", {"keep": 0.3}),
     ],
     ids=str,
@@ -163,7 +164,7 @@ HARD = {
 def test_hard_values(backend, case):
     q, k, v = HARD[case](*qkv(1, 200, 1, 32))
     expected = backend.definition("sol", q[:, :70], k, v, **BY_ROWS)
-    for precision in ("full", "int8_fp8"):
+    for precision in ("full", "int8_int8", "int8_fp8"):
         assert_close(
             backend("sol", q[:, :70], k, v, precision=precision, **BY_ROWS), expected, precision
         )

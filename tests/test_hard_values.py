@@ -21,6 +21,8 @@ def promotion(request, precision, monkeypatch):
         if precision == "full":
             pytest.skip("nothing is promoted at this precision")
         monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")
+    elif precision == "int8_int8" and DEVICE.type == "cpu":
+        pytest.skip("it promotes the queries that int8 does, and the interpreter is slow")
 
 
 def inputs(op="sage", dtype=torch.bfloat16):

@@ -37,6 +37,7 @@ some_of_each = pytest.mark.parametrize(
         ("tau", "full"),
         ("exact variance", "int8"),
         ("keep", "int8_fp8"),
+        ("keep", "int8_int8"),
         ("content", "full"),
         ("content", "int8_fp8"),
     ],

@@ -29,7 +29,7 @@ def check_every_op(backend, precision):
             backend.check("sparse_dsv4", *dsv4_inputs(b=b, h=64, d=512))
 
 
-@pytest.mark.parametrize("precision", ["full", "int8", "int8_fp8"])
+@pytest.mark.parametrize("precision", ["full", "int8", "int8_int8", "int8_fp8"])
 @pytest.mark.parametrize("arch", ["gfx1201", "gfx1101", "gfx950", "sm89"])
 def test_the_settings_of_each_family(triton_backend, arch, precision):
     here, there = target_of(DEVICE), parse_target(arch)
@@ -42,7 +42,7 @@ def test_the_settings_of_each_family(triton_backend, arch, precision):
 
 
 @needs_gpu
-@pytest.mark.parametrize("precision", ["int8", "int8_fp8"])
+@pytest.mark.parametrize("precision", ["int8", "int8_int8", "int8_fp8"])
 def test_the_portable_kernels_where_hopper_has_its_own(triton_backend, monkeypatch, precision):
     monkeypatch.setenv("TORCHATTN_OPS_PORTABLE", "1")
     check_every_op(triton_backend, precision)

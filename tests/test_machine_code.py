@@ -24,7 +24,10 @@ SAMPLE = {
         "sage-int8-d64-varlen", "sol-int8*-d128-plain", "dsv4-prefill-largecmp",
         "dsv4-decode-plain", "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain",
     ],
-    "gfx1101": ["sage-int8-d128-causal", "sol-int8-d128-content", "dsv4-prefill-large"],
+    "gfx1101": [
+        "sage-int8-d128-causal", "sol-int8-d128-content", "sol-int8_int8-d128-keepmask",
+        "dsv4-prefill-large",
+    ],
     "gfx942": ["sage-int8_fp8-d128-plain", "sol-int8_fp8-d64-keepmask", "dsv4-decode-largewindow"],
     "sm89": ["sage-int8_fp8-d256-plain", "dsv4-prefill-plain", "dsv4-prefill-ocp"],
     "sm90": [
@@ -57,7 +60,8 @@ def test_kernels_compile(arch):
                 )
                 assert IS_3_5 or may_spill or not kernel["code"]["spills"], case
         if arch == "gfx1201" and IS_3_6 and "int8" in case and "d128" in case:
-            assert loop["vector"] <= 4 * loop["matrix"] and loop["lds"] <= loop["matrix"], case
+            most = 5.5 if "int8_int8" in case else 4  # each tile's product is added apart
+            assert loop["vector"] <= most * loop["matrix"] and loop["lds"] <= loop["matrix"], case
 
 
 @pytest.mark.skipif(IS_3_5, reason="docs/amd.md has its longer loops")

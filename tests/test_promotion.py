@@ -16,7 +16,7 @@ from torchattn_ops.target import parse_target, target_of
 from torchattn_ops.testing import assume_target, override_limits
 
 HND = {"tensor_layout": "HND"}
-LIMIT = {"int8": 0.03, "int8_fp8": 0.055}
+LIMIT = {"int8": 0.03, "int8_int8": 0.03, "int8_fp8": 0.055}
 quantised = pytest.mark.parametrize("precision", LIMIT)
 
 
@@ -98,7 +98,9 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("precision", ["int8", pytest.param("int8_fp8", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    "precision", ["int8", *(pytest.param(x, marks=needs_gpu) for x in ("int8_int8", "int8_fp8"))]
+)
 def test_each_head_takes_the_loop_that_it_needs(backend, call, precision):
     op, args, options = CALLS[call]
     q, k, v = randn(1, 4, 300, 64), randn(1, 2, 300, 64), randn(1, 2, 300, 64)

@@ -55,7 +55,7 @@ def draw_qkv(draw, batch, queries, keys):
 
 def draw_precision(draw, backend):
     no_fp8 = backend.name == "triton" and target_of(DEVICE).fp8 is None
-    return draw(st.sampled_from(PRECISIONS[:2] if no_fp8 else PRECISIONS))
+    return draw(st.sampled_from([x for x in PRECISIONS if not (no_fp8 and x == "int8_fp8")]))
 
 
 def check(backend, op, *args, precision=None, **kwargs):

@@ -90,11 +90,11 @@ def test_varlen_does_not_trust_max_seqlen(backend):
 def test_precisions_really_quantise(backend):
     q, k, v = qkv(1, 1, 128, 64, dtype=torch.float32)
     exact = reference.sage(q, k, v)
-    full, int8, fp8 = (
+    full, int8, int8_int8, fp8 = (
         relative_error(backend("sage", q, k, v, precision=precision), exact)
-        for precision in ("full", "int8", "int8_fp8")
+        for precision in ("full", "int8", "int8_int8", "int8_fp8")
     )
-    assert full < 1e-5 and 0.003 < int8 < 0.015 < fp8
+    assert full < 1e-5 and 0.003 < int8 < 0.015 < fp8 and 1.3 * int8 < int8_int8 < 0.02
 
 
 def test_smoothing_removes_a_shared_offset(backend, monkeypatch):

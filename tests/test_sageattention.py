@@ -261,6 +261,7 @@ def test_both_versions_refuse(install, version):
         ("head dimension", "sage", (q, k, v[..., :32]), {}),
         ("head dimension", "sage", qkv(1, 2, 128, 160), {}),
         ("precision", "sage", (q, k, v), {"precision": "full"}),
+        ("precision", "sage", (q, k, v), {"precision": "int8_int8"}),
         ("precision", "sage", (q, k, v), {"precision": "int8_fp8" if version == 1 else "int8"}),
         ("32-bit", "sage", (long, long, long), {}),
         ("affect one another", "sage_varlen", (q[0], k[0], v[0], bounds, bounds, 2, 2), {}),

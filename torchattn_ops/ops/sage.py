@@ -162,7 +162,7 @@ def sage(
         scale: multiplies the logits; the default is `D ** -0.5`.
         tensor_layout: "HND" for [B, H, T, D], "NHD" for [B, T, H, D].
         smooth_k: subtract K's mean over tokens before quantising it.
-        precision: "full", "int8", "int8_fp8", or "auto" for the target's fastest.
+        precision: "full", "int8", "int8_int8", "int8_fp8", or "auto" for the target's fastest.
         backend: "auto", or a backend's name; that one raises if it cannot serve the call.
 
     Returns:

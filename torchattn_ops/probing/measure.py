@@ -109,7 +109,8 @@ class Measurer:
 
     def _trials(self, seen: Seen) -> list[Trial]:
         target = target_of(seen.q.device)
-        precisions = ["full", "int8"] + ["int8_fp8"] * bool(target.fp8 or not target.vendor)
+        precisions = ["full", "int8", "int8_int8"]
+        precisions += ["int8_fp8"] * bool(target.fp8 or not target.vendor)
         obstacle = SolAttention().obstacle(
             seen.q, seen.k, 2, seen.mask, seen.is_causal, None, None, seen.text
         )

@@ -101,6 +101,7 @@ _SAGE, _SOL = _qkv(1, 2, 333, 128), _qkv(1, 1100, 2, 128)
 CHECKS = (
     Check("sage", "fastest precision", _SAGE),
     Check("sage", "int8", _SAGE, precision="int8"),
+    Check("sage", "int8_int8", _SAGE, precision="int8_int8"),
     Check("sage", "full", _SAGE, precision="full"),
     Check("sage", "causal, grouped, fp16", _grouped, {"is_causal": True}),
     Check("sage_with_lse", "unmasked", _SAGE),
@@ -108,6 +109,7 @@ CHECKS = (
     Check("sage_varlen", "three sequences", _packed),
     Check("sol", "uniform blocks", _uniform_blocks, {"tau": 2.0}),
     Check("sol", "fastest precision", _SOL, {"sink_tokens": 70}, depends_on_selection=True),
+    Check("sol", "int8_int8", _SOL, precision="int8_int8", depends_on_selection=True),
     Check("sol", "full", _SOL, precision="full", depends_on_selection=True),
     Check("sol", "key mask, keep", _padded, {"keep": 0.3}),
     Check("sol", "by content", _SOL, {"keep": 0.3, "grouping": "content"}),

@@ -237,7 +237,8 @@ def _gains_in_words(found: Mapping[str, Crossing | None]) -> str:
 def _tiles_contests(target: Target, scale: Scale) -> Iterator[TilesContest]:
     kinds = [("dense", "auto"), ("causal", "auto"), ("masked", "auto"), ("dense", "full")]
     calls = [(Case(kind, dim), precision) for kind, precision in kinds for dim in _DIMS]
-    calls += [(Case("dense", 128), "int8"), *((Case("sol", dim), "auto") for dim in _DIMS)]
+    calls += [(Case("dense", 128), precision) for precision in ("int8", "int8_int8")]
+    calls += [(Case("sol", dim), "auto") for dim in _DIMS]
     sized = []
     for case, precision in calls:
         tokens = scale.most_tokens // (1 if case.op == "sol" else 2)

@@ -122,8 +122,9 @@ class AttentionNode:
             ),
             "precision": _choice(
                 PRECISIONS,
-                "auto: the fastest that the GPU has. int8_fp8: about 4% off. int8: about 1% off, "
-                "and slower. full: not quantised, and the slowest.",
+                "auto: the fastest that the GPU has. int8_fp8: about 4% off. int8_int8: about 2% "
+                "off, and needs no FP8. int8: about 1% off, and slower than int8_fp8. full: not "
+                "quantised, and the slowest.",
             ),
             "setting_file": ("STRING", {
                 "default": "",
