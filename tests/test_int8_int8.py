@@ -21,10 +21,10 @@ def never_promoting(monkeypatch):
 
 
 @pytest.fixture(params=["rdna", "nvidia"])
-def kernels(request, triton_backend):
-    """With RDNA's short cuts, or NVIDIA's order of keys; on a GPU, the second is its own route."""
-    here = target_of(DEVICE)
-    if here.assumed or (here.vendor == "nvidia" and request.param == "rdna"):
+def kernels(request, triton_backend, monkeypatch):
+    """With RDNA's short cuts, or NVIDIA's order of keys. A GPU runs each of its sets of kernels."""
+    monkeypatch.setenv("TORCHATTN_OPS_PORTABLE", str(int(request.param == "rdna")))
+    if target_of(DEVICE).assumed:
         with assume_target("gfx1101" if request.param == "rdna" else "sm80"):
             yield triton_backend
     else:

@@ -31,6 +31,10 @@ CALLS = {
     "int8": lambda: ("sage", qkv(1, 2, 700, 128), {"precision": "int8", "is_causal": True}),
     "lse": lambda: ("sage_with_lse", qkv(1, 2, 700, 96), {}),
     "varlen": lambda: ("sage_varlen", [*qkv(700, 2, 64), *[bounds(0, 99, 700)] * 2, 601, 601], {}),
+    "key mask": lambda: ("sage", [*qkv(1, 2, 700, 128), randn(1, 1, 1, 700) > -2.7], {}),
+    "wide": lambda: ("sage", qkv(1, 2, 700, 256), {"is_causal": True}),
+    "full": lambda: ("sage", qkv(1, 2, 700, 80), {"precision": "full"}),
+    "int8_int8": lambda: ("sage", qkv(1, 2, 700, 128), {"precision": "int8_int8"}),
     "sol": lambda: ("sol", qkv(1, 1500, 2, 128), {}),
     "masked sol": lambda: (
         "sol",
@@ -161,6 +165,43 @@ def test_a_capture_gets_no_unchecked_kernel(untested_release):
     assert kernels_that_serve(op, args, options)[-1] == "sm90"
 
 
+@on_hopper
+@pytest.mark.parametrize("precision", ["int8_fp8", "int8", "full"])
+@pytest.mark.parametrize("dims", [(32, 32), (64, 128), (128, 64), (160, 256)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_ring_turns_many_times_over_a_ragged_end(triton_backend, precision, dims, causal):
+    q, k, v = randn(2, 1411, 4, dims[0]), randn(2, 1530, 2, dims[0]), randn(2, 1530, 2, dims[1])
+    options = {"is_causal": causal, "tensor_layout": "NHD", "scale": -(dims[0] ** -0.5)}
+    expected, lse = reference.sage_with_lse(q, k, v, **options)
+    if causal:
+        k[:, 1411:], v[:, 1411:] = torch.nan, torch.nan
+    with attention_kernels() as names:
+        got = triton_backend("sage_with_lse", q, k, v, **options, precision=precision)
+    assert names == ["sage_hopper_kernel"]
+    assert_close(got[0], expected, precision)
+    assert (got[1] - lse).abs().mean() < 0.01
+
+
+@on_hopper
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(("bias", "share"), [(0, 0), (-30, 0), (60, 0), (-200, 1), (90, 1)])
+def test_logits_beyond_a_fixed_reference_are_promoted(triton_backend, dim, bias, share):
+    mask = torch.full([500], bias, dtype=torch.float32, device=DEVICE)
+    with torchattn_ops.count_promotions() as counted:
+        triton_backend.check("sage", *qkv(1, 2, 500, dim), mask, precision="int8")
+    assert counted.share == share
+
+
+@on_hopper
+@pytest.mark.parametrize("rows", [slice(0, 64), slice(192, 256), slice(0, None)])
+def test_warpgroups_that_share_a_ring_are_promoted_together(triton_backend, rows):
+    q, k, v = qkv(1, 2, 1400, 128)
+    q[:, :, rows] *= 30
+    with torchattn_ops.count_promotions() as counted:
+        triton_backend.check("sage", q, k, v, precision="int8_fp8")
+    assert counted.promoted == 2 * (128 if rows.stop else 1400)
+
+
 FAULTS = {
     "a few per cent": lambda out: out.mul_(1.03),
     "the last rows": lambda out: out[:, -3:].zero_(),
@@ -225,7 +266,10 @@ def test_a_gluon_name_that_has_gone_leaves_the_portable_kernel():
     [
         (lambda q: ("sage", (q, q, q, randn(8, 8)), {}), "attn_mask"),
         (lambda q: ("sol", (q, q, q), {"precision": "full"}), "not 'full'"),
-        (lambda q: ("sage", qkv(1, 1, 8, 256), {}), "at most 128"),
+        (lambda q: ("sol", qkv(1, 8, 1, 256), {}), "at most 128"),
+        (lambda q: ("sage", (q, q, q, randn(8)), {"precision": "full"}), "no attn_mask"),
+        (lambda q: ("sage", qkv(1, 1, 8, 20), {"precision": "full"}), "aligned"),
+        (lambda q: ("sage", (q, q, q), {"precision": "int8_int8", "is_causal": True}), "is_causal"),
         (lambda q: ("sparse_dsv4", dsv4_inputs(b=9), {}), "512 contiguous"),
         (lambda q: ("sparse_dsv4", dsv4_inputs(b=1, d=512), {}), "few queries"),
         (lambda q: ("sparse_dsv4", dsv4_on_pages(padding=8), {}), "aligned"),

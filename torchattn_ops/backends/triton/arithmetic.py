@@ -1,5 +1,15 @@
 """Sizes on the host. Triton's own `cdiv` and `next_power_of_2` take microseconds there."""
 
+import math
+
+from torch import Tensor
+
+
+def alignment(tensor: Tensor) -> int:
+    """In bytes, up to 16. A fake tensor, which `explain` may be given, has no address."""
+    is_fake = type(tensor) is not Tensor and tensor.untyped_storage().device.type == "meta"
+    return 16 if is_fake else math.gcd(16, tensor.data_ptr())
+
 
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)

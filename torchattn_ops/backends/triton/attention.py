@@ -39,7 +39,10 @@ def attention_launch(
         partial=variant.causal or variant.masked or skips_blocks,
         may_fix_reference=variant.sm90 and variant.promotes and not variant.pattern,
     )
-    described = {"k": (form.tile, form.pad), "v": (form.pad_v, form.tile)}
+    described: dict[str, tuple[int, ...]] = {
+        "k": (form.tile, form.pad),
+        "v": (form.pad_v, form.tile),
+    }
     if not form.quantised:
         described = {"k": (1, 1, form.tile, form.pad), "v": (1, 1, form.tile, form.pad_v)}
     constants, tuned_for = {**constants, "FORM": form}, ("queries", "keys")

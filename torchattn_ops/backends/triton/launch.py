@@ -51,6 +51,7 @@ class Kernel:
         sizes = [name for name in scalars if not name.endswith(("_stride", "_strides"))]
         self._jit = functools.partial(jit, function, do_not_specialize=sizes)
         self.jitted = self._jit()
+        self.is_chained = "await_earlier_launch" in function.__code__.co_names  # device/chain.py
         self.pointers, self.scalars = _picker(pointers), _picker(scalars)
         self._types = [parameters[name].annotation for name in scalars]
 
@@ -104,6 +105,8 @@ class Launch:
         self._kernel, self._amd = kernel, target.vendor == "amd"
         self._constants = [constants[name] for name in kernel.constant_names]
         self._options = {"num_warps": warps, "num_stages": stages, **compat.COMPILE_OPTIONS}
+        if kernel.is_chained and target.family == "hopper":
+            self._options["launch_pdl"] = True
         if registers:
             self._options["maxnreg"] = registers
         self._described = [(name, (described or {})[name]) for name in kernel.described]

@@ -16,6 +16,7 @@ from .. import triton as portable
 from ..failures import Broken
 from ..masks import masks_every_tile
 from . import trial
+from .arithmetic import alignment
 from .dsv4.layout import has_standard_rows
 from .dsv4.tiles import dsv4_has_few_queries
 from .limits import triton_is_tested
@@ -23,7 +24,7 @@ from .limits import triton_is_tested
 
 def _suits_bulk_copies(x: Tensor) -> bool:
     strides = [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
-    is_aligned = x.storage_offset() % 8 == 0 and all(n > 0 and n % 8 == 0 for n in strides)
+    is_aligned = alignment(x) == 16 and all(n > 0 and n % 8 == 0 for n in strides)
     return x.dtype.itemsize == 2 and x.stride(-1) == 1 and is_aligned
 
 

@@ -38,9 +38,11 @@ def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
     if t := os.environ.get("TILES"):
         r, k, s, g = map(int, t.split(","))
         return Tiles(rows=r, keys=k, warps=4, stages=s, registers=g or None)
-    if precision == "int8_int8":  # with 128 keys to a reference, its error would pass 0.02
-        return Tiles(rows=64, keys=64, warps=4, stages=3, registers=168 if width > 64 else 128)
-    if precision == "int8_fp8" and width <= 64:
+    if precision == "int8_int8" and width > 64:
+        return Tiles(rows=64, keys=128, warps=4, stages=2, registers=168)
+    if precision == "int8" and width <= 64:
+        return Tiles(rows=64, keys=64, warps=4, stages=3, registers=96)
+    if precision != "full" and width <= 64:
         return Tiles(rows=64, keys=128, warps=4, stages=3, registers=128)
     keys = 64 if width > 128 and precision != "int8_fp8" else 128
     q_bytes, v_bytes = 2 if precision == "full" else 1, 1 if precision == "int8_fp8" else 2
@@ -125,6 +127,21 @@ def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
     """Few threads, because Sol's block means are summed across all of them."""
     threads = (64 if block_means and target.vendor == "nvidia" else 128) * (2 if width > 128 else 1)
     return threads // (64 if target.family == "cdna" else 32)
+
+
+def quantise_tiles(target: Target, *, keys: int, width: int) -> Tiles:
+    """The cap keeps enough programs on a multiprocessor for their loads to fill the bus."""
+    import os
+
+    if t := os.environ.get("QT"):
+        w, g = map(int, t.split(","))
+        return Tiles(rows=keys, keys=keys, warps=w, registers=g or None)
+    if target.vendor == "amd":
+        return Tiles(rows=keys, keys=keys, warps=8)
+    warps = 4 if width <= 64 else 16 if keys * width > 16384 else 8
+    return Tiles(
+        rows=keys, keys=keys, warps=warps, registers=80 if keys * width <= 1024 * warps else 128
+    )
 
 
 class ContentTiles(NamedTuple):

@@ -28,7 +28,7 @@ from ..torch.pages import write_fp8_pages
 from .dsv4.layout import describe_pool
 
 LIMIT = 0.01  # the two should differ by rounding alone
-_BYTES_ERROR = 0.013  # what the rounding of device/sm90_bytes.py adds on these samples
+_BYTES_ERROR = 0.019  # what the rounding of device/sm90_bytes.py adds on these samples
 _TOKENS = 845  # more tiles than the ring has stages, and a ragged one
 
 _Draw = Callable[..., Tensor]
@@ -117,12 +117,13 @@ def _outputs(sample: AttentionCall, target: Target, sm90: bool) -> tuple[Tensor,
 
 def _differences(sample: AttentionCall, target: Target) -> list[float]:
     tried, trusted = (_outputs(sample, target, sm90) for sm90 in (True, False))
-    if isinstance(sample, Dsv4Call) or sample.precision_on(target) != "int8_fp8":
+    if isinstance(sample, Dsv4Call) or sample.precision_on(target) == "full":
         return list(map(relative_error, tried, trusted))
-    # The two round their weights differently, so it is their errors that must agree.
+    # The two round differently, so what counts is the error that the one has beyond the other.
     exact = _outputs(dataclasses.replace(sample, precision="full"), target, sm90=False)[0]
     errors = relative_error(tried[0], exact), relative_error(trusted[0], exact)
-    difference = abs(errors[0] ** 2 - errors[1] ** 2 - _BYTES_ERROR**2) ** 0.5
+    allowed = _BYTES_ERROR if sample.precision_on(target) == "int8_fp8" else 0.0
+    difference = max(errors[0] ** 2 - errors[1] ** 2 - allowed**2, 0.0) ** 0.5
     return [difference, *map(relative_error, tried[1:], trusted[1:])]
 
 

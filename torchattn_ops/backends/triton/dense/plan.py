@@ -10,7 +10,7 @@ from ....calls import Result, SageCall
 from ....imports import load
 from ....target import Target
 from ... import promotion
-from ...masks import live_keys
+from ...masks import live_keys, masks_every_tile
 from ..arithmetic import cdiv
 from ..attention import attention_launch
 from ..launch import Launch, Values
@@ -46,6 +46,7 @@ class Plan:
     def __init__(
         self, call: SageCall, target: Target, sm90: bool, for_promoted: bool = False
     ) -> None:
+        assert not (sm90 and masks_every_tile(call.mask))
         self._problem = problem = Problem(
             call,
             target,
@@ -61,7 +62,7 @@ class Plan:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Result:
         problem, kernels = self._problem, self._kernels
-        mask = live = spans = cu_q = cu_k = out = lse = None
+        mask = live = spans = key_bias = cu_q = cu_k = out = lse = None
         marks = problem.new_marks(q)
         if problem.variant.masked:
             (mask,) = others
@@ -71,9 +72,7 @@ class Plan:
             live = live.contiguous().view(torch.uint8)
             mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
             if problem.variant.key_mask:
-                heads, entries = problem.batch * problem.heads, cdiv(problem.keys, SPAN.value)
-                spans = q.new_empty(heads * TABLE_ROWS.value * entries, dtype=torch.int32)
-                kernels.sort_spans(heads, problem.scalars, mask=mask, live=live, spans=spans)
+                spans, key_bias = self._sort_spans(mask, live)
         elif problem.packed:  # the kernels search the bounds, so they must never decrease
             cu_q, cu_k = (bounds.cummax(0).values for bounds in others)
         if problem.variant.sm90 and problem.variant.precision == "full":
@@ -90,8 +89,8 @@ class Plan:
                     shape = (problem.batch, problem.heads, problem.queries)
                     lse = q.new_empty(shape, dtype=torch.float32)
             shared = {
-                "q": q, "mask": mask, "live": live, "spans": spans, "cu_q": cu_q, "cu_k": cu_k,
-                "promoted": marks, "out": out, "lse": lse,
+                "q": q, "mask": mask, "live": live, "spans": spans, "key_bias": key_bias,
+                "cu_q": cu_q, "cu_k": cu_k, "promoted": marks, "out": out, "lse": lse,
             }  # fmt: skip
             kernels.attend(self._programs, scalars, **shared, **operands._asdict())
             del operands  # the next pass takes its memory
@@ -103,6 +102,18 @@ class Plan:
             promotion.record(marks, promotion.FIRST_MARK)
         assert out is not None
         return out if lse is None else (out, lse)
+
+    def _sort_spans(self, mask: Tensor, live: Tensor) -> tuple[Tensor, Tensor | None]:
+        problem, key_bias = self._problem, None
+        heads = problem.batch * problem.heads
+        entries = heads * cdiv(problem.keys, SPAN.value)
+        spans = mask.new_empty(entries * TABLE_ROWS.value, dtype=torch.int32)
+        if problem.variant.sm90:
+            key_bias = mask.new_empty(entries * SPAN.value, dtype=torch.float32)
+        self._kernels.sort_spans(
+            heads, problem.scalars, mask=mask, live=live, spans=spans, key_bias=key_bias
+        )
+        return spans, key_bias
 
     def attend_promoted(
         self, marks: Tensor, result: Result, q: Tensor, k: Tensor, v: Tensor

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ..device.calibration import K_CENTRE, calibration_of
+from ..device.chain import await_earlier_launch
 from ..device.int8 import weigh_int8
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.promotion import (
@@ -19,9 +20,9 @@ from ..device.promotion import (
 from ..device.queries import Place, Queries, load_queries, rows_at, store_output
 from ..device.rdna import uniform
 from ..device.rows import Rows, Strides, addresses, from_row, head_rows, moved
-from ..device.softmax import Softmax, empty_softmax, log_sum_exp, only_where
+from ..device.softmax import Softmax, empty_softmax, log_sum_exp, only_where, with_bias
 from ..launch import kernel
-from .program import KeyRange, locate_program, visible, with_mask
+from .program import KeyRange, locate_program, read_mask, visible
 from .spans import SPAN, Spans, span_at, spans_up_to, walk_length
 
 
@@ -78,7 +79,10 @@ def _attend_tile(
         PER_KEY=mask is not None or (CAUSAL and not WHOLE),
     )  # fmt: skip
     if mask is not None:
-        scores = with_mask(scores, entries)
+        is_visible, bias = read_mask(entries)
+        scores = only_where(
+            scores if entries.dtype.is_int() else with_bias(scores, bias), is_visible
+        )
     if not WHOLE:
         rows = tl.arange(0, acc.shape[0])
         scores = only_where(scores, visible(seen, rows, first + columns, CAUSAL))
@@ -241,6 +245,7 @@ def sage_kernel(
     LAZY: tl.constexpr,
 ) -> None:
     """There is a table of spans if all queries share one row of the mask."""
+    await_earlier_launch()
     given = (
         q_ptr, k_ptr, v_ptr, tile_scales_ptr, key_scales_ptr, value_scales_ptr, calibration_ptr,
         mask_ptr, live_ptr, spans_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides,

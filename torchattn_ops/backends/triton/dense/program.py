@@ -8,7 +8,6 @@ import triton.language as tl
 from ..device.numbers import LOG2E, NEG_INF
 from ..device.queries import Place
 from ..device.sequences import first_slot, owner_of, spans
-from ..device.softmax import Scores, only_where, with_bias
 
 
 class KeyRange(NamedTuple):
@@ -69,12 +68,12 @@ def visible(seen: KeyRange, rows: tl.tensor, columns: tl.tensor, CAUSAL: tl.cons
 
 
 @triton.jit
-def with_mask(scores: Scores, entries: tl.tensor) -> Scores:
-    """`entries` are those of a boolean or an additive mask."""
+def read_mask(entries: tl.tensor) -> tl.tuple:
+    """Of a boolean or an additive mask: which are visible, and their finite bias in log2 units."""
+    given = entries.to(tl.float32)
     if entries.dtype.is_int():
-        scores = only_where(scores, entries != 0)
+        is_visible, bias = entries != 0, tl.zeros_like(given)
     else:
-        bias = entries.to(tl.float32)
-        finite = tl.clamp(bias, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
-        scores = only_where(with_bias(scores, finite * LOG2E), ~(bias == NEG_INF))
-    return scores
+        finite = tl.clamp(given, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
+        is_visible, bias = ~(given == NEG_INF), finite * LOG2E
+    return is_visible, bias

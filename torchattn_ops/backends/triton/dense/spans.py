@@ -12,6 +12,7 @@ import triton.language as tl
 from ..device.numbers import NEG_INF
 from ..device.rows import Strides, head_rows
 from ..launch import kernel
+from .program import read_mask
 
 SPAN = tl.constexpr(128)  # keys; no program has more queries, and no trip more keys
 TABLE_ROWS = tl.constexpr(3)
@@ -63,11 +64,18 @@ def span_at(spans: Spans, walked: tl.tensor, WHOLE: tl.constexpr = False) -> tl.
     return span
 
 
+@triton.jit
+def key_bias_of(ptr: tl.tensor, head: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """A head's mask as the Gluon kernel takes it: fp32 in log2 units, padded to whole spans."""
+    return ptr + head.to(tl.int64) * (tl.cdiv(keys, SPAN) * SPAN)
+
+
 @kernel(triton.jit)
 def sort_spans_kernel(
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
     spans_ptr: tl.tensor,
+    key_bias_ptr: tl.tensor,
     mask_strides: Strides,
     kv_heads: tl.tensor,
     group: tl.tensor,
@@ -83,14 +91,12 @@ def sort_spans_kernel(
         span = first + tl.arange(0, _AT_ONCE)
         key = span[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
         given = tl.load(mask.ptr + key.to(tl.int64) * mask.channel_stride, key < keys, 0)
-        seen = tl.load(live_ptr + key, key < keys, 0) != 0
-        if given.dtype.is_int():
-            seen &= given != 0
-            plain = seen
-        else:
-            seen &= ~(given.to(tl.float32) == NEG_INF)
-            plain = seen & (given.to(tl.float32) == 0)
-        is_whole = tl.min(plain.to(tl.int32), 1)
+        seen, bias = read_mask(given)
+        seen &= tl.load(live_ptr + key, key < keys, 0) != 0
+        if key_bias_ptr is not None:
+            at = key_bias_of(key_bias_ptr, head, keys) + key
+            tl.store(at, tl.where(seen, bias, NEG_INF), (span < entries)[:, None])
+        is_whole = tl.min((seen & (bias == 0)).to(tl.int32), 1)
         is_mixed = tl.max(seen.to(tl.int32), 1) - is_whole
         whole_before = whole + tl.cumsum(is_whole, 0) - is_whole
         mixed_before = mixed + tl.cumsum(is_mixed, 0) - is_mixed

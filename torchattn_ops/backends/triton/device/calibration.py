@@ -9,8 +9,10 @@ import triton.language as tl
 
 from .numbers import TINY, finite
 
-CALIBRATION_ROWS = tl.constexpr(4)
+CALIBRATION_ROWS = tl.constexpr(7)
 K_CENTRE, GAIN, V_CENTRE, V_SCALE = map(tl.constexpr, range(4))
+K_FACTOR, V_FACTOR = tl.constexpr(4), tl.constexpr(5)  # one over the gain, and over the scale
+OVERFLOW = tl.constexpr(6)  # its first entry is NaN if a value was too large for its scale, else 0
 
 
 @triton.jit

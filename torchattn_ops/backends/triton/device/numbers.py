@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from ...._compat.triton import fp32_dot_precision, interpreting
 
@@ -11,6 +12,14 @@ NEG_INF = tl.constexpr(float("-inf"))
 TINY = tl.constexpr(1e-30)
 INTERPRETED = tl.constexpr(interpreting())
 _FP32_DOT = tl.constexpr(fp32_dot_precision())
+_LOW_BYTES = tl.constexpr(
+    """{
+    .reg .b32 low, high;
+    prmt.b32 low, $1, $2, 0x40;
+    prmt.b32 high, $3, $4, 0x40;
+    prmt.b32 $0, low, high, 0x5410;
+    }"""
+)
 
 
 @triton.jit
@@ -59,16 +68,20 @@ def row_size_bits(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def int8_scale(size_bits: tl.tensor) -> tl.tensor:
-    return (size_bits.to(tl.float32, bitcast=True) + TINY) * (1 / 127)
+    """NaN for an infinity too."""
+    size = size_bits.to(tl.float32, bitcast=True)
+    return (size + TINY) * (1 / 127) + size * 0.0
 
 
 @triton.jit
 def round_int8(x: tl.tensor) -> tl.tensor:
-    """Adding 1.5 * 2^23 rounds to the nearest integer.
-
-    Taking the sum's low byte would be shorter, but ptxas 12.8 stores that as a conversion.
-    """
-    return (x + 12582912.0 - 12582912.0).to(tl.int8)
+    """Adding 1.5 * 2^23 rounds to the nearest integer, and leaves that in the low byte."""
+    lifted = x + 12582912.0
+    if not INTERPRETED and is_cuda():  # in assembly, or ptxas 12.8 stores a conversion instead
+        byte = tl.inline_asm_elementwise(_LOW_BYTES, "=r,r,r,r,r", [lifted], tl.int8, True, 4)
+    else:
+        byte = (lifted - 12582912.0).to(tl.int8)
+    return byte
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .calibration import GAIN, V_CENTRE, V_SCALE, load_calibration
+from .calibration import GAIN, OVERFLOW, V_CENTRE, V_SCALE, load_calibration
 from .numbers import LOG2E, int8_scale, narrowed, round_int8, row_size_bits
 from .promotion import logit_noise
 from .rows import Rows, Strides, from_row, head_rows, in_order, load_rows, store_rows
@@ -57,6 +57,7 @@ def prepare_queries(
         row_scale = int8_scale(row_size_bits(values))
         steps = values * (sign / row_scale)[:, None]
         operand, noise = round_int8(steps), logit_noise(steps, row_scale * tl.abs(scale), FORM.dim)
+        noise += tl.load(calibration_ptr + OVERFLOW * FORM.width)
     else:
         row_scale = tl.full([q.shape[0]], 1.0, tl.float32)
         operand, noise = (sign * values).to(q.dtype), tl.zeros_like(row_scale)

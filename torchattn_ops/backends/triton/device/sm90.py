@@ -224,8 +224,9 @@ def no_softmax(FORM: gl.constexpr) -> Softmax:
 
 @gluon.jit
 def no_sums(FORM: gl.constexpr) -> gl.tensor:
+    """The accumulator for 16-bit weights."""
     pad_v: gl.constexpr = FORM.pad_v
-    return gl.zeros([64, pad_v], gl.float32, mma_layout(4, pad_v, 8 if FORM.operand_order else 16))
+    return gl.zeros([64, pad_v], gl.float32, mma_layout(4, pad_v, 16))
 
 
 @gluon.jit
@@ -259,22 +260,23 @@ def store_output(
     out_ptr: gl.tensor,
     strides: Strides,
     place: Place,
-    acc: gl.tensor,
+    pieces: gl.tuple,
     total: gl.tensor,
     calibration_ptr: gl.tensor,
     FORM: gl.constexpr,
     order_ptr: gl.tensor = None,
-    FIRST_CHANNEL: gl.constexpr = 0,
 ) -> None:
-    layout: gl.constexpr = acc.type.layout
-    width: gl.constexpr = acc.shape[1]
+    """`pieces` are the accumulator's, by channel."""
+    layout: gl.constexpr = pieces[0].type.layout
+    width: gl.constexpr = pieces[0].shape[1]
     total = gl.convert_layout(total, gl.SliceLayout(1, layout))
-    if FORM.quantised:
-        acc_channels = FIRST_CHANNEL + gl.arange(0, width, gl.SliceLayout(0, layout))
-        v_scale, v_centre = value_range(calibration_ptr, acc_channels, FORM)
-        out = finish_rows(acc, total, v_scale, v_centre, out_ptr.dtype.element_ty)
-    else:
-        out = finish_rows(acc, total, None, None, out_ptr.dtype.element_ty)
-    channels = FIRST_CHANNEL + _channels(width)
-    at, exist = _elements(out_ptr, strides, place, order_ptr, channels, FORM.dim_v, FORM)
-    gl.store(at, gl.convert_layout(out, _memory_layout(width)), exist)
+    for piece in gl.static_range(len(pieces)):
+        if FORM.quantised:
+            of_piece = piece * width + gl.arange(0, width, gl.SliceLayout(0, layout))
+            v_scale, v_centre = value_range(calibration_ptr, of_piece, FORM)
+            out = finish_rows(pieces[piece], total, v_scale, v_centre, out_ptr.dtype.element_ty)
+        else:
+            out = finish_rows(pieces[piece], total, None, None, out_ptr.dtype.element_ty)
+        channels = piece * width + _channels(width)
+        at, exist = _elements(out_ptr, strides, place, order_ptr, channels, FORM.dim_v, FORM)
+        gl.store(at, gl.convert_layout(out, _memory_layout(width)), exist)

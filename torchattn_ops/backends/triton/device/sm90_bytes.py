@@ -2,7 +2,12 @@
 
 An FP8 byte is nearly a linear function of its value's logarithm, so a weight's byte is taken
 straight from its logit, with no exponential. The matrix units then add up the weights.
+
+An INT8 weight w runs from 0 to 254, but the dots are signed. So they take `127 - w`, and then -127,
+and the sums and their totals both come out negated.
 """
+
+import math
 
 from ...._compat.gluon import barrier, gl, gluon, hopper
 from .numbers import to_operand_order
@@ -13,6 +18,7 @@ from .softmax import Scores, Softmax, capped, weight_logs
 # so is this one: the largest weight gains nothing on the others. Eight bytes higher, the rounding
 # of a huge logit could reach the NaN.
 _TOP_BYTE = gl.constexpr(118)
+_TOP_INT8_LOG = gl.constexpr(math.log2(254))
 _FP8_ONE = gl.constexpr(0x38)
 # Times 2^-24, a byte is a subnormal fp16. Converting to that rounds it, and clamps it at zero.
 _SUBNORMAL_LOG = gl.constexpr(-24)
@@ -40,6 +46,20 @@ def make_ones(ring: Ring) -> gl.tensor:
 
 
 @gluon.jit
+def no_pieces(FORM: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
+    """The accumulator, in two pieces if a dot of more than WIDTH channels has no room beside it."""
+    width: gl.constexpr = WIDTH if FORM.pad_v > WIDTH else FORM.pad_v
+    piece = gl.zeros([64, width], gl.float32, mma_layout(4, width))
+    return (piece, piece) if FORM.pad_v > WIDTH else (piece,)
+
+
+@gluon.jit
+def worked_out(piece: gl.tensor) -> gl.tensor:
+    """Before what follows, which frees the registers of the dot that was added to it."""
+    return gl.inline_asm_elementwise("", "=f,0", [piece], gl.float32, False, 1)
+
+
+@gluon.jit
 def no_totals() -> gl.tensor:
     """Each of the columns is the sum of a row's weights."""
     return gl.zeros([64, 8], gl.float32, mma_layout(4, 8))
@@ -50,6 +70,8 @@ def _bytes(subnormals: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(4, 8), 4)
     ordered = gl.convert_layout(to_operand_order(subnormals), layout, assert_trivial=True)
     p = gl.inline_asm_elementwise(_FOUR_BYTES, "=r,r,r,r,r", [ordered], gl.int8, True, 4)
+    if not dtype.is_fp8():
+        p = gl.inline_asm_elementwise("xor.b32 $0, $1, 0x7f7f7f7f;", "=r,r", [p], gl.int8, True, 4)
     return p.to(dtype, bitcast=True)
 
 
@@ -58,8 +80,7 @@ def weigh(
     softmax: Softmax,
     scores: Scores,
     dtype: gl.constexpr,
-    FORM: gl.constexpr,
-    beside: Scores = None,
+    beside: gl.tuple = None,
 ) -> gl.tuple:
     """A tile's weights, and the state with its total as it was. See `weight_logs` for `beside`."""
     if dtype.is_fp8():
@@ -67,9 +88,12 @@ def weigh(
         slope, shift = slope * (8 * 2.0**_SUBNORMAL_LOG), shift * (8 * 2.0**_SUBNORMAL_LOG)
         subnormals = gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None])
     else:
-        offset: gl.constexpr = FORM.p_offset + _SUBNORMAL_LOG
+        offset: gl.constexpr = _TOP_INT8_LOG + _SUBNORMAL_LOG
         logs = weight_logs(softmax, scores, True, offset, beside)
         slope, shift, after = capped(logs, scores, offset)
+        # An integer cannot hold a NaN, so the reference does.
+        reference = gl.where(shift == shift, after.reference, shift)
+        after = Softmax(total=after.total, reference=reference, peak=after.peak)
         subnormals = gl.exp2(gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None]))
     return _bytes(subnormals, dtype), after
 
@@ -84,11 +108,30 @@ def start_dot(p: gl.tensor, stored: gl.tensor, onto: gl.tensor = None) -> gl.ten
     layout: gl.constexpr = mma_layout(4, channels)
     p = gl.convert_layout(p, gl.DotOperandLayout(0, layout, 4), assert_trivial=True)
     use_acc: gl.constexpr = onto is not None
-    if onto is None:
-        acc = gl.zeros([64, channels], gl.float32 if p.dtype.is_fp8() else gl.int32, layout)
-    else:
-        acc = onto
+    dtype: gl.constexpr = gl.float32 if p.dtype.is_fp8() else gl.int32
+    acc = onto if use_acc else gl.zeros([64, channels], dtype, layout)
     return hopper.warpgroup_mma(p, stored.permute((1, 0)), acc, use_acc=use_acc, is_async=True)
+
+
+@gluon.jit
+def start_product(p: gl.tensor, stored: gl.tensor) -> gl.tensor:
+    """`start_dot`, for weights in either type."""
+    pending = start_dot(p, stored)
+    if not p.dtype.is_fp8():
+        pending = start_dot(gl.full_like(p, -127), stored, pending)
+    return pending
+
+
+@gluon.jit
+def start_sum(p: gl.tensor, ones: gl.tensor) -> gl.tensor:
+    """As `start_product`, whose second dot is a constant here."""
+    if p.dtype.is_fp8():
+        pending = start_dot(p, ones)
+    else:
+        pending = start_dot(
+            p, ones, gl.full([64, 8], -127 * p.shape[1], gl.int32, mma_layout(4, 8))
+        )
+    return pending
 
 
 @gluon.jit

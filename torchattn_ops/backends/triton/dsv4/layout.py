@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....calls import Dsv4Call
 from ....pages import is_fp8
+from ..arithmetic import alignment
 
 
 class PoolForm(NamedTuple):
@@ -25,19 +26,13 @@ class PoolStrides(NamedTuple):
     channel: int
 
 
-def _alignment(tensor: Tensor) -> int:
-    # A fake tensor, which `explain` may be given, has no address.
-    is_fake = type(tensor) is not Tensor and tensor.untyped_storage().device.type == "meta"
-    return 16 if is_fake else math.gcd(16, tensor.data_ptr())
-
-
 def describe_pool(pool: Tensor, fp8_format: str) -> tuple[PoolForm, tuple[int, int, int]]:
     """Its form, and its PoolStrides. Strides that a kernel does not use are zero."""
     *outer, row, channel = pool.stride()
     if is_fp8(pool):
         page = outer[0] if len(pool) > 1 else 0
-        alignment = math.gcd(_alignment(pool), page)
-        return PoolForm(paged=True, fp8=fp8_format, alignment=alignment), (page, 0, 0)
+        of_pages = math.gcd(alignment(pool), page)
+        return PoolForm(paged=True, fp8=fp8_format, alignment=of_pages), (page, 0, 0)
     if not outer or len(pool) <= 1 or outer[0] == pool.shape[1] * row:
         return PoolForm(paged=False), (0, row, channel)
     return PoolForm(paged=True), (outer[0], row, channel)
@@ -47,7 +42,7 @@ def _is_aligned(tensor: Tensor) -> bool:
     if is_fp8(tensor):
         return describe_pool(tensor, "ocp")[0].alignment == 16
     *outer, channel = tensor.stride()
-    return channel == 1 and math.gcd(_alignment(tensor), *outer) == 16
+    return channel == 1 and math.gcd(alignment(tensor), *outer) == 16
 
 
 def has_standard_rows(call: Dsv4Call) -> bool:

@@ -18,9 +18,10 @@ from ..formats import Format, value_dtype
 from ..launch import Launch, Values
 from ..limits import limits
 from ..problem import Problem, Variant
-from ..tiles import measure_warps
+from ..tiles import measure_warps, quantise_tiles
 from .quantise import quantise_kernel
-from .statistics import CHUNK, PARTIAL_ROWS, SLICE, calibrate_kernel, measure_kernel
+from .sample import FEWEST_KEYS
+from .statistics import CHUNK, PARTIAL_ROWS, SAMPLED_CHUNK, SLICE, calibrate_kernel, measure_kernel
 
 _CHUNK, _PARTIAL_ROWS, _CALIBRATION_ROWS = CHUNK.value, PARTIAL_ROWS.value, CALIBRATION_ROWS.value
 
@@ -66,9 +67,14 @@ class Preparation:
         self._v_dtype = value_dtype(variant.target, variant.precision)
         if form.fixed_reference:
             self._v_dtype = torch.bfloat16
-        self._has_second_copy = (
-            variant.causal or variant.key_mask
-        ) and not variant.masks_every_tile
+        has_cuts = variant.causal or variant.key_mask
+        self._has_second_copy = has_cuts and not variant.masks_every_tile
+        pattern = variant.pattern
+        weighs_means = (
+            kv_means and pattern and (pattern.masked or pattern.block_size[1] > SOL_BLOCK)
+        )
+        has_room = form.quantised and self._v_dtype.is_floating_point
+        self._samples = variant.promotes and has_room and not weighs_means  # see sample.py
         self._has_value_scales = form.scaled_values or (form.scaled_means and mean_tiles)
         target = variant.target
         constants = {
@@ -76,12 +82,17 @@ class Preparation:
             "CAUSAL": variant.causal,
             "MASKED": variant.masks_every_tile,
             "Q_MEANS": q_means,
+            "SAMPLES": self._samples,
         }
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=4)
-        warps = 4 if form.width <= 64 and target.vendor != "amd" else 8
-        self._quantise = Launch(quantise_kernel, target, constants, warps=warps)
+        tiles = quantise_tiles(target, keys=form.tile, width=form.width)
+        warps, registers = tiles.warps, tiles.registers
+        self._quantise = Launch(
+            quantise_kernel, target, constants, warps=warps, registers=registers
+        )
+        constants["SAMPLES"] = False
         self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 
         self._share_of_element = variant.dtype.itemsize * 0.48  # of scratch, for each input element
@@ -95,7 +106,10 @@ class Preparation:
     def passes(self, problem: Problem, extra_bytes: int = 0) -> list[dict[str, Any]]:
         """Each pass's scalars, given what a KV head needs beside its quantised K and V."""
         form, keys, heads = self._form, problem.keys, problem.batch * problem.kv_heads
-        tiles, chunks = problem.slots(keys, form.tile), problem.slots(keys, _CHUNK)
+        seen = min(keys, problem.queries) if self._variant.causal else keys
+        is_sampled = self._samples and not problem.packed and seen >= FEWEST_KEYS.value
+        chunks = problem.slots(keys, SAMPLED_CHUNK.value if is_sampled else _CHUNK)
+        tiles = problem.slots(keys, form.tile)
         blocks = cdiv(keys, SOL_BLOCK)
         head_tiles = tiles + cdiv(blocks, form.tile) if self._mean_tiles else tiles
 
@@ -165,6 +179,7 @@ class Preparation:
         if flat is not None:
             means = BlockMeans(*flat.split_with_sizes(sizes))
             if adjust_means:
+                assert not self._samples
                 adjust_means(means)
         if partials is None:
             return Operands(k, v, means=means)
@@ -192,16 +207,18 @@ class Preparation:
             "tile_scales": tile_scales,
             "key_scales": key_scales,
         }
+        late = means if self._samples else None
         self._quantise(
             heads * scalars["tiles"], scalars,
             k=k, v=v, **which, **written, value_scales=value_scales if form.scaled_values else None,
+            k_means=late and late.k, v_means=late and late.v,
         )  # fmt: skip
         if means and self._mean_tiles:
             of_means = self._means_as_keys(scalars)
             self._quantise_means(
                 heads * of_means["tiles"], of_means,
                 k=means.k, v=means.v, **dict.fromkeys(which) | {"live": kinds}, **written,
-                value_scales=value_scales,
+                value_scales=value_scales, k_means=None, v_means=None,
             )  # fmt: skip
         return Operands(k_out, v_out, tile_scales, key_scales, calibration, means, value_scales)
 

@@ -13,19 +13,25 @@ from ....calls import SOL_BLOCK
 from ..device.calibration import (
     GAIN,
     K_CENTRE,
+    K_FACTOR,
+    OVERFLOW,
     V_CENTRE,
+    V_FACTOR,
     V_SCALE,
     calibration_of,
     trusted_size,
     usual_size,
 )
+from ..device.chain import await_earlier_launch
 from ..device.numbers import NEG_INF, TINY, finite
 from ..device.rows import Rows, Strides, head_rows, in_order, live_rows, load_rows, moved
 from ..device.sequences import Span, first_slot, owner_of, spans
 from ..launch import kernel
+from .sample import STEP, is_sampled, range_log, sampled_rows, with_room
 
 CHUNK = tl.constexpr(256)  # tokens that one program measures
 _BLOCK = tl.constexpr(SOL_BLOCK)  # tokens that it takes at a time
+SAMPLED_CHUNK = tl.constexpr(SOL_BLOCK * STEP.value)
 SLICE = tl.constexpr(8)  # channels that one program finishes
 _CHUNKS = tl.constexpr(128)  # chunks that it takes at a time
 _Q_SAMPLE = tl.constexpr(32)  # rows of a head of Q that are looked at for each chunk
@@ -48,6 +54,11 @@ class Extent(NamedTuple):
 
 
 @triton.jit
+def _chunk_size(length: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
+    return tl.where(is_sampled(length), SAMPLED_CHUNK, CHUNK) if SAMPLES else CHUNK
+
+
+@triton.jit
 def _by_size(weight: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Large keys weigh less, so that those which a query cannot see do not move the centre."""
     weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
@@ -67,10 +78,12 @@ def _scan(
     dim: tl.constexpr,
     pad: tl.constexpr,
     weighted: tl.constexpr,
+    sampled: tl.tensor = None,
 ) -> Extent:
     """Measure the tokens [first, end) of the sequence at `start`, and store their block means.
 
     With both a `live_ptr` and an `order_ptr`, those are the shares and the sources of `KeyWeights`.
+    If `sampled`, one block's worth of them is read.
     """
     # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
     kept: tl.constexpr = 1024 // pad if pad < 128 else 8
@@ -78,8 +91,13 @@ def _scan(
     low, high = total - NEG_INF, total + NEG_INF
     weights = tl.zeros([_BLOCK], tl.float32)
     has_shares: tl.constexpr = live_ptr is not None and order_ptr is not None
-    for block in range(first, end, _BLOCK):
-        rows = block + tl.arange(0, _BLOCK)
+    places, stop = tl.arange(0, _BLOCK), end
+    if sampled is not None:
+        tl.static_assert(means_ptr is None)
+        places = tl.where(sampled, sampled_rows(places), places)
+        stop = tl.where(sampled, first + _BLOCK, end)
+    for block in range(first, stop, _BLOCK):
+        rows = block + places
         wanted = live_rows(rows, end, live_ptr)
         # Repeating the last row spares the low and the high a mask.
         tokens = start + in_order(order_ptr, tl.minimum(rows, end - 1), end)
@@ -190,11 +208,14 @@ def measure_kernel(
     FORM: tl.constexpr,
     CAUSAL: tl.constexpr,
     Q_MEANS: tl.constexpr,
+    SAMPLES: tl.constexpr,
 ) -> None:
     """Three programs for each chunk of each KV head: one each for Q, K and V.
 
     Sage hides keys by `live_ptr`, and the sparse ops by `shares_ptr`. `v_ptr` may be None.
+    With SAMPLES, the block means of K and V are left to the kernel that quantises them.
     """
+    await_earlier_launch()
     each = tl.num_programs(0) // 3
     later = tl.program_id(0) - each  # Q comes first, so that K and V stay in the cache
     program = tl.where(later < 0, tl.program_id(0), later // 2)
@@ -203,11 +224,13 @@ def measure_kernel(
     head = first_head + local_head
     sequence, first = owner_of(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
     q_span, k_span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)
-    if first >= k_span.length:
+    chunk, size = first // CHUNK, _chunk_size(k_span.length, SAMPLES)
+    if chunk >= tl.cdiv(k_span.length, size):
         return
     if needed_ptr is not None and tl.load(needed_ptr + head) == 0:
         return
-    start, end = k_span.start, tl.minimum(first + CHUNK, k_span.length)
+    first = chunk * size
+    start, end = k_span.start, tl.minimum(first + size, k_span.length)
     blocks = tl.cdiv(keys, _BLOCK).to(tl.int64)
     q = head_rows(q_ptr, q_strides, head * group, kv_heads * group)
     k = head_rows(k_ptr, k_strides, head, kv_heads)
@@ -228,6 +251,14 @@ def measure_kernel(
         )
     if partials_ptr is not None:
         partials_ptr += program.to(tl.int64) * (PARTIAL_ROWS * FORM.width)
+    if SAMPLES:
+        sampled = is_sampled(k_span.length)
+        if live_ptr is not None:  # a sample could miss all the keys that are not hidden
+            rows = first + tl.arange(0, SAMPLED_CHUNK)
+            live = tl.sum(live_rows(rows, end, live_ptr).to(tl.int32), 0)
+            sampled &= (live == 0) | (live == end - first)
+    else:
+        sampled: tl.constexpr = None  # type: ignore[no-redef]
 
     if role == 0:
         if Q_MEANS:
@@ -240,7 +271,7 @@ def measure_kernel(
                     means_ptr + row * FORM.pad, FORM.dim, FORM.pad, weighted=False,
                 )  # fmt: skip
         if partials_ptr is not None:
-            chunk, count = first // CHUNK, tl.cdiv(k_span.length, CHUNK)
+            count = tl.cdiv(k_span.length, size)
             q_size = _query_sizes(q, q_strides.head, group, q_span, chunk, count, FORM)
             _store_partial(partials_ptr, _Q_SIZE, q_size, FORM)
             _store_partial(partials_ptr, _Q_USUAL, tl.sum(q_size, 0) / FORM.dim, FORM)
@@ -248,8 +279,8 @@ def measure_kernel(
         some_hidden: tl.constexpr = CAUSAL or (live_ptr is not None and means_ptr is None)
         of_k = _scan(
             k, start, first, end, live_ptr, k_order_ptr,
-            None if means_ptr is None else means_ptr + k_means_at,
-            FORM.dim, FORM.pad, weighted=some_hidden,
+            None if means_ptr is None or SAMPLES else means_ptr + k_means_at,
+            FORM.dim, FORM.pad, weighted=some_hidden, sampled=sampled,
         )  # fmt: skip
         if partials_ptr is not None:
             _store_partial(partials_ptr, _K_SUM, of_k.total, FORM)
@@ -261,8 +292,8 @@ def measure_kernel(
     elif v_ptr is not None:
         of_v = _scan(
             v, start, first, end, live_ptr, k_order_ptr,
-            None if means_ptr is None else means_ptr + v_means_at,
-            FORM.dim_v, FORM.pad_v, weighted=False,
+            None if means_ptr is None or SAMPLES else means_ptr + v_means_at,
+            FORM.dim_v, FORM.pad_v, weighted=False, sampled=sampled,
         )  # fmt: skip
         if partials_ptr is not None:
             _store_partial(partials_ptr, _V_SUM, of_v.total, FORM)
@@ -284,8 +315,10 @@ def calibrate_kernel(
     smooth_k: tl.tensor,
     FORM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    SAMPLES: tl.constexpr,
 ) -> None:
     """One program for each slice of the channels of each sequence of each KV head."""
+    await_earlier_launch()
     problem = (tl.program_id(0) // (FORM.width // SLICE)).to(tl.int64)
     channels = tl.program_id(0) % (FORM.width // SLICE) * SLICE + tl.arange(0, SLICE)
     sequence = problem % sequences
@@ -295,14 +328,15 @@ def calibrate_kernel(
 
     zeros = tl.zeros([_CHUNKS, SLICE], tl.float32)
     k_sum, k_weight, v_sum, q_size = zeros, zeros, zeros, zeros
-    k_usual, q_usual = zeros, zeros
+    k_usual, q_usual, v_logs, v_chunks = zeros, zeros, zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
     k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
-    for first in range(0, tl.cdiv(span.length, CHUNK), _CHUNKS):
+    count = tl.cdiv(span.length, _chunk_size(span.length, SAMPLES))
+    for first in range(0, count, _CHUNKS):
         rows = first + tl.arange(0, _CHUNKS)[:, None]
         at = partials_ptr + rows * (PARTIAL_ROWS * FORM.width) + channels[None, :]
-        in_k = (rows * CHUNK < span.length) & (channels < FORM.pad)[None, :]
-        in_v = (rows * CHUNK < span.length) & (channels < FORM.pad_v)[None, :]
+        in_k = (rows < count) & (channels < FORM.pad)[None, :]
+        in_v = (rows < count) & (channels < FORM.pad_v)[None, :]
         k_sum += tl.load(at + _K_SUM * FORM.width, in_k, 0.0)
         k_weight += tl.load(at + _K_WEIGHT * FORM.width, in_k, 0.0)
         k_low = tl.minimum(k_low, tl.load(at + _K_LOW * FORM.width, in_k, -NEG_INF))
@@ -311,8 +345,11 @@ def calibrate_kernel(
         k_usual = tl.maximum(k_usual, tl.load(at + _K_USUAL * FORM.width, in_k, 0.0))
         q_usual = tl.maximum(q_usual, tl.load(at + _Q_USUAL * FORM.width, in_k, 0.0))
         v_sum += tl.load(at + _V_SUM * FORM.width, in_v, 0.0)
-        v_low = tl.minimum(v_low, tl.load(at + _V_LOW * FORM.width, in_v, -NEG_INF))
-        v_high = tl.maximum(v_high, tl.load(at + _V_HIGH * FORM.width, in_v, NEG_INF))
+        lows = tl.load(at + _V_LOW * FORM.width, in_v, -NEG_INF)
+        highs = tl.load(at + _V_HIGH * FORM.width, in_v, NEG_INF)
+        v_low, v_high = tl.minimum(v_low, lows), tl.maximum(v_high, highs)
+        v_logs += tl.where(lows < highs, range_log(lows, highs), 0.0)
+        v_chunks += tl.where(lows < highs, 1.0, 0.0)
 
     centre = tl.where(smooth_k != 0, tl.sum(k_sum, 0) / (tl.sum(k_weight, 0) + TINY), 0.0)
     k_range = tl.maximum(tl.max(k_high, 0) - centre, centre - tl.min(k_low, 0))
@@ -328,13 +365,22 @@ def calibrate_kernel(
     v_centre = tl.maximum(0.5 * low + 0.5 * high, 2 * tl.minimum(high, 0.0))
     v_centre = tl.minimum(v_centre, 2 * tl.maximum(low, 0.0))
     v_range = tl.maximum(high - v_centre, v_centre - low) + tl.abs(v_centre) * 2.0**-18
+    if SAMPLES and is_sampled(span.length):
+        varied = tl.sum(v_chunks, 0)
+        v_range = with_room(v_range, tl.where(varied > 0, tl.sum(v_logs, 0) / varied, NEG_INF))
     v_scale = (v_range + TINY) / FORM.v_max
+    if FORM.fixed_reference:  # a power of two, so that bf16 is stored as it came
+        v_scale = (v_scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     poison = tl.sum(v_sum, 0)  # minimum and maximum skip a NaN; the sum does not
+    v_scale = tl.where(poison != poison, poison, v_scale)
 
     at = calibration_of(calibration_ptr, problem, FORM) + channels
     tl.store(at + K_CENTRE * FORM.width, centre)
     tl.store(at + GAIN * FORM.width, gain)
     tl.store(at + V_CENTRE * FORM.width, v_centre)
-    tl.store(at + V_SCALE * FORM.width, tl.where(poison != poison, poison, v_scale))
+    tl.store(at + V_SCALE * FORM.width, v_scale)
+    tl.store(at + K_FACTOR * FORM.width, 1 / gain)
+    tl.store(at + V_FACTOR * FORM.width, 1 / v_scale)
+    tl.store(at + OVERFLOW * FORM.width, 0.0)
     if promoted_ptr is not None:  # see device/promotion.py
         tl.store(promoted_ptr, 0, tl.program_id(0) == 0)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..device.calibration import K_CENTRE, calibration_of
+from ..device.chain import await_earlier_launch
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from ..device.numbers import LOG2E, TINY
 from ..device.promotion import (
@@ -104,7 +105,10 @@ def _attend(
     weighted = tl.load(weighted_counts_ptr + row.index)
     tl.static_assert(FORM.tile == BLOCK)
     parts: tl.constexpr = FORM.tile // KEYS
-    for trip in range(tl.load(counts_ptr + row.index) * parts):
+    # With INT8 values, what the compiler would move out of these loops spills on RDNA.
+    is_tight: tl.constexpr = FORM.rdna and v_ptr.dtype.element_ty.is_int8()
+    trips = tl.load(counts_ptr + row.index) * parts
+    for trip in tl.range(trips, disable_licm=is_tight and key_bias_ptr is None):
         block = tl.load(indices_ptr + row.start + trip // parts)
         first = (uniform(block) if FORM.rdna else block) * BLOCK + trip % parts * KEYS
         scores, v = score_tile(q, exact, first, FORM, KEYS)
@@ -115,7 +119,7 @@ def _attend(
         mean_scales_ptr = (
             value_scales_ptr + first_mean.to(tl.int64) * BLOCK if FORM.scaled_means else None
         )
-        for first in range(0, key_blocks, KEYS):
+        for first in tl.range(0, key_blocks, KEYS, disable_licm=is_tight):
             scores, v = score_tile(q, means, first, FORM, KEYS, end=key_blocks)
             bias = tl.load(summary_bias_ptr + row.start + first + tl.arange(0, KEYS))[None, :]
             if not FORM.quantised:  # the exact keys are not centred
@@ -126,8 +130,8 @@ def _attend(
     means_logit = tl.log2(of_means * softmax.total) + softmax.reference
 
     if key_bias_ptr is None:
-        cut_end = tl.where(weighted != 0, keys, 0)
-        for first in tl.range(keys // BLOCK * BLOCK, cut_end, KEYS, num_stages=1):
+        cut, cut_end = keys // BLOCK * BLOCK, tl.where(weighted != 0, keys, 0)
+        for first in tl.range(cut, cut_end, KEYS, num_stages=1, disable_licm=is_tight):
             scores, v = score_tile(q, exact, first, FORM, KEYS, end=keys)
             scores = only_where(scores, (first + tl.arange(0, KEYS) < keys)[None, :])
             acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY, exact_scales_ptr, first)
@@ -139,7 +143,6 @@ def _attend(
             KEYS if FORM.operand_order or KEYS < 32 else 16 if FORM.fp8_by_bits else 32
         )
         pieces: tl.constexpr = FORM.tile // some
-        is_tight: tl.constexpr = FORM.rdna and v_ptr.dtype.element_ty.is_int8()
         for trip in tl.range(weighted * pieces, disable_licm=is_tight):
             first = tl.load(indices_ptr + row.last - trip // pieces) * BLOCK + trip % pieces * some
             scores, v = score_tile(q, exact, first, FORM, some, live_ptr=live_ptr)
@@ -203,6 +206,7 @@ def sol_kernel(
     Quantised means are the tiles after the keys'. At "full" they come apart, K's less a centre.
     `summary_shares_ptr` gets the share of each row's weight that the means took.
     """
+    await_earlier_launch()
     given = (
         q_ptr, k_ptr, v_ptr, tile_scales_ptr, value_scales_ptr, calibration_ptr, k_means_ptr,
         v_means_ptr, means_centre_ptr, q_order_ptr, k_order_ptr, key_bias_ptr, shares_ptr,

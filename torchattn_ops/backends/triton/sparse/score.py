@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..device.chain import await_earlier_launch
 from ..device.numbers import LOG2E, dot, narrowed
 from ..launch import kernel
 from ..prepare.statistics import SLICE
@@ -37,6 +38,7 @@ def moments_kernel(
 
     The plain means, which may be None, are as in `Moments`.
     """
+    await_earlier_launch()
     head = (tl.program_id(0) // (PAD // SLICE)).to(tl.int64)
     channels = tl.program_id(0) % (PAD // SLICE) * SLICE + tl.arange(0, SLICE)
     k_means_ptr += head * blocks * PAD
@@ -88,6 +90,7 @@ def score_kernel(
 
     A score near the threshold decides a whole block, so this is done in fp32.
     """
+    await_earlier_launch()
     tl.static_assert(SCORE_TILE == BLOCK)  # so that the tiles of a row fill `list_width`
     blocks = tl.cdiv(keys, BLOCK)
     across, down = tl.cdiv(blocks, SCORE_TILE), tl.cdiv(row_count, SCORE_TILE)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ... import blocks as method
+from ..device.chain import await_earlier_launch
 from ..device.numbers import LOG2E, LOWEST, NEG_INF
 from ..launch import kernel
 from .program import BLOCK, HIDDEN, BlockList, list_width
@@ -171,6 +172,7 @@ def select_kernel(
     Without `weighted_counts_ptr`, the indices and counts are sol_blocks' results. `reach` is 1 for
     neighbours, and far below zero for none.
     """
+    await_earlier_launch()
     index, blocks, q_blocks = tl.program_id(0), tl.cdiv(keys, BLOCK), tl.cdiv(queries, BLOCK)
     head, block = index // row_count, first_row + index % row_count
     local_kv, start = (head // group).to(tl.int64), index.to(tl.int64) * list_width(blocks)

@@ -9,8 +9,11 @@ from ....._compat.gluon import gl, gluon, hopper
 from ...device import sm90, sm90_bytes
 from ...device.queries import Queries
 from ...device.softmax import Softmax, weigh
+from ...formats import Format
 from .scores import raw_scores, scores_of, tile_scale
-from .walk import Feed, Walk, fill_ahead, free, tile_of
+from .walk import Feed, Walk, free, tile_of
+
+_WIDEST = gl.constexpr(128)  # piece of the accumulator
 
 
 class _State(NamedTuple):
@@ -21,6 +24,11 @@ class _State(NamedTuple):
     tile: gl.tensor
     scale: gl.tensor  # that tile's
     next_tile: gl.tensor
+
+
+@gluon.constexpr_function
+def overlaps_dots(form: Format, is_shared: bool) -> bool:
+    return is_shared and form.pad_v <= _WIDEST.value
 
 
 @gluon.jit
@@ -40,39 +48,35 @@ def _trip(
     width: gl.constexpr = state.pieces[0].shape[1]
     overlaps: gl.constexpr = len(state.raw.shape) > 0
     scale, later_tile = tile_scale(walk, state.next_tile), tile_of(walk, trip + 2, FORM)
-    if overlaps:
-        raw = state.raw
-        sm90.await_stage(ring, trip + 1)
-    else:
-        raw = raw_scores(queries, feed, walk, trip, FORM)
+    turn = trip + 1 if overlaps else trip  # whose stage has this tile's V
+    sm90.await_stage(ring, turn)
+    raw = state.raw if overlaps else raw_scores(queries, feed, walk, trip, FORM)
     scores = scores_of(raw, queries, walk, state.tile, state.scale, FORM, CAUSAL, WHOLE)
-    p, softmax = sm90_bytes.weigh(state.softmax, scores, ring.v.dtype, FORM)
+    p, softmax = sm90_bytes.weigh(state.softmax, scores, ring.v.dtype)
     decay = gl.exp2(state.softmax.reference - softmax.reference)
     if LSE:
         total = weigh(state.softmax, scores, True, FORM.p_offset)[2].total
         softmax = Softmax(total=total, reference=softmax.reference, peak=softmax.peak)
 
-    if not overlaps:
-        sm90.await_stage(ring, trip + 1)
-    v = ring.v.index((trip + 1) % ring.v.shape[0])
-    totals = sm90_bytes.start_dot(p, ones)
-    added = sm90_bytes.start_dot(p, v if len(state.pieces) == 1 else v.slice(0, width))
+    v = ring.v.index(turn % ring.v.shape[0])
+    totals = sm90_bytes.start_sum(p, ones)
+    added = sm90_bytes.start_product(p, v if len(state.pieces) == 1 else v.slice(0, width))
     if overlaps:
-        pending = sm90.start_scores(queries, ring, trip + 1)
-        fill_ahead(feed, walk, trip + 1, FORM)
+        pending = sm90.start_scores(queries, ring, turn)
     added, totals = hopper.warpgroup_mma_wait(1 if overlaps else 0, deps=[added, totals])
     totals = sm90_bytes.decayed(state.totals, decay, totals)
     acc = sm90_bytes.decayed(state.pieces[0], decay, added)
     if len(state.pieces) == 1:
         pieces: gl.tuple = (acc,)
-    else:  # the empty assembly has that worked out first, which frees the dot's registers
-        acc = gl.inline_asm_elementwise("", "=f,0", [acc], gl.float32, False, 1)
-        added = hopper.warpgroup_mma_wait(0, deps=[sm90_bytes.start_dot(p, v.slice(width, width))])
+    else:
+        acc = sm90_bytes.worked_out(acc)
+        added = sm90_bytes.start_product(p, v.slice(width, width))
+        added = hopper.warpgroup_mma_wait(0, deps=[added])
         pieces = (acc, sm90_bytes.decayed(state.pieces[1], decay, added))
     next_raw = state.raw
     if overlaps:
         next_raw = hopper.warpgroup_mma_wait(0, deps=[pending])
-        free(feed, trip + 1)
+    free(feed, turn)
     return _State(pieces, totals, softmax, next_raw, state.next_tile, scale, later_tile)
 
 
@@ -88,17 +92,20 @@ def attend_in_bytes(
     MORE_CUTS: gl.constexpr,
 ) -> gl.tuple:
     """The accumulator's pieces, their total, and the softmax."""
-    width: gl.constexpr = 128 if FORM.pad_v > 128 else FORM.pad_v  # what fits beside the sums
-    piece = gl.zeros([64, width], gl.float32, sm90.mma_layout(4, width))
-    first = gl.to_tensor(0)
+    width: gl.constexpr = 64 if feed.freed is None else _WIDEST
+    first, pieces = gl.to_tensor(0), sm90_bytes.no_pieces(FORM, width)
     tile = tile_of(walk, first, FORM)
     scale = tile_scale(walk, tile)
-    overlaps: gl.constexpr = feed.freed is not None and FORM.pad_v == width
+    raw = first
+    if overlaps_dots(FORM, feed.freed is not None):
+        sm90.await_stage(feed.ring, first)
+        raw = raw_scores(queries, feed, walk, first, FORM)
+        free(feed, first)
     state = _State(
-        pieces=(piece, piece) if FORM.pad_v > width else (piece,),
+        pieces=pieces,
         totals=sm90_bytes.no_totals(),
         softmax=sm90.no_softmax(FORM),
-        raw=raw_scores(queries, feed, walk, first, FORM) if overlaps else first,
+        raw=raw,
         tile=tile,
         scale=scale,
         next_tile=tile_of(walk, first + 1, FORM),

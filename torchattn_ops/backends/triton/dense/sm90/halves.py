@@ -12,7 +12,7 @@ from ...device.numbers import NEG_INF
 from ...device.queries import Queries
 from ...device.softmax import Scores, Softmax, weight_logs
 from .scores import raw_scores, scores_of, tile_scale
-from .walk import Feed, Walk, fill_ahead, free, tile_of
+from .walk import Feed, Walk, free, tile_of
 
 _LEAST_TOTAL, _MOST_TOTAL = gl.constexpr(2.0**-70), gl.constexpr(2.0**120)
 _LEAST_LOG = gl.constexpr(-125.0)  # of a visible key's weight, so that it is not a hidden one's
@@ -71,17 +71,23 @@ def _trip(
     WHOLE: gl.constexpr,
 ) -> gl.tuple:
     ring = feed.ring
+    overlaps: gl.constexpr = feed.freed is not None
     p, acc = _operands(acc, last, ring, FORM)
     scale, next_tile = tile_scale(walk, tile), tile_of(walk, trip + 1, FORM)
-    pending = sm90.start_scores(queries, ring, trip)
-    adding = hopper.warpgroup_mma(p, sm90.values(ring, trip), acc, is_async=True)
-    fill_ahead(feed, walk, trip, FORM)
-    raw = hopper.warpgroup_mma_wait(1, deps=[pending])
+    if overlaps:
+        pending = sm90.start_scores(queries, ring, trip)
+        adding = hopper.warpgroup_mma(p, sm90.values(ring, trip), acc, is_async=True)
+        raw = hopper.warpgroup_mma_wait(1, deps=[pending])
+    else:
+        acc = hopper.warpgroup_mma(p, sm90.values(ring, trip), acc)
+        raw = raw_scores(queries, feed, walk, trip, FORM)
+        free(feed, trip)
     scores = scores_of(raw, queries, walk, tile, scale, FORM, CAUSAL, WHOLE)
-    weighed = _weigh(last.softmax, last.parts, scores, FORM, not WHOLE and walk.mask is not None)
+    weighed = _weigh(last.softmax, last.parts, scores, FORM, not WHOLE and walk.spans is not None)
     sm90.await_stage(ring, trip + 1)  # here, it keeps ptxas from waiting for the dot any earlier
-    acc = hopper.warpgroup_mma_wait(0, deps=[adding])
-    free(feed, trip)
+    if overlaps:
+        acc = hopper.warpgroup_mma_wait(0, deps=[adding])
+        free(feed, trip)
     return acc, weighed, next_tile
 
 
@@ -99,10 +105,13 @@ def attend_in_halves(
     if FORM.fixed_reference:
         softmax = Softmax(total=softmax.total, reference=softmax.total, peak=softmax.peak)
     tile = tile_of(walk, first, FORM)
-    scale, raw = tile_scale(walk, tile), raw_scores(queries, feed, walk, first, FORM)
+    scale = tile_scale(walk, tile)
+    sm90.await_stage(ring, first)
+    raw = raw_scores(queries, feed, walk, first, FORM)
+    free(feed, first)
     scores = scores_of(raw, queries, walk, tile, scale, FORM, CAUSAL, WHOLE=False)
     no_parts = _by_thread(gl.zeros_like(raw).to(gl.float32))
-    last = _weigh(softmax, no_parts, scores, FORM, walk.mask is not None)
+    last = _weigh(softmax, no_parts, scores, FORM, walk.spans is not None)
     acc, tile = sm90.no_sums(FORM), tile_of(walk, first + 1, FORM)
     sm90.await_stage(ring, first + 1)
     if MORE_CUTS:
@@ -120,6 +129,6 @@ def attend_in_halves(
 def is_out_of_range(total: gl.tensor, walk: Walk) -> gl.tensor:
     """For each row, whether a fixed reference has lost its weights."""
     fits = (total >= _LEAST_TOTAL) & (total <= _MOST_TOTAL)
-    if walk.mask is not None:  # it may see no key at all
+    if walk.spans is not None:  # it may see no key at all
         fits |= (total == 0) & (walk.cuts == walk.trips)
     return ~fits

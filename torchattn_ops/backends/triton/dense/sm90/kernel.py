@@ -5,14 +5,15 @@ from typing import NamedTuple
 from ....._compat.gluon import gl, gluon, mbarrier
 from ...device import sm90, sm90_bytes
 from ...device.calibration import calibration_of
+from ...device.chain import await_earlier_launch
 from ...device.promotion import mark, marks_of, too_large
 from ...device.queries import Place
-from ...device.rows import Strides, head_rows
+from ...device.rows import Strides
 from ...device.softmax import log_sum_exp
 from ...launch import kernel
 from ..program import KeyRange, locate_program
-from ..spans import spans_up_to
-from .bytes import attend_in_bytes
+from ..spans import key_bias_of, spans_up_to
+from .bytes import attend_in_bytes, overlaps_dots
 from .halves import attend_in_halves, is_out_of_range
 from .walk import Feed, Walk, count_trips, fill, keep_filled
 
@@ -81,11 +82,10 @@ def _attend(
         marks = marks_of(given.promoted_ptr, place, given.queries)
         if mark(marks, sm90.marked_rows(), promoted):
             if not is_shared:
-                sm90.drain(ring, walk.trips + 1, ring.k.shape[0] - 1)
+                sm90.drain(ring, walk.trips + walk.lag, ring.k.shape[0] - 1)
             return
 
-    sm90.await_stage(ring, gl.to_tensor(0))
-    more_cuts: gl.constexpr = walk.mask is not None or (CAUSAL and is_shared and FORM.tile < 128)
+    more_cuts: gl.constexpr = walk.spans is not None or (CAUSAL and is_shared and FORM.tile < 128)
     if ones is None:
         pieces, total, softmax = attend_in_halves(q, feed, walk, FORM, CAUSAL, more_cuts)
     else:
@@ -93,11 +93,9 @@ def _attend(
             q, feed, ones, walk, FORM, CAUSAL, given.lse_ptr is not None, more_cuts
         )
 
-    for piece in gl.static_range(len(pieces)):
-        sm90.store_output(
-            given.out_ptr, given.out_strides, place, pieces[piece], total, given.calibration_ptr,
-            FORM, FIRST_CHANNEL=piece * pieces[piece].shape[1],
-        )  # fmt: skip
+    sm90.store_output(
+        given.out_ptr, given.out_strides, place, pieces, total, given.calibration_ptr, FORM
+    )
     exist = sm90.score_rows(FORM) < place.remaining
     if given.lse_ptr is not None:
         lse_ptr = given.lse_ptr + place.head.to(gl.int64) * given.queries + place.token
@@ -114,7 +112,7 @@ def _fill_shared(feed: Feed, walk: Walk, FORM: gl.constexpr, PROMOTES: gl.conste
     for trip in range(stages):
         fill(feed.ring, walk, trip, FORM)
     if PROMOTES and _any_in_program(gl.to_tensor(0)):
-        sm90.drain(feed.ring, walk.trips + 1, stages)
+        sm90.drain(feed.ring, walk.trips + walk.lag, stages)
     else:
         keep_filled(feed, walk, FORM)
 
@@ -125,7 +123,7 @@ def sage_hopper_kernel(
     tile_scales_ptr: gl.tensor,
     key_scales_ptr: gl.tensor,
     calibration_ptr: gl.tensor,
-    mask_ptr: gl.tensor,
+    key_bias_ptr: gl.tensor,
     spans_ptr: gl.tensor,
     cu_q_ptr: gl.tensor,
     cu_k_ptr: gl.tensor,
@@ -135,7 +133,6 @@ def sage_hopper_kernel(
     k_desc: gl.tensor,
     v_desc: gl.tensor,
     q_strides: Strides,
-    mask_strides: Strides,
     out_strides: Strides,
     scale: gl.tensor,
     promote_above: gl.tensor,
@@ -152,14 +149,14 @@ def sage_hopper_kernel(
     ROWS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    gl.static_assert((mask_ptr is None) == (spans_ptr is None))
+    await_earlier_launch()
     place, seen = locate_program(
         gl.program_id(0), cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys,
         head_tiles, FORM, CAUSAL, ROWS, FORM.tile,
     )  # fmt: skip
     if (place.remaining <= 0) | (seen.end <= 0):  # a pack's output starts as zeros
         return
-    if mask_ptr is None:
+    if spans_ptr is None:
         spans: gl.constexpr = None
     else:
         spans = spans_up_to(spans_ptr, place.head, keys, seen.end)
@@ -169,13 +166,14 @@ def sage_hopper_kernel(
         seen=seen,
         trips=trips,
         cuts=cuts,
+        lag=0 if FORM.operand_order and not overlaps_dots(FORM, ROWS > 64) else 1,
         first_tile=first_tile.to(gl.int32),
         second_copy=second_copy,
         tile_scales_ptr=None if tile_scales_ptr is None else tile_scales_ptr + first_tile,
         key_scales_ptr=None if key_scales_ptr is None else key_scales_ptr + first_tile * FORM.tile,
         batch=place.kv_head // kv_heads,
         kv_head=place.kv_head % kv_heads,
-        mask=None if spans is None else head_rows(mask_ptr, mask_strides, place.head, place.heads),
+        key_bias_ptr=None if spans is None else key_bias_of(key_bias_ptr, place.head, keys),
         spans=spans,
     )
     if FORM.quantised:

@@ -4,9 +4,9 @@ from ....._compat.gluon import gl, gluon, hopper
 from ...device import sm90
 from ...device.numbers import TINY
 from ...device.queries import Queries
-from ...device.softmax import Scores, only_where
-from ..program import visible, with_mask
-from .walk import Feed, Walk, fill_ahead, free
+from ...device.softmax import Scores, only_where, with_bias
+from ..program import visible
+from .walk import Feed, Walk, fill_ahead
 
 
 @gluon.jit
@@ -16,9 +16,7 @@ def raw_scores(
     """The first dot with nothing beside it, once the trip's stage has arrived."""
     pending = sm90.start_scores(queries, feed.ring, trip)
     fill_ahead(feed, walk, trip, FORM)
-    raw = hopper.warpgroup_mma_wait(0, deps=[pending])
-    free(feed, trip)
-    return raw
+    return hopper.warpgroup_mma_wait(0, deps=[pending])
 
 
 @gluon.jit
@@ -38,16 +36,15 @@ def scores_of(
     WHOLE: gl.constexpr,
 ) -> Scores:
     """`scale` is the tile's."""
-    columns = tile * FORM.tile + sm90.score_columns(FORM)
+    places = sm90.score_columns(FORM)
     if not WHOLE and walk.key_scales_ptr is not None:
-        by_key = raw.to(gl.float32) * gl.load(walk.key_scales_ptr + columns)[None, :]
-        scores = Scores(raw=by_key, scale=queries.scale + TINY)
+        by_key = gl.load(walk.key_scales_ptr + tile * FORM.tile + places)
+        scores = Scores(raw=raw.to(gl.float32) * by_key[None, :], scale=queries.scale + TINY)
     else:
         scores = Scores(raw=raw, scale=queries.scale * scale + TINY)
-    if not WHOLE:
-        if walk.mask is not None:
-            existing = gl.minimum(columns, walk.seen.end - 1).to(gl.int64)
-            entries = gl.load(walk.mask.ptr + existing * walk.mask.channel_stride)
-            scores = with_mask(scores, entries[None, :])
+    if not WHOLE and walk.spans is not None:
+        scores = with_bias(scores, gl.load(walk.key_bias_ptr + tile * FORM.tile + places)[None, :])
+    if not WHOLE and (CAUSAL or walk.spans is None):
+        columns = tile * FORM.tile + places
         scores = only_where(scores, visible(walk.seen, sm90.score_rows(FORM), columns, CAUSAL))
     return scores

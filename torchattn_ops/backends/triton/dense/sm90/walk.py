@@ -1,8 +1,8 @@
 """The tiles that a program attends to, and how they reach shared memory.
 
 It walks them backwards, so that the cut ones come first, and the last tile always counts as cut.
-The ring is skewed: what `fill` copies for trip t is K of tile t and V of tile t - 1, which is what
-the matrix units take while a warpgroup turns from the one tile to the other.
+For trip t, `fill` copies K of tile t and V of tile `t - lag`. With a lag of one, those are what the
+matrix units take while a warpgroup turns from the one tile to the other.
 
 A program of one warpgroup fills its own ring. Two warpgroups share one, which a warp of its own
 fills as they free its stages.
@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from ....._compat.gluon import barrier, bulk_load, gl, gluon, mbarrier
 from ...device import sm90
-from ...device.rows import Rows
 from ..program import KeyRange
 from ..spans import SPAN, Spans, span_at, walk_length
 
@@ -21,13 +20,14 @@ class Walk(NamedTuple):
     seen: KeyRange
     trips: gl.tensor
     cuts: gl.tensor  # the first so many trips are over tiles that are not whole
+    lag: gl.tensor
     first_tile: gl.tensor  # in the quantised K and V
     second_copy: gl.tensor  # how many tiles on the copy of K with a scale for each key lies
     tile_scales_ptr: gl.tensor  # from the first tile on; None at "full"
     key_scales_ptr: gl.tensor  # None unless there is a second copy
     batch: gl.tensor  # where the keys are at "full"
     kv_head: gl.tensor
-    mask: Rows  # its one row; this and the spans may be None
+    key_bias_ptr: gl.tensor  # this and the spans are None without a mask
     spans: Spans
 
 
@@ -60,8 +60,8 @@ def tile_of(walk: Walk, trip: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def fill(ring: sm90.Ring, walk: Walk, trip: gl.tensor, FORM: gl.constexpr) -> None:
-    k_tile, v_tile = tile_of(walk, trip, FORM), tile_of(walk, gl.maximum(trip - 1, 0), FORM)
-    wanted = trip <= walk.trips
+    k_tile, v_tile = tile_of(walk, trip, FORM), tile_of(walk, gl.maximum(trip - walk.lag, 0), FORM)
+    wanted = trip < walk.trips + walk.lag
     if FORM.quantised:
         if walk.key_scales_ptr is not None:
             k_tile += gl.where(trip < walk.cuts, walk.second_copy, 0)
@@ -93,6 +93,6 @@ def free(feed: Feed, trip: gl.tensor) -> None:
 def keep_filled(feed: Feed, walk: Walk, FORM: gl.constexpr) -> None:
     """A shared ring, from where each stage has been filled once."""
     stages: gl.constexpr = feed.ring.k.shape[0]
-    for trip in range(stages, walk.trips + 1):
+    for trip in range(stages, walk.trips + walk.lag):
         mbarrier.wait(feed.freed.index(trip % stages), (trip // stages - 1) & 1)
         fill(feed.ring, walk, trip, FORM)

@@ -3,6 +3,7 @@
 from ....._compat.gluon import gl, gluon
 from ...device import sm90
 from ...device.calibration import calibration_of
+from ...device.chain import await_earlier_launch
 from ...device.promotion import marks_of, promote
 from ...device.rows import Strides
 from ...launch import kernel
@@ -43,6 +44,7 @@ def sol_hopper_kernel(
     STAGES: gl.constexpr,
 ) -> None:
     """The tensors are as for the portable kernel."""
+    await_earlier_launch()
     place, row = locate_program(
         gl.program_id(0), first_head, kv_heads, group, queries, keys, first_row, row_count,
         head_tiles, BLOCK,
@@ -83,9 +85,11 @@ def sol_hopper_kernel(
         promoted = promote(marks, sm90.marked_rows(), q.noise * key_scale, promote_above)
         sm90.leave_if(promoted, ring, walk.trips, 1)
     if in_pairs:
-        acc, total, share = pairs.attend(q, ring, walk, FORM, summary_shares_ptr is not None)
+        pieces, total, share = pairs.attend(q, ring, walk, FORM, summary_shares_ptr is not None)
     else:
-        acc, total, share = singles.attend(q, ring, walk, FORM)
+        pieces, total, share = singles.attend(q, ring, walk, FORM)
     if summary_shares_ptr is not None:
         gl.store(summary_shares_ptr + row.index.to(gl.int64) * BLOCK + sm90.score_rows(FORM), share)
-    sm90.store_output(out_ptr, out_strides, place, acc, total, calibration_ptr, FORM, q_order_ptr)
+    sm90.store_output(
+        out_ptr, out_strides, place, pieces, total, calibration_ptr, FORM, q_order_ptr
+    )

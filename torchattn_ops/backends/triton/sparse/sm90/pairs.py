@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from ....._compat.gluon import barrier, bulk_load, gl, gluon, hopper
 from ...device import sm90, sm90_bytes
-from ...device.numbers import NEG_INF, TINY
+from ...device.numbers import TINY
 from ...device.queries import Queries
 from ...device.softmax import Scores, Softmax, with_bias
 from ..program import BLOCK
-from .walk import Walk, bias_of, is_of_means, tile_of
+from .walk import Walk, bias_of, is_of_means, prefetch_bias, tile_of
 
 
 class _Sums(NamedTuple):
-    acc: gl.tensor
+    pieces: gl.tuple  # of the accumulator
     totals: gl.tensor
     softmax: Softmax  # but for its total
 
@@ -62,9 +62,8 @@ def _score(
 
 
 @gluon.jit
-def _dots(p: gl.tensor, v: gl.tensor, other_p: gl.tensor, other_v: gl.tensor) -> gl.tensor:
-    pending = sm90_bytes.start_dot(other_p, other_v, sm90_bytes.start_dot(p, v))
-    return hopper.warpgroup_mma_wait(0, deps=[pending])
+def _start_dots(p: gl.tensor, v: gl.tensor, other_p: gl.tensor, other_v: gl.tensor) -> gl.tensor:
+    return sm90_bytes.start_dot(other_p, other_v, sm90_bytes.start_dot(p, v))
 
 
 @gluon.jit
@@ -75,17 +74,28 @@ def _add(
     ring: sm90.Ring,
     ones: gl.tensor,
     pair: gl.tensor,
-    FORM: gl.constexpr,
 ) -> gl.tuple:
     """Second come the factor for what came before, and the two tiles' weights."""
-    p, softmax = sm90_bytes.weigh(sums.softmax, first, ring.v.dtype, FORM, second)
-    other_p, _ = sm90_bytes.weigh(sums.softmax, second, ring.v.dtype, FORM, first)
+    p, softmax = sm90_bytes.weigh(sums.softmax, first, ring.v.dtype, second)
+    other_p, _ = sm90_bytes.weigh(sums.softmax, second, ring.v.dtype, first)
     decay = gl.exp2(sums.softmax.reference - softmax.reference)
-    totals = sm90_bytes.decayed(sums.totals, decay, _dots(p, ones, other_p, ones))
     stage = pair % ring.k.shape[0]
-    added = _dots(p, ring.v.index(2 * stage), other_p, ring.v.index(2 * stage + 1))
+    v, other_v = ring.v.index(2 * stage), ring.v.index(2 * stage + 1)
+    width: gl.constexpr = sums.pieces[0].shape[1]
+    totals = _start_dots(p, ones, other_p, ones)
+    added = _start_dots(p, v.slice(0, width), other_p, other_v.slice(0, width))
+    added, totals = hopper.warpgroup_mma_wait(0, deps=[added, totals])
+    totals = sm90_bytes.decayed(sums.totals, decay, totals)
+    acc = sm90_bytes.decayed(sums.pieces[0], decay, added)
+    if len(sums.pieces) == 1:
+        pieces: gl.tuple = (acc,)
+    else:
+        acc = sm90_bytes.worked_out(acc)
+        added = _start_dots(p, v.slice(width, width), other_p, other_v.slice(width, width))
+        added = hopper.warpgroup_mma_wait(0, deps=[added])
+        pieces = acc, sm90_bytes.decayed(sums.pieces[1], decay, added)
     barrier()  # every warp is done with this stage before the next trip refills it
-    return _Sums(sm90_bytes.decayed(sums.acc, decay, added), totals, softmax), decay, p, other_p
+    return _Sums(pieces, totals, softmax), decay, p, other_p
 
 
 @gluon.jit
@@ -102,21 +112,24 @@ def attend(
     zero = gl.to_tensor(0)
     ahead = _Ahead(scales=_scales_of(walk, tiles_of(walk, zero)), tiles=tiles_of(walk, zero + 1))
     ones = sm90_bytes.make_ones(ring)
-    sums = _Sums(sm90.no_sums(FORM), sm90_bytes.no_totals(), sm90.no_softmax(FORM))
+    sums = _Sums(sm90_bytes.no_pieces(FORM, 64), sm90_bytes.no_totals(), sm90.no_softmax(FORM))
     for pair in range(walk.whole // 2):
         first, second, ahead = _score(queries, ring, walk, ahead, pair)
-        sums = _add(sums, first, second, ring, ones, pair, FORM)[0]
+        sums = _add(sums, first, second, ring, ones, pair)[0]
 
     of_means = sm90_bytes.no_totals()
     for pair in range(walk.whole // 2, gl.cdiv(walk.trips, 2)):
         tile, other_tile = tiles_of(walk, pair)
+        prefetch_bias(walk, tile)
+        prefetch_bias(walk, other_tile)
         first, second, ahead = _score(queries, ring, walk, ahead, pair)
-        first = with_bias(first, bias_of(walk, tile, FORM)[None, :])
-        other_bias = gl.where(2 * pair + 1 < walk.trips, bias_of(walk, other_tile, FORM), NEG_INF)
+        first = with_bias(first, bias_of(walk, tile, 2 * pair < walk.trips, FORM)[None, :])
+        other_bias = bias_of(walk, other_tile, 2 * pair + 1 < walk.trips, FORM)
         second = with_bias(second, other_bias[None, :])
-        sums, decay, p, other_p = _add(sums, first, second, ring, ones, pair, FORM)
+        sums, decay, p, other_p = _add(sums, first, second, ring, ones, pair)
         if SHARE:
             p, other_p = _only_of_means(p, walk, tile), _only_of_means(other_p, walk, other_tile)
-            of_means = sm90_bytes.decayed(of_means, decay, _dots(p, ones, other_p, ones))
+            added = hopper.warpgroup_mma_wait(0, deps=[_start_dots(p, ones, other_p, ones)])
+            of_means = sm90_bytes.decayed(of_means, decay, added)
     total = sm90_bytes.row_totals(sums.totals, sums.softmax)
-    return sums.acc, total, sm90_bytes.row_totals(of_means, sums.softmax) / (total + TINY)
+    return sums.pieces, total, sm90_bytes.row_totals(of_means, sums.softmax) / (total + TINY)

@@ -30,7 +30,7 @@ def _trip(
     pending = sm90.start_scores(queries, ring, trip)
     scale = queries.scale * gl.load(walk.tile_scales_ptr + tile) + TINY
     if not WHOLE:
-        bias = bias_of(walk, tile, FORM)
+        bias = bias_of(walk, tile, trip < walk.trips, FORM)
     fill(ring, walk, trip + ring.k.shape[0] - 1)
     scores = Scores(raw=hopper.warpgroup_mma_wait(0, deps=[pending]), scale=scale)
     if not WHOLE:
@@ -45,7 +45,7 @@ def _trip(
 
 @gluon.jit
 def attend(queries: Queries, ring: sm90.Ring, walk: Walk, FORM: gl.constexpr) -> gl.tuple:
-    """The accumulator, and for each row its total and the means' share of that."""
+    """The accumulator in pieces, and for each row its total and the means' share of that."""
     softmax, acc = sm90.no_softmax(FORM), sm90.no_sums(FORM)
     for trip in range(walk.whole):
         acc, softmax = _trip(acc, softmax, queries, ring, walk, trip, FORM, WHOLE=True)
@@ -55,4 +55,4 @@ def attend(queries: Queries, ring: sm90.Ring, walk: Walk, FORM: gl.constexpr) ->
         acc, softmax = _trip(acc, softmax, queries, ring, walk, trip, FORM, WHOLE=False)
         earlier = earlier_share(before, softmax)
         share = share * earlier + gl.where(trip < walk.whole + walk.mean_tiles, 1 - earlier, 0.0)
-    return acc, softmax.total, share
+    return (acc,), softmax.total, share

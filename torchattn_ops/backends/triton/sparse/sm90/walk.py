@@ -42,13 +42,24 @@ def is_of_means(walk: Walk, tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def bias_of(walk: Walk, tile: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
-    """For each key of a tile that need not be whole."""
-    columns, is_mean = tile * BLOCK + sm90.score_columns(FORM), is_of_means(walk, tile)
-    bias = gl.where(columns < walk.keys, 0.0, NEG_INF)
-    if walk.summary_bias_ptr is not None:
-        bias_ptr = walk.summary_bias_ptr - walk.key_blocks * BLOCK
-        bias = gl.load(bias_ptr + columns, mask=is_mean, other=bias)
-    if walk.key_bias_ptr is not None:
-        bias = gl.load(walk.key_bias_ptr + columns, mask=columns < walk.keys, other=bias)
+def bias_of(walk: Walk, tile: gl.tensor, wanted: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    """For each key of a tile that need not be whole. One that is not `wanted` is hidden."""
+    places = sm90.score_columns(FORM)
+    if walk.summary_bias_ptr is not None and wanted & is_of_means(walk, tile):
+        bias = gl.load(walk.summary_bias_ptr + (tile - walk.key_blocks) * BLOCK + places)
+    elif walk.key_bias_ptr is not None and wanted:
+        bias = gl.load(walk.key_bias_ptr + tile * BLOCK + places)
+    else:
+        # `places < count`, so that all but a thread's own part is constant and takes no register.
+        own, count = places % 8 // 2 * 2, gl.where(wanted, walk.keys - tile * BLOCK, 0)
+        bias = gl.where(own < count - (places // 8 * 8 + places % 2), 0.0, NEG_INF)
     return bias
+
+
+@gluon.jit
+def prefetch_bias(walk: Walk, tile: gl.tensor) -> None:
+    """If it is a tile of means. There are no registers to load it into before the scores are in."""
+    if walk.summary_bias_ptr is not None:
+        places = gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [4], [0]))
+        at = walk.summary_bias_ptr + gl.maximum(tile - walk.key_blocks, 0) * BLOCK + places
+        gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [at], gl.int32, False, 1)

@@ -1,0 +1,79 @@
+"""A long sequence is calibrated from a sample, and what the sample misses changes no result."""
+
+import pytest
+import torch
+from support import DEVICE, assert_close, qkv, randn
+
+import torchattn_ops
+from torchattn_ops import reference
+
+KEYS = 2100
+SAMPLED, MISSED = 1024, 1025  # keys
+sampling_precision = pytest.mark.parametrize("precision", ["int8", "int8_fp8"])
+
+
+def inputs(queries=64):
+    return randn(1, 1, queries, 32), randn(1, 1, KEYS, 32), randn(1, 1, KEYS, 32)
+
+
+def promoted_share(backend, *args, op="sage", **options):
+    with torchattn_ops.count_promotions() as counted:
+        backend.check(op, *args, **options)
+    return counted.share
+
+
+@sampling_precision
+@pytest.mark.parametrize(
+    ("key", "value", "share"),
+    [(MISSED, 30, 0), (MISSED, -300, 1), (SAMPLED, -300, 0), (KEYS - 1, 300, 0)],
+)
+def test_a_value_past_the_room_promotes(triton_backend, precision, key, value, share):
+    q, k, v = inputs()
+    v[..., key, 3] = value
+    assert promoted_share(triton_backend, q, k, v, precision=precision) == share
+
+
+@sampling_precision
+def test_without_promotion_every_key_is_measured(triton_backend, monkeypatch, precision):
+    monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")
+    q, k, v = inputs()
+    v[..., MISSED, 3] = 1e4
+    assert promoted_share(triton_backend, q, k, v, precision=precision) == 0
+
+
+@sampling_precision
+def test_a_missed_nan_reaches_its_channel(triton_backend, precision):
+    q, k, v = inputs()
+    v[..., MISSED, 3] = torch.nan
+    out = triton_backend("sage", q, k, v, precision=precision)
+    assert torch.equal(out.isnan(), (torch.arange(32, device=DEVICE) == 3).expand_as(out))
+
+
+@pytest.mark.parametrize("period", [2, 4, 16])
+def test_the_sample_sees_each_phase_of_a_period(triton_backend, period):
+    q, k, v = inputs()
+    q[..., 0] = 0
+    k[..., 1::period, 0], v[..., 1::period, 5] = 200, 200
+    assert promoted_share(triton_backend, q, k, v, precision="int8") == 0
+
+
+def test_a_few_visible_keys_are_all_measured(triton_backend):
+    visible = torch.zeros(KEYS, dtype=torch.bool, device=DEVICE)
+    visible[MISSED : MISSED + 3] = True
+    assert promoted_share(triton_backend, *inputs(), visible, precision="int8") == 0
+
+
+def test_a_sampled_outlier_leaves_fp8_its_range_for_the_other_values(triton_backend):
+    q, k, v = qkv(1, 1, 2048, 32)
+    v[..., 1792, :] = 3000
+    out = triton_backend("sage", q, k, v, is_causal=True, precision="int8_fp8")
+    expected = reference.sage(q, k, v, is_causal=True)
+    assert_close(out[..., :1792, :], expected[..., :1792, :], "int8_fp8")
+
+
+@sampling_precision
+@pytest.mark.parametrize(("value", "share"), [(0, 0), (300, 1)])
+def test_sol_takes_its_means_from_every_key(triton_backend, precision, value, share):
+    q, k, v = (x.transpose(1, 2) for x in inputs())
+    v[:, MISSED, :, 3] = value
+    assert promoted_share(triton_backend, q, k, v, op="sol", precision=precision) == share
