@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import torchattn_ops
+from torchattn_ops.backends import torch as torch_backend
+from torchattn_ops.backends.masks import masks_every_tile
 from torchattn_ops.sdpa import native_sdpa
 
 
@@ -17,6 +19,20 @@ def ops_run():
     for (op, _), count in torchattn_ops.call_counts().items():
         counts[op] += count
     return counts
+
+
+def note_masks(monkeypatch):
+    """For each masked call that reaches a backend, whether its mask is by "key" or by "query"."""
+    seen, run = [], torch_backend.run
+
+    def noting(call, target):
+        if call.mask is not None:
+            seen.append("query" if masks_every_tile(call.mask) else "key")
+        return run(call, target)
+
+    monkeypatch.setenv("TORCHATTN_OPS_BACKEND", "torch")
+    monkeypatch.setattr(torch_backend, "run", noting)
+    return seen
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from hosts import ops_run
+from hosts import note_masks, ops_run
 from support import DEVICE, assert_close, qkv
 
 from torchattn_ops import SolAttention, reference
@@ -80,6 +80,20 @@ def test_layouts_masks_scale_and_grouped_heads(skip_reshape, skip_output_reshape
     )  # fmt: skip
     assert_close(out, expected if skip_output_reshape else expected.transpose(1, 2).flatten(2))
     assert ops_run() == {"sol": 1}
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+def test_padding_reaches_sage_as_a_key_mask(monkeypatch, rows):
+    seen, (q, k, v) = note_masks(monkeypatch), qkv(2, 2, 200, 32)
+    mask = torch.zeros(2, 1, 200, device=DEVICE, dtype=torch.float16)
+    mask[1, :, 150:] = torch.finfo(mask.dtype).min
+    out = attend(
+        patch_with(dense_layers=[0], precision="full"), q, k, v, 2, mask.expand(-1, rows, -1),
+        skip_reshape=True, skip_output_reshape=True,
+        transformer_options={"block_index": 0, "block_type": "double"},
+    )  # fmt: skip
+    assert seen == ["key"] and ops_run() == {"sage": 1}
+    assert_close(out, reference.sage(q, k, v, mask[:, None]))
 
 
 def test_what_is_declined_goes_on_with_its_arguments():

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hosts import ops_run
+from hosts import note_masks, ops_run
 from torch.utils._pytree import tree_map
 
 pytest.importorskip("diffusers")
@@ -59,6 +59,16 @@ def test_sol_takes_the_main_stream_and_keeps_its_text_exact(make, sol_calls):
         assert len(handle.layers) == tiny.layers
         sol_calls.clear()
         assert_text_is_the_sink(tiny, sol_calls, SPARE.get(make.__name__, 0))
+
+
+@pytest.mark.parametrize(
+    "name", ["hunyuan_video", "hunyuan_video_1_5", "qwen_image", "z_image_of_two_sizes"]
+)
+def test_the_main_streams_padding_reaches_sage_as_a_key_mask(name, monkeypatch):
+    tiny, seen = getattr(tiny_models, name)(), note_masks(monkeypatch)
+    with enable_diffusers(tiny.model):
+        run(tiny)
+    assert seen[-tiny.sparse :] == ["key"] * tiny.sparse
 
 
 @every_model

@@ -13,8 +13,10 @@ from support import ROOT, qkv
 
 import torchattn_ops
 from torchattn_ops import FallbackWarning, call_counts, explain, patch_sdpa
+from torchattn_ops.backends.triton import sm90
 from torchattn_ops.cli import main
 from torchattn_ops.sdpa import function, speed
+from torchattn_ops.sdpa.policy import make_policy
 from torchattn_ops.target import parse_target
 from torchattn_ops.testing import assume_target
 from torchattn_ops.tuning import store
@@ -134,6 +136,40 @@ def test_the_patch_follows_its_thresholds(save, rivals, monkeypatch):
     assert not replaced(400, 400)
     save(sdpa={"dense d64": {"route": "aiter", "op": None}})  # timed on a route that is gone
     assert replaced(400, 400)
+
+
+def masked(rows):
+    def function(q, k):
+        mask = q.new_ones(rows, k.shape[2], dtype=torch.bool)
+        return F.scaled_dot_product_attention(q, k, k, mask)
+
+    return function
+
+
+def test_its_masked_row_speaks_of_key_masks(save, rivals, monkeypatch):
+    for module in (speed, function):
+        monkeypatch.setattr(module, "SLIGHT_WORK", 1)
+    monkeypatch.setitem(speed.GAINS, "rdna4", {"query-masked": speed.Gain(500, 500, 0)})
+    gains = {"route": "portable", "op": {"queries": 150, "keys": 150, "work": 0}}
+    save(sdpa={"masked d64": gains})
+    assert replaced(400, 400, masked(1))
+    assert not replaced(400, 400, masked(400)) and replaced(500, 500, masked(500))
+    save(sdpa={"masked d64": gains | {"op": None}})
+    assert not replaced(500, 500, masked(1)) and not replaced(500, 500, masked(500))
+
+
+@pytest.mark.parametrize(("mask", "gains"), [("key-masked", True), ("query-masked", False)])
+def test_a_hopper_profile_that_timed_masks_on_the_portable_kernel(monkeypatch, mask, gains):
+    replace_triton(monkeypatch)
+    monkeypatch.setattr(sm90, "refusal", lambda call, target, _: sm90._call_refusal(call, target))
+    profile = from_json(SAVED.read_bytes(), Setup(**json.loads(SAVED.read_text())["made_for"]))
+    assert profile.sdpa["masked d128"][:2] == ("portable", {"op": None, "full": None})
+    work = speed.Work(torch.device("meta"), torch.bfloat16, 12, 128, 128, False, mask)
+    # Its routes send short calls to the portable kernel, whose row must not decide for long ones.
+    monkeypatch.setitem(speed.GAINS, "hopper, portable kernels", {})
+    with assume_target("sm90"), store.imposing(profile):
+        offers, _ = speed.offers_for("sage", make_policy(), work)
+    assert any(x.least.is_reached(32760, 32760) for x in offers if x.fused is not False) == gains
 
 
 def timing(rows, wave):

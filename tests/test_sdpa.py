@@ -17,7 +17,12 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 import torchattn_ops
 from torchattn_ops import ArgumentError, BackendError, patch_sdpa
 from torchattn_ops.backends import torch as torch_backend
+from torchattn_ops.backends.triton import sm90
 from torchattn_ops.sdpa import native_sdpa, speed, tracing
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.policy import make_policy
+from torchattn_ops.sdpa.refusal import Surroundings
+from torchattn_ops.sdpa.translate import choose_op
 from torchattn_ops.testing import assume_target
 
 # What is tested here is the translation, so the ops' error is kept too small to hide a fault.
@@ -325,10 +330,125 @@ def test_sm100_keeps_torchs_dense_kernels(monkeypatch):
 
 def test_hoppers_thresholds_are_those_of_the_kernels_that_would_run(monkeypatch):
     replace_triton(monkeypatch, sm90=torch_backend.run)
-    assert op_for("sm90", 8192) == op_for("sm90", 16384, is_causal=True) == "sage"
+    assert op_for("sm90", 32760) == op_for("sm90", 32760, is_causal=True) == "sage"
     replace_triton(monkeypatch, sm90=None)
-    assert op_for("sm90", 8192) == op_for("sm90", 16384, is_causal=True) == TORCH
-    assert op_for("sm90", 16384) == "sage"
+    assert op_for("sm90", 1024) == op_for("sm90", 32760, is_causal=True) == TORCH
+    assert op_for("sm90", 32760) == "sage"
+
+
+WAN = (1, 12, 32760)  # batch, heads and tokens
+
+
+def gains(arch, shape=WAN, dim=128, rows=None, precision="auto", **options):
+    """Whether the default replaces a call, whose mask has so many rows. It is never run."""
+    q = torch.empty(*shape, dim, dtype=torch.bfloat16, device="meta")
+    mask = rows and q.new_empty(1, 1, rows, shape[2], dtype=torch.bool)
+    policy, call = make_policy(precision=precision), SdpaCall(q, q, q, mask, **options)
+    with assume_target(arch):
+        return choose_op(policy, call, Surroundings(fused=True)).op is not None
+
+
+@pytest.fixture
+def gluon(monkeypatch):
+    """Stands for both sets of kernels; the sm90 ones refuse the calls that the real ones do."""
+    replace_triton(monkeypatch, sm90=torch_backend.run)
+    monkeypatch.setattr(sm90, "refusal", lambda call, target, _: sm90._call_refusal(call, target))
+    monkeypatch.setitem(sys.modules, "sageattention", None)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {}, {"rows": 1}, {"dim": 256}, {"precision": "int8"}, {"precision": "int8_int8"},
+        {"precision": "int8", "rows": 1}, {"precision": "int8", "dim": 256},
+        {"precision": "int8", "is_causal": True},
+    ],
+    ids=str,
+)  # fmt: skip
+def test_hopper_gains_on_long_calls_that_the_sm90_kernels_serve(gluon, call):
+    assert gains("sm90", **call)
+    assert not gains("sm90", (1, 12, 1024), **call)
+
+
+def test_what_hoppers_portable_kernels_serve_gains_less(gluon, monkeypatch):
+    assert not gains("sm90", rows=WAN[2])
+    assert not gains("sm90", precision="int8_int8", dim=256)
+    assert not gains("sm90", precision="full", rows=1)
+    replace_triton(monkeypatch, sm90=None)
+    assert gains("sm90") and gains("sm90", rows=1)
+    assert not gains("sm90", precision="int8") and not gains("sm90", dim=256)
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm100", "gfx1201", "gfx1100", "gfx942"])
+def test_a_key_mask_has_the_estimates_of_no_mask(gluon, arch):
+    for tokens in (1024, 2048, 4096, 16384):
+        assert gains(arch, (1, 24, tokens), rows=1) == gains(arch, (1, 24, tokens))
+    assert gains(arch, rows=1) == (arch not in ("sm100", "gfx1100"))
+    assert gains(arch, rows=WAN[2]) == (arch == "gfx1201")
+
+
+def test_a_slower_precision_needs_a_longer_call(gluon, monkeypatch):
+    gain = speed.Gain(queries=100, keys=100, work=0, int8=2, int8_int8=None)
+    monkeypatch.setitem(speed.GAINS, "cdna", {"dense": gain})
+    assert gains("gfx942", (1, 1, 100), precision="int8_fp8")
+    assert not gains("gfx942", (1, 1, 199), precision="int8")
+    assert gains("gfx942", (1, 1, 200), precision="int8")
+    assert gains("gfx90a", (1, 1, 100), precision="int8")  # it has no faster one
+    assert not gains("gfx942", precision="int8_int8")
+
+
+def test_rdna3_expects_nothing_of_int8_int8(gluon):
+    assert op_for("gfx1100", 16384, policy={"sol": True, "precision": "int8"}) == "sol"
+    assert op_for("gfx1100", 16384, policy={"sol": True, "precision": "int8_int8"}) == TORCH
+
+
+MASKS = {  # each with whether it is over keys alone
+    "one row": (lambda queries, keys: randn(1, 1, 1, keys), True),
+    "2-D": (lambda queries, keys: randn(1, keys) > -1, True),
+    "one for each head": (lambda queries, keys: randn(4, 1, keys), True),
+    "expanded": (lambda queries, keys: randn(1, keys).expand(queries, -1), True),
+    "a row for each query": (lambda queries, keys: randn(queries, keys), False),
+    "one column": (lambda queries, keys: randn(queries, 1), False),
+}
+
+
+@pytest.mark.parametrize("how", ["eager", "patch", "backend"])
+def test_the_kinds_of_mask_are_told_apart_at_every_length(small_gains, monkeypatch, how):
+    monkeypatch.setattr("torchattn_ops.sdpa.translate.has_fused_kernel", lambda *_: True)
+    function = attend
+    if how != "eager":
+        backend = "eager" if how == "patch" else "rocmattn"
+        function = torch.compile(attend, backend=backend, fullgraph=True, dynamic=True)
+    for name in ("expanded", "a row for each query") if how == "backend" else MASKS:
+        make, is_over_keys = MASKS[name]
+        for queries, keys in ((40, 50), (47, 71), (90, 33)):
+            q, k, mask = randn(1, 4, queries, 64), randn(1, 4, keys, 64), make(queries, keys)
+            with (
+                contextlib.nullcontext() if how == "backend" else patch_sdpa(),
+                torch.compiler.set_stance("default" if queries == 40 else "fail_on_recompile"),
+            ):
+                out = function(q, k, k, mask)
+            assert ran() == ({"sage": 1} if is_over_keys else {}), name
+            assert_close(out, native_sdpa(q, k, k, mask), "int8")
+
+
+@pytest.mark.parametrize("name", ["one row", "expanded", "a row for each query"])
+def test_an_export_knows_a_key_mask_by_its_shape(small_gains, monkeypatch, name):
+    class Masked(torch.nn.Module):
+        def forward(self, q, mask):
+            return attend(q, q, q, mask)
+
+    def inputs(tokens):
+        return randn(1, 4, tokens, 64), MASKS[name][0](tokens, tokens)
+
+    monkeypatch.setattr("torchattn_ops.sdpa.translate.has_fused_kernel", lambda *_: True)
+    tokens = torch.export.Dim("tokens")
+    shapes = [{2: tokens}, {3: tokens} if name == "one row" else {0: tokens, 1: tokens}]
+    program = torch.export.export(Masked(), inputs(40), dynamic_shapes=shapes)
+    q, mask = inputs(77)
+    out = torchattn_ops.replace_sdpa(program).module()(q, mask)
+    assert ran() == ({"sage": 1} if name == "one row" else {})
+    assert_close(out, native_sdpa(q, q, q, mask), "int8")
 
 
 @pytest.mark.parametrize("variable", ["", "auto"])

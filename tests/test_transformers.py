@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hosts import ops_run
+from hosts import note_masks, ops_run
 from stand_ins import replace_triton
 from support import DEVICE, assert_close, randn
 
@@ -58,6 +58,16 @@ def test_models_agree_with_eager_attention(kind, options, padding):
     real = inputs["attention_mask"].bool()
     assert ours.isfinite().all()
     assert_close(ours[real], eager[real])
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_an_encoders_padding_is_a_key_mask(monkeypatch, kind, compiled):
+    seen = note_masks(monkeypatch)
+    model = build(kind, "AutoModel")
+    torch.compiler.reset()
+    (torch.compile(model, backend="aot_eager") if compiled else model)(**batch("right"))
+    assert seen == ["key" if kind == "bert" else "query"] * 2
 
 
 @pytest.mark.parametrize("padding", ["none", "left"])

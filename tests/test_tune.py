@@ -13,6 +13,7 @@ from stand_ins import put_on_path
 from support import DEVICE, qkv
 
 from torchattn_ops import explain
+from torchattn_ops.backends.masks import masks_every_tile
 from torchattn_ops.cli import main, tune
 from torchattn_ops.cli.tuner import contests, races
 from torchattn_ops.cli.tuner.cases import Case, Size
@@ -21,8 +22,10 @@ from torchattn_ops.cli.tuner.fitting import fit, scattered_sizes
 from torchattn_ops.cli.tuner.races import HUNG, OK, WRONG, Result
 from torchattn_ops.cli.tuner.scale import Scale
 from torchattn_ops.cli.tuner.steward import Steward
+from torchattn_ops.cli.tuner.values import Judge
 from torchattn_ops.cli.tuner.verdicts import GAIN, crossing, halvings, steps, winner
 from torchattn_ops.cli.tuner.workers import Workers
+from torchattn_ops.sdpa import native_sdpa
 from torchattn_ops.target import parse_target
 from torchattn_ops.testing import assume_target
 from torchattn_ops.tuning import store
@@ -162,6 +165,41 @@ def test_every_loop_is_raced_on_a_radeon():
     assert names["route of sol int8_fp8 d128"] == ["aiter", "portable"]
     assert {"lazy" in name for name in names["tiles of sage int8 d128"]} == {True, False}
     assert {title.split()[2] for title in names} == {"sage", "sparse", "sol", "sparse_dsv4"}
+
+
+def test_hopper_races_the_routes_of_each_precision():
+    first, second = contests.rounds(parse_target("sm90"), Scale(1e11, 2**26, 32768))
+    held = {each.title: each for each in first}
+    assert len(held) == len(first) and "route of sage int8_fp8 d256" in held
+    for precision in ("int8", "int8_int8", "full"):
+        ours = held[f"route of sage {precision} d128"].contenders[:2]
+        assert ours == tuple(Contender(way, way, precision) for way in ("sm90", "portable"))
+    masks = {each.title: each.case.mask for each in second if each.case.mask}
+    assert masks == {f"replacing SDPA, masked d{dim}": "key-masked" for dim in (64, 128)}
+
+
+@pytest.mark.parametrize("elements", [2**26, 2**23])
+def test_masked_tiles_are_timed_with_a_row_for_each_query(elements):
+    class Noting(Model):
+        def race(self, contest, race):
+            masks.append(race.case.call(race.size).mask)
+            return super().race(contest, race)
+
+    masks = []
+    first, _ = contests.rounds(parse_target("gfx1201"), Scale(1e11, elements, 32768))
+    for each in first:
+        if each.title.endswith("masked"):
+            each.decide(Noting(), Profile())
+    assert [masks_every_tile(mask) and mask.numel() <= elements for mask in masks] == [True] * 2
+
+
+@pytest.mark.parametrize("kind", ["key-masked", "query-masked"])
+def test_a_sample_of_a_masked_call_is_judged(kind):
+    case, entry = Case(kind, 64), Contender("sdpa", "sdpa")
+    inputs = case.inputs(Size(3, 300, 400), DEVICE)
+    judge = Judge(case, inputs, thorough=False)
+    assert judge.fault(entry, native_sdpa(*inputs), by_aiter=False) is None
+    assert "error" in judge.fault(entry, native_sdpa(*inputs[:3]), by_aiter=False)
 
 
 class Sleeper(NamedTuple):

@@ -1,4 +1,4 @@
-"""Fit a call in SDPA's terms to `sol`, for the SDPA replacement and the schedule.
+"""Fit a call in SDPA's terms to the ops, for the SDPA replacement and the schedule.
 
 `by_strides` says whether a mask that was expanded counts as the one that it was expanded from.
 In an export it must not, because the program checks no strides.
@@ -29,9 +29,14 @@ def _is_shared(mask: Tensor, dim: int, by_strides: bool) -> bool:
     return by_strides and holds(mask.stride(dim) == 0)
 
 
+def has_one_row(mask: Tensor, by_strides: bool) -> bool:
+    """Whether all queries share a row, which Sage serves almost as fast as no mask."""
+    return _is_shared(mask, -2, by_strides)
+
+
 def is_key_mask(mask: Tensor, keys: int, by_strides: bool, by_head: bool) -> bool:
     """Whether a mask that broadcasts to [..., H, Tq, Tk] has one row, or one `by_head`."""
-    if not (_is_shared(mask, -2, by_strides) and (by_head or _is_shared(mask, -3, by_strides))):
+    if not (has_one_row(mask, by_strides) and (by_head or _is_shared(mask, -3, by_strides))):
         return False
     return (
         mask.ndim > 0 and not certainly(mask.shape[-1] != keys) and not holds(mask.shape[-1] == 1)

@@ -22,6 +22,9 @@ from ..tuning.timing import first_wins
 from .policy import Policy
 from .tracing import constant, decide
 
+# All queries share the mask's one row; or each has its own, which Sage reads for every tile.
+KEY_MASKED, QUERY_MASKED = "key-masked", "query-masked"
+
 
 class Work(NamedTuple):
     """What a call's speed depends on, beside its lengths."""
@@ -32,7 +35,7 @@ class Work(NamedTuple):
     dim: int
     dim_v: int
     causal: bool
-    masked: bool
+    mask: str | None  # `KEY_MASKED` or `QUERY_MASKED`
 
 
 class Gain(NamedTuple):
@@ -42,31 +45,41 @@ class Gain(NamedTuple):
     keys: int  # enough to repay the pass over Q
     work: float  # B * H * Tq * Tk * D: enough to fill the GPU and hide the host's time
     head_dims: tuple[int, ...] = (64, 128)  # others are padded, which wastes the gain
+    # Where it is not the GPU's "auto", such a precision needs this many times the queries, the keys
+    # and the work. With None it never gains.
+    int8: float | None = 1
+    int8_int8: float | None = 1
+
+    def times_at(self, precision: str) -> float | None:
+        return {"int8": self.int8, "int8_int8": self.int8_int8}.get(precision, 1)
 
 
 _ANY_DIM = tuple(range(48, 129))
+_SM90_DIMS = (64, 80, 96, 128, 256)
 
 # For each family of GPUs, the kinds of call that gain. A kind that is absent never does.
-# "dense", "causal" and "masked" are Sage on 16-bit inputs. "fp32" is Sage on fp32 inputs of any
-# of those kinds, for which torch has no fast kernel. "sol" is by position, "content" by content.
+# "dense", "causal", "key-masked" and "query-masked" are Sage on 16-bit inputs; a family without a
+# row for "key-masked" uses that of "dense". "fp32" is Sage on fp32 inputs of any of those kinds,
+# for which torch has no fast kernel. "sol" is by position, "content" by content.
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
-        "dense": Gain(queries=4096, keys=4096, work=1e11, head_dims=(64, 80, 96, 128)),
-        "causal": Gain(queries=8192, keys=8192, work=1e11),
+        "dense": Gain(4096, 4096, work=1e11, head_dims=_SM90_DIMS, int8=2, int8_int8=4),
+        "key-masked": Gain(4096, 4096, work=1e11, head_dims=_SM90_DIMS, int8=2, int8_int8=None),
+        "causal": Gain(8192, 8192, work=1e11, head_dims=(64, 128, 256), int8=2, int8_int8=None),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
         "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
     },
     "hopper, portable kernels": {
-        "dense": Gain(queries=16384, keys=16384, work=4e11),
+        "dense": Gain(queries=16384, keys=16384, work=4e11, int8=None, int8_int8=None),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
         "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
     },
     # Every row from here on is an estimate; none was measured.
     "ampere": {
-        "dense": Gain(queries=4096, keys=4096, work=3e10),
-        "causal": Gain(queries=8192, keys=8192, work=1e11),
+        "dense": Gain(queries=4096, keys=4096, work=3e10, int8=2, int8_int8=2),
+        "causal": Gain(queries=8192, keys=8192, work=1e11, int8=2, int8_int8=2),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=2e10, head_dims=_ANY_DIM),
         "content": Gain(queries=8192, keys=8192, work=8e10, head_dims=_ANY_DIM),
@@ -77,20 +90,20 @@ GAINS: dict[str, dict[str, Gain]] = {
         "content": Gain(queries=8192, keys=8192, work=8e11, head_dims=_ANY_DIM),
     },
     "rdna4": {
-        "dense": Gain(queries=2048, keys=2048, work=1e10),
-        "causal": Gain(queries=4096, keys=4096, work=3e10),
-        "masked": Gain(queries=4096, keys=4096, work=3e10),
+        "dense": Gain(queries=2048, keys=2048, work=1e10, int8=2, int8_int8=2),
+        "causal": Gain(queries=4096, keys=4096, work=3e10, int8=2, int8_int8=2),
+        "query-masked": Gain(queries=4096, keys=4096, work=3e10, int8=2, int8_int8=2),
         "fp32": Gain(queries=2048, keys=2048, work=2e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
         "content": Gain(queries=8192, keys=8192, work=4e10, head_dims=_ANY_DIM),
     },
     "rdna3": {  # its INT8 matrix instructions are no faster than its 16-bit ones
-        "fp32": Gain(queries=2048, keys=2048, work=2e9, head_dims=_ANY_DIM),
-        "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
-        "content": Gain(queries=8192, keys=8192, work=4e10, head_dims=_ANY_DIM),
+        "fp32": Gain(queries=2048, keys=2048, work=2e9, head_dims=_ANY_DIM, int8_int8=None),
+        "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM, int8_int8=None),
+        "content": Gain(queries=8192, keys=8192, work=4e10, head_dims=_ANY_DIM, int8_int8=None),
     },
     "cdna": {
-        "dense": Gain(queries=16384, keys=16384, work=2e11),
+        "dense": Gain(queries=16384, keys=16384, work=2e11, int8=2, int8_int8=2),
         "fp32": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
         "sol": Gain(queries=8192, keys=8192, work=5e10, head_dims=_ANY_DIM),
         "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
@@ -161,7 +174,7 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     dims: tuple[int, int]
     causal: bool
-    masked: bool
+    mask: str | None
     precision: str
     backend: str
     of_sol: tuple[tuple[str, Any], ...] | None
@@ -172,22 +185,34 @@ class Kind(NamedTuple):
             return "content" if ("grouping", "content") in (self.of_sol or ()) else "sol"
         if self.dtype == torch.float32:
             return "fp32"
-        return "masked" if self.masked else "causal" if self.causal else "dense"
+        if self.causal and self.mask != QUERY_MASKED:
+            return "causal"
+        return self.mask or "dense"
 
     @property
     def name_in_profile(self) -> str:
-        return f"{self.name} d{self.dims[0]}"
+        """A profile has one row for masks, which is timed with a key mask."""
+        return f"{'masked' if self.name == self.mask else self.name} d{self.dims[0]}"
+
+    def gain_on(self, family: str) -> Gain | None:
+        rows = GAINS.get(family, {})
+        gain = rows.get(self.name, rows.get("dense") if self.name == KEY_MASKED else None)
+        return gain if gain and all(dim in gain.head_dims for dim in self.dims) else None
 
     def long_route(self) -> str | None:
         """A profile's thresholds hold only while this is the route that they were timed with."""
-        taken = self._replace(precision="auto").route(heads=16, tokens=32768)
+        taken = self._replace(precision="auto").route()
         return taken.kernels or taken.backend
 
-    def route(self, heads: int = 1, tokens: int = 1) -> Route:
+    def route(self) -> Route:
+        """Of a long call: a profile may send short ones another way."""
+        heads, tokens = 16, 32768
         rows = (torch.empty(dim, dtype=self.dtype, device=self.device) for dim in self.dims)
         q, v = (row.expand(1, heads, tokens, -1) for row in rows)
         options: dict[str, Any] = {"precision": self.precision, "backend": self.backend}
-        options["attn_mask"] = q.new_empty(1, 1, 1, 1, dtype=torch.bool) if self.masked else None
+        if self.mask is not None:
+            shape = (1, tokens) if self.mask == KEY_MASKED else (tokens, 1)
+            options["attn_mask"] = q.new_empty(1, 1, *shape, dtype=torch.bool)
         if self.op == "sage":
             options["is_causal"] = self.causal
         else:  # the sink would not fit
@@ -196,47 +221,51 @@ class Kind(NamedTuple):
         return route(specs[self.op].request(q, q, v, **options))
 
 
+def _is_the_fastest(kind: Kind) -> bool:
+    """Whether its precision is the one that "auto" stands for."""
+    return kind.precision in ("auto", "int8" if target_of(kind.device).fp8 is None else "int8_fp8")
+
+
 def _expected(kind: Kind) -> Least | str:
     """From where `GAINS` expects such calls to gain, or why it expects none to."""
-    name, dims = kind.name, kind.dims
-    if kind.precision == "full" and name in ("dense", "causal", "masked"):
+    name, is_fastest = kind.name, _is_the_fastest(kind)
+    if kind.precision == "full" and name in ("dense", "causal", KEY_MASKED, QUERY_MASKED):
         return "without quantisation there is nothing to gain; min_tokens=0 replaces every call"
+    at = "" if is_fastest else f" at {kind.precision!r}"
     no_gain = (
-        f"{name} attention with head dimension {dims[0]} is not expected to gain on "
+        f"{name} attention with head dimension {kind.dims[0]}{at} is not expected to gain on "
         f"this {kind.device.type} device; min_tokens=0 replaces every call"
     )
     family = target_of(kind.device).family or ""
-    if name not in GAINS.get(family, {}):
-        return no_gain
-    if family == "hopper" and kind.precision == "int8" and name in ("dense", "causal"):
-        return no_gain  # cuDNN's 16 bits are as fast
-    if not all(dim in GAINS[family][name].head_dims for dim in dims):
+    if kind.gain_on(family) is None:
         return no_gain
 
     taken = kind.route()
-    gain = GAINS["hopper, portable kernels" if taken.why_portable else family].get(name)
-    if gain is None or not all(dim in gain.head_dims for dim in dims):
+    gain = kind.gain_on("hopper, portable kernels" if taken.why_portable else family)
+    if gain is None or (times := 1 if is_fastest else gain.times_at(kind.precision)) is None:
         return no_gain
     if taken.backend == "torch":
         return "no GPU kernel can serve the call; `torchattn-ops doctor` says why"
     least_work = _LEAST_SAGEATTENTION_WORK if taken.backend == "sageattention" else 0
-    return Least(gain.queries, gain.keys, int(max(gain.work, least_work)))
+    work = max(times * gain.work, least_work)
+    return Least(int(times * gain.queries), int(times * gain.keys), int(work))
 
 
 def _measured(kind: Kind) -> dict[str, Least | None]:
     """The profile's contests for such calls, if they were timed on the route that they take."""
-    target = target_of(kind.device)
-    profile = profile_for(target)
+    profile = profile_for(target_of(kind.device))
     if profile is None or kind.dims[0] != kind.dims[1]:
         return {}
     row = profile.sdpa.get(kind.name_in_profile)
     if row is None or kind.long_route() != row.route:
         return {}
     found = {contest: _as_least(row, contest) for contest in row.crossings}
+    if kind.name == QUERY_MASKED:  # not timed; but it cannot gain where the cheaper mask does not
+        found = {OP: None} if OP in row.crossings and row.crossings[OP] is None else {}
     if kind.precision == "full":
         return {OP: found[FULL]} if FULL in found else {}
     if kind.precision != "auto":
-        if kind.precision != ("int8" if target.fp8 is None else "int8_fp8"):
+        if not _is_the_fastest(kind):
             return {}
         found.pop(FULL, None)
     return found
@@ -296,7 +325,7 @@ def offers_for(op: str, policy: Policy, work: Work) -> tuple[list[Offer], str]:
         return [Offer(Least(policy.min_tokens, policy.min_tokens), policy.precision)], TOO_SHORT
     dims = constant(work.dim), constant(work.dim_v)
     reason, found = _offers(
-        op, work.device, work.dtype, dims, work.causal, work.masked, policy.precision,
+        op, work.device, work.dtype, dims, work.causal, work.mask, policy.precision,
         policy.backend, policy.sol,
     )  # fmt: skip
     of_call = (work.causal, work.heads, dims[0])

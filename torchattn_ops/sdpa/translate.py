@@ -17,7 +17,7 @@ from .call import Broadcast, SdpaCall, is_dtensor
 from .fused import has_fused_kernel
 from .policy import Policy, policy_as_json
 from .refusal import Surroundings, sizes_or_refusal
-from .speed import Offer, Work, offers_for
+from .speed import KEY_MASKED, QUERY_MASKED, Offer, Work, offers_for
 from .tracing import cannot_guard, decide, log_native, log_no_sol, noting_guesses, trusts_strides
 
 
@@ -110,6 +110,12 @@ def _suits_sol(call: SdpaCall, sizes: Broadcast) -> bool:
     return False
 
 
+def _kind_of(mask: Tensor | None) -> str | None:
+    if mask is None:
+        return None
+    return KEY_MASKED if fitting.has_one_row(mask, trusts_strides()) else QUERY_MASKED
+
+
 def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Choice:
     """It holds for every call whose lengths differ, but fit together in the same way."""
     q, sizes = call.query, sizes_or_refusal(call, surroundings)
@@ -122,7 +128,7 @@ def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Ch
         dim=q.shape[-1],
         dim_v=call.value.shape[-1],
         causal=call.is_causal,
-        masked=call.attn_mask is not None,
+        mask=_kind_of(call.attn_mask),
     )
     with_sol = policy.sol is not None and _suits_sol(call, sizes)
     found: dict[str, tuple[tuple[Offer, Decision], ...]] = {"sol": ()}

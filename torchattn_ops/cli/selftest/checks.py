@@ -54,6 +54,14 @@ def _masked() -> Arguments:
     return *_qkv(1, 2, 200, 64)(), torch.rand(200, 200) < 0.7
 
 
+def _key_masked() -> Arguments:
+    """Keys that are all visible, some that are hidden among them, and padding at either end."""
+    key = torch.arange(700)
+    visible = torch.stack([(key < 500) & (key != 300), key >= 200])
+    q, k, v = _qkv(2, 2, 700, 128)()
+    return q[:, :, :200], k, v, visible[:, None, None]
+
+
 def _packed() -> Arguments:
     bounds = torch.tensor([0, 70, 71, 300], dtype=torch.int32)
     return *_qkv(300, 2, 64)(), bounds, bounds, 229, 229
@@ -104,6 +112,7 @@ CHECKS = (
     Check("sage", "int8_int8", _SAGE, precision="int8_int8"),
     Check("sage", "full", _SAGE, precision="full"),
     Check("sage", "causal, grouped, fp16", _grouped, {"is_causal": True}),
+    Check("sage", "key mask", _key_masked),
     Check("sage_with_lse", "unmasked", _SAGE),
     Check("sage_with_lse", "masked", _masked),
     Check("sage_varlen", "three sequences", _packed),

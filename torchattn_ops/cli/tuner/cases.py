@@ -11,6 +11,7 @@ from ...backends.torch.pages import write_fp8_pages
 from ...calls import SOL_BLOCK, Call, WritePagesCall
 from ...ops.library import specs
 from ...pages import ROW_BYTES
+from ...sdpa.speed import KEY_MASKED, QUERY_MASKED
 
 DSV4_HEADS, DSV4_COLUMNS, _DSV4_WINDOW = 64, 640, 128
 _POOL_ROWS, _PAGE_SIZE = 16384, 64
@@ -36,6 +37,10 @@ class Case(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32 if self.kind == "fp32" else torch.bfloat16
+
+    @property
+    def mask(self) -> str | None:
+        return self.kind if self.kind in (KEY_MASKED, QUERY_MASKED) else None
 
     @property
     def sol(self) -> dict[str, Any]:
@@ -64,9 +69,12 @@ class Case(NamedTuple):
         heads, queries, keys = size
         if self.op != "sparse_dsv4":
             qkv = [normal(1, heads, tokens, self.dim) for tokens in (queries, keys, keys)]
-            if self.kind != "masked":
+            if self.mask is None:
                 return qkv
-            return [*qkv, (torch.arange(keys, device=device) < keys * 0.9).view(1, 1, 1, -1)]
+            if self.mask == KEY_MASKED:  # it hides few, because the kernels pass over hidden keys
+                return [*qkv, (torch.arange(keys, device=device) < keys * 0.99).view(1, 1, 1, -1)]
+            mask = torch.empty(1, 1, queries, keys, dtype=torch.bool, device=device)
+            return [*qkv, mask.bernoulli_(0.9)]
         pools = [normal(_POOL_ROWS, self.dim) for _ in range(2)]
         if self.kind == "fp8":
             pools = [_as_pages(rows) for rows in pools]

@@ -81,5 +81,5 @@ class Contender(NamedTuple):
 def sdpa_kind(case: Case, device: torch.device) -> Kind:
     return Kind(
         case.op, device, case.dtype, (case.dim, case.dim), case.kind == "causal",
-        case.kind == "masked", "auto", "auto", tuple(case.sol.items()),
+        case.mask, "auto", "auto", tuple(case.sol.items()),
     )  # fmt: skip

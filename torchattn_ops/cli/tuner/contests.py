@@ -12,9 +12,10 @@ import torch
 
 from ...backends.triton.arithmetic import power_of_two
 from ...backends.triton.offers import Offer, offer_for
-from ...dispatch.candidates import TORCH, candidates
+from ...dispatch.candidates import SM90, TORCH, candidates
 from ...dispatch.tuned import kind_and_work
 from ...ops.library import specs
+from ...sdpa.speed import KEY_MASKED, QUERY_MASKED
 from ...target import Target
 from ...tuning.profile import FULL, OP, ROUTES, UNFUSED, Crossing, Gains, Profile
 from ...tuning.timing import Timing
@@ -27,6 +28,13 @@ from .steward import Steward
 from .verdicts import crossing, halvings, steps, winner
 
 _DIMS = (128, 64)
+# Other calls that the sm90 kernels serve. A call with a key mask takes the route of one without.
+_ROUTED_ON_HOPPER = (
+    (Case("dense", 128), "int8"),
+    (Case("dense", 128), "int8_int8"),
+    (Case("dense", 128), "full"),
+    (Case("dense", 256), "auto"),
+)
 _DSV4 = (Case("rows", 512), Case("fp8", 512))
 _DSV4_PREFILL = 2048
 _MODEL_HEADS = 16
@@ -89,17 +97,17 @@ def _in_words(tiles: Mapping[str, object]) -> str:
 
 
 class RouteContest(Contest):
-    def __init__(self, case: Case, scale: Scale, target: Target) -> None:
+    def __init__(self, case: Case, scale: Scale, target: Target, precision: str = "auto") -> None:
         super().__init__(case, scale)
         if case.op == "sparse_dsv4":
             self._sizes = list(dict.fromkeys(map(scale.dsv4, (_DSV4_PREFILL, 32, 4))))
         else:
             self._sizes = list(map(self._size, halvings(scale.most_tokens, scale.fewest_tokens)))
-        found = kind_and_work(case.call(self._sizes[0]), target)
+        found = kind_and_work(case.call(self._sizes[0], precision), target)
         assert found is not None
         self._kind, self.title = found[0], f"route of {found[0]}"
         order = candidates(specs[case.op].packages, target, None)
-        self.contenders = tuple(Contender(each.name, each.name) for each in order if each != TORCH)
+        self.contenders = tuple(Contender(x.name, x.name, precision) for x in order if x != TORCH)
 
     def _size(self, tokens: int) -> Size:
         size = self.scale.full(self.case, tokens, tokens)
@@ -235,13 +243,15 @@ def _gains_in_words(found: Mapping[str, Crossing | None]) -> str:
 
 
 def _tiles_contests(target: Target, scale: Scale) -> Iterator[TilesContest]:
-    kinds = [("dense", "auto"), ("causal", "auto"), ("masked", "auto"), ("dense", "full")]
+    kinds = [("dense", "auto"), ("causal", "auto"), (QUERY_MASKED, "auto"), ("dense", "full")]
     calls = [(Case(kind, dim), precision) for kind, precision in kinds for dim in _DIMS]
     calls += [(Case("dense", 128), precision) for precision in ("int8", "int8_int8")]
     calls += [(Case("sol", dim), "auto") for dim in _DIMS]
     sized = []
     for case, precision in calls:
         tokens = scale.most_tokens // (1 if case.op == "sol" else 2)
+        while case.mask and tokens**2 > scale.elements:  # the mask is one more tensor
+            tokens //= 2
         sized.append((case, scale.full(case, tokens, tokens), precision))
     for case in _DSV4:
         counts = _DSV4_PREFILL, max(1, target.compute_units // 4), 1
@@ -258,7 +268,9 @@ def rounds(target: Target, scale: Scale) -> list[list[Contest]]:
     """Each contest is held with the earlier answers in force. A round is compiled all at once."""
     routed = [Case(kind, dim) for kind in ("dense", "causal", "sol") for dim in _DIMS]
     routes = [RouteContest(case, scale, target) for case in (*routed, *_DSV4)]
-    kinds = "dense", "causal", "masked", "fp32", "sol"
+    if SM90 in candidates((), target, None):
+        routes += [RouteContest(case, scale, target, at) for case, at in _ROUTED_ON_HOPPER]
+    kinds = "dense", "causal", KEY_MASKED, "fp32", "sol"
     replaced = [*(Case(kind, dim) for kind in kinds for dim in _DIMS), Case("content", 128)]
     return [
         [*_tiles_contests(target, scale), *(each for each in routes if len(each.contenders) > 1)],

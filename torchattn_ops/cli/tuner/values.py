@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import ops, reference
+from ...sdpa.speed import QUERY_MASKED
 from ...target import target_of
 from .cases import Case
 from .contenders import DENSE, SDPA, Contender
@@ -35,6 +36,8 @@ class Judge:
         heads = _sample(q.shape[1], 2, q.device)
         if self._case.kind == "causal":
             mask = [rows[:, None] >= torch.arange(k.shape[2], device=q.device)]
+        elif self._case.mask == QUERY_MASKED:
+            mask = [mask[0][:, :, rows]]
 
         def part(x: Tensor) -> Tensor:
             return x[:, heads][:, :, rows]

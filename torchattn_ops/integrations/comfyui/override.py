@@ -15,9 +15,11 @@ from torch import Tensor
 from ... import watch
 from ...dispatch import call_counts
 from ...dispatch.reports import logger
+from ...ops import fitting
 from ...schedule import SolAttention
 from ...sdpa.call import SdpaCall, attend_in_4d
 from ...sdpa.refusal import present, sizes_or_refusal
+from ...sdpa.tracing import trusts_strides
 from ..tally import DENSE_LAYER, HOST, NOT_MAIN, Tally, dense_route, has_sparse, reasons
 from .models import Model, ModelCall, Options, Span
 
@@ -53,6 +55,8 @@ def _as_sdpa_call(
     if mask is not None:
         mask = mask[:, None] if mask.ndim == 3 else mask
         if mask.is_floating_point() and mask.dtype != q.dtype:
+            if mask.ndim > 1 and fitting.has_one_row(mask, trusts_strides()):
+                mask = mask[..., :1, :]  # a cast would spell out a row that was expanded
             mask = mask.float()
     is_causal, is_grouped = bool(keywords.get("is_causal")), q.shape[1] != k.shape[1]
     return SdpaCall(q, k, v, mask, 0.0, is_causal, keywords.get("scale"), is_grouped)

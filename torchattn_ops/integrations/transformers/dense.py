@@ -118,12 +118,20 @@ def attend(
     return op(*call.tensors()).transpose(1, 2).contiguous(), None
 
 
-def mask(sdpa_mask: Any, **kwargs: Any) -> Tensor | None:
+def mask(sdpa_mask: Any, bidirectional: Any, **kwargs: Any) -> Tensor | None:
     """SDPA's mask, but spelt out for a cache that has room after the queries.
 
-    So without a mask, the last query always belongs to the last key.
+    So without a mask, the last query always belongs to the last key. An encoder's padding, whose
+    mask function is `bidirectional`, is one row that is expanded, so that it counts as a key mask.
     """
     queries = kwargs["q_length"] if "q_length" in kwargs else kwargs["cache_position"].shape[0]
     if queries > 1 and queries != kwargs["kv_length"]:
         kwargs["allow_is_causal_skip"] = False
-    return sdpa_mask(**kwargs)
+    if kwargs.get("mask_function") is not bidirectional:
+        return sdpa_mask(**kwargs)
+    if "q_length" in kwargs:
+        kwargs["q_length"] = 1
+    else:
+        kwargs["cache_position"] = kwargs["cache_position"][:1]
+    row = sdpa_mask(**kwargs)
+    return None if row is None else row.expand(-1, -1, queries, -1)

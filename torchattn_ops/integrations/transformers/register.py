@@ -24,10 +24,12 @@ def _attention(sdpa_attention: Any, *args: Any, **kwargs: Any) -> Any:
     return dense.attend(sdpa_attention, *args, **kwargs)
 
 
-def _mask(sdpa_mask: Any, deepseek_configs: tuple[type, ...], **kwargs: Any) -> Any:
+def _mask(
+    sdpa_mask: Any, bidirectional: Any, deepseek_configs: tuple[type, ...], **kwargs: Any
+) -> Any:
     if isinstance(kwargs.get("config"), deepseek_configs):
         return deepseek.window(**kwargs)
-    return dense.mask(sdpa_mask, **kwargs)
+    return dense.mask(sdpa_mask, bidirectional, **kwargs)
 
 
 def _refuse_unsuitable_models(handle: Handle, base: Any) -> None:
@@ -70,7 +72,7 @@ def register_transformers(
     try:
         from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
-        from transformers.masking_utils import sdpa_mask
+        from transformers.masking_utils import bidirectional_mask_function, sdpa_mask
     except ImportError as error:
         raise ImportError(
             "register_transformers needs transformers: pip install 'torchattn-ops[transformers]'"
@@ -79,7 +81,8 @@ def register_transformers(
     attention = functools.partial(_attention, sdpa_attention_forward, rocmattn_policy=policy)
     if not _registered:
         # Without a mask function of the same name, transformers drops padding silently.
-        mask = functools.partial(_mask, sdpa_mask, deepseek_v4.config_classes())
+        configs = deepseek_v4.config_classes()
+        mask = functools.partial(_mask, sdpa_mask, bidirectional_mask_function, configs)
         _shared.set_item(registry_of(AttentionMaskInterface), NAME, mask)
         _refuse_unsuitable_models(_shared, PreTrainedModel)
         deepseek.watch_layers(_shared)
