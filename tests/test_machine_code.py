@@ -32,8 +32,8 @@ SAMPLE = {
     "sm89": ["sage-int8_fp8-d256-plain", "dsv4-prefill-plain", "dsv4-prefill-ocp"],
     "sm90": [
         "sage-int8_fp8-d128-causal", "sage-int8_fp8-d64-varlen", "sage-int8_fp8-d128-lse",
-        "sage-int8-d128-plain", "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain",
-        "dsv4-prefill-plain",
+        "sage-int8-d128-keymask", "sage-full-d96-plain", "sage-int8_int8-d128-plain",
+        "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain", "dsv4-prefill-plain",
     ],
 }  # fmt: skip
 
@@ -69,6 +69,7 @@ def test_kernels_compile(arch):
     ("arch", "case", "most"),
     [
         ("gfx1201", "sage-int8_fp8-d128-plain", 3.2),
+        ("gfx1201", "sage-int8_fp8-d128-keymask", 3.2),
         ("gfx1201", "sol-int8_fp8-d128-plain", 3.2),
         ("gfx1100", "sage-int8-d128-plain", 4.8),
         ("gfx1100", "sol-int8-d128-plain", 6.5),

@@ -55,7 +55,7 @@ def test_padding_under_a_causal_diagonal(triton_backend, precision, hidden):
 def test_a_bias_makes_its_span_mixed(triton_backend, precision):
     visible = visible_without([(384, 520)])
     mask = torch.zeros(KEYS, device=DEVICE).masked_fill(~visible, torch.finfo(torch.float32).min)
-    mask[130], mask[300:310] = 4.0, -3.0
+    mask[130], mask[300:310] = 2.5, -3.0
     q, (_, k, v) = randn(1, 2, 20, 64), qkv(1, 2, KEYS, 64)
     check_with_nan_in_padding(triton_backend, q, k, v, mask, visible, precision)
 

@@ -33,11 +33,6 @@ def sm90_sparse_tiles(width: int) -> Tiles:
 
 def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
     """For the Gluon kernel. With 128 rows it adds a second warpgroup to these warps, and a warp."""
-    import os
-
-    if t := os.environ.get("TILES"):
-        r, k, s, g = map(int, t.split(","))
-        return Tiles(rows=r, keys=k, warps=4, stages=s, registers=g or None)
     if precision == "int8_int8" and width > 64:
         return Tiles(rows=64, keys=128, warps=4, stages=2, registers=168)
     if precision == "int8" and width <= 64:
@@ -131,17 +126,9 @@ def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
 
 def quantise_tiles(target: Target, *, keys: int, width: int) -> Tiles:
     """The cap keeps enough programs on a multiprocessor for their loads to fill the bus."""
-    import os
-
-    if t := os.environ.get("QT"):
-        w, g = map(int, t.split(","))
-        return Tiles(rows=keys, keys=keys, warps=w, registers=g or None)
     if target.vendor == "amd":
         return Tiles(rows=keys, keys=keys, warps=8)
-    warps = 4 if width <= 64 else 16 if keys * width > 16384 else 8
-    return Tiles(
-        rows=keys, keys=keys, warps=warps, registers=80 if keys * width <= 1024 * warps else 128
-    )
+    return Tiles(rows=keys, keys=keys, warps=max(keys * width // 2048, 2), registers=128)
 
 
 class ContentTiles(NamedTuple):

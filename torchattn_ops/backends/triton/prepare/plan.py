@@ -86,7 +86,7 @@ class Preparation:
         }
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
-        self._calibrate = Launch(calibrate_kernel, target, constants, warps=4)
+        self._calibrate = Launch(calibrate_kernel, target, constants, warps=1)
         tiles = quantise_tiles(target, keys=form.tile, width=form.width)
         warps, registers = tiles.warps, tiles.registers
         self._quantise = Launch(

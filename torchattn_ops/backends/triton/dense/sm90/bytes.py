@@ -113,7 +113,7 @@ def attend_in_bytes(
     if MORE_CUTS:
         for trip in range(walk.cuts):
             state = _trip(state, queries, feed, ones, walk, trip, FORM, CAUSAL, LSE, WHOLE=False)
-    else:
+    elif walk.cuts > 0:
         state = _trip(state, queries, feed, ones, walk, first, FORM, CAUSAL, LSE, WHOLE=False)
     for trip in range(walk.cuts, walk.trips):
         state = _trip(state, queries, feed, ones, walk, trip, FORM, CAUSAL, LSE, WHOLE=True)

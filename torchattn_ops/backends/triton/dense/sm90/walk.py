@@ -1,6 +1,6 @@
 """The tiles that a program attends to, and how they reach shared memory.
 
-It walks them backwards, so that the cut ones come first, and the last tile always counts as cut.
+It walks them backwards, so that the cut ones come first.
 For trip t, `fill` copies K of tile t and V of tile `t - lag`. With a lag of one, those are what the
 matrix units take while a warpgroup turns from the one tile to the other.
 
@@ -38,10 +38,10 @@ class Feed(NamedTuple):
 
 @gluon.jit
 def count_trips(seen: KeyRange, spans: Spans, FORM: gl.constexpr) -> gl.tuple:
-    """All of them, and the cut ones."""
+    """All of them, and the cut ones. The loop for 16-bit weights takes its first tile as cut."""
     if spans is None:
         trips = gl.cdiv(seen.end, FORM.tile)
-        whole = gl.minimum(seen.whole_tiles, trips - 1)
+        whole = seen.whole_tiles if FORM.operand_order else gl.minimum(seen.whole_tiles, trips - 1)
     else:
         trips = gl.cdiv(walk_length(spans, seen.end), FORM.tile)
         whole = spans.whole * (SPAN // FORM.tile)
