@@ -63,9 +63,9 @@ _SM90_DIMS = (64, 80, 96, 128, 256)
 # for which torch has no fast kernel. "sol" is by position, "content" by content.
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
-        "dense": Gain(4096, 4096, work=1e11, head_dims=_SM90_DIMS, int8=2, int8_int8=4),
-        "key-masked": Gain(4096, 4096, work=1e11, head_dims=_SM90_DIMS, int8=2, int8_int8=None),
-        "causal": Gain(8192, 8192, work=1e11, head_dims=(64, 128, 256), int8=2, int8_int8=None),
+        "dense": Gain(4096, 4096, work=5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=4),
+        "key-masked": Gain(4096, 4096, work=2.5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=None),
+        "causal": Gain(8192, 8192, work=5e10, head_dims=(64, 128, 256), int8=2, int8_int8=None),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
         "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
@@ -99,8 +99,8 @@ GAINS: dict[str, dict[str, Gain]] = {
     },
     "rdna3": {  # its INT8 matrix instructions are no faster than its 16-bit ones
         "fp32": Gain(queries=2048, keys=2048, work=2e9, head_dims=_ANY_DIM, int8_int8=None),
-        "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM, int8_int8=None),
-        "content": Gain(queries=8192, keys=8192, work=4e10, head_dims=_ANY_DIM, int8_int8=None),
+        "sol": Gain(queries=4096, keys=4096, work=1e10, head_dims=_ANY_DIM),
+        "content": Gain(queries=8192, keys=8192, work=4e10, head_dims=_ANY_DIM),
     },
     "cdna": {
         "dense": Gain(queries=16384, keys=16384, work=2e11, int8=2, int8_int8=2),
