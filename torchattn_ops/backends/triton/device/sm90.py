@@ -81,13 +81,6 @@ def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def by_thread(x: gl.tensor) -> gl.tensor:
-    """A dot's result as [rows, the four threads that share a row, the columns that each has]."""
-    runs = x.reshape(64, x.shape[1] // 8, 4, 2)
-    return runs.permute(0, 2, 1, 3).reshape(64, 4, x.shape[1] // 4)
-
-
-@gluon.jit
 def _channels(count: gl.constexpr) -> gl.tensor:
     return gl.arange(0, count, gl.SliceLayout(0, _memory_layout(count)))
 
@@ -272,10 +265,8 @@ def store_output(
     calibration_ptr: gl.tensor,
     FORM: gl.constexpr,
     order_ptr: gl.tensor = None,
-    BLIND: gl.constexpr = True,
 ) -> None:
-    """`pieces` are the accumulator's, by channel. BLIND says that a row may have seen no key."""
-    dtype: gl.constexpr = out_ptr.dtype.element_ty
+    """`pieces` are the accumulator's, by channel."""
     layout: gl.constexpr = pieces[0].type.layout
     width: gl.constexpr = pieces[0].shape[1]
     total = gl.convert_layout(total, gl.SliceLayout(1, layout))
@@ -283,9 +274,9 @@ def store_output(
         if FORM.quantised:
             of_piece = piece * width + gl.arange(0, width, gl.SliceLayout(0, layout))
             v_scale, v_centre = value_range(calibration_ptr, of_piece, FORM)
-            out = finish_rows(pieces[piece], total, v_scale, v_centre, dtype, BLIND)
+            out = finish_rows(pieces[piece], total, v_scale, v_centre, out_ptr.dtype.element_ty)
         else:
-            out = finish_rows(pieces[piece], total, None, None, dtype, BLIND)
+            out = finish_rows(pieces[piece], total, None, None, out_ptr.dtype.element_ty)
         channels = piece * width + _channels(width)
         at, exist = _elements(out_ptr, strides, place, order_ptr, channels, FORM.dim_v, FORM)
         gl.store(at, gl.convert_layout(out, _memory_layout(width)), exist)

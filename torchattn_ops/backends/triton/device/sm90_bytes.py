@@ -11,8 +11,8 @@ import math
 
 from ...._compat.gluon import barrier, gl, gluon, hopper
 from .numbers import to_operand_order
-from .sm90 import Ring, by_row, by_thread, mma_layout, plain_layout
-from .softmax import DEEPEST, Scores, Softmax, capped, weight_logs
+from .sm90 import Ring, by_row, mma_layout, plain_layout
+from .softmax import Scores, Softmax, capped, weight_logs
 
 # The byte of the largest weight. Bytes are up to 6% above 2^(byte / 8 - 7) and 4% on average, and
 # so is this one: the largest weight gains nothing on the others. Eight bytes higher, the rounding
@@ -22,7 +22,6 @@ _TOP_INT8_LOG = gl.constexpr(math.log2(254))
 _FP8_ONE = gl.constexpr(0x38)
 # Times 2^-24, a byte is a subnormal fp16. Converting to that rounds it, and clamps it at zero.
 _SUBNORMAL_LOG = gl.constexpr(-24)
-_BYTE_PER_LOG = gl.constexpr(8 * 2.0**_SUBNORMAL_LOG.value)
 _FOUR_BYTES = gl.constexpr(
     """{
     .reg .b32 low, high;
@@ -81,44 +80,22 @@ def weigh(
     softmax: Softmax,
     scores: Scores,
     dtype: gl.constexpr,
+    beside: gl.tuple = None,
 ) -> gl.tuple:
-    """A tile's weights, and the state with its total as it was."""
+    """A tile's weights, and the state with its total as it was. See `weight_logs` for `beside`."""
     if dtype.is_fp8():
-        slope, shift, after = weight_logs(softmax, scores, True, _TOP_BYTE / 8)
-        slope, shift = slope * _BYTE_PER_LOG, shift * _BYTE_PER_LOG
+        slope, shift, after = weight_logs(softmax, scores, True, _TOP_BYTE / 8, beside)
+        slope, shift = slope * (8 * 2.0**_SUBNORMAL_LOG), shift * (8 * 2.0**_SUBNORMAL_LOG)
         subnormals = gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None])
     else:
         offset: gl.constexpr = _TOP_INT8_LOG + _SUBNORMAL_LOG
-        logs = weight_logs(softmax, scores, True, offset)
+        logs = weight_logs(softmax, scores, True, offset, beside)
         slope, shift, after = capped(logs, scores, offset)
         # An integer cannot hold a NaN, so the reference does.
         reference = gl.where(shift == shift, after.reference, shift)
         after = Softmax(total=after.total, reference=reference, peak=after.peak)
         subnormals = gl.exp2(gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None]))
     return _bytes(subnormals, dtype), after
-
-
-@gluon.jit
-def _thread_tops(scores: Scores) -> gl.tensor:
-    tops = gl.max(by_thread(scores.raw), 2)
-    return tops.to(gl.float32) * by_row(scores.scale, tops)
-
-
-@gluon.jit
-def weigh_pair(softmax: Softmax, first: Scores, second: Scores) -> gl.tuple:
-    """`weigh` in FP8, for two tiles that get one reference."""
-    top = gl.max(gl.maximum(_thread_tops(first), _thread_tops(second)), 1)
-    top = gl.convert_layout(top, softmax.peak.type.layout, assert_trivial=True)
-    peak = gl.maximum(softmax.peak, top)
-    reference = gl.maximum(top, peak - DEEPEST)
-    # Logits are scaled down as far as the reference would no longer cancel; see `_tile_top`.
-    gain = gl.minimum(gl.rsqrt(gl.abs(reference)) * 2.0**9, 1.0)
-    gain = gain * gain * _BYTE_PER_LOG
-    shift = gl.fma(-reference, gain, _TOP_BYTE / 8 * _BYTE_PER_LOG)[:, None]
-    p = gl.fma(first.raw.to(gl.float32), (first.scale * gain)[:, None], shift)
-    other_p = gl.fma(second.raw.to(gl.float32), (second.scale * gain)[:, None], shift)
-    after = Softmax(total=softmax.total, reference=reference, peak=peak)
-    return _bytes(p, gl.float8e4nv), _bytes(other_p, gl.float8e4nv), after
 
 
 @gluon.jit

@@ -35,7 +35,8 @@ def _scales_of(walk: Walk, tiles: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def fill(ring: sm90.Ring, walk: Walk, pair: gl.tensor, tiles: gl.tuple, wanted: gl.tensor) -> None:
+def fill(ring: sm90.Ring, walk: Walk, pair: gl.tensor, tiles: gl.tuple) -> None:
+    wanted = 2 * pair < walk.trips
     stage, filled = sm90.expect(ring, pair, wanted)
     for half in gl.static_range(2):
         tile = walk.first_tile + tiles[half]
@@ -46,16 +47,11 @@ def fill(ring: sm90.Ring, walk: Walk, pair: gl.tensor, tiles: gl.tuple, wanted: 
 
 @gluon.jit
 def _score(
-    queries: Queries,
-    ring: sm90.Ring,
-    walk: Walk,
-    ahead: _Ahead,
-    pair: gl.tensor,
-    has_next: gl.tensor,
+    queries: Queries, ring: sm90.Ring, walk: Walk, ahead: _Ahead, pair: gl.tensor
 ) -> gl.tuple:
     sm90.await_stage(ring, pair)
     pending = sm90.start_scores(queries, ring, pair)
-    fill(ring, walk, pair + 1, ahead.tiles, has_next)
+    fill(ring, walk, pair + 1, ahead.tiles)
     scales = queries.scale * ahead.scales[0] + TINY, queries.scale * ahead.scales[1] + TINY
     ahead = _Ahead(scales=_scales_of(walk, ahead.tiles), tiles=tiles_of(walk, pair + 2))
     both = hopper.warpgroup_mma_wait(0, deps=[pending])
@@ -80,7 +76,8 @@ def _add(
     pair: gl.tensor,
 ) -> gl.tuple:
     """Second come the factor for what came before, and the two tiles' weights."""
-    p, other_p, softmax = sm90_bytes.weigh_pair(sums.softmax, first, second)
+    p, softmax = sm90_bytes.weigh(sums.softmax, first, ring.v.dtype, second)
+    other_p, _ = sm90_bytes.weigh(sums.softmax, second, ring.v.dtype, first)
     decay = gl.exp2(sums.softmax.reference - softmax.reference)
     stage = pair % ring.k.shape[0]
     v, other_v = ring.v.index(2 * stage), ring.v.index(2 * stage + 1)
@@ -117,8 +114,7 @@ def attend(
     ones = sm90_bytes.make_ones(ring)
     sums = _Sums(sm90_bytes.no_pieces(FORM, 64), sm90_bytes.no_totals(), sm90.no_softmax(FORM))
     for pair in range(walk.whole // 2):
-        has_next = 2 * pair + 2 < walk.trips if walk.summary_bias_ptr is None else True
-        first, second, ahead = _score(queries, ring, walk, ahead, pair, has_next)
+        first, second, ahead = _score(queries, ring, walk, ahead, pair)
         sums = _add(sums, first, second, ring, ones, pair)[0]
 
     of_means = sm90_bytes.no_totals()
@@ -126,7 +122,7 @@ def attend(
         tile, other_tile = tiles_of(walk, pair)
         prefetch_bias(walk, tile)
         prefetch_bias(walk, other_tile)
-        first, second, ahead = _score(queries, ring, walk, ahead, pair, 2 * pair + 2 < walk.trips)
+        first, second, ahead = _score(queries, ring, walk, ahead, pair)
         first = with_bias(first, bias_of(walk, tile, 2 * pair < walk.trips, FORM)[None, :])
         other_bias = bias_of(walk, other_tile, 2 * pair + 1 < walk.trips, FORM)
         second = with_bias(second, other_bias[None, :])
