@@ -397,9 +397,10 @@ def test_a_slower_precision_needs_a_longer_call(gluon, monkeypatch):
     assert not gains("gfx942", precision="int8_int8")
 
 
-def test_rdna3_expects_nothing_of_int8_int8(gluon):
-    assert op_for("gfx1100", 16384, policy={"sol": True, "precision": "int8"}) == "sol"
-    assert op_for("gfx1100", 16384, policy={"sol": True, "precision": "int8_int8"}) == TORCH
+@pytest.mark.parametrize("precision", ["int8", "int8_int8"])
+def test_rdna3_gains_from_sparsity_alone(gluon, precision):
+    assert op_for("gfx1100", 16384, policy={"sol": True, "precision": precision}) == "sol"
+    assert op_for("gfx1100", 16384, policy={"precision": precision}) == TORCH
 
 
 MASKS = {  # each with whether it is over keys alone
