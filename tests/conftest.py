@@ -11,16 +11,28 @@ for name in ("BACKEND", "AUTOTUNE", "PORTABLE", "PROMOTE_ABOVE"):
     os.environ.pop(f"TORCHATTN_OPS_{name}", None)
 os.environ["TORCHATTN_OPS_PROFILES"] = "0"  # never the developer's own
 
+import gluon_interpreter  # noqa: E402
 import quick_interpreter  # noqa: E402
 from hosts import quiet_inference, sol_calls  # noqa: E402, F401 (fixtures)
-from support import Backend  # noqa: E402
+from support import DEVICE, Backend  # noqa: E402
 
 import torchattn_ops  # noqa: E402
 from torchattn_ops import cache  # noqa: E402
+from torchattn_ops._compat.triton import without_gluon  # noqa: E402
 from torchattn_ops.dispatch import reports  # noqa: E402
+from torchattn_ops.target import target_of  # noqa: E402
 
 if not HAS_GPU:
     quick_interpreter.install()
+    gluon_interpreter.install()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-hopper",
+        action="store_true",
+        help="without a GPU, interpret the kernels that an H100 gets, in place of gfx1201's",
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +44,13 @@ def fresh_state():
 
 
 @contextlib.contextmanager
-def using(name):
+def using(name, as_hopper=False):
     with contextlib.ExitStack() as stack:
         if name == "triton":
             pytest.importorskip("triton")
-            if not HAS_GPU:
+            if as_hopper and not HAS_GPU:
+                stack.enter_context(gluon_interpreter.as_hopper())
+            elif not HAS_GPU:
                 stack.enter_context(torchattn_ops.testing.assume_target("gfx1201"))
         # In this mode torch fills fresh allocations with NaN, which exposes reads of stale memory.
         torch.use_deterministic_algorithms(True, warn_only=True)
@@ -47,11 +61,20 @@ def using(name):
 @pytest.fixture(params=["torch", "triton"])
 def backend(request):
     """Each of our backends: on the GPU if there is one, else Triton runs in its interpreter."""
-    with using(request.param) as chosen:
+    with using(request.param, request.config.getoption("as_hopper")) as chosen:
         yield chosen
 
 
 @pytest.fixture
-def triton_backend():
-    with using("triton") as chosen:
+def triton_backend(request):
+    with using("triton", request.config.getoption("as_hopper")) as chosen:
         yield chosen
+
+
+@pytest.fixture
+def hopper_backend():
+    """Sage and Sol get their Gluon kernels: on a Hopper GPU, or interpreted if there is no GPU."""
+    with using("triton", as_hopper=True):
+        if target_of(DEVICE).family != "hopper" or without_gluon():
+            pytest.skip("needs Triton 3.6 or later, and a Hopper GPU or none")
+        yield Backend("triton", kernels="sm90")

@@ -81,13 +81,16 @@ def run_python(*args, env=None, check=True):
 class Backend:
     """Calls ops on one backend, and asserts that it was that backend which ran."""
 
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, kernels=None):
+        self.name, self.kernels = name, kernels
 
     def __call__(self, op, *args, **kwargs):
         no_fp8 = self.name == "triton" and target_of(DEVICE).fp8 is None
         if no_fp8 and kwargs.get("precision") == "int8_fp8":
             pytest.skip("this GPU has no FP8")
+        if self.kernels:
+            route = torchattn_ops.explain(op, *args, backend=self.name, **kwargs)
+            assert route.kernels == self.kernels
         before = torchattn_ops.call_counts()
         with warnings.catch_warnings():  # or a portable kernel could stand in for a Gluon one
             warnings.simplefilter("error", torchattn_ops.FallbackWarning)

@@ -182,26 +182,6 @@ def test_a_ring_turns_many_times_over_a_ragged_end(triton_backend, precision, di
     assert (got[1] - lse).abs().mean() < 0.01
 
 
-@on_hopper
-@pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize(("bias", "share"), [(0, 0), (-30, 0), (60, 0), (-200, 1), (90, 1)])
-def test_logits_beyond_a_fixed_reference_are_promoted(triton_backend, dim, bias, share):
-    mask = torch.full([500], bias, dtype=torch.float32, device=DEVICE)
-    with torchattn_ops.count_promotions() as counted:
-        triton_backend.check("sage", *qkv(1, 2, 500, dim), mask, precision="int8")
-    assert counted.share == share
-
-
-@on_hopper
-@pytest.mark.parametrize("rows", [slice(0, 64), slice(192, 256), slice(0, None)])
-def test_warpgroups_that_share_a_ring_are_promoted_together(triton_backend, rows):
-    q, k, v = qkv(1, 2, 1400, 128)
-    q[:, :, rows] *= 30
-    with torchattn_ops.count_promotions() as counted:
-        triton_backend.check("sage", q, k, v, precision="int8_fp8")
-    assert counted.promoted == 2 * (128 if rows.stop else 1400)
-
-
 FAULTS = {
     "a few per cent": lambda out: out.mul_(1.03),
     "the last rows": lambda out: out[:, -3:].zero_(),

@@ -1,0 +1,72 @@
+"""One program of a launch. Its partitions are threads, which take turns in a fixed order."""
+
+import collections
+import threading
+
+
+class Exit(BaseException):
+    """Ends a program early. Triton's interpreter would wrap an `Exception`."""
+
+
+class Program:
+    running = None
+
+    def __init__(self):
+        self.barriers, self.votes = [], {}
+        self.dots = collections.defaultdict(list)  # of each thread, those that are in flight
+        self._turns = collections.deque([threading.current_thread()])
+        self._turn_passed = threading.Condition()
+        self._stalls, self._errors = 0, []
+
+    def run(self, kernel, arguments):
+        Program.running = self
+        try:
+            kernel(**arguments)
+        except Exit:
+            assert len(self._turns) == 1
+        assert not any(b.copies for b in self.barriers), "a copy outlives its program"
+        assert not any(self.dots.values()), "a dot outlives its program"
+
+    def wait_until(self, is_ready):
+        """The others go first in any case, so each gets as far ahead as it is allowed to."""
+        while True:
+            self._pass_turn(self._turns.rotate, -1)
+            self._await_turn()
+            if is_ready():
+                self._stalls = 0
+                return
+            self._stalls += 1
+            assert self._stalls <= 2 * len(self._turns), "deadlock"
+
+    def specialise(self, partitions):
+        self.partitions = len(partitions)
+        others = [threading.Thread(target=self._partition, args=part) for part in partitions[1:]]
+        self._turns.extend(others)
+        for thread in others:
+            thread.start()
+        self._partition(*partitions[0])
+        for thread in others:
+            thread.join()
+        self._turns.append(threading.current_thread())
+        if self._errors:
+            raise self._errors[0]
+
+    def _partition(self, function, arguments):
+        try:
+            self._await_turn()
+            function(*arguments)
+        except BaseException as error:
+            self._errors.append(error)
+        self._stalls = 0
+        self._pass_turn(self._turns.popleft)
+
+    def _pass_turn(self, change, *arguments):
+        with self._turn_passed:
+            change(*arguments)
+            self._turn_passed.notify_all()
+
+    def _await_turn(self):
+        with self._turn_passed:
+            self._turn_passed.wait_for(lambda: self._turns[0] is threading.current_thread())
+        if self._errors:
+            raise Exit
