@@ -65,10 +65,12 @@ def test_a_few_visible_keys_are_all_measured(triton_backend):
 
 def test_a_sampled_outlier_leaves_fp8_its_range_for_the_other_values(triton_backend):
     q, k, v = qkv(1, 1, 2048, 32)
-    v[..., 1792, :] = 3000
-    out = triton_backend("sage", q, k, v, is_causal=True, precision="int8_fp8")
+    v[..., SAMPLED, :] = 3000
+    with torchattn_ops.count_promotions() as counted:
+        out = triton_backend("sage", q, k, v, is_causal=True, precision="int8_fp8")
+    assert counted.promoted == 0
     expected = reference.sage(q, k, v, is_causal=True)
-    assert_close(out[..., :1792, :], expected[..., :1792, :], "int8_fp8")
+    assert_close(out[..., :SAMPLED, :], expected[..., :SAMPLED, :], "int8_fp8")
 
 
 @sampling_precision

@@ -63,9 +63,15 @@ _SM90_DIMS = (64, 80, 96, 128, 256)
 # for which torch has no fast kernel. "sol" is by position, "content" by content.
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
-        "dense": Gain(4096, 4096, work=5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=4),
-        "key-masked": Gain(4096, 4096, work=2.5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=None),
-        "causal": Gain(8192, 8192, work=5e10, head_dims=(64, 128, 256), int8=2, int8_int8=None),
+        "dense": Gain(
+            queries=4096, keys=4096, work=5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=4
+        ),
+        "key-masked": Gain(
+            queries=4096, keys=4096, work=2.5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=None
+        ),
+        "causal": Gain(
+            queries=8192, keys=8192, work=5e10, head_dims=(64, 128, 256), int8=2, int8_int8=None
+        ),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
         "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),

@@ -42,7 +42,8 @@ def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
     keys = 64 if width > 128 and precision != "int8_fp8" else 128
     q_bytes, v_bytes = 2 if precision == "full" else 1, 1 if precision == "int8_fp8" else 2
     room = _SM90_TILE_BYTES - 128 * width * q_bytes
-    return Tiles(128, keys, warps=4, stages=min(room // (keys * width * (q_bytes + v_bytes)), 4))
+    stages = min(room // (keys * width * (q_bytes + v_bytes)), 4)
+    return Tiles(rows=128, keys=keys, warps=4, stages=stages)
 
 
 def _amd_tiles(

@@ -9,9 +9,8 @@ import triton.language as tl
 
 from .numbers import TINY, finite
 
-CALIBRATION_ROWS = tl.constexpr(
-    8
-)  # one is spare: with 7, the sparse loops on RDNA4 come out longer
+# One row is spare: with 7, the sparse loops on RDNA4 come out longer.
+CALIBRATION_ROWS = tl.constexpr(8)
 K_CENTRE, GAIN, V_CENTRE, V_SCALE = map(tl.constexpr, range(4))
 K_FACTOR, V_FACTOR = tl.constexpr(4), tl.constexpr(5)  # one over the gain, and over the scale
 OVERFLOW = tl.constexpr(6)  # its first entry is NaN if a value was too large for its scale, else 0
