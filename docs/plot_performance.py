@@ -1,6 +1,6 @@
 """Draw performance.png from a sweep.
 
-torchattn-ops bench --sweep --json sweep.json
+torchattn-ops bench --sweep --no-peers --json sweep.json
 python docs/plot_performance.py sweep.json
 """
 

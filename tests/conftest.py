@@ -11,6 +11,7 @@ for name in ("BACKEND", "AUTOTUNE", "PORTABLE", "PROMOTE_ABOVE"):
     os.environ.pop(f"TORCHATTN_OPS_{name}", None)
 os.environ["TORCHATTN_OPS_PROFILES"] = "0"  # never the developer's own
 
+import checked_memory  # noqa: E402
 import gluon_interpreter  # noqa: E402
 import quick_interpreter  # noqa: E402
 from hosts import quiet_inference, sol_calls  # noqa: E402, F401 (fixtures)
@@ -24,6 +25,7 @@ from torchattn_ops.target import target_of  # noqa: E402
 
 if not HAS_GPU:
     quick_interpreter.install()
+    checked_memory.install()
     gluon_interpreter.install()
 
 

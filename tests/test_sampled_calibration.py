@@ -79,3 +79,20 @@ def test_sol_takes_its_means_from_every_key(triton_backend, precision, value, sh
     q, k, v = (x.transpose(1, 2) for x in inputs())
     v[:, MISSED, :, 3] = value
     assert promoted_share(triton_backend, q, k, v, op="sol", precision=precision) == share
+
+
+@sampling_precision
+def test_unlisted_blocks_set_no_scale(triton_backend, precision):
+    """The last chunk is short and hidden, and what lies past it is the next head's."""
+    q, (_, k, v) = randn(1, 2, 64, 32), qkv(1, 2, KEYS, 32)
+    v[:, :, :64] = 1e7
+    listed = torch.arange(1, 9, dtype=torch.int32, device=DEVICE).view(1, 1, 1, -1)
+    assert (
+        promoted_share(triton_backend, q, k, v, listed, op="block_sparse", precision=precision) == 0
+    )
+
+
+def test_a_scale_that_is_a_power_of_two_keeps_its_room(hopper_backend):
+    q, k, v = inputs()
+    v[..., SAMPLED, 3], v[..., MISSED, 3] = 1000, 1900
+    assert promoted_share(hopper_backend, q, k, v, precision="int8") == 0

@@ -1,4 +1,4 @@
-"""The kernel that rounds K to INT8, and V to INT8, FP8 or fp16.
+"""The kernel that rounds K to INT8, and V to INT8, FP8, fp16 or bf16.
 
 For each KV head, K is stored as [rows, pad] and V as [rows / tile, pad_v, tile], so that both
 dots read along their inner dimension. Rows past a sequence's end, and hidden keys, hold zeros.
@@ -124,7 +124,9 @@ def _store_values(
     v = tl.where(wanted[:, None], v, 0.0)
     if may_overflow is not None:
         bits = tl.abs(v).to(tl.int32, bitcast=True).reshape(v.numel, can_reorder=True)
-        overflows = may_overflow & ~(tl.max(bits, 0).to(tl.float32, bitcast=True) <= FORM.v_max)
+        # A scale that was rounded down to a power of two leaves values up to twice as large.
+        most: tl.constexpr = 2 * FORM.v_max if FORM.fixed_reference else FORM.v_max
+        overflows = may_overflow & ~(tl.max(bits, 0).to(tl.float32, bitcast=True) <= most)
         tl.store(calibration_ptr + OVERFLOW * FORM.width, float("nan"), overflows)
     if scales_ptr is not None:
         v = finite(v)  # the channel's scale has it, and the other channels must not

@@ -104,7 +104,7 @@ def _scan(
         x = load_rows(matrix, tokens, None, tl.arange(0, pad), dim).to(tl.float32)
         weight, lows, highs = wanted.to(tl.float32), x, x
         if has_shares:
-            weight = tl.load(live_ptr + rows)
+            weight = tl.load(live_ptr + rows, rows < end, 0.0)
             length = tl.sum(weight, 0)
         else:
             length = tl.minimum(end - block, _BLOCK)

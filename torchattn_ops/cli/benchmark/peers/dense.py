@@ -50,7 +50,7 @@ def _flash_attention(
             k, v = k[:, :, :keys], v[:, :, :keys]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = module.flash_attn_func(q, k, v, causal=case.causal, **descales)
-        return (out[0] if isinstance(out, tuple) else out).transpose(1, 2)  # once it gave the LSE
+        return (out[0] if isinstance(out, tuple) else out).transpose(1, 2)  # some add the LSE
 
     return attend
 

@@ -1,0 +1,44 @@
+"""Make Triton's interpreter refuse a load or a store outside the storages of its launch.
+
+By itself it reads whatever lies there, which seldom changes a result, and faults on a GPU.
+"""
+
+import bisect
+
+
+def install():
+    try:
+        from triton.runtime import interpreter
+    except ImportError:
+        return
+    builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
+    load, store, launch = builder.create_masked_load, builder.create_masked_store, executor.__call__
+    extents = []
+
+    def check(pointers, mask):
+        addresses = pointers.data[mask.data.astype(bool)]
+        if addresses.size:
+            first, size = (
+                int(addresses.min()),
+                -(-pointers.get_element_ty().primitive_bitwidth // 8),
+            )
+            start, end = extents[bisect.bisect(extents, (first, float("inf"))) - 1]
+            last = int(addresses.max()) + size
+            assert start <= first and last <= end, "a kernel reaches outside its tensors"
+
+    def checked_load(self, pointers, mask, *args):
+        check(pointers, mask)
+        return load(self, pointers, mask, *args)
+
+    def checked_store(self, pointers, values, mask, *args):
+        check(pointers, mask)
+        return store(self, pointers, values, mask, *args)
+
+    def checked_launch(self, *args, **kwargs):
+        tensors = (x for x in (*args, *kwargs.values()) if hasattr(x, "untyped_storage"))
+        storages = (x.untyped_storage() for x in tensors)
+        extents[:] = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)
+        return launch(self, *args, **kwargs)
+
+    builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
+    executor.__call__ = checked_launch
