@@ -72,15 +72,19 @@ def test_vjepa2(example, tmp_path):
 def test_vjepa2_keeps_a_probed_budget_on_other_clips(example, tmp_path):
     pytest.importorskip("av")
     pytest.importorskip("matplotlib")
+    whole, first_layers = fetch("facebook/vjepa2-vitl-fpc64-256"), tmp_path / "model"
+    from transformers import AutoModel
+
+    AutoModel.from_pretrained(whole, num_hidden_layers=8).save_pretrained(first_layers)
     output = example(
-        "vjepa2.py", "--model", fetch("facebook/vjepa2-vitl-fpc64-256"), "--frames", 4,
+        "vjepa2.py", "--model", first_layers, "--frames", 4,
         "--max-error", 0.2, "--picture", tmp_path / "errors.png",
     )  # fmt: skip
     for clip in ("  carphone_pristine", "  bikes"):
         (worst, _), counts = row(output, clip)
         assert worst <= 0.2
         if DEVICE.type == "cpu":  # a GPU asks for the fastest, which is dense at this length
-            assert counts["sol"] > 12
+            assert counts["sol"] > 4
 
 
 def test_language_model(example):

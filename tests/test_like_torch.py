@@ -148,7 +148,7 @@ GRAPHS = [
 @torch.no_grad()
 def test_graphs(way, dynamic):
     """A dynamic graph then runs at other lengths. What torch cannot capture is passed over."""
-    cases, compared = 12 * MORE, 0
+    cases, compared = (6 if dynamic else 12) * MORE, 0  # symbolic sizes are slow to trace
     # On the other kinds of number torch.compile breaks its graph, and FX writes no valid code.
     numbers = {by_the_backend: NUMBERS[:3], traced_with_shapes: [float]}.get(way, NUMBERS[:-1])
     for index in range(cases):
