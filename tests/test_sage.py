@@ -88,7 +88,7 @@ def test_varlen_does_not_trust_max_seqlen(backend):
 
 
 def test_precisions_really_quantise(backend):
-    q, k, v = qkv(1, 1, 128, 64, dtype=torch.float32)
+    q, k, v = qkv(1, 1, 384, 64, dtype=torch.float32)
     exact = reference.sage(q, k, v)
     full, int8, int8_int8, fp8 = (
         relative_error(backend("sage", q, k, v, precision=precision), exact)

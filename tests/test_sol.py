@@ -93,7 +93,8 @@ def test_a_second_tile_of_means(triton_backend):
     first_program = sol_kernel.jitted[1, 1, 1]
     with mock.patch.object(sol_kernel, "jitted", defaultdict(lambda: first_program)):
         out = triton_backend("sol", q, k, v, tau=50.0, precision="full")
-    assert_close(out[:, :64], reference.sol(q, k, v, tau=50.0)[:, :64])
+    # In fp32 a program has 32 or 64 queries, by the GPU.
+    assert_close(out[:, :32], reference.sol(q, k, v, tau=50.0)[:, :32])
 
 
 @needs_gpu
