@@ -1,6 +1,8 @@
 """Spare Triton's interpreter work that changes no result. It is most of the kernel tests' time."""
 
 import dataclasses
+import functools
+import sys
 
 
 def install():
@@ -10,6 +12,7 @@ def install():
         describe_each_type_once(interpreter)
         skip_unread_overflow_checks(interpreter.interpreter_builder)
         patch_once_in_a_launch(interpreter)
+        leave_equal_shapes_alone(interpreter.TritonSemantic)
     except (ImportError, AttributeError):  # no Triton, or one that works another way
         return
 
@@ -43,14 +46,19 @@ def describe_each_type_once(interpreter):
 
 
 def patch_once_in_a_launch(interpreter):
-    """It patches `triton.language` for each call of a device function. Once a module is enough."""
+    """It patches `triton.language` for each call of a device function. Once is enough."""
     patch, run = interpreter._patch_lang, interpreter.InterpretedFunction.run
-    patched = set()
+    patched, tl = set(), interpreter.tl
+
+    @functools.cache
+    def languages_in(module):
+        return frozenset(x for x in vars(sys.modules[module]).values() if x is tl or x is tl.core)
 
     def patch_once(function):
-        if function.__module__ in patched:
+        languages = languages_in(function.__module__)
+        if languages and languages <= patched:
             return None  # only a launch uses the result, and it comes first
-        patched.add(function.__module__)
+        patched.update(languages)
         return patch(function)
 
     def run_afresh(*args, **kwargs):
@@ -58,6 +66,19 @@ def patch_once_in_a_launch(interpreter):
         return run(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
+
+
+def leave_equal_shapes_alone(semantic):
+    """It takes long to find that two operands need no broadcasting."""
+    broadcast = semantic.broadcast_impl_value
+
+    def if_needed(self, a, b):
+        return (a, b) if sizes(a.type) == sizes(b.type) else broadcast(self, a, b)
+
+    def sizes(type):
+        return type.is_block() and getattr(type.shape, "values", type.shape)
+
+    semantic.broadcast_impl_value = if_needed
 
 
 def skip_unread_overflow_checks(builder):
