@@ -18,12 +18,9 @@ def install():
     def check(pointers, mask):
         addresses = pointers.data[mask.data.astype(bool)]
         if addresses.size:
-            first, size = (
-                int(addresses.min()),
-                -(-pointers.get_element_ty().primitive_bitwidth // 8),
-            )
+            size = -(-pointers.get_element_ty().primitive_bitwidth // 8)
+            first, last = int(addresses.min()), int(addresses.max()) + size
             start, end = extents[bisect.bisect(extents, (first, float("inf"))) - 1]
-            last = int(addresses.max()) + size
             assert start <= first and last <= end, "a kernel reaches outside its tensors"
 
     def checked_load(self, pointers, mask, *args):

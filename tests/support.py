@@ -106,6 +106,12 @@ class Backend:
         assert_close(out, self.definition(op, *args, **kwargs), precision or "full")
         return out
 
+    def promotions(self, op, *args, **kwargs):
+        """`check` the op, and return the count of its promoted queries."""
+        with torchattn_ops.count_promotions() as counted:
+            self.check(op, *args, **kwargs)
+        return counted
+
     def definition(self, op, *args, **kwargs):
         """The result in float64. By content, that is given this backend's blocks."""
         if kwargs.get("grouping") == "content":

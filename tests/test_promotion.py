@@ -147,8 +147,7 @@ def test_each_packed_sequence_is_judged_alone(backend):
     q, k, v = qkv(300, 1, 64)
     offset(q[70:200], k[70:200])
     cu = bounds(0, 70, 200, 290)
-    with count_promotions() as counted:
-        backend.check("sage_varlen", q, k, v, cu, cu, 130, 130, precision="int8")
+    counted = backend.promotions("sage_varlen", q, k, v, cu, cu, 130, 130, precision="int8")
     assert counted.promoted == 130
 
 
@@ -156,8 +155,7 @@ def test_a_large_key_far_into_a_long_sequence(backend):
     keys = 66_000 if backend.name == "torch" or DEVICE.type != "cpu" else 33_000
     q, k, v = randn(1, 1, 2, 16), randn(1, 1, keys, 16), randn(1, 1, keys, 16)
     k[:, :, -9] = 300
-    with count_promotions() as counted:
-        backend.check("sage", q, k, v, precision="int8")
+    counted = backend.promotions("sage", q, k, v, precision="int8")
     assert counted.share == 1
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_close, bounds, every_precision, qkv, randn
 
-from torchattn_ops import count_promotions, reference
+from torchattn_ops import reference
 from torchattn_ops.reference import relative_error
 
 
@@ -100,8 +100,7 @@ def test_precisions_really_quantise(backend):
 def test_smoothing_removes_a_shared_offset(backend, monkeypatch):
     q, k, v = qkv(1, 1, 128, 64, dtype=torch.float32)
     for smooth_k in (True, False):  # without it, only promotion keeps the result right
-        with count_promotions() as counted:
-            backend.check("sage", q, k + 50, v, precision="int8", smooth_k=smooth_k)
+        counted = backend.promotions("sage", q, k + 50, v, precision="int8", smooth_k=smooth_k)
         assert counted.share == (not smooth_k)
     monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")
     rough = backend("sage", q, k + 50, v, precision="int8", smooth_k=False)

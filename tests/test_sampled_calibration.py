@@ -16,12 +16,6 @@ def inputs(queries=64):
     return randn(1, 1, queries, 32), randn(1, 1, KEYS, 32), randn(1, 1, KEYS, 32)
 
 
-def promoted_share(backend, *args, op="sage", **options):
-    with torchattn_ops.count_promotions() as counted:
-        backend.check(op, *args, **options)
-    return counted.share
-
-
 @sampling_precision
 @pytest.mark.parametrize(
     ("key", "value", "share"),
@@ -30,7 +24,7 @@ def promoted_share(backend, *args, op="sage", **options):
 def test_a_value_past_the_room_promotes(triton_backend, precision, key, value, share):
     q, k, v = inputs()
     v[..., key, 3] = value
-    assert promoted_share(triton_backend, q, k, v, precision=precision) == share
+    assert triton_backend.promotions("sage", q, k, v, precision=precision).share == share
 
 
 @sampling_precision
@@ -38,7 +32,7 @@ def test_without_promotion_every_key_is_measured(triton_backend, monkeypatch, pr
     monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")
     q, k, v = inputs()
     v[..., MISSED, 3] = 1e4
-    assert promoted_share(triton_backend, q, k, v, precision=precision) == 0
+    assert triton_backend.promotions("sage", q, k, v, precision=precision).share == 0
 
 
 @sampling_precision
@@ -54,13 +48,13 @@ def test_the_sample_sees_each_phase_of_a_period(triton_backend, period):
     q, k, v = inputs()
     q[..., 0] = 0
     k[..., 1::period, 0], v[..., 1::period, 5] = 200, 200
-    assert promoted_share(triton_backend, q, k, v, precision="int8") == 0
+    assert triton_backend.promotions("sage", q, k, v, precision="int8").share == 0
 
 
 def test_a_few_visible_keys_are_all_measured(triton_backend):
     visible = torch.zeros(KEYS, dtype=torch.bool, device=DEVICE)
     visible[MISSED : MISSED + 3] = True
-    assert promoted_share(triton_backend, *inputs(), visible, precision="int8") == 0
+    assert triton_backend.promotions("sage", *inputs(), visible, precision="int8").share == 0
 
 
 def test_a_sampled_outlier_leaves_fp8_its_range_for_the_other_values(triton_backend):
@@ -78,7 +72,7 @@ def test_a_sampled_outlier_leaves_fp8_its_range_for_the_other_values(triton_back
 def test_sol_takes_its_means_from_every_key(triton_backend, precision, value, share):
     q, k, v = (x.transpose(1, 2) for x in inputs())
     v[:, MISSED, :, 3] = value
-    assert promoted_share(triton_backend, q, k, v, op="sol", precision=precision) == share
+    assert triton_backend.promotions("sol", q, k, v, precision=precision).share == share
 
 
 @sampling_precision
@@ -87,12 +81,11 @@ def test_unlisted_blocks_set_no_scale(triton_backend, precision):
     q, (_, k, v) = randn(1, 2, 64, 32), qkv(1, 2, KEYS, 32)
     v[:, :, :64] = 1e7
     listed = torch.arange(1, 9, dtype=torch.int32, device=DEVICE).view(1, 1, 1, -1)
-    assert (
-        promoted_share(triton_backend, q, k, v, listed, op="block_sparse", precision=precision) == 0
-    )
+    counted = triton_backend.promotions("block_sparse", q, k, v, listed, precision=precision)
+    assert counted.share == 0
 
 
 def test_a_scale_that_is_a_power_of_two_keeps_its_room(hopper_backend):
     q, k, v = inputs()
     v[..., SAMPLED, 3], v[..., MISSED, 3] = 1000, 1900
-    assert promoted_share(hopper_backend, q, k, v, precision="int8") == 0
+    assert hopper_backend.promotions("sage", q, k, v, precision="int8").share == 0

@@ -4,7 +4,6 @@ import pytest
 import torch
 from support import DEVICE, assert_close, bounds, key_mask, qkv, randn
 
-import torchattn_ops
 from torchattn_ops import reference
 
 KEYS = 700  # turn every ring, and end in a cut tile
@@ -17,8 +16,7 @@ def inputs(dim, queries=70, keys=KEYS):
 
 def unpromoted(backend, *args, **options):
     """Or the portable kernel would overwrite the result."""
-    with torchattn_ops.count_promotions() as counted:
-        backend.check(*args, **options)
+    counted = backend.promotions(*args, **options)
     assert counted.promoted == 0
 
 
@@ -69,8 +67,7 @@ def test_packed_sequences(hopper_backend, precision):
 @pytest.mark.parametrize(("bias", "share"), [(0, 0), (-30, 0), (60, 0), (-200, 1), (90, 1)])
 def test_logits_beyond_a_fixed_reference_are_promoted(hopper_backend, dim, bias, share):
     mask = torch.full([200], bias, dtype=torch.float32, device=DEVICE)
-    with torchattn_ops.count_promotions() as counted:
-        hopper_backend.check("sage", *inputs(dim, keys=200), mask, precision="int8")
+    counted = hopper_backend.promotions("sage", *inputs(dim, keys=200), mask, precision="int8")
     assert counted.share == share
 
 
@@ -81,8 +78,7 @@ def test_logits_beyond_a_fixed_reference_are_promoted(hopper_backend, dim, bias,
 def test_warpgroups_that_share_a_ring_are_promoted_together(hopper_backend, dim, rows, promoted):
     q, k, v = inputs(dim, queries=256, keys=300)
     q[:, :, rows] *= 30
-    with torchattn_ops.count_promotions() as counted:
-        hopper_backend.check("sage", q, k, v, precision="int8_fp8")
+    counted = hopper_backend.promotions("sage", q, k, v, precision="int8_fp8")
     assert counted.promoted == promoted
 
 
@@ -101,6 +97,5 @@ def test_a_promoted_block_of_queries_leaves_early(hopper_backend, precision):
     q, k, v = inputs(64, queries=128, keys=300)
     q[:, :, 64:] *= 30
     blocks = torch.tensor([[[[0, 2, 4], [1, 3, 4]]]], device=DEVICE)
-    with torchattn_ops.count_promotions() as counted:
-        hopper_backend.check("block_sparse", q, k, v, blocks, precision=precision)
+    counted = hopper_backend.promotions("block_sparse", q, k, v, blocks, precision=precision)
     assert counted.promoted == 64

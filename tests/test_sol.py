@@ -7,6 +7,7 @@ from support import DEVICE, assert_close, every_precision, needs_gpu, qkv, randn
 
 from torchattn_ops import reference
 from torchattn_ops.reference import relative_error
+from torchattn_ops.testing import assume_target
 
 
 @every_precision
@@ -91,10 +92,12 @@ def test_a_second_tile_of_means(triton_backend):
     q, k, v = qkv(1, 4200, 1, 32, dtype=torch.float32)
     q[..., 0], k[:, 4096:, :, 0], v[:, 4096:] = 2, 12, v[:, 4096:] + 2
     first_program = sol_kernel.jitted[1, 1, 1]
-    with mock.patch.object(sol_kernel, "jitted", defaultdict(lambda: first_program)):
+    with (
+        assume_target("gfx1201"),  # whose programs have 64 queries in fp32
+        mock.patch.object(sol_kernel, "jitted", defaultdict(lambda: first_program)),
+    ):
         out = triton_backend("sol", q, k, v, tau=50.0, precision="full")
-    # In fp32 a program has 32 or 64 queries, by the GPU.
-    assert_close(out[:, :32], reference.sol(q, k, v, tau=50.0)[:, :32])
+    assert_close(out[:, :64], reference.sol(q, k, v, tau=50.0)[:, :64])
 
 
 @needs_gpu
