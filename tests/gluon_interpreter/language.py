@@ -68,6 +68,7 @@ _ASSEMBLY = {
     "bar.red.or": _any_in_program,
     "cvt.rn.relu.f16x2": _low_bytes_of_halves,
     "xor.b32 $0, $1, 0x7f7f7f7f": lambda x: x ^ 0x7F,
+    "%ctaid.x": lambda: tl.program_id(0),
     "@p exit": _exit_if,
     "prefetch": lambda at: None,
 }

@@ -106,15 +106,20 @@ def value_range(calibration_ptr: tl.tensor, channels: tl.tensor, FORM: tl.conste
 
 @triton.jit
 def finish_rows(
-    acc: tl.tensor, total: tl.tensor, v_scale: tl.tensor, v_centre: tl.tensor, dtype: tl.constexpr
+    acc: tl.tensor,
+    total: tl.tensor,
+    v_scale: tl.tensor,
+    v_centre: tl.tensor,
+    dtype: tl.constexpr,
+    BLIND: tl.constexpr = True,
 ) -> tl.tensor:
-    """The normalised output; zero in a row that saw no key."""
+    """The normalised output; zero in a row that saw no key, which only a BLIND one can be."""
     out = acc * (1 / total)[:, None]
     if v_scale is not None:
         out = out * v_scale[None, :] + v_centre[None, :]
         if dtype.is_fp16():  # rounded weights can sum to a little more than one
             out = tl.clamp(out, -65504.0, 65504.0, tl.PropagateNan.ALL)
-    return narrowed(tl.where((total == 0)[:, None], 0.0, out), dtype)
+    return narrowed(tl.where((total == 0)[:, None], 0.0, out) if BLIND else out, dtype)
 
 
 @triton.jit

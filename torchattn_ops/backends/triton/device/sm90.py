@@ -27,14 +27,9 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def mma_layout(warps: int, columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
+def mma_layout(columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
     """Of a dot's result. `bits` are its operands'."""
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
-
-
-@gluon.constexpr_function
-def plain_layout(warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
@@ -55,7 +50,7 @@ def _memory_layout(channels: int) -> gl.DistributedLinearLayout:
 
 @gluon.constexpr_function
 def _score_layout(form: Format) -> gl.NVMMADistributedLayout:
-    return mma_layout(4, form.tile, 8 if form.quantised else 16)
+    return mma_layout(form.tile, 8 if form.quantised else 16)
 
 
 @gluon.jit
@@ -78,6 +73,13 @@ def marked_rows() -> gl.tensor:
 def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
     """One value for each row, as a column beside `like`."""
     return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def by_thread(x: gl.tensor) -> gl.tensor:
+    """A dot's result as [rows, the four threads that share a row, the columns that each has]."""
+    runs = x.reshape(64, x.shape[1] // 8, 4, 2)
+    return runs.permute(0, 2, 1, 3).reshape(64, 4, x.shape[1] // 4)
 
 
 @gluon.jit
@@ -210,9 +212,9 @@ def drain(ring: Ring, trips: gl.tensor, FILLED: gl.constexpr) -> None:
 
 
 @gluon.jit
-def leave_if(leaves: gl.tensor, ring: Ring, trips: gl.tensor, FILLED: gl.constexpr) -> None:
-    """`drain` and return, with no branch. After one, ptxas makes the loop over pairs 3% slower."""
-    drain(ring, gl.where(leaves, trips, 0), FILLED)
+def leave_if(leaves: gl.tensor, ring: Ring, trips: gl.tensor) -> None:
+    """`drain` one stage and return. After a branch, ptxas makes the loop over pairs 3% slower."""
+    drain(ring, gl.where(leaves, trips, 0), 1)
     exits: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $1, 0; @p exit; }"
     gl.inline_asm_elementwise(exits, "=r,r", [leaves.to(gl.int32)], gl.int32, False, 1)
 
@@ -226,7 +228,7 @@ def no_softmax(FORM: gl.constexpr) -> Softmax:
 def no_sums(FORM: gl.constexpr) -> gl.tensor:
     """The accumulator for 16-bit weights."""
     pad_v: gl.constexpr = FORM.pad_v
-    return gl.zeros([64, pad_v], gl.float32, mma_layout(4, pad_v, 16))
+    return gl.zeros([64, pad_v], gl.float32, mma_layout(pad_v, 16))
 
 
 @gluon.jit
@@ -241,7 +243,7 @@ def start_scores(queries: Queries, ring: Ring, trip: gl.tensor) -> gl.tensor:
     stored = ring.k.index(trip % ring.k.shape[0])
     is_plain: gl.constexpr = len(stored.shape) > 2
     k = _keys_by_channels(stored) if is_plain else stored
-    layout: gl.constexpr = mma_layout(4, k.shape[0], 16 if is_plain else 8)
+    layout: gl.constexpr = mma_layout(k.shape[0], 16 if is_plain else 8)
     zeros = gl.full([64, k.shape[0]], 0, gl.float32 if is_plain else gl.int32, layout)
     return hopper.warpgroup_mma(
         queries.operand, k.permute((1, 0)), zeros, use_acc=False, is_async=True
@@ -265,8 +267,10 @@ def store_output(
     calibration_ptr: gl.tensor,
     FORM: gl.constexpr,
     order_ptr: gl.tensor = None,
+    BLIND: gl.constexpr = True,
 ) -> None:
-    """`pieces` are the accumulator's, by channel."""
+    """`pieces` are the accumulator's, by channel. BLIND says that a row may have seen no key."""
+    dtype: gl.constexpr = out_ptr.dtype.element_ty
     layout: gl.constexpr = pieces[0].type.layout
     width: gl.constexpr = pieces[0].shape[1]
     total = gl.convert_layout(total, gl.SliceLayout(1, layout))
@@ -274,9 +278,9 @@ def store_output(
         if FORM.quantised:
             of_piece = piece * width + gl.arange(0, width, gl.SliceLayout(0, layout))
             v_scale, v_centre = value_range(calibration_ptr, of_piece, FORM)
-            out = finish_rows(pieces[piece], total, v_scale, v_centre, out_ptr.dtype.element_ty)
+            out = finish_rows(pieces[piece], total, v_scale, v_centre, dtype, BLIND)
         else:
-            out = finish_rows(pieces[piece], total, None, None, out_ptr.dtype.element_ty)
+            out = finish_rows(pieces[piece], total, None, None, dtype, BLIND)
         channels = piece * width + _channels(width)
         at, exist = _elements(out_ptr, strides, place, order_ptr, channels, FORM.dim_v, FORM)
         gl.store(at, gl.convert_layout(out, _memory_layout(width)), exist)

@@ -11,8 +11,8 @@ import math
 
 from ...._compat.gluon import barrier, gl, gluon, hopper
 from .numbers import to_operand_order
-from .sm90 import Ring, by_row, mma_layout, plain_layout
-from .softmax import Scores, Softmax, capped, weight_logs
+from .sm90 import Ring, by_row, by_thread, mma_layout
+from .softmax import DEEPEST, Scores, Softmax, capped, weight_logs
 
 # The byte of the largest weight. Bytes are up to 6% above 2^(byte / 8 - 7) and 4% on average, and
 # so is this one: the largest weight gains nothing on the others. Eight bytes higher, the rounding
@@ -22,6 +22,7 @@ _TOP_INT8_LOG = gl.constexpr(math.log2(254))
 _FP8_ONE = gl.constexpr(0x38)
 # Times 2^-24, a byte is a subnormal fp16. Converting to that rounds it, and clamps it at zero.
 _SUBNORMAL_LOG = gl.constexpr(-24)
+_BYTE_PER_LOG = gl.constexpr(8 * 2.0**_SUBNORMAL_LOG.value)
 _FOUR_BYTES = gl.constexpr(
     """{
     .reg .b32 low, high;
@@ -38,7 +39,8 @@ def make_ones(ring: Ring) -> gl.tensor:
     dtype: gl.constexpr = ring.v.dtype
     # Written as bytes: ptxas 12.8 converts a constant to FP8 wrongly.
     one: gl.constexpr = _FP8_ONE if dtype.is_fp8() else 1
-    ones = gl.full([8, ring.v.shape[2]], one, gl.int8, plain_layout(4)).to(dtype, bitcast=True)
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    ones = gl.full([8, ring.v.shape[2]], one, gl.int8, layout).to(dtype, bitcast=True)
     ones = gl.allocate_shared_memory(dtype, ones.shape, ring.v_desc.layout, ones)
     hopper.fence_async_shared()
     barrier()
@@ -49,7 +51,7 @@ def make_ones(ring: Ring) -> gl.tensor:
 def no_pieces(FORM: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
     """The accumulator, in two pieces if a dot of more than WIDTH channels has no room beside it."""
     width: gl.constexpr = WIDTH if FORM.pad_v > WIDTH else FORM.pad_v
-    piece = gl.zeros([64, width], gl.float32, mma_layout(4, width))
+    piece = gl.zeros([64, width], gl.float32, mma_layout(width))
     return (piece, piece) if FORM.pad_v > WIDTH else (piece,)
 
 
@@ -62,12 +64,12 @@ def worked_out(piece: gl.tensor) -> gl.tensor:
 @gluon.jit
 def no_totals() -> gl.tensor:
     """Each of the columns is the sum of a row's weights."""
-    return gl.zeros([64, 8], gl.float32, mma_layout(4, 8))
+    return gl.zeros([64, 8], gl.float32, mma_layout(8))
 
 
 @gluon.jit
 def _bytes(subnormals: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(4, 8), 4)
+    layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(8), 4)
     ordered = gl.convert_layout(to_operand_order(subnormals), layout, assert_trivial=True)
     p = gl.inline_asm_elementwise(_FOUR_BYTES, "=r,r,r,r,r", [ordered], gl.int8, True, 4)
     if not dtype.is_fp8():
@@ -76,20 +78,15 @@ def _bytes(subnormals: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def weigh(
-    softmax: Softmax,
-    scores: Scores,
-    dtype: gl.constexpr,
-    beside: gl.tuple = None,
-) -> gl.tuple:
-    """A tile's weights, and the state with its total as it was. See `weight_logs` for `beside`."""
+def weigh(softmax: Softmax, scores: Scores, dtype: gl.constexpr) -> gl.tuple:
+    """A tile's weights, and the state with its total as it was."""
     if dtype.is_fp8():
-        slope, shift, after = weight_logs(softmax, scores, True, _TOP_BYTE / 8, beside)
-        slope, shift = slope * (8 * 2.0**_SUBNORMAL_LOG), shift * (8 * 2.0**_SUBNORMAL_LOG)
+        slope, shift, after = weight_logs(softmax, scores, True, _TOP_BYTE / 8)
+        slope, shift = slope * _BYTE_PER_LOG, shift * _BYTE_PER_LOG
         subnormals = gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None])
     else:
         offset: gl.constexpr = _TOP_INT8_LOG + _SUBNORMAL_LOG
-        logs = weight_logs(softmax, scores, True, offset, beside)
+        logs = weight_logs(softmax, scores, True, offset)
         slope, shift, after = capped(logs, scores, offset)
         # An integer cannot hold a NaN, so the reference does.
         reference = gl.where(shift == shift, after.reference, shift)
@@ -99,13 +96,36 @@ def weigh(
 
 
 @gluon.jit
+def _thread_tops(scores: Scores) -> gl.tensor:
+    tops = gl.max(by_thread(scores.raw), 2)
+    return tops.to(gl.float32) * by_row(scores.scale, tops)
+
+
+@gluon.jit
+def weigh_pair(softmax: Softmax, first: Scores, second: Scores) -> gl.tuple:
+    """`weigh` in FP8, for two tiles that get one reference."""
+    top = gl.max(gl.maximum(_thread_tops(first), _thread_tops(second)), 1)
+    top = gl.convert_layout(top, softmax.peak.type.layout, assert_trivial=True)
+    peak = gl.maximum(softmax.peak, top)
+    reference = gl.maximum(top, peak - DEEPEST)
+    # Logits are scaled down as far as the reference would no longer cancel; see `_tile_top`.
+    gain = gl.minimum(gl.rsqrt(gl.abs(reference)) * 2.0**9, 1.0)
+    gain = gain * gain * _BYTE_PER_LOG
+    shift = gl.fma(-reference, gain, _TOP_BYTE / 8 * _BYTE_PER_LOG)[:, None]
+    p = gl.fma(first.raw.to(gl.float32), (first.scale * gain)[:, None], shift)
+    other_p = gl.fma(second.raw.to(gl.float32), (second.scale * gain)[:, None], shift)
+    after = Softmax(total=softmax.total, reference=reference, peak=peak)
+    return _bytes(p, gl.float8e4nv), _bytes(other_p, gl.float8e4nv), after
+
+
+@gluon.jit
 def start_dot(p: gl.tensor, stored: gl.tensor, onto: gl.tensor = None) -> gl.tensor:
     """With values as they are stored, [channels, keys].
 
     A trip's dots start from zero: the matrix units keep only about 14 bits of a sum in FP8.
     """
     channels: gl.constexpr = stored.shape[0]
-    layout: gl.constexpr = mma_layout(4, channels)
+    layout: gl.constexpr = mma_layout(channels)
     p = gl.convert_layout(p, gl.DotOperandLayout(0, layout, 4), assert_trivial=True)
     use_acc: gl.constexpr = onto is not None
     dtype: gl.constexpr = gl.float32 if p.dtype.is_fp8() else gl.int32
@@ -128,9 +148,7 @@ def start_sum(p: gl.tensor, ones: gl.tensor) -> gl.tensor:
     if p.dtype.is_fp8():
         pending = start_dot(p, ones)
     else:
-        pending = start_dot(
-            p, ones, gl.full([64, 8], -127 * p.shape[1], gl.int32, mma_layout(4, 8))
-        )
+        pending = start_dot(p, ones, gl.full([64, 8], -127 * p.shape[1], gl.int32, mma_layout(8)))
     return pending
 
 

@@ -95,21 +95,17 @@ def weight_logs(
     scores: Scores,
     narrow: tl.constexpr,
     offset: tl.constexpr,
-    beside: tl.tuple = None,
     slack: tl.constexpr = None,
     fp8: tl.constexpr = False,
 ) -> tl.tuple:
     """The log2 of a weight times 2^offset is `raw * slope + shift`. Gives those two.
 
-    Third comes the state, with its total as it was. Two tiles, each `beside` the other, get one
-    reference. With `slack`, the reference stays until the peak is so far above it.
+    Third comes the state, with its total as it was. With `slack`, the reference stays until the
+    peak is so far above it.
     """
     top, top_logit, slope = _tile_top(scores, fp8)
-    highest = top_logit
-    if beside is not None:
-        highest = tl.maximum(highest, as_float(tl.max(beside.raw, 1)) * beside.scale)
-    peak = tl.maximum(softmax.peak, highest)
-    reference = tl.maximum(highest, peak - DEEPEST) if narrow else peak
+    peak = tl.maximum(softmax.peak, top_logit)
+    reference = tl.maximum(top_logit, peak - DEEPEST) if narrow else peak
     if slack is not None:
         reference = tl.where(peak > softmax.reference + slack, peak, softmax.reference)
     shift = _above(top_logit, reference) + offset - top * slope

@@ -107,8 +107,9 @@ class Preparation:
         """Each pass's scalars, given what a KV head needs beside its quantised K and V."""
         form, keys, heads = self._form, problem.keys, problem.batch * problem.kv_heads
         seen = min(keys, problem.queries) if self._variant.causal else keys
-        is_sampled = self._samples and not problem.packed and seen >= FEWEST_KEYS.value
-        chunks = problem.slots(keys, SAMPLED_CHUNK.value if is_sampled else _CHUNK)
+        is_sampled = self._samples and seen >= FEWEST_KEYS.value
+        has_few_chunks = is_sampled and not problem.packed and not self._q_means
+        chunks = problem.slots(keys, SAMPLED_CHUNK.value if has_few_chunks else _CHUNK)
         tiles = problem.slots(keys, form.tile)
         blocks = cdiv(keys, SOL_BLOCK)
         head_tiles = tiles + cdiv(blocks, form.tile) if self._mean_tiles else tiles

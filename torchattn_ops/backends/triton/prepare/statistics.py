@@ -225,11 +225,13 @@ def measure_kernel(
     sequence, first = owner_of(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
     q_span, k_span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, CAUSAL)
     chunk, size = first // CHUNK, _chunk_size(k_span.length, SAMPLES)
-    if chunk >= tl.cdiv(k_span.length, size):
+    count = tl.cdiv(k_span.length, size)
+    # Q's block means are of every token, so they keep the smaller chunks.
+    if chunk >= count and not (Q_MEANS and role == 0):
         return
     if needed_ptr is not None and tl.load(needed_ptr + head) == 0:
         return
-    first = chunk * size
+    q_first, first = first, chunk * size
     start, end = k_span.start, tl.minimum(first + size, k_span.length)
     blocks = tl.cdiv(keys, _BLOCK).to(tl.int64)
     q = head_rows(q_ptr, q_strides, head * group, kv_heads * group)
@@ -265,13 +267,12 @@ def measure_kernel(
             for member in range(group):
                 row = (local_head * group + member) * q_blocks
                 _scan(
-                    moved(q, tl.cast(member, tl.int64) * q_strides.head), start, first,
-                    tl.minimum(end, queries), None,
+                    moved(q, tl.cast(member, tl.int64) * q_strides.head), start, q_first,
+                    tl.minimum(q_first + CHUNK, queries), None,
                     None if q_order_ptr is None else q_order_ptr + row * _BLOCK,
                     means_ptr + row * FORM.pad, FORM.dim, FORM.pad, weighted=False,
                 )  # fmt: skip
-        if partials_ptr is not None:
-            count = tl.cdiv(k_span.length, size)
+        if partials_ptr is not None and chunk < count:
             q_size = _query_sizes(q, q_strides.head, group, q_span, chunk, count, FORM)
             _store_partial(partials_ptr, _Q_SIZE, q_size, FORM)
             _store_partial(partials_ptr, _Q_USUAL, tl.sum(q_size, 0) / FORM.dim, FORM)

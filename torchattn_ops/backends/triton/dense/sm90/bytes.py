@@ -10,8 +10,8 @@ from ...device import sm90, sm90_bytes
 from ...device.queries import Queries
 from ...device.softmax import Softmax, weigh
 from ...formats import Format
-from .scores import raw_scores, scores_of, tile_scale
-from .walk import Feed, Walk, free, tile_of
+from .scores import Cursor, cursor_after, first_cursor, raw_scores, scores_of
+from .walk import Feed, Walk, free
 
 _WIDEST = gl.constexpr(128)  # piece of the accumulator
 
@@ -21,9 +21,7 @@ class _State(NamedTuple):
     totals: gl.tensor
     softmax: Softmax  # its total is of unrounded weights, and is kept only for an LSE
     raw: gl.tensor  # this trip's scores, if the one before has made them; else a scalar
-    tile: gl.tensor
-    scale: gl.tensor  # that tile's
-    next_tile: gl.tensor
+    cursor: Cursor
 
 
 @gluon.constexpr_function
@@ -47,11 +45,11 @@ def _trip(
     ring = feed.ring
     width: gl.constexpr = state.pieces[0].shape[1]
     overlaps: gl.constexpr = len(state.raw.shape) > 0
-    scale, later_tile = tile_scale(walk, state.next_tile), tile_of(walk, trip + 2, FORM)
+    cursor = cursor_after(state.cursor, walk, trip, FORM)
     turn = trip + 1 if overlaps else trip  # whose stage has this tile's V
     sm90.await_stage(ring, turn)
     raw = state.raw if overlaps else raw_scores(queries, feed, walk, trip, FORM)
-    scores = scores_of(raw, queries, walk, state.tile, state.scale, FORM, CAUSAL, WHOLE)
+    scores = scores_of(raw, queries, walk, state.cursor, FORM, CAUSAL, WHOLE)
     p, softmax = sm90_bytes.weigh(state.softmax, scores, ring.v.dtype)
     decay = gl.exp2(state.softmax.reference - softmax.reference)
     if LSE:
@@ -77,7 +75,7 @@ def _trip(
     if overlaps:
         next_raw = hopper.warpgroup_mma_wait(0, deps=[pending])
     free(feed, turn)
-    return _State(pieces, totals, softmax, next_raw, state.next_tile, scale, later_tile)
+    return _State(pieces, totals, softmax, next_raw, cursor)
 
 
 @gluon.jit
@@ -94,8 +92,7 @@ def attend_in_bytes(
     """The accumulator's pieces, their total, and the softmax."""
     width: gl.constexpr = 64 if feed.freed is None else _WIDEST
     first, pieces = gl.to_tensor(0), sm90_bytes.no_pieces(FORM, width)
-    tile = tile_of(walk, first, FORM)
-    scale = tile_scale(walk, tile)
+    cursor = first_cursor(walk, FORM)
     raw = first
     if overlaps_dots(FORM, feed.freed is not None):
         sm90.await_stage(feed.ring, first)
@@ -106,9 +103,7 @@ def attend_in_bytes(
         totals=sm90_bytes.no_totals(),
         softmax=sm90.no_softmax(FORM),
         raw=raw,
-        tile=tile,
-        scale=scale,
-        next_tile=tile_of(walk, first + 1, FORM),
+        cursor=cursor,
     )
     if MORE_CUTS:
         for trip in range(walk.cuts):

@@ -11,8 +11,8 @@ from ...device import sm90
 from ...device.numbers import NEG_INF
 from ...device.queries import Queries
 from ...device.softmax import Scores, Softmax, weight_logs
-from .scores import raw_scores, scores_of, tile_scale
-from .walk import Feed, Walk, free, tile_of
+from .scores import Cursor, cursor_after, first_cursor, raw_scores, scores_of
+from .walk import Feed, Walk, free
 
 _LEAST_TOTAL, _MOST_TOTAL = gl.constexpr(2.0**-70), gl.constexpr(2.0**120)
 _LEAST_LOG = gl.constexpr(-125.0)  # of a visible key's weight, so that it is not a hidden one's
@@ -28,8 +28,8 @@ class _Weighed(NamedTuple):
 
 
 @gluon.jit
-def _by_thread(weights: gl.tensor) -> gl.tensor:
-    return gl.sum(gl.sum(weights.reshape(64, weights.shape[1] // 8, 4, 2), 3), 1)
+def _thread_sums(weights: gl.tensor) -> gl.tensor:
+    return gl.sum(sm90.by_thread(weights), 2)
 
 
 @gluon.jit
@@ -41,12 +41,12 @@ def _weigh(
         if MASKED:
             logs = gl.where((logs < _LEAST_LOG) & (scores.raw > NEG_INF), _LEAST_LOG, logs)
         weights, decay, after = gl.exp2(logs), softmax.reference, softmax
-        parts += _by_thread(weights)
+        parts += _thread_sums(weights)
     else:
         slope, shift, after = weight_logs(softmax, scores, FORM.narrow_weights, FORM.p_offset)
         weights = gl.exp2(gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None]))
         decay = gl.exp2(softmax.reference - after.reference)
-        parts = gl.fma(parts, sm90.by_row(decay, parts), _by_thread(weights))
+        parts = gl.fma(parts, sm90.by_row(decay, parts), _thread_sums(weights))
     return _Weighed(weights=weights, decay=decay, softmax=after, parts=parts)
 
 
@@ -61,7 +61,7 @@ def _operands(acc: gl.tensor, last: _Weighed, ring: sm90.Ring, FORM: gl.constexp
 def _trip(
     acc: gl.tensor,
     last: _Weighed,
-    tile: gl.tensor,
+    cursor: Cursor,
     queries: Queries,
     feed: Feed,
     walk: Walk,
@@ -73,7 +73,7 @@ def _trip(
     ring = feed.ring
     overlaps: gl.constexpr = feed.freed is not None
     p, acc = _operands(acc, last, ring, FORM)
-    scale, next_tile = tile_scale(walk, tile), tile_of(walk, trip + 1, FORM)
+    following = cursor_after(cursor, walk, trip, FORM)
     if overlaps:
         pending = sm90.start_scores(queries, ring, trip)
         adding = hopper.warpgroup_mma(p, sm90.values(ring, trip), acc, is_async=True)
@@ -82,13 +82,13 @@ def _trip(
         acc = hopper.warpgroup_mma(p, sm90.values(ring, trip), acc)
         raw = raw_scores(queries, feed, walk, trip, FORM)
         free(feed, trip)
-    scores = scores_of(raw, queries, walk, tile, scale, FORM, CAUSAL, WHOLE)
+    scores = scores_of(raw, queries, walk, cursor, FORM, CAUSAL, WHOLE)
     weighed = _weigh(last.softmax, last.parts, scores, FORM, not WHOLE and walk.spans is not None)
     sm90.await_stage(ring, trip + 1)  # here, it keeps ptxas from waiting for the dot any earlier
     if overlaps:
         acc = hopper.warpgroup_mma_wait(0, deps=[adding])
         free(feed, trip)
-    return acc, weighed, next_tile
+    return acc, weighed, following
 
 
 @gluon.jit
@@ -104,21 +104,22 @@ def attend_in_halves(
     ring, softmax, first = feed.ring, sm90.no_softmax(FORM), gl.to_tensor(0)
     if FORM.fixed_reference:
         softmax = Softmax(total=softmax.total, reference=softmax.total, peak=softmax.peak)
-    tile = tile_of(walk, first, FORM)
-    scale = tile_scale(walk, tile)
+    cursor = first_cursor(walk, FORM)
     sm90.await_stage(ring, first)
     raw = raw_scores(queries, feed, walk, first, FORM)
     free(feed, first)
-    scores = scores_of(raw, queries, walk, tile, scale, FORM, CAUSAL, WHOLE=False)
-    no_parts = _by_thread(gl.zeros_like(raw).to(gl.float32))
+    scores = scores_of(raw, queries, walk, cursor, FORM, CAUSAL, WHOLE=False)
+    no_parts = _thread_sums(gl.zeros_like(raw).to(gl.float32))
     last = _weigh(softmax, no_parts, scores, FORM, walk.spans is not None)
-    acc, tile = sm90.no_sums(FORM), tile_of(walk, first + 1, FORM)
+    acc, cursor = sm90.no_sums(FORM), cursor_after(cursor, walk, first, FORM)
     sm90.await_stage(ring, first + 1)
     if MORE_CUTS:
         for trip in range(1, walk.cuts):
-            acc, last, tile = _trip(acc, last, tile, queries, feed, walk, trip, FORM, CAUSAL, False)
+            acc, last, cursor = _trip(
+                acc, last, cursor, queries, feed, walk, trip, FORM, CAUSAL, False
+            )
     for trip in range(walk.cuts, walk.trips):
-        acc, last, tile = _trip(acc, last, tile, queries, feed, walk, trip, FORM, CAUSAL, True)
+        acc, last, cursor = _trip(acc, last, cursor, queries, feed, walk, trip, FORM, CAUSAL, True)
     p, acc = _operands(acc, last, ring, FORM)
     acc = hopper.warpgroup_mma(p, sm90.values(ring, walk.trips), acc)
     total = gl.convert_layout(gl.sum(last.parts, 1), softmax.total.type.layout, assert_trivial=True)

@@ -94,8 +94,9 @@ def _attend(
         )
 
     sm90.store_output(
-        given.out_ptr, given.out_strides, place, pieces, total, given.calibration_ptr, FORM
-    )
+        given.out_ptr, given.out_strides, place, pieces, total, given.calibration_ptr, FORM,
+        BLIND=walk.spans is not None or not FORM.quantised,
+    )  # fmt: skip
     exist = sm90.score_rows(FORM) < place.remaining
     if given.lse_ptr is not None:
         lse_ptr = given.lse_ptr + place.head.to(gl.int64) * given.queries + place.token

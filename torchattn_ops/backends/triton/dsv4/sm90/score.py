@@ -82,9 +82,7 @@ def _weigh(
 ) -> gl.tuple:
     """Write the weights and the decay. `totals` stand for the softmax's total."""
     narrow: gl.constexpr = ring.q.dtype.is_fp16()
-    slope, shift, after = weight_logs(
-        softmax, scores, narrow, 0.0, None, None if narrow else _SLACK
-    )
+    slope, shift, after = weight_logs(softmax, scores, narrow, 0.0, None if narrow else _SLACK)
     weights = gl.exp2(gl.fma(scores.raw, slope[:, None], shift[:, None]))
     decay = gl.exp2(softmax.reference - after.reference)
     ring.decay.index(stage).store(decay)

@@ -41,14 +41,11 @@ def sol_hopper_kernel(
     row_count: gl.tensor,
     head_tiles: gl.tensor,
     FORM: gl.constexpr,
-    STAGES: gl.constexpr,
 ) -> None:
     """The tensors are as for the portable kernel."""
     await_earlier_launch()
-    place, row = locate_program(
-        gl.program_id(0), first_head, kv_heads, group, queries, keys, first_row, row_count,
-        head_tiles, BLOCK,
-    )  # fmt: skip
+    where = first_head, kv_heads, group, queries, keys, first_row, row_count, head_tiles
+    place, row = locate_program(gl.program_id(0), *where, BLOCK)
     key_blocks, whole = gl.cdiv(keys, BLOCK), gl.load(counts_ptr + row.index)
     mean_tiles = 0 if summary_bias_ptr is None else gl.cdiv(key_blocks, BLOCK)
     if key_bias_ptr is not None:
@@ -68,26 +65,32 @@ def sol_hopper_kernel(
         first_tile=place.first_tile,
         tile_scales_ptr=tile_scales_ptr + place.first_tile,
     )
-    calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
 
-    gl.static_assert(STAGES == 2)
     in_pairs: gl.constexpr = FORM.operand_order
-    ring, first = sm90.make_ring(k_desc, v_desc, STAGES, 2 if in_pairs else 1), gl.to_tensor(0)
+    ring = sm90.make_ring(k_desc, v_desc, STAGES=2, TILES=2 if in_pairs else 1)
+    first = gl.to_tensor(0)
     rows = sm90.read_queries(q_ptr, q_strides, place, FORM, q_order_ptr)
     if in_pairs:
-        pairs.fill(ring, walk, first, pairs.tiles_of(walk, first))
+        pairs.fill(ring, walk, first, pairs.tiles_of(walk, first), walk.trips > 0)
     else:
         singles.fill(ring, walk, first)
     key_scale = sm90.key_scale(walk.tile_scales_ptr, key_blocks)  # while Q is on its way
-    q = sm90.share_queries(rows, scale, calibration_ptr, FORM)
+    q = sm90.share_queries(
+        rows, scale, calibration_of(calibration_ptr, place.calibration, FORM), FORM
+    )
     if promoted_ptr is not None:
         marks = marks_of(promoted_ptr, place, queries)
         promoted = promote(marks, sm90.marked_rows(), q.noise * key_scale, promote_above)
-        sm90.leave_if(promoted, ring, walk.trips, 1)
+        sm90.leave_if(promoted, ring, walk.trips)
     if in_pairs:
         pieces, total, share = pairs.attend(q, ring, walk, FORM, summary_shares_ptr is not None)
     else:
         pieces, total, share = singles.attend(q, ring, walk, FORM)
+
+    # Found anew, from a number that the compiler does not know, so that the loops hold none of it.
+    program = gl.inline_asm_elementwise("mov.u32 $0, %ctaid.x;", "=r", [], gl.int32, False, 1)
+    place, row = locate_program(program, *where, BLOCK)
+    calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
     if summary_shares_ptr is not None:
         gl.store(summary_shares_ptr + row.index.to(gl.int64) * BLOCK + sm90.score_rows(FORM), share)
     sm90.store_output(

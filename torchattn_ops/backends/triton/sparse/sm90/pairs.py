@@ -35,8 +35,7 @@ def _scales_of(walk: Walk, tiles: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def fill(ring: sm90.Ring, walk: Walk, pair: gl.tensor, tiles: gl.tuple) -> None:
-    wanted = 2 * pair < walk.trips
+def fill(ring: sm90.Ring, walk: Walk, pair: gl.tensor, tiles: gl.tuple, wanted: gl.tensor) -> None:
     stage, filled = sm90.expect(ring, pair, wanted)
     for half in gl.static_range(2):
         tile = walk.first_tile + tiles[half]
@@ -47,17 +46,23 @@ def fill(ring: sm90.Ring, walk: Walk, pair: gl.tensor, tiles: gl.tuple) -> None:
 
 @gluon.jit
 def _score(
-    queries: Queries, ring: sm90.Ring, walk: Walk, ahead: _Ahead, pair: gl.tensor
+    queries: Queries,
+    ring: sm90.Ring,
+    walk: Walk,
+    ahead: _Ahead,
+    pair: gl.tensor,
+    has_next: gl.tensor,
 ) -> gl.tuple:
     sm90.await_stage(ring, pair)
     pending = sm90.start_scores(queries, ring, pair)
-    fill(ring, walk, pair + 1, ahead.tiles)
+    barrier()  # every warp is done with the other stage
+    fill(ring, walk, pair + 1, ahead.tiles, has_next)
     scales = queries.scale * ahead.scales[0] + TINY, queries.scale * ahead.scales[1] + TINY
     ahead = _Ahead(scales=_scales_of(walk, ahead.tiles), tiles=tiles_of(walk, pair + 2))
     both = hopper.warpgroup_mma_wait(0, deps=[pending])
     first, second = gl.split(both.reshape(64, 2, BLOCK).permute(0, 2, 1))
-    first = gl.convert_layout(first, sm90.mma_layout(4, BLOCK), assert_trivial=True)
-    second = gl.convert_layout(second, sm90.mma_layout(4, BLOCK), assert_trivial=True)
+    first = gl.convert_layout(first, sm90.mma_layout(BLOCK), assert_trivial=True)
+    second = gl.convert_layout(second, sm90.mma_layout(BLOCK), assert_trivial=True)
     return Scores(raw=first, scale=scales[0]), Scores(raw=second, scale=scales[1]), ahead
 
 
@@ -76,8 +81,7 @@ def _add(
     pair: gl.tensor,
 ) -> gl.tuple:
     """Second come the factor for what came before, and the two tiles' weights."""
-    p, softmax = sm90_bytes.weigh(sums.softmax, first, ring.v.dtype, second)
-    other_p, _ = sm90_bytes.weigh(sums.softmax, second, ring.v.dtype, first)
+    p, other_p, softmax = sm90_bytes.weigh_pair(sums.softmax, first, second)
     decay = gl.exp2(sums.softmax.reference - softmax.reference)
     stage = pair % ring.k.shape[0]
     v, other_v = ring.v.index(2 * stage), ring.v.index(2 * stage + 1)
@@ -94,7 +98,6 @@ def _add(
         added = _start_dots(p, v.slice(width, width), other_p, other_v.slice(width, width))
         added = hopper.warpgroup_mma_wait(0, deps=[added])
         pieces = acc, sm90_bytes.decayed(sums.pieces[1], decay, added)
-    barrier()  # every warp is done with this stage before the next trip refills it
     return _Sums(pieces, totals, softmax), decay, p, other_p
 
 
@@ -114,7 +117,8 @@ def attend(
     ones = sm90_bytes.make_ones(ring)
     sums = _Sums(sm90_bytes.no_pieces(FORM, 64), sm90_bytes.no_totals(), sm90.no_softmax(FORM))
     for pair in range(walk.whole // 2):
-        first, second, ahead = _score(queries, ring, walk, ahead, pair)
+        has_next = 2 * pair + 2 < walk.trips if walk.summary_bias_ptr is None else True
+        first, second, ahead = _score(queries, ring, walk, ahead, pair, has_next)
         sums = _add(sums, first, second, ring, ones, pair)[0]
 
     of_means = sm90_bytes.no_totals()
@@ -122,7 +126,7 @@ def attend(
         tile, other_tile = tiles_of(walk, pair)
         prefetch_bias(walk, tile)
         prefetch_bias(walk, other_tile)
-        first, second, ahead = _score(queries, ring, walk, ahead, pair)
+        first, second, ahead = _score(queries, ring, walk, ahead, pair, 2 * pair + 2 < walk.trips)
         first = with_bias(first, bias_of(walk, tile, 2 * pair < walk.trips, FORM)[None, :])
         other_bias = bias_of(walk, other_tile, 2 * pair + 1 < walk.trips, FORM)
         second = with_bias(second, other_bias[None, :])
