@@ -14,13 +14,13 @@ ON_GPU = DEVICE.type == "cuda"
 LENGTH = 1111 if ON_GPU else 200
 
 
-def check_every_op(backend, precision):
+def check_every_op(backend, precision, masks_sol=True):
     q, k, v = qkv(1, 1, LENGTH, 128)
     for options in ({}, {"is_causal": True}, {"attn_mask": randn(LENGTH, LENGTH) > 0}):
         backend.check("sage", q, k, v, precision=precision, **options)
     backend.check("sol", q, k, v, precision=precision, tensor_layout="HND")
     options = {"tensor_layout": "HND", "keep": 0.3, "grouping": "content"}
-    if ON_GPU or precision == "int8":
+    if masks_sol and (ON_GPU or precision == "int8"):
         backend.check("sol", q, k, v, randn(1, 1, 1, LENGTH) > -1, precision=precision, **options)
     indices = torch.randint(-1, 4, (1, 1, -(-LENGTH // 64), 5), device=DEVICE)
     backend.check("block_sparse", q, k, v, indices, precision=precision)
@@ -37,8 +37,12 @@ def test_the_settings_of_each_family(triton_backend, arch, precision):
         pytest.skip("an AMD GPU runs only its own family's settings")
     if ON_GPU and precision == "int8_fp8" and here.fp8 != there.fp8:
         pytest.skip("this GPU's FP8 differs")
+    lacks_short_dots = ON_GPU and here.vendor == "nvidia" and there.family.startswith("rdna")
+    if lacks_short_dots and precision == "int8_int8":
+        pytest.skip("RDNA takes some 8-bit tiles 16 keys at a time, and NVIDIA at least 32")
     with assume_target(arch):
-        check_every_op(triton_backend, precision)
+        masks_sol = not (lacks_short_dots and precision == "int8_fp8")
+        check_every_op(triton_backend, precision, masks_sol)
 
 
 @needs_gpu
