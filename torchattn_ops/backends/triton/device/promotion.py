@@ -43,10 +43,10 @@ def logit_noise(steps: tl.tensor, step: tl.tensor, dim: tl.constexpr) -> tl.tens
 
 @triton.jit
 def typical_key_scale(tile_scales_ptr: tl.tensor, tiles: tl.tensor, run: tl.tensor) -> tl.tensor:
-    """The mean of the tiles' scales, weighted by their squares. `run` counts to SCALES_AT_ONCE."""
+    """The mean of the tiles' scales, weighted by their squares. `run` counts those of one load."""
     scales = tl.load(tile_scales_ptr + run, run < tiles, 0.0)
     squares, cubes = scales * scales, scales * scales * scales
-    for first in range(SCALES_AT_ONCE, tiles, SCALES_AT_ONCE):
+    for first in range(run.shape[0], tiles, run.shape[0]):
         scales = tl.load(tile_scales_ptr + first + run, first + run < tiles, 0.0)
         squares, cubes = squares + scales * scales, cubes + scales * scales * scales
     return tl.sum(cubes, 0) / (tl.sum(squares, 0) + TINY)

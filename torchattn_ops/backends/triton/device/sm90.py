@@ -10,7 +10,7 @@ from ...._compat.gluon import barrier, bulk_load, gl, gluon, hopper, mbarrier
 from ..formats import Format
 from .calibration import K_CENTRE, load_calibration
 from .numbers import LOG2E
-from .promotion import SCALES_AT_ONCE, typical_key_scale
+from .promotion import typical_key_scale
 from .queries import Place, Queries, finish_rows, prepare_queries, value_range
 from .rows import Strides, head_rows, in_order
 from .softmax import Softmax, empty_softmax
@@ -197,10 +197,10 @@ def share_queries(
 
 
 @gluon.jit
-def key_scale(tile_scales_ptr: gl.tensor, tiles: gl.tensor) -> gl.tensor:
+def key_scale(tile_scales_ptr: gl.tensor, tiles: gl.tensor, AT_ONCE: gl.constexpr) -> gl.tensor:
     """Each warp reads all the scales, so none waits for another."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
-    run = gl.arange(0, SCALES_AT_ONCE, gl.SliceLayout(0, layout))
+    run = gl.arange(0, AT_ONCE, gl.SliceLayout(0, layout))
     return typical_key_scale(tile_scales_ptr, tiles, run)
 
 

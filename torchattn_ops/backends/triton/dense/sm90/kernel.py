@@ -17,6 +17,7 @@ from .bytes import attend_in_bytes, overlaps_dots
 from .halves import attend_in_halves, is_out_of_range
 from .walk import Feed, Walk, count_trips, fill, keep_filled
 
+_SCALES_AT_ONCE = gl.constexpr(128)  # more loads would hold up Q's, which a short call notices
 # A barrier that Triton does not use, for two warpgroups and a warp.
 _ANY = gl.constexpr(
     """{
@@ -73,7 +74,8 @@ def _attend(
         for trip in gl.static_range(gl.constexpr(ring.k.shape[0] - 1)):
             fill(ring, walk, gl.to_tensor(trip), FORM)
     if given.promoted_ptr is not None:  # while Q is on its way
-        key_scale = sm90.key_scale(walk.tile_scales_ptr, gl.cdiv(walk.seen.end, FORM.tile))
+        tiles = gl.cdiv(walk.seen.end, FORM.tile)
+        key_scale = sm90.key_scale(walk.tile_scales_ptr, tiles, _SCALES_AT_ONCE)
     q = sm90.share_queries(rows, given.scale, given.calibration_ptr, FORM)
     if given.promoted_ptr is not None:
         promoted = too_large(q.noise * key_scale, given.promote_above)

@@ -4,7 +4,7 @@ from ....._compat.gluon import gl, gluon
 from ...device import sm90
 from ...device.calibration import calibration_of
 from ...device.chain import await_earlier_launch
-from ...device.promotion import marks_of, promote
+from ...device.promotion import SCALES_AT_ONCE, marks_of, promote
 from ...device.rows import Strides
 from ...launch import kernel
 from ..program import BLOCK, locate_program, order_of
@@ -74,7 +74,8 @@ def sol_hopper_kernel(
         pairs.fill(ring, walk, first, pairs.tiles_of(walk, first), walk.trips > 0)
     else:
         singles.fill(ring, walk, first)
-    key_scale = sm90.key_scale(walk.tile_scales_ptr, key_blocks)  # while Q is on its way
+    # While Q is on its way.
+    key_scale = sm90.key_scale(walk.tile_scales_ptr, key_blocks, SCALES_AT_ONCE)
     q = sm90.share_queries(
         rows, scale, calibration_of(calibration_ptr, place.calibration, FORM), FORM
     )
