@@ -121,6 +121,15 @@ def test_each_model_follows_the_schedule_and_keeps_its_text_exact(server, kind):
     assert bool(sink[1]) == (kind not in ("wan", "ltx"))
 
 
+def test_the_precision_reaches_sage(server):
+    exact = server.run("wan")["values"]
+    errors = [
+        relative_error(server.run("wan", ours(method="sage", precision=p))["values"], exact)
+        for p in ("full", "int8", "int8_int8")
+    ]
+    assert errors[0] < errors[1] < errors[2] < 0.01
+
+
 def test_sage_and_sla(server):
     exact, found = server.run("wan")["values"], server.run("wan", ours(method="sage"))
     assert found["ops"] == {"sage": STEPS * LAYERS}
