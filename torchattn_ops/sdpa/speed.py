@@ -64,13 +64,13 @@ _SM90_DIMS = (64, 80, 96, 128, 256)
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
         "dense": Gain(
-            queries=4096, keys=4096, work=5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=4
+            queries=4096, keys=4096, work=3e10, head_dims=_SM90_DIMS, int8=2, int8_int8=4
         ),
         "key-masked": Gain(
             queries=4096, keys=4096, work=2.5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=None
         ),
         "causal": Gain(
-            queries=8192, keys=8192, work=5e10, head_dims=(64, 128, 256), int8=2, int8_int8=None
+            queries=6144, keys=6144, work=5e10, head_dims=(64, 128, 256), int8=2, int8_int8=None
         ),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
         "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),

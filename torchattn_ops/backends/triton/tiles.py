@@ -125,6 +125,11 @@ def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
     return threads // (64 if target.family == "cdna" else 32)
 
 
+def calibrated_channels(target: Target) -> int:
+    """By one program. Few make its code short, which spares Hopper 5 us of a call."""
+    return 2 if target.family == "hopper" else 8
+
+
 def quantise_tiles(target: Target, *, keys: int, width: int) -> Tiles:
     """The cap keeps enough programs on a multiprocessor for their loads to fill the bus."""
     if target.vendor == "amd":

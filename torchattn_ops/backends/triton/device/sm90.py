@@ -11,7 +11,7 @@ from ..formats import Format
 from .calibration import K_CENTRE, load_calibration
 from .numbers import LOG2E
 from .promotion import typical_key_scale
-from .queries import Place, Queries, finish_rows, prepare_queries, value_range
+from .queries import Place, Queries, finish_rows, prepare_queries, rows_at, value_range
 from .rows import Strides, head_rows, in_order
 from .softmax import Softmax, empty_softmax
 
@@ -155,6 +155,16 @@ def _elements(
         at = gl.max_contiguous(gl.multiple_of(at, [8, 8]), [1, 4])
         exist = gl.max_constancy(exist, [1, 4])
     return at, exist
+
+
+@gluon.jit
+def prefetch_queries(q_ptr: gl.tensor, strides: Strides, place: Place, FORM: gl.constexpr) -> None:
+    """Of two warpgroups, while their barriers are set up: a row for each thread of the first."""
+    rows = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), place.remaining - 1)
+    matrix = rows_at(q_ptr, strides, place)
+    for channel in gl.static_range(0, gl.constexpr(FORM.dim), 64):
+        at = matrix.ptr + (rows.to(gl.int64) * matrix.row_stride + channel * matrix.channel_stride)
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
 
 
 @gluon.jit

@@ -18,10 +18,10 @@ from ..formats import Format, value_dtype
 from ..launch import Launch, Values
 from ..limits import limits
 from ..problem import Problem, Variant
-from ..tiles import measure_warps, quantise_tiles
+from ..tiles import calibrated_channels, measure_warps, quantise_tiles
 from .quantise import quantise_kernel
 from .sample import FEWEST_KEYS
-from .statistics import CHUNK, PARTIAL_ROWS, SAMPLED_CHUNK, SLICE, calibrate_kernel, measure_kernel
+from .statistics import CHUNK, PARTIAL_ROWS, SAMPLED_CHUNK, calibrate_kernel, measure_kernel
 
 _CHUNK, _PARTIAL_ROWS, _CALIBRATION_ROWS = CHUNK.value, PARTIAL_ROWS.value, CALIBRATION_ROWS.value
 
@@ -77,12 +77,14 @@ class Preparation:
         self._samples = variant.promotes and has_room and not weighs_means  # see sample.py
         self._has_value_scales = form.scaled_values or (form.scaled_means and mean_tiles)
         target = variant.target
+        self._slice = calibrated_channels(target)
         constants = {
             "FORM": form,
             "CAUSAL": variant.causal,
             "MASKED": variant.masks_every_tile,
             "Q_MEANS": q_means,
             "SAMPLES": self._samples,
+            "SLICE": self._slice,
         }
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
@@ -188,7 +190,7 @@ class Preparation:
         channels = heads * scalars["sequences"] * form.width
         calibration = partials.new_empty(channels * _CALIBRATION_ROWS)
         self._calibrate(
-            channels // SLICE.value, scalars,
+            channels // self._slice, scalars,
             partials=partials, cu_q=cu_q, cu_k=cu_k, calibration=calibration, promoted=marks,
         )  # fmt: skip
         del partials

@@ -32,8 +32,7 @@ from .sample import STEP, is_sampled, range_log, sampled_rows, with_room
 CHUNK = tl.constexpr(256)  # tokens that one program measures
 _BLOCK = tl.constexpr(SOL_BLOCK)  # tokens that it takes at a time
 SAMPLED_CHUNK = tl.constexpr(SOL_BLOCK * STEP.value)
-SLICE = tl.constexpr(8)  # channels that one program finishes
-_CHUNKS = tl.constexpr(32)  # chunks that it takes at a time
+_CHUNKS = tl.constexpr(32)  # chunks that calibrating takes at a time
 _Q_SAMPLE = tl.constexpr(32)  # rows of a head of Q that are looked at for each chunk
 _Q_HEADS = tl.constexpr(4)  # of a group, that are looked at for each chunk
 _MOST_SAMPLES = tl.constexpr(64)  # that a chunk takes in search of rows that are not zero
@@ -317,8 +316,9 @@ def calibrate_kernel(
     FORM: tl.constexpr,
     CAUSAL: tl.constexpr,
     SAMPLES: tl.constexpr,
+    SLICE: tl.constexpr,
 ) -> None:
-    """One program for each slice of the channels of each sequence of each KV head."""
+    """One program for each SLICE channels of each sequence of each KV head."""
     await_earlier_launch()
     problem = (tl.program_id(0) // (FORM.width // SLICE)).to(tl.int64)
     channels = tl.program_id(0) % (FORM.width // SLICE) * SLICE + tl.arange(0, SLICE)

@@ -6,9 +6,9 @@ import triton.language as tl
 from ..device.chain import await_earlier_launch
 from ..device.numbers import LOG2E, dot, narrowed
 from ..launch import kernel
-from ..prepare.statistics import SLICE
 from .program import BLOCK, HIDDEN
 
+SLICE = tl.constexpr(8)  # channels whose moments one program takes
 SCORE_TILE = tl.constexpr(64)  # query blocks, and key blocks, that one program scores
 _RUN = tl.constexpr(256)  # blocks that one trip of a loop takes
 

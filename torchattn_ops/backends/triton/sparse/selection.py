@@ -12,11 +12,10 @@ from ..arithmetic import cdiv
 from ..formats import Format
 from ..launch import Launch, Values
 from ..prepare.plan import BlockMeans
-from ..prepare.statistics import SLICE
 from ..problem import Variant
 from .given import convert_kernel, seen_kernel
 from .program import BlockList
-from .score import SCORE_TILE, moments_kernel, score_kernel
+from .score import SCORE_TILE, SLICE, moments_kernel, score_kernel
 from .select import select_kernel
 
 

@@ -159,6 +159,8 @@ def sage_hopper_kernel(
     )  # fmt: skip
     if (place.remaining <= 0) | (seen.end <= 0):  # a pack's output starts as zeros
         return
+    if ROWS > 64 and FORM.quantised:
+        sm90.prefetch_queries(q_ptr, q_strides, place, FORM)
     if spans_ptr is None:
         spans: gl.constexpr = None
     else:
