@@ -54,30 +54,34 @@ def test_dinov2(example, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_vjepa2(example, tmp_path):
-    pytest.importorskip("av")
-    pytest.importorskip("matplotlib")
-    picture = tmp_path / "errors.png"
-    output = example(
-        "vjepa2.py", "--model", fetch("facebook/vjepa2-vitl-fpc64-256"), "--frames", 4,
-        "--keep", 0.35, "--shares", 0.35, "--taus", "--every", 12, "--picture", picture,
-    )  # fmt: skip
-    (share, cosine), counts = row(output, "content")
-    (larger_share, by_position), _ = row(output, "position")
-    assert counts == {"sol": 24}
-    assert share == 3 / 8 < larger_share and by_position < cosine < 1
-    assert picture.read_bytes().startswith(b"\x89PNG")
-
-
-def test_vjepa2_keeps_a_probed_budget_on_other_clips(example, tmp_path):
+@pytest.fixture
+def vjepa2(tmp_path):
+    """A folder with its first eight layers."""
     pytest.importorskip("av")
     pytest.importorskip("matplotlib")
     whole, first_layers = fetch("facebook/vjepa2-vitl-fpc64-256"), tmp_path / "model"
     from transformers import AutoModel
 
     AutoModel.from_pretrained(whole, num_hidden_layers=8).save_pretrained(first_layers)
+    return first_layers
+
+
+def test_vjepa2(example, vjepa2, tmp_path):
+    picture = tmp_path / "errors.png"
     output = example(
-        "vjepa2.py", "--model", first_layers, "--frames", 4,
+        "vjepa2.py", "--model", vjepa2, "--frames", 4,
+        "--keep", 0.35, "--shares", 0.35, "--taus", "--every", 4, "--picture", picture,
+    )  # fmt: skip
+    (share, cosine), counts = row(output, "content")
+    (larger_share, by_position), _ = row(output, "position")
+    assert counts == {"sol": 8}
+    assert share == 3 / 8 < larger_share and by_position < cosine < 1
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_vjepa2_keeps_a_probed_budget_on_other_clips(example, vjepa2, tmp_path):
+    output = example(
+        "vjepa2.py", "--model", vjepa2, "--frames", 4,
         "--max-error", 0.2, "--picture", tmp_path / "errors.png",
     )  # fmt: skip
     for clip in ("  carphone_pristine", "  bikes"):

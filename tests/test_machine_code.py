@@ -36,6 +36,18 @@ SAMPLE = {
         "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain", "dsv4-prefill-plain",
     ],
 }  # fmt: skip
+if not IS_3_6:  # CI compiles with three releases. These have each loop, and the tightest registers.
+    SAMPLE = {
+        "gfx1201": [
+            "sage-int8-d128-plain", "sage-int8_int8-d128-causal", "sol-int8_fp8-d128-contentmask",
+            "dsv4-decode-plain",
+        ],
+        "gfx1101": ["sage-int8-d128-causal"],
+        "sm90": [
+            "sage-int8_fp8-d128-causal", "sage-int8-d128-keymask", "block-int8_fp8-d128-plain",
+            "dsv4-prefill-plain",
+        ],
+    }  # fmt: skip
 
 
 @pytest.mark.parametrize("arch", SAMPLE)
