@@ -51,6 +51,11 @@ def test_the_sample_sees_each_phase_of_a_period(triton_backend, period):
     assert triton_backend.promotions("sage", q, k, v, precision="int8").share == 0
 
 
+def test_sol_takes_the_mean_of_every_block_of_queries(triton_backend):
+    """Those past as many short chunks as the keys have long ones, too."""
+    triton_backend.check("sol", *inputs(queries=840), precision="int8", tensor_layout="HND")
+
+
 def test_a_few_visible_keys_are_all_measured(triton_backend):
     visible = torch.zeros(KEYS, dtype=torch.bool, device=DEVICE)
     visible[MISSED : MISSED + 3] = True

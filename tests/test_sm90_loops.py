@@ -57,6 +57,21 @@ def test_whole_mixed_and_hidden_spans(hopper_backend, precision, dim):
 
 
 @quantised
+def test_rows_that_see_no_key_are_zero(hopper_backend, precision):
+    visible = torch.arange(200, device=DEVICE) >= 30
+    out = hopper_backend.check(
+        "sage", *inputs(128, keys=200), visible, is_causal=True, precision=precision
+    )
+    assert not out[:, :, :30].any()
+
+
+def test_a_large_key_past_the_first_load_of_scales_promotes(hopper_backend):
+    q, k, v = inputs(16, queries=2, keys=16_500)
+    k[:, :, -9] = 300
+    assert hopper_backend.promotions("sage", q, k, v, precision="int8_fp8").share == 1
+
+
+@quantised
 def test_packed_sequences(hopper_backend, precision):
     cuts = bounds(0, 99, 99, 300)
     args = *qkv(300, 1, 128), cuts, cuts, 201, 201
@@ -90,6 +105,12 @@ def test_sol_walks_blocks_and_means(hopper_backend, precision, keep, masked):
     mask = [key_mask(torch.arange(KEYS) % 300 > 90)] if masked else []
     options = {"keep": keep, "precision": precision, "tensor_layout": "HND"}
     unpromoted(hopper_backend, "sol", q, k, v + means, *mask, **options)
+
+
+def test_a_list_that_ends_on_a_whole_pair(hopper_backend):
+    blocks = torch.tensor([[[[0, 1, 3, 4]]]], device=DEVICE)
+    args = *inputs(128, queries=64, keys=320), blocks
+    unpromoted(hopper_backend, "block_sparse", *args, precision="int8_fp8")
 
 
 @quantised
