@@ -54,12 +54,12 @@ def test_dinov2(example, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.fixture
-def vjepa2(tmp_path):
+@pytest.fixture(scope="module")
+def vjepa2(tmp_path_factory):
     """A folder with its first eight layers."""
     pytest.importorskip("av")
     pytest.importorskip("matplotlib")
-    whole, first_layers = fetch("facebook/vjepa2-vitl-fpc64-256"), tmp_path / "model"
+    whole, first_layers = fetch("facebook/vjepa2-vitl-fpc64-256"), tmp_path_factory.mktemp("model")
     from transformers import AutoModel
 
     AutoModel.from_pretrained(whole, num_hidden_layers=8).save_pretrained(first_layers)

@@ -36,7 +36,7 @@ SAMPLE = {
         "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain", "dsv4-prefill-plain",
     ],
 }  # fmt: skip
-if not IS_3_6:  # CI compiles with three releases. These have each loop, and the tightest registers.
+if not IS_3_6:  # CI compiles with three releases, and has time for only these on the other two
     SAMPLE = {
         "gfx1201": [
             "sage-int8-d128-plain", "sage-int8_int8-d128-causal", "sol-int8_fp8-d128-contentmask",
