@@ -249,7 +249,7 @@ def test_training_gets_torchs_gradients_and_inference_the_ops(way, wrap, frozen)
     with replaced(way, module) as function:
         for _ in range(2):  # so that each finds the other's graph in the caches
             with torch.no_grad():
-                CHECKPOINTS[wrap](function, x.clone().requires_grad_())
+                function(x.clone().requires_grad_())
             assert served() == 1
             actual = gradients(module, function, CHECKPOINTS[wrap], x)
             if frozen and wrap == "none":  # it is inference, whose result is then trained on
@@ -257,6 +257,16 @@ def test_training_gets_torchs_gradients_and_inference_the_ops(way, wrap, frozen)
             else:
                 assert served() == 0
                 torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("wrap", CHECKPOINTS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_through_a_checkpoint(mode, wrap):
+    """Under no_grad an autograd Function looks just as it does in training."""
+    module, x = Block(frozen=False).to(DEVICE), randn(1, 320, 16, dtype=torch.float32)
+    with patch_sdpa(**LOSSY), mode():
+        CHECKPOINTS[wrap](module, x.requires_grad_())
+    assert served() == (mode is torch.inference_mode or wrap in ("none", "by hooks"))
 
 
 @pytest.mark.parametrize("way", ["eager", "inductor", "backend"])  # Inductor has caches on disk

@@ -112,8 +112,8 @@ def compile_backend(
         raise ArgumentError(
             f"unknown option {key!r}; options takes {(*OPTIONS, 'mode')} and Inductor's options"
         )
-    if rewrite(graph, policy):
-        recompute.guard_compiled_graph()
+    if recompute.guard_compiled_graph():
+        rewrite(graph, policy)
     return inductor.compile(graph, list(example_inputs), {**preset, **rest})
 
 

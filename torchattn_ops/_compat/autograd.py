@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .names import find, missing, require
+from .names import find, torch_query
 
-_PURPOSE = "register its ops"
-_BELOW_AUTOGRAD = require(torch, "_C._after_autograd_keyset", to=_PURPOSE)
-_without_autograd = require(torch, "_C._AutoDispatchBelowAutograd", to=_PURPOSE)
 _HAS_LEVEL = isinstance(find(forward_ad, "_current_level"), int)
-_HAS_TRANSFORMS = find(torch, "_C._are_functorch_transforms_active") is not None
+_NO_REPLACING = "torch.func transforms cannot be noticed, and SDPA calls stay with torch"
+_in_transform = torch_query("_C._are_functorch_transforms_active", True, _NO_REPLACING)
+is_wrapped_by_transform = torch_query(
+    "_C._functorch.is_functorch_wrapped_tensor", True, _NO_REPLACING
+)
 
 
 def _key_set(*names: str) -> Any:
@@ -46,8 +47,8 @@ def is_plain(keys: torch.DispatchKeySet) -> bool:
 
 
 def redispatch(op: Any, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-    with _without_autograd():
-        return op.redispatch(keys & _BELOW_AUTOGRAD, *args, **kwargs)
+    """From an op's autograd kernel, go on to the next dispatch key."""
+    return op.redispatch(keys.remove(keys.highestPriorityTypeId()), *args, **kwargs)
 
 
 def has_tangent(arguments: Iterable[object]) -> bool:
@@ -60,11 +61,5 @@ def has_tangent(arguments: Iterable[object]) -> bool:
 
 def is_transformed(arguments: Iterable[object]) -> bool:
     """Whether a call on them is inside forward-mode differentiation or a `torch.func` transform."""
-    if not _HAS_TRANSFORMS:
-        raise missing("torch._C._are_functorch_transforms_active", "replace SDPA safely")
     in_dual_level = forward_ad._current_level >= 0 if _HAS_LEVEL else has_tangent(arguments)
-    return in_dual_level or torch._C._are_functorch_transforms_active()
-
-
-def is_wrapped_by_transform(tensor: Tensor) -> bool:
-    return require(torch, "_C._functorch.is_functorch_wrapped_tensor", to="rewrite graphs")(tensor)
+    return in_dual_level or _in_transform()

@@ -2,8 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..errors import FallbackWarning
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_REMEDY = "Upgrade torchattn-ops, or install a release that its README lists as tested."
+
+
+def run_while_tracing(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, which would import torch._dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def find(owner: object, *paths: str) -> Any:
@@ -25,8 +39,28 @@ def find(owner: object, *paths: str) -> Any:
 def missing(name: str, purpose: str) -> RuntimeError:
     return RuntimeError(
         f"torchattn-ops needs {name} to {purpose}, and the installed release has no such name. "
-        "Upgrade torchattn-ops, or install a release that its README lists as tested."
+        f"{_REMEDY}"
     )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+@run_while_tracing
+def warn_missing(name: str, consequence: str) -> None:
+    _warn_once(f"The installed torch has no {name}, so {consequence}. {_REMEDY}")
+
+
+def torch_query(path: str, safe_answer: Any, consequence: str) -> Callable[..., Any]:
+    """torch's function at `path`, or else one that warns and gives the safe answer."""
+
+    def answer_safely(*args: Any, **kwargs: Any) -> Any:
+        warn_missing(f"torch.{path}", consequence)
+        return safe_answer
+
+    return find("torch", path) or answer_safely
 
 
 def require(owner: object, *paths: str, to: str) -> Any:

@@ -8,52 +8,38 @@ The attribute `is_on` is `applies()`, found anew at each read. So Dynamo guards 
 
 from __future__ import annotations
 
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
 
-from .names import find, require
+from .names import find, warn_missing
 
-_PURPOSE = "notice checkpointing"
-_forward_grad_enabled = require(torch, "_C._is_fwd_grad_enabled", to=_PURPOSE)
-_backward_pass = require(torch, "_C._current_graph_task_id", to=_PURPOSE)
-_saved_tensor_hooks = require(torch, "_C._autograd._top_saved_tensors_default_hooks", to=_PURPOSE)
-_APPLY = require(torch.autograd.Function, "apply.__func__.__code__", to=_PURPOSE)
-
-
-def _has_backward(apply: FrameType, forward: FrameType) -> bool:
-    """Of the frames of an autograd Function."""
-    names = forward.f_code.co_varnames
-    context = forward.f_locals.get(names[0]) if names else None
-    if isinstance(context, tuple) and context:  # a decorator's `*args`
-        context = context[0]
-    if isinstance(context, torch.autograd.function.FunctionCtx):
-        return bool(getattr(context, "next_functions", True))
-    arguments = apply.f_locals.get("args")  # one with `setup_context` has no context yet
-    return arguments is None or any(getattr(each, "requires_grad", False) for each in arguments)
-
-
-def _is_in_recorded_function() -> bool:
-    frame = sys._getframe()
-    while caller := frame.f_back:
-        if caller.f_code is _APPLY and _has_backward(caller, frame):
-            return True
-        frame = caller
-    return False
+_NAMES = (
+    "_C._is_fwd_grad_enabled",
+    "_C._current_graph_task_id",
+    "_C._autograd._top_saved_tensors_default_hooks",
+)
+_forward_grad_enabled, _backward_pass, _saved_tensor_hooks = (find(torch, name) for name in _NAMES)
+_MISSING = " or ".join(f"torch.{name}" for name in _NAMES if find(torch, name) is None)
 
 
 def applies() -> bool:
-    """Whether this is either run of a reentrant checkpoint, or of one that works by hooks."""
+    """Whether this may be either run of a reentrant checkpoint, or of one that works by hooks.
+
+    A reentrant checkpoint is an autograd Function, and torch turns forward-mode differentiation
+    off inside those. Nothing tells whether its backward will run, so every Function counts.
+    """
     if torch.is_inference_mode_enabled():
         return False
-    if _backward_pass() != -1:
+    if _MISSING:
+        warn_missing(_MISSING, "SDPA calls outside torch.inference_mode() stay with torch")
+        return True
+    if _backward_pass() != -1 or not _forward_grad_enabled():
         return True
     hooks = _saved_tensor_hooks(True)
-    if hooks and (torch.is_grad_enabled() or "checkpoint" in getattr(hooks[0], "__module__", "")):
-        return True
-    return not _forward_grad_enabled() and _is_in_recorded_function()  # a Function turns that off
+    return bool(hooks) and (
+        torch.is_grad_enabled() or "checkpoint" in getattr(hooks[0], "__module__", "")
+    )
 
 
 def __getattr__(name: str) -> Any:
@@ -62,12 +48,17 @@ def __getattr__(name: str) -> Any:
     return applies()
 
 
-def guard_compiled_graph() -> None:
-    """For a compile backend: have Dynamo compile again when `applies()` changes."""
-    if find(torch, "_guards.TracingContext.try_get")() is None:
-        return
-    dynamo, to = "torch._dynamo", "compile safely under checkpointing"
-    tracer = require(dynamo, "symbolic_convert.InstructionTranslator.current_tx", to=to)()
-    source = require(dynamo, "source.AttrSource", to=to)(tracer.import_source(__name__), "is_on")
-    guard = source.make_guard(require(dynamo, "guards.GuardBuilder.CONSTANT_MATCH", to=to))
-    require(dynamo, "guards.install_guard", to=to)(guard)
+def guard_compiled_graph() -> bool:
+    """For a compile backend: have Dynamo compile again when `applies()` changes, if it can."""
+    try:
+        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.source import AttrSource
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        if torch._guards.TracingContext.try_get() is not None:  # else Dynamo is not the caller
+            source = AttrSource(InstructionTranslator.current_tx().import_source(__name__), "is_on")
+            install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+    except (ImportError, AttributeError) as error:
+        warn_missing(f"way to guard a graph ({error})", "the rocmattn backend leaves SDPA to torch")
+        return False
+    return True

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from .names import find, require
+from .names import find, torch_query, warn_missing
 
 MATH = "math"  # it holds every logit at once, in fp32
 NO_KERNEL = "none"  # SDPA would raise, because `sdpa_kernel` rules out all that could serve
@@ -22,7 +21,8 @@ _NAMES = {
     SDPBackend.OVERRIDEABLE.value: "overrideable",
     SDPBackend.MATH.value: MATH,
 }
-_choose = find(torch, "_fused_sdp_choice")
+_ASSUMED_FUSED = "SDPA is taken to have a fused kernel for every call"
+_choose = torch_query("_fused_sdp_choice", SDPBackend.FLASH_ATTENTION.value, _ASSUMED_FUSED)
 _may_use_math = torch.backends.cuda.math_sdp_enabled
 
 
@@ -40,14 +40,13 @@ def sdpa_kernel_name(
     It launches nothing and reads no values, so an expanded row can stand for a large tensor.
     Autocast is not applied.
     """
-    choose = _choose or require(torch, "_fused_sdp_choice", to="ask which kernel SDPA would run")
     try:
         if _may_use_math():
-            choice = choose(query, key, value, attn_mask, 0.0, is_causal, enable_gqa=enable_gqa)
+            choice = _choose(query, key, value, attn_mask, 0.0, is_causal, enable_gqa=enable_gqa)
             return _NAMES.get(choice, NO_KERNEL)
         with warnings.catch_warnings():  # before it raises, torch warns of each kernel's reason
             warnings.simplefilter("ignore")
-            choice = choose(query, key, value, attn_mask, 0.0, is_causal, enable_gqa=enable_gqa)
+            choice = _choose(query, key, value, attn_mask, 0.0, is_causal, enable_gqa=enable_gqa)
             return _NAMES.get(choice, NO_KERNEL)
     except NotImplementedError:  # a device type that has no choice
         return MATH
@@ -57,10 +56,12 @@ def sdpa_kernel_name(
         return NO_KERNEL
 
 
-@contextlib.contextmanager
-def outside_tracing() -> Iterator[None]:
-    """Make real tensors, and record nothing. For fake ones, torch always chooses `MATH`."""
-    purpose = "ask which kernel SDPA would run"
-    without_modes = require("torch.utils._python_dispatch", "_disable_current_modes", to=purpose)
-    with require(torch, "_C.DisableTorchFunction", to=purpose)(), without_modes():
-        yield
+def ask_outside_tracing(ask: Callable[[], str]) -> str:
+    """`ask` makes real tensors, and nothing records it. For fake ones torch chooses `MATH`."""
+    without_functions = find(torch, "_C.DisableTorchFunction")
+    without_modes = find("torch.utils._python_dispatch", "_disable_current_modes")
+    if without_functions is None or without_modes is None:
+        warn_missing("way to step out of a trace", _ASSUMED_FUSED)
+        return "flash"
+    with without_functions(), without_modes():
+        return ask()

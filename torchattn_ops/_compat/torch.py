@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .names import find, require
+from .names import find, require, run_while_tracing
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-# torch's own, whatever F's name is bound to.
-native_sdpa: Callable[..., Tensor] = require(
-    torch, "_C._nn.scaled_dot_product_attention", to="hand calls back to torch"
+# torch's own, even if another library has already rebound F's name.
+native_sdpa: Callable[..., Tensor] = (
+    find(torch, "_C._nn.scaled_dot_product_attention") or F.scaled_dot_product_attention
 )
-
-
-def run_while_tracing(function: _F) -> _F:
-    """`torch.compiler.assume_constant_result`, which would import torch._dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 @run_while_tracing
@@ -31,6 +24,8 @@ def is_exporting() -> bool:
 
 
 _function_modes = find(torch.overrides, "_get_current_function_mode_stack")
+_pop_mode = find(torch, "_C._pop_torch_function_stack")
+_push_mode = find(torch, "_C._push_on_torch_function_stack")
 
 
 def has_foreign_mode() -> bool:
@@ -50,11 +45,13 @@ def foreign_modes() -> list[Any]:
 
 def through_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Give the call to the innermost mode. torch 2.10 cannot trace `handle_torch_function`."""
-    mode = torch._C._pop_torch_function_stack()
+    if _pop_mode is None or _push_mode is None:
+        return torch.overrides.handle_torch_function(function, args[:1], *args, **kwargs)
+    mode = _pop_mode()
     try:
         return mode.__torch_function__(function, (), args, kwargs)
     finally:
-        torch._C._push_on_torch_function_stack(mode)
+        _push_mode(mode)
 
 
 def is_view(tensor: Tensor) -> bool:

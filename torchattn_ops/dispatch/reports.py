@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Hashable, Mapping
 
-from .._compat.torch import run_while_tracing
+from .._compat.names import run_while_tracing
 from ..backends.failures import Broken
 from ..errors import FallbackWarning
 from ..locks import new_lock

@@ -8,7 +8,7 @@ from collections import Counter
 
 import torch
 
-from .._compat.torch import run_while_tracing
+from .._compat.names import run_while_tracing
 from ..schedule import SolAttention
 from ..schedule.config import SAGE_DENSE_BACKENDS
 from ..tables import table

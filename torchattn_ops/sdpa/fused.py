@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._compat.sdpa import FUSED, outside_tracing, sdpa_kernel_name
+from .._compat.names import run_while_tracing
+from .._compat.sdpa import FUSED, ask_outside_tracing, sdpa_kernel_name
 from .._compat.shapes import certainly
-from .._compat.torch import run_while_tracing
 from .call import SdpaCall
 from .tracing import constant, decide
 
@@ -55,7 +55,8 @@ def _kernel_name(
 ) -> str:
     if device.type == "meta":  # nothing is known of the device that will run it
         return "flash"
-    with outside_tracing():
+
+    def ask() -> str:
         tensors = [
             torch.empty(2 * shape[-1], dtype=dtype, device=device).as_strided(
                 shape, [0] * (len(shape) - 1) + [1 if is_dense else 2]
@@ -63,6 +64,8 @@ def _kernel_name(
             for shape, is_dense, dtype in outlines
         ]
         return sdpa_kernel_name(*tensors, is_causal=is_causal, enable_gqa=enable_gqa)
+
+    return ask_outside_tracing(ask)
 
 
 def kernel_for(call: SdpaCall, autocast: torch.dtype | None) -> str:

@@ -106,7 +106,10 @@ def _surroundings_refusal(surroundings: Surroundings) -> str | None:
     if surroundings.needs_grad:
         return "an input requires grad, and the ops have no backward; use torch.no_grad() to infer"
     if surroundings.recomputed:
-        return "it may be in training: inside a checkpoint, an autograd Function or backward"
+        return (
+            "it may be in training: inside a checkpoint, an autograd Function or backward; "
+            "use torch.inference_mode() to infer"
+        )
     if surroundings.transformed:
         return "it is inside forward-mode differentiation or a torch.func transform"
     if surroundings.foreign_mode:

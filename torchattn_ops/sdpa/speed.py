@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import variables
+from .._compat.names import run_while_tracing
 from .._compat.shapes import is_fixed
-from .._compat.torch import run_while_tracing
 from ..dispatch.plans import remembered
 from ..dispatch.routing import Route, route
 from ..ops.checks import MAX_TOKENS

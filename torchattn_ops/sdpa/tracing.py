@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from .._compat.names import run_while_tracing
 from .._compat.shapes import certainly, holds, in_the_example
-from .._compat.torch import is_exporting, run_while_tracing
+from .._compat.torch import is_exporting
 from ..dispatch.reports import logger
 
 logged: set[str] = set()

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..._compat.torch import run_while_tracing
+from ..._compat.names import run_while_tracing
 from ...errors import ArgumentError
 from ...ops.checks import INDEX_DTYPES
 from ...ops.pages import check_fp8_pages
@@ -31,6 +31,7 @@ __all__ = [
 __torchattn_ops_stand_in__ = True
 
 _FORMATS = {form.dtype: name for name, form in FP8_FORMATS.items()}
+_OFF_IF_FALSE = ("enable_batch_invariant", "indexer_topk", "use_legacy")  # options of its forks
 _BYTES = (torch.uint8, torch.int8)
 _PAGES = (
     f"[pages, page_size, 1, {ROW_BYTES}] of uint8, int8 or float8_e4m3. A page has page_size rows "
@@ -68,7 +69,7 @@ def _has_fnuz(device: torch.device) -> bool:
 
 def _check_call(q: Tensor, layout: str, value_channels: int, others: dict[str, Any]) -> None:
     for name, value in others.items():
-        if value is not None and (name != "enable_batch_invariant" or value):
+        if value is not None and (name not in _OFF_IF_FALSE or value):
             raise _not_served(f"the argument {name}")
     if q.dim() != layout.count(",") + 1:
         raise ArgumentError(f"q must be {layout}, got shape {tuple(q.shape)}")

@@ -12,36 +12,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.torch import run_while_tracing
+from ..._compat.names import run_while_tracing
 from ...dispatch.reports import warn_once
 from ...errors import ArgumentError
 from ...ops import sage, sage_varlen, sage_with_lse
+from ...ops.checks import check_choice
 from ...scalars import plain
 from ...target import target_of
 
 __all__ = [
+    "GFX12_NATIVE_ENABLED",
     "sageattn",
     "sageattn_qk_int8_pv_fp8_cuda",
     "sageattn_qk_int8_pv_fp8_cuda_sm90",
     "sageattn_qk_int8_pv_fp16_cuda",
     "sageattn_qk_int8_pv_fp16_triton",
+    "sageattn_qk_int8_pv_gfx12_native",
     "sageattn_varlen",
 ]
 __torchattn_ops_stand_in__ = True
 
+GFX12_NATIVE_ENABLED = True  # programs read it before they call that function
+
 Output = Tensor | tuple[Tensor, Tensor]
 _WITHOUT_EFFECT = (
     "quantization_backend", "qk_quant_gran", "pv_accum_dtype", "smooth_v", "enable_gqa",
+    "deterministic",
 )  # fmt: skip
+_SCALES = ("scale", "softmax_scale")
 # Words in the names of other attention functions' options that would change the result, each with
 # the values that do not. The first that is found counts.
 _OFF, _UNLIMITED = (0,), (-1, (-1, -1), [-1, -1], (None, None))
 _CHANGE_THE_RESULT: dict[str, tuple[Any, ...]] = {
-    "sliding": (0, *_UNLIMITED), "window": _UNLIMITED, "softmax_scale": (), "scal": (1,),
+    "sliding": (0, *_UNLIMITED), "window": _UNLIMITED, "scal": (1,),
     "tensor_layout": ("NHD",), "layout": (), "cap$|capping": _OFF, "attention_chunk": _OFF,
     "dropout": _OFF, "causal": _OFF, "^return_": _OFF, "alibi|sink|mask|bias|rope|rotary": _OFF,
     "lens$|lengths$|seqused|temperature": (),
 }  # fmt: skip
+_CAUSAL_IS_UNCLEAR = (
+    "causal is flash-attention's word for a mask that is aligned to the last key, which the "
+    "sageattention stand-in honours only with as many queries as keys; pass is_causal for one "
+    "that is aligned to the first, or an attn_mask"
+)
 
 
 @run_while_tracing
@@ -50,13 +62,17 @@ def _harmless_values(name: str) -> tuple[Any, ...] | None:
     return next((fine for word, fine in _CHANGE_THE_RESULT.items() if re.search(word, name)), None)
 
 
-def _scale(sm_scale: float | None, others: dict[str, Any]) -> float | None:
-    """Check the other keywords. Programs put these functions in SDPA's place, so they pass its."""
-    scale, sm_scale = plain(others.get("scale")), plain(sm_scale)
-    if scale is not None and sm_scale is not None and scale != sm_scale:
-        raise ArgumentError(f"scale={scale} and sm_scale={sm_scale} disagree; pass only one")
+def _causal_and_scale(
+    is_causal: bool, sm_scale: float | None, others: dict[str, Any]
+) -> dict[str, Any]:
+    """Check the other keywords. Programs pass those of SDPA and of flash-attention too."""
+    named = {"sm_scale": sm_scale, **{name: others.get(name) for name in _SCALES}}
+    scales = {name: plain(value) for name, value in named.items() if value is not None}
+    scale = next(iter(scales.values()), None)
+    if any(other != scale for other in scales.values()):
+        raise ArgumentError(f"the scales {scales} disagree; pass only one")
     for name, value in others.items():
-        if value is None or name in (*_WITHOUT_EFFECT, "scale"):
+        if value is None or name in (*_WITHOUT_EFFECT, *_SCALES, "causal"):
             continue
         value, harmless = plain(value), _harmless_values(name)
         is_data = hasattr(value, "shape") or callable(value)  # such as a bias, or a score_mod
@@ -67,7 +83,7 @@ def _scale(sm_scale: float | None, others: dict[str, Any]) -> float | None:
             )
         if harmless is None:
             warn_once(f"the sageattention stand-in ignores the unknown argument {name!r}")
-    return sm_scale if scale is None else scale
+    return {"is_causal": bool(is_causal or others.get("causal")), "scale": scale}
 
 
 @run_while_tracing
@@ -91,8 +107,11 @@ def _attend(
             "tensor_layout, the fourth argument, must be 'HND' or 'NHD', got "
             f"{type(tensor_layout).__name__}; pass attn_mask by name"
         )
+    tokens = 1 if tensor_layout == "NHD" else 2
+    if others.get("causal") and qkv[0].shape[tokens] != qkv[1].shape[tokens]:
+        raise ArgumentError(_CAUSAL_IS_UNCLEAR)
     options: dict[str, Any] = {
-        "is_causal": bool(is_causal), "scale": _scale(sm_scale, others), "precision": precision,
+        **_causal_and_scale(is_causal, sm_scale, others), "precision": precision,
         "tensor_layout": tensor_layout, "smooth_k": bool(smooth_k),
     }  # fmt: skip
     if not return_lse:
@@ -114,11 +133,13 @@ def sageattn(
     smooth_k: bool = True,
     **kwargs: Any,
 ) -> Output:
-    """`sage` at the GPU's fastest precision."""
+    """`sage` at the GPU's fastest precision.
+
+    As in SageAttention 2.2, K is smoothed whatever `smooth_k` says. ComfyUI always passes False.
+    """
     return _attend(
-        "auto", (q, k, v), tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse,
-        kwargs,
-    )  # fmt: skip
+        "auto", (q, k, v), tensor_layout, is_causal, attn_mask, sm_scale, True, return_lse, kwargs
+    )
 
 
 def sageattn_qk_int8_pv_fp16_triton(
@@ -212,6 +233,31 @@ def sageattn_qk_int8_pv_fp8_cuda_sm90(
     )  # fmt: skip
 
 
+def sageattn_qk_int8_pv_gfx12_native(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    qk_quant_gran: str = "per_warp",
+    sm_scale: float | None = None,
+    pv_accum_dtype: str | None = None,
+    value_dtype: str = "fp8",
+    smooth_k: bool = True,
+    smooth_v: bool = False,
+    return_lse: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Output:
+    """Of the package's RDNA4 port: `sage` with 16-bit PV for "fp16", else at its fastest."""
+    check_choice("value_dtype", value_dtype, ("fp8", "fp16", "auto"))
+    return _attend(
+        "int8" if value_dtype == "fp16" else "auto", (q, k, v), tensor_layout, is_causal, attn_mask,
+        sm_scale, smooth_k, return_lse, kwargs,
+    )  # fmt: skip
+
+
 def sageattn_varlen(
     q: Tensor,
     k: Tensor,
@@ -228,8 +274,9 @@ def sageattn_varlen(
     """`sage_varlen` with INT8 QK and 16-bit PV."""
     if kwargs.get("attn_mask") is not None:
         raise ArgumentError("sageattn_varlen takes no attn_mask; use sageattn on padded sequences")
+    if kwargs.get("causal") and cu_seqlens_q is not cu_seqlens_k:
+        raise ArgumentError(_CAUSAL_IS_UNCLEAR)
     return sage_varlen(
         q, k, v, cu_seqlens_q, cu_seqlens_k, int(max_seqlen_q), int(max_seqlen_k),
-        is_causal=bool(is_causal), scale=_scale(sm_scale, kwargs), smooth_k=bool(smooth_k),
-        precision="int8",
+        **_causal_and_scale(is_causal, sm_scale, kwargs), smooth_k=bool(smooth_k), precision="int8",
     ).contiguous()  # fmt: skip

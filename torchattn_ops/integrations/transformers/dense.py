@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat.torch import run_while_tracing
+from ..._compat.names import run_while_tracing
 from ...dispatch.reports import warn_once
 from ...errors import ArgumentError
 from ...ops import sage
@@ -108,12 +108,13 @@ def attend(
             attention_mask = visible.tril(keys - queries)
     if query.shape[0] == 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    attention_mask = _with_bias(attention_mask, kwargs.get("position_bias"))
-    call = SdpaCall(query, key, value, attention_mask, dropout, causal, scaling)
+    biased = _with_bias(attention_mask, kwargs.get("position_bias"))
+    call = SdpaCall(query, key, value, biased, dropout, causal, scaling)
     op = _op_for(rocmattn_policy, call)
     if isinstance(op, str):
         log_native(op)
-        options = {"dropout": dropout, "scaling": scaling, "is_causal": causal}
+        # The bias stays a keyword: transformers drops `is_causal` from a call that has a mask.
+        options = {"dropout": dropout, "scaling": scaling, "is_causal": causal, **kwargs}
         return sdpa_attention(module, query, key, value, attention_mask, **options)
     return op(*call.tensors()).transpose(1, 2).contiguous(), None
 
