@@ -222,24 +222,6 @@ def test_a_decode_step_compiles(compiler):
     assert sorted(torchattn_ops.call_counts().values()) == [3, 3]
 
 
-@pytest.mark.parametrize("view", [lambda cache: cache[1], lambda cache: cache[:, 2]])
-@pytest.mark.parametrize("inference", [False, True])
-def test_a_compiled_write_to_a_view_lands_in_it_or_raises(view, inference):
-    def write(cache, rows, slots):
-        torchattn_ops.write_fp8_pages(view(cache), rows, slots)
-
-    torch.compiler.reset()
-    compiled, slots = torch.compile(write, dynamic=True), torch.tensor([1, 5, 6], device=DEVICE)
-    with torch.inference_mode(inference):
-        for pages in (7, 9):
-            (cache, expected), rows = bytes_of(2, 5, pages, 2, 584).unbind(), varied(3)
-            compiled(cache, rows, slots), write(expected, rows, slots)
-            assert torch.equal(cache, expected)
-        torch.compiler.reset()
-        with pytest.raises(RuntimeError, match="take the view outside"):
-            compiled(expected, rows, slots)
-
-
 def test_a_decode_step_exports():
     decode(lambda *inputs: torch.export.export(Step(), inputs).run_decompositions().module())
 

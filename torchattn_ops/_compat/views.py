@@ -1,47 +1,85 @@
-"""Keep a compiled write to a view on its target.
+"""Keep a compiled write to a view on its target, or raise while it is being compiled.
 
-Functionalisation hands an op that mutates a view the view's base, and rebuilds the view later. In
-torch 2.10 to 2.13 that loses an offset which is symbolic, or which the base has itself.
+Functionalisation rebuilds a written view from its base, at an offset into the storage that it bakes
+into the graph. Neither torch's guards nor its cache keys cover that offset.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from .names import require
-from .shapes import holds
+from .names import find, missing, require
+from .shapes import in_the_example
 
 _PURPOSE = "compile a write"
-_Functionalising = require(
-    "torch._subclasses.functional_tensor", "FunctionalTensorMode", to=_PURPOSE
-)
+_Functionalising = find("torch._subclasses.functional_tensor", "FunctionalTensorMode")
 
 
-def _pin(name: str, written: Tensor) -> None:
-    get_base = require("torch._higher_order_ops.auto_functionalize", "get_base", to=_PURPOSE)
-    base = get_base(written) if hasattr(written, "from_functional") else None
-    if base is None:  # it was not taken inside the graph
-        return
-    if not holds(base.storage_offset() == 0):
-        raise ArgumentError(
-            f"{name} is a view that was taken inside a compiled or exported function, of a tensor "
-            "that does not start its storage. torch would write to the wrong place, so take the "
-            "view outside and pass it in"
-        )
-    if not holds(written.storage_offset() == 0):
-        for size in (*written.shape, *written.stride(), written.storage_offset()):
-            int(size)  # the graph is now for this value alone
+def _example(size: Any) -> int:
+    return size if isinstance(size, int) else in_the_example(size)
 
 
-def guard_written_view(op: Any, name: str, library: torch.library.Library) -> None:
-    """For an op that writes to its first argument, `name`."""
+def _are_merged(first: Tensor, second: Tensor) -> bool:
+    """Whether torch cannot prove two inputs apart, and so rebuilds both from their storage."""
+    if first is second or first.untyped_storage() is not second.untyped_storage():
+        return False
+    low, high = sorted((first, second), key=lambda view: _example(view.storage_offset()))
+    is_before = _example(low.storage_offset() + low.numel()) <= _example(high.storage_offset())
+    return not (is_before and low.is_contiguous() and high.is_contiguous())
+
+
+def _refuse_merged_inputs(written: Tensor) -> None:
+    """Dynamo's inputs are other fakes than `written`, so its storage is known by its size."""
+    mode = require(torch, "_guards.detect_fake_mode", to=_PURPOSE)()
+    tracked = (mode and mode.shape_env and mode.shape_env.tracked_fakes) or ()
+    size = _example(written.untyped_storage().nbytes())
+    inputs = [
+        each
+        for each in tracked
+        if isinstance(each.fake, Tensor)
+        and getattr(each.source, "member", None) != "_base"  # tracked, but no input
+        and each.fake.dtype.itemsize == 1
+        and _example(each.fake.untyped_storage().nbytes()) == size
+    ]
+    for first, second in itertools.combinations(inputs, 2):
+        if _are_merged(first.fake, second.fake):
+            raise ArgumentError(
+                "pages lies in a buffer of which the compiled function gets several views that "
+                "overlap or are not contiguous. torch would keep the first call's offsets and "
+                "write to the wrong place, so pass the whole buffer, and take the views inside"
+            )
+
+
+def check_traceable() -> None:
+    if _Functionalising is None:
+        raise missing("torch._subclasses.functional_tensor.FunctionalTensorMode", _PURPOSE)
+
+
+def write_through_base(
+    op: Any, in_base: Callable[..., Any], library: torch.library.Library
+) -> None:
+    """In a graph, have `op`, which writes to its first argument, never write to a view.
+
+    `in_base` is an op that takes the base, the view's size and strides, its offset from the start
+    of the base, and then the other arguments.
+    """
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        _pin(name, args[0])
+        written, *others = args
+        _refuse_merged_inputs(written)
+        get_base = require("torch._higher_order_ops.auto_functionalize", "get_base", to=_PURPOSE)
+        base = get_base(written) if hasattr(written, "from_functional") else None
+        if base is not None:  # the view was taken inside the graph
+            # As a symbol, the graph would read it from the view, which counts from the storage.
+            offset = int(written.storage_offset() - base.storage_offset())
+            func, args = in_base, (base, [*written.shape], [*written.stride()], offset, *others)
         return mode.__torch_dispatch__(func, types, args, kwargs)
 
-    torch.library.register_torch_dispatch(op, _Functionalising, rule, lib=library)
+    if _Functionalising is not None:
+        torch.library.register_torch_dispatch(op, _Functionalising, rule, lib=library)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .. import watch
 from .._compat import autograd, context_parallel, views
-from .._compat.torch import argument_names
 from ..calls import Result, new_result
 from ..dispatch.plans import serve
 from .spec import OpSpec
@@ -101,15 +100,32 @@ def define_op(spec: OpSpec) -> OpSpec:
 
     def fake_write(*args: Any, **kwargs: Any) -> None:
         spec.prepare(*args, **kwargs)
+        views.check_traceable()
 
     if spec.results:
         register_kernels(spec, real, fake)
     else:
         register_kernels(spec, write, fake_write)
-        op = getattr(torch.ops.rocmattn, name).default
-        views.guard_written_view(op, argument_names(op)[0], _library)
+        _define_write_in_base(spec, write)
     specs[name] = spec
     return spec
+
+
+def _define_write_in_base(spec: OpSpec, write: Callable[..., None]) -> None:
+    """The form that a write to a view takes in a functional graph."""
+
+    def real(
+        base: Tensor, size: list[int], stride: list[int], offset: int, *args: Any, **kwargs: Any
+    ) -> None:
+        write(base.as_strided(size, stride, base.storage_offset() + offset), *args, **kwargs)
+
+    view = "Tensor(a!) base, SymInt[] size, SymInt[] stride, SymInt offset"
+    others = spec.arguments.partition(",")[2]
+    name = _library.define(f"_{spec.name}_in_base({view},{others}) -> ()", tags=_TAGS)
+    op, in_base = (getattr(torch.ops.rocmattn, each).default for each in (spec.name, name))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(in_base, lambda *args, **kwargs: None, lib=_library)
+    views.write_through_base(op, in_base, _library)
 
 
 def register_kernels(
