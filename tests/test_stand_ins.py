@@ -27,6 +27,8 @@ POSITIONAL = {
     "pv_accum_dtype smooth_k smooth_v return_lse",
     "sageattn_qk_int8_pv_fp8_cuda_sm90": "tensor_layout is_causal qk_quant_gran sm_scale "
     "pv_accum_dtype smooth_k return_lse",
+    "sageattn_qk_int8_pv_gfx12_native": "tensor_layout is_causal qk_quant_gran sm_scale "
+    "pv_accum_dtype value_dtype smooth_k smooth_v return_lse",
 }
 
 
@@ -103,7 +105,7 @@ def test_sdpa_keywords_are_honoured_or_refused(sageattention, qkv):
     [
         {"window_size": (4, 0)},
         {"softcap": 30.0},
-        {"causal": True},
+        {"causal_offset": 3},
         {"bias": torch.zeros(1)},
         {"score_mod": abs},
         {"window_right": 0},

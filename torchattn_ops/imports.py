@@ -48,6 +48,24 @@ class _Finder:
         return None
 
 
+class AbsentAiter:
+    """Last on `sys.meta_path`, it finds an empty aiter where none is installed."""
+
+    @classmethod
+    def find_spec(cls, name: str, *where: object) -> ModuleSpec | None:
+        # xDiT takes a successful import for the whole of aiter, and then imports its kernels.
+        is_wanted = name == "aiter" and "xfuser" not in sys.modules
+        return ModuleSpec(name, cls, is_package=True) if is_wanted else None  # type: ignore[arg-type]
+
+    @staticmethod
+    def create_module(spec: ModuleSpec) -> None:
+        return None
+
+    @staticmethod
+    def exec_module(module: ModuleType) -> None:
+        vars(module)["__torchattn_ops_stand_in__"] = True
+
+
 def after_import(module: str, callback: Callable[[], object]) -> None:
     """Call `callback` as soon as `module` has been imported, which may be now."""
     if module in sys.modules:

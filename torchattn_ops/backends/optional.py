@@ -9,7 +9,7 @@ from types import ModuleType
 from ..target import Target
 from .failures import Broken, describe, is_fatal
 
-ORIGINALS = "__torchattn_ops_originals__"  # in a real module: its functions that we have replaced
+ORIGINALS = "__torchattn_ops_originals__"  # in a real module: what we have replaced, None if added
 _NOT_IMPORTED = object()
 # Searching the path again on every call would cost more than a small op does.
 _unavailable: dict[tuple[str, Target], str] = {}

@@ -1,4 +1,4 @@
-"""Stand-ins for `sageattention`, `sol_attn`, `flash_mla` and FreeToken's DeepSeek-V4 kernel."""
+"""Stand-ins for `sageattention`, `sol_attn`, `flash_mla`, and parts of aiter and FreeToken."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import sys
 import tempfile
 from collections.abc import Collection
 from types import ModuleType
+from typing import Any
 
 from ... import imports
 from ..._compat.hosts import FREETOKEN_KERNEL
 from ..handle import Handle
-from . import freetoken, real_flash_mla, replaced
+from . import aiter, freetoken, real_flash_mla, replaced
 from .folder import chosen, write_packages
 from .real_flash_mla import FOLDER_PREFIX
 
@@ -28,8 +29,8 @@ def _unload(packages: Collection[str]) -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in names}
 
 
-def _has_flash_mla_stand_in() -> bool:
-    return hasattr(sys.modules.get(real_flash_mla.NAME), "__torchattn_ops_stand_in__")
+def _is_stand_in(name: str) -> bool:
+    return hasattr(sys.modules.get(name), "__torchattn_ops_stand_in__")
 
 
 def _install(names: list[str]) -> None:
@@ -42,7 +43,7 @@ def _install(names: list[str]) -> None:
 
     def restore() -> None:
         sys.path[:] = [entry for entry in sys.path if entry != folder.name]
-        _unload([*hidden, real_flash_mla.NAME] if _has_flash_mla_stand_in() else hidden)
+        _unload([*hidden, *filter(_is_stand_in, (real_flash_mla.NAME, "aiter"))])
         sys.modules.update(real)
 
     _shared.on_undo(restore)
@@ -53,6 +54,12 @@ def _install(names: list[str]) -> None:
     if real_flash_mla.NAME in names:
         _shared.on_undo(lambda: imports.stop_waiting(real_flash_mla.NAME))
         imports.after_import(real_flash_mla.NAME, real_flash_mla.share)
+    if "aiter" in names:
+        finder: Any = imports.AbsentAiter
+        sys.meta_path.append(finder)
+        _shared.on_undo(lambda: sys.meta_path.remove(finder))
+        _shared.on_undo(lambda: imports.stop_waiting("aiter"))
+        imports.after_import("aiter", aiter.serve)
     if "freetoken" in names:
         _shared.on_undo(lambda: imports.stop_waiting(FREETOKEN_KERNEL))
         imports.after_import(FREETOKEN_KERNEL, freetoken.serve)
@@ -62,8 +69,9 @@ def install_stand_ins() -> Handle:
     """Serve other packages' attention with the ops, in this process and its children.
 
     Call it before importing the program that uses them. Until the undo, it hides `sageattention`
-    and `sol_attn`, provides `flash_mla` or takes DeepSeek-V4's calls of an installed one, and
-    replaces FreeToken's DeepSeek-V4 kernel. TORCHATTN_OPS_NO_STAND_IN lists any to leave alone.
+    and `sol_attn`, provides `flash_mla` or takes DeepSeek-V4's calls of an installed one, adds the
+    gfx1201 functions that aiter lacks, and replaces FreeToken's DeepSeek-V4 kernel.
+    TORCHATTN_OPS_NO_STAND_IN lists any to leave alone.
     """
     if not _handles:
         try:

@@ -45,7 +45,7 @@ finally:
 
 def chosen() -> list[str]:
     """The names that get a stand-in."""
-    names = [*PACKAGES, "freetoken"]
+    names = [*PACKAGES, "aiter", "freetoken"]
     left_out = os.environ.get(_VARIABLE, "").replace(",", " ").split()
     if unknown := [name for name in left_out if name not in names]:
         raise ArgumentError(f"{_VARIABLE} must list some of {', '.join(names)}; got {unknown[0]!r}")
@@ -91,7 +91,7 @@ def write_packages(folder: str) -> str:
             _write_metadata(root, name)
         _write_package(root, name)
     freetoken = FREETOKEN_KERNEL if "freetoken" in names else None
-    arguments = (_ROOT, str(root / "counts"), freetoken, real_flash_mla.NAME in names)
+    arguments = (_ROOT, str(root / "counts"), freetoken, names)
     startup = Path(__file__).with_name("startup.py").read_text()
     (root / f"{root.name}.py").write_text(f"{startup}\n\nstart(*{arguments!a})\n")
     (root / "sitecustomize.py").write_text(_SITECUSTOMIZE)

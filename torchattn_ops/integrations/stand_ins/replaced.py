@@ -13,12 +13,12 @@ _replacements: list[Handle] = []
 
 
 def replace(module: ModuleType, functions: Mapping[str, Callable[..., Any]]) -> None:
-    """A module that has been through this is left alone."""
+    """Or add them. A module that has been through this is left alone."""
     names = vars(module)
     if ORIGINALS in names:
         return
     handle = Handle()
-    handle.set_item(names, ORIGINALS, {name: names[name] for name in functions})
+    handle.set_item(names, ORIGINALS, {name: names.get(name) for name in functions})
     for name, function in functions.items():
         handle.set_item(names, name, function)
     _replacements.append(handle)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
 from ...errors import BackendError
 from ...ops import explain, sol
 
-__all__ = ["get_sol_attn_backend", "sol_attn"]
+__all__ = ["__getattr__", "get_sol_attn_backend", "sol_attn"]
 __torchattn_ops_stand_in__ = True
 
 
@@ -23,8 +25,12 @@ def sol_attn(
     kv_splits: int = 1,
     sink_tokens: int = 0,
     sink_start: int | None = None,
+    compile_bucket_size: int | None = None,
 ) -> Tensor:
-    """`torchattn_ops.sol` on [B, T, H, D], with a contiguous result."""
+    """`torchattn_ops.sol` on [B, T, H, D], with a contiguous result.
+
+    `compile_bucket_size` has no effect: our kernels are not compiled for each length.
+    """
     return sol(
         q, k, v, scale=scale, tau=tau, thresh_type=thresh_type, kv_splits=kv_splits,
         sink_tokens=sink_tokens, sink_start=sink_start,
@@ -40,3 +46,10 @@ def get_sol_attn_backend(device: torch.device | str | int | None = None) -> str:
     if route.backend is None:
         raise BackendError(f"no backend can serve sol on {q.device}: {route.refused}")
     return route.backend
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(
+        f"the sol_attn stand-in has no {name!r}, nor any of that package's private names. "
+        'In LightX2V\'s sol_attn_setting, set "compile_mode": "default"'
+    )

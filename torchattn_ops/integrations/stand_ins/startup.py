@@ -22,9 +22,10 @@ def _by_path(root: str) -> Any:
     return module
 
 
-def start(root: str, counts_folder: str, freetoken_kernel: str | None, flash_mla: bool) -> None:
+def start(root: str, counts_folder: str, freetoken_kernel: str | None, names: list[str]) -> None:
     """`root` holds our package. Calls are counted if `counts_folder` exists."""
-    after_import = _by_path(root).after_import
+    imports = _by_path(root)
+    after_import = imports.after_import
 
     def ours(name: str) -> Any:
         if root not in sys.path:  # a child process may not find a checkout by itself
@@ -33,7 +34,10 @@ def start(root: str, counts_folder: str, freetoken_kernel: str | None, flash_mla
 
     if freetoken_kernel:
         after_import(freetoken_kernel, lambda: ours("integrations.stand_ins.freetoken").serve())
-    if flash_mla:
+    if "aiter" in names:
+        sys.meta_path.append(imports.AbsentAiter)
+        after_import("aiter", lambda: ours("integrations.stand_ins.aiter").serve())
+    if "flash_mla" in names:
         after_import("flash_mla", lambda: ours("integrations.stand_ins.real_flash_mla").share())
     if os.path.isdir(counts_folder):
         after_import("torchattn_ops", lambda: ours("dispatch.counts").copy_to(counts_folder))
