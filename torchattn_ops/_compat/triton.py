@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .names import find, require
+from .names import find, missing, require
 from .oldest import dotted, release_of
 from .toolchain import how_to_get_triton
 
@@ -117,6 +117,26 @@ def spills(compiled: Any) -> int:
     """Load a compiled kernel and count its spills. It raises if the GPU cannot hold it."""
     compiled[1, 1, 1]
     return require(compiled, "n_spills", to="tune the tile sizes")
+
+
+def edit_amd_assembly(compiled: Any, edit: Callable[[str], str]) -> None:
+    """Assemble a compiled kernel again, once and before it is loaded. NVIDIA's is left alone."""
+    compiled = compiled.result() if hasattr(compiled, "result") else compiled  # in async mode
+    if compiled.metadata.target.backend != "hip" or hasattr(compiled, "rocmattn_edited"):
+        return
+    purpose = "avoid RDNA3's dual-issue hazard"
+    if "amdgcn" not in compiled.asm:
+        raise RuntimeError(f"the assembly is needed to {purpose}; unset TRITON_STORE_BINARY_ONLY")
+    if compiled.module is not None or compiled.kernel is not compiled.asm["hsaco"]:
+        raise missing("the code object of a kernel that is yet to be loaded", purpose)
+    edited = edit(compiled.asm["amdgcn"])
+    if edited != compiled.asm["amdgcn"]:
+        # A process that found the kernel in the disk cache has not started LLVM yet.
+        require("triton._C.libtriton", "llvm.init_targets", to=purpose)()
+        backend = require("triton.compiler", "make_backend", to=purpose)(compiled.metadata.target)
+        compiled.kernel = backend.make_hsaco(edited, {}, compiled.metadata)
+        compiled.asm.update(amdgcn=edited, hsaco=compiled.kernel)
+    compiled.rocmattn_edited = True
 
 
 def launch_hooks() -> Any:

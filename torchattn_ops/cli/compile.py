@@ -25,7 +25,7 @@ Cases = dict[str, Callable[[], object]]
 _ROW = "{:8} {:31} {:17} {:>5} {:>6} {:>6} {:>6} {:>6} {:>5}  {}"
 _HEADER = _ROW.format(
     "arch", "case", "kernel", "regs", "spills", "LDS", "stages", "matrix", "waves",
-    "main loop: matrix (useful) / vector (+ skippable) / LDS / memory / barriers",
+    "main loop: matrix (useful) / vector (+ skippable) / LDS / memory / barriers / stalls",
 )  # fmt: skip
 
 
@@ -59,7 +59,7 @@ def _main_loop(kernel: Kernel) -> str:
     useful = "" if kernel.useful is None else f" ({kernel.useful})"
     skippable = f" (+ {mix.skippable})" if mix.skippable else ""
     counts = f"{mix.matrix}{useful}", f"{mix.vector}{skippable}", mix.lds, mix.memory, mix.barriers
-    return " / ".join(map(str, counts))
+    return " / ".join(map(str, (*counts, mix.stalls)))
 
 
 def _rows(outcome: Outcome) -> list[str]:

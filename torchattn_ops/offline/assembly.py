@@ -20,6 +20,7 @@ class Mix:
     lds: int = 0
     memory: int = 0
     barriers: int = 0
+    stalls: int = 0  # waits for earlier vector results: those of dual_issue.py, and LLVM's own
     other: int = 0
     skippable: int = 0  # vector instructions behind a branch on a wave's values; not in `vector`
     products: int = 0  # that one wave's matrix instructions multiply in a trip; 0 if unknown
@@ -40,6 +41,7 @@ _AMD_KINDS = {
     "lds": r"ds_",
     "memory": r"(buffer|global|flat|scratch)_(load|store)",
     "barriers": r"s_barrier(_wait)?$",  # RDNA4 signals, and then waits
+    "stalls": r"s_waitcnt_depctr",
 }
 _NVIDIA_KINDS = {
     "matrix": r"(UTC)?[HIQ]G?MMA",

@@ -11,6 +11,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from .._compat.triton import active_driver, cached_file, constants_of, cuobjdump
+from ..backends.triton.dual_issue import with_waits
 from ..target import Target
 from ..testing import assume_target
 from .assembly import Code, read_amd, read_nvidia
@@ -53,7 +54,10 @@ def _waves(code: Code, metadata: Any, target: Target) -> float | None:
 def _describe(source: Any, metadata: Any, target: Target) -> Kernel:
     if metadata.target.backend == "hip":
         with open(cached_file(source, metadata, "amdgcn")) as file:
-            code = read_amd(file.read())
+            assembly = file.read()
+        if target.family == "rdna3":  # as it is launched
+            assembly = with_waits(assembly)
+        code = read_amd(assembly)
     else:
         code = read_nvidia(cuobjdump(), cached_file(source, metadata, "cubin"))
     return Kernel(

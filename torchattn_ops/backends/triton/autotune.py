@@ -42,12 +42,14 @@ def _config(kernel: Kernel, tiles: Tiles) -> Any:
 
 
 @functools.cache
-def _tuner(kernel: Kernel, arch: str, choices: tuple[Tiles, ...]) -> Any:
+def _tuner(kernel: Kernel, target: Target, choices: tuple[Tiles, ...]) -> Any:
+    launchable = kernel.launchable(target)
+
     def without_spills(configs: list[Any], args: dict[str, Any], **_: Any) -> list[Any]:
         def fits(config: Any) -> bool:
             options = config.all_kwargs() | compat.COMPILE_OPTIONS
             try:
-                return compat.spills(kernel.jitted.warmup(**args, **options, grid=(1,))) == 0
+                return compat.spills(launchable.run(**args, **options, grid=(1,), warmup=True)) == 0
             except triton.OutOfResources:
                 return False
 
@@ -59,7 +61,7 @@ def _tuner(kernel: Kernel, arch: str, choices: tuple[Tiles, ...]) -> Any:
         key=["size_class", *(name for name in kernel.constant_names if name not in _TUNED)],
         prune_configs_by={"early_config_prune": without_spills},
         cache_results=True,
-    )(kernel.jitted)
+    )(launchable)
 
 
 class TiledLaunch:
@@ -107,7 +109,7 @@ class TiledLaunch:
         """Launch with the fastest tiles, and return them."""
         kernel = self._kernel
         fixed = [self._constants[name] for name in kernel.constant_names if name not in _TUNED]
-        tuner = _tuner(kernel, self._target.arch, tuple(self._launches))
+        tuner = _tuner(kernel, self._target, tuple(self._launches))
         with compile_lock:
             run = tuner[lambda meta: (programs(scalars, meta["ROWS"]),)]
             run(

@@ -16,6 +16,7 @@ from ..._compat.toolchain import explain_build_failure
 from ...imports import load
 from ...locks import new_lock
 from ...target import Target
+from .dual_issue import Interlocked
 from .limits import triton_is_tested
 
 compile_lock = new_lock()  # neither Triton's caches nor its interpreter expect threads
@@ -61,6 +62,11 @@ class Kernel:
         other.jitted = self._jit(repr=lambda _: name)
         return other
 
+    def launchable(self, target: Target) -> Any:
+        """`jitted`, as it must be launched on the target."""
+        has_hazard = target.family == "rdna3" and not compat.interpreting()
+        return Interlocked(self.jitted) if has_hazard else self.jitted
+
     def named_scalars(self, scalars: Values) -> list[Any]:
         """`scalars`, with each tuple as the named one that the kernel's signature asks for."""
         pairs = zip(self._types, self.scalars(scalars), strict=True)
@@ -102,7 +108,7 @@ class Launch:
         described: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         """`described` has, for each `x_desc`, the shape of one bulk copy from `x`."""
-        self._kernel, self._amd = kernel, target.vendor == "amd"
+        self._kernel, self._target, self._amd = kernel, target, target.vendor == "amd"
         self._constants = [constants[name] for name in kernel.constant_names]
         self._options = {"num_warps": warps, "num_stages": stages, **compat.COMPILE_OPTIONS}
         if kernel.is_chained and target.family == "hopper":
@@ -132,7 +138,8 @@ class Launch:
         arguments = (*tensors, *described, *kernel.named_scalars(scalars), *self._constants)
         try:
             with compile_lock:
-                compiled = kernel.jitted[programs, 1, 1](*arguments, **self._options)
+                launch = kernel.launchable(self._target)[programs, 1, 1]
+                compiled = launch(*arguments, **self._options)
         except Exception as error:
             explain_build_failure(error)
             raise
