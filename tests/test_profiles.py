@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import warnings
 
@@ -20,7 +21,7 @@ from torchattn_ops.sdpa.policy import make_policy
 from torchattn_ops.target import parse_target
 from torchattn_ops.testing import assume_target
 from torchattn_ops.tuning import store
-from torchattn_ops.tuning.profile import Setup, from_json, to_json
+from torchattn_ops.tuning.profile import Setup, Unusable, from_json, to_json
 from torchattn_ops.tuning.timing import Timing
 
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
@@ -35,7 +36,7 @@ def save(tmp_path, monkeypatch):
 
     def write(change=lambda text: text, **entries):
         setup = store.setup_of(target)
-        whole = {"format": 1, "made_for": setup._asdict(), "tiles": {}, "routes": {}, "sdpa": {}}
+        whole = {"format": 2, "made_for": setup._asdict(), "tiles": {}, "routes": {}, "sdpa": {}}
         path = tmp_path / store.file_name(setup)
         store.write(path, change(json.dumps(whole | entries)))
         return path
@@ -201,9 +202,10 @@ def test_a_damaged_timing_is_passed_over(save, rivals, change):
 UNUSABLE = {
     "is stale: it is for torch": lambda text: text.replace(f'"{torch.__version__}"', '"2.9.0"'),
     "is stale: it is for triton": lambda text: text.replace('"triton": "', '"triton": "1'),
-    "is newer": lambda text: text.replace('"format": 1', '"format": 2'),
+    "is newer": lambda text: text.replace('"format": 2', '"format": 3'),
+    "is stale: it is for kernels": lambda text: text.replace(store.kernels_digest(), "0" * 12),
     "is damaged: Expecting": lambda text: text[:-1],
-    "format must be 1": lambda text: "[]",
+    "format must be 1 or 2": lambda text: "[]",
     "use must be one of": lambda text: text.replace("portable", "torch"),
     "work must be a number": lambda text: text.replace('"work": 0', '"work": NaN'),
     "has no 'sdpa'": lambda text: text.replace(', "sdpa": {}', ""),
@@ -254,9 +256,28 @@ def test_a_failed_write_leaves_the_old_file(save, monkeypatch):
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
 
 
-def test_format_1_is_read_and_written_alike():
+def test_format_1_opens_whole_and_is_written_as_2():
     saved = json.loads(SAVED.read_text())
-    setup = Setup(**saved["made_for"])
+    setup = Setup(**saved["made_for"], kernels=None)
     profile = from_json(SAVED.read_bytes(), setup)
     assert profile.tiles and profile.routes and profile.sdpa
-    assert json.loads(to_json(profile, setup, saved["record"])) == saved
+    written = to_json(profile, setup, saved["record"])
+    assert json.loads(written) == saved | {"format": 2, "made_for": setup._asdict()}
+    assert vars(from_json(written.encode(), setup)) == vars(profile)
+    with pytest.raises(Unusable, match="is stale: it is for kernels None"):
+        from_json(SAVED.read_bytes(), setup._replace(kernels=store.kernels_digest()))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "is_stale"),
+    [
+        ("backends/triton/tiles.py", lambda text: text.replace(b"keys=64", b"keys=32"), True),
+        ("backends/triton/device/softmax.py", lambda text: text.replace(b"exp2", b"exp"), True),
+        ("backends/triton/tiles.py", lambda text: text.replace(b"\n", b"\r\n"), False),
+        ("cli/doctor.py", lambda text: b"", False),
+    ],
+)
+def test_only_other_kernels_change_the_digest(tmp_path, name, edit, is_stale):
+    package = shutil.copytree(ROOT / "torchattn_ops", tmp_path / "copy")
+    (package / name).write_bytes(edit((package / name).read_bytes()))
+    assert (store.kernels_digest(package) != store.kernels_digest()) == is_stale

@@ -30,7 +30,7 @@ from .probing import probe
 from .schedule import SolAttention
 from .sdpa import patch_sdpa, scaled_dot_product_attention
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

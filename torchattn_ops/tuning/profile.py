@@ -12,7 +12,7 @@ from .timing import Timing
 
 _T = TypeVar("_T")
 
-FORMAT = 1
+FORMAT = 2
 ROUTES = ("aiter", "sageattention", "sm90", "portable")
 # Each names the winner. The op at its own precision beats whatever else would serve the call; Sage
 # at precision "full" beats torch's fused kernel; quantising beats "full" where torch has no such.
@@ -34,6 +34,7 @@ class Setup(NamedTuple):
     torch: str
     triton: str
     torchattn_ops: str
+    kernels: str | None  # a digest of their source. Format 1 does not record it.
 
 
 class Step(NamedTuple):
@@ -195,13 +196,15 @@ def from_json(text: bytes, setup: Setup) -> Profile:
     version = whole.get("format") if isinstance(whole, dict) else None
     if type(version) is int and version > FORMAT:
         raise Unusable(f"is newer than this release: its format is {version}, not {FORMAT}")
-    if version != FORMAT:
-        raise _damaged("format", str(FORMAT), version)
+    if version not in (1, FORMAT):
+        raise _damaged("format", f"1 or {FORMAT}", version)
     _object("the file", whole, ("format", "made_for", "tiles", "routes", "sdpa"), ("record",))
-    made_for = _object("made_for", whole["made_for"], Setup._fields)
+    optional = ("kernels",) if version == 1 else ()
+    needed = tuple(name for name in Setup._fields if name not in optional)
+    made_for = _object("made_for", whole["made_for"], needed, optional)
     for name, present in setup._asdict().items():
-        if made_for[name] != present:
-            raise Unusable(f"is stale: it is for {name} {made_for[name]!r}, not {present!r}")
+        if made_for.get(name) != present:
+            raise Unusable(f"is stale: it is for {name} {made_for.get(name)!r}, not {present!r}")
     return Profile(
         _table(whole, "tiles", _tiles),
         _table(whole, "routes", _steps),

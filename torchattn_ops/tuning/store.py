@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import os
 import re
@@ -24,6 +25,7 @@ from .profile import Profile, Setup, Unusable, from_json
 
 OFF = "0"
 REMEDY = "Run `torchattn-ops tune` again, or delete the file."
+_KERNEL_SOURCES = ("backends/triton/**/*.py", "_compat/elementwise.py", "_compat/gluon.py")
 
 imposed: list[Profile] = []  # the stack behind `imposing`
 _variable = reader(variables.PROFILES)
@@ -53,10 +55,21 @@ def _triton_version() -> str:
         return "none"
 
 
+@functools.cache
+def kernels_digest(package: Path = Path(__file__).parents[1]) -> str:
+    """Of the kernels with their tiles and launches, which also change between two releases."""
+    digest = hashlib.sha256()
+    for pattern in _KERNEL_SOURCES:
+        for path in sorted(package.glob(pattern), key=Path.as_posix):
+            digest.update(path.read_text(encoding="utf-8").encode())  # as text: git may write CRLF
+    return digest.hexdigest()[:12]
+
+
 def setup_of(target: Target) -> Setup:
     from .. import __version__
 
-    return Setup(_chip(target), str(torch.__version__), _triton_version(), __version__)
+    versions = str(torch.__version__), _triton_version(), __version__
+    return Setup(_chip(target), *versions, kernels_digest())
 
 
 def file_name(setup: Setup) -> str:
