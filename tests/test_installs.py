@@ -67,13 +67,25 @@ def test_a_torch_without_distributed_as_amd_builds_it_for_windows():
     run_python("-c", WITHOUT_DISTRIBUTED)
 
 
-@pytest.fixture
-def windows(monkeypatch, tmp_path):
-    """A complete install, whose headers are in `tmp_path`, as triton-windows would find it."""
-    for header in ("Python.h", "vcruntime.h", "stdlib.h"):
-        (tmp_path / header).touch()
-    build = SimpleNamespace(get_cc=lambda: "_rocm_sdk_core/lib/llvm/bin/clang-cl.exe")
-    search = SimpleNamespace(find_msvc_winsdk=lambda: (None, [str(tmp_path)], []))
+@pytest.fixture(params=["3.7", "3.8"])
+def windows(request, monkeypatch, tmp_path):
+    """A complete install, whose files are in `tmp_path`, as that triton-windows would find it."""
+    for name in ("clang-cl.exe", "Python.h", "python3.lib", "vcruntime.h", "stdlib.h"):
+        (tmp_path / name).touch()
+
+    def compiler(language):
+        if language != "c" or not (tmp_path / "clang-cl.exe").exists():
+            raise RuntimeError("Failed to find C compiler.")
+        return str(tmp_path / "clang-cl.exe")
+
+    build = {
+        "3.7": SimpleNamespace(get_cc=lambda: compiler("c")),
+        "3.8": SimpleNamespace(_find_compiler=compiler),
+    }[request.param]
+    search = SimpleNamespace(
+        find_msvc_winsdk=lambda: (None, [str(tmp_path)], []),
+        find_python=lambda: [str(path.parent) for path in tmp_path.glob("*.lib")],
+    )
     monkeypatch.setitem(sys.modules, "triton.runtime.build", build)
     monkeypatch.setitem(sys.modules, "triton.windows_utils", search)
     monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(tmp_path)})
@@ -82,16 +94,18 @@ def windows(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("header", "piece", "remedy"),
+    ("name", "piece", "remedy"),
     [
         ("Python.h", "Python.h is not in", "`include` and `libs`"),
+        ("python3.lib", "import library is missing", "the folder `libs`"),
+        ("clang-cl.exe", "no C compiler", "Visual Studio Build Tools"),
         ("vcruntime.h", "headers of MSVC", "Visual Studio Build Tools"),
         ("stdlib.h", "headers of the Windows SDK", "Visual Studio Build Tools"),
     ],
 )
-def test_a_missing_piece_on_windows(windows, tmp_path, header, piece, remedy):
+def test_a_missing_piece_on_windows(windows, tmp_path, name, piece, remedy):
     assert toolchain.missing_pieces() == []
-    (tmp_path / header).unlink()
+    (tmp_path / name).unlink()
     (said,) = toolchain.missing_pieces()
     assert piece in said and remedy in said
 

@@ -5,6 +5,7 @@ Before its first launch, Triton builds a Python extension in C. This looks where
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import subprocess
@@ -38,7 +39,9 @@ def how_to_get_triton() -> str:
 
 def _windows_compiler_fault() -> str | None:
     """triton-windows prefers the clang-cl in AMD's wheels, which has no C library of its own."""
-    choose = find("triton.runtime.build", "get_cc")
+    choose = find("triton.runtime.build", "get_cc")  # before 3.8
+    if by_language := find("triton.runtime.build", "_find_compiler"):
+        choose = functools.partial(by_language, "c")
     search = find("triton.windows_utils", "find_msvc_winsdk")
     if choose is None or search is None:
         return None
@@ -82,9 +85,22 @@ def _header_fault() -> str | None:
     return f"Python.h is not in {folder}; {remedy}"
 
 
+def _library_fault() -> str | None:
+    """Only Windows links an extension with Python, whose embedded build leaves that library out."""
+    search = find("triton.windows_utils", "find_python") if _on_windows() else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if search is None or search():
+            return None
+    return (
+        "Python's import library is missing; copy the folder `libs` of a full Python "
+        f"{sysconfig.get_python_version()} to {sys.exec_prefix}"
+    )
+
+
 def missing_pieces() -> list[str]:
     """Each with its remedy. Triton itself is not among them."""
-    return [fault for fault in (_compiler_fault(), _header_fault()) if fault]
+    return [fault for fault in (_compiler_fault(), _header_fault() or _library_fault()) if fault]
 
 
 def explain_build_failure(error: Exception) -> None:
