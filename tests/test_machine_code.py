@@ -15,6 +15,7 @@ from torchattn_ops.target import parse_target
 
 triton = pytest.importorskip("triton")
 IS_3_5, IS_3_6 = (triton.__version__.startswith(release) for release in ("3.5.", "3.6."))
+IS_FOR_WINDOWS = triton.__version__.startswith(("3.7.", "3.8."))
 MAIN_KERNELS = ("sage_", "sol_", "dsv4_")
 
 # A sample. `torchattn-ops compile --arch all` compiles every case for every target.
@@ -36,7 +37,7 @@ SAMPLE = {
         "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain", "dsv4-prefill-plain",
     ],
 }  # fmt: skip
-if not IS_3_6:  # CI compiles with three releases, and has time for only these on the other two
+if not IS_3_6:  # CI has time for only these with other releases
     SAMPLE = {
         "gfx1201": [
             "sage-int8-d128-plain", "sage-int8_int8-d128-causal", "sol-int8_fp8-d128-contentmask",
@@ -65,12 +66,7 @@ def test_kernels_compile(arch):
         assert all(kernel["shared_memory"] <= target.shared_memory for kernel in kernels), case
         if target.vendor == "amd":
             assert all(kernel["stages"] == 1 for kernel in kernels), case
-            for kernel in kernels:
-                # It is the kernel of precision "full", whose spills docs/amd.md lists.
-                may_spill = (
-                    kernel["name"].startswith("promoted") and arch == "gfx1101" and not IS_3_6
-                )
-                assert IS_3_5 or may_spill or not kernel["code"]["spills"], case
+            assert IS_3_5 or not any(kernel["code"]["spills"] for kernel in kernels), case
         if arch == "gfx1201" and IS_3_6 and "int8" in case and "d128" in case:
             most = 5.5 if "int8_int8" in case else 4  # each tile's product is added apart
             assert loop["vector"] <= most * loop["matrix"] and loop["lds"] <= loop["matrix"], case
@@ -87,14 +83,17 @@ def test_kernels_compile(arch):
         ("gfx1100", "sol-int8-d128-plain", 6.5),
     ],
 )
-def test_vector_instructions_for_each_matrix_one(arch, case, most):
+def test_default_kernels_have_short_loops_and_no_spills(arch, case, most):
+    """`most` is the vector instructions for each matrix one."""
     [outcome] = compile_cases(arch, {case: cases_for(parse_target(arch))[case]})
     assert outcome.error is None, outcome
+    assert not [kernel for kernel in outcome.kernels if kernel.code.spills]
     (kernel,) = (kernel for kernel in outcome.kernels if kernel.name.startswith(MAIN_KERNELS))
     loop = kernel.code.loops[0]
-    assert loop.vector <= most * loop.matrix and kernel.code.spills == 0, kernel
-    assert kernel.useful == loop.matrix and loop.barriers > 0 and kernel.waves >= 4, kernel
-    assert (loop.skippable > 0) == (arch == "gfx1100"), kernel  # only a lazy loop has a branch
+    assert loop.vector <= most * loop.matrix, kernel
+    assert kernel.useful == loop.matrix and loop.barriers > 0 and kernel.waves >= 5, kernel
+    is_lazy = arch == "gfx1100" and not (IS_FOR_WINDOWS and case.startswith("sage"))
+    assert (loop.skippable > 0) == is_lazy, kernel  # only a lazy loop has a branch
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,13 @@ def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
     return Tiles(rows=128, keys=keys, warps=4, stages=stages)
 
 
+def _lazy_loop_spills(precision: str, keys: int) -> bool:
+    """On RDNA3 at head dimension 128, where its branch costs some releases 20 registers or more."""
+    if precision == "full":
+        return release() >= (3, 9)
+    return keys == 64 and release() in ((3, 7), (3, 8))
+
+
 def _amd_tiles(
     family: str | None, precision: str, width: int, masked: bool, rows: int
 ) -> list[Tiles]:
@@ -67,10 +74,12 @@ def _amd_tiles(
     else:
         keys = 64
     # A lazy loop rounds a tile's largest weight like any other, which 8 bits are too coarse for.
-    default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=precision in ("full", "int8"))
+    may_be_lazy = precision in ("full", "int8")
+    lazy_spills = family == "rdna3" and 64 < width <= 128 and _lazy_loop_spills(precision, keys)
+    default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=may_be_lazy and not lazy_spills)
     return [
         default,
-        default._replace(lazy=False),
+        default._replace(lazy=may_be_lazy and lazy_spills),
         default._replace(keys=32 if keys == 64 else 2 * keys),
         default._replace(rows=64, warps=4),
     ]
@@ -150,6 +159,8 @@ def content_tiles(target: Target, pad: int, pad_v: int) -> ContentTiles:
     columns = min(pad_v, 128 * 128 // pad)
     if target.vendor == "amd":
         keys = 16 if target.family == "rdna3" else 32
+        if target.family == "rdna3" and pad > 64 and release() == (3, 8):  # more would spill
+            columns = min(columns, 64)
         return ContentTiles(8, 32, columns, Tiles(rows=64, keys=keys, warps=4))
     if max(pad, pad_v) > 128:
         return ContentTiles(8, min(pad, 64), columns, Tiles(rows=64, keys=64, warps=4))

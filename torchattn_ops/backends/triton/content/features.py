@@ -131,7 +131,9 @@ def basis_kernel(moments_ptr: tl.tensor, bases_ptr: tl.tensor, PAD: tl.constexpr
     metric_ptr, channels = moments_of(moments_ptr, head, 1 - side, PAD), tl.arange(0, PAD)
     variance = tl.load(moments_of(moments_ptr, head, side, PAD) + channels * (PAD + 1))
     # Softmax does not see the keys' mean, but it does see the queries'.
-    mean = tl.load(metric_ptr + PAD * PAD + channels, (side == KEYS) & (channels >= 0), 0.0)
+    mean = tl.load(
+        metric_ptr + PAD * PAD + channels, channels < tl.where(side == KEYS, PAD, 0), 0.0
+    )
     whole = tl.load(metric_ptr + channels * (PAD + 1)) + mean * mean
     left, basis, columns = whole, tl.zeros([FEATURES, PAD], tl.float32), tl.arange(0, FEATURES)
     for column in range(FEATURES):

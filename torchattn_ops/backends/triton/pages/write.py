@@ -48,7 +48,9 @@ def write_pages_kernel(
     row = first_row + tl.program_id(0).to(tl.int64)
     pool = Pool(pages_ptr, page_strides, size, page_size)
     slot = tl.load(slots_ptr + row * slot_stride)
-    live, offsets = is_live(pool, slot), locate_rows(pool, slot, FORM)
+    if not is_live(pool, slot):
+        return
+    offsets = locate_rows(pool, slot, FORM)
     group = tl.arange(0, SCALE_BYTES)
     channel = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     at = rows_ptr + row * row_stride + channel.to(tl.int64) * channel_stride
@@ -65,11 +67,11 @@ def write_pages_kernel(
     else:  # its NaN is where the negative zero would be
         byte = tl.where(is_finite, tl.where(byte == 0, 0, byte | sign), 0x80)
     start = pages_ptr + offsets.row
-    tl.store(start + channel, byte.to(tl.uint8), live & is_small)
+    tl.store(start + channel, byte.to(tl.uint8), is_small)
     scale_byte = tl.where(group * GROUP < FP8_CHANNELS, scale_byte, 0)
-    tl.store(pages_ptr + offsets.scales + group, scale_byte.to(tl.uint8), live)
+    tl.store(pages_ptr + offsets.scales + group, scale_byte.to(tl.uint8))
 
     bits = narrowed(values, tl.bfloat16).to(tl.float32).to(tl.uint32, bitcast=True)
     at = start + (2 * channel - FP8_CHANNELS)  # byte by byte, as a page may start at any address
-    tl.store(at, (bits >> 16).to(tl.uint8), live & ~is_small)
-    tl.store(at + 1, (bits >> 24).to(tl.uint8), live & ~is_small)
+    tl.store(at, (bits >> 16).to(tl.uint8), ~is_small)
+    tl.store(at + 1, (bits >> 24).to(tl.uint8), ~is_small)

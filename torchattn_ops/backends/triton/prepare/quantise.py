@@ -123,10 +123,10 @@ def _store_values(
     v *= load_calibration(calibration_ptr, V_FACTOR, channels, FORM)[None, :]
     v = tl.where(wanted[:, None], v, 0.0)
     if may_overflow is not None:
-        bits = tl.abs(v).to(tl.int32, bitcast=True).reshape(v.numel, can_reorder=True)
+        bits = tl.abs(v).to(tl.int32, bitcast=True)
         # A scale that was rounded down to a power of two leaves values up to twice as large.
         most: tl.constexpr = 2 * FORM.v_max if FORM.fixed_reference else FORM.v_max
-        overflows = may_overflow & ~(tl.max(bits, 0).to(tl.float32, bitcast=True) <= most)
+        overflows = may_overflow & ~(tl.max(bits).to(tl.float32, bitcast=True) <= most)
         tl.store(calibration_ptr + OVERFLOW * FORM.width, float("nan"), overflows)
     if scales_ptr is not None:
         v = finite(v)  # the channel's scale has it, and the other channels must not

@@ -105,10 +105,12 @@ def _attend(
     weighted = tl.load(weighted_counts_ptr + row.index)
     tl.static_assert(FORM.tile == BLOCK)
     parts: tl.constexpr = FORM.tile // KEYS
-    # With INT8 values, what the compiler would move out of these loops spills on RDNA.
-    is_tight: tl.constexpr = FORM.rdna and v_ptr.dtype.element_ty.is_int8()
+    # What the compiler would move out of these loops spills on RDNA: with INT8 values, and at
+    # "full", where the first loop is too hot to do without it.
+    int8_values: tl.constexpr = FORM.rdna and v_ptr.dtype.element_ty.is_int8()
+    is_tight: tl.constexpr = int8_values or (FORM.rdna and not FORM.quantised)
     trips = tl.load(counts_ptr + row.index) * parts
-    for trip in tl.range(trips, disable_licm=is_tight and key_bias_ptr is None):
+    for trip in tl.range(trips, disable_licm=int8_values and key_bias_ptr is None):
         block = tl.load(indices_ptr + row.start + trip // parts)
         first = (uniform(block) if FORM.rdna else block) * BLOCK + trip % parts * KEYS
         scores, v = score_tile(q, exact, first, FORM, KEYS)
