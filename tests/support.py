@@ -13,7 +13,7 @@ import torchattn_ops
 from torchattn_ops import reference
 from torchattn_ops.backends.torch.pages import write_fp8_pages
 from torchattn_ops.calls import WritePagesCall
-from torchattn_ops.reference import TOLERANCE, relative_error
+from torchattn_ops.reference import TOLERANCE
 from torchattn_ops.target import target_of
 
 ROOT = Path(__file__).parent.parent
@@ -61,7 +61,8 @@ def bounds(*values, dtype=torch.int32):
 
 def assert_close(actual, expected, precision="full"):
     assert actual.shape == expected.shape
-    assert relative_error(actual, expected) <= TOLERANCE[precision]
+    fault = reference.fault(actual, expected, precision)
+    assert fault is None, fault
 
 
 def run_python(*args, env=None, check=True):

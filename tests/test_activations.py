@@ -48,6 +48,8 @@ def test_no_layer_is_far_off(backend, name, precision):
         inputs = [x.to(DEVICE, torch.bfloat16) for x in call[:3]]
         options = {"is_causal": True, "scale": call.scale}
         out = backend("sage", *inputs, precision=precision, **options)
-        errors.append(relative_error(out, reference.sage(*inputs, **options)))
+        expected = reference.sage(*inputs, **options)
+        errors.append(relative_error(out, expected))
+        assert reference.row_error(out, expected) <= 3 * LIMIT[precision]
     print(f"{name}, {backend.name}, {precision}: the worst layer is {max(errors):.3f} off")
     assert max(errors) <= LIMIT[precision]

@@ -1,6 +1,8 @@
 """The bench and doctor commands."""
 
+import itertools
 import json
+import math
 import sys
 import types
 from statistics import median
@@ -11,7 +13,7 @@ from stand_ins import install_sageattention, put_on_path, replace_triton
 from support import DEVICE, ROOT, needs_gpu, run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchattn_ops import call_counts, reference
+from torchattn_ops import call_counts, ops, reference
 from torchattn_ops.backends import torch as torch_backend
 from torchattn_ops.cli import baseline, main
 from torchattn_ops.cli.benchmark import accuracy, meters
@@ -295,6 +297,23 @@ def gfx1201_sol_attention(query, key, value, **options):
 def test_a_wrong_result_fails_its_check(monkeypatch, factor, status):
     replace_triton(monkeypatch, run=lambda *args: torch_backend.run(*args) * factor)
     assert perform("triton", CHECKS[0], CPU).status == status
+
+
+def test_a_race_that_spoils_one_call_in_fifty_fails_its_check(monkeypatch):
+    calls, sage = itertools.count(1), ops.sage
+
+    def racy(*args, **kwargs):
+        out = sage(*args, **kwargs)
+        out.view(torch.int16)[0, 0, 0, 0] ^= next(calls) % 50 == 0  # far within the tolerance
+        return out
+
+    monkeypatch.setattr("torchattn_ops.cli.selftest.checks._REPEAT_SECONDS", math.inf)
+    monkeypatch.setattr("torchattn_ops.cli.selftest.checks._MOST_REPEATS", 99)
+    status, detail = perform("torch", CHECKS[0], DEVICE)
+    assert status == "ok" and "100 calls alike" in detail
+    monkeypatch.setattr(ops, "sage", racy)
+    status, detail = perform("torch", CHECKS[0], DEVICE)
+    assert status == "FAILED" and "2 of 99 repeats gave other bits" in detail
 
 
 @needs_gpu

@@ -7,7 +7,6 @@ import torch
 from support import DEVICE, assert_close, bounds, every_precision, qkv, randn
 
 from torchattn_ops import reference
-from torchattn_ops.reference import relative_error
 
 pytestmark = every_precision
 both_ops = pytest.mark.parametrize("op", ["sage", "sol"])
@@ -225,7 +224,7 @@ def test_non_finite_input_never_gives_a_finite_wrong_answer(backend, precision, 
     expected = getattr(reference, op)(*tensors, **HND)
     finite = out.isfinite()
     assert not (finite & ~expected.isfinite()).any()
-    assert relative_error(out[finite], expected[finite]) <= reference.TOLERANCE[precision]
+    assert_close(out.where(finite, 0), expected.where(finite, 0), precision)
     if place == 0:
         assert finite[0, 0, 4:].all()
 

@@ -99,7 +99,7 @@ from torchattn_ops import reference
 
 def check(op, *args, **kwargs):
     out = getattr(torchattn_ops, op)(*args, backend="triton", precision="int8", **kwargs)
-    assert reference.relative_error(out, getattr(reference, op)(*args, **kwargs)) < 0.015
+    assert reference.fault(out, getattr(reference, op)(*args, **kwargs), "int8") is None
 
 def inputs(length):
     return torch.randn(3, 1, 2, length, 64, device="cuda", dtype=torch.bfloat16).unbind()
@@ -108,7 +108,7 @@ tensors = inputs(500)
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
     out = torchattn_ops.sage(*tensors, backend="triton", precision="int8")
 graph.replay()
-assert reference.relative_error(out, reference.sage(*tensors)) < 0.015
+assert reference.fault(out, reference.sage(*tensors), "int8") is None
 print("captured")
 for length in (500, 600, 700):
     check("sage", *inputs(length))

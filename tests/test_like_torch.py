@@ -23,7 +23,7 @@ import torchattn_ops
 from torchattn_ops import patch_sdpa, replace_sdpa
 from torchattn_ops.integrations import enable_diffusers
 from torchattn_ops.integrations.stand_ins.sageattention import sageattn
-from torchattn_ops.reference import TOLERANCE, relative_error
+from torchattn_ops.reference import ROW_TOLERANCE, TOLERANCE, fault, relative_error, row_error
 
 # What is tested is the translation, so the ops' error is kept too small to hide a fault.
 EXACT = {"min_tokens": 0, "precision": "full", "backend": "torch"}
@@ -61,6 +61,7 @@ def assert_alike(actual, expected, case, is_eager=True):
     assert not is_eager or actual._base is None, case
     assert facts(actual) == facts(expected), case
     assert relative_error(actual, expected) <= 2 * TOLERANCE["full"], case  # each has its own
+    assert row_error(actual, expected) <= 2 * ROW_TOLERANCE["full"], case
 
 
 def served():
@@ -180,7 +181,7 @@ def test_the_sageattention_stand_in():
             with rng.choice(MODES)():
                 out = sageattn(q, k, v, attn_mask=mask[0] if mask else None, **case.options)
             assert out.is_contiguous() and served() == 1
-            assert relative_error(out, case.module()(*case.tensors)) < TOLERANCE["int8_fp8"], case
+            assert fault(out, case.module()(*case.tensors), "int8_fp8") is None, case
             compared += 1
     assert compared > CALLS // 6
 

@@ -64,8 +64,10 @@ def inputs(hazard, *shape, dtype=torch.bfloat16, **options):
 
 
 def error_of(backend, op, *args, precision, **options):
+    """The worst row counts too, at a third, as in `ROW_TOLERANCE`."""
     out = backend(op, *args, precision=precision, **options)
-    return relative_error(out, backend.definition(op, *args, **options))
+    expected = backend.definition(op, *args, **options)
+    return max(relative_error(out, expected), reference.row_error(out, expected) / 3)
 
 
 @quantised

@@ -67,6 +67,7 @@ def check(backend, op, *args, precision=None, **kwargs):
     # The limits hold for averages over many rows. With few, one row's luck counts.
     luck = 1 + 2 / expected[..., 0].count_nonzero().clamp_min(1).item() ** 0.5
     assert reference.relative_error(out, expected) <= TOLERANCE[precision or "full"] * luck
+    assert reference.row_error(out, expected) <= reference.ROW_TOLERANCE[precision or "full"]
 
 
 @quick

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_close, bounds, every_precision, qkv, randn
 
+import torchattn_ops
 from torchattn_ops import reference
 from torchattn_ops.reference import relative_error
 
@@ -113,3 +114,15 @@ def test_the_reference_is_sdpa(is_causal):
     mask = None if is_causal else torch.rand(5, 9, device=DEVICE) > 0.3
     expected = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=True)
     torch.testing.assert_close(reference.sage(q, k, v, mask, is_causal=is_causal), expected)
+
+
+@pytest.mark.parametrize("wrong", [0.0, 0.8], ids=["zeroed", "scaled"])
+def test_the_tests_see_one_wrong_row(wrong):
+    q, k, v = qkv(1, 2, 300, 64)
+    expected = reference.sage(q, k, v, is_causal=True)
+    out = torchattn_ops.sage(q, k, v, is_causal=True, precision="int8_fp8", backend="torch")
+    assert_close(out, expected, "int8_fp8")
+    out[0, 0, -1] *= wrong
+    assert relative_error(out, expected) < reference.TOLERANCE["int8_fp8"]
+    with pytest.raises(AssertionError):
+        assert_close(out, expected, "int8_fp8")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from ...target import target_of
 
 Arguments = tuple[Any, ...]
 ROUTE = "route"  # in place of a backend: ask where `auto` goes
+_MOST_REPEATS, _REPEAT_SECONDS = 999, 1.0  # of each check on a GPU, whichever comes first
 
 
 class Outcome(NamedTuple):
@@ -171,6 +173,24 @@ def _pairs(
     return [(ours.cpu(), exact) for ours, exact in pairs]
 
 
+def _bits(result: Any) -> Tensor:
+    tensors = result if isinstance(result, tuple) else (result,)
+    return torch.cat([x.flatten().view(torch.uint8) for x in tensors if x is not None])
+
+
+def _repeat(call: Callable[[], Any], first: Any) -> tuple[int, int]:
+    """How often the call was repeated, and how often its result was not the first one's.
+
+    A race in a kernel may spoil one call in hundreds, and on some cards only.
+    """
+    expected = _bits(first)
+    deadline = time.monotonic() + (_REPEAT_SECONDS if expected.is_cuda else _REPEAT_SECONDS / 10)
+    repeats = unlike = 0
+    while repeats < _MOST_REPEATS and (not repeats or time.monotonic() < deadline):
+        repeats, unlike = repeats + 1, unlike + (not torch.equal(_bits(call()), expected))
+    return repeats, unlike
+
+
 def perform(backend: str, check: Check, device: torch.device) -> Outcome:
     torch.manual_seed(0)
     on_cpu = check.make()
@@ -187,18 +207,26 @@ def perform(backend: str, check: Check, device: torch.device) -> Outcome:
     if backend == "aiter" and check.depends_on_selection:
         return Outcome("refused", "not comparable, as its Sol selects more blocks than ours")
 
-    actual = getattr(ops, check.op)(*arguments, **options)
+    def call() -> Any:
+        result = getattr(ops, check.op)(*arguments, **options)
+        return arguments[0] if result is None else result  # that is what it has written to
+
+    actual = call()
     fell_back = ops.explain(check.op, *arguments, **options).why_portable
     if isinstance(fell_back, Broken):
         return Outcome("FAILED", f"the sm90 kernels: {fell_back}")
-    error = max(
-        reference.relative_error(*pair)
-        for pair in _pairs(check, backend, on_cpu, arguments, actual)
-    )
     precision = check.precision
     if precision == "auto":
         precision = "int8" if target_of(device).fp8 is None else "int8_fp8"
-    limit = reference.TOLERANCE[precision]
+    pairs = _pairs(check, backend, on_cpu, arguments, actual)
+    error = max(reference.relative_error(*pair) for pair in pairs)
     if not math.isfinite(error):
         return Outcome("FAILED", "the output is not finite")
-    return Outcome("ok" if error <= limit else "FAILED", f"error {error:.4f}, limit {limit}")
+    for pair in pairs:
+        if fault := reference.fault(*pair, precision):
+            return Outcome("FAILED", fault)
+    repeats, unlike = _repeat(call, actual)
+    if unlike:
+        return Outcome("FAILED", f"{unlike} of {repeats} repeats gave other bits: there is a race")
+    limit = reference.TOLERANCE[precision]
+    return Outcome("ok", f"error {error:.4f}, limit {limit}; {repeats + 1} calls alike")

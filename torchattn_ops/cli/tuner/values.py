@@ -67,26 +67,32 @@ class Judge:
             part(q), window_pool, cmp_pool, sink, part(slots), window
         )
 
-    def _limit(self, contender: Contender, device: torch.device) -> float:
+    def _precision(self, contender: Contender, device: torch.device) -> str:
         if self._case.op == "sparse_dsv4" or contender.way == SDPA:
-            return reference.TOLERANCE["full"]
+            return "full"
         fastest = "int8" if target_of(device).fp8 is None else "int8_fp8"
-        return reference.TOLERANCE[contender.precision.replace("auto", fastest)]
+        return contender.precision.replace("auto", fastest)
 
     def fault(self, contender: Contender, out: Tensor, by_aiter: bool) -> str | None:
         if out.shape != self._inputs[0].shape or not out.isfinite().all():
             return "the output is not finite, or has another shape"
-        limit, op = self._limit(contender, out.device), self._case.op
+        precision, op = self._precision(contender, out.device), self._case.op
         if op != "sol" or contender.way == DENSE:
             find = self._dsv4 if op == "sparse_dsv4" else self._dense
         elif self._thorough:
             find = self._sol
         elif by_aiter or self._case.kind == "content" or out.shape[2] < 4096:
             return None  # other blocks may be selected, and that would decide the error
-        else:  # a few blocks at the threshold may fall on its other side
-            find, limit = self._long_sol, limit + 0.05
+        else:
+            find = self._long_sol
         if find not in self._known:
             self._known[find] = find()
         part, exact = self._known[find]
-        error = reference.relative_error(part(out), exact)
-        return None if error <= limit else f"error {error:.4f} > {limit:g}"
+        if find != self._long_sol:
+            return reference.fault(part(out), exact, precision)
+        # A few blocks at the threshold may fall on its other side, which moves their rows far.
+        error, limit = (
+            reference.relative_error(part(out), exact),
+            reference.TOLERANCE[precision] + 0.05,
+        )
+        return None if error <= limit else f"error {error:.4f}, limit {limit:g}"
