@@ -13,7 +13,7 @@ NUMBERS = [float, float, np.float64, np.float32, torch.tensor]
 AFTERWARDS = {
     "nothing": lambda out: out,
     "in place": lambda out: out.unsqueeze_(0),
-    "fixes D": lambda out: F.linear(out, out.new_ones(3, 16)),
+    "fixes D": lambda out: F.linear(out, out.new_ones(16).diag()),
 }
 
 

@@ -14,6 +14,7 @@ from torchattn_ops.sdpa.binding import Binding
 
 MODELS = ["EleutherAI/pythia-160m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 LIMIT = {"int8": 0.04, "int8_int8": 0.04, "int8_fp8": 0.055}
+ROW_LIMIT = 0.15  # the worst row gives most of its weight to a sink, whose value is tiny
 # Triton's interpreter is too slow for every layer. Without promotion, these are the worst.
 INTERPRETED = dict(zip(MODELS, [8, 3, 7], strict=True))
 
@@ -50,6 +51,6 @@ def test_no_layer_is_far_off(backend, name, precision):
         out = backend("sage", *inputs, precision=precision, **options)
         expected = reference.sage(*inputs, **options)
         errors.append(relative_error(out, expected))
-        assert reference.row_error(out, expected) <= 3 * LIMIT[precision]
+        assert reference.row_error(out, expected) <= ROW_LIMIT
     print(f"{name}, {backend.name}, {precision}: the worst layer is {max(errors):.3f} off")
     assert max(errors) <= LIMIT[precision]

@@ -164,10 +164,12 @@ HARD = {
 def test_hard_values(backend, case):
     q, k, v = HARD[case](*qkv(1, 200, 1, 32))
     expected = backend.definition("sol", q[:, :70], k, v, **BY_ROWS)
+    # Beside a loud channel, a row is one number, and the other channels would go unchecked.
+    sizes = v.double().abs().amax(1, keepdim=True).clamp_min(1e-300)
     for precision in ("full", "int8_int8", "int8_fp8"):
-        assert_close(
-            backend("sol", q[:, :70], k, v, precision=precision, **BY_ROWS), expected, precision
-        )
+        out = backend("sol", q[:, :70], k, v, precision=precision, **BY_ROWS)
+        assert relative_error(out, expected) <= reference.TOLERANCE[precision]
+        assert_close(out / sizes, expected / sizes, precision)
 
 
 @pytest.mark.parametrize("place", [1, 2], ids=["k", "v"])

@@ -328,18 +328,20 @@ def test_a_checkpointed_diffusers_model_gets_torchs_gradients(wan, reentrant):
     assert served() == 2
 
 
-def test_inference_that_only_looks_like_training_is_served():
+def test_a_function_is_served_in_inference_mode_and_saved_tensor_hooks_under_no_grad():
     class Wrapping(torch.autograd.Function):
         forward = staticmethod(lambda q: F.scaled_dot_product_attention(q, q, q))
         setup_context = staticmethod(lambda ctx, inputs, output: None)
 
     q = randn(1, 1, 9, 16)
     with patch_sdpa(0, strict=True):
-        Wrapping.apply(q)
+        with torch.inference_mode():
+            Wrapping.apply(q)
         with torch.no_grad(), torch.autograd.graph.save_on_cpu():
             F.scaled_dot_product_attention(q, q, q)
-        with pytest.raises(torchattn_ops.BackendError, match="training"):
-            Wrapping.apply(q.requires_grad_())
+        for needs_gradient in (False, True):
+            with pytest.raises(torchattn_ops.BackendError, match=r"training.*inference_mode"):
+                Wrapping.apply(q.requires_grad_(needs_gradient))
     assert served() == 2
 
 

@@ -163,7 +163,8 @@ def test_its_masked_row_speaks_of_key_masks(save, rivals, monkeypatch):
 def test_a_hopper_profile_that_timed_masks_on_the_portable_kernel(monkeypatch, mask, gains):
     replace_triton(monkeypatch)
     monkeypatch.setattr(sm90, "refusal", lambda call, target, _: sm90._call_refusal(call, target))
-    profile = from_json(SAVED.read_bytes(), Setup(**json.loads(SAVED.read_text())["made_for"]))
+    setup = Setup(**json.loads(SAVED.read_text())["made_for"], kernels=None)
+    profile = from_json(SAVED.read_bytes(), setup)
     assert profile.sdpa["masked d128"][:2] == ("portable", {"op": None, "full": None})
     work = speed.Work(torch.device("meta"), torch.bfloat16, 12, 128, 128, False, mask)
     # Its routes send short calls to the portable kernel, whose row must not decide for long ones.

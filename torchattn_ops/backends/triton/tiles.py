@@ -46,10 +46,10 @@ def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
     return Tiles(rows=128, keys=keys, warps=4, stages=stages)
 
 
-def _lazy_loop_spills(precision: str, keys: int) -> bool:
-    """On RDNA3 at head dimension 128, where its branch costs some releases 20 registers or more."""
+def _lazy_loop_spills(precision: str, keys: int, rows: int) -> bool:
+    """On RDNA3 at head dimension 128, where some releases need more registers for its branch."""
     if precision == "full":
-        return release() >= (3, 9)
+        return release() >= ((3, 8) if rows == 64 else (3, 9))
     return keys == 64 and release() in ((3, 7), (3, 8))
 
 
@@ -75,7 +75,8 @@ def _amd_tiles(
         keys = 64
     # A lazy loop rounds a tile's largest weight like any other, which 8 bits are too coarse for.
     may_be_lazy = precision in ("full", "int8")
-    lazy_spills = family == "rdna3" and 64 < width <= 128 and _lazy_loop_spills(precision, keys)
+    is_at_limit = family == "rdna3" and 64 < width <= 128
+    lazy_spills = is_at_limit and _lazy_loop_spills(precision, keys, rows)
     default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=may_be_lazy and not lazy_spills)
     return [
         default,

@@ -72,7 +72,7 @@ def spread_kernel(
     order_ptr = order_of(k_order_ptr, local_head, keys)
     slope = tl.zeros([pad, PIECE], tl.float32)
     for block in tl.range(program % lanes, blocks, lanes, num_stages=STAGES):
-        at, places = local_head.to(tl.int64) * blocks + block, block * BLOCK + tl.arange(0, BLOCK)
+        at, places = local_head.to(tl.int64) * blocks + block, tl.arange(0, BLOCK) + block * BLOCK
         tokens = tl.load(order_ptr + tl.minimum(places, keys - 1))
         k_rows = load_rows(k, tokens, None, channels, FORM.dim)
         k_mean = tl.load(k_means_ptr + at * pad + channels)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ...._compat.triton import release
 from ..device.calibration import K_CENTRE, calibration_of
 from ..device.chain import await_earlier_launch
 from ..device.keys import PlainKeys, accumulate, quantised_keys, score_tile
@@ -21,6 +22,8 @@ from ..device.rows import Rows, Strides, head_rows
 from ..device.softmax import earlier_share, empty_softmax, only_where, with_bias
 from ..launch import kernel
 from .program import BLOCK, ListRow, locate_program, order_of
+
+_FROM_3_9 = tl.constexpr(release() >= (3, 9))
 
 
 @triton.jit
@@ -105,10 +108,11 @@ def _attend(
     weighted = tl.load(weighted_counts_ptr + row.index)
     tl.static_assert(FORM.tile == BLOCK)
     parts: tl.constexpr = FORM.tile // KEYS
-    # What the compiler would move out of these loops spills on RDNA: with INT8 values, and at
-    # "full", where the first loop is too hot to do without it.
+    # What the compiler would move out of these loops spills on RDNA with INT8 values. At "full",
+    # so does what Triton 3.9 would move out of the later loops.
     int8_values: tl.constexpr = FORM.rdna and v_ptr.dtype.element_ty.is_int8()
-    is_tight: tl.constexpr = int8_values or (FORM.rdna and not FORM.quantised)
+    plain_full: tl.constexpr = FORM.rdna and not FORM.quantised and not LAZY
+    is_tight: tl.constexpr = int8_values or (plain_full and _FROM_3_9)
     trips = tl.load(counts_ptr + row.index) * parts
     for trip in tl.range(trips, disable_licm=int8_values and key_bias_ptr is None):
         block = tl.load(indices_ptr + row.start + trip // parts)
