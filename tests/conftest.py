@@ -37,6 +37,13 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"triton_backend", "hopper_backend"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.kernel)
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
@@ -60,7 +67,7 @@ def using(name, as_hopper=False):
         yield Backend(name)
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.kernel)])
 def backend(request):
     """Each of our backends: on the GPU if there is one, else Triton runs in its interpreter."""
     with using(request.param, request.config.getoption("as_hopper")) as chosen:

@@ -92,7 +92,8 @@ def test_a_layer_may_be_chosen_by_number(inference, dynamic):
 def test_views_that_torch_would_merge_are_refused(case, compiler, dynamic):
     function, layer_dim, arguments = REFUSED[case]
     compiled, pages = torch.compile(function, backend=compiler, dynamic=dynamic), cache(layer_dim)
-    with pytest.raises(RuntimeError, match="pass the whole buffer"):
+    fails_by_itself = dynamic and torch.__version__ < "2.10"  # before it reaches the op
+    with pytest.raises(RuntimeError, match="proxy" if fails_by_itself else "pass the whole buffer"):
         compiled(*arguments(pages, 2), *rows_and_slots())
     assert not pages.any()
 

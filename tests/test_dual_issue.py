@@ -5,6 +5,7 @@ import json
 import pytest
 from support import ROOT, run_python
 
+pytestmark = pytest.mark.machine_code
 pytest.importorskip("triton")
 
 

@@ -11,10 +11,13 @@ from support import ROOT, run_python
 from torchattn_ops.cli.selftest.checks import CHECKS
 
 pytest.importorskip("triton.backends.amd.driver")
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which(os.environ.get("CC", "cc")),
-    reason="the stub is built for Linux, with a C compiler",
-)
+pytestmark = [
+    pytest.mark.machine_code,
+    pytest.mark.skipif(
+        sys.platform != "linux" or not shutil.which(os.environ.get("CC", "cc")),
+        reason="the stub is built for Linux, with a C compiler",
+    ),
+]
 COMPILING = {"TRITON_INTERPRET": None}
 
 

@@ -13,6 +13,7 @@ from torchattn_ops.offline.cases import cases_for
 from torchattn_ops.offline.isolate import compile_cases
 from torchattn_ops.target import parse_target
 
+pytestmark = pytest.mark.machine_code
 triton = pytest.importorskip("triton")
 IS_3_5, IS_3_6 = (triton.__version__.startswith(release) for release in ("3.5.", "3.6."))
 IS_FOR_WINDOWS = triton.__version__.startswith(("3.7.", "3.8."))
@@ -80,7 +81,7 @@ def test_kernels_compile(arch):
         ("gfx1201", "sage-int8_fp8-d128-keymask", 3.2),
         ("gfx1201", "sol-int8_fp8-d128-plain", 3.2),
         ("gfx1100", "sage-int8-d128-plain", 4.8),
-        ("gfx1100", "sol-int8-d128-plain", 6.5),
+        ("gfx1100", "sol-int8-d128-plain", 4.5),
     ],
 )
 def test_default_kernels_have_short_loops_and_no_spills(arch, case, most):
