@@ -4,6 +4,7 @@ import logging
 import pickle
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -679,14 +680,20 @@ def test_transformer_encoder_leaves_its_fast_path():
     assert_close(out[~padding], model(x, src_key_padding_mask=padding)[~padding])
 
 
+def in_another_thread(function, x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.no_grad()(function), x).result()
+
+
+@pytest.mark.parametrize("call", [lambda f, x: f(x), in_another_thread], ids=["here", "thread"])
 @torch.no_grad()
-def test_inductors_caches_notice_a_patch_inside_multihead_attention():
+def test_inductors_caches_notice_a_patch_inside_multihead_attention(call):
     module, x = torch.nn.MultiheadAttention(32, 2).to(DEVICE).eval(), floats(9, 2, 32)
     function = torch.compile(lambda x: module(x, x, x, need_weights=False)[0], fullgraph=True)
     expected = function(x)
     for min_tokens, ops in ((0, {"sage": 1}), (100, {})):
         with patch_sdpa(min_tokens, precision="full", backend="torch"):
-            assert_close(function(x), expected)
+            assert_close(call(function, x), expected)
         assert ran() == ops
     assert torch.equal(function(x), expected)
     assert ran() == {}

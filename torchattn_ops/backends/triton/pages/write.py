@@ -48,8 +48,6 @@ def write_pages_kernel(
     row = first_row + tl.program_id(0).to(tl.int64)
     pool = Pool(pages_ptr, page_strides, size, page_size)
     slot = tl.load(slots_ptr + row * slot_stride)
-    if not is_live(pool, slot):
-        return
     offsets = locate_rows(pool, slot, FORM)
     group = tl.arange(0, SCALE_BYTES)
     channel = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -66,6 +64,8 @@ def write_pages_kernel(
         byte = tl.where(is_finite, byte | sign, 0x7F)
     else:  # its NaN is where the negative zero would be
         byte = tl.where(is_finite, tl.where(byte == 0, 0, byte | sign), 0x80)
+    if not is_live(pool, slot):  # this late, so that the row's load need not wait for the slot's
+        return
     start = pages_ptr + offsets.row
     tl.store(start + channel, byte.to(tl.uint8), is_small)
     scale_byte = tl.where(group * GROUP < FP8_CHANNELS, scale_byte, 0)
