@@ -48,8 +48,8 @@ def write_pages_kernel(
     row = first_row + tl.program_id(0).to(tl.int64)
     pool = Pool(pages_ptr, page_strides, size, page_size)
     slot = tl.load(slots_ptr + row * slot_stride)
-    offsets = locate_rows(pool, slot, FORM)
-    group = tl.arange(0, SCALE_BYTES)
+    offsets, group = locate_rows(pool, slot, FORM), tl.arange(0, SCALE_BYTES)
+    live = is_live(pool, slot + tl.zeros_like(group))  # Triton 3.9 interprets no scalar mask
     channel = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     at = rows_ptr + row * row_stride + channel.to(tl.int64) * channel_stride
     values, is_small = tl.load(at).to(tl.float32), channel < FP8_CHANNELS
@@ -64,14 +64,12 @@ def write_pages_kernel(
         byte = tl.where(is_finite, byte | sign, 0x7F)
     else:  # its NaN is where the negative zero would be
         byte = tl.where(is_finite, tl.where(byte == 0, 0, byte | sign), 0x80)
-    if not is_live(pool, slot):  # this late, so that the row's load need not wait for the slot's
-        return
     start = pages_ptr + offsets.row
-    tl.store(start + channel, byte.to(tl.uint8), is_small)
+    tl.store(start + channel, byte.to(tl.uint8), live[:, None] & is_small)
     scale_byte = tl.where(group * GROUP < FP8_CHANNELS, scale_byte, 0)
-    tl.store(pages_ptr + offsets.scales + group, scale_byte.to(tl.uint8))
+    tl.store(pages_ptr + offsets.scales + group, scale_byte.to(tl.uint8), live)
 
     bits = narrowed(values, tl.bfloat16).to(tl.float32).to(tl.uint32, bitcast=True)
     at = start + (2 * channel - FP8_CHANNELS)  # byte by byte, as a page may start at any address
-    tl.store(at, (bits >> 16).to(tl.uint8), ~is_small)
-    tl.store(at + 1, (bits >> 24).to(tl.uint8), ~is_small)
+    tl.store(at, (bits >> 16).to(tl.uint8), live[:, None] & ~is_small)
+    tl.store(at + 1, (bits >> 24).to(tl.uint8), live[:, None] & ~is_small)
