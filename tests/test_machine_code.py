@@ -81,6 +81,8 @@ def test_kernels_compile(arch):
         ("gfx1201", "sage-int8_fp8-d128-keymask", 3.2),
         ("gfx1201", "sol-int8_fp8-d128-plain", 3.2),
         ("gfx1100", "sage-int8-d128-plain", 4.8),
+        ("gfx1100", "sage-int8-d128-causal", 6.0),
+        ("gfx1100", "sage-int8-d128-varlen", 6.0),
         ("gfx1100", "sol-int8-d128-plain", 4.5),
     ],
 )
@@ -92,7 +94,8 @@ def test_default_kernels_have_short_loops_and_no_spills(arch, case, most):
     (kernel,) = (kernel for kernel in outcome.kernels if kernel.name.startswith(MAIN_KERNELS))
     loop = kernel.code.loops[0]
     assert loop.vector <= most * loop.matrix, kernel
-    assert kernel.useful == loop.matrix and loop.barriers > 0 and kernel.waves >= 5, kernel
+    assert kernel.useful == loop.matrix and loop.barriers > 0, kernel
+    assert kernel.waves >= (4 if IS_FOR_WINDOWS and "varlen" in case else 5), kernel
     is_lazy = arch == "gfx1100" and not (IS_FOR_WINDOWS and case.startswith("sage"))
     assert (loop.skippable > 0) == is_lazy, kernel  # only a lazy loop has a branch
 

@@ -23,6 +23,7 @@ def attention_launch(
         offer = attention_offer(
             "sparse" if variant.pattern else "sage", target, variant.precision, variant.dtype,
             width=width, causal=variant.causal, masked=variant.masks_every_tile,
+            packed=variant.op == "sage_varlen",
         )  # fmt: skip
         choices = list(offer.in_order(variant.profile, variant.autotune))
     tile = max(64, *(tiles.keys for tiles in choices))

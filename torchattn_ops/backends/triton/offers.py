@@ -53,13 +53,15 @@ def attention_offer(
     width: int,
     causal: bool,
     masked: bool,
+    packed: bool = False,
 ) -> Offer:
     """`loop` is "sage" or "sparse", and `width` the larger padded head dimension."""
     kind = f"{loop} {precision} d{width}"
     kind += " fp32" * (dtype == torch.float32) + " causal" * causal + " masked" * masked
     choices = attention_tiles(
-        target, precision, dtype, width=width, masked=masked, rows=SHARED_QUERIES[loop]
-    )
+        target, precision, dtype, width=width, masked=masked, rows=SHARED_QUERIES[loop],
+        ragged=causal or packed,
+    )  # fmt: skip
     return Offer(kind, tuple(choices))
 
 

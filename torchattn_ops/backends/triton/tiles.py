@@ -54,7 +54,7 @@ def _lazy_loop_spills(precision: str, keys: int, rows: int) -> bool:
 
 
 def _amd_tiles(
-    family: str | None, precision: str, width: int, masked: bool, rows: int
+    family: str | None, precision: str, width: int, masked: bool, rows: int, ragged: bool
 ) -> list[Tiles]:
     if family == "cdna":
         keys = 32 if masked or width > 128 else 64
@@ -78,10 +78,12 @@ def _amd_tiles(
     is_at_limit = family == "rdna3" and 64 < width <= 128
     lazy_spills = is_at_limit and _lazy_loop_spills(precision, keys, rows)
     default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=may_be_lazy and not lazy_spills)
+    other_keys = default._replace(keys=32 if keys == 64 else 2 * keys)
+    still_spills = lazy_spills and precision == "int8" and ragged and release() == (3, 8)
     return [
-        default,
+        other_keys if still_spills else default,
         default._replace(lazy=may_be_lazy and lazy_spills),
-        default._replace(keys=32 if keys == 64 else 2 * keys),
+        default if still_spills else other_keys,
         default._replace(rows=64, warps=4),
     ]
 
@@ -115,18 +117,29 @@ def _nvidia_tiles(
 
 
 def attention_tiles(
-    target: Target, precision: str, dtype: torch.dtype, *, width: int, masked: bool, rows: int
+    target: Target,
+    precision: str,
+    dtype: torch.dtype,
+    *,
+    width: int,
+    masked: bool,
+    rows: int,
+    ragged: bool = False,
 ) -> list[Tiles]:
     """For the portable kernels of Sage and Sol.
 
     `width` is the larger padded head dimension, and `rows` the most queries that can share keys.
+    In a `ragged` call, causal or packed, the programs' ranges of keys differ.
     """
     if precision == "full" and dtype == torch.float32:
         if target.vendor == "amd":
             return [Tiles(rows=32 if width > 128 else 64, keys=16, warps=4)]
         return [Tiles(rows=32, keys=32, warps=4 if width > 128 else 2)]  # see Format.values_first
-    table = _amd_tiles if target.vendor == "amd" else _nvidia_tiles
-    return list(dict.fromkeys(table(target.family, precision, width, masked, rows)))
+    if target.vendor == "amd":
+        return list(
+            dict.fromkeys(_amd_tiles(target.family, precision, width, masked, rows, ragged))
+        )
+    return list(dict.fromkeys(_nvidia_tiles(target.family, precision, width, masked, rows)))
 
 
 def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
