@@ -104,8 +104,9 @@ def _save(program, name):
 
 def save():
     version = torchattn_ops.__version__
-    shapes = [dynamic_shapes(op, torch.export.Dim("length")) for op in OPS]
-    _save(torch.export.export(EveryOp(), (every_op_inputs(10),), dynamic_shapes=(shapes,)), "ops")
+    length = torch.export.Dim("length", min=65)  # so that sol_blocks has more than one block
+    shapes = [dynamic_shapes(op, length) for op in OPS]
+    _save(torch.export.export(EveryOp(), (every_op_inputs(70),), dynamic_shapes=(shapes,)), "ops")
     inputs = torch.zeros(1, 70, 2, 16), torch.zeros(()), torch.zeros(3, dtype=torch.float64)
     _save(torch.export.export(PrivateOps(), inputs), "private-ops")
     traced = torchattn_ops.replace_sdpa(torch.fx.symbolic_trace(_sdpa), 4, precision="full")
