@@ -60,7 +60,7 @@ def attention_offer(
     kind += " fp32" * (dtype == torch.float32) + " causal" * causal + " masked" * masked
     choices = attention_tiles(
         target, precision, dtype, width=width, masked=masked, rows=SHARED_QUERIES[loop],
-        ragged=causal or packed,
+        causal_or_packed=causal or packed,
     )  # fmt: skip
     return Offer(kind, tuple(choices))
 

@@ -47,14 +47,14 @@ def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
 
 
 def _lazy_loop_spills(precision: str, keys: int, rows: int) -> bool:
-    """On RDNA3 at head dimension 128, where some releases need more registers for its branch."""
+    """Whether this Triton spills in the lazy-rescale loop, on RDNA3 at head dimension 128."""
     if precision == "full":
         return release() >= ((3, 8) if rows == 64 else (3, 9))
     return keys == 64 and release() in ((3, 7), (3, 8))
 
 
 def _amd_tiles(
-    family: str | None, precision: str, width: int, masked: bool, rows: int, ragged: bool
+    family: str | None, precision: str, width: int, masked: bool, rows: int, causal_or_packed: bool
 ) -> list[Tiles]:
     if family == "cdna":
         keys = 32 if masked or width > 128 else 64
@@ -75,17 +75,15 @@ def _amd_tiles(
         keys = 64
     # A lazy loop rounds a tile's largest weight like any other, which 8 bits are too coarse for.
     may_be_lazy = precision in ("full", "int8")
-    is_at_limit = family == "rdna3" and 64 < width <= 128
-    lazy_spills = is_at_limit and _lazy_loop_spills(precision, keys, rows)
+    is_rdna3_d128 = family == "rdna3" and 64 < width <= 128
+    lazy_spills = is_rdna3_d128 and _lazy_loop_spills(precision, keys, rows)
     default = Tiles(rows=rows, keys=keys, warps=rows // 16, lazy=may_be_lazy and not lazy_spills)
     other_keys = default._replace(keys=32 if keys == 64 else 2 * keys)
-    still_spills = lazy_spills and precision == "int8" and ragged and release() == (3, 8)
-    return [
-        other_keys if still_spills else default,
-        default._replace(lazy=may_be_lazy and lazy_spills),
-        default if still_spills else other_keys,
-        default._replace(rows=64, warps=4),
-    ]
+    other_loop = default._replace(lazy=may_be_lazy and lazy_spills)
+    fewer_rows = default._replace(rows=64, warps=4)
+    if lazy_spills and precision == "int8" and causal_or_packed and release() == (3, 8):
+        return [other_keys, other_loop, default, fewer_rows]  # with 64 keys, both loops spill
+    return [default, other_loop, other_keys, fewer_rows]
 
 
 def _nvidia_tiles(
@@ -124,22 +122,21 @@ def attention_tiles(
     width: int,
     masked: bool,
     rows: int,
-    ragged: bool = False,
+    causal_or_packed: bool = False,
 ) -> list[Tiles]:
     """For the portable kernels of Sage and Sol.
 
     `width` is the larger padded head dimension, and `rows` the most queries that can share keys.
-    In a `ragged` call, causal or packed, the programs' ranges of keys differ.
     """
     if precision == "full" and dtype == torch.float32:
         if target.vendor == "amd":
             return [Tiles(rows=32 if width > 128 else 64, keys=16, warps=4)]
         return [Tiles(rows=32, keys=32, warps=4 if width > 128 else 2)]  # see Format.values_first
     if target.vendor == "amd":
-        return list(
-            dict.fromkeys(_amd_tiles(target.family, precision, width, masked, rows, ragged))
-        )
-    return list(dict.fromkeys(_nvidia_tiles(target.family, precision, width, masked, rows)))
+        choices = _amd_tiles(target.family, precision, width, masked, rows, causal_or_packed)
+    else:
+        choices = _nvidia_tiles(target.family, precision, width, masked, rows)
+    return list(dict.fromkeys(choices))
 
 
 def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
