@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import re
@@ -32,6 +33,7 @@ class Code:
     spills: int  # registers on AMD; on NVIDIA, the stack in 4-byte words
     matrix: int  # matrix instructions in the whole kernel
     loops: list[Mix]  # the outermost loops that hold any, in program order
+    digest: str  # of the instructions alone, so that names and line numbers do not change it
     waves: int | None = None  # that the registers of an AMD SIMD can hold
 
 
@@ -65,6 +67,10 @@ def _number(pattern: str, text: str) -> int:
     if match is None:
         raise ValueError(f"the compiler's output has nothing like {pattern!r}")
     return int(match[1])
+
+
+def _digest(instructions: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(map(str.strip, instructions)).encode()).hexdigest()[:16]
 
 
 def _names(block: str) -> list[str]:
@@ -115,6 +121,7 @@ def read_amd(text: str) -> Code:
         _number(r"\.vgpr_spill_count:\s+(\d+)", text),
         sum(mix.matrix for mix in mixes.values()),
         [mix for loop, mix in mixes.items() if loop and mix.matrix],
+        _digest(re.findall(r"(?m)^(?:\t[a-z][^;\n]*|\.LBB\w+:)", text)),
         waves=_number(r"; Occupancy: (\d+)", text),
     )
 
@@ -142,4 +149,5 @@ def read_nvidia(cuobjdump: str, cubin: str) -> Code:
             for span, mix in loops.items()
             if mix.matrix and not any(span.start in s and span.stop < s.stop for s in loops)
         ],
+        _digest(re.findall(r"/\* (0x[0-9a-f]{16}) \*/", text)),
     )
