@@ -7,21 +7,17 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton reads this when a kernel is defined, so it comes before any import of it
     os.environ["TRITON_INTERPRET"] = "1"
-for name in ("BACKEND", "AUTOTUNE", "PORTABLE", "PROMOTE_ABOVE"):
+for name in ("BACKEND", "PORTABLE", "PROMOTE_ABOVE"):
     os.environ.pop(f"TORCHATTN_OPS_{name}", None)
 os.environ["TORCHATTN_OPS_PROFILES"] = "0"  # never the developer's own
 
-import checked_memory  # noqa: E402
-import gluon_interpreter  # noqa: E402
-import quick_interpreter  # noqa: E402
-from hosts import quiet_inference, sol_calls  # noqa: E402, F401 (fixtures)
-from support import DEVICE, Backend  # noqa: E402
+from support import DEVICE, Backend, checked_memory, gluon_interpreter, quick_interpreter
+from support.hosts import quiet_inference, sol_calls  # noqa: F401 (fixtures)
 
-import torchattn_ops  # noqa: E402
-from torchattn_ops import cache  # noqa: E402
-from torchattn_ops._compat.triton import without_gluon  # noqa: E402
-from torchattn_ops.dispatch import reports  # noqa: E402
-from torchattn_ops.target import target_of  # noqa: E402
+import torchattn_ops
+from torchattn_ops.core import cache, reports
+from torchattn_ops.core._compat.triton import without_gluon
+from torchattn_ops.core.target import target_of
 
 if not HAS_GPU:
     quick_interpreter.install()

@@ -3,16 +3,18 @@
 import importlib
 from types import ModuleType
 
-from ._compat.oldest import check_torch
+from torchattn_ops.core._compat.oldest import check_torch
 
 check_torch()  # first: on an older torch the imports below fail, and do not say why
 
-from . import graph, imports, testing
-from .backends.promotion import count_promotions
-from .dispatch import Route, call_counts, reset_call_counts
-from .errors import ArgumentError, BackendError, FallbackWarning
-from .graph import replace_sdpa
-from .ops import (
+from torchattn_ops import distributed, graph, testing
+from torchattn_ops.common.promotion import count_promotions
+from torchattn_ops.core import imports
+from torchattn_ops.core.counts import call_counts, reset_call_counts
+from torchattn_ops.core.errors import ArgumentError, BackendError, FallbackWarning
+from torchattn_ops.core.routing import Route
+from torchattn_ops.graph import replace_sdpa
+from torchattn_ops.ops import (
     Blocks,
     block_sparse,
     explain,
@@ -25,10 +27,10 @@ from .ops import (
     sparse_dsv4_with_lse,
     write_fp8_pages,
 )
-from .patterns import to_block_indices
-from .probing import probe
-from .schedule import SolAttention
-from .sdpa import patch_sdpa, scaled_dot_product_attention
+from torchattn_ops.ops.sparse.patterns import to_block_indices
+from torchattn_ops.probing import probe
+from torchattn_ops.schedule import SolAttention
+from torchattn_ops.sdpa import patch_sdpa, scaled_dot_product_attention
 
 __version__ = "0.2.0"
 
@@ -42,6 +44,7 @@ __all__ = [
     "block_sparse",
     "call_counts",
     "count_promotions",
+    "distributed",
     "explain",
     "patch_sdpa",
     "probe",
@@ -62,12 +65,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("distributed", "integrations"):
+    if name == "integrations":
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 imports.after_import("torch._dynamo", graph.register_with_dynamo)
 imports.after_import(
-    "torch.distributed.tensor", lambda: importlib.import_module(".ops.dtensor", __name__)
+    "torch.distributed.tensor", lambda: importlib.import_module(".distributed.dtensor", __name__)
 )

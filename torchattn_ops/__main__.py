@@ -2,7 +2,7 @@
 
 import sys
 
-from .cli import main
+from torchattn_ops.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

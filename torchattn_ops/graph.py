@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.fx import GraphModule
 
-from ._compat import recompute
-from ._compat import torch as compat
-from .errors import ArgumentError
-from .sdpa.function import outside_dynamo
-from .sdpa.policy import OPTIONS, Policy, make_policy
-from .sdpa.rewrite import recorded_value, rewrite
-from .sdpa.tracing import deciding_by_example
+from torchattn_ops.core._compat import recompute
+from torchattn_ops.core._compat import torch as compat
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.sdpa.function import outside_dynamo
+from torchattn_ops.sdpa.policy import OPTIONS, Policy, make_policy
+from torchattn_ops.sdpa.rewrite import recorded_value, rewrite
+from torchattn_ops.sdpa.tracing import deciding_by_example
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -7,10 +7,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from . import cache
-from .backends.triton.limits import limits
-from .errors import ArgumentError
-from .target import Target, assumed_targets, parse_target
+from torchattn_ops.core import cache
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.limits import limits
+from torchattn_ops.core.target import Target, assumed_targets, parse_target
 
 
 @contextlib.contextmanager

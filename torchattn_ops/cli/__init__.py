@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
+from torchattn_ops import __version__
 
 _COMMANDS = {
     "bench": "time each op beside SDPA and the installed peers",

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._compat.sdpa import MATH, sdpa_kernel_name
-from .._compat.torch import native_sdpa
-from ..target import target_of
+from torchattn_ops.core._compat.sdpa import MATH, sdpa_kernel_name
+from torchattn_ops.core._compat.torch import native_sdpa
+from torchattn_ops.core.target import target_of
 
 AMD_VARIABLE = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 MOST_LOGITS = 2**27  # at a time; the math kernel holds a few fp32 copies of them

@@ -15,13 +15,17 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from ..backends.failures import is_out_of_memory
-from ..ops.block_sparse import BLOCK_SIDES
-from ..ops.checks import BACKEND_CHOICES, PRECISIONS
-from ..ops.sol import GROUPINGS
-from .benchmark import meters, peers, report
-from .benchmark.arguments import Attention, attention, count, finite, output, share, sizes
-from .benchmark.cases import (
+from torchattn_ops.cli.benchmark import meters, peers, report
+from torchattn_ops.cli.benchmark.arguments import (
+    Attention,
+    attention,
+    count,
+    finite,
+    output,
+    share,
+    sizes,
+)
+from torchattn_ops.cli.benchmark.cases import (
     DEFAULT_LISTED,
     DEFAULT_TAUS,
     DEFAULTS,
@@ -37,10 +41,13 @@ from .benchmark.cases import (
     Sparsity,
     Variant,
 )
-from .benchmark.host import host_rows
-from .benchmark.runner import Row, Settings, run_case
-from .devices import add_device_option, made_current, memory_of
-from .environment import describe_environment
+from torchattn_ops.cli.benchmark.host import host_rows
+from torchattn_ops.cli.benchmark.runner import Row, Settings, run_case
+from torchattn_ops.cli.devices import add_device_option, made_current, memory_of
+from torchattn_ops.cli.environment import describe_environment
+from torchattn_ops.core.checks import BACKEND_CHOICES, PRECISIONS
+from torchattn_ops.core.errors import is_out_of_memory
+from torchattn_ops.ops.sparse.spec import BLOCK_SIDES, GROUPINGS
 
 _OPS = ("sage", "sol", "sparse_dsv4")
 _TOO_LARGE = "the inputs do not fit in memory; pass a smaller shape"

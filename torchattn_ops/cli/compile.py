@@ -14,12 +14,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from ..offline.cases import ARCHITECTURES, cases_for
-from ..offline.isolate import Outcome, compile_cases
-from ..target import parse_target
+from torchattn_ops.core.target import parse_target
+from torchattn_ops.offline.cases import ARCHITECTURES, cases_for
+from torchattn_ops.offline.isolate import Outcome, compile_cases
 
 if TYPE_CHECKING:
-    from ..offline.driver import Kernel
+    from torchattn_ops.offline.driver import Kernel
 
 Cases = dict[str, Callable[[], object]]
 _ROW = "{:8} {:31} {:17} {:>5} {:>6} {:>6} {:>6} {:>6} {:>5}  {}"

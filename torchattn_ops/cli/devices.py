@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ..target import Target, target_of
+from torchattn_ops.core.target import Target, target_of
 
 # The graphics of Ryzen processors. They count as integrated whatever the runtime says.
 _RYZEN_GRAPHICS = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|115\w)")

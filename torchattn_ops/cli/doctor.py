@@ -11,18 +11,19 @@ from collections.abc import Iterable
 
 import torch
 
-from .. import tuning, variables
-from .._compat.sdpa import MATH
-from .._compat.toolchain import missing_pieces
-from .._compat.triton import slow_on_rdna, unavailable
-from ..backends.failures import describe
-from ..dispatch import BACKENDS
-from ..target import target_of
-from .baseline import AMD_VARIABLE, amd_variable, math_note, typical_kernels
-from .devices import add_device_option, list_gpus, why_no_gpu
-from .environment import describe_environment, installed_version
-from .selftest.checks import ROUTE, Check, Outcome
-from .selftest.supervisor import outcomes
+from torchattn_ops.cli.baseline import AMD_VARIABLE, amd_variable, math_note, typical_kernels
+from torchattn_ops.cli.devices import add_device_option, list_gpus, why_no_gpu
+from torchattn_ops.cli.environment import describe_environment, installed_version
+from torchattn_ops.cli.selftest.checks import ROUTE, Check, Outcome
+from torchattn_ops.cli.selftest.supervisor import outcomes
+from torchattn_ops.core import variables
+from torchattn_ops.core._compat.sdpa import MATH
+from torchattn_ops.core._compat.toolchain import missing_pieces
+from torchattn_ops.core._compat.triton import slow_on_rdna, unavailable
+from torchattn_ops.core.backends import BACKENDS
+from torchattn_ops.core.errors import describe
+from torchattn_ops.core.target import target_of
+from torchattn_ops.core.tuning import store
 
 _PACKAGES = ("aiter", "sageattention", "diffusers", "transformers")
 _VARIABLES = (
@@ -68,7 +69,7 @@ def _print_environment(device: torch.device) -> None:
         fp8 = str(target.fp8).removeprefix("torch.")
         facts["arch"] += f" (family: {target.family}, FP8: {fp8})"
     facts["GPUs seen"] = str(len(list_gpus()))
-    facts["profile"] = tuning.status(device)
+    facts["profile"] = store.status(device)
     facts |= {name: installed_version(name) or "not installed" for name in _PACKAGES}
     facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     print("Environment")

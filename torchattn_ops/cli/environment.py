@@ -7,10 +7,10 @@ import platform
 
 import torch
 
-from .. import __version__
-from ..target import runtime_version, target_of
-from .baseline import amd_variable
-from .devices import describe_gpus
+from torchattn_ops import __version__
+from torchattn_ops.cli.baseline import amd_variable
+from torchattn_ops.cli.devices import describe_gpus
+from torchattn_ops.core.target import runtime_version, target_of
 
 # ROCm and Windows builds of Triton are distributed under other names.
 _DISTRIBUTIONS = {

@@ -12,9 +12,9 @@ import subprocess
 import sys
 import tempfile
 
-from ..errors import ArgumentError
-from ..integrations.stand_ins import FOLDER_PREFIX, write_packages
-from ..integrations.stand_ins.folder import chosen
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.stand_ins import FOLDER_PREFIX, write_packages
+from torchattn_ops.integrations.stand_ins.folder import chosen
 
 _LAUNCHER = os.path.join(os.path.dirname(__file__), "launcher.py")
 

@@ -14,19 +14,19 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from .. import variables
-from .._compat.triton import unavailable
-from ..dispatch.candidates import PACKAGES
-from ..target import runtime_version, target_of
-from ..tuning import store
-from ..tuning.profile import Profile, to_json
-from .devices import add_device_option, memory_of
-from .environment import installed_version
-from .tuner.contests import Contest, rounds
-from .tuner.races import survey
-from .tuner.scale import scale_for
-from .tuner.steward import Steward, Unmeasured
-from .tuner.workers import Death, Workers
+from torchattn_ops.cli.devices import add_device_option, memory_of
+from torchattn_ops.cli.environment import installed_version
+from torchattn_ops.cli.tuner.contests import Contest, rounds
+from torchattn_ops.cli.tuner.races import survey
+from torchattn_ops.cli.tuner.scale import scale_for
+from torchattn_ops.cli.tuner.steward import Steward, Unmeasured
+from torchattn_ops.cli.tuner.workers import Death, Workers
+from torchattn_ops.core import variables
+from torchattn_ops.core._compat.triton import unavailable
+from torchattn_ops.core.backends import PACKAGES
+from torchattn_ops.core.target import runtime_version, target_of
+from torchattn_ops.core.tuning import store
+from torchattn_ops.core.tuning.profile import Profile, to_json
 
 _MOST_JOBS = 16
 _BYTES_OF_A_JOB = 3 * 2**29  # of the GPU's memory, and as many of the host's

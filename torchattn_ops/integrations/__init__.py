@@ -1,9 +1,13 @@
 """Use the ops from other libraries. Importing this package imports none of them."""
 
-from .diffusers import DiffusersHandle, enable_diffusers, register_diffusers_model
-from .handle import Handle
-from .stand_ins import install_stand_ins
-from .transformers import register_transformers
+from torchattn_ops.integrations.diffusers import (
+    DiffusersHandle,
+    enable_diffusers,
+    register_diffusers_model,
+)
+from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.integrations.stand_ins import install_stand_ins
+from torchattn_ops.integrations.transformers import register_transformers
 
 __all__ = [
     "DiffusersHandle",

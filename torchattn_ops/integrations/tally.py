@@ -8,10 +8,10 @@ from collections import Counter
 
 import torch
 
-from .._compat.names import run_while_tracing
-from ..schedule import SolAttention
-from ..schedule.config import SAGE_DENSE_BACKENDS
-from ..tables import table
+from torchattn_ops.core._compat.tracing import run_while_tracing
+from torchattn_ops.core.reports import table
+from torchattn_ops.schedule import SolAttention
+from torchattn_ops.schedule.config import SAGE_DENSE_BACKENDS
 
 HOST = "host"  # the route of a call that we leave alone
 SPARSE_ROUTES = ("sol", "sla")

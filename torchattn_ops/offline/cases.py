@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from .. import ops
-from ..backends.guards import Options
-from ..imports import load
-from ..pages import ROW_BYTES
-from ..target import Target, target_of
+from torchattn_ops import ops
+from torchattn_ops.adapters.guards import Options
+from torchattn_ops.core.imports import load
+from torchattn_ops.core.target import Target, target_of
+from torchattn_ops.ops.dsv4.pages import ROW_BYTES
 
 ARCHITECTURES = (
     "gfx1200", "gfx1201", "gfx1100", "gfx1101", "gfx1151", "gfx90a", "gfx942", "gfx950",
@@ -126,15 +126,16 @@ def _write_pages(form: str) -> None:
 
 def _guards(dim: int, form: str) -> None:
     """The adapters' kernels: in place for the form "plain", and else into another output."""
-    guards, (q, k, v) = load("backends.triton.guards.plan"), _qkv(dim, form)
+    q, k, v = _qkv(dim, form)
+    guards = load("adapters.guards.plan").KernelGuards(target_of(q.device))
     if form == "transposed":
         q = k = v = torch.empty(1, dim, 2, _TOKENS, dtype=q.dtype).transpose(1, 3)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     options = Options(
         tokens_first=True, is_causal=False, smooth_k=True, with_lse=form == "lse", promote_above=1.0
     )
-    copies = guards.condition(q, k, v, options, target_of(q.device))
-    guards.restore(copies.q, copies.maps, copies.q if form == "plain" else q, target_of(q.device))
+    copies = guards.condition(q, k, v, options)
+    guards.restore(copies.q, copies.maps, copies.q if form == "plain" else q)
 
 
 def cases_for(target: Target) -> dict[str, Callable[[], object]]:

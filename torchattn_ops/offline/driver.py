@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from triton.backends.compiler import GPUTarget
 
-from .._compat.triton import active_driver, cached_file, constants_of, cuobjdump
-from ..backends.triton.dual_issue import with_waits
-from ..target import Target
-from ..testing import assume_target
-from .assembly import Code, read_amd, read_nvidia
+from torchattn_ops.core._compat.triton import active_driver, cached_file, constants_of, cuobjdump
+from torchattn_ops.core.dual_issue import with_waits
+from torchattn_ops.core.target import Target
+from torchattn_ops.offline.assembly import Code, read_amd, read_nvidia
+from torchattn_ops.testing import assume_target
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Kernel:
 
 def _useful(code: Code, constants: dict[str, Any], warps: int) -> int | None:
     """Products of padding are not useful, nor those that are repeated or that make up fp32."""
-    if "KEYS" not in constants or not code.loops or not code.loops[0].products:
+    if "BLOCK_N" not in constants or not code.loops or not code.loops[0].products:
         return None
     if "SHAPE" in constants:
         channels = 2 * constants["SHAPE"].dim / constants["SHAPE"].slabs
@@ -38,7 +38,7 @@ def _useful(code: Code, constants: dict[str, Any], warps: int) -> int | None:
         channels = constants["FORM"].dim + constants["FORM"].dim_v
     else:
         return None
-    needed, loop = constants["ROWS"] * constants["KEYS"] * channels, code.loops[0]
+    needed, loop = constants["BLOCK_M"] * constants["BLOCK_N"] * channels, code.loops[0]
     return round(loop.matrix * needed / (loop.products * warps))
 
 

@@ -14,11 +14,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .. import variables
-from ..errors import FallbackWarning
+from torchattn_ops.core.errors import FallbackWarning
 
 if TYPE_CHECKING:
-    from .driver import Kernel
+    from torchattn_ops.offline.driver import Kernel
 
 
 @dataclass
@@ -32,9 +31,8 @@ class Outcome:
 def _serve(arch: str, cases: bytes, log: str, pipe: Connection) -> None:
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)  # the compiler writes to stderr directly
     os.environ.pop("TRITON_INTERPRET", None)
-    os.environ.pop(variables.AUTOTUNE, None)
     warnings.simplefilter("error", FallbackWarning)  # or a portable kernel would hide a failure
-    from .driver import compiling_for
+    from torchattn_ops.offline.driver import compiling_for
 
     for name, case in pickle.loads(cases):  # only now, because that may import Triton
         os.truncate(log, 0)

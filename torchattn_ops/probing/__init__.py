@@ -1,5 +1,5 @@
 """Measure, on a program's own attention calls, what each precision and Sol setting would lose."""
 
-from .probe import Probe, probe
+from torchattn_ops.probing.probe import Probe, probe
 
 __all__ = ["Probe", "probe"]

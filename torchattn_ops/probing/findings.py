@@ -6,7 +6,7 @@ import dataclasses
 from statistics import mean
 from typing import NamedTuple
 
-from .measure import Figures, Trial
+from torchattn_ops.probing.measure import Figures, Trial
 
 ByLayer = dict[int, dict[Trial, Figures]]
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._compat.torch import uncompiled
-from ..integrations.diffusers import models
-from ..integrations.diffusers.structure import Parameters, Structure, inputs_of
-from ..integrations.handle import Handle
-from ..watch import Seen
+from torchattn_ops.core._compat.torch import uncompiled
+from torchattn_ops.core.watch import Seen
+from torchattn_ops.integrations.diffusers import models
+from torchattn_ops.integrations.diffusers.structure import Parameters, Structure, inputs_of
+from torchattn_ops.integrations.handle import Handle
 
 BARE = "calls outside any module"
 

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.torch import native_sdpa
-from ..ops import fitting, sage, sol_blocks
-from ..ops.library import specs
-from ..schedule import SolAttention
-from ..target import target_of
-from ..watch import Seen
+from torchattn_ops.core._compat.torch import native_sdpa
+from torchattn_ops.core.registry import specs
+from torchattn_ops.core.target import target_of
+from torchattn_ops.core.watch import Seen
+from torchattn_ops.ops import sage, sol_blocks
+from torchattn_ops.ops.sparse import from_sdpa
+from torchattn_ops.schedule import SolAttention
 
 _SHARE_HEADS = 4  # the block lists of all heads can take gigabytes
 _SHORT_MS = 5.0
@@ -86,7 +87,7 @@ def _sdpa(seen: Seen) -> Tensor:
 def _exact_share(seen: Seen, options: dict[str, Any]) -> float:
     every = math.ceil(seen.k.shape[1] / _SHARE_HEADS)
     q = seen.q.unflatten(1, (seen.k.shape[1], -1))[:, ::every].flatten(1, 2)
-    mask = None if seen.mask is None else fitting.as_key_mask(seen.mask, True)[:, :1]
+    mask = None if seen.mask is None else from_sdpa.as_key_mask(seen.mask, True)[:, :1]
     first, end = seen.text or (0, 0)
     blocks = sol_blocks(
         q, seen.k[:, ::every], mask, scale=seen.scale, tensor_layout="HND", sink_start=first,

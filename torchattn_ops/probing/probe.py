@@ -15,24 +15,23 @@ from typing import Any
 
 import torch
 
-from .. import watch
-from ..dispatch.counts import uncounted
-from ..errors import ArgumentError
-from ..integrations.handle import Handle
-from ..ops.checks import PRECISIONS, check_choice
-from ..ops.library import autocast_dtype
-from ..ops.sol import GROUPINGS
-from ..scalars import plain
-from ..schedule.config import parse_setting, write_setting
-from ..sdpa.binding import Binding
-from ..sdpa.call import SdpaCall, attend_in_4d, is_dtensor
-from ..sdpa.refusal import present, sizes_or_refusal
-from ..target import is_capturing
-from . import report
-from .findings import ByLayer, Findings, Sample
-from .locate import BARE, Locator
-from .measure import Measurer, Trial, dense_precision
-from .recommend import cheapest
+from torchattn_ops.core import watch
+from torchattn_ops.core.checks import PRECISIONS, check_choice, plain
+from torchattn_ops.core.counts import uncounted
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.registry import autocast_dtype
+from torchattn_ops.core.target import is_capturing
+from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.ops.sparse.spec import GROUPINGS
+from torchattn_ops.probing import report
+from torchattn_ops.probing.findings import ByLayer, Findings, Sample
+from torchattn_ops.probing.locate import BARE, Locator
+from torchattn_ops.probing.measure import Measurer, Trial, dense_precision
+from torchattn_ops.probing.recommend import cheapest
+from torchattn_ops.schedule.config import parse_setting, write_setting
+from torchattn_ops.sdpa.binding import Binding
+from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, is_dtensor
+from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
 
 MARGIN = 0.5  # of a budget: on another clip, a layer of V-JEPA 2 has up to twice the error
 _MOST_BARE_CALLS = 128

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from .findings import ByLayer
-from .measure import SDPA, Trial
+from torchattn_ops.probing.findings import ByLayer
+from torchattn_ops.probing.measure import SDPA, Trial
 
 Choice = dict[int, Trial]  # for each layer
 

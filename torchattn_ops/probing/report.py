@@ -6,9 +6,9 @@ import math
 import os
 from statistics import mean
 
-from ..tables import table
-from .findings import ByLayer
-from .measure import SDPA, Figures, Trial
+from torchattn_ops.core.reports import table
+from torchattn_ops.probing.findings import ByLayer
+from torchattn_ops.probing.measure import SDPA, Figures, Trial
 
 _KINDS = {
     "sdpa": "torch",

@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import watch
-from .._compat.shapes import certainly, holds
-from .._compat.torch import is_exporting, native_sdpa
-from ..dispatch.reports import warn_once
-from ..errors import ArgumentError
-from ..ops import fitting
-from ..ops.checks import check_choice, check_qkv
-from ..ops.sage import sage
-from ..ops.sol import sol
-from .config import SAGE_DENSE_BACKENDS
-from .morton import morton_order_for, sorted_start
-from .setting import Setting
+from torchattn_ops.common.qkv import check_qkv
+from torchattn_ops.core import watch
+from torchattn_ops.core._compat.torch import is_exporting, native_sdpa
+from torchattn_ops.core._compat.tracing import certainly, holds
+from torchattn_ops.core.checks import check_choice
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.ops.dense.op import sage
+from torchattn_ops.ops.sparse import from_sdpa
+from torchattn_ops.ops.sparse.op import sol
+from torchattn_ops.schedule.config import SAGE_DENSE_BACKENDS
+from torchattn_ops.schedule.morton import morton_order_for, sorted_start
+from torchattn_ops.schedule.setting import Setting
 
 
 def _check_text(text: Any, keys: int) -> None:
@@ -110,7 +111,7 @@ class SolAttention(Setting):
             grid_start: the grid's first token, if the sequence holds others too.
         """
         if torch.compiler.is_dynamo_compiling():
-            from .._compat.dynamo import keep_symbolic
+            from torchattn_ops.core._compat.dynamo import keep_symbolic
 
             keep_symbolic(value=step)
             keep_symbolic(value=layer)
@@ -172,14 +173,14 @@ class SolAttention(Setting):
         queries, keys = q.shape[token], k.shape[token]
         if mask is not None:
             by_head = holds(q.shape[3 - token] == k.shape[3 - token])
-            if mask.ndim > 4 or not fitting.is_key_mask(mask, keys, not is_exporting(), by_head):
-                return fitting.NO_KEY_MASK
+            if mask.ndim > 4 or not from_sdpa.is_key_mask(mask, keys, not is_exporting(), by_head):
+                return from_sdpa.NO_KEY_MASK
         if is_causal:
             return "a call with is_causal"
         if queries > keys:
             return "q and k of different lengths with q the longer"
-        if not fitting.has_enough_queries(queries, keys):
-            return f"q and k of different lengths with {fitting.TOO_FEW_QUERIES}"
+        if not from_sdpa.has_enough_queries(queries, keys):
+            return f"q and k of different lengths with {from_sdpa.TOO_FEW_QUERIES}"
         # A model may send its other attention through here too, for which the setting is not meant.
         if (self.sink_start or 0) + self.sink_tokens > keys:
             return "a call with too few keys for the sink"
@@ -247,7 +248,7 @@ class SolAttention(Setting):
         mask: Tensor | None,
     ) -> Tensor:
         """With a `step`, a graph decides when it runs whether the call is dense after all."""
-        mask = None if mask is None else fitting.as_key_mask(mask, not is_exporting())
+        mask = None if mask is None else from_sdpa.as_key_mask(mask, not is_exporting())
         grid, layout = call.grid, call.layout
         if step is not None:
             return torch.ops.rocmattn._scheduled(
@@ -268,7 +269,7 @@ class SolAttention(Setting):
             if count:
                 first = tokens - count if first is None else first
                 first = sorted_start(first, count, start, tokens)
-        out = fitting.with_key_mask(
+        out = from_sdpa.with_key_mask(
             sol, q, k, v, mask, scale=call.scale, tau=call.tau, keep=call.keep,
             thresh_type=self.thresh_type, grouping=self.grouping, neighbours=self.method == "sol",
             summaries=self.method == "sol",

@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import ArgumentError
-from ..ops.checks import BACKEND_CHOICES, PRECISIONS
-from ..ops.sol import GROUPINGS, KV_SPLITS, THRESH_TYPES
-from .layers import DEFAULT, EVERY_LAYER, ByLayer
+from torchattn_ops.core.checks import BACKEND_CHOICES, PRECISIONS
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.ops.sparse.spec import GROUPINGS, KV_SPLITS, THRESH_TYPES
+from torchattn_ops.schedule.layers import DEFAULT, EVERY_LAYER, ByLayer
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..dispatch.reports import warn_once
-from ..errors import ArgumentError
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.reports import warn_once
 
 # (first layer, last layer, value), both inclusive. One for `EVERY_LAYER` may come last.
 ByLayer = tuple[tuple[int, int, Any], ...]

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..errors import ArgumentError
-from ..target import is_capturing
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.target import is_capturing
 
 _BITS = 21  # for each axis, so that a code fits in an int64
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.checks import check_qkv
-from .attention import SolAttention
-from .setting import check_step_tensor
+from torchattn_ops.common.qkv import check_qkv
+from torchattn_ops.schedule.attention import SolAttention
+from torchattn_ops.schedule.setting import check_step_tensor
 
 _from_json = functools.lru_cache(SolAttention.from_config)
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..errors import ArgumentError
-from .config import Config, parse_setting, read_setting
-from .layers import ByLayer, from_start, spelled, value_at, warn_if_absent
-from .steps import is_among_first
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.schedule.config import Config, parse_setting, read_setting
+from torchattn_ops.schedule.layers import ByLayer, from_start, spelled, value_at, warn_if_absent
+from torchattn_ops.schedule.steps import is_among_first
 
 _S = TypeVar("_S", bound="Setting")
 SLA_KEEP = 0.15

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import weakref
 
-from .._compat.context_parallel import FALLBACK
-from .._compat.torch import native_sdpa
-from . import slot
-from .function import Host, Rules, default_rules, make_sdpa
-from .multihead import follow
-from .policy import Policy
-from .slot import Sdpa
+from torchattn_ops.core._compat.context_parallel import FALLBACK
+from torchattn_ops.core._compat.torch import native_sdpa
+from torchattn_ops.sdpa import slot
+from torchattn_ops.sdpa.function import Host, Rules, default_rules, make_sdpa
+from torchattn_ops.sdpa.multihead import follow
+from torchattn_ops.sdpa.policy import Policy
+from torchattn_ops.sdpa.slot import Sdpa
 
 _bindings: list[Binding] = []  # those in force, outermost first
 # Bindings that follow one another share a function, so their order does not matter. One that comes

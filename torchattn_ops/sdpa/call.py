@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.shapes import certainly, is_fixed, overlaps
-from ..scalars import plain
-from .tracing import decide
+from torchattn_ops.core._compat.tracing import certainly, is_fixed, overlaps
+from torchattn_ops.core.checks import plain
+from torchattn_ops.sdpa.tracing import decide
 
 # Subclasses that stand for an ordinary tensor. They are named because some are slow to import.
 _ORDINARY = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from torch import Tensor
 
-from .._compat.torch import native_sdpa
-from ..calls import output_like, output_strides
-from ..ops.library import register_kernels
-from ..ops.sage import SAGE
-from .call import SdpaCall
-from .function import attend
-from .policy import policy_from_json
-from .refusal import Surroundings
+from torchattn_ops.core._compat.torch import native_sdpa
+from torchattn_ops.core.registry import register_kernels
+from torchattn_ops.core.strides import output_like, output_strides
+from torchattn_ops.ops.dense.op import SAGE
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.function import attend
+from torchattn_ops.sdpa.policy import policy_from_json
+from torchattn_ops.sdpa.refusal import Surroundings
 
 
 def _real(
@@ -28,19 +27,17 @@ def _real(
     return output_like(q, v.shape[3]).copy_(out)
 
 
-def _fake(*args: Any, policy: str, **options: Any) -> Tensor:
+def _fake(*args: Any, policy: str, **options: Any) -> Any:
     policy_from_json(policy)
-    return SAGE.prepare(*args, **options).new_output()  # type: ignore[union-attr]
+    return SAGE.prepare(*args, **options).new_result()
 
 
 register_kernels(
-    dataclasses.replace(
-        SAGE,
-        name="_sdpa",
-        arguments="Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, *, str policy, "
-        "bool is_causal=False, float? scale=None",
-    ),
+    SAGE,
     _real,
     _fake,
+    name="_sdpa",
+    arguments="Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, *, str policy, "
+    "bool is_causal=False, float? scale=None",
     is_composite=True,
 )

@@ -16,23 +16,22 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from .. import watch
-from .._compat import context_parallel
-from .._compat.context_parallel import DTENSOR
-from .._compat.torch import has_foreign_mode, native_sdpa, through_mode
-from ..dispatch.plans import remembered
-from ..ops.checks import MAX_TOKENS
-from ..scalars import is_array_of_one
-from . import modes, slot
-from .call import SdpaCall, attend_in_4d, is_ordinary, with_plain_numbers
-from .layout import laid_out_like_torchs
-from .policy import Policy
-from .refusal import Surroundings, present
-from .shortcut import call_stays, may_have_no_fused_kernel, slight_call_stays
-from .slot import Sdpa
-from .speed import SLIGHT_WORK, TOO_SHORT, fewest_tokens
-from .tracing import log_native, logged
-from .translate import account_for, choice_for, choose_op
+from torchattn_ops.core import watch
+from torchattn_ops.core._compat import context_parallel
+from torchattn_ops.core._compat.context_parallel import DTENSOR
+from torchattn_ops.core._compat.torch import has_foreign_mode, native_sdpa, through_mode
+from torchattn_ops.core.checks import MAX_TOKENS, is_array_of_one
+from torchattn_ops.core.dispatch import remembered
+from torchattn_ops.sdpa import modes, slot
+from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, is_ordinary, with_plain_numbers
+from torchattn_ops.sdpa.layout import laid_out_like_torchs
+from torchattn_ops.sdpa.policy import Policy
+from torchattn_ops.sdpa.refusal import Surroundings, present
+from torchattn_ops.sdpa.shortcut import call_stays, may_have_no_fused_kernel, slight_call_stays
+from torchattn_ops.sdpa.slot import Sdpa
+from torchattn_ops.sdpa.speed import SLIGHT_WORK, TOO_SHORT, fewest_tokens
+from torchattn_ops.sdpa.tracing import log_native, logged
+from torchattn_ops.sdpa.translate import account_for, choice_for, choose_op
 
 Host = Callable[[SdpaCall], Tensor | None]  # serves its own calls; None for any other
 

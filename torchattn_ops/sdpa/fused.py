@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._compat.names import run_while_tracing
-from .._compat.sdpa import FUSED, ask_outside_tracing, sdpa_kernel_name
-from .._compat.shapes import certainly
-from .call import SdpaCall
-from .tracing import constant, decide
+from torchattn_ops.core._compat.sdpa import FUSED, ask_outside_tracing, sdpa_kernel_name
+from torchattn_ops.core._compat.tracing import certainly, run_while_tracing
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.tracing import constant, decide
 
 _ANY = 64  # stands for any size but 1
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._compat.sdpa import FUSED
-from .._compat.shapes import certainly
-from .._compat.torch import is_view
-from .call import SdpaCall
-from .fused import kernel_for
-from .tracing import decide
+from torchattn_ops.core._compat.sdpa import FUSED
+from torchattn_ops.core._compat.torch import is_view
+from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.fused import kernel_for
+from torchattn_ops.sdpa.tracing import decide
 
 
 def _with_torchs_strides(out: Tensor, call: SdpaCall, autocast: torch.dtype | None) -> Tensor:

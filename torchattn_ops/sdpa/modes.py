@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from typing import Any
 
-from .._compat.torch import foreign_modes
+from torchattn_ops.core._compat.torch import foreign_modes
 
 
 def _is_or_holds(value: Any, function: Any) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .._compat import recompute
-from .policy import Policy
+from torchattn_ops.core._compat import recompute
+from torchattn_ops.sdpa.policy import Policy
 
 _OFF: Any = 0  # unlike a program's own False, so that a change of its own is never undone
 _saved: list[tuple[Callable[..., Any], Callable[..., Any]]] = []  # what `follow` changed

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .binding import Binding
-from .policy import Policy, make_policy
+from torchattn_ops.sdpa.binding import Binding
+from torchattn_ops.sdpa.policy import Policy, make_policy
 
 
 class Patch:

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import ArgumentError
-from ..ops.checks import BACKEND_CHOICES, MAX_TOKENS, PRECISIONS, check_choice
-from ..ops.sol import SOL
-from ..scalars import plain
+from torchattn_ops.core.checks import BACKEND_CHOICES, MAX_TOKENS, PRECISIONS, check_choice, plain
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.ops.sparse.op import SOL
 
 _SOL_OPTIONS = {
     "tau": (float, int),

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import autograd, context_parallel, recompute
-from .._compat.shapes import certainly
-from .._compat.torch import has_foreign_mode
-from ..ops.checks import FLOAT_DTYPES, MAX_TOKENS
-from ..ops.library import autocast_dtype
-from .call import Broadcast, SdpaCall, broadcast, is_dtensor, is_ordinary
-from .tracing import decide
+from torchattn_ops.core._compat import autograd, context_parallel, recompute
+from torchattn_ops.core._compat.torch import has_foreign_mode
+from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core.checks import FLOAT_DTYPES, MAX_TOKENS
+from torchattn_ops.core.registry import autocast_dtype
+from torchattn_ops.sdpa.call import Broadcast, SdpaCall, broadcast, is_dtensor, is_ordinary
+from torchattn_ops.sdpa.tracing import decide
 
 
 class Surroundings(NamedTuple):

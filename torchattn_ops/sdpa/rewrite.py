@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .._compat import recompute
-from .._compat.autograd import is_wrapped_by_transform
-from .._compat.shapes import certainly, is_fixed
-from .._compat.torch import argument_names, native_sdpa
-from .call import SdpaCall, attend_in_4d, is_dtensor
-from .function import rocmattn_multi_head_attention, rocmattn_sdpa
-from .policy import Policy, policy_as_json
-from .refusal import Surroundings, sizes_or_refusal
-from .tracing import constant
-from .translate import Decision, account_for, choose_op, refuse
+from torchattn_ops.core._compat import recompute
+from torchattn_ops.core._compat.autograd import is_wrapped_by_transform
+from torchattn_ops.core._compat.torch import argument_names, native_sdpa
+from torchattn_ops.core._compat.tracing import certainly, is_fixed
+from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, is_dtensor
+from torchattn_ops.sdpa.function import rocmattn_multi_head_attention, rocmattn_sdpa
+from torchattn_ops.sdpa.policy import Policy, policy_as_json
+from torchattn_ops.sdpa.refusal import Surroundings, sizes_or_refusal
+from torchattn_ops.sdpa.tracing import constant
+from torchattn_ops.sdpa.translate import Decision, account_for, choose_op, refuse
 
 _SDPA = "scaled_dot_product_attention"
 # What SDPA becomes in make_fx graphs. Each returns the output first, then data for backward.

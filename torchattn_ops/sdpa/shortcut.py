@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_efficient_sdp_enabled
 
-from .._compat.sdpa import FUSED, sdpa_kernel_name
-from ..dispatch.plans import remembered
-from ..ops.library import autocast_dtype
-from ..target import target_of
-from .call import SdpaCall
-from .policy import Policy
-from .refusal import Surroundings
-from .tracing import log_native
-from .translate import choose_op
+from torchattn_ops.core._compat.sdpa import FUSED, sdpa_kernel_name
+from torchattn_ops.core.dispatch import remembered
+from torchattn_ops.core.registry import autocast_dtype
+from torchattn_ops.core.target import target_of
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.policy import Policy
+from torchattn_ops.sdpa.refusal import Surroundings
+from torchattn_ops.sdpa.tracing import log_native
+from torchattn_ops.sdpa.translate import choose_op
 
 
 def may_have_no_fused_kernel() -> bool:

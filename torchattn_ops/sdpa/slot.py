@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.torch import native_sdpa
-from ..locks import in_forked_child, new_lock
+from torchattn_ops.core._compat.torch import native_sdpa
+from torchattn_ops.core.locks import in_forked_child, new_lock
 
 Sdpa = Callable[..., Tensor]
 

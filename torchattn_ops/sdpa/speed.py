@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import variables
-from .._compat.names import run_while_tracing
-from .._compat.shapes import is_fixed
-from ..dispatch.plans import remembered
-from ..dispatch.routing import Route, route
-from ..ops.checks import MAX_TOKENS
-from ..ops.library import specs
-from ..target import target_of
-from ..tuning import profile_for
-from ..tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Gains
-from ..tuning.timing import first_wins
-from .policy import Policy
-from .tracing import constant, decide
+from torchattn_ops.core import variables
+from torchattn_ops.core._compat.tracing import is_fixed, run_while_tracing
+from torchattn_ops.core.checks import MAX_TOKENS
+from torchattn_ops.core.dispatch import remembered
+from torchattn_ops.core.registry import specs
+from torchattn_ops.core.routing import Route, route
+from torchattn_ops.core.target import target_of
+from torchattn_ops.core.tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Gains
+from torchattn_ops.core.tuning.store import profile_for
+from torchattn_ops.core.tuning.timing import first_wins
+from torchattn_ops.sdpa.policy import Policy
+from torchattn_ops.sdpa.tracing import constant, decide
 
 # All queries share the mask's one row; or each has its own, which Sage reads for every tile.
 KEY_MASKED, QUERY_MASKED = "key-masked", "query-masked"
@@ -224,7 +223,7 @@ class Kind(NamedTuple):
         else:  # the sink would not fit
             options.update((name, value) for name, value in self.of_sol or () if "sink" not in name)
             options["tensor_layout"] = "HND"
-        return route(specs[self.op].request(q, q, v, **options))
+        return route(specs[self.op].prepare(q, q, v, **options))
 
 
 def _is_the_fastest(kind: Kind) -> bool:

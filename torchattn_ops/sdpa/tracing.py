@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._compat.names import run_while_tracing
-from .._compat.shapes import certainly, holds, in_the_example
-from .._compat.torch import is_exporting
-from ..dispatch.reports import logger
+from torchattn_ops.core._compat.torch import is_exporting
+from torchattn_ops.core._compat.tracing import certainly, holds, in_the_example, run_while_tracing
+from torchattn_ops.core.reports import logger
 
 logged: set[str] = set()
 _by_example = ContextVar("by_example", default=False)

@@ -10,15 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.shapes import certainly
-from ..errors import BackendError
-from ..ops import fitting
-from .call import Broadcast, SdpaCall, is_dtensor
-from .fused import has_fused_kernel
-from .policy import Policy, policy_as_json
-from .refusal import Surroundings, sizes_or_refusal
-from .speed import KEY_MASKED, QUERY_MASKED, Offer, Work, offers_for
-from .tracing import cannot_guard, decide, log_native, log_no_sol, noting_guesses, trusts_strides
+from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core.errors import BackendError
+from torchattn_ops.ops.sparse import from_sdpa
+from torchattn_ops.sdpa.call import Broadcast, SdpaCall, is_dtensor
+from torchattn_ops.sdpa.fused import has_fused_kernel
+from torchattn_ops.sdpa.policy import Policy, policy_as_json
+from torchattn_ops.sdpa.refusal import Surroundings, sizes_or_refusal
+from torchattn_ops.sdpa.speed import KEY_MASKED, QUERY_MASKED, Offer, Work, offers_for
+from torchattn_ops.sdpa.tracing import (
+    cannot_guard,
+    decide,
+    log_native,
+    log_no_sol,
+    noting_guesses,
+    trusts_strides,
+)
 
 
 class Decision(NamedTuple):
@@ -35,8 +42,8 @@ def _ranks_sharing(q: Any) -> int:
 
 
 def _masked_sol(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
-    mask = fitting.as_key_mask(mask, trusts_strides())
-    return fitting.with_key_mask(torch.ops.rocmattn.sol.default, q, k, v, mask, **options)
+    mask = from_sdpa.as_key_mask(mask, trusts_strides())
+    return from_sdpa.with_key_mask(torch.ops.rocmattn.sol.default, q, k, v, mask, **options)
 
 
 def _with_options(op: str, policy: Policy, precision: str, call: SdpaCall) -> Callable[..., Tensor]:
@@ -89,8 +96,8 @@ class Choice(NamedTuple):
             return "an export whose ranges allow more queries than keys"
         if not decide(queries <= keys):
             return "more queries than keys"
-        if not decide(fitting.has_enough_queries(queries, keys)):
-            return fitting.TOO_FEW_QUERIES
+        if not decide(from_sdpa.has_enough_queries(queries, keys)):
+            return from_sdpa.TOO_FEW_QUERIES
         if not decide(queries >= self.sol_min_queries):
             return "fewer queries than sol_min_tokens"
         return None if decide(keys >= self.sink_end) else "too few keys for the sink"
@@ -104,16 +111,16 @@ def _suits_sol(call: SdpaCall, sizes: Broadcast) -> bool:
         return True
     else:
         by_head = certainly(sizes.heads == sizes.kv_heads) and not is_dtensor(call.query)
-        if fitting.is_key_mask(call.attn_mask, call.key.shape[-2], trusts_strides(), by_head):
+        if from_sdpa.is_key_mask(call.attn_mask, call.key.shape[-2], trusts_strides(), by_head):
             return True
-        log_no_sol(fitting.NO_KEY_MASK)
+        log_no_sol(from_sdpa.NO_KEY_MASK)
     return False
 
 
 def _kind_of(mask: Tensor | None) -> str | None:
     if mask is None:
         return None
-    return KEY_MASKED if fitting.has_one_row(mask, trusts_strides()) else QUERY_MASKED
+    return KEY_MASKED if from_sdpa.has_one_row(mask, trusts_strides()) else QUERY_MASKED
 
 
 def choice_for(policy: Policy, call: SdpaCall, surroundings: Surroundings) -> Choice:

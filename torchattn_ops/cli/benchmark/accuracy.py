@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from ... import ops, reference
-from .cases import DSV4_WINDOW, Case, Sparsity, Variant
+from torchattn_ops import ops, reference
+from torchattn_ops.cli.benchmark.cases import DSV4_WINDOW, Case, Sparsity, Variant
 
 SAMPLED_QUERIES = 256
 _SAMPLED_DSV4_QUERIES = 16

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from .cases import Shape
+from torchattn_ops.cli.benchmark.cases import Shape
 
 
 def sizes(*forms: str) -> Callable[[str], Shape]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...calls import SOL_BLOCK
-from ...ops import write_fp8_pages
-from ...pages import ROW_BYTES
+from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.ops import write_fp8_pages
+from torchattn_ops.ops.dsv4.pages import ROW_BYTES
 
 DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COMPRESSED = 64, 512, 128, 512
 DSV4_POOL_ROWS, DSV4_PAGE_SIZE = 16384, 64

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import ops
-from ..._compat.sdpa import sdpa_kernel_name
-from ...backends.torch.pages import read_rows
-from ...pages import is_fp8
-from ..baseline import math_in_pieces, needs_pieces
-from .cases import DSV4_DIM, DSV4_WINDOW, Case, Variant
+from torchattn_ops import ops
+from torchattn_ops.cli.baseline import math_in_pieces, needs_pieces
+from torchattn_ops.cli.benchmark.cases import DSV4_DIM, DSV4_WINDOW, Case, Variant
+from torchattn_ops.core._compat.sdpa import sdpa_kernel_name
+from torchattn_ops.ops.dsv4.pages import is_fp8
+from torchattn_ops.ops.dsv4.torch import read_rows
 
 Inputs = tuple[Tensor, ...]
 Attend = Callable[[], Tensor]

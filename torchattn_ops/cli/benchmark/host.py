@@ -11,9 +11,9 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 
-from ... import ops
-from ...sdpa import patch_sdpa
-from .cases import DSV4_DIM, DSV4_HEADS, DSV4_WINDOW
+from torchattn_ops import ops
+from torchattn_ops.cli.benchmark.cases import DSV4_DIM, DSV4_HEADS, DSV4_WINDOW
+from torchattn_ops.sdpa import patch_sdpa
 
 Attend = Callable[[], object]
 _WARM_UP, _MEASURED = range(272, 289), range(300, 620)  # the first has every remainder by 16

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._compat.triton import launch_hooks
+from torchattn_ops.core._compat.triton import launch_hooks
 
 _FLUSH_BYTES = 2**28  # more than any GPU's last cache
 

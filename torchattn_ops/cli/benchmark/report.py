@@ -10,10 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..._compat.sdpa import MATH
-from ..baseline import AMD_VARIABLE, math_note
-from .host import HostRow
-from .runner import Row
+from torchattn_ops.cli.baseline import AMD_VARIABLE, math_note
+from torchattn_ops.cli.benchmark.host import HostRow
+from torchattn_ops.cli.benchmark.runner import Row
+from torchattn_ops.core._compat.sdpa import MATH
 
 _HEADING = "{device} ({arch}); torch {torch}; Triton {triton}; {dtype}"
 _NOTES = {

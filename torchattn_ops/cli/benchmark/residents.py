@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ...backends.failures import is_out_of_memory
-from . import meters
-from .contenders import Attend, Contender
+from torchattn_ops.cli.benchmark import meters
+from torchattn_ops.cli.benchmark.contenders import Attend, Contender
+from torchattn_ops.core.errors import is_out_of_memory
 
 _T = TypeVar("_T")
 

@@ -11,15 +11,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ...backends.failures import describe
-from ...dispatch import call_counts
-from . import contenders, meters
-from .accuracy import Accuracy
-from .cases import Case, Padding, Variant, make_inputs
-from .contenders import CannotServe, Contender, Unusable
-from .peers import peers
-from .residents import Resident, Residents
-from .turns import speed_over, take_turns
+from torchattn_ops.cli.benchmark import contenders, meters
+from torchattn_ops.cli.benchmark.accuracy import Accuracy
+from torchattn_ops.cli.benchmark.cases import Case, Padding, Variant, make_inputs
+from torchattn_ops.cli.benchmark.contenders import CannotServe, Contender, Unusable
+from torchattn_ops.cli.benchmark.peers import peers
+from torchattn_ops.cli.benchmark.residents import Resident, Residents
+from torchattn_ops.cli.benchmark.turns import speed_over, take_turns
+from torchattn_ops.core.counts import call_counts
+from torchattn_ops.core.errors import describe
 
 _T = TypeVar("_T")
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import ops, reference
-from ...backends.failures import Broken
-from ...backends.torch.pages import write_fp8_pages
-from ...calls import SOL_BLOCK, WritePagesCall
-from ...dispatch import Route
-from ...pages import ROW_BYTES, slot_count
-from ...patterns import to_block_indices
-from ...target import target_of
+from torchattn_ops import ops, reference
+from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.core.errors import Broken
+from torchattn_ops.core.routing import Route
+from torchattn_ops.core.target import target_of
+from torchattn_ops.ops.dsv4.pages import ROW_BYTES, slot_count
+from torchattn_ops.ops.dsv4.torch import write_rows
+from torchattn_ops.ops.sparse.patterns import to_block_indices
 
 Arguments = tuple[Any, ...]
 ROUTE = "route"  # in place of a backend: ask where `auto` goes
@@ -103,7 +103,7 @@ def _rows_for_pages() -> Arguments:
 
 def _dsv4_on_pages() -> Arguments:
     (q, _, _, *rest), (pages, rows, slots) = _dsv4(5, 1)(), _rows_for_pages()
-    write_fp8_pages(WritePagesCall("", pages, rows, slots, "ocp"))
+    write_rows(pages, rows, slots, "ocp")
     return q, pages, pages, *rest
 
 

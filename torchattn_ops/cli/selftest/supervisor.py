@@ -16,8 +16,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from ...target import target_of
-from .checks import Check, Outcome, jobs
+from torchattn_ops.cli.selftest.checks import Check, Outcome, jobs
+from torchattn_ops.core.target import target_of
 
 MARK = "torchattn-ops outcome: "  # sets outcomes apart from what compilers and packages print
 

@@ -9,12 +9,11 @@ import warnings
 
 import torch
 
-from ...backends.failures import describe, is_fatal
-from ...errors import FallbackWarning
-from ...testing import assume_target
-from ..devices import made_current
-from .checks import Outcome, jobs, perform
-from .supervisor import MARK
+from torchattn_ops.cli.devices import made_current
+from torchattn_ops.cli.selftest.checks import Outcome, jobs, perform
+from torchattn_ops.cli.selftest.supervisor import MARK
+from torchattn_ops.core.errors import FallbackWarning, describe, is_fatal
+from torchattn_ops.testing import assume_target
 
 
 def main(first: str, device: str, assumed_arch: str, *backends: str) -> None:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...backends.torch.pages import write_fp8_pages
-from ...calls import SOL_BLOCK, Call, WritePagesCall
-from ...ops.library import specs
-from ...pages import ROW_BYTES
-from ...sdpa.speed import KEY_MASKED, QUERY_MASKED
+from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.core.registry import specs
+from torchattn_ops.core.spec import Call
+from torchattn_ops.ops.dsv4.pages import ROW_BYTES
+from torchattn_ops.ops.dsv4.torch import write_rows
+from torchattn_ops.sdpa.speed import KEY_MASKED, QUERY_MASKED
 
 DSV4_HEADS, DSV4_COLUMNS, _DSV4_WINDOW = 64, 640, 128
 _POOL_ROWS, _PAGE_SIZE = 16384, 64
@@ -86,14 +87,14 @@ class Case(NamedTuple):
     def call(self, size: Size, precision: str = "auto") -> Call:
         """The checked call, on tensors without memory."""
         options = self.options() | ({} if precision == "auto" else {"precision": precision})
-        return specs[self.op].request(*self.inputs(size, torch.device("meta")), **options).call
+        return specs[self.op].prepare(*self.inputs(size, torch.device("meta")), **options)
 
 
 def _as_pages(rows: Tensor) -> Tensor:
     pages = rows.new_zeros(len(rows) // _PAGE_SIZE, _PAGE_SIZE, ROW_BYTES, dtype=torch.uint8)
     if not rows.is_meta:
         slots = torch.arange(len(rows), device=rows.device)
-        write_fp8_pages(WritePagesCall("", pages, rows, slots, "ocp"))
+        write_rows(pages, rows, slots, "ocp")
     return pages
 
 

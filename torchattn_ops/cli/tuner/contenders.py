@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import ops
-from ..._compat.sdpa import FUSED, sdpa_kernel_name
-from ...backends.failures import Broken
-from ...dispatch.candidates import PACKAGES
-from ...dispatch.tuned import kind_and_work
-from ...sdpa import native_sdpa
-from ...sdpa.function import Rules, make_sdpa
-from ...sdpa.policy import make_policy
-from ...sdpa.speed import Kind
-from ...target import Target
-from ...tuning.profile import SDPA, Profile, Step
-from .cases import Case, Size
+from torchattn_ops import ops
+from torchattn_ops.cli.tuner.cases import Case, Size
+from torchattn_ops.core._compat.sdpa import FUSED, sdpa_kernel_name
+from torchattn_ops.core.backends import PACKAGES
+from torchattn_ops.core.errors import Broken
+from torchattn_ops.core.target import Target
+from torchattn_ops.core.tuning.profile import SDPA, Profile, Step
+from torchattn_ops.sdpa import native_sdpa
+from torchattn_ops.sdpa.function import Rules, make_sdpa
+from torchattn_ops.sdpa.policy import make_policy
+from torchattn_ops.sdpa.speed import Kind
 
 # Through SDPA's interface, beside torch's own: every call replaced; the default patch, without Sol.
 REPLACED, DENSE = "replaced", "dense"
@@ -41,7 +40,7 @@ class Contender(NamedTuple):
         """One under which the call takes this way."""
         if self.way in (SDPA, REPLACED, DENSE):
             return so_far
-        found = kind_and_work(case.call(size, self.precision), target)
+        found = case.call(size, self.precision).tuning_key(target)
         routes: dict[str, tuple[Step, ...]] = {found[0]: (Step(0, self.way),)} if found else {}
         tiles = dict([self.tiles]) if self.tiles else so_far.tiles
         return dataclasses.replace(so_far, tiles=tiles, routes=routes)

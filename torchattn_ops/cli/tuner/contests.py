@@ -10,22 +10,21 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from ...backends.triton.arithmetic import power_of_two
-from ...backends.triton.offers import Offer, offer_for
-from ...dispatch.candidates import SM90, TORCH, candidates
-from ...dispatch.tuned import kind_and_work
-from ...ops.library import specs
-from ...sdpa.speed import KEY_MASKED, QUERY_MASKED
-from ...target import Target
-from ...tuning.profile import FULL, OP, ROUTES, UNFUSED, Crossing, Gains, Profile
-from ...tuning.timing import Timing
-from .cases import Case, Size
-from .contenders import DENSE, REPLACED, SDPA, Contender, sdpa_kind
-from .fitting import fit, scattered_sizes
-from .races import FAULTS, OK, Race, Result
-from .scale import Scale
-from .steward import Steward
-from .verdicts import crossing, halvings, steps, winner
+from torchattn_ops.cli.tuner.cases import Case, Size
+from torchattn_ops.cli.tuner.contenders import DENSE, REPLACED, SDPA, Contender, sdpa_kind
+from torchattn_ops.cli.tuner.fitting import fit, scattered_sizes
+from torchattn_ops.cli.tuner.races import FAULTS, OK, Race, Result
+from torchattn_ops.cli.tuner.scale import Scale
+from torchattn_ops.cli.tuner.steward import Steward
+from torchattn_ops.cli.tuner.verdicts import crossing, halvings, steps, winner
+from torchattn_ops.common.tiles import Offer
+from torchattn_ops.core.arithmetic import power_of_two
+from torchattn_ops.core.backends import SM90, TORCH, candidates
+from torchattn_ops.core.registry import specs
+from torchattn_ops.core.target import Target
+from torchattn_ops.core.tuning.profile import FULL, OP, ROUTES, UNFUSED, Crossing, Gains, Profile
+from torchattn_ops.core.tuning.timing import Timing
+from torchattn_ops.sdpa.speed import KEY_MASKED, QUERY_MASKED
 
 _DIMS = (128, 64)
 # Other calls that the sm90 kernels serve. A call with a key mask takes the route of one without.
@@ -103,7 +102,7 @@ class RouteContest(Contest):
             self._sizes = list(dict.fromkeys(map(scale.dsv4, (_DSV4_PREFILL, 32, 4))))
         else:
             self._sizes = list(map(self._size, halvings(scale.most_tokens, scale.fewest_tokens)))
-        found = kind_and_work(case.call(self._sizes[0], precision), target)
+        found = case.call(self._sizes[0], precision).tuning_key(target)
         assert found is not None
         self._kind, self.title = found[0], f"route of {found[0]}"
         order = candidates(specs[case.op].packages, target, None)
@@ -258,7 +257,7 @@ def _tiles_contests(target: Target, scale: Scale) -> Iterator[TilesContest]:
         sized += [(case, scale.dsv4(queries), "auto") for queries in counts]
     seen = set()
     for case, size, precision in sized:
-        offer = offer_for(case.call(size, precision), target)
+        offer = case.call(size, precision).tile_offer(target)
         if offer and len(offer.choices) > 1 and offer.kind not in seen:
             seen.add(offer.kind)
             yield TilesContest(case, scale, size, precision, offer)

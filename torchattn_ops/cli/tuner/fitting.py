@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ...tuning.timing import Timing, terms
-from .cases import Case, Size
-from .scale import Scale
+from torchattn_ops.cli.tuner.cases import Case, Size
+from torchattn_ops.cli.tuner.scale import Scale
+from torchattn_ops.core.tuning.timing import Timing, terms
 
 _SIZES = 48
 _FEWEST_FITTED = 14  # twice the costs

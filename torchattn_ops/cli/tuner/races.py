@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...backends.failures import describe, is_fatal
-from ...dispatch import call_counts, reset_call_counts
-from ...target import target_of
-from ...tuning.profile import Profile
-from ...tuning.store import imposing
-from ..benchmark.meters import captured
-from .cases import Case, Size, with_exact_summaries, with_shared_selection
-from .contenders import REPLACED, Contender, Refused
-from .values import Judge
+from torchattn_ops.cli.benchmark.meters import captured
+from torchattn_ops.cli.tuner.cases import Case, Size, with_exact_summaries, with_shared_selection
+from torchattn_ops.cli.tuner.contenders import REPLACED, Contender, Refused
+from torchattn_ops.cli.tuner.values import Judge
+from torchattn_ops.core.counts import call_counts, reset_call_counts
+from torchattn_ops.core.errors import describe, is_fatal
+from torchattn_ops.core.target import target_of
+from torchattn_ops.core.tuning.profile import Profile
+from torchattn_ops.core.tuning.store import imposing
 
 OK, REFUSED, NO_MEMORY = "ok", "refused", "out of memory"
 WRONG, FAILED, CRASHED, HUNG = FAULTS = ("wrong", "failed", "crashed", "hung")

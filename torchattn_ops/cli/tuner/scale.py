@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...tuning.profile import FEWEST_TOKENS
-from .cases import DSV4_COLUMNS, DSV4_HEADS, Case, Size
+from torchattn_ops.cli.tuner.cases import DSV4_COLUMNS, DSV4_HEADS, Case, Size
+from torchattn_ops.core.tuning.profile import FEWEST_TOKENS
 
 _SECONDS_OF_A_CALL = 0.004  # enough to hide the host's time
 _SECONDS_OF_THE_LONGEST = 0.04

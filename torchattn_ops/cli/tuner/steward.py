@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .contenders import DENSE, SDPA
-from .races import FAULTS, NO_MEMORY, OK, REFUSED, WRONG, Race, Result
-from .workers import Death, Workers
+from torchattn_ops.cli.tuner.contenders import DENSE, SDPA
+from torchattn_ops.cli.tuner.races import FAULTS, NO_MEMORY, OK, REFUSED, WRONG, Race, Result
+from torchattn_ops.cli.tuner.workers import Death, Workers
 
 
 class Unmeasured(Exception):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import ops, reference
-from ...sdpa.speed import QUERY_MASKED
-from ...target import target_of
-from .cases import Case
-from .contenders import DENSE, SDPA, Contender
+from torchattn_ops import ops, reference
+from torchattn_ops.cli.tuner.cases import Case
+from torchattn_ops.cli.tuner.contenders import DENSE, SDPA, Contender
+from torchattn_ops.core.target import target_of
+from torchattn_ops.sdpa.speed import QUERY_MASKED
 
 _ROWS, _DSV4_ROWS = 128, 8
 _Part = Callable[[Tensor], Tensor]

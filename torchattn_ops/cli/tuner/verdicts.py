@@ -6,9 +6,9 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from ...tuning.profile import Step
-from ...tuning.timing import GAIN
-from .races import OK, Result
+from torchattn_ops.cli.tuner.races import OK, Result
+from torchattn_ops.core.tuning.profile import Step
+from torchattn_ops.core.tuning.timing import GAIN
 
 CLEAR_WIN = 1.03  # times faster than the default, to take its place
 _SURE_LOSS = 0.95

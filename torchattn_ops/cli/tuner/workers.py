@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import variables
-from ...backends.failures import describe
-from ...target import target_of
-from ...testing import assume_target
-from ...tuning.store import OFF
-from .races import CRASHED, HUNG, Announce
+from torchattn_ops.cli.tuner.races import CRASHED, HUNG, Announce
+from torchattn_ops.core import variables
+from torchattn_ops.core.errors import describe
+from torchattn_ops.core.target import target_of
+from torchattn_ops.core.tuning.store import OFF
+from torchattn_ops.testing import assume_target
 
 Job = Callable[[torch.device, Announce], Any]  # it is pickled
 _SECONDS_TO_START = 120

@@ -1,6 +1,6 @@
 """Nodes for ComfyUI. `torchattn-ops comfyui install` makes it load them."""
 
-from .nodes import AttentionNode, ProbeNode
+from torchattn_ops.integrations.comfyui.nodes import AttentionNode, ProbeNode
 
 NODE_CLASS_MAPPINGS = {"TorchAttnOps": AttentionNode, "TorchAttnOpsProbe": ProbeNode}
 NODE_DISPLAY_NAME_MAPPINGS = {

@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
 
 # By the name of the diffusion model's class, or of a base.
-ROWS = {
+BLOCK_M = {
     "AsymmDiTJoint": Row(_all_after_the_image, numbers_its_blocks=False),  # Mochi
     "Chroma": Row(_prompt_first),
     "Flux": Row(_prompt_first),
@@ -59,9 +59,11 @@ ROWS = {
 class Model:
     def __init__(self, diffusion_model: Any) -> None:
         self.module, self.name = diffusion_model, type(diffusion_model).__name__
-        names = [base.__name__ for base in type(diffusion_model).__mro__ if base.__name__ in ROWS]
+        names = [
+            base.__name__ for base in type(diffusion_model).__mro__ if base.__name__ in BLOCK_M
+        ]
         self.is_known = bool(names)
-        self.row = ROWS[names[0]] if names else Row(numbers_its_blocks=False)
+        self.row = BLOCK_M[names[0]] if names else Row(numbers_its_blocks=False)
         sizes = {name: len(getattr(diffusion_model, name, None) or ()) for name in _BLOCK_LISTS}
         self.num_layers, self.double_blocks = sum(sizes.values()) or None, sizes["double_blocks"]
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...dispatch.reports import logger
-from ...errors import ArgumentError
-from ...ops.checks import PRECISIONS, check_choice
-from ...probing import probe
-from ...schedule import SolAttention
-from .models import Model
-from .override import KEY, Patch
+from torchattn_ops.core.checks import PRECISIONS, check_choice
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.reports import logger
+from torchattn_ops.integrations.comfyui.models import Model
+from torchattn_ops.integrations.comfyui.override import KEY, Patch
+from torchattn_ops.probing import probe
+from torchattn_ops.schedule import SolAttention
 
 CATEGORY = "model/patch"
 BY_POSITION, BY_CONTENT = "sol by position", "sol by content"

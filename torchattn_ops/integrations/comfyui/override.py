@@ -12,16 +12,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import watch
-from ...dispatch import call_counts
-from ...dispatch.reports import logger
-from ...ops import fitting
-from ...schedule import SolAttention
-from ...sdpa.call import SdpaCall, attend_in_4d
-from ...sdpa.refusal import present, sizes_or_refusal
-from ...sdpa.tracing import trusts_strides
-from ..tally import DENSE_LAYER, HOST, NOT_MAIN, Tally, dense_route, has_sparse, reasons
-from .models import Model, ModelCall, Options, Span
+from torchattn_ops.core import watch
+from torchattn_ops.core.counts import call_counts
+from torchattn_ops.core.reports import logger
+from torchattn_ops.integrations.comfyui.models import Model, ModelCall, Options, Span
+from torchattn_ops.integrations.tally import (
+    DENSE_LAYER,
+    HOST,
+    NOT_MAIN,
+    Tally,
+    dense_route,
+    has_sparse,
+    reasons,
+)
+from torchattn_ops.ops.sparse import from_sdpa
+from torchattn_ops.schedule import SolAttention
+from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d
+from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
+from torchattn_ops.sdpa.tracing import trusts_strides
 
 OVERRIDE = "optimized_attention_override"
 KEY = "torchattn_ops"  # of our wrappers, and of our entry in `transformer_options`
@@ -55,7 +63,7 @@ def _as_sdpa_call(
     if mask is not None:
         mask = mask[:, None] if mask.ndim == 3 else mask
         if mask.is_floating_point() and mask.dtype != q.dtype:
-            if mask.ndim > 1 and fitting.has_one_row(mask, trusts_strides()):
+            if mask.ndim > 1 and from_sdpa.has_one_row(mask, trusts_strides()):
                 mask = mask[..., :1, :]  # a cast would spell out a row that was expanded
             mask = mask.float()
     is_causal, is_grouped = bool(keywords.get("is_causal")), q.shape[1] != k.shape[1]

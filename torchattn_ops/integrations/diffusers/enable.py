@@ -10,17 +10,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._compat.hosts import ATTENTION_BACKEND
-from ..._compat.torch import allow_more_graphs
-from ...dispatch.reports import warn_once
-from ...errors import ArgumentError
-from ...schedule import SolAttention
-from ...schedule.config import Config
-from ...sdpa.binding import Binding
-from . import sites
-from .handle import DiffusersHandle
-from .runs import Runs
-from .structure import TIMESTEP_NAMES, Structure, attention_modules, denoisers_of
+from torchattn_ops.core._compat.hosts import ATTENTION_BACKEND
+from torchattn_ops.core._compat.torch import allow_more_graphs
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.integrations.diffusers import sites
+from torchattn_ops.integrations.diffusers.handle import DiffusersHandle
+from torchattn_ops.integrations.diffusers.runs import Runs
+from torchattn_ops.integrations.diffusers.structure import (
+    TIMESTEP_NAMES,
+    Structure,
+    attention_modules,
+    denoisers_of,
+)
+from torchattn_ops.schedule import SolAttention
+from torchattn_ops.schedule.config import Config
+from torchattn_ops.sdpa.binding import Binding
 
 
 def _denoisers(target: Any) -> list[nn.Module]:

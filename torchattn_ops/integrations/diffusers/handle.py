@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from ...errors import ArgumentError
-from ...scalars import plain
-from ...schedule import SolAttention
-from ..handle import Handle
-from .progress import OpenBar, owners_of_bars
-from .runs import Runs
-from .sites import runs_of
-from .structure import denoisers_of
+from torchattn_ops.core.checks import plain
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.diffusers.progress import OpenBar, owners_of_bars
+from torchattn_ops.integrations.diffusers.runs import Runs
+from torchattn_ops.integrations.diffusers.sites import runs_of
+from torchattn_ops.integrations.diffusers.structure import denoisers_of
+from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.schedule import SolAttention
 
 
 class DiffusersHandle(Handle):

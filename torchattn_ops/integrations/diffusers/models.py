@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ...errors import ArgumentError
-from ...ops.checks import check_choice
-from . import tokens
+from torchattn_ops.core.checks import check_choice
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.diffusers import tokens
 
 Text = Callable[[Any, tokens.Arguments], tuple[int, int | None] | None]
 GridOf = Callable[[Any, tokens.Arguments], tokens.Grid]

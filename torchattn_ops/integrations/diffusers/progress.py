@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._compat.hosts import modular_blocks
-from ...dispatch.reports import warn_once
-from .runs import Runs
-from .sites import runs_of
-from .structure import attention_modules, denoisers_of
+from torchattn_ops.core._compat.hosts import modular_blocks
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.integrations.diffusers.runs import Runs
+from torchattn_ops.integrations.diffusers.sites import runs_of
+from torchattn_ops.integrations.diffusers.structure import attention_modules, denoisers_of
 
 
 def _steps_of(scheduler: Any) -> int:

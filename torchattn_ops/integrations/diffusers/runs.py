@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ...dispatch.reports import warn_once
-from ...errors import ArgumentError, FallbackWarning
-from ...schedule import SolAttention
-from ...schedule.steps import StepCounter
-from ..tally import Tally, has_sparse, reasons
+from torchattn_ops.core.errors import ArgumentError, FallbackWarning
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.integrations.tally import Tally, has_sparse, reasons
+from torchattn_ops.schedule import SolAttention
+from torchattn_ops.schedule.steps import StepCounter
 
 
 class Runs:

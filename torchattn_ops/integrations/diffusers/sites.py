@@ -17,17 +17,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat.hosts import is_context_parallel, may_be_cached
-from ..._compat.shapes import certainly
-from ...dispatch.reports import warn_once
-from ...schedule import SolAttention
-from ...sdpa.call import SdpaCall, attend_in_4d, with_plain_numbers
-from ...sdpa.layout import laid_out_like_torchs
-from ...sdpa.refusal import present, sizes_or_refusal
-from ..handle import Handle
-from ..tally import DENSE_LAYER, HOST, NOT_MAIN, dense_route
-from .runs import Runs
-from .structure import Inputs, Parameters, Place, Sequence, Structure, inputs_of, looks_like_cross
+from torchattn_ops.core._compat.hosts import is_context_parallel, may_be_cached
+from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.integrations.diffusers.runs import Runs
+from torchattn_ops.integrations.diffusers.structure import (
+    Inputs,
+    Parameters,
+    Place,
+    Sequence,
+    Structure,
+    inputs_of,
+    looks_like_cross,
+)
+from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.integrations.tally import DENSE_LAYER, HOST, NOT_MAIN, dense_route
+from torchattn_ops.schedule import SolAttention
+from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, with_plain_numbers
+from torchattn_ops.sdpa.layout import laid_out_like_torchs
+from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
 
 _SITE = "_rocmattn_site"
 _OUTSIDE = "a call outside model(...), which alone shows the text, the grid and the step"

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._compat.shapes import certainly
-from ..._compat.torch import uncompiled
-from ...errors import ArgumentError
-from . import models, tokens
+from torchattn_ops.core._compat.torch import uncompiled
+from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.diffusers import models, tokens
 
 TIMESTEP_NAMES = ("timestep", "timesteps", "t")
 
@@ -40,7 +40,7 @@ class Sequence(NamedTuple):
     def keep_symbolic(self) -> None:
         """Or a compiled block would be compiled again for each length of the prompt."""
         if torch.compiler.is_dynamo_compiling():
-            from ..._compat.dynamo import keep_symbolic
+            from torchattn_ops.core._compat.dynamo import keep_symbolic
 
             keep_symbolic(value=self.text_length)
             keep_symbolic(value=self.text_start)

@@ -10,12 +10,12 @@ from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
-from ... import imports
-from ..._compat.hosts import FREETOKEN_KERNEL
-from ..handle import Handle
-from . import aiter, freetoken, real_flash_mla, replaced
-from .folder import chosen, write_packages
-from .real_flash_mla import FOLDER_PREFIX
+from torchattn_ops.core import imports
+from torchattn_ops.core._compat.hosts import FREETOKEN_KERNEL
+from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.integrations.stand_ins import aiter, freetoken, real_flash_mla, replaced
+from torchattn_ops.integrations.stand_ins.folder import chosen, write_packages
+from torchattn_ops.integrations.stand_ins.real_flash_mla import FOLDER_PREFIX
 
 __all__ = ["FOLDER_PREFIX", "install_stand_ins", "write_packages"]
 

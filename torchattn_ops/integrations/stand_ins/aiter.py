@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...errors import ArgumentError
-from ...ops import sage, sol
-from .replaced import replace
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.stand_ins.replaced import replace
+from torchattn_ops.ops import sage, sol
 
 
 def _refuse_fusion(**tensors: Tensor | None) -> None:

@@ -12,12 +12,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..._compat.names import run_while_tracing
-from ...errors import ArgumentError
-from ...ops.checks import INDEX_DTYPES
-from ...ops.pages import check_fp8_pages
-from ...pages import DIM, FP8_FORMATS, ROW_BYTES
-from ...target import target_of
+from torchattn_ops.core._compat.tracing import run_while_tracing
+from torchattn_ops.core.checks import INDEX_DTYPES
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.target import target_of
+from torchattn_ops.ops.dsv4.pages import DIM, FP8_FORMATS, ROW_BYTES, check_fp8_pages
 
 __all__ = [
     "FlashMLASchedMeta",

@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..._compat.hosts import FREETOKEN_KERNEL
-from ...errors import ArgumentError
-from . import real_flash_mla
+from torchattn_ops.core._compat.hosts import FREETOKEN_KERNEL
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.stand_ins import real_flash_mla
 
 # Each package's version, and the submodule that programs also import its functions from.
 PACKAGES = {

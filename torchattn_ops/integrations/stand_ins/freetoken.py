@@ -6,9 +6,9 @@ import sys
 
 from torch import Tensor
 
-from ..._compat.hosts import FREETOKEN_KERNEL, check_freetoken_kernel
-from ...ops import sparse_dsv4
-from .replaced import replace
+from torchattn_ops.core._compat.hosts import FREETOKEN_KERNEL, check_freetoken_kernel
+from torchattn_ops.integrations.stand_ins.replaced import replace
+from torchattn_ops.ops import sparse_dsv4
 
 
 def sparse_attn_paged(

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from ...backends.failures import describe
-from ...dispatch.reports import warn_once
-from ...errors import ArgumentError
-from . import flash_mla
-from .replaced import replace
+from torchattn_ops.core.errors import ArgumentError, describe
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.integrations.stand_ins import flash_mla
+from torchattn_ops.integrations.stand_ins.replaced import replace
 
 NAME = "flash_mla"
 FOLDER_PREFIX = "torchattn-ops-"

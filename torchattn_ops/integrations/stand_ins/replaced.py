@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from ...backends.optional import ORIGINALS
-from ..handle import Handle
+from torchattn_ops.adapters.optional import ORIGINALS
+from torchattn_ops.integrations.handle import Handle
 
 _replacements: list[Handle] = []
 

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.names import run_while_tracing
-from ...dispatch.reports import warn_once
-from ...errors import ArgumentError
-from ...ops import sage, sage_varlen, sage_with_lse
-from ...ops.checks import check_choice
-from ...scalars import plain
-from ...target import target_of
+from torchattn_ops.core._compat.tracing import run_while_tracing
+from torchattn_ops.core.checks import check_choice, plain
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.core.target import target_of
+from torchattn_ops.ops import sage, sage_varlen, sage_with_lse
 
 __all__ = [
     "GFX12_NATIVE_ENABLED",

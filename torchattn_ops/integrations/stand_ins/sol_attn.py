@@ -7,8 +7,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from ...errors import BackendError
-from ...ops import explain, sol
+from torchattn_ops.core.errors import BackendError
+from torchattn_ops.ops import explain, sol
 
 __all__ = ["__getattr__", "get_sol_attn_backend", "sol_attn"]
 __torchattn_ops_stand_in__ = True

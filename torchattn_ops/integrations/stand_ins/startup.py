@@ -15,7 +15,7 @@ from typing import Any
 
 def _by_path(root: str) -> Any:
     """Our `imports` module, without the package around it."""
-    path = os.path.join(root, "torchattn_ops", "imports.py")
+    path = os.path.join(root, "torchattn_ops", "core", "imports.py")
     spec: Any = importlib.util.spec_from_file_location("torchattn_ops_imports", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -40,4 +40,4 @@ def start(root: str, counts_folder: str, freetoken_kernel: str | None, names: li
     if "flash_mla" in names:
         after_import("flash_mla", lambda: ours("integrations.stand_ins.real_flash_mla").share())
     if os.path.isdir(counts_folder):
-        after_import("torchattn_ops", lambda: ours("dispatch.counts").copy_to(counts_folder))
+        after_import("torchattn_ops", lambda: ours("core.counts").copy_to(counts_folder))

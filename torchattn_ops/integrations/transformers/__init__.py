@@ -1,6 +1,6 @@
 """`attn_implementation="rocmattn"` for transformers."""
 
-from .dense import NAME
-from .register import register_transformers
+from torchattn_ops.integrations.transformers.dense import NAME
+from torchattn_ops.integrations.transformers.register import register_transformers
 
 __all__ = ["NAME", "register_transformers"]

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._compat import deepseek_v4
-from ...errors import ArgumentError
-from ...ops import sparse_dsv4
-from ...sdpa.policy import Policy
-from ..handle import Handle
-from .dense import NAME, refuse_dropout
+from torchattn_ops.core._compat import deepseek_v4
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.integrations.transformers.dense import NAME, refuse_dropout
+from torchattn_ops.ops import sparse_dsv4
+from torchattn_ops.sdpa.policy import Policy
 
 KEYWORD = "rocmattn_keys"
 _USE_EAGER = 'or use attn_implementation="eager"'

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat.names import run_while_tracing
-from ...dispatch.reports import warn_once
-from ...errors import ArgumentError
-from ...ops import sage
-from ...sdpa.call import SdpaCall, with_plain_numbers
-from ...sdpa.policy import Policy
-from ...sdpa.refusal import present
-from ...sdpa.speed import TOO_SHORT
-from ...sdpa.tracing import decide, log_native
-from ...sdpa.translate import choose_op
-from ...target import target_of
-from ...tuning.profile import FEWEST_TOKENS
+from torchattn_ops.core._compat.tracing import run_while_tracing
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.core.target import target_of
+from torchattn_ops.core.tuning.profile import FEWEST_TOKENS
+from torchattn_ops.ops import sage
+from torchattn_ops.sdpa.call import SdpaCall, with_plain_numbers
+from torchattn_ops.sdpa.policy import Policy
+from torchattn_ops.sdpa.refusal import present
+from torchattn_ops.sdpa.speed import TOO_SHORT
+from torchattn_ops.sdpa.tracing import decide, log_native
+from torchattn_ops.sdpa.translate import choose_op
 
 NAME = "rocmattn"
 _UNSUPPORTED = {

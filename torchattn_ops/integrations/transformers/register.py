@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..._compat import deepseek_v4
-from ..._compat.hosts import registry_of, takes_registered_attention
-from ...errors import ArgumentError
-from ...sdpa.policy import make_policy
-from ..handle import Handle
-from . import deepseek, dense
-from .dense import NAME
+from torchattn_ops.core._compat import deepseek_v4
+from torchattn_ops.core._compat.hosts import registry_of, takes_registered_attention
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.integrations.transformers import deepseek, dense
+from torchattn_ops.integrations.transformers.dense import NAME
+from torchattn_ops.sdpa.policy import make_policy
 
 _registered: list[Callable[..., Any]] = []  # the attention functions in force, the latest last
 _shared = Handle()  # what they all need

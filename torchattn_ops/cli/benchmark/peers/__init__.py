@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-from ....backends import optional
-from ....backends.failures import Broken
-from ....target import target_of
-from ...environment import installed_version
-from ..cases import Case, Variant
-from ..contenders import Attend, Contender, Inputs, Unusable
-from . import dense, dsv4, flex, sol
+from torchattn_ops.adapters import optional
+from torchattn_ops.cli.benchmark.cases import Case, Variant
+from torchattn_ops.cli.benchmark.contenders import Attend, Contender, Inputs, Unusable
+from torchattn_ops.cli.benchmark.peers import dense, dsv4, flex, sol
+from torchattn_ops.cli.environment import installed_version
+from torchattn_ops.core.errors import Broken
+from torchattn_ops.core.target import target_of
 
 Bind = Callable[[ModuleType, Case, Inputs, Variant], Attend]
 _FLEX = "torch.nn.attention.flex_attention"

@@ -8,10 +8,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ....target import target_of
-from ..cases import Case, Variant
-from ..contenders import Attend, CannotServe, Inputs
-from .compiling import compiled
+from torchattn_ops.cli.benchmark.cases import Case, Variant
+from torchattn_ops.cli.benchmark.contenders import Attend, CannotServe, Inputs
+from torchattn_ops.cli.benchmark.peers.compiling import compiled
+from torchattn_ops.core.target import target_of
 
 _FP8_MAX = 448.0
 

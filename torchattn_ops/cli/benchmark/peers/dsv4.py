@@ -6,9 +6,9 @@ from types import ModuleType
 
 import torch
 
-from ....pages import is_fp8
-from ..cases import DSV4_DIM, DSV4_WINDOW, Case, Variant
-from ..contenders import DSV4_ARGUMENTS, Attend, CannotServe, Inputs
+from torchattn_ops.cli.benchmark.cases import DSV4_DIM, DSV4_WINDOW, Case, Variant
+from torchattn_ops.cli.benchmark.contenders import DSV4_ARGUMENTS, Attend, CannotServe, Inputs
+from torchattn_ops.ops.dsv4.pages import is_fp8
 
 
 def freetoken(module: ModuleType, case: Case, inputs: Inputs, variant: Variant) -> Attend:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....patterns import to_block_indices
-from ..cases import Case, Variant
-from ..contenders import Attend, Inputs
-from .compiling import compiled
+from torchattn_ops.cli.benchmark.cases import Case, Variant
+from torchattn_ops.cli.benchmark.contenders import Attend, Inputs
+from torchattn_ops.cli.benchmark.peers.compiling import compiled
+from torchattn_ops.ops.sparse.patterns import to_block_indices
 
 _OWN_SIDE = 128
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..cases import Case, Sparsity, Variant
-from ..contenders import Attend, CannotServe, Inputs
+from torchattn_ops.cli.benchmark.cases import Case, Sparsity, Variant
+from torchattn_ops.cli.benchmark.contenders import Attend, CannotServe, Inputs
 
 
 def sol_attn(module: ModuleType, case: Case, inputs: Inputs, variant: Variant) -> Attend:

@@ -1,0 +1,154 @@
+import re
+import runpy
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from support import DEVICE, ROOT
+from support.hosts import fetch, ops_run
+
+from torchattn_ops.reference import TOLERANCE
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs an example in this process, which saves importing its libraries again."""
+
+    def run(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        try:
+            with torch.enable_grad():
+                runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        except SystemExit as end:
+            assert not end.code
+        return capsys.readouterr().out
+
+    torch.compiler.reset()
+    yield run
+    torch.set_default_device(None)
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.9 could not tell its default device
+
+
+def row(output, name):
+    """The figures on the line that starts with `name`, and its call counts by op."""
+    (line,) = (line.removeprefix(name) for line in output.splitlines() if line.startswith(name))
+    counts = {op: int(count) for op, count in re.findall(r"\('(\w+)', '\w+'\): (\d+)", line)}
+    return [float(number) for number in re.findall(r"-?\d+\.\d+", line)], counts
+
+
+def test_dinov2(example, tmp_path):
+    pytest.importorskip("skimage")
+    pytest.importorskip("matplotlib")
+    picture = tmp_path / "features.png"
+    output = example(
+        "dinov2.py", "--model", fetch("facebook/dinov2-small"), "--size", 280, "--tau", 0,
+        "--precision", "int8", "--compile", "eager", "--picture", picture,
+    )  # fmt: skip
+    (cosine, *_), counts = row(output, "Sage int8")
+    assert counts == {"sage": 12}
+    assert cosine >= 0.999
+    (cosine, *_), counts = row(output, "Sol tau 0")
+    assert counts == {"sol": 12}
+    assert 0.95 < cosine < 1
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture(scope="module")
+def vjepa2(tmp_path_factory):
+    """A folder with its first eight layers."""
+    pytest.importorskip("av")
+    pytest.importorskip("matplotlib")
+    whole, first_layers = fetch("facebook/vjepa2-vitl-fpc64-256"), tmp_path_factory.mktemp("model")
+    from transformers import AutoModel
+
+    AutoModel.from_pretrained(whole, num_hidden_layers=8).save_pretrained(first_layers)
+    return first_layers
+
+
+def test_vjepa2(example, vjepa2, tmp_path):
+    picture = tmp_path / "errors.png"
+    output = example(
+        "vjepa2.py", "--model", vjepa2, "--frames", 4,
+        "--keep", 0.35, "--shares", 0.35, "--taus", "--every", 4, "--picture", picture,
+    )  # fmt: skip
+    (share, cosine), counts = row(output, "content")
+    (larger_share, by_position), _ = row(output, "position")
+    assert counts == {"sol": 8}
+    assert share == 3 / 8 < larger_share and by_position < cosine < 1
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_vjepa2_keeps_a_probed_budget_on_other_clips(example, vjepa2, tmp_path):
+    output = example(
+        "vjepa2.py", "--model", vjepa2, "--frames", 4,
+        "--max-error", 0.2, "--picture", tmp_path / "errors.png",
+    )  # fmt: skip
+    for clip in ("  carphone_pristine", "  bikes"):
+        (worst, _), counts = row(output, clip)
+        assert worst <= 0.2
+        if DEVICE.type == "cpu":  # a GPU asks for the fastest, which is dense at this length
+            assert counts["sol"] > 4
+
+
+def test_language_model(example):
+    model = fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
+    output = example(
+        "language_model.py", "--model", model, "--tokens", 256, "--new-tokens", 2,
+        "--precision", "int8",
+    )  # fmt: skip
+    (_, percent), counts = row(output, "Sage int8")
+    assert counts == {"sage": 30}
+    assert abs(percent) < 1
+    assert ops_run() == {"sage": 3 * 30}
+    assert output.count("The capital of France is Paris") == 2
+
+
+@pytest.mark.parametrize("model", ["h3", "hunyuan"])
+def test_joint_step(example, model):
+    pytest.importorskip("diffusers")
+    output = example("joint_step.py", model, "--turns", 1)
+    assert row(output, "Sol, tau 1.0")[1] == {"sol": 3, "sage": 2}
+    assert "2  sage   not the main stream" in output
+
+
+def test_wan(example):
+    pytest.importorskip("diffusers")
+    output = example("wan.py", "--size", "tiny", "--steps", 4)
+    assert "randomly initialised" in output
+    (*_, error), counts = row(output, "sage")
+    assert counts == {"sage": 16}
+    assert 0 < error < 0.01
+    assert row(output, "sol")[1] == {"sage": 12, "sol": 4}
+
+
+def test_wan_compiled_from_a_checkpoint(example, tmp_path):
+    model = pytest.importorskip("diffusers").WanTransformer3DModel(
+        num_attention_heads=1, num_layers=3, ffn_dim=16, text_dim=16
+    )
+    model.save_pretrained(tmp_path / "transformer")
+    output = example(
+        "wan.py", "--size", "tiny", "--steps", 3, "--checkpoint", tmp_path, "--attention", "sol",
+        "--guidance", 1, "--compile", "model", "--compile-backend", "eager",
+    )  # fmt: skip
+    assert "randomly initialised" not in output
+    assert row(output, "sol")[1] == {"sage": 7, "sol": 2}
+
+
+@pytest.mark.parametrize("dim", [512, 64], ids=["fp8", "bf16"])
+def test_dsv4_decode(example, dim):
+    output = example("dsv4_decode.py", "--steps", 150, "--heads", 8, "--dim", dim, "--topk", 32)
+    assert "128 window +  32 compressed rows" in output
+    assert row(output, "worst error")[0][0] <= TOLERANCE["full"]
+    (error, against_bf16), _ = row(output, "step   149")
+    assert error < against_bf16 < 0.06 if dim == 512 else error == against_bf16
+    calls = 2 if DEVICE.type == "cuda" else 151
+    assert ops_run() == Counter(sparse_dsv4=calls, write_fp8_pages=2 * calls * (dim == 512))
+
+
+def test_deepseek_v4(example):
+    pytest.importorskip("transformers", minversion="5.9")
+    output = example("deepseek_v4.py", "--tokens", 200, "--new-tokens", 3, "--heads", 2)
+    assert "randomly initialised" in output and "the same tokens" in output
+    assert row(output, "rocmattn")[1] == {"sparse_dsv4": 3 * 3} and not row(output, "eager")[1]
+    assert row(output, "largest difference")[0][0] < 1e-4

@@ -1,0 +1,214 @@
+"""The adapters' guards as kernels, held to their definition in plain torch."""
+
+import warnings
+
+import pytest
+import torch
+from support import DEVICE, Backend, assert_close, needs_gpu, qkv, randn
+from support.package_cases import CASES
+from support.stand_ins import install_aiter, install_sageattention, replace_guard_kernels
+
+import torchattn_ops
+from torchattn_ops import FallbackWarning, reference
+from torchattn_ops.adapters import guarded
+from torchattn_ops.adapters.guards import Options
+from torchattn_ops.adapters.guards import torch as plain
+from torchattn_ops.core.target import parse_target, target_of
+from torchattn_ops.offline.cases import cases_for
+from torchattn_ops.offline.isolate import compile_cases
+from torchattn_ops.testing import assume_target
+
+pytest.importorskip("triton")
+from torchattn_ops.adapters.guards.plan import KernelGuards
+
+USUAL = Options(tokens_first=True, is_causal=False, smooth_k=True, with_lse=False)
+on_aiter = Backend("aiter")  # it fails on the warning that the plain guards give
+
+
+@pytest.fixture
+def aiter(monkeypatch):
+    with assume_target("gfx1201"):
+        yield install_aiter(monkeypatch)
+
+
+def assert_same(actual, expected):
+    """To the last bit, which the interpreter rounds the other way in a tie.
+
+    A mean can be a tie too, and then shifts its whole channel. One in a hundred may.
+    """
+    assert actual.stride() == expected.stride()
+    atol = 1e-5 if actual.dtype == torch.float32 else 0  # there a mean keeps its last bits
+    channels = torch.isclose(actual, expected, torch.finfo(actual.dtype).eps, atol).all(2)
+    assert (~channels).sum() <= channels.numel() // 100
+
+
+def check_against_definition(q, k, v, options):
+    actual = KernelGuards(target_of(DEVICE)).condition(q, k, v, options)
+    expected = plain.condition(q, k, v, options)
+    for ours, theirs in zip(actual[:3], expected[:3], strict=True):
+        assert_same(ours, theirs)
+    assert_same(
+        torch.empty_like(expected.maps).copy_(actual.maps[:, :, :2, : q.shape[3]]), expected.maps
+    )
+    if options.with_lse:
+        assert_close(actual.logit_shift, expected.logit_shift)
+
+
+def uneven(*shape, dtype=torch.bfloat16):
+    """Each channel of each head has its own size, its own offset and a drift along the tokens."""
+    size, offset, drift = torch.randn(3, *shape[:2], 1, shape[3])
+    ramp = torch.linspace(-1, 1, shape[2])[:, None]
+    return ((torch.randn(shape) + 3 * offset + 2 * drift * ramp) * 4**size).to(DEVICE, dtype)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_hard_inputs(aiter, case):
+    inputs = qkv(1, 1, 128, 128)
+    case(*inputs)
+    before = [x.clone() for x in inputs]
+    on_aiter.check("sage", *inputs, precision="int8_fp8")
+    assert all(map(torch.equal, inputs, before))
+    expected = plain.condition(*inputs, USUAL)
+    for name, copy in zip(("query", "key", "value"), expected[:3], strict=True):
+        assert_same(aiter.calls[0][name].transpose(1, 2), copy)
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "queries", "keys", "dim", "dtype", "options"),
+    [
+        (1, 4, 2, 260, 300, 40, torch.bfloat16, USUAL._replace(with_lse=True)),
+        (2, 1, 1, 3, 5, 64, torch.float16, USUAL._replace(tokens_first=False)),
+        (1, 1, 1, 130, 130, 96, torch.float32, USUAL._replace(is_causal=True, smooth_k=False)),
+        (1, 1, 1, 1, 1, 16, torch.bfloat16, USUAL),
+    ],
+)
+def test_shapes_and_options(batch, heads, kv_heads, queries, keys, dim, dtype, options):
+    q = uneven(batch, heads, queries, dim, dtype=dtype)
+    k, v = (uneven(batch, kv_heads, keys, dim, dtype=dtype) for _ in range(2))
+    v[:, :, -1, ::3], v[:, :, -1, 1::3] = 3e4, -3e4  # they drag the mean past either quartile
+    buffer = k.new_full((batch, dim + 1, keys + 1, kv_heads), torch.nan)
+    k = buffer[:, 1:, :keys].transpose(1, 3).copy_(k)
+    check_against_definition(q, k, v, options)
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [16_385, 200_001])
+def test_a_long_head_is_measured_in_longer_chunks(tokens):
+    q, k, v = (uneven(1, 1, tokens, 64) for _ in range(3))
+    check_against_definition(q, k, v, USUAL)
+
+
+@needs_gpu
+def test_a_direct_launch_suits_its_tensors():
+    for tokens, first, last in [(100, 0, 64), (333, 0, 64), (333, 1, 65), (333, 0, 64)]:
+        for width, with_lse in [(80, False), (67, False), (80, True)]:
+            inputs = (uneven(2, 2, tokens, width)[..., first:last] for _ in range(3))
+            check_against_definition(*inputs, USUAL._replace(with_lse=with_lse))
+
+
+def test_offsets_past_32_bits():
+    rows = torch.empty(2**31 + 48, dtype=torch.bfloat16, device=DEVICE)
+    q, k, v, out = (rows.as_strided((1, 1, 3, 12), (0, 0, 2**30, 1), 12 * i) for i in range(4))
+    for x in (q, k, v):
+        x.copy_(uneven(1, 1, 3, 12))
+    copies = KernelGuards(target_of(DEVICE)).condition(q, k, v, USUAL)
+    expected = KernelGuards(target_of(DEVICE)).condition(q.clone(), k.clone(), v.clone(), USUAL)
+    assert all(map(torch.equal, copies[:3], expected[:3]))
+    KernelGuards(target_of(DEVICE)).restore(copies.v, copies.maps, out)
+    assert_close(out, v)
+
+
+def test_what_is_not_finite_shows_and_stays_in_its_head(aiter):
+    q, k, v = qkv(1, 3, 40, 128)
+    k[0, 0, 5, 3], v[0, 1, 6, 4], v[0, 1, 7, 9] = torch.nan, torch.nan, torch.inf
+    out = on_aiter("sage", q, k, v)
+    expected = torch.zeros_like(out, dtype=torch.bool)
+    expected[0, 0] = expected[0, 1, :, 4] = expected[0, 1, :, 9] = True
+    assert torch.equal(out.isnan(), expected)
+    assert torch.equal(out[:, 2:], on_aiter("sage", q[:, 2:], k[:, 2:], v[:, 2:]))
+
+
+def test_only_the_heads_that_need_it_are_mapped_back():
+    q, k, v = qkv(1, 3, 32, 24)
+    v = torch.cat([v, -v], 2)
+    v[:, 1, :, 23] += 3
+    v[:, 2, :, 0] *= 1e3
+    maps = KernelGuards(target_of(DEVICE)).condition(q, k.repeat(1, 1, 2, 1), v, USUAL).maps
+    values = randn(1, 6, 70, 24)
+    values[..., 5] = -0.0  # any map, even one that changes nothing, would drop its sign
+    expected = torch.empty_like(values)
+    plain.restore(values, maps, expected)
+    KernelGuards(target_of(DEVICE)).restore(values, maps, values)
+    assert_same(values, expected)
+    assert values[0, :, :, 5].signbit().all(1).tolist() == [True] * 2 + [False] * 4
+
+
+def test_pieces_with_an_lse(monkeypatch):
+    module = install_sageattention(monkeypatch, 2)
+    monkeypatch.setattr(guarded, "_WHOLE_ELEMENTS", 0)
+    monkeypatch.setattr(guarded, "_PIECE_ELEMENTS", 1)
+    inputs = randn(1, 70, 4, 64), randn(1, 50, 2, 64) + 10, randn(1, 50, 2, 64) + 1
+    with assume_target("sm89"):
+        out, lse = Backend("sageattention")("sage_with_lse", *inputs, tensor_layout="NHD")
+    expected, expected_lse = reference.sage_with_lse(*inputs, tensor_layout="NHD")
+    assert_close(out, expected, "int8_fp8")
+    torch.testing.assert_close(lse, expected_lse.float(), atol=0.02, rtol=0)
+    assert len(module.calls) == 2
+
+
+@pytest.mark.parametrize(("batch", "is_kept"), [(1, True), (2, False)])
+def test_the_packages_output_is_kept_if_its_strides_fit(aiter, monkeypatch, batch, is_kept):
+    """aiter's is the start of a padded tensor."""
+    replace_guard_kernels(monkeypatch)
+    attend, padded = aiter.gfx1201_sage_attention, randn(batch, 64, 2, 128)
+    aiter.gfx1201_sage_attention = lambda q, k, v: padded[:, :50].copy_(attend(q, k, v))
+    q, k, v = (x.transpose(1, 2).requires_grad_() for x in qkv(batch, 50, 2, 128))
+    out = on_aiter.check("sage", q, k, v + 2, precision="int8_fp8")
+    assert out.stride() == q.stride()
+    assert (out.data_ptr() == padded.data_ptr()) == is_kept
+    out.mul_(2)  # autograd would refuse this on a view
+
+
+def raising(error):
+    def function(*args, **kwargs):
+        raise error
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement", "reason"),
+    [
+        ("core._compat.triton.unavailable", lambda: "Triton is not installed", "is not installed"),
+        ("core._compat.triton.unavailable", raising(ImportError("no libtriton")), "no libtriton"),
+        ("core.launch.Launch.through_triton", raising(RuntimeError("no C compiler")), "compiler"),
+        ("adapters.guards.plan.KernelGuards.restore", raising(KeyError("late")), "late"),
+    ],
+)
+def test_without_the_kernels_the_package_still_serves(
+    aiter, monkeypatch, name, replacement, reason
+):
+    monkeypatch.setattr(f"torchattn_ops.{name}", replacement)
+    q, k, v = qkv(1, 1, 40, 128)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        outs = [torchattn_ops.sage(q, k, v + 2) for _ in range(2)]
+    [message] = [str(each.message) for each in caught if each.category is FallbackWarning]
+    assert "slower plain torch on gfx1201" in message and reason in message
+    assert torchattn_ops.call_counts() == {("sage", "aiter"): 2}
+    for out in outs:
+        assert_close(out, reference.sage(q, k, v + 2), "int8_fp8")
+
+
+def test_running_out_of_memory_is_no_failure_of_the_kernels(aiter, monkeypatch):
+    monkeypatch.setattr(KernelGuards, "condition", raising(torch.OutOfMemoryError("full")))
+    for _ in range(2):
+        with pytest.raises(torch.OutOfMemoryError):
+            on_aiter("sage", *qkv(1, 1, 8, 128))
+
+
+def test_they_compile_for_gfx1201_without_spills():
+    name = "guards-d128-plain"
+    [outcome] = compile_cases("gfx1201", {name: cases_for(parse_target("gfx1201"))[name]})
+    assert outcome.error is None and len(outcome.kernels) == 4, outcome
+    assert all(kernel.stages == 1 and kernel.code.spills == 0 for kernel in outcome.kernels)

@@ -1,0 +1,472 @@
+"""Each `check_*` function runs on every rank of one group of gloo processes, on loopback."""
+
+import contextlib
+import datetime
+import functools
+import inspect
+import json
+import re
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from support import DEVICE, LOOPBACK, ROOT, assert_close, run_python
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import torchattn_ops
+from torchattn_ops import ArgumentError, BackendError
+from torchattn_ops.distributed.ulysses import _deal_heads
+
+if not dist.is_available():
+    pytest.skip("this build of torch has no torch.distributed", allow_module_level=True)
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+# Without quantisation, whose rounding would hide small faults, the results agree to 1e-5.
+sage, sage_with_lse, sage_varlen, sol, ulysses_sage, ulysses_sol = (
+    functools.partial(function, precision="full")
+    for function in (
+        torchattn_ops.sage,
+        torchattn_ops.sage_with_lse,
+        torchattn_ops.sage_varlen,
+        torchattn_ops.sol,
+        torchattn_ops.distributed.ulysses_sage,
+        torchattn_ops.distributed.ulysses_sol,
+    )
+)
+
+
+def same(out, expected):
+    torch.testing.assert_close(out, expected, atol=1e-5, rtol=1e-5)
+
+
+def counted(op, function, *args, **kwargs):
+    torchattn_ops.reset_call_counts()
+    result = function(*args, **kwargs)
+    assert [name for name, _ in torchattn_ops.call_counts().elements()] == [op]
+    return result
+
+
+def qkv(batch=2, heads=4, kv_heads=4, tokens=150, layout="HND", device="cpu"):
+    tensors = [torch.randn(batch, n, tokens, 16).to(device) for n in (heads, kv_heads, kv_heads)]
+    return tensors if layout == "HND" else [x.transpose(1, 2).contiguous() for x in tensors]
+
+
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def spread(tensors, mesh, *placements):
+    return [distribute_tensor(x, mesh, placements, src_data_rank=None) for x in tensors]
+
+
+def mine(x, dim, first=None):
+    """This rank's tokens; of two ranks, rank 0 may be given the `first` so many."""
+    return x.tensor_split(dist.get_world_size() if first is None else [first], dim)[dist.get_rank()]
+
+
+def check_dtensor_batch_and_head_shards_need_no_communication():
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = line()
+    for op, layout, dim in ((sage, "HND", 1), (sage, "NHD", 2), (sol, "NHD", 0), (sol, "HND", 1)):
+        inputs = qkv(batch=3, kv_heads=2, layout=layout)
+        with CommDebugMode() as communication:
+            out = counted(
+                op.func.__name__, op, *spread(inputs, mesh, Shard(dim)), tensor_layout=layout
+            )
+        assert (communication.get_total_counts(), out.placements) == (0, (Shard(dim),))
+        same(out.full_tensor(), op(*inputs, tensor_layout=layout))
+
+
+def check_dtensor_any_placement_gives_the_whole_result():
+    mesh = line()
+    for heads, kv_heads in ((4, 4), (3, 3), (6, 3), (4, 1), (1, 1)):
+        inputs = qkv(batch=1, heads=heads, kv_heads=kv_heads, tokens=151)
+        expected = sage(*inputs, is_causal=True)
+        for placement in (Replicate(), *map(Shard, range(4))):
+            with torch.inference_mode():
+                out = counted("sage", sage, *spread(inputs, mesh, placement), is_causal=True)
+                assert out.placements == (placement,)
+                same(out.full_tensor(), expected)
+    halves = [DTensor.from_local(x / 2, mesh, [Partial()]) for x in qkv()]
+    same(sage(*halves).full_tensor(), sage(*(x.full_tensor() for x in halves)))
+
+
+def check_dtensor_masks_and_lse():
+    mesh, inputs = line(), qkv(layout="NHD")
+    for shape in ((150, 150), (4, 1, 150), (2, 1, 1, 150)):
+        mask = torch.randn(shape)
+        expected = sage_with_lse(*inputs, mask, tensor_layout="NHD")
+        for dim in range(3):
+            sharded = spread(inputs, mesh, Shard(dim)) + spread([mask], mesh, Replicate())
+            results = counted("sage_with_lse", sage_with_lse, *sharded, tensor_layout="NHD")
+            same(tuple(x.full_tensor() for x in results), expected)
+
+
+def check_dtensor_varlen_and_dsv4():
+    mesh, packed, bounds = line(), torch.randn(3, 50, 4, 16).unbind(), torch.tensor([0, 20, 50])
+    for dim in (0, 1):
+        sharded = spread(packed, mesh, Shard(dim)) + spread([bounds] * 2, mesh, Replicate())
+        out = counted("sage_varlen", sage_varlen, *sharded, 30, 30)
+        same(out.full_tensor(), sage_varlen(*packed, bounds, bounds, 30, 30))
+    q, pool, sink = torch.randn(2, 3, 4, 16), torch.randn(20, 16), torch.randn(4)
+    rest, counts = (pool, pool, sink, torch.randint(20, (2, 3, 8))), torch.randint(5, (2, 3))
+    expected = torchattn_ops.sparse_dsv4(q, *rest, 4, None, counts)
+    for dim in range(4):
+        *sharded, live = spread([q], mesh, Shard(dim)) + spread([*rest, counts], mesh, Shard(0))
+        out = counted("sparse_dsv4", torchattn_ops.sparse_dsv4, *sharded, 4, None, live)
+        same(out.full_tensor(), expected)
+
+
+def check_dtensor_fp8_pages():
+    mesh, pages = line(), torch.zeros(3, 4, 584, dtype=torch.uint8)
+    rows, slots, q = torch.randn(8, 512), torch.randperm(12)[:8], torch.randn(2, 3, 4, 512)
+    (whole,), written = spread([pages.clone()], mesh, Replicate()), (rows, slots)
+    torchattn_ops.write_fp8_pages(whole, *spread(written, mesh, Shard(0)))
+    torchattn_ops.write_fp8_pages(pages, *written)
+    assert torch.equal(whole.to_local(), pages)
+    with pytest.raises(ArgumentError, match="pages must be replicated"):
+        torchattn_ops.write_fp8_pages(*spread([pages, *written], mesh, Shard(0)))
+    lists = torch.randint(12, (2, 3, 5)), torch.randint(12, (2, 3, 6))
+    attend = functools.partial(torchattn_ops.sparse_dsv4_with_lse, attn_sink=None, n_window=5)
+    expected = attend(q, pages, pages, topk_idxs=lists[0], cmp_idxs=lists[1])
+    for dim in range(3):
+        (sharded,), (one, other) = spread([q], mesh, Shard(dim)), spread(lists, mesh, Shard(0))
+        results = attend(sharded, whole, whole, topk_idxs=one, cmp_idxs=other)
+        same(tuple(x.full_tensor() for x in results), expected)
+
+
+def check_dtensor_sparse_ops():
+    mesh, mask = line(), torch.rand(2, 1, 1, 300) > 0.2
+    options = {"keep": 0.4, "grouping": "content", "tensor_layout": "HND"}
+    for kv_heads, dim in ((2, 0), (2, 1), (2, 2), (1, 1)):
+        q, k, v = inputs = qkv(kv_heads=kv_heads, tokens=300)
+        *sharded, whole_mask = spread(inputs, mesh, Shard(dim)) + spread([mask], mesh, Replicate())
+        expected = torchattn_ops.sol_blocks(q, k, mask, **options)
+        blocks = counted(
+            "sol_blocks", torchattn_ops.sol_blocks, *sharded[:2], whole_mask, **options
+        )
+        same([x.full_tensor() for x in blocks], list(expected))
+        out = counted("block_sparse", torchattn_ops.block_sparse, *sharded, *blocks[:2], whole_mask)
+        same(out.full_tensor(), torchattn_ops.block_sparse(q, k, v, *expected[:2], mask))
+
+
+def check_ulysses_sol_with_a_mask_by_content():
+    q, k, v = qkv(kv_heads=2, tokens=500, layout="NHD", device=DEVICE)
+    inputs, mask = (q[:, :301], k, v), (torch.rand(2, 1, 1, 500) > 0.2).to(DEVICE)
+    options = {"keep": 0.3, "grouping": "content", "sink_tokens": 9}
+    out = counted("sol", ulysses_sol, *(mine(x, 1) for x in inputs), mask, **options)
+    same(out, mine(sol(*inputs, mask, **options), 1))
+
+
+def check_dtensor_compiled():
+    def function(q, k, v):
+        return sol(sage(q, k, v, tensor_layout="NHD"), k, v, tau=0.5).flatten(2)
+
+    mesh, inputs = line(), qkv(kv_heads=2, tokens=400, layout="NHD")
+    for dim, backend in ((2, "inductor"), (1, "aot_eager")):
+        q, k, v = spread(inputs, mesh, Shard(dim))
+        torchattn_ops.reset_call_counts()
+        out = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(q, k, v)
+        assert torchattn_ops.call_counts() == {("sage", "torch"): 1, ("sol", "torch"): 1}
+        same(out.full_tensor(), function(*inputs))
+    q, k, v = spread(inputs, mesh, Shard(0))
+    for form in (function, torch.compile(function, backend="aot_eager", dynamic=False)):
+        out = form(q.requires_grad_(), k, v)
+        with pytest.raises(RuntimeError, match="inference only"):
+            out.sum().backward()
+
+
+def check_dtensor_through_the_patch():
+    mesh, inputs = line(), qkv()
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+    sharded, expected = spread(inputs, mesh, Shard(1)), sage(*inputs)
+    with torchattn_ops.patch_sdpa(0, precision="full"):
+        for form in (attend, torch.compile(attend, backend="aot_eager", fullgraph=True)):
+            same(counted("sage", form, *sharded).full_tensor(), expected)
+    options = {"min_tokens": 0, "precision": "full"}
+    compiled = torch.compile(attend, backend="rocmattn", options=options, fullgraph=True)
+    with (
+        sdpa_kernel(SDPBackend.MATH),  # torch traces its own SDPA first; no other CPU kernel shards
+        mock.patch("torch._inductor.compile", lambda graph, *rest: graph.forward),
+    ):
+        same(counted("sage", compiled, *spread(inputs, mesh, Shard(0))).full_tensor(), expected)
+
+
+def check_dtensor_errors():
+    q, k, v = spread(qkv(), line(), Shard(0))
+    with pytest.raises(ArgumentError, match="attn_mask is a plain tensor"):
+        sage(q, k, v, torch.ones(1, 1, 1, 150))
+    with pytest.raises(ArgumentError, match=r"got q \(2, 4, 150, 16\)"):
+        sage(q, k[..., :8], v)
+    with pytest.raises(ArgumentError, match="pass it to sage or sol itself"):
+        ulysses_sage(q, k, v)
+
+
+def check_ulysses_sage():
+    for heads, kv_heads, first in ((4, 2, None), (3, 3, 40), (4, 1, 149), (1, 1, 0)):
+        inputs = qkv(heads=heads, kv_heads=kv_heads, device=DEVICE)
+        mask = torch.randn(heads, 1, 150).to(DEVICE)
+        local = [mine(x, 2, first) for x in inputs]
+        out = counted("sage", ulysses_sage, *local, mask, is_causal=True)
+        same(out, mine(sage(*inputs, mask, is_causal=True), 2, first))
+    q, (_, k, v) = qkv(tokens=9)[0].bfloat16(), (x.bfloat16() for x in qkv())
+    local = (mine(x, 2) for x in (q, k, v[..., :8]))
+    out = counted("sage", ulysses_sage, *local, group=line(), precision="int8")
+    assert_close(out, mine(torchattn_ops.reference.sage(q, k, v[..., :8]), 2), "int8")
+
+
+def check_ulysses_sol_eager_and_compiled():
+    group = dist.new_group()
+
+    def function(q, k, v):
+        return ulysses_sol(q, k, v, group=group, tau=0.5, sink_tokens=300).flatten(2)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for tokens in (1001, 700):
+        inputs = qkv(kv_heads=2, tokens=tokens, layout="NHD", device=DEVICE)
+        expected = mine(sol(*inputs, tau=0.5, sink_tokens=300), 1).flatten(2)
+        for form in (function, compiled):
+            same(counted("sol", form, *(mine(x, 1).clone() for x in inputs)), expected)
+
+
+def check_ulysses_errors_reach_every_rank():
+    with pytest.raises(ArgumentError, match="only in their number of tokens"):
+        ulysses_sage(*qkv(batch=1 + dist.get_rank()))
+    with pytest.raises(ArgumentError, match=r"attn_mask must broadcast .* \(2, 4, 300, 300\)"):
+        ulysses_sage(*qkv(), torch.ones(150, 150))
+
+
+def check_context_parallel_is_never_attended_to_locally():
+    from torch.distributed.tensor.experimental import context_parallel
+
+    mesh, (q, k, v) = line(), qkv()
+    compiled = torch.compile(lambda *inputs: sage(*inputs), backend="aot_eager", fullgraph=True)
+    compiled(q, k, v)
+    torchattn_ops.reset_call_counts()
+    with context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]):
+        for function in (sage, compiled, sol, ulysses_sage):
+            with pytest.raises(RuntimeError, match="inside context_parallel"):
+                function(q, k, v)
+        with torchattn_ops.patch_sdpa(0, strict=True), pytest.raises(BackendError, match="inside"):
+            F.scaled_dot_product_attention(q, k, v)
+
+    # torch's ring attention has no CPU kernel, so see that each call reaches torch still sharded.
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is not torchattn_ops.sdpa.native_sdpa:
+                return func(*args, **(kwargs or {}))
+            seen.append(args[1].placements)
+            return args[0]
+
+    seen = []
+    for min_tokens in (0, None):
+        ring = context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0])
+        with torchattn_ops.patch_sdpa(min_tokens), ring, Spy():
+            F.scaled_dot_product_attention(q, k, v)
+            torchattn_ops.scaled_dot_product_attention(q, k, v)
+            with torchattn_ops.patch_sdpa(min_tokens):
+                F.scaled_dot_product_attention(q, k, v)
+    assert seen == [(Shard(2),)] * 6
+    assert F.scaled_dot_product_attention is torchattn_ops.sdpa.native_sdpa
+    assert torchattn_ops.call_counts() == {}
+    same(counted("sage", compiled, q, k, v), sage(q, k, v))
+
+
+@contextlib.contextmanager
+def moved_module(module):
+    """As if a later torch kept this module somewhere else."""
+    with mock.patch.dict(sys.modules):
+        del sys.modules[module.__name__]
+        yield
+
+
+def home_of_context_parallel():
+    from torch.distributed.tensor.experimental import context_parallel
+
+    return sys.modules[inspect.unwrap(context_parallel).__globals__["__name__"]]
+
+
+def check_context_parallel_is_noticed_when_torch_renames_its_parts():
+    from torch.distributed.tensor.experimental import context_parallel
+
+    _attention = home_of_context_parallel()
+
+    def wrapped_by_someone_else():
+        wrapper = F.scaled_dot_product_attention
+        return mock.patch.object(
+            F, "scaled_dot_product_attention", lambda *a, **k: wrapper(*a, **k)
+        )
+
+    def without(owner, name):
+        return lambda: mock.patch.object(owner, name, None)
+
+    handlers = without(DTensor._op_dispatcher, "_custom_op_handlers")
+    mode, wrappers = (
+        without(_attention, "_dispatch_mode"),
+        without(_attention, "_replaced_functions"),
+    )
+    mesh, (q, k, v) = line(), qkv()
+    torchattn_ops.reset_call_counts()
+    for changes in (
+        [lambda: moved_module(_attention)],
+        [handlers],
+        [wrapped_by_someone_else],
+        [wrapped_by_someone_else, lambda: moved_module(_attention), mode, wrappers],
+        [wrapped_by_someone_else, handlers],
+    ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0])
+            )
+            for change in changes:
+                stack.enter_context(change())
+            with pytest.raises(RuntimeError, match="context_parallel"):
+                sage(q, k, v)
+            if len(changes) > 1:  # ring attention cannot be found either
+                with pytest.raises(RuntimeError, match="context_parallel"):
+                    torchattn_ops.scaled_dot_product_attention(q, k, v)
+    assert torchattn_ops.call_counts() == {}
+    with handlers():
+        counted("sage", sage, q, k, v)
+
+
+def check_context_parallel_modules_cannot_hand_over_reordered_tokens():
+    _attention, inputs = home_of_context_parallel(), spread(qkv(), line(), Shard(2))
+    with contextlib.ExitStack() as stack:
+        if hasattr(_attention, "_enable_context_parallel_dispatcher"):
+            _attention._enable_context_parallel_dispatcher()
+            stack.callback(_attention._disable_context_parallel_dispatcher)
+        else:  # torch 2.9
+            stack.enter_context(_attention._enable_cp_dispatcher())
+        with pytest.raises(RuntimeError, match=r"context.parallel"):
+            sage(*inputs, is_causal=True)
+        with mock.patch.object(_attention, "_replaced_functions", {}):  # as in a new process
+            counted("sage", sage, *qkv())
+
+
+def check_four_ranks():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "sp"))
+    for kv_heads in (4, 2):
+        inputs = qkv(heads=8, kv_heads=kv_heads)
+        expected = sage(*inputs)
+        for dims in ((0, 1), (1, 1), (0, 2), (2, 1)):
+            out = counted("sage", sage, *spread(inputs, mesh, *map(Shard, dims)))
+            same(out.full_tensor(), expected)
+        out = counted("sage", ulysses_sage, *(mine(x, 2) for x in inputs))
+        same(out, mine(expected, 2))
+        local = [x.to_local() for x in spread([*inputs, expected], mesh, Shard(0), Shard(2))]
+        same(counted("sage", ulysses_sage, *local[:3], group=mesh["sp"]), local[3])
+
+
+TWO_RANKS = [name for name in dir() if name.startswith("check_") and name != "check_four_ranks"]
+
+
+def run_rank(folder, rank, ranks, *names):
+    """Print, as JSON, the traceback of each check that fails and null for the others."""
+    dist.init_process_group(
+        "gloo",
+        init_method=(Path(folder) / "store").as_uri(),
+        rank=int(rank),
+        world_size=int(ranks),
+        timeout=datetime.timedelta(seconds=120),
+    )
+    failures = dict.fromkeys(names)
+    for name in names:
+        torch.manual_seed(0)
+        try:
+            globals()[name]()
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    print(json.dumps(failures), flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def run_ranks(folder, ranks, names):
+    def run(rank):
+        env = {**LOOPBACK, "OMP_NUM_THREADS": "1"}
+        done = run_python(__file__, folder, rank, ranks, *names, env=env)
+        return json.loads(done.stdout.splitlines()[-1])
+
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(run, range(ranks)))
+
+
+def assert_passed(results, name):
+    for failures in results:
+        assert failures[name] is None, failures[name]
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    return run_ranks(tmp_path_factory.mktemp("ranks"), 2, TWO_RANKS)
+
+
+@pytest.mark.parametrize("name", TWO_RANKS)
+def test_two_ranks(two_ranks, name):
+    assert_passed(two_ranks, name)
+
+
+def test_four_ranks(tmp_path):
+    assert_passed(run_ranks(tmp_path, 4, ["check_four_ranks"]), "check_four_ranks")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5, 8])
+def test_each_query_head_is_dealt_once_and_with_its_kv_head(ranks):
+    for kv_heads, group in torch.cartesian_prod(torch.arange(1, 9), torch.arange(1, 9)).tolist():
+        heads, dealt = range(kv_heads * group), []
+        for ours, read in zip(*_deal_heads(len(heads), kv_heads, ranks), strict=True):
+            ours, read = heads[ours], range(kv_heads)[read]
+            assert [read[i * len(read) // len(ours)] for i in range(len(ours))] == [
+                head // group for head in ours
+            ]
+            dealt += ours
+        assert dealt == list(heads)
+
+
+def test_without_a_process_group_ulysses_says_so():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        ulysses_sol(*qkv())
+
+
+def test_everything_else_works_without_torch_distributed():
+    script = """
+import sys, torch
+torch.distributed.is_available = lambda: False
+sys.modules["torch.distributed.tensor"] = None
+import torchattn_ops
+q = torch.randn(1, 2, 9, 16)
+with torchattn_ops.patch_sdpa(0):
+    torch.nn.functional.scaled_dot_product_attention(q, q, q)
+print(dict(torchattn_ops.call_counts()))
+torchattn_ops.distributed.ulysses_sage(q, q, q)
+"""
+    done = run_python("-c", script, check=False)
+    assert done.stdout.strip() == "{('sage', 'torch'): 1}"
+    assert "built without torch.distributed; call sage" in done.stderr
+
+
+def test_the_torchrun_example():
+    launch = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    script = ROOT / "examples" / "two_ranks.py"
+    done = run_python(
+        "-m", "torch.distributed.run", *launch, "--nproc-per-node=2", script, env=LOOPBACK
+    )
+    differences = re.findall(r"difference from one process (\S+)", done.stdout)
+    assert [float(difference) <= 1e-3 for difference in differences] == [True, True]
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[1:])

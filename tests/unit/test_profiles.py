@@ -1,0 +1,284 @@
+"""What a saved profile changes, and what happens to one that cannot be used."""
+
+import json
+import os
+import shutil
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ROOT, qkv
+from support.stand_ins import install_aiter, replace_triton
+
+import torchattn_ops
+from torchattn_ops import FallbackWarning, call_counts, explain, patch_sdpa
+from torchattn_ops.cli import main
+from torchattn_ops.core.backends import SM90
+from torchattn_ops.core.target import parse_target
+from torchattn_ops.core.tuning import store
+from torchattn_ops.core.tuning.profile import Setup, Unusable, from_json, to_json
+from torchattn_ops.core.tuning.timing import Timing
+from torchattn_ops.sdpa import function, speed
+from torchattn_ops.sdpa.policy import make_policy
+from torchattn_ops.testing import assume_target
+
+pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
+SAVED = ROOT / "tests" / "data" / "profile-1.json"  # by `tune`, on an H100
+DENSE = "sage int8_fp8 d128"
+OURS_WHEN_LONG = {DENSE: [{"work": 0, "use": "aiter"}, {"work": 16 * 16 * 128, "use": "portable"}]}
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    """Writes a profile for gfx1201, which is assumed, and gives its path."""
+
+    def write(change=lambda text: text, **entries):
+        setup = store.setup_of(target)
+        whole = {"format": 2, "made_for": setup._asdict(), "tiles": {}, "routes": {}, "sdpa": {}}
+        path = tmp_path / store.file_name(setup)
+        store.write(path, change(json.dumps(whole | entries)))
+        return path
+
+    monkeypatch.setenv("TORCHATTN_OPS_PROFILES", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "aiter", None)
+    with assume_target("gfx1201") as target:
+        yield write
+    store.forget()
+
+
+@pytest.fixture
+def rivals(save, monkeypatch):
+    replace_triton(monkeypatch)
+    install_aiter(monkeypatch)
+
+
+def backend_at(tokens, **options):
+    inputs = qkv(1, 1, tokens, 128)
+    torchattn_ops.reset_call_counts()
+    torchattn_ops.sage(*inputs, **options)
+    [(_, backend)] = call_counts()
+    assert explain("sage", *inputs, **options).backend == backend
+    return backend
+
+
+def test_the_route_follows_the_work(save, rivals):
+    assert (backend_at(15), backend_at(16)) == ("aiter", "aiter")
+    path = save(routes=OURS_WHEN_LONG)
+    assert (backend_at(15), backend_at(16)) == ("aiter", "triton")
+    assert backend_at(16, backend="aiter") == "aiter"
+    route = explain("sage", *qkv(1, 1, 16, 128))
+    assert route.profile == str(path) and "the profile" in route.refused["aiter"]
+
+
+def test_a_route_that_refuses_the_call_is_passed_over(save, rivals):
+    save(routes={DENSE: [{"work": 0, "use": "aiter"}]})
+    assert backend_at(16, attn_mask=torch.ones(16, 16, device=qkv(1)[0].device) > 0) == "triton"
+
+
+def test_it_is_for_one_chip_and_can_be_turned_off(save, rivals, monkeypatch):
+    save(routes=OURS_WHEN_LONG)
+    with assume_target("gfx1200"):
+        assert explain("sage", *qkv(1, 1, 16, 128)).profile is None
+    monkeypatch.setenv("TORCHATTN_OPS_PROFILES", "0")
+    assert backend_at(16) == "aiter"
+
+
+def test_the_kernel_is_launched_with_its_tiles(triton_backend, save, monkeypatch):
+    from torchattn_ops.common import problem as attention
+    from torchattn_ops.common.tiles import attention_offer
+
+    offer = attention_offer(
+        "sage", parse_target("gfx1201"), "int8", torch.bfloat16, width=64, causal=False,
+        masked=False,
+    )  # fmt: skip
+    launch, launched = attention.TiledLaunch, []
+
+    def noting(kernel, target, constants, choices, *rest, **named):
+        if constants["FORM"].quantised:  # and not the launch for promoted queries
+            launched.append(list(choices))
+        return launch(kernel, target, constants, choices, *rest, **named)
+
+    monkeypatch.setattr(attention, "TiledLaunch", noting)
+    inputs = qkv(1, 1, 100, 64)
+    for tiles in offer.choices:
+        save(tiles={offer.kind: tiles._asdict()})
+        triton_backend.check("sage", *inputs, precision="int8")
+        assert launched.pop() == [tiles]
+        assert explain("sage", *inputs, precision="int8").tiles == tiles._asdict()
+    save(tiles={offer.kind: tiles._replace(stages=4)._asdict()})  # it would crash the compiler
+    with pytest.warns(FallbackWarning, match="do not offer"):
+        torchattn_ops.sage(*inputs, precision="int8")
+    assert launched == [[offer.choices[0]]]
+
+
+def attend(q, k):
+    return F.scaled_dot_product_attention(q, k, k)
+
+
+def replaced(queries, keys, function=attend):
+    q, k = qkv(1, 1, queries, 64)[0], qkv(1, 1, keys, 64)[0]
+    torchattn_ops.reset_call_counts()
+    with patch_sdpa():
+        function(q, k)
+    return call_counts() == {("sage", "triton"): 1}
+
+
+def test_the_patch_follows_its_thresholds(save, rivals, monkeypatch):
+    for module in (speed, function):
+        monkeypatch.setattr(module, "SLIGHT_WORK", 1)
+    monkeypatch.setitem(speed.GAINS, "rdna4", {"dense": speed.Gain(300, 300, 0)})
+    gains = {"route": "portable", "op": {"queries": 300, "keys": 100, "work": 0}}
+    save(sdpa={"dense d64": gains})
+    assert replaced(400, 400) and replaced(600, 256)
+    assert not replaced(399, 400) and not replaced(300, 900)
+    save(sdpa={"dense d64": gains | {"op": None}})
+    assert not replaced(400, 400)
+    save(sdpa={"dense d64": {"route": "aiter", "op": None}})  # timed on a route that is gone
+    assert replaced(400, 400)
+
+
+def masked(rows):
+    def function(q, k):
+        mask = q.new_ones(rows, k.shape[2], dtype=torch.bool)
+        return F.scaled_dot_product_attention(q, k, k, mask)
+
+    return function
+
+
+def test_its_masked_row_speaks_of_key_masks(save, rivals, monkeypatch):
+    for module in (speed, function):
+        monkeypatch.setattr(module, "SLIGHT_WORK", 1)
+    monkeypatch.setitem(speed.GAINS, "rdna4", {"query-masked": speed.Gain(500, 500, 0)})
+    gains = {"route": "portable", "op": {"queries": 150, "keys": 150, "work": 0}}
+    save(sdpa={"masked d64": gains})
+    assert replaced(400, 400, masked(1))
+    assert not replaced(400, 400, masked(400)) and replaced(500, 500, masked(500))
+    save(sdpa={"masked d64": gains | {"op": None}})
+    assert not replaced(500, 500, masked(1)) and not replaced(500, 500, masked(500))
+
+
+@pytest.mark.parametrize(("mask", "gains"), [("key-masked", True), ("query-masked", False)])
+def test_a_hopper_profile_that_timed_masks_on_the_portable_kernel(monkeypatch, mask, gains):
+    replace_triton(monkeypatch)
+    monkeypatch.setattr(SM90, "refusal", lambda call, target, _: call.sm90_refusal(target))
+    setup = Setup(**json.loads(SAVED.read_text())["made_for"], kernels=None)
+    profile = from_json(SAVED.read_bytes(), setup)
+    assert profile.sdpa["masked d128"][:2] == ("portable", {"op": None, "full": None})
+    work = speed.Work(torch.device("meta"), torch.bfloat16, 12, 128, 128, False, mask)
+    # Its routes send short calls to the portable kernel, whose row must not decide for long ones.
+    monkeypatch.setitem(speed.GAINS, "hopper, portable kernels", {})
+    with assume_target("sm90"), store.imposing(profile):
+        offers, _ = speed.offers_for("sage", make_policy(), work)
+    assert any(x.least.is_reached(32760, 32760) for x in offers if x.fused is not False) == gains
+
+
+def timing(rows, wave):
+    given = {"rows": rows, "units": 1, "slots": 1, "wave_of_units": wave}
+    return dict.fromkeys(Timing._fields, 0) | given
+
+
+@pytest.mark.parametrize("how", ["eager", "static", "dynamic"])
+def test_timings_decide_where_the_sizes_are_fixed(save, rivals, monkeypatch, how):
+    for module in (speed, function):
+        monkeypatch.setattr(module, "SLIGHT_WORK", 1)
+    timings = {"op": timing(300, 1.4), "sdpa": timing(200, 1)}
+    crossing = {"queries": 300, "keys": 300, "work": 0}
+    save(sdpa={"dense d64": {"route": "portable", "op": crossing, "timings": timings}})
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="eager", fullgraph=True, dynamic=how == "dynamic")
+    taken = [replaced(n, 700, attend if how == "eager" else compiled) for n in (290, 390, 590, 790)]
+    assert taken == ([False, False, True, True] if how == "dynamic" else [True, False, True, False])
+
+
+@pytest.mark.parametrize("change", [{"rows": 0}, {"slots": 1.5}, {"key": -1}, {"keys": 1}])
+def test_a_damaged_timing_is_passed_over(save, rivals, change):
+    timings = {"op": timing(300, 1) | change}
+    save(sdpa={"dense d64": {"route": "portable", "op": None, "timings": timings}})
+    with pytest.warns(FallbackWarning, match=r"is damaged: .*timings\.op"):
+        assert backend_at(16) == "aiter"
+
+
+UNUSABLE = {
+    "is stale: it is for torch": lambda text: text.replace(f'"{torch.__version__}"', '"2.9.0"'),
+    "is stale: it is for triton": lambda text: text.replace('"triton": "', '"triton": "1'),
+    "is newer": lambda text: text.replace('"format": 2', '"format": 3'),
+    "is stale: it is for kernels": lambda text: text.replace(store.kernels_digest(), "0" * 12),
+    "is damaged: Expecting": lambda text: text[:-1],
+    "format must be 1 or 2": lambda text: "[]",
+    "use must be one of": lambda text: text.replace("portable", "torch"),
+    "work must be a number": lambda text: text.replace('"work": 0', '"work": NaN'),
+    "has no 'sdpa'": lambda text: text.replace(', "sdpa": {}', ""),
+    "given twice": lambda text: text.replace('"sdpa"', '"tiles"'),
+}
+
+
+@pytest.mark.parametrize("reason", UNUSABLE)
+def test_one_that_cannot_be_used_is_passed_over_with_one_warning(save, rivals, reason):
+    path = save(UNUSABLE[reason], routes=OURS_WHEN_LONG)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert (backend_at(16), backend_at(17)) == ("aiter", "aiter")
+    [message] = [str(each.message) for each in caught if each.category is FallbackWarning]
+    assert str(path) in message and reason in message and "torchattn-ops tune" in message
+
+
+def test_after_an_upgrade_the_old_file_is_reported(save, rivals, monkeypatch):
+    save(routes=OURS_WHEN_LONG)
+    monkeypatch.setattr(store, "_triton_version", lambda: "9.0.0")
+    with pytest.warns(FallbackWarning, match="is stale"):
+        assert backend_at(16) == "aiter"
+    save(routes=OURS_WHEN_LONG)  # beside the old one, which another environment may still use
+    assert backend_at(16) == "triton"
+
+
+def test_doctor_shows_it(save, monkeypatch, capsys):
+    def line():
+        main(["doctor", "--device", "cpu"])
+        return next(x for x in capsys.readouterr().out.splitlines() if x.startswith("  profile"))
+
+    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    assert "`torchattn-ops tune` makes one" in line()
+    assert f"{save(routes=OURS_WHEN_LONG)} (tiles: 0, routes: 1" in line()
+    save(UNUSABLE["is newer"])
+    assert "passed over" in line()
+
+
+def test_a_failed_write_leaves_the_old_file(save, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    path = save(routes=OURS_WHEN_LONG)
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        save()
+    assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
+
+
+def test_format_1_opens_whole_and_is_written_as_2():
+    saved = json.loads(SAVED.read_text())
+    setup = Setup(**saved["made_for"], kernels=None)
+    profile = from_json(SAVED.read_bytes(), setup)
+    assert profile.tiles and profile.routes and profile.sdpa
+    written = to_json(profile, setup, saved["record"])
+    assert json.loads(written) == saved | {"format": 2, "made_for": setup._asdict()}
+    assert vars(from_json(written.encode(), setup)) == vars(profile)
+    with pytest.raises(Unusable, match="is stale: it is for kernels None"):
+        from_json(SAVED.read_bytes(), setup._replace(kernels=store.kernels_digest()))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "is_stale"),
+    [
+        ("common/tiles.py", lambda text: text.replace(b"keys=64", b"keys=32"), True),
+        ("common/device/softmax.py", lambda text: text.replace(b"exp2", b"exp"), True),
+        ("common/tiles.py", lambda text: text.replace(b"\n", b"\r\n"), False),
+        ("cli/doctor.py", lambda text: b"", False),
+    ],
+)
+def test_only_other_kernels_change_the_digest(tmp_path, name, edit, is_stale):
+    package = shutil.copytree(ROOT / "torchattn_ops", tmp_path / "copy")
+    (package / name).write_bytes(edit((package / name).read_bytes()))
+    assert (store.kernels_digest(package) != store.kernels_digest()) == is_stale

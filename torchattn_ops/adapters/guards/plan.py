@@ -1,0 +1,161 @@
+"""Plan and launch the guards' kernels. All tensors are [B, H, T, D], with any strides."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchattn_ops.adapters.guards import Conditioned, Options
+from torchattn_ops.adapters.guards.apply import guard_copy_kernel, guard_restore_kernel
+from torchattn_ops.adapters.guards.maps import MAP_ROWS, MOST_CHUNKS, guard_maps_kernel
+from torchattn_ops.adapters.guards.measure import PARTIAL_ROWS, TILE, guard_measure_kernel
+from torchattn_ops.common.promotion import FIRST_MARK
+from torchattn_ops.core.arithmetic import cdiv, padded
+from torchattn_ops.core.cache import built
+from torchattn_ops.core.launch import Kernel, Launch, assumptions
+from torchattn_ops.core.plan import Plan
+from torchattn_ops.core.spec import Result
+from torchattn_ops.core.target import Target
+from torchattn_ops.ops.dense.spec import SageCall
+from torchattn_ops.ops.sparse.spec import SolCall
+
+_LEAST_CHUNK = 256  # tokens; partial results then take under 4% of a 16-bit tensor's bytes
+
+
+class _Form(NamedTuple):
+    """What the kernels are compiled for."""
+
+    dim: int
+    pad: int
+    kept: int  # rows of a tile that four warps hold side by side
+
+
+class _Variant(NamedTuple):
+    kernel: Kernel
+    target: Target
+    dim: int
+    assumptions: Hashable
+
+
+def _build(variant: _Variant) -> Launch:
+    pad = padded(variant.dim)
+    constants = {"FORM": _Form(variant.dim, pad, kept=1024 // pad)}
+    warps = 4 if variant.kernel is guard_measure_kernel else 8
+    return Launch(variant.kernel, variant.target, constants, warps=warps)
+
+
+def _chunk(tokens: int) -> int:
+    """The tokens that one program measures."""
+    return max(_LEAST_CHUNK, cdiv(tokens, MOST_CHUNKS.value * TILE.value) * TILE.value)
+
+
+def _launch(kernel: Kernel, target: Target, dim: int, assumed: Hashable) -> Launch:
+    return built(_build, _Variant(kernel, target, dim, assumed))
+
+
+def _plan_condition(q: Tensor, k: Tensor, v: Tensor, options: Options, target: Target) -> Plan:
+    """Its outputs are the fields of `Conditioned`, less those that the options do not ask for."""
+    (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    strides = {
+        "q_strides": q.stride(),
+        "k_strides": k.stride(),
+        "v_strides": v.stride(),
+        "q_copy_strides": options.copy_strides(q),
+        "kv_copy_strides": options.copy_strides(k),
+    }
+    scalars: dict[str, Any] = {
+        **strides,
+        "batch": batch,
+        "kv_heads": kv_heads,
+        "group": heads // kv_heads,
+        "queries": queries,
+        "keys": keys,
+        "q_chunk": _chunk(queries),
+        "k_chunk": _chunk(keys),
+        "sample_step": options.sample_step(keys),
+        "smooth_k": int(options.smooth_k),
+        "promote_above": options.promote_above,
+    }
+
+    def programs(of_q: int, of_k: int) -> int:
+        return batch * (heads * cdiv(queries, of_q) + 2 * kv_heads * cdiv(keys, of_k))
+
+    plan, rows = Plan("an adapter's guards", (q, k, v), target), (batch, heads, queries)
+    chunks, promotes = programs(_chunk(queries), _chunk(keys)), options.promote_above < math.inf
+    buffers = {
+        **dict(zip("qkv", plan.inputs, strict=True)),
+        "partials": plan.scratch(torch.float32, chunks * PARTIAL_ROWS.value * padded(dim)),
+        "q_copy": plan.output(q.dtype, q.shape, strides["q_copy_strides"]),
+        "k_copy": plan.output(q.dtype, k.shape, strides["kv_copy_strides"]),
+        "v_copy": plan.output(q.dtype, k.shape, strides["kv_copy_strides"]),
+        "maps": plan.output(torch.float32, (batch, kv_heads, MAP_ROWS.value, padded(dim))),
+        "logit_shift": plan.output(torch.float32, rows) if options.with_lse else None,
+        "marks": plan.output(torch.int8, rows) if promotes else None,
+    }
+    assumed = assumptions((q, k, v), strides.values()), options.with_lse, promotes
+    for kernel, count in (
+        (guard_measure_kernel, chunks),
+        (guard_maps_kernel, batch * kv_heads),
+        (guard_copy_kernel, programs(TILE.value, TILE.value)),
+    ):
+        plan.launch(_launch(kernel, target, dim, assumed), count, scalars, **buffers)
+    return plan
+
+
+def _plan_restore(values: Tensor, maps: Tensor, out: Tensor, target: Target) -> Plan:
+    batch, heads, queries, dim = values.shape
+    strides = {"values_strides": values.stride(), "out_strides": out.stride()}
+    sizes = {"batch": batch, "heads": heads, "group": heads // maps.shape[1], "queries": queries}
+    plan = Plan("an adapter's guards", (values, maps, out), target)
+    assumed = assumptions((values, out), strides.values()), out is values
+    plan.launch(
+        _launch(guard_restore_kernel, target, dim, assumed),
+        batch * heads * cdiv(queries, TILE.value),
+        {**strides, **sizes},
+        values=plan.inputs[0],
+        maps=plan.inputs[1],
+        out=None if out is values else plan.inputs[2],
+    )
+    return plan
+
+
+class KernelGuards:
+    """The functions of torch.py as kernels, for the calls of one signature.
+
+    It keeps a plan for each step. The pieces of a large call can differ in size and alignment, and
+    a package chooses its output's strides, so those are in the plans' keys.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._plans = target, dict[Hashable, Plan]()
+
+    def condition(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
+        key = k.shape, q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15
+        if key not in self._plans:
+            self._plans[key] = _plan_condition(q, k, v, options, self._target)
+        q, k, v, maps, *optional = self._plans[key](q, k, v)
+        logit_shift = optional.pop(0) if options.with_lse else None
+        return Conditioned(q, k, v, maps, logit_shift, optional[0] if optional else None)
+
+    def restore(self, values: Tensor, maps: Tensor, out: Tensor) -> None:
+        alignments = values.data_ptr() & 15, out.data_ptr() & 15
+        key = values.shape, values.stride(), values.dtype, out is values, alignments
+        if key not in self._plans:
+            self._plans[key] = _plan_restore(values, maps, out, self._target)
+        self._plans[key](values, maps, out)
+
+    def attend_promoted(self, call: SageCall | SolCall, marks: Tensor, result: Result) -> None:
+        # The kernels look at no mark unless the first byte says so.
+        marks = F.pad(marks.view(-1), (FIRST_MARK, 0), value=1)
+        tensors = marks, *(result if isinstance(result, tuple) else (result,))
+        key = "promoted", tensors[1].data_ptr() & 15
+        if key not in self._plans:
+            unquantised = dataclasses.replace(call, precision="full")
+            self._plans[key] = unquantised.promoted_plan(self._target, *tensors)
+        self._plans[key](*call.tensors(), *tensors)

@@ -1,1 +1,0 @@
-"""One module for each backend; `dispatch.candidates.Candidate` says what a module provides."""

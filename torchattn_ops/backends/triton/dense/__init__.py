@@ -1,1 +1,0 @@
-"""Sage: every query attends to every key that it may see."""

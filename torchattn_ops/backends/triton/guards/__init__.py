@@ -1,1 +1,0 @@
-"""The adapters' guards as kernels. `backends/torch/guards.py` defines them."""

@@ -1,1 +1,0 @@
-"""The kernel that writes FP8 pages."""

@@ -1,0 +1,1 @@
+"""What Sage and the sparse ops share: checks, visibility, tiles, quantisation and device code."""

@@ -1,0 +1,118 @@
+"""How the operands of Sage and Sol are stored and multiplied on each target."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from torchattn_ops.core._compat.triton import interpreting
+from torchattn_ops.core.arithmetic import padded
+from torchattn_ops.core.target import Target
+
+
+class Format(NamedTuple):
+    """The kernels' constant FORM."""
+
+    dim: int
+    dim_v: int
+    pad: int  # the head dimensions, rounded up to what a dot takes
+    pad_v: int
+    width: int  # the larger of the two
+    quantised: bool
+    tile: int  # keys in one tile of the quantised K and V
+    wide: bool  # offsets within one tile of the caller's tensors need 64 bits
+    aligned: bool  # q and the output can be read and written in aligned runs of 4 channels
+    v_max: float  # what a channel's largest value is scaled to
+    p_offset: float  # log2 of the weight of a logit that equals the softmax's reference
+    headroom: float  # in a lazy loop, how far a tile's highest logit may be above the reference
+    footroom: float | None  # and how far below it; None for any distance
+    narrow_weights: bool  # see device/softmax.py
+    fixed_reference: bool  # V is stored as bf16; see dense/sm90/halves.py
+    rdna: bool  # see device/rdna.py
+    fp8_by_bits: bool
+    operand_order: bool  # V's keys are stored in the order of `to_operand_order`
+    narrow_accumulator: bool  # the second dot keeps about 14 bits of a sum
+    # In INT8, values that are far smaller than their channel's largest need a scale for each key:
+    scaled_values: bool  # those of the keys, where a query may see only the small ones
+    scaled_means: bool  # and those of the block means
+    # On sm90, ptxas before 13.1 can miscompile a loop in which K and V take turns at one place in
+    # shared memory. Loading V before the first dot keeps them apart.
+    values_first: bool
+
+
+def value_dtype(target: Target, precision: str) -> torch.dtype:
+    """What quantised V is stored as. The interpreter knows only OCP's FP8."""
+    if precision == "int8_int8":
+        return torch.int8
+    if precision != "int8_fp8" or target.fp8 is None:
+        return torch.float16
+    return torch.float8_e4m3fn if interpreting() else target.fp8
+
+
+class _Ranges(NamedTuple):
+    """What keeps values and weights inside their dtype. `Format` describes the fields."""
+
+    v_max: float = 32768.0
+    p_offset: float = 0.0
+    headroom: float = 0.0
+    footroom: float | None = None
+
+
+_RANGES = {
+    torch.int8: _Ranges(v_max=127.0, p_offset=math.log2(127)),
+    torch.float8_e4m3fn: _Ranges(v_max=448.0, p_offset=8.0),
+    torch.float8_e4m3fnuz: _Ranges(v_max=224.0, p_offset=7.0),
+}
+_RDNA_RANGES = {
+    **_RANGES,
+    torch.float16: _Ranges(p_offset=12.0, headroom=3.5, footroom=16.0),
+    torch.bfloat16: _Ranges(p_offset=-8.0, headroom=8.0),  # no weight passes 1, as in SDPA
+}
+
+
+def format_for(
+    target: Target,
+    precision: str,
+    dtype: torch.dtype,
+    *,
+    dim: int,
+    dim_v: int,
+    tile: int,
+    wide: bool,
+    aligned: bool,
+    partial: bool,
+    may_fix_reference: bool,
+) -> Format:
+    """`partial` says that a query may see only some of the keys that others see."""
+    fp8, rdna = precision == "int8_fp8", target.family in ("rdna3", "rdna4")
+    # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
+    by_bits = fp8 and (target.family == "rdna4" or interpreting())
+    values = dtype if precision == "full" else value_dtype(target, precision)
+    fixed_reference = may_fix_reference and precision == "int8"
+    ranges = (_RDNA_RANGES if rdna else _RANGES).get(values, _Ranges())
+    if fixed_reference:
+        ranges = _Ranges(v_max=1.0)
+    pad, pad_v = padded(dim), padded(dim_v)
+    return Format(
+        dim=dim,
+        dim_v=dim_v,
+        pad=pad,
+        pad_v=pad_v,
+        width=max(pad, pad_v),
+        quantised=precision != "full",
+        tile=tile,
+        wide=wide,
+        aligned=aligned,
+        **ranges._asdict(),
+        narrow_weights=values.itemsize == 1 or values == torch.float16,
+        fixed_reference=fixed_reference,
+        rdna=rdna,
+        fp8_by_bits=by_bits,
+        operand_order=values.itemsize == 1 and target.vendor == "nvidia",
+        narrow_accumulator=fp8 and target.vendor == "nvidia",
+        scaled_values=values == torch.int8 and partial,
+        scaled_means=values == torch.int8,
+        values_first=target.family == "hopper",
+    )

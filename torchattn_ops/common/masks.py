@@ -1,0 +1,83 @@
+"""What the backends need to know about an attention mask."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL, Visibility
+
+# An additive mask this far below a row's highest entry hides a key. fp16's lowest value counts.
+_HIDING_GAP = 6e4
+_NO_WEIGHT = 745.0  # a key mask hides a key from this far below: exp gives zero, even in float64
+
+
+def compact_mask(mask: Tensor) -> Tensor:
+    """A 4-D view of the mask in which every broadcast dimension has size 1."""
+    mask = mask[(None,) * (4 - mask.ndim)]
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+
+
+def masks_every_tile(mask: Tensor | None) -> bool:
+    """Whether there is a mask whose rows may differ. One over keys alone costs next to nothing."""
+    return mask is not None and mask.ndim > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0
+
+
+def _seen_parts(mask: Tensor, visibility: Visibility) -> Iterator[Tensor]:
+    """The mask combined with `visibility`, a few rows at a time: it may be a broadcast view."""
+    batch, heads, queries, keys = mask.shape
+    if visibility == ALL_KEYS or (visibility == CAUSAL and min(queries, keys) == 1):
+        yield mask
+        return
+    columns = torch.arange(keys, device=mask.device)
+    step = max(1, (2**20 if mask.is_cpu else 2**23) // (batch * heads * keys))
+    for first in range(0, queries, step):
+        part = mask[:, :, first : first + step]
+        rows = torch.arange(first, first + part.shape[2], device=mask.device)
+        hidden = False if mask.dtype == torch.bool else -torch.inf
+        yield part.masked_fill(visibility.hidden(rows, columns), hidden)
+
+
+def _tops(part: Tensor, is_one_causal_row: bool) -> tuple[Tensor, Tensor]:
+    """Of an additive mask: each column's highest entry, and the lowest of its rows' highest."""
+    if is_one_causal_row:  # a query that sees a key sees all before it
+        return part.amax(2), part.cummax(3).values[:, :, 0]
+    row_top = part.amax(3).nan_to_num(torch.inf, torch.inf, torch.inf)
+    return part.amax(2), row_top.amin(2, keepdim=True)
+
+
+def live_keys(
+    mask: Tensor, batch: int, kv_heads: int, queries: int, keys: int, visibility: Visibility
+) -> Tensor:
+    """Boolean [batch, kv_heads, keys]: whether some query may see the key.
+
+    The other keys are padding, whose contents must not reach the quantisation scales.
+    """
+    mask = compact_mask(mask)
+    if visibility not in (ALL_KEYS, CAUSAL):  # a shared row then hides other keys from each query
+        mask = mask.expand(-1, -1, queries, keys)
+    parts = _seen_parts(mask, visibility)
+    if mask.dtype == torch.bool:
+        live = functools.reduce(torch.logical_or, (x.any(2) for x in parts))
+    else:
+        column_top, lowest_top = functools.reduce(
+            lambda a, b: (torch.maximum(a[0], b[0]), torch.minimum(a[1], b[1])),
+            (_tops(part, visibility == CAUSAL and mask.shape[2] == 1) for part in parts),
+        )
+        live = ~(column_top.float() < lowest_top.float() - _HIDING_GAP) & (column_top != -torch.inf)
+    if live.shape[1] > kv_heads:
+        live = live.unflatten(1, (kv_heads, -1)).any(2)
+    return live.expand(batch, kv_heads, keys)
+
+
+def key_bias(mask: Tensor, batch: int) -> Tensor:
+    """A sparse op's mask as fp32 [batch, keys]: 0 for the heaviest key, -inf for a hidden one."""
+    mask = mask.view(mask.shape[0], mask.shape[3]).expand(batch, -1)
+    if mask.dtype == torch.bool:
+        return mask.to(torch.float32, memory_format=torch.contiguous_format).log_()
+    mask = mask.float()
+    bias = mask - mask.amax(1, keepdim=True)
+    return bias.masked_fill_((bias < -_NO_WEIGHT) | (mask < -_HIDING_GAP), -torch.inf).contiguous()

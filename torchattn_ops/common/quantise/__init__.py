@@ -1,0 +1,1 @@
+"""Quantisation of Q, K and V: its definition in torch, its kernels, and their plan."""

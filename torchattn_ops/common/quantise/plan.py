@@ -1,0 +1,260 @@
+"""The host side of preparing K and V.
+
+A call is served in passes over its KV heads, so that its scratch memory stays bounded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchattn_ops.common.formats import Format, value_dtype
+from torchattn_ops.common.problem import Problem, Variant
+from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.common.quantise.calibration import CALIBRATION_ROWS, FEWEST_KEYS
+from torchattn_ops.common.quantise.rounding import quantise_kernel
+from torchattn_ops.common.quantise.statistics import (
+    CHUNK,
+    PARTIAL_ROWS,
+    SAMPLED_CHUNK,
+    calibrate_kernel,
+    measure_kernel,
+)
+from torchattn_ops.common.tiles import calibrated_channels, measure_warps, quantise_tiles
+from torchattn_ops.common.visibility import ALL_KEYS
+from torchattn_ops.core.arithmetic import cdiv, even_parts
+from torchattn_ops.core.launch import Launch, Values
+from torchattn_ops.core.limits import limits
+from torchattn_ops.core.plan import Buffer, Plan
+
+_CHUNK, _PARTIAL_ROWS, _CALIBRATION_ROWS = CHUNK.value, PARTIAL_ROWS.value, CALIBRATION_ROWS.value
+
+
+class BlockMeans(NamedTuple):
+    """Each is fp32 [heads of the pass, blocks, padded channels], flattened."""
+
+    q: Buffer
+    k: Buffer
+    v: Buffer
+
+
+class Operands(NamedTuple):
+    """What an attention kernel reads in place of k and v. At "full", they are the caller's."""
+
+    k: Buffer
+    v: Buffer | None
+    tile_scales: Buffer | None = None  # K's; if every tile is masked, only what they would be
+    key_scales: Buffer | None = None  # K's, if there is a mask or a diagonal
+    calibration: Buffer | None = None
+    means: BlockMeans | None = None
+    value_scales: Buffer | None = None  # for each key; see `Format.scaled_values`
+
+
+class Preparation:
+    """Measures and quantises K and V, for one variant.
+
+    For the sparse ops it also takes block means, and can quantise K's and V's as tiles after the
+    keys'.
+    """
+
+    def __init__(
+        self,
+        variant: Variant,
+        form: Format,
+        *,
+        q_means: bool = False,
+        kv_means: bool = False,
+        mean_tiles: bool = False,
+    ) -> None:
+        self._variant, self._form = variant, form
+        self._q_means, self._kv_means, self._mean_tiles = q_means, kv_means, mean_tiles
+        self._v_dtype = value_dtype(variant.target, variant.precision)
+        if form.fixed_reference:
+            self._v_dtype = torch.bfloat16
+        has_cuts = variant.visibility != ALL_KEYS or variant.key_mask
+        self._has_second_copy = has_cuts and not variant.masks_every_tile
+        pattern = variant.pattern
+        weighs_means = (
+            kv_means and pattern and (pattern.masked or pattern.block_size[1] > SOL_BLOCK)
+        )
+        has_room = form.quantised and self._v_dtype.is_floating_point
+        self._samples = variant.promotes and has_room and not weighs_means  # see sample.py
+        self._has_value_scales = form.scaled_values or (form.scaled_means and mean_tiles)
+        target = variant.target
+        self._slice = calibrated_channels(target)
+        constants = {
+            "FORM": form,
+            "VISIBILITY": variant.visibility,
+            "MASKED": variant.masks_every_tile,
+            "Q_MEANS": q_means,
+            "SAMPLES": self._samples,
+            "SLICE": self._slice,
+        }
+        warps = measure_warps(target, width=form.width, block_means=kv_means)
+        self._measure = Launch(measure_kernel, target, constants, warps=warps)
+        self._calibrate = Launch(calibrate_kernel, target, constants, warps=1)
+        tiles = quantise_tiles(target, keys=form.tile, width=form.width)
+        warps, registers = tiles.warps, tiles.registers
+        self._quantise = Launch(
+            quantise_kernel, target, constants, warps=warps, registers=registers
+        )
+        constants["SAMPLES"] = False
+        self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
+
+        self._share_of_element = variant.dtype.itemsize * 0.48  # of scratch, for each input element
+        self._tile_bytes = self._row_bytes = 0
+        if form.quantised:
+            k_bytes = form.pad * (1 + self._has_second_copy)
+            key_bytes = k_bytes + form.pad_v * self._v_dtype.itemsize + 4
+            self._tile_bytes = form.tile * (key_bytes + 4 * self._has_value_scales)
+            self._row_bytes = form.width * 4  # of the partial results, or of a calibration
+
+    def passes(self, problem: Problem, extra_bytes: int = 0) -> list[dict[str, Any]]:
+        """Each pass's scalars, given what a KV head needs beside its quantised K and V."""
+        form, keys, heads = self._form, problem.keys, problem.batch * problem.kv_heads
+        seen = self._variant.visibility.key_end(problem.queries, keys)
+        is_sampled = self._samples and seen >= FEWEST_KEYS.value
+        has_few_chunks = is_sampled and not problem.packed and not self._q_means
+        chunks = problem.slots(keys, SAMPLED_CHUNK.value if has_few_chunks else _CHUNK)
+        tiles = problem.slots(keys, form.tile)
+        blocks = cdiv(keys, SOL_BLOCK)
+        head_tiles = tiles + cdiv(blocks, form.tile) if self._mean_tiles else tiles
+
+        # The partial results are gone before the tiles are made.
+        need = max(tiles * self._tile_bytes, chunks * _PARTIAL_ROWS * self._row_bytes)
+        need += problem.sequences * _CALIBRATION_ROWS * self._row_bytes + extra_bytes + 1
+        tokens = problem.group * problem.queries + keys
+        budget = int(heads * (tokens * form.dim + keys * form.dim_v) * self._share_of_element)
+        budget = min(max(budget, limits.least_scratch_bytes), limits.most_scratch_bytes)
+        programs = tokens // 16 + (problem.group + 32) * problem.sequences  # no launch has more
+        most = min(budget // need, limits.programs // programs)
+        return [
+            {
+                **problem.scalars,
+                "first_head": part.start,
+                "head_count": len(part),
+                "chunks": chunks,
+                "blocks": blocks,
+                "tiles": tiles,
+                "first_tile": 0,
+                "head_tiles": head_tiles,
+                "second_copy": len(part) * head_tiles if self._has_second_copy else 0,
+            }
+            for part in even_parts(heads, most or 1)
+        ]
+
+    def add_to(
+        self,
+        plan: Plan,
+        scalars: Values,
+        q: Buffer,
+        k: Buffer,
+        v: Buffer | None,
+        *,
+        live: Buffer | None = None,
+        cu_q: Buffer | None = None,
+        cu_k: Buffer | None = None,
+        q_order: Buffer | None = None,
+        k_order: Buffer | None = None,
+        shares: Buffer | None = None,
+        sources: Buffer | None = None,
+        kinds: Buffer | None = None,
+        needed: Buffer | None = None,
+        marks: Buffer | None = None,
+        adjust_means: Callable[[BlockMeans], None] | None = None,
+    ) -> Operands:
+        """Add the launches for the pass that has these scalars.
+
+        `shares`, `sources` and `kinds` are those of `KeyWeights`. The block means of a KV head for
+        which `needed` holds zero are left uninitialised.
+        """
+        form, heads = self._form, scalars["head_count"]
+        chunks, channels = heads * scalars["chunks"], heads * scalars["sequences"] * form.width
+        all_means = means = calibration = partials = None
+        if self._kv_means:
+            blocks = heads * scalars["blocks"]
+            rows = heads * scalars["group"] * cdiv(scalars["queries"], SOL_BLOCK) * self._q_means
+            sizes = rows * form.pad, blocks * form.pad, blocks * form.pad_v
+            all_means = plan.scratch(torch.float32, sum(sizes))
+            means = BlockMeans(*all_means.split(*sizes))
+        if form.quantised:
+            calibration = plan.scratch(torch.float32, channels * _CALIBRATION_ROWS)
+        elif not means:
+            return Operands(k, v)
+        given = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "live": live,
+            "cu_q": cu_q,
+            "cu_k": cu_k,
+            "shares": shares,
+            "q_order": q_order,
+            "k_order": k_order,
+            "needed": needed,
+            "means": all_means,
+            "calibration": calibration,
+            "promoted": marks,
+        }
+        with plan.scope():
+            if calibration:
+                partials = plan.scratch(torch.float32, chunks * _PARTIAL_ROWS * form.width)
+            measured = {**given, "k_order": sources or k_order, "partials": partials}
+            plan.launch(self._measure, 3 * chunks, scalars, **measured)
+            if means and adjust_means:
+                assert not self._samples
+                adjust_means(means)
+            if not calibration:
+                return Operands(k, v, means=means)
+            plan.launch(self._calibrate, channels // self._slice, scalars, **measured)
+
+        operands = self._reserve_operands(plan, scalars, calibration, means)
+        late = means if self._samples else None
+        given.update(
+            k_out=operands.k,
+            v_out=operands.v,
+            tile_scales=operands.tile_scales,
+            key_scales=operands.key_scales,
+            value_scales=operands.value_scales if form.scaled_values else None,
+            k_means=late and late.k,
+            v_means=late and late.v,
+        )
+        plan.launch(self._quantise, heads * scalars["tiles"], scalars, **given)
+        if means and self._mean_tiles:
+            given.update(dict.fromkeys(("shares", "k_order", "k_means", "v_means")))
+            given.update(k=means.k, v=means.v, live=kinds, value_scales=operands.value_scales)
+            scalars = self._means_as_keys(scalars)
+            plan.launch(self._quantise_means, heads * scalars["tiles"], scalars, **given)
+        return operands
+
+    def _reserve_operands(
+        self, plan: Plan, scalars: Values, calibration: Buffer, means: BlockMeans | None
+    ) -> Operands:
+        form, tiles = self._form, scalars["head_count"] * scalars["head_tiles"]
+        keys = tiles * form.tile
+        has_key_scales = self._variant.masked or self._variant.visibility != ALL_KEYS
+        return Operands(
+            k=plan.scratch(torch.int8, keys + scalars["second_copy"] * form.tile, form.pad),
+            v=plan.scratch(self._v_dtype, tiles * form.pad_v, form.tile),
+            tile_scales=plan.scratch(torch.float32, tiles),
+            key_scales=plan.scratch(torch.float32, keys) if has_key_scales else None,
+            calibration=calibration,
+            means=means,
+            value_scales=plan.scratch(torch.float32, keys) if self._has_value_scales else None,
+        )
+
+    def _means_as_keys(self, scalars: Values) -> Values:
+        """The scalars of a batch of single heads, whose keys and values are the block means."""
+        blocks, pad, pad_v = scalars["blocks"], self._form.pad, self._form.pad_v
+        return {
+            **scalars,
+            "k_strides": (blocks * pad, 0, pad, 1),
+            "v_strides": (blocks * pad_v, 0, pad_v, 1),
+            "first_head": 0,
+            "kv_heads": 1,
+            "keys": blocks,
+            "tiles": scalars["head_tiles"] - scalars["tiles"],
+            "first_tile": scalars["tiles"],
+        }

@@ -1,0 +1,1 @@
+"""What every op is built on: its spec and registration, routing, plans and kernel launches."""

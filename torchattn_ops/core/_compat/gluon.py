@@ -1,0 +1,78 @@
+"""Gluon for sm90, under one set of names for every release. It is experimental, and they move."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from torchattn_ops.core._compat.names import require
+
+__all__ = [
+    "async_copy",
+    "async_load",
+    "barrier",
+    "descriptor_maker",
+    "gl",
+    "gluon",
+    "hopper",
+    "mbarrier",
+    "tile_descriptor",
+    "tma_load",
+]
+
+_PURPOSE = "build the sm90 kernels"
+barrier = require(gl, "barrier", "thread_barrier", to=_PURPOSE)  # renamed in 3.7
+tma_load = require(tma, "async_load", "async_copy_global_to_shared", to=_PURPOSE)  # and in 3.8
+async_load = require(async_copy, "async_load", "async_copy_global_to_shared", to=_PURPOSE)
+
+
+@functools.cache
+def _descriptor_fields(dtype: torch.dtype, tile: tuple[int, ...]) -> dict[str, Any]:
+    shape, example = list(tile), torch.empty(tile, dtype=dtype, device="meta")
+    layout = gl.NVMMASharedLayout.get_default_for(
+        shape, gl.int8 if dtype.itemsize == 1 else gl.float16
+    )
+    fields = vars(TensorDescriptor(example, shape, example.stride(), shape, layout))
+    if not {"base", "shape", "strides"} <= fields.keys():
+        raise RuntimeError("this release's TensorDescriptor lacks its base, shape or strides")
+    return fields
+
+
+def _descriptor(fields: dict[str, Any], **own: Any) -> Any:
+    """The constructor's checks take longer than a launch, so they run once for each tile shape."""
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(fields, **own)
+    return descriptor
+
+
+def tile_descriptor(tensor: Tensor, tile: tuple[int, ...]) -> Any:
+    """A TMA descriptor for `tma_load`. The tensor and its rows must be aligned to 16 bytes."""
+    fields = _descriptor_fields(tensor.dtype, tile)
+    return _descriptor(fields, base=tensor, shape=tensor.shape, strides=tensor.stride())
+
+
+class _Address(NamedTuple):
+    """All that a launcher asks of a descriptor's tensor."""
+
+    value: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.value
+
+
+def descriptor_maker(
+    tile: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Callable[[int], Any]:
+    """`tile_descriptor` as a function of the tensor's address alone."""
+    fields = {**_descriptor_fields(dtype, tile), "shape": shape, "strides": strides}
+    return lambda address: _descriptor(fields, base=_Address(address, dtype))

@@ -1,0 +1,57 @@
+"""The private names of diffusers, transformers and FreeToken."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+from torchattn_ops.core._compat.names import require
+
+# On a diffusers processor; None means SDPA. If it is renamed, a processor with a backend of its
+# own never reaches our function, and `enable_diffusers` warns of that.
+ATTENTION_BACKEND = "_attention_backend"
+FREETOKEN_KERNEL = "freetoken.kernel.triton.dsv4.sparse_attn"
+
+
+def may_be_cached(attention: Any) -> bool:
+    """Whether diffusers has hooks on the module. If this is renamed, a cached step warns."""
+    return len(getattr(getattr(attention, "_diffusers_hook", None), "hooks", ())) > 0
+
+
+def is_context_parallel(attention: Any) -> bool:
+    config = getattr(attention.processor, "_parallel_config", None)
+    return getattr(config, "context_parallel_config", None) is not None
+
+
+def modular_blocks(pipeline: Any) -> Iterator[Any]:
+    """All blocks that a modular pipeline runs. Without them, steps are counted from timesteps."""
+    # The public `blocks` is a copy, or in older releases a plain attribute.
+    waiting = [vars(pipeline).get("_blocks", vars(pipeline).get("blocks"))]
+    while waiting:
+        if (block := waiting.pop()) is not None:
+            yield block
+            waiting += (getattr(block, "sub_blocks", None) or {}).values()
+
+
+def registry_of(interface: type) -> MutableMapping[str, Any]:
+    """What `register` of a transformers interface writes to. There is no `unregister`."""
+    return require(interface, "_global_mapping", to="register an attention implementation")
+
+
+def takes_registered_attention(model: Any) -> bool:
+    """Whether a transformers model calls SDPA through `AttentionInterface`."""
+    purpose = "tell whether a model can use its attention"
+    supports_sdpa = require(model, "_supports_sdpa", to=purpose)
+    return supports_sdpa and require(model, "_can_set_attn_implementation", to=purpose)()
+
+
+def check_freetoken_kernel(module: Any, ours: Callable[..., Any]) -> None:
+    """Other parameters could have another meaning."""
+    real = require(module, ours.__name__, to="serve FreeToken's DeepSeek-V4 attention")
+    theirs, known = (list(inspect.signature(function).parameters) for function in (real, ours))
+    if theirs != known:
+        raise RuntimeError(
+            f"this FreeToken's {ours.__name__} takes {theirs}, and torchattn-ops knows {known}. "
+            "Upgrade torchattn-ops, or set TORCHATTN_OPS_NO_STAND_IN=freetoken to keep its kernel."
+        )

@@ -1,0 +1,174 @@
+"""What differs between Triton releases. Importing this module does not import Triton."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchattn_ops.core._compat.names import find, missing, require
+from torchattn_ops.core._compat.oldest import dotted, release_of
+from torchattn_ops.core._compat.toolchain import how_to_get_triton
+
+OLDEST = (3, 5)
+OLDEST_GLUON = (3, 6)
+NEWEST_TESTED = (3, 9)
+# Triton 3.9 warns unless this is given, and later releases turn it off. The softmax counts on it.
+COMPILE_OPTIONS = {"enable_fp_fusion": True}
+
+
+@functools.cache
+def release() -> tuple[int, ...]:
+    """The installed Triton's major and minor version."""
+    import triton
+
+    return release_of(triton.__version__)
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why there is no Triton to use, if there is none. One that is broken raises."""
+    try:
+        import triton
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        return f"Triton is not installed; {how_to_get_triton()}"
+    if release() < OLDEST:
+        return (
+            f"Triton {dotted(OLDEST)} or later is needed, and {triton.__version__} is installed; "
+            f"{how_to_get_triton()}"
+        )
+    return None
+
+
+@functools.cache
+def interpreting() -> bool:
+    return require("triton", "knobs.runtime.interpret", to="tell whether its interpreter is on")
+
+
+def without_gluon() -> str | None:
+    """Why this release cannot build the sm90 kernels, if it cannot."""
+    if release() >= OLDEST_GLUON:
+        return None
+    return f"they need Triton {dotted(OLDEST_GLUON)} or later, not {dotted(release())}"
+
+
+def slow_on_rdna() -> str | None:
+    """Before 3.6 a lane holds parts of eight rows of a dot's result, and works for each of them."""
+    if release() >= (3, 6):
+        return None
+    return (
+        f"Triton 3.6 or later: {dotted(release())} builds the loops of Sage and Sol with about "
+        "three times the vector instructions; see docs/amd.md"
+    )
+
+
+def fp32_dot_precision() -> str:
+    """An `input_precision` that keeps all the bits of fp32 operands.
+
+    Six bf16 products do, on every GPU's matrix units. Triton 3.5 and the interpreter lack them.
+    """
+    return "ieee" if interpreting() or release() < (3, 6) else "bf16x6"
+
+
+@functools.lru_cache(maxsize=64)  # q, k, v and the output mostly have the same
+def stride_class(strides: tuple[int, ...] | int) -> tuple[int, ...]:
+    """Codes for what a tested release compiles into a kernel about integer arguments.
+
+    That is whether each is 1, whether 16 divides it, and whether it takes 64 bits.
+    """
+    if isinstance(strides, int):
+        strides = (strides,)
+    return tuple([1 if n == 1 else 2 * (n % 16 == 0) + 4 * (n >= 2**31) for n in strides])
+
+
+@functools.cache
+def _drivers() -> Any:
+    return require("triton.runtime", "driver", to="launch a kernel")
+
+
+def current_stream(device: int | None) -> Any:
+    """The handle of torch's current stream on a device, as Triton's launchers take it."""
+    return _drivers().active.get_current_stream(device)
+
+
+def direct_launcher(compiled: Any, is_tested: bool) -> Callable[[int, Any, list[Any]], None]:
+    """Load a compiled kernel, and return a function of (programs, stream, arguments) to launch it.
+
+    That function takes addresses in place of tensors.
+    """
+    compiled = compiled.result() if hasattr(compiled, "result") else compiled  # in async mode
+    compiled[1, 1, 1]  # loads it, and builds its launcher
+
+    def by_index(programs: int, stream: Any, arguments: list[Any]) -> None:
+        compiled[programs, 1, 1](*arguments, stream=stream)
+
+    knobs = find("triton", "knobs.runtime")
+    inner = [find(compiled, name) for name in ("run", "function", "packed_metadata")]
+    if not is_tested or knobs is None or any(part is None for part in inner):
+        return by_index
+    run, function, metadata = inner
+
+    def without_hooks(programs: int, stream: Any, arguments: list[Any]) -> None:
+        """What `by_index` does, less the 3 us that it spends on describing the launch to hooks."""
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            by_index(programs, stream, arguments)
+        else:
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+
+    return without_hooks
+
+
+def edit_amd_assembly(compiled: Any, edit: Callable[[str], str]) -> None:
+    """Assemble a compiled kernel again, once and before it is loaded. NVIDIA's is left alone."""
+    compiled = compiled.result() if hasattr(compiled, "result") else compiled  # in async mode
+    if compiled.metadata.target.backend != "hip" or hasattr(compiled, "rocmattn_edited"):
+        return
+    purpose = "avoid RDNA3's dual-issue hazard"
+    if "amdgcn" not in compiled.asm:
+        raise RuntimeError(f"the assembly is needed to {purpose}; unset TRITON_STORE_BINARY_ONLY")
+    if compiled.module is not None or compiled.kernel is not compiled.asm["hsaco"]:
+        raise missing("the code object of a kernel that is yet to be loaded", purpose)
+    edited = edit(compiled.asm["amdgcn"])
+    if edited != compiled.asm["amdgcn"]:
+        # A process that found the kernel in the disk cache has not started LLVM yet.
+        require("triton._C.libtriton", "llvm.init_targets", to=purpose)()
+        backend = require("triton.compiler", "make_backend", to=purpose)(compiled.metadata.target)
+        compiled.kernel = backend.make_hsaco(edited, {}, compiled.metadata)
+        compiled.asm.update(amdgcn=edited, hsaco=compiled.kernel)
+    compiled.rocmattn_edited = True
+
+
+def launch_hooks() -> Any:
+    """Has `add` and `remove`, for functions that Triton calls before each launch."""
+    return require("triton", "knobs.runtime.launch_enter_hook", to="time the host")
+
+
+def cuobjdump() -> str:
+    return require("triton", "knobs.nvidia.cuobjdump.path", to="read NVIDIA machine code")
+
+
+def constants_of(source: Any) -> dict[str, Any]:
+    """The constants that a kernel is compiled for, by name."""
+    names = require(source, "fn.arg_names", to="read machine code")
+    return {names[path[0]]: value for path, value in source.constants.items() if len(path) == 1}
+
+
+def cached_file(source: Any, metadata: Any, extension: str) -> str:
+    """The path of one of a compiled kernel's stages."""
+    manager = require("triton.runtime.cache", "get_cache_manager", to="read machine code")
+    return manager(metadata.hash).get_file(f"{source.name}.{extension}")
+
+
+@contextlib.contextmanager
+def active_driver(driver: object) -> Iterator[None]:
+    drivers = _drivers()
+    previous = find(drivers, "_active")  # reading `active` would look for a real GPU
+    drivers.set_active(driver)
+    try:
+        yield
+    finally:
+        drivers.set_active(previous)

@@ -1,0 +1,192 @@
+"""The registry of ops: define each one's real, fake, autograd and autocast kernels in torch."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.core import watch
+from torchattn_ops.core._compat import autograd, context_parallel, views
+from torchattn_ops.core.checks import check_choice
+from torchattn_ops.core.dispatch import serve
+from torchattn_ops.core.routing import Route, route
+from torchattn_ops.core.spec import OpSpec, Result
+
+# `torch.library.custom_op` would do most of this, but costs more than 25 us a call.
+_library = torch.library.Library("rocmattn", "DEF")
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+AUTOCAST_KEYS = {
+    "cpu": "AutocastCPU",
+    "cuda": "AutocastCUDA",
+    "xpu": "AutocastXPU",
+    "mps": "AutocastMPS",
+}
+
+specs: dict[str, OpSpec] = {}  # by name
+
+
+def _refuse_gradient(grad: Tensor, size: list[int], op: str) -> Tensor:
+    raise RuntimeError(
+        f"rocmattn::{op} is for inference only and has no backward. "
+        "Use torch's scaled_dot_product_attention for training, or detach the inputs."
+    )
+
+
+# torch.compile traces the backward pass while it compiles the forward pass. As an op, the
+# error is raised only if that backward pass runs.
+_library.define("_no_backward(Tensor grad, SymInt[] size, str op) -> Tensor", tags=_TAGS)
+_library.impl("_no_backward", _refuse_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "rocmattn::_no_backward", lambda grad, size, op: grad.new_empty(size), lib=_library
+)
+
+
+class _InferenceOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, run: Callable[..., Result], *args: Any) -> Result:
+        ctx.op_name = name
+        ctx.sizes = [arg.shape if isinstance(arg, Tensor) else None for arg in args]
+        return run(*args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [
+            torch.ops.rocmattn._no_backward(grad, size, ctx.op_name) if needed else None
+            for size, needed in zip(ctx.sizes, ctx.needs_input_grad[2:], strict=True)
+        ]
+        return None, None, *grads
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast casts to on the tensor's device, if it is on."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the name is slow to ask for
+    if kind in AUTOCAST_KEYS and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def refuse_context_parallel(spec: OpSpec) -> None:
+    if spec.attends_over_tokens and context_parallel.hides_keys():
+        raise RuntimeError(
+            f"rocmattn::{spec.name} was called inside context_parallel, where it would attend to "
+            "this rank's keys only. Call scaled_dot_product_attention here, or leave "
+            "context_parallel and use torchattn_ops.distributed.ulysses_sage or ulysses_sol."
+        )
+
+
+def define_op(spec: OpSpec) -> OpSpec:
+    """Define the op `rocmattn::<spec.name>`."""
+
+    def real(*args: Any, **kwargs: Any) -> Result:
+        refuse_context_parallel(spec)
+        if watch.watchers and spec.stands_for_sdpa:
+            mask, is_causal = args[3] if args[3:] else None, kwargs.get("is_causal", False)
+            options = is_causal, kwargs.get("scale"), spec.layout(kwargs)
+            watch.show(watch.Seen(args[0], args[1], args[2], mask, *options))
+        return serve(spec, args, kwargs)
+
+    def fake(*args: Any, **kwargs: Any) -> Result:
+        return spec.prepare(*args, **kwargs).new_result()
+
+    def write(*args: Any, **kwargs: Any) -> None:
+        real(*args, **kwargs)
+        torch.autograd.graph.increment_version(args[0])
+
+    def fake_write(*args: Any, **kwargs: Any) -> None:
+        spec.prepare(*args, **kwargs)
+        views.check_traceable()
+
+    if spec.results:
+        register_kernels(spec, real, fake)
+    else:
+        register_kernels(spec, write, fake_write)
+        _define_write_in_base(spec, write)
+    specs[spec.name] = spec
+    return spec
+
+
+def _define_write_in_base(spec: OpSpec, write: Callable[..., None]) -> None:
+    """The form that a write to a view takes in a functional graph."""
+
+    def real(
+        base: Tensor, size: list[int], stride: list[int], offset: int, *args: Any, **kwargs: Any
+    ) -> None:
+        write(base.as_strided(size, stride, base.storage_offset() + offset), *args, **kwargs)
+
+    view = "Tensor(a!) base, SymInt[] size, SymInt[] stride, SymInt offset"
+    others = spec.arguments.partition(",")[2]
+    name = _library.define(f"_{spec.name}_in_base({view},{others}) -> ()", tags=_TAGS)
+    op, in_base = (getattr(torch.ops.rocmattn, each).default for each in (spec.name, name))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(in_base, lambda *args, **kwargs: None, lib=_library)
+    views.write_through_base(op, in_base, _library)
+
+
+def register_kernels(
+    spec: OpSpec,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    name: str | None = None,
+    arguments: str | None = None,
+    tags: tuple[torch.Tag, ...] = (),
+    is_composite: bool = False,
+) -> None:
+    """Define an inference-only op with the spec's results and autocast rule.
+
+    `name` and `arguments` are by default the spec's too. If the op `is_composite`, autograd follows
+    the ops that `real` calls, unless it is being traced.
+    """
+    tensors = ", ".join(["Tensor"] * len(spec.results))
+    returned = tensors if len(spec.results) == 1 else f"({tensors})"
+    schema = f"{name or spec.name}({arguments or spec.arguments}) -> {returned}"
+    name = _library.define(schema, tags=(*_TAGS, *tags))
+    op = getattr(torch.ops.rocmattn, name).default
+
+    def under_autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
+        if is_composite and autograd.is_plain(keys):
+            return real(*args, **kwargs)
+        if autograd.has_tangent(args):
+            raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
+        if spec.results and torch.is_grad_enabled():
+            for arg in args:
+                if getattr(arg, "requires_grad", False):
+                    run = functools.partial(autograd.redispatch, op, keys, **kwargs)
+                    return _InferenceOnly.apply(name, run, *args)
+        if autograd.is_plain(keys):  # saves a second trip through the dispatcher
+            return real(*args, **kwargs)
+        return autograd.redispatch(op, keys, *args, **kwargs)
+
+    def under_autocast(device_type: str, *args: Any, **kwargs: Any) -> Result:
+        dtype = torch.get_autocast_dtype(device_type)
+        pairs = zip(args, spec.autocast(args, dtype), strict=True)
+        with torch.autocast(device_type, enabled=False):
+            result = op(*(arg if to is None else arg.to(to) for arg, to in pairs), **kwargs)
+        if isinstance(result, tuple) and spec.results[0] == "out":
+            return result[0].to(dtype), *result[1:]
+        return result.to(dtype) if isinstance(result, Tensor) else result
+
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, under_autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, fake, lib=_library)
+    for device_type, key in AUTOCAST_KEYS.items():
+        _library.impl(name, functools.partial(under_autocast, device_type), key)
+
+
+def explain(op: str, *args: Any, **kwargs: Any) -> Route:
+    """Tell which backend `op(*args, **kwargs)` would use and why others refuse; runs nothing."""
+    check_choice("op", op, tuple(name for name, spec in specs.items() if not spec.counted_as))
+    spec = specs[op]
+    bound = inspect.signature(spec.function).bind(*args, **kwargs)
+    args = bound.args
+    if dtype := autocast_dtype(args[0]):
+        args = tuple(
+            arg if to in (None, getattr(arg, "dtype", None)) else torch.empty_like(arg, dtype=to)
+            for arg, to in zip(args, spec.autocast(args, dtype), strict=True)
+        )
+    return route(spec.prepare(*args, **bound.kwargs))

@@ -1,0 +1,160 @@
+"""The ops on DTensors. This module is imported when the program imports DTensor.
+
+Attention is independent across the batch and across heads, so those shards are served where they
+are. Any other placement is first turned into one of them, which for tokens is Ulysses attention.
+
+The rules are kernels rather than `register_sharding` strategies: DTensor caches a strategy without
+regard to `tensor_layout`, and expands it one mesh dimension at a time, so it cannot check that the
+KV heads divide among all the ranks that share them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from torchattn_ops.core._compat import context_parallel
+from torchattn_ops.core._compat.torch import argument_names
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.registry import refuse_context_parallel, specs
+from torchattn_ops.core.spec import OpSpec, Result, Splits
+
+
+def _choose_splits(inputs: dict[str, DTensor], dims: dict[str, Splits]) -> list[str | None]:
+    """For each dimension of the mesh, how the work is split along it. None repeats the work."""
+    q = inputs["q"]
+    splits: list[str | None] = []
+
+    def keeps_groups_whole(ranks: int) -> bool:
+        """Whether each rank's query heads would find their KV heads on that rank."""
+        if "heads" not in dims.get("k", {}):
+            return True
+        dim = dims["k"]["heads"]
+        for earlier, way in enumerate(splits):
+            ranks *= q.device_mesh.size(earlier) if way == "heads" else 1
+        return q.shape[dim] == inputs["k"].shape[dim] or inputs["k"].shape[dim] % ranks == 0
+
+    for mesh_dim in range(q.device_mesh.ndim):
+        placed = {name: tensor.placements[mesh_dim] for name, tensor in inputs.items()}
+        ways = [
+            way for name in inputs for way, dim in dims[name].items() if placed[name] == Shard(dim)
+        ]
+        if not all(placement.is_replicate() for placement in placed.values()):
+            ways += ["heads", "batch"]
+        if not keeps_groups_whole(q.device_mesh.size(mesh_dim)):
+            ways = [way for way in ways if way != "heads"]
+        splits.append(next((way for way in ways if way in dims["q"]), None))
+    return splits
+
+
+def _placements(dims: Splits, splits: list[str | None]) -> list[Placement]:
+    return [Shard(dims[way]) if way in dims else Replicate() for way in splits]
+
+
+def _wrap(local: Tensor, like: Tensor, mesh: Any, placements: Sequence[Placement]) -> DTensor:
+    """A DTensor with `like`'s shape and strides, whose shard has the same order in memory."""
+    order = like.dim_order()
+    local = local.permute(order).contiguous().permute([order.index(d) for d in range(like.ndim)])
+    return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
+
+
+def _check_inputs(spec: OpSpec, inputs: dict[str, Any]) -> None:
+    mesh = next(tensor.device_mesh for tensor in inputs.values() if isinstance(tensor, DTensor))
+    for name, tensor in inputs.items():
+        if not isinstance(tensor, DTensor):
+            raise ArgumentError(
+                f"{name} is a plain tensor beside DTensors, so it could be a shard or the whole; "
+                f"say which with DTensor.from_local({name}, mesh, placements)"
+            )
+        if tensor.device_mesh != mesh:
+            first = next(iter(inputs))
+            raise ArgumentError(
+                f"{name} is on another device mesh than {first}; put them on one mesh"
+            )
+    refuse_context_parallel(spec)
+
+
+def _refuse_balanced_tokens(op: str, q: DTensor, dims: Splits) -> None:
+    """torch's context parallelism deals tokens out of order, which a DTensor does not record."""
+    tokens = any(isinstance(p, Shard) and p.dim not in dims.values() for p in q.placements)
+    if tokens and context_parallel.is_on():
+        raise RuntimeError(
+            f"rocmattn::{op} got tokens sharded by torch's context parallelism, which may have "
+            "reordered them. Call scaled_dot_product_attention here."
+        )
+
+
+@torch.no_grad()
+def _attend(
+    spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Result:
+    given = dict(zip(argument_names(op), args, strict=False))
+    inputs: dict[str, Any] = {key: arg for key, arg in given.items() if isinstance(arg, Tensor)}
+    _check_inputs(spec, inputs)
+    q, mesh = inputs["q"], inputs["q"].device_mesh
+
+    # Errors must be about the whole tensors, and be raised on every rank before any exchange.
+    whole = {
+        key: torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        for key, tensor in inputs.items()
+    }
+    expected = spec.prepare(*{**given, **whole}.values(), **kwargs).new_result()
+
+    layout = spec.layout(kwargs)
+    dims = {key: spec.splits(key, tensor, layout) for key, tensor in inputs.items()}
+    _refuse_balanced_tokens(spec.name, q, dims["q"])
+    splits = _choose_splits(inputs, dims)
+    shards = {
+        key: tensor.detach().redistribute(mesh, _placements(dims[key], splits)).to_local()
+        for key, tensor in inputs.items()
+    }
+    result = op(*{**given, **shards}.values(), **kwargs)
+
+    def finish(key: str, local: Tensor, like: Tensor) -> DTensor:
+        placements = _placements(spec.splits(key, like, layout), splits)
+        tensor = _wrap(local, like, mesh, placements)
+        if not like.is_floating_point():  # lists of blocks stay where they were made
+            return tensor
+        # The result is placed as q is. The LSE has q's first three dimensions, heads first.
+        moved = (0, 1, 2, 3) if key == "out" else (0, 1, 2) if layout == "HND" else (0, 2, 1)
+        wanted = [
+            Shard(moved[theirs.dim]) if type(theirs) is Shard and theirs.dim < like.ndim else ours
+            for theirs, ours in zip(q.placements, placements, strict=True)
+        ]
+        if wanted == placements:
+            return tensor
+        return _wrap(tensor.redistribute(mesh, wanted).to_local(), like, mesh, wanted)
+
+    if isinstance(expected, tuple):
+        return tuple(map(finish, spec.results, result, expected))
+    return finish("out", result, expected)
+
+
+@torch.no_grad()
+def _write(
+    spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    """Each rank makes the whole write, to its own copy."""
+    inputs = dict(zip(argument_names(op), args, strict=False))
+    _check_inputs(spec, inputs)
+    (name, written), *others = inputs.items()
+    if not all(placement.is_replicate() for placement in written.placements):
+        raise ArgumentError(f"{name} must be replicated on every rank, got {written.placements}")
+    op(written.to_local(), *(tensor.full_tensor() for _, tensor in others), **kwargs)
+
+
+def _no_backward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Tensor:
+    grad, mesh = args[0], args[0].device_mesh
+    with torch.no_grad():
+        return DTensor.from_local(op(grad.to_local(), *args[1:]), mesh, [Replicate()] * mesh.ndim)
+
+
+for _spec in specs.values():
+    _kernel = functools.partial(_attend if _spec.results else _write, _spec)
+    torch.library.register_torch_dispatch(f"rocmattn::{_spec.name}", DTensor, _kernel)
+torch.library.register_torch_dispatch("rocmattn::_no_backward", DTensor, _no_backward)

@@ -1,0 +1,151 @@
+"""The ops sparse_dsv4, sparse_dsv4_with_lse and write_fp8_pages.
+
+Each function's signature is its op's schema.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.core.checks import FLOAT_DTYPES, plain
+from torchattn_ops.core.registry import define_op
+from torchattn_ops.core.spec import Dtypes, OpSpec, Splits
+from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
+
+
+def sparse_dsv4(
+    q: Tensor,
+    window_pool: Tensor,
+    cmp_pool: Tensor,
+    attn_sink: Tensor | None,
+    topk_idxs: Tensor,
+    n_window: int,
+    softmax_scale: float | None = None,
+    cmp_counts: Tensor | None = None,
+    cmp_idxs: Tensor | None = None,
+    window_counts: Tensor | None = None,
+    *,
+    backend: str = "auto",
+    fp8_format: str = "ocp",
+) -> Tensor:
+    """DeepSeek-V4 sparse attention over rows gathered from two pools.
+
+    Args:
+        q: [b, m, h, d].
+        window_pool, cmp_pool: each [rows, d], [pages, page_size, d], or FP8 pages, which are uint8
+            [pages, page_size, 584]. A row is both key and value, for all heads.
+        attn_sink: [h], the unscaled logit of one more key whose value is zero; or None.
+        topk_idxs: [b, m, topk] slots; in pages, a slot is `page * page_size + row`. One that is
+            negative or past its pool's end is skipped.
+        n_window: the first `n_window` columns name rows of `window_pool`, the rest of `cmp_pool`.
+        softmax_scale: multiplies the logits; the default is `d ** -0.5`.
+        cmp_counts: [b, m], how many `cmp_pool` columns are live. It is read on the device.
+        cmp_idxs: [b, m, columns], the slots of `cmp_pool`, if `topk_idxs` has the window's alone.
+        window_counts: as `cmp_counts`, for the window's columns.
+        backend: as for `sage`.
+        fp8_format: of the values in FP8 pages, "ocp" or "fnuz"; or the window's and the
+            compressed pool's, as in "fnuz,ocp".
+
+    Returns:
+        A tensor like q. A query with no live column gives zeros.
+    """
+    return torch.ops.rocmattn.sparse_dsv4.default(
+        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, plain(softmax_scale), cmp_counts,
+        cmp_idxs, window_counts, backend=backend, fp8_format=fp8_format,
+    )  # fmt: skip
+
+
+def sparse_dsv4_with_lse(
+    q: Tensor,
+    window_pool: Tensor,
+    cmp_pool: Tensor,
+    attn_sink: Tensor | None,
+    topk_idxs: Tensor,
+    n_window: int,
+    softmax_scale: float | None = None,
+    cmp_counts: Tensor | None = None,
+    cmp_idxs: Tensor | None = None,
+    window_counts: Tensor | None = None,
+    *,
+    backend: str = "auto",
+    fp8_format: str = "ocp",
+) -> tuple[Tensor, Tensor]:
+    """`sparse_dsv4`, and the natural log-sum-exp of the live columns' logits, as fp32 [b, m, h].
+
+    It leaves out the sink, and is -inf for a query with no live column.
+    """
+    return torch.ops.rocmattn.sparse_dsv4_with_lse.default(
+        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, plain(softmax_scale), cmp_counts,
+        cmp_idxs, window_counts, backend=backend, fp8_format=fp8_format,
+    )  # fmt: skip
+
+
+def write_fp8_pages(
+    pages: Tensor, rows: Tensor, slots: Tensor, *, fp8_format: str = "ocp", backend: str = "auto"
+) -> None:
+    """Quantise rows into the FP8 pages that `sparse_dsv4` reads, in place.
+
+    Args:
+        pages: uint8 [pages, page_size, 584].
+        rows: [..., 512].
+        slots: [...], each `page * page_size + row`. One that is negative or past the end is
+            skipped. The others must be distinct.
+        fp8_format: "ocp" or "fnuz".
+        backend: as for `sage`.
+    """
+    torch.ops.rocmattn.write_fp8_pages.default(
+        pages, rows, slots, fp8_format=fp8_format, backend=backend
+    )
+
+
+def _autocast(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
+    """Casting a pool would copy gigabytes, so compute in its dtype. Only the result is cast."""
+    q, *pools = args[:3]
+    dtype = next((pool.dtype for pool in pools if pool.dtype in FLOAT_DTYPES), dtype)
+    return [dtype if q.dtype in FLOAT_DTYPES else None, *[None] * (len(args) - 1)]
+
+
+_BY_QUERY = {"batch": 0, "queries": 1}
+_SPLITS: dict[str, Splits] = {
+    **dict.fromkeys(("q", "out", "lse", "peak"), _BY_QUERY | {"heads": 2}),
+    **dict.fromkeys(("topk_idxs", "cmp_idxs", "cmp_counts", "window_counts"), _BY_QUERY),
+    "attn_sink": {"heads": 0},
+}
+
+_DSV4 = define_op(
+    OpSpec(
+        name="sparse_dsv4",
+        function=sparse_dsv4,
+        call=Dsv4Call,
+        splits=lambda name, tensor, layout: _SPLITS.get(name, {}),
+        autocast=_autocast,
+        attends_over_tokens=False,
+    )
+)
+_WITH_LSE = define_op(
+    dataclasses.replace(
+        _DSV4, name="sparse_dsv4_with_lse", function=sparse_dsv4_with_lse, results=("out", "lse")
+    )
+)
+define_op(  # for the flash_mla stand-in; see `Dsv4Call.statistics`
+    dataclasses.replace(
+        _WITH_LSE, name="_flash_mla", results=("out", "lse", "peak"), counted_as=_WITH_LSE.name
+    )
+)
+define_op(
+    OpSpec(
+        name="write_fp8_pages",
+        function=write_fp8_pages,
+        call=WritePagesCall,
+        results=(),
+        schema_types={"pages": "Tensor(a!)"},
+        splits=lambda name, tensor, layout: {},
+        autocast=lambda args, dtype: [None] * len(args),
+        attends_over_tokens=False,
+    )
+)

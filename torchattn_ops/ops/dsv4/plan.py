@@ -1,0 +1,240 @@
+"""Plan the launches of sparse_dsv4 and of write_fp8_pages."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.common.tiles import Tiles
+from torchattn_ops.core.arithmetic import cdiv, even_parts, padded, power_of_two
+from torchattn_ops.core.cache import built
+from torchattn_ops.core.launch import Launch, assumptions, tiled_launch
+from torchattn_ops.core.limits import limits
+from torchattn_ops.core.plan import Buffer, Plan
+from torchattn_ops.core.strides import output_strides
+from torchattn_ops.core.target import Target
+from torchattn_ops.core.tuning.store import profile_for
+from torchattn_ops.ops.dsv4.forward import dsv4_kernel
+from torchattn_ops.ops.dsv4.merge import merge_kernel
+from torchattn_ops.ops.dsv4.pages import DIM, FP8_FORMATS, PoolForm, describe_pool, slot_count
+from torchattn_ops.ops.dsv4.program import Shape
+from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
+from torchattn_ops.ops.dsv4.tiles import dsv4_piece, dsv4_shares
+from torchattn_ops.ops.dsv4.write_pages import write_pages_kernel
+
+_SLAB = 512  # the most output channels in one task
+_SM90_TILES = Tiles(rows=64, keys=64, warps=4, registers=128)  # it starts 12 more warps itself
+_PARAMETERS = {  # the kernels' name for each of the op's tensors
+    "q": "q",
+    "window_pool": "window",
+    "cmp_pool": "cmp",
+    "attn_sink": "sink",
+    "topk_idxs": "window_slots",
+    "cmp_counts": "cmp_counts",
+    "cmp_idxs": "cmp_slots",
+    "window_counts": "window_counts",
+}
+_OPTIONAL: dict[str, Buffer | None] = dict.fromkeys(
+    ("sink", "cmp_counts", "window_counts", "units", "states", "lse", "peak")
+)
+
+
+class _Variant(NamedTuple):
+    """All that a call's kernels are built from. It has no length, so every length shares them."""
+
+    target: Target
+    sm90: bool
+    tiles: Tiles
+    dtype: torch.dtype
+    dim: int
+    window: PoolForm
+    cmp: PoolForm
+    wide: bool  # see Shape
+    negative: bool
+    most_splits: int  # a power of two
+    given: tuple[str, ...]  # the tensors that go in, and the statistics that come out
+    assumptions: Hashable
+
+
+class _Kernels:
+    """The kernels of one variant, which calls of every length share."""
+
+    def __init__(self, variant: _Variant) -> None:
+        target, splits, pad = variant.target, variant.most_splits, min(padded(variant.dim), _SLAB)
+        shape = Shape(
+            dim=variant.dim,
+            pad=pad,
+            slabs=cdiv(variant.dim, pad),
+            piece=dsv4_piece(target, variant.dtype, pad),
+            wide=variant.wide,
+            negative=variant.negative,
+        )
+        kernel = dsv4_kernel
+        if variant.sm90:
+            from torchattn_ops.ops.dsv4.forward_sm90 import dsv4_hopper_kernel as kernel
+        constants = {
+            "SHAPE": shape,
+            "SHARES": dsv4_shares(target, variant.dtype, variant.dim),
+            "WINDOW": variant.window,
+            "CMP": variant.cmp,
+            "SPLITS": max(4, splits),
+        }
+        self.attend = tiled_launch(kernel, target, constants, variant.tiles)
+        self.merge = Launch(merge_kernel, target, constants, warps=max(1, splits // 4))
+
+
+def _count_splits(call: Dsv4Call, target: Target, tiles: Tiles) -> int:
+    """Decode has too few queries to fill the GPU, so it also splits their columns."""
+    batch, length, heads, dim = call.q.shape
+    tasks = batch * length * cdiv(heads, tiles.rows) * cdiv(dim, _SLAB)
+    trips = cdiv(call.n_window, tiles.keys) + cdiv(call.columns() - call.n_window, tiles.keys)
+    splits = min(target.compute_units // tasks, trips, limits.dsv4_splits) or 1
+    return cdiv(trips, cdiv(trips, splits))
+
+
+def _strides(tensor: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if tensor is None else tensor.stride()
+
+
+def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
+    batch, length, heads, dim = shape = tuple(call.q.shape)
+    _, _, head_stride, channel_stride = q_strides = call.q.stride()
+    queries, slabs = batch * length, cdiv(dim, _SLAB)
+    tiles = _SM90_TILES if sm90 else call.tile_offer(target).tiles(profile_for(target))
+    splits = _count_splits(call, target, tiles)
+    tensors = call.named_tensors()
+
+    out_strides = sum_strides = output_strides(shape, q_strides, dim)
+    if splits > 1:  # the attention kernel writes parts in place of the output
+        row = splits * dim
+        sum_strides = (length * heads * row, heads * row, row, 1)
+    window, window_strides = describe_pool(call.window_pool, call.window_format)
+    cmp, cmp_strides = describe_pool(call.cmp_pool, call.cmp_format)
+    cmp_slots, first_cmp = call.cmp_columns()
+    strides: dict[str, Any] = {
+        "q_strides": q_strides,
+        "window_strides": window_strides,
+        "cmp_strides": cmp_strides,
+        "sink_stride": _strides(call.attn_sink)[0],
+        "window_slot_strides": call.topk_idxs.stride(),
+        "cmp_slot_strides": cmp_slots.stride(),
+        "window_count_strides": _strides(call.window_counts),
+        "cmp_count_strides": _strides(call.cmp_counts),
+        "sum_strides": sum_strides,
+        "split_stride": dim if splits > 1 else 0,
+        "out_strides": out_strides,
+    }
+    sizes = {
+        "heads": heads,
+        "window_size": slot_count(call.window_pool),
+        "cmp_size": slot_count(call.cmp_pool),
+        "window_page_size": max(call.window_pool.shape[1], 1) if window.paged else 1,
+        "cmp_page_size": max(call.cmp_pool.shape[1], 1) if cmp.paged else 1,
+    }
+    in_64_bits = tuple([size >= 2**31 for size in sizes.values()])
+    variant = _Variant(
+        target=target,
+        sm90=sm90,
+        tiles=tiles,
+        dtype=call.q.dtype,
+        dim=dim,
+        window=window,
+        cmp=cmp,
+        wide=heads * head_stride + dim * channel_stride >= 2**29,
+        negative=call.softmax_scale < 0,
+        most_splits=power_of_two(splits),
+        given=(*tensors, *call.statistics),
+        assumptions=(assumptions(tensors.values(), strides.values()), in_64_bits),
+    )
+    kernels, plan = built(_Kernels, variant), Plan(call.op, call.tensors(), target)
+    named = _OPTIONAL | {_PARAMETERS[name]: x for name, x in zip(tensors, plan.inputs, strict=True)}
+    named.setdefault("cmp_slots", named["window_slots"])
+    named["sums"] = named["out"] = plan.output(call.q.dtype, shape, out_strides)
+    for name in call.statistics:
+        named[name] = plan.output(torch.float32, shape[:3])
+    if splits > 1:  # see merge_kernel
+        parts = queries * heads * splits
+        named["sums"] = plan.scratch(torch.half if sm90 else torch.float32, parts * dim)
+        named["units"] = plan.scratch(torch.float32, parts * 2) if sm90 else None
+        named["states"] = plan.scratch(torch.float32, parts * 3)
+
+    most_queries = limits.programs // (cdiv(heads, 16) * slabs * splits)
+    for part in even_parts(queries, most_queries or 1):
+        scalars = {
+            **strides,
+            **sizes,
+            "scale": call.softmax_scale,
+            "queries": queries,
+            "first_query": part.start,
+            "query_count": len(part),
+            "length": length,
+            "slabs": slabs,
+            "splits": splits,
+            "columns": call.columns(),
+            "n_window": call.n_window,
+            "n_cmp": cmp_slots.shape[2] - first_cmp,
+            "first_cmp": first_cmp,
+            "size_class": 0,
+        }
+        tasks = len(part) * splits * slabs * cdiv(heads, tiles.rows)
+        # The sm90 kernel is persistent: a program on each multiprocessor takes task after task.
+        programs = min(tasks, target.compute_units) if sm90 else tasks
+        plan.launch(kernels.attend, programs, scalars, **named)
+    if splits > 1:
+        plan.launch(kernels.merge, queries * heads * slabs, scalars, **named)
+    return plan
+
+
+class _Fp8Range(NamedTuple):
+    """What the kernel knows of an Fp8Format."""
+
+    bias: int
+    largest: float
+
+
+class _WriteVariant(NamedTuple):
+    target: Target
+    form: PoolForm
+    fp8: _Fp8Range
+    assumptions: Hashable
+
+
+def _write_launch(variant: _WriteVariant) -> Launch:
+    constants = {"FORM": variant.form, "FP8": variant.fp8}
+    return Launch(write_pages_kernel, variant.target, constants, warps=1)
+
+
+def _add_flat(plan: Plan, given: Buffer, example: Tensor, *shape: int) -> tuple[Buffer, Tensor]:
+    """Reshape an input, by a copy if no view can do it. Also returns an example of the result."""
+    flat = example.reshape(shape)
+    if flat.data_ptr() == example.data_ptr():
+        return given._replace(shape=shape, strides=flat.stride()), flat
+    copy = plan.scratch(example.dtype, *example.shape)
+    plan.call(Tensor.copy_, copy, given)
+    return copy._replace(shape=shape), flat
+
+
+def plan_write_pages(call: WritePagesCall, target: Target) -> Plan:
+    plan, count = Plan(call.op, call.tensors(), target), call.slots.numel()
+    rows, flat_rows = _add_flat(plan, plan.inputs[1], call.rows, count, DIM)
+    slots, flat_slots = _add_flat(plan, plan.inputs[2], call.slots, count)
+    form, page_strides = describe_pool(call.pages, call.fp8_format)
+    strides: dict[str, Any] = {
+        "page_strides": page_strides,
+        "row_stride": flat_rows.stride(0),
+        "channel_stride": flat_rows.stride(1),
+        "slot_stride": flat_slots.stride(0),
+    }
+    sizes = {"size": slot_count(call.pages), "page_size": call.pages.shape[1]}
+    in_64_bits = tuple([size >= 2**31 for size in (*sizes.values(), count)])
+    assumed = assumptions((call.pages, flat_rows, flat_slots), strides.values()), in_64_bits
+    fp8 = FP8_FORMATS[call.fp8_format]
+    variant = _WriteVariant(target, form, _Fp8Range(fp8.bias, fp8.largest), assumed)
+    launch = built(_write_launch, variant)
+    for part in even_parts(count, limits.programs):
+        scalars = {**strides, **sizes, "first_row": part.start}
+        plan.launch(launch, len(part), scalars, pages=plan.inputs[0], rows=rows, slots=slots)
+    return plan

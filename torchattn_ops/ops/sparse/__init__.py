@@ -1,0 +1,1 @@
+"""Block-sparse attention: `sol`, `sol_blocks` and `block_sparse`."""

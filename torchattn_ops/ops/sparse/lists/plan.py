@@ -1,0 +1,115 @@
+"""The host side of making a `BlockList`: from Sol's scores, or from the caller's lists."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from torchattn_ops.common.formats import Format
+from torchattn_ops.common.problem import Variant
+from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.common.quantise.plan import BlockMeans
+from torchattn_ops.core.arithmetic import cdiv
+from torchattn_ops.core.launch import Launch, Values
+from torchattn_ops.core.plan import Buffer, Plan
+from torchattn_ops.ops.sparse.lists.given import convert_kernel, seen_kernel
+from torchattn_ops.ops.sparse.lists.score import SCORE_TILE, SLICE, moments_kernel, score_kernel
+from torchattn_ops.ops.sparse.lists.select import select_kernel
+from torchattn_ops.ops.sparse.program import BlockList
+
+
+class Moments(NamedTuple):
+    """Of each channel of K's block means: fp32 [KV heads of the pass, padded channels]."""
+
+    centre: Buffer
+    variance: Buffer
+    # The means in q's dtype, for precision "full". K's are centred, or 16 bits would not hold them.
+    plain_k: Buffer | None
+    plain_v: Buffer | None
+
+
+def list_width(keys: int) -> int:
+    """As `program.list_width`, for a number of keys."""
+    return cdiv(keys, SOL_BLOCK * SOL_BLOCK) * SOL_BLOCK
+
+
+def list_rows(scalars: Values) -> int:
+    """A list has the query blocks [first_row, first_row + row_count) of each head of a pass."""
+    return scalars["head_count"] * scalars["group"] * scalars["row_count"]
+
+
+def new_list(plan: Plan, scalars: Values, summary_bias: Buffer | None) -> BlockList:
+    rows = list_rows(scalars)
+    indices = plan.scratch(torch.int32, rows * list_width(scalars["keys"]))
+    counts, weighted_counts = plan.scratch(torch.int32, rows), plan.scratch(torch.int32, rows)
+    return BlockList(indices, counts, weighted_counts, summary_bias)
+
+
+def new_scores(plan: Plan, scalars: Values) -> Buffer:
+    return plan.scratch(torch.float32, list_rows(scalars) * list_width(scalars["keys"]))
+
+
+class Selection:
+    """The launches for one variant."""
+
+    def __init__(self, variant: Variant, form: Format) -> None:
+        assert variant.pattern is not None
+        target, pattern, self._pad = variant.target, variant.pattern, form.pad
+        is_plain = variant.op != "sol_blocks" and (variant.promotes or not form.quantised)
+        self._plain_dtype = variant.dtype if pattern.summaries and is_plain else None
+        warps, piece = (8, 16) if target.vendor == "amd" else (4, 32)
+        constants = {
+            "PAD": form.pad,
+            "PAD_V": form.pad_v,
+            "PIECE": piece,
+            "RULE": pattern.rule,
+            "BY_ROWS": pattern.by_rows,
+            "SUMMARIES": pattern.summaries,
+            "DOWN": pattern.block_size[0] // SOL_BLOCK,
+            "ACROSS": pattern.block_size[1] // SOL_BLOCK,
+        }
+        self._take_moments = Launch(moments_kernel, target, constants, warps=4)
+        self._score = Launch(score_kernel, target, constants, warps=warps)
+        self._select = Launch(select_kernel, target, constants, warps=1)
+        self._mark_seen = Launch(seen_kernel, target, constants, warps=1)
+        self._convert = Launch(convert_kernel, target, constants, warps=1)
+
+    def moments(
+        self, plan: Plan, scalars: Values, means: BlockMeans, kinds: Buffer | None
+    ) -> Moments:
+        channels = scalars["head_count"] * self._pad
+        plain_k = plain_v = None
+        if dtype := self._plain_dtype:
+            plain_k, plain_v = (plan.scratch(dtype, *x.layout()[0]) for x in (means.k, means.v))
+        centre, variance = (plan.scratch(torch.float32, channels) for _ in range(2))
+        moments = Moments(centre, variance, plain_k, plain_v)
+        given = {"k_means": means.k, "v_means": means.v, "kinds": kinds, **moments._asdict()}
+        plan.launch(self._take_moments, channels // SLICE.value, scalars, **given)
+        return moments
+
+    def score(
+        self, plan: Plan, scalars: Values, means: BlockMeans, moments: Moments, scores: Buffer
+    ) -> None:
+        heads, tile = scalars["head_count"] * scalars["group"], SCORE_TILE.value
+        programs = heads * cdiv(scalars["row_count"], tile) * list_width(scalars["keys"]) // tile
+        given = {"q_means": means.q, "k_means": means.k, "centre": moments.centre}
+        plan.launch(self._score, programs, scalars, **given, scores=scores)
+
+    def select(self, plan: Plan, scalars: Values, into: BlockList, **given: Buffer | None) -> None:
+        plan.launch(self._select, list_rows(scalars), scalars, **given, **into._asdict())
+
+    def seen(self, plan: Plan, scalars: Values, **given: Buffer | None) -> Buffer:
+        """For each block of each KV head of a pass, whether any of the caller's rows lists it."""
+        heads = scalars["head_count"]
+        seen = plan.scratch(torch.int32, heads * scalars["blocks"])
+        plan.call(torch.Tensor.zero_, seen)
+        programs = heads * scalars["group"] * scalars["given_rows"]
+        plan.launch(self._mark_seen, programs, scalars, **given, seen=seen)
+        return seen
+
+    def convert(self, plan: Plan, scalars: Values, into: BlockList, **given: Buffer | None) -> None:
+        rows = list_rows(scalars)
+        marks = plan.scratch(torch.int8, rows * list_width(scalars["keys"]))
+        plan.call(torch.Tensor.zero_, marks)
+        plan.launch(self._convert, rows, scalars, **given, marks=marks, **into._asdict())

@@ -1,0 +1,183 @@
+"""One pass of a sparse op: order, weigh and prepare its keys; then list blocks and attend."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.common.problem import Attention, Variant
+from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.common.quantise.plan import BlockMeans, Operands, Preparation
+from torchattn_ops.core.launch import Values
+from torchattn_ops.core.plan import Buffer, Plan
+from torchattn_ops.ops.sparse.blocks import paired_means
+from torchattn_ops.ops.sparse.content.plan import Content
+from torchattn_ops.ops.sparse.forward import sol_kernel
+from torchattn_ops.ops.sparse.key_mask import KeyWeights, Weighing
+from torchattn_ops.ops.sparse.lists.plan import Selection, list_rows, new_list, new_scores
+from torchattn_ops.ops.sparse.program import BlockList
+
+_NO_WEIGHTS = KeyWeights()
+_promoted_kernel = sol_kernel.renamed("promoted_sol_kernel")
+
+
+class Kernels:
+    """The kernels of one variant, which calls of every length share."""
+
+    def __init__(self, variant: Variant) -> None:
+        assert variant.pattern is not None
+        self.pattern = pattern = variant.pattern
+        kernel = _promoted_kernel if variant.is_for_promoted else sol_kernel
+        if variant.sm90:
+            from torchattn_ops.ops.sparse.forward_sm90 import sol_hopper_kernel as kernel
+        self.attention = Attention(variant, kernel)
+        self.form, self.promoted = self.attention.form, None
+        if variant.promotes and self.form.quantised:
+            self.promoted = Attention(variant.for_promoted(), _promoted_kernel)
+        self.is_given = is_given = pattern.rule == "given"
+        self.preparation = Preparation(
+            variant,
+            self.form,
+            q_means=not is_given,
+            kv_means=pattern.summaries or not is_given,
+            mean_tiles=pattern.summaries,
+        )
+        self.selection, self.weighing = Selection(variant, self.form), Weighing(variant.target)
+        self.content = Content(variant, self.form) if pattern.by_content else None
+        self.pairs_means = pattern.summaries and pattern.block_size[1] > SOL_BLOCK
+        self.hides_unlisted = is_given and not pattern.summaries and self.form.quantised
+
+
+class Inputs(NamedTuple):
+    """What every pass of a call reads."""
+
+    q: Buffer
+    k: Buffer
+    v: Buffer | None  # None for sol_blocks
+    mask: Buffer | None = None  # as `masks.key_bias` gives it
+    given_indices: Buffer | None = None  # block_sparse's lists
+    given_counts: Buffer | None = None
+    marks: Buffer | None = None  # of the promoted queries
+    needed: Buffer | None = None  # see `Preparation.add_to`
+
+
+class Pass:
+    """Adds one pass to a plan. Creating it adds the launches that come before any block list."""
+
+    def __init__(self, plan: Plan, kernels: Kernels, scalars: Values, inputs: Inputs) -> None:
+        self._plan, self._kernels, self._inputs = plan, kernels, inputs
+        self._lists = {"given_indices": inputs.given_indices, "given_counts": inputs.given_counts}
+        (q, k, v, mask), content = inputs[:4], kernels.content
+        self.orders = self.spread = self.moments = self.q_order = self.k_order = seen = None
+        if content:
+            self.orders = content.orders(plan, scalars, q, k, mask)
+            self.q_order, self.k_order, _ = self.orders
+        if kernels.hides_unlisted:
+            seen = kernels.selection.seen(plan, scalars, **self._lists)
+        weights = _NO_WEIGHTS
+        if mask or seen or kernels.pairs_means:
+            weights = kernels.weighing.add_to(
+                plan, scalars, mask=mask, k_order=self.k_order, seen=seen
+            )
+
+        def pair(means: BlockMeans) -> None:
+            plan.call(_pair_means, means.k, means.v, weights.log_lengths, scalars["blocks"])
+
+        self.operands = kernels.preparation.add_to(
+            plan,
+            scalars,
+            q,
+            k,
+            v,
+            q_order=self.q_order,
+            k_order=self.k_order,
+            shares=weights.shares,
+            sources=weights.sources,
+            kinds=weights.kinds,
+            marks=inputs.marks,
+            needed=inputs.needed,
+            adjust_means=pair if kernels.pairs_means else None,
+        )
+        self.weights = weights if mask else _NO_WEIGHTS
+        if means := self.operands.means:
+            self.moments = kernels.selection.moments(plan, scalars, means, self.weights.kinds)
+            if content and self.orders:
+                self.spread = content.spread(plan, scalars, k, v, self.orders, self.weights, means)
+
+    def list_blocks(
+        self, scalars: Values, into: BlockList | None = None, mean_spreads: Buffer | None = None
+    ) -> BlockList:
+        """Add the launches that list key blocks for `row_count` query blocks from `first_row`."""
+        plan, kernels, weights, spread = self._plan, self._kernels, self.weights, self.spread
+        summaries, selection = kernels.pattern.summaries, kernels.selection
+        if kernels.is_given:
+            into = new_list(plan, scalars, new_scores(plan, scalars) if summaries else None)
+            of_keys = {"kinds": weights.kinds, "summary_logs": weights.log_lengths}
+            selection.convert(plan, scalars, into, **self._lists, **of_keys)
+            return into
+        means, moments, scores = self.operands.means, self.moments, new_scores(plan, scalars)
+        assert means and moments
+        if kernels.pattern.by_rows:
+            assert kernels.content and spread
+            q = self._inputs.q
+            kernels.content.rank(plan, scalars, spread, q=q, q_order=self.q_order, scores=scores)
+        else:
+            selection.score(plan, scalars, means, moments, scores)
+        into = into or new_list(plan, scalars, scores if summaries else None)
+        selection.select(
+            plan,
+            scalars,
+            into,
+            q_means=means.q,
+            variance=moments.variance,
+            scores=scores,
+            kinds=weights.kinds,
+            mean_spreads=mean_spreads,
+            summary_logs=spread.summary_logs if spread else weights.log_lengths,
+            logit_spreads=spread.logits if spread else None,
+            value_spreads=spread.values if spread else None,
+        )
+        return into
+
+    def attend(self, scalars: Values, out: Buffer) -> None:
+        """Add the launches that list and attend for `row_count` query blocks from `first_row`."""
+        plan, kernels, inputs, rows = self._plan, self._kernels, self._inputs, list_rows(scalars)
+        k_means = v_means = centre = mean_spreads = summary_shares = None
+        if self.moments and self.moments.plain_k:
+            centre, _, k_means, v_means = self.moments
+        if kernels.content and kernels.pattern.summaries:
+            mean_spreads = plan.scratch(torch.float32, 2 * rows)
+            summary_shares = plan.scratch(torch.float32, SOL_BLOCK * rows)
+        shared = {
+            **self.list_blocks(scalars, mean_spreads=mean_spreads)._asdict(),
+            "q": inputs.q,
+            "k_means": k_means,
+            "v_means": v_means,
+            "means_centre": centre,
+            "q_order": self.q_order,
+            "k_order": self.k_order,
+            "key_bias": self.weights.bias,
+            "shares": self.weights.shares,
+            "summary_shares": summary_shares,
+            "promoted": inputs.marks,
+            "out": out,
+        }
+        plain = Operands(inputs.k, inputs.v)
+        for attention, operands in ((kernels.attention, self.operands), (kernels.promoted, plain)):
+            if attention:
+                programs = rows * SOL_BLOCK // attention.block_m
+                attention.add_to(plan, programs, scalars, **shared, **operands._asdict())
+        if mean_spreads:
+            assert kernels.content and self.spread
+            kernels.content.tilt(plan, scalars, self.spread, **shared, mean_spreads=mean_spreads)
+
+
+def _pair_means(k_means: Tensor, v_means: Tensor, log_lengths: Tensor, blocks: int) -> None:
+    """Make two blocks of 64 keys share one summary, for key blocks of 128."""
+    lengths = log_lengths.view(-1, blocks) * math.log(2)
+    for flat in (k_means, v_means):
+        rows = flat.view(*lengths.shape, -1)
+        rows.copy_(paired_means(rows, lengths))

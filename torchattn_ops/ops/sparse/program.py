@@ -1,0 +1,83 @@
+"""The prologue of both sparse attention kernels, and the block list that they attend to."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from torchattn_ops.common.device.queries import Place
+from torchattn_ops.common.qkv import SOL_BLOCK
+
+BLOCK = tl.constexpr(SOL_BLOCK)
+# The kinds of key block. A whole one has 64 keys of weight 1, and a hidden one no weight at all.
+HIDDEN, WHOLE, WEIGHTED = map(tl.constexpr, range(3))
+
+
+class BlockList(NamedTuple):
+    """For each query block, the key blocks that are exact, and what stands for the others.
+
+    A row of `indices` and of `summary_bias` has `list_width` entries. Without a mask, only the
+    block that the end of the keys cuts can be weighted, and it is counted but not listed.
+    """
+
+    indices: tl.tensor  # int32: the whole blocks, and from the row's end backwards the weighted
+    counts: tl.tensor  # int32: how many whole blocks a row has
+    weighted_counts: tl.tensor
+    summary_bias: tl.tensor  # fp32: log2 of the keys that a mean stands for, or -inf; may be None
+
+
+@triton.jit
+def list_width(blocks: tl.tensor) -> tl.tensor:
+    """The block means are walked in tiles of BLOCK, and a row has an entry for each place."""
+    return tl.cdiv(blocks, BLOCK) * BLOCK
+
+
+@triton.jit
+def order_of(order_ptr: tl.tensor, local_head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """A head's row of an order, or of any table with an entry for each place of each block."""
+    return order_ptr + local_head.to(tl.int64) * (tl.cdiv(tokens, BLOCK) * BLOCK)
+
+
+class ListRow(NamedTuple):
+    index: tl.tensor  # in the counts
+    start: tl.tensor  # in the indices and the summary bias
+    last: tl.tensor
+    local_head: tl.tensor  # in the pass
+
+
+@triton.jit
+def locate_program(
+    program: tl.tensor,
+    first_head: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    first_row: tl.tensor,
+    row_count: tl.tensor,
+    head_tiles: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:
+    """A `Place`, whose token counts in the queries' order, and its `ListRow`.
+
+    For each head, the list has the query blocks [first_row, first_row + row_count). There is a
+    program for each BLOCK_M queries of each.
+    """
+    parts: tl.constexpr = BLOCK // BLOCK_M
+    program = tl.cast(program, tl.int32)  # the interpreter's loops give Python's ints
+    row, part = program // parts, program % parts
+    local_head = row // row_count
+    local_kv = local_head // group
+    token = (first_row + row % row_count) * BLOCK + part * BLOCK_M
+    place = Place(
+        head=first_head * group + local_head,
+        heads=kv_heads * group,
+        kv_head=first_head + local_kv,
+        token=token,
+        remaining=queries - token,
+        first_tile=local_kv * head_tiles,
+        calibration=local_kv,
+    )
+    width = list_width(tl.cdiv(keys, BLOCK))
+    start = row.to(tl.int64) * width
+    return place, ListRow(index=row, start=start, last=start + width - 1, local_head=local_head)
