@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchattn_ops
 from torchattn_ops import reference
 from torchattn_ops.common.masks import live_keys
+from torchattn_ops.common.visibility import CAUSAL
 from torchattn_ops.sdpa import native_sdpa
 
 both_ops = pytest.mark.parametrize("op", ["sage", "sol"])
@@ -196,7 +197,7 @@ def test_a_mask_that_is_a_view_of_few_values_is_never_spelt_out(dtype):
     values = values > -1 if dtype == torch.bool else values
     mask = values.as_strided((tokens, tokens), (1, 1))
     with Largest() as largest:
-        live = live_keys(mask, 1, 1, tokens, causal=True)
+        live = live_keys(mask, 1, 1, tokens, tokens, CAUSAL)
     assert largest.bytes < tokens**2 * dtype.itemsize // 4
     visible = mask if dtype == torch.bool else mask > -math.inf
     assert torch.equal(live[0, 0], visible.tril().any(0))

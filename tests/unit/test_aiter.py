@@ -99,7 +99,8 @@ def test_refuses_sol_during_a_graph_capture(aiter, monkeypatch):
     inputs = qkv(1, 8, 8, 128)
     torchattn_ops.sol(*inputs)  # as a warm-up would
     torchattn_ops.reset_call_counts()
-    monkeypatch.setattr("torchattn_ops.adapters.aiter.is_capturing", lambda device: True)
+    for module in ("adapters.aiter", "core.dispatch", "core.routing"):
+        monkeypatch.setattr(f"torchattn_ops.{module}.is_capturing", lambda device: True)
     assert_refused("aiter", "cannot capture", "sol", *inputs)
     torchattn_ops.sol(*inputs)
     torchattn_ops.sage(*inputs)

@@ -137,7 +137,6 @@ class Problem:
             "sequences": self.sequences,
             "queries": self.queries,
             "keys": self.keys,
-            "size_class": 0,
             "programs": 0,
         }
         self.variant = Variant(

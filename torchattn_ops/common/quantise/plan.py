@@ -13,6 +13,7 @@ import torch
 from torchattn_ops.common.formats import Format, value_dtype
 from torchattn_ops.common.problem import Problem, Variant
 from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.common.quantise import fused
 from torchattn_ops.common.quantise.calibration import CALIBRATION_ROWS, FEWEST_KEYS
 from torchattn_ops.common.quantise.rounding import quantise_kernel
 from torchattn_ops.common.quantise.statistics import (
@@ -80,7 +81,7 @@ class Preparation:
             kv_means and pattern and (pattern.masked or pattern.block_size[1] > SOL_BLOCK)
         )
         has_room = form.quantised and self._v_dtype.is_floating_point
-        self._samples = variant.promotes and has_room and not weighs_means  # see sample.py
+        self._samples = variant.promotes and has_room and not weighs_means  # see calibration.py
         self._has_value_scales = form.scaled_values or (form.scaled_means and mean_tiles)
         target = variant.target
         self._slice = calibrated_channels(target)
@@ -91,9 +92,12 @@ class Preparation:
             "Q_MEANS": q_means,
             "SAMPLES": self._samples,
             "SLICE": self._slice,
+            "CHUNKS_AT_ONCE": 32,
         }
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
+        # With the same warps, its sums have the same order.
+        self._fused = Launch(fused.fused_prepare_kernel, target, constants, warps=warps)
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=1)
         tiles = quantise_tiles(target, keys=form.tile, width=form.width)
         warps, registers = tiles.warps, tiles.registers
@@ -130,6 +134,9 @@ class Preparation:
         budget = min(max(budget, limits.least_scratch_bytes), limits.most_scratch_bytes)
         programs = tokens // 16 + (problem.group + 32) * problem.sequences  # no launch has more
         most = min(budget // need, limits.programs // programs)
+        # The fused kernel has one program for each head, so it suits a few short heads only.
+        is_short = max(keys, problem.queries) <= min(limits.fused_tokens, fused.MOST_KEYS)
+        is_short &= heads <= self._variant.target.compute_units and not problem.packed
         return [
             {
                 **problem.scalars,
@@ -140,6 +147,9 @@ class Preparation:
                 "tiles": tiles,
                 "first_tile": 0,
                 "head_tiles": head_tiles,
+                "fused_program": None,
+                "fused_role": None,
+                "is_short": is_short,
                 "second_copy": len(part) * head_tiles if self._has_second_copy else 0,
             }
             for part in even_parts(heads, most or 1)
@@ -171,8 +181,8 @@ class Preparation:
         which `needed` holds zero are left uninitialised.
         """
         form, heads = self._form, scalars["head_count"]
-        chunks, channels = heads * scalars["chunks"], heads * scalars["sequences"] * form.width
-        all_means = means = calibration = partials = None
+        channels = heads * scalars["sequences"] * form.width
+        all_means = means = calibration = None
         if self._kv_means:
             blocks = heads * scalars["blocks"]
             rows = heads * scalars["group"] * cdiv(scalars["queries"], SOL_BLOCK) * self._q_means
@@ -198,36 +208,48 @@ class Preparation:
             "calibration": calibration,
             "promoted": marks,
         }
-        with plan.scope():
-            if calibration:
-                partials = plan.scratch(torch.float32, chunks * _PARTIAL_ROWS * form.width)
-            measured = {**given, "k_order": sources or k_order, "partials": partials}
-            plan.launch(self._measure, 3 * chunks, scalars, **measured)
-            if means and adjust_means:
-                assert not self._samples
-                adjust_means(means)
-            if not calibration:
-                return Operands(k, v, means=means)
-            plan.launch(self._calibrate, channels // self._slice, scalars, **measured)
-
-        operands = self._reserve_operands(plan, scalars, calibration, means)
-        late = means if self._samples else None
-        given.update(
-            k_out=operands.k,
-            v_out=operands.v,
-            tile_scales=operands.tile_scales,
-            key_scales=operands.key_scales,
-            value_scales=operands.value_scales if form.scaled_values else None,
-            k_means=late and late.k,
-            v_means=late and late.v,
-        )
-        plan.launch(self._quantise, heads * scalars["tiles"], scalars, **given)
+        if calibration and scalars["is_short"] and not adjust_means:
+            operands = self._reserve_operands(plan, scalars, calibration, means)
+            given.update(self._written(operands), sources=sources or k_order)
+            partials = self._reserve_partials(plan, scalars)
+            plan.launch(self._fused, heads, scalars, **given, partials=partials)
+        else:
+            with plan.scope():  # the partial results are gone before the tiles are made
+                partials = self._reserve_partials(plan, scalars) if calibration else None
+                measured = {**given, "k_order": sources or k_order, "partials": partials}
+                plan.launch(self._measure, 3 * heads * scalars["chunks"], scalars, **measured)
+                if means and adjust_means:
+                    assert not self._samples
+                    adjust_means(means)
+                if not calibration:
+                    return Operands(k, v, means=means)
+                plan.launch(self._calibrate, channels // self._slice, scalars, **measured)
+            operands = self._reserve_operands(plan, scalars, calibration, means)
+            given.update(self._written(operands))
+            plan.launch(self._quantise, heads * scalars["tiles"], scalars, **given)
         if means and self._mean_tiles:
             given.update(dict.fromkeys(("shares", "k_order", "k_means", "v_means")))
             given.update(k=means.k, v=means.v, live=kinds, value_scales=operands.value_scales)
             scalars = self._means_as_keys(scalars)
             plan.launch(self._quantise_means, heads * scalars["tiles"], scalars, **given)
         return operands
+
+    def _written(self, operands: Operands) -> dict[str, Buffer | None]:
+        """The buffers that quantising K and V writes, by the kernels' names for them."""
+        means = operands.means if self._samples else None  # otherwise measuring has written them
+        return {
+            "k_out": operands.k,
+            "v_out": operands.v,
+            "tile_scales": operands.tile_scales,
+            "key_scales": operands.key_scales,
+            "value_scales": operands.value_scales if self._form.scaled_values else None,
+            "k_means": means.k if means else None,
+            "v_means": means.v if means else None,
+        }
+
+    def _reserve_partials(self, plan: Plan, scalars: Values) -> Buffer:
+        chunks = scalars["head_count"] * scalars["chunks"]
+        return plan.scratch(torch.float32, chunks * _PARTIAL_ROWS * self._form.width)
 
     def _reserve_operands(
         self, plan: Plan, scalars: Values, calibration: Buffer, means: BlockMeans | None

@@ -181,20 +181,27 @@ def quantise_kernel(
     first_tile: tl.tensor,
     head_tiles: tl.tensor,
     second_copy: tl.tensor,
+    fused_program: tl.tensor,
     FORM: tl.constexpr,
     VISIBILITY: tl.constexpr,
     MASKED: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    """One program for each tile of each KV head, written from `first_tile` of its `head_tiles`."""
-    pdl_wait()
-    # Backwards, to begin with what measuring left in the cache, and end with what is read first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    """One program for each tile of each KV head, written from `first_tile` of its `head_tiles`.
+
+    `fused_program` is None in a launch; fused.py gives it in place of a grid.
+    """
+    if fused_program is None:
+        pdl_wait()
+        # Backwards, to begin with what measuring left in the cache and end with what is read first.
+        program = tl.num_programs(0) - 1 - tl.program_id(0)
+    else:
+        program = fused_program
     local_head, slot = program // tiles, program % tiles
     head = first_head + local_head
     sequence, first = owner_of(slot, cu_k_ptr, sequences, keys, FORM.tile)
     _, span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
-    if first >= span.length:
+    if fused_program is None and first >= span.length:
         return
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys

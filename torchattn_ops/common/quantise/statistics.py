@@ -44,7 +44,6 @@ from torchattn_ops.core.launch import kernel
 CHUNK = tl.constexpr(256)  # tokens that one program measures
 _BLOCK = tl.constexpr(SOL_BLOCK)  # tokens that it takes at a time
 SAMPLED_CHUNK = tl.constexpr(SOL_BLOCK * STEP.value)
-_CHUNKS = tl.constexpr(32)  # chunks that calibrating takes at a time
 _Q_SAMPLE = tl.constexpr(32)  # rows of a head of Q that are looked at for each chunk
 _Q_HEADS = tl.constexpr(4)  # of a group, that are looked at for each chunk
 _MOST_SAMPLES = tl.constexpr(64)  # that a chunk takes in search of rows that are not zero
@@ -216,6 +215,8 @@ def measure_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     chunks: tl.tensor,
+    fused_program: tl.tensor,
+    fused_role: tl.tensor,
     FORM: tl.constexpr,
     VISIBILITY: tl.constexpr,
     Q_MEANS: tl.constexpr,
@@ -225,12 +226,16 @@ def measure_kernel(
 
     Sage hides keys by `live_ptr`, and the sparse ops by `shares_ptr`. `v_ptr` may be None.
     With SAMPLES, the block means of K and V are left to the kernel that quantises them.
+    `fused_program` and `fused_role` are None in a launch; fused.py gives them in place of a grid.
     """
-    pdl_wait()
-    each = tl.num_programs(0) // 3
-    later = tl.program_id(0) - each  # Q comes first, so that K and V stay in the cache
-    program = tl.where(later < 0, tl.program_id(0), later // 2)
-    role = tl.where(later < 0, 0, 1 + later % 2)
+    if fused_program is None:
+        pdl_wait()
+        each = tl.num_programs(0) // 3
+        later = tl.program_id(0) - each  # Q comes first, so that K and V stay in the cache
+        program = tl.where(later < 0, tl.program_id(0), later // 2)
+        role = tl.where(later < 0, 0, 1 + later % 2)
+    else:
+        each, program, role = tl.num_programs(0) * chunks, fused_program, fused_role
     local_head = program // chunks
     head = first_head + local_head
     sequence, first = owner_of(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
@@ -238,7 +243,7 @@ def measure_kernel(
     chunk, size = first // CHUNK, _chunk_size(k_span.length, SAMPLES)
     count = tl.cdiv(k_span.length, size)
     # Q's block means are of every token, so they keep the smaller chunks.
-    if chunk >= count and not (Q_MEANS and role == 0):
+    if fused_program is None and chunk >= count and not (Q_MEANS and role == 0):
         return
     if needed_ptr is not None and tl.load(needed_ptr + head) == 0:
         return
@@ -330,6 +335,7 @@ def calibrate_kernel(
     VISIBILITY: tl.constexpr,
     SAMPLES: tl.constexpr,
     SLICE: tl.constexpr,
+    CHUNKS_AT_ONCE: tl.constexpr,
 ) -> None:
     """One program for each SLICE channels of each sequence of each KV head."""
     pdl_wait()
@@ -340,14 +346,14 @@ def calibrate_kernel(
     slot = problem // sequences * chunks + first_slot(span, sequence, CHUNK)
     partials_ptr += slot * (PARTIAL_ROWS * FORM.width)
 
-    zeros = tl.zeros([_CHUNKS, SLICE], tl.float32)
+    zeros = tl.zeros([CHUNKS_AT_ONCE, SLICE], tl.float32)
     k_sum, k_weight, v_sum, q_size = zeros, zeros, zeros, zeros
     k_usual, q_usual, v_logs, v_chunks = zeros, zeros, zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
     k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
     count = tl.cdiv(span.length, _chunk_size(span.length, SAMPLES))
-    for first in range(0, count, _CHUNKS):
-        rows = first + tl.arange(0, _CHUNKS)[:, None]
+    for first in range(0, count, CHUNKS_AT_ONCE):
+        rows = first + tl.arange(0, CHUNKS_AT_ONCE)[:, None]
         at = partials_ptr + rows * (PARTIAL_ROWS * FORM.width) + channels[None, :]
         in_k = (rows < count) & (channels < FORM.pad)[None, :]
         in_v = (rows < count) & (channels < FORM.pad_v)[None, :]

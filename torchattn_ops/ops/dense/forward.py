@@ -251,7 +251,6 @@ def sage_kernel(
     keys: tl.tensor,
     head_tiles: tl.tensor,
     second_copy: tl.tensor,
-    size_class: tl.tensor,
     programs: tl.tensor,
     FORM: tl.constexpr,
     STRIDING: tl.constexpr,

@@ -146,7 +146,6 @@ def dsv4_kernel(
     cmp_size: tl.tensor,
     window_page_size: tl.tensor,
     cmp_page_size: tl.tensor,
-    size_class: tl.tensor,
     SHAPE: tl.constexpr,
     SHARES: tl.constexpr,
     WINDOW: tl.constexpr,

@@ -177,7 +177,6 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
             "n_window": call.n_window,
             "n_cmp": cmp_slots.shape[2] - first_cmp,
             "first_cmp": first_cmp,
-            "size_class": 0,
         }
         tasks = len(part) * splits * slabs * cdiv(heads, tiles.rows)
         # The sm90 kernel is persistent: a program on each multiprocessor takes task after task.

@@ -202,7 +202,6 @@ def sol_kernel(
     first_row: tl.tensor,
     row_count: tl.tensor,
     head_tiles: tl.tensor,
-    size_class: tl.tensor,
     programs: tl.tensor,
     FORM: tl.constexpr,
     STRIDING: tl.constexpr,

@@ -1,0 +1,52 @@
+"""A plan's kernels compile side by side, and a compilation that takes long says so."""
+
+import logging
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+from torchattn_ops.core import launch
+
+CPU = torch.device("cpu")
+
+
+class Launch:
+    def __init__(self, name, load):
+        self.kernel, self.launchers = SimpleNamespace(name=name), {}
+        self.load = lambda tensors, scalars: load()
+
+
+@pytest.fixture(autouse=True)
+def no_driver(monkeypatch):
+    monkeypatch.setattr(launch.compat, "current_stream", lambda device: 0)
+    monkeypatch.setattr(launch.os, "cpu_count", lambda: 2)
+
+
+def load_together(*launches):
+    launch.load_together({(each, None): ((), {}) for each in launches}, "sol", CPU)
+
+
+def test_kernels_compile_side_by_side_and_quick_ones_in_silence(caplog):
+    both = threading.Barrier(2, timeout=60)
+    launches = [Launch(name, both.wait) for name in ("first", "second")]
+    load_together(*launches)
+    assert {each.launchers[None] for each in launches} == {0, 1} and not caplog.messages
+
+
+def test_a_long_compilation_says_what_it_is_doing_before_it_ends(monkeypatch, caplog):
+    said, handler = threading.Event(), logging.Handler()
+    handler.emit = lambda record: said.set()
+    monkeypatch.setattr(launch.logger, "handlers", [handler])
+    monkeypatch.setattr(launch, "QUIET_SECONDS", 0)
+    slow = Launch("slow_kernel", lambda: said.wait(60))
+    load_together(slow)
+    begun, ended = caplog.messages
+    assert slow.launchers[None] and "for sol (slow_kernel)" in begun and "compiled in" in ended
+
+
+def test_a_failure_in_a_thread_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        load_together(Launch("sound", lambda: 1), Launch("faulty", lambda: 1 / 0))

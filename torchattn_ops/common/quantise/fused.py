@@ -1,0 +1,88 @@
+"""One kernel that measures, calibrates and quantises, for calls so short that launches dominate.
+
+It calls the three kernels' own code, and gives the same bits. That is why it stops at two chunks:
+a sum of two numbers does not depend on how the threads share them.
+"""
+
+import triton
+import triton.language as tl
+
+from torchattn_ops.common.device.pdl import pdl_wait
+from torchattn_ops.common.device.rows import Strides
+from torchattn_ops.common.device.visibility import key_end
+from torchattn_ops.common.quantise.rounding import quantise_kernel
+from torchattn_ops.common.quantise.statistics import CHUNK, calibrate_kernel, measure_kernel
+from torchattn_ops.core.launch import kernel
+
+MOST_KEYS = 2 * CHUNK.value
+_measure, _calibrate = measure_kernel.jitted, calibrate_kernel.jitted
+_quantise = quantise_kernel.jitted
+
+
+@kernel(triton.jit, pdl=True)
+def fused_prepare_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    live_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
+    q_order_ptr: tl.tensor,
+    k_order_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    calibration_ptr: tl.tensor,
+    promoted_ptr: tl.tensor,
+    k_out_ptr: tl.tensor,
+    v_out_ptr: tl.tensor,
+    tile_scales_ptr: tl.tensor,
+    key_scales_ptr: tl.tensor,
+    value_scales_ptr: tl.tensor,
+    k_means_ptr: tl.tensor,
+    v_means_ptr: tl.tensor,
+    q_strides: Strides,
+    k_strides: Strides,
+    v_strides: Strides,
+    first_head: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    chunks: tl.tensor,
+    tiles: tl.tensor,
+    first_tile: tl.tensor,
+    head_tiles: tl.tensor,
+    second_copy: tl.tensor,
+    smooth_k: tl.tensor,
+    FORM: tl.constexpr,
+    VISIBILITY: tl.constexpr,
+    MASKED: tl.constexpr,
+    Q_MEANS: tl.constexpr,
+    SAMPLES: tl.constexpr,
+) -> None:
+    """One program for each KV head of an unpacked call, which does that head's programs in turn."""
+    pdl_wait()
+    head, seen = tl.program_id(0), key_end(queries, keys, VISIBILITY)
+    sizes = sequences, queries, keys
+    for role in tl.static_range(3):  # Q, K and V
+        for chunk in tl.range(tl.cdiv(seen, CHUNK), num_stages=1):
+            _measure(
+                q_ptr, k_ptr, v_ptr, live_ptr, shares_ptr, q_order_ptr, sources_ptr, None, None,
+                None, partials_ptr, means_ptr, q_strides, k_strides, v_strides, first_head,
+                kv_heads, group, *sizes, chunks, head * chunks + chunk, role, FORM, VISIBILITY,
+                Q_MEANS, SAMPLES,
+            )  # fmt: skip
+    tl.debug_barrier()
+    _calibrate(
+        partials_ptr, None, None, calibration_ptr, promoted_ptr, *sizes, chunks, smooth_k, FORM,
+        VISIBILITY, SAMPLES, SLICE=FORM.width, CHUNKS_AT_ONCE=2,
+    )  # fmt: skip
+    tl.debug_barrier()
+    for tile in tl.range(tl.cdiv(seen, FORM.tile), num_stages=1):
+        _quantise(
+            k_ptr, v_ptr, live_ptr, shares_ptr, k_order_ptr, None, None, calibration_ptr, k_out_ptr,
+            v_out_ptr, tile_scales_ptr, key_scales_ptr, value_scales_ptr, k_means_ptr, v_means_ptr,
+            k_strides, v_strides, first_head, kv_heads, *sizes, tiles, first_tile, head_tiles,
+            second_copy, head * tiles + tile, FORM, VISIBILITY, MASKED, SAMPLES,
+        )  # fmt: skip
