@@ -21,7 +21,7 @@ class Launch:
 
 @pytest.fixture(autouse=True)
 def no_driver(monkeypatch):
-    monkeypatch.setattr(launch.compat, "current_stream", lambda device: 0)
+    monkeypatch.setattr(launch.compat, "stream_and_hooks", lambda device: (0, False))
     monkeypatch.setattr(launch.os, "cpu_count", lambda: 2)
 
 

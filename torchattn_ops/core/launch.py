@@ -31,8 +31,7 @@ if TYPE_CHECKING:
 QUIET_SECONDS = 2.0  # a compilation that takes longer says so
 
 Values = Mapping[str, Any]  # by the names of parameters; a kernel takes those that it has
-Launcher = Callable[[int, Any, list[Any]], None]  # takes the grid's size, a stream and arguments
-Example = tuple[Sequence[Tensor | None], Values]  # tensors and scalars that Triton specialises on
+Example = tuple[Sequence[Tensor | None], Sequence[Any]]  # a launch's tensors and its scalars
 
 _lock = new_lock()  # neither Triton's interpreter nor the first use of a kernel expects threads
 
@@ -57,17 +56,20 @@ class Kernel:
         parameters = inspect.signature(function).parameters
         names = list(parameters)
         pointers = [name.removesuffix("_ptr") for name in names if name.endswith("_ptr")]
-        self.described = [name.removesuffix("_desc") for name in names if name.endswith("_desc")]
+        self.descriptor_names = [
+            name.removesuffix("_desc") for name in names if name.endswith("_desc")
+        ]
         self.constant_names = [name for name in names if name.isupper()]
-        tensors = [f"{x}_ptr" for x in pointers] + [f"{x}_desc" for x in self.described]
+        tensors = [f"{x}_ptr" for x in pointers] + [f"{x}_desc" for x in self.descriptor_names]
         scalars = [name for name in names if name not in (*tensors, *self.constant_names)]
         if names != [*tensors, *scalars, *self.constant_names]:
             raise TypeError(f"the parameters of {function.__name__} are out of order")
         sizes = [name for name in scalars if not name.endswith(("_stride", "_strides"))]
         self._jit = functools.partial(jit, function, do_not_specialize=sizes)
         self.name, self.jitted, self.pdl = function.__name__, self._jit(), pdl
-        self.pointer_count = len(pointers)
-        self.tensors, self.scalars = _picker(pointers + self.described), _picker(scalars)
+        # Each of these takes its kind of argument out of a mapping, in the signature's order.
+        self.pointers, self.described = _picker(pointers), _picker(self.descriptor_names)
+        self.scalars = _picker(scalars)
         self._types = [parameters[name].annotation for name in scalars]
 
     def renamed(self, name: str) -> Kernel:
@@ -76,9 +78,9 @@ class Kernel:
         other.name, other.jitted = name, self._jit(repr=lambda _: name)
         return other
 
-    def named_scalars(self, scalars: Values) -> list[Any]:
+    def named_scalars(self, scalars: Sequence[Any]) -> list[Any]:
         """The scalar arguments, with each tuple as the NamedTuple that the signature asks for."""
-        pairs = zip(self._types, self.scalars(scalars), strict=True)
+        pairs = zip(self._types, scalars, strict=True)
         return [named(*value) if isinstance(value, tuple) else value for named, value in pairs]
 
 
@@ -122,8 +124,8 @@ class Launch:
     ) -> None:
         """`tma_tiles` has, for each `x_desc`, the shape of one TMA copy from `x`."""
         self.kernel = kernel
-        self.constants = [constants[name] for name in kernel.constant_names]
-        self.launchers: dict[Hashable, Launcher] = {}
+        self.constants = tuple(constants[name] for name in kernel.constant_names)
+        self.launchers: dict[Hashable, compat.Launcher] = {}
         self._options = {"num_warps": warps, "num_stages": stages, **compat.COMPILE_OPTIONS}
         if kernel.pdl and target.family == "hopper":
             self._options["launch_pdl"] = True
@@ -131,29 +133,22 @@ class Launch:
             self._options["maxnreg"] = registers
         has_hazard = target.family == "rdna3" and not compat.interpreting()
         self._jitted = Interlocked(kernel.jitted) if has_hazard else kernel.jitted
-        self._tiles = {
-            at: (tma_tiles or {})[name]
-            for at, name in enumerate(kernel.described, kernel.pointer_count)
-        }
-        self.describers = [
-            (at, functools.partial(load("core._compat.gluon").descriptor_maker, tile))
-            for at, tile in self._tiles.items()
-        ]
+        self.tma_tiles = [(tma_tiles or {})[name] for name in kernel.descriptor_names]
 
-    def _arguments(self, tensors: Sequence[Tensor | None], scalars: Values) -> list[Any]:
+    def _arguments(self, tensors: Sequence[Tensor | None], scalars: Sequence[Any]) -> list[Any]:
         given: list[Any] = list(tensors)
-        for at, tile in self._tiles.items():
+        for at, tile in enumerate(self.tma_tiles, -len(self.tma_tiles)):
             given[at] = load("core._compat.gluon").tile_descriptor(given[at], tile)
         return [*given, *self.kernel.named_scalars(scalars), *self.constants]
 
     def through_triton(
-        self, programs: int, tensors: Sequence[Tensor | None], scalars: Values
+        self, programs: int, tensors: Sequence[Tensor | None], scalars: Sequence[Any]
     ) -> None:
         """Launch as any Triton program would."""
         with _lock, _explaining_failures():
             self._jitted[programs, 1, 1](*self._arguments(tensors, scalars), **self._options)
 
-    def load(self, tensors: Sequence[Tensor | None], scalars: Values) -> Launcher:
+    def load(self, tensors: Sequence[Tensor | None], scalars: Sequence[Any]) -> compat.Launcher:
         """Compile the kernel for arguments like these, and load it on the current device."""
         arguments = self._arguments(tensors, scalars)
         compiled = self._jitted.run(*arguments, grid=(1,), warmup=True, **self._options)
@@ -203,7 +198,7 @@ def load_together(
 
     started = time.monotonic()
     with _lock, _explaining_failures():
-        compat.current_stream(
+        compat.stream_and_hooks(
             device.index
         )  # starts Triton's driver, which threads must not race to
         pool = futures.ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchattn-ops")

@@ -6,20 +6,23 @@ allocates one workspace and the outputs, fills each launch's slots with addresse
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchattn_ops.core._compat import triton as compat
-from torchattn_ops.core.launch import Launch, Launcher, Values, load_together
+from torchattn_ops.core.imports import load
+from torchattn_ops.core.launch import Example, Launch, Values, load_together
 from torchattn_ops.core.spec import Result
 from torchattn_ops.core.target import Target, has_several_gpus
 
-_ALIGNMENT = 256  # bytes, of each buffer in the workspace
+
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([math.prod(shape[at + 1 :]) for at in range(len(shape))])
 
 
 class Buffer(NamedTuple):
@@ -52,29 +55,20 @@ class Buffer(NamedTuple):
         """The shape and the strides of a buffer that has its own."""
         shape = self.shape
         assert shape is not None
-        return shape, self.strides or tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+        return shape, self.strides or _contiguous_strides(shape)
 
 
-class _KernelStep:
-    """One launch, with every argument ready but for the addresses."""
+class _KernelStep(NamedTuple):
+    """One launch. Its buffers are the slots that a run fills with addresses."""
 
-    __slots__ = ("arguments", "buffers", "descriptors", "launch", "programs", "scalars", "slots")
+    launch: Launch
+    programs: int
+    pointers: tuple[Buffer | None, ...]
+    described: tuple[Buffer, ...]  # those that the kernel takes as TMA descriptors
+    scalars: tuple[Any, ...]
 
-    def __init__(self, launch: Launch, programs: int, scalars: Values, named: Values) -> None:
-        kernel = launch.kernel
-        self.launch, self.programs, self.scalars = launch, programs, scalars
-        self.buffers: tuple[Buffer | None, ...] = kernel.tensors(named)
-        self.arguments = [*self.buffers, *kernel.scalars(scalars), *launch.constants]
-        pointers = self.buffers[: kernel.pointer_count]
-        self.slots = [(at, x.base, x.offset) for at, x in enumerate(pointers) if x is not None]
-        self.descriptors = [
-            (at, x.base, x.offset, describe(x.dtype, *x.layout()))
-            for at, describe in launch.describers
-            if (x := self.buffers[at]) is not None
-        ]
-
-    def views(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-        return [x and x.tensor(tensors) for x in self.buffers]
+    def example(self, tensors: Sequence[Tensor]) -> Example:
+        return [x and x.tensor(tensors) for x in (*self.pointers, *self.described)], self.scalars
 
 
 class _TorchStep(NamedTuple):
@@ -83,6 +77,17 @@ class _TorchStep(NamedTuple):
 
     def run(self, tensors: Sequence[Tensor]) -> None:
         self.function(*[x.tensor(tensors) if type(x) is Buffer else x for x in self.arguments])
+
+
+class _Scope:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._used_bytes = plan, plan.used_bytes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self._plan.used_bytes = self._used_bytes
 
 
 class Plan:
@@ -95,39 +100,39 @@ class Plan:
     def __init__(self, op: str, examples: Sequence[Tensor], target: Target) -> None:
         self.inputs = [Buffer(base, tensor.dtype) for base, tensor in enumerate(examples)]
         self.steps: list[_KernelStep | _TorchStep] = []
-        self.workspace_bytes = self._used_bytes = 0
+        self.workspace_bytes = self.used_bytes = 0
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
         self._op, self._device, self._is_amd = op, examples[0].device, target.vendor == "amd"
         self._may_switch_device = self._device.type == "cuda" and has_several_gpus()
         self._is_direct = not target.assumed and not compat.interpreting()
-        self._launchers: dict[Hashable, list[Launcher | None]] = {}  # one for each step
+        self._launchers: dict[Hashable, list[compat.Launcher | None]] = {}  # one for each step
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Buffer:
-        """Reserve uninitialised memory in the workspace, until the enclosing `scope` ends."""
-        offset = self._used_bytes
-        self._used_bytes += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        self.workspace_bytes = max(self.workspace_bytes, self._used_bytes)
+        """Reserve uninitialised workspace, aligned to 256 bytes, until the enclosing scope ends."""
+        offset = self.used_bytes
+        self.used_bytes = end = offset + (math.prod(shape) * dtype.itemsize + 255 & ~255)
+        if end > self.workspace_bytes:
+            self.workspace_bytes = end
         return Buffer(len(self.inputs), dtype, offset, shape)
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        """Later steps may reuse the scratch memory that is reserved inside this block."""
-        before = self._used_bytes
-        yield
-        self._used_bytes = before
+    def scope(self) -> _Scope:
+        """A `with` block whose scratch memory later steps may reuse."""
+        return _Scope(self)
 
     def output(
         self, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
     ) -> Buffer:
         """Declare the next output, which each run allocates."""
-        self._outputs.append((*Buffer(0, dtype, 0, shape, strides).layout(), dtype))
+        self._outputs.append((shape, strides or _contiguous_strides(shape), dtype))
         return Buffer(len(self.inputs) + len(self._outputs), dtype)
 
     def launch(
         self, launch: Launch, programs: int, scalars: Values, /, **buffers: Buffer | None
     ) -> None:
         """Add a kernel launch. The kernel takes the scalars and buffers that it has names for."""
-        self.steps.append(_KernelStep(launch, programs, scalars, buffers))
+        kernel = launch.kernel
+        slots = kernel.pointers(buffers), kernel.described(buffers)
+        self.steps.append(_KernelStep(launch, programs, *slots, kernel.scalars(scalars)))
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         """Add a step in torch. `function` gets a tensor for each buffer, and writes in place."""
@@ -137,17 +142,15 @@ class Plan:
         if self._may_switch_device and torch.cuda.current_device() != self._device.index:
             with torch.cuda.device(self._device):  # Triton launches on the current device
                 return self(*inputs)
-        like = inputs[0]
-        workspace = like
-        if self.workspace_bytes:
-            workspace = like.new_empty(self.workspace_bytes, dtype=torch.uint8)
-        outputs = [like.new_empty_strided(a, b, dtype=dtype) for a, b, dtype in self._outputs]
-        tensors = [*inputs, workspace, *outputs]
+        like, size = inputs[0], self.workspace_bytes
+        tensors = [*inputs, like.new_empty(size, dtype=torch.uint8) if size else like]
+        for shape, strides, dtype in self._outputs:
+            tensors.append(like.new_empty_strided(shape, strides, dtype=dtype))
         if self._is_direct:
             self.replay(tensors)
         else:
             self.run_through_triton(tensors)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return tensors[-1] if len(self._outputs) == 1 else tuple(tensors[len(inputs) + 1 :])
 
     def replay(self, tensors: list[Tensor]) -> None:
         """Launch the compiled kernels directly, so that Triton inspects no argument."""
@@ -155,19 +158,20 @@ class Plan:
         if self._is_amd:  # Triton compiles 32-bit buffer addressing for storages under 2 GiB
             small = tuple([x.untyped_storage().nbytes() < 2**31 for x in tensors])
         launchers = self._launchers.get(small) or self._find_launchers(tensors, small)
-        addresses = [x.data_ptr() for x in tensors]
-        stream = compat.current_stream(self._device.index)
+        at = [*map(Tensor.data_ptr, tensors)]
+        stream, is_hooked = compat.stream_and_hooks(self._device.index)
         step: Any
         for step, launcher in zip(self.steps, launchers, strict=False):
             if launcher is None:
                 step.run(tensors)
                 continue
-            arguments = step.arguments.copy()
-            for at, base, offset in step.slots:
-                arguments[at] = addresses[base] + offset
-            for at, base, offset, descriptor_at in step.descriptors:
-                arguments[at] = descriptor_at(addresses[base] + offset)
-            launcher(step.programs, stream, arguments)
+            launch, programs, pointers, described, scalars = step
+            slots = [x and at[x.base] + x.offset for x in pointers]
+            if described:
+                for x, tile in zip(described, launch.tma_tiles, strict=False):
+                    slots.append(_descriptor(x, tile, at[x.base] + x.offset))
+            run, head = launcher[is_hooked]
+            run(programs, 1, 1, stream, *head, *slots, *scalars, *launch.constants)
 
     def run_through_triton(self, tensors: list[Tensor]) -> None:
         """Launch in Triton's usual way, which its interpreter needs."""
@@ -175,21 +179,27 @@ class Plan:
             if isinstance(step, _TorchStep):
                 step.run(tensors)
             else:
-                step.launch.through_triton(step.programs, step.views(tensors), step.scalars)
+                step.launch.through_triton(step.programs, *step.example(tensors))
 
     def _find_launchers(
         self, tensors: list[Tensor], small: tuple[bool, ...] | None
-    ) -> list[Launcher | None]:
+    ) -> list[compat.Launcher | None]:
         """Look up each step's compiled kernel, and first compile those that are missing."""
-        keys, missing = [], {}
+        found, missing = [], {}
         for step in self.steps:
-            key = None
+            launcher = None
             if isinstance(step, _KernelStep):
-                key = step.launch, small and tuple([small[base] for _, base, _ in step.slots])
-                if key[1] not in step.launch.launchers:
-                    missing[key] = step.views(tensors), step.scalars
-            keys.append(key)
+                key = small and tuple([small[x.base] for x in step.pointers if x])
+                if (launcher := step.launch.launchers.get(key)) is None:
+                    missing[step.launch, key] = step.example(tensors)
+            found.append(launcher)
         if missing:
             load_together(missing, self._op, self._device)
-        found = self._launchers[small] = [key and key[0].launchers[key[1]] for key in keys]
+            return self._find_launchers(tensors, small)
+        self._launchers[small] = found
         return found
+
+
+@functools.lru_cache(maxsize=256)  # torch's allocator hands out the same few addresses
+def _descriptor(buffer: Buffer, tile: tuple[int, ...], address: int) -> Any:
+    return load("core._compat.gluon").descriptor_at(address, buffer.dtype, *buffer.layout(), tile)

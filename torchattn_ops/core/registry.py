@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchattn_ops.core import watch
 from torchattn_ops.core._compat import autograd, context_parallel, views
@@ -77,6 +78,14 @@ def refuse_context_parallel(spec: OpSpec) -> None:
             "this rank's keys only. Call scaled_dot_product_attention here, or leave "
             "context_parallel and use torchattn_ops.distributed.ulysses_sage or ulysses_sol."
         )
+
+
+def changed(op: str, **options: Any) -> dict[str, Any]:
+    """Keep the op's options that are not its defaults, because torch is slow to parse each one."""
+    if is_dynamo_compiling():
+        return options
+    defaults = specs[op].defaults
+    return {name: value for name, value in options.items() if value is not defaults[name]}
 
 
 def define_op(spec: OpSpec) -> OpSpec:
@@ -149,7 +158,8 @@ def register_kernels(
     op = getattr(torch.ops.rocmattn, name).default
 
     def under_autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
-        if is_composite and autograd.is_plain(keys):
+        is_plain = autograd.is_plain(keys)
+        if is_composite and is_plain:
             return real(*args, **kwargs)
         if autograd.has_tangent(args):
             raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
@@ -158,7 +168,7 @@ def register_kernels(
                 if getattr(arg, "requires_grad", False):
                     run = functools.partial(autograd.redispatch, op, keys, **kwargs)
                     return _InferenceOnly.apply(name, run, *args)
-        if autograd.is_plain(keys):  # saves a second trip through the dispatcher
+        if is_plain:  # saves a second pass through the dispatcher
             return real(*args, **kwargs)
         return autograd.redispatch(op, keys, *args, **kwargs)
 

@@ -170,7 +170,7 @@ class OpSpec:
         return tuple(name for name, x in self.parameters.items() if "Tensor" in x.annotation)
 
     @functools.cached_property
-    def _defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, Any]:
         given = {name: x.default for name, x in self.parameters.items() if x.default is not x.empty}
         return {**given, **self.fixed, "spec": self}
 
@@ -189,11 +189,11 @@ class OpSpec:
 
     def layout(self, kwargs: Mapping[str, Any]) -> str:
         """The `tensor_layout` of a call with these keyword arguments."""
-        return kwargs.get("tensor_layout") or self._defaults.get("tensor_layout", "HND")
+        return kwargs.get("tensor_layout") or self.defaults.get("tensor_layout", "HND")
 
     def prepare(self, *args: Any, **kwargs: Any) -> Call:
         """Check the op's arguments. The real and the fake kernel both start here."""
-        fields = {**self._defaults, **kwargs}
+        fields = {**self.defaults, **kwargs}
         fields.update(zip(self.parameters, args, strict=False))
         call = self.call(**fields)
         call.check()

@@ -107,7 +107,3 @@ gl = _Language(
 gluon = SimpleNamespace(jit=_Function, constexpr_function=_on_plain_values)
 mbarrier = SimpleNamespace(MBarrierLayout=lambda: Barriers, **vars(Barrier))
 barrier = _nothing
-
-
-def descriptor_maker(tile, dtype, shape, strides):
-    """Only a direct launch calls what this returns, and the interpreter makes none."""

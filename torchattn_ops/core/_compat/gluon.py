@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ __all__ = [
     "async_copy",
     "async_load",
     "barrier",
-    "descriptor_maker",
+    "descriptor_at",
     "gl",
     "gluon",
     "hopper",
@@ -70,9 +69,13 @@ class _Address(NamedTuple):
         return self.value
 
 
-def descriptor_maker(
-    tile: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> Callable[[int], Any]:
-    """`tile_descriptor` as a function of the tensor's address alone."""
-    fields = {**_descriptor_fields(dtype, tile), "shape": shape, "strides": strides}
-    return lambda address: _descriptor(fields, base=_Address(address, dtype))
+def descriptor_at(
+    address: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    tile: tuple[int, ...],
+) -> Any:
+    """`tile_descriptor` for a direct launch, which needs no tensor."""
+    fields = _descriptor_fields(dtype, tile)
+    return _descriptor(fields, base=_Address(address, dtype), shape=shape, strides=strides)

@@ -89,37 +89,38 @@ def _drivers() -> Any:
     return require("triton.runtime", "driver", to="launch a kernel")
 
 
-def current_stream(device: int | None) -> Any:
-    """The handle of torch's current stream on a device, as Triton's launchers take it."""
-    return _drivers().active.get_current_stream(device)
+@functools.cache
+def _knobs() -> Any:
+    return find("triton", "knobs.runtime")
 
 
-def direct_launcher(compiled: Any, is_tested: bool) -> Callable[[int, Any, list[Any]], None]:
-    """Load a compiled kernel, and return a function of (programs, stream, arguments) to launch it.
+def stream_and_hooks(device: int | None) -> tuple[Any, bool]:
+    """The handle of torch's current stream on a device, and whether launch hooks may be set."""
+    stream, knobs = _drivers().active.get_current_stream(device), _knobs()
+    try:
+        return stream, bool(knobs.launch_enter_hook.calls or knobs.launch_exit_hook.calls)
+    except AttributeError:  # a hook that is a plain function, or a release without these
+        return stream, True
 
-    That function takes addresses in place of tensors.
-    """
+
+# Two ways to launch a loaded kernel: without Triton's launch hooks, and with them. Each is
+# (run, head), for `run(*grid, stream, *head, *arguments)` with addresses in place of tensors.
+Launcher = tuple[tuple[Callable[..., None], tuple[Any, ...]], ...]
+
+
+def direct_launcher(compiled: Any, is_tested: bool) -> Launcher:
+    """Load a compiled kernel on the current device."""
     compiled = compiled.result() if hasattr(compiled, "result") else compiled  # in async mode
     compiled[1, 1, 1]  # loads it, and builds its launcher
 
-    def by_index(programs: int, stream: Any, arguments: list[Any]) -> None:
-        compiled[programs, 1, 1](*arguments, stream=stream)
+    def by_index(x: int, y: int, z: int, stream: Any, *arguments: Any) -> None:
+        """The public way, which spends 3 us on describing the launch to hooks."""
+        compiled[x, y, z](*arguments, stream=stream)
 
-    knobs = find("triton", "knobs.runtime")
-    inner = [find(compiled, name) for name in ("run", "function", "packed_metadata")]
-    if not is_tested or knobs is None or any(part is None for part in inner):
-        return by_index
-    run, function, metadata = inner
-
-    def without_hooks(programs: int, stream: Any, arguments: list[Any]) -> None:
-        """What `by_index` does, less the 3 us that it spends on describing the launch to hooks."""
-        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
-        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
-            by_index(programs, stream, arguments)
-        else:
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
-
-    return without_hooks
+    run, *head = (find(compiled, name) for name in ("run", "function", "packed_metadata"))
+    if not is_tested or run is None or None in head:
+        return (by_index, ()), (by_index, ())
+    return (run, (*head, None, None, None)), (by_index, ())
 
 
 def edit_amd_assembly(compiled: Any, edit: Callable[[str], str]) -> None:

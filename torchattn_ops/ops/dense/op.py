@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchattn_ops.common.qkv import batch_and_heads
 from torchattn_ops.core.checks import plain
-from torchattn_ops.core.registry import define_op
+from torchattn_ops.core.registry import changed, define_op
 from torchattn_ops.core.spec import OpSpec, Splits
 from torchattn_ops.ops.dense.spec import SageCall
 
@@ -42,10 +42,16 @@ def sage(
     Returns:
         A tensor with q's dtype and order in memory. A row with no visible key is zero.
     """
-    return torch.ops.rocmattn.sage.default(
-        q, k, v, attn_mask, is_causal=is_causal, scale=plain(scale), tensor_layout=tensor_layout,
-        smooth_k=smooth_k, precision=precision, backend=backend,
-    )  # fmt: skip
+    options = changed(
+        "sage",
+        is_causal=is_causal,
+        scale=plain(scale),
+        tensor_layout=tensor_layout,
+        smooth_k=smooth_k,
+        precision=precision,
+        backend=backend,
+    )
+    return torch.ops.rocmattn.sage.default(q, k, v, attn_mask, **options)
 
 
 def sage_with_lse(
@@ -62,10 +68,16 @@ def sage_with_lse(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`sage`, and each row's log-sum-exp: fp32 [B, H, Tq], -inf where no key is visible."""
-    result = torch.ops.rocmattn.sage_with_lse.default(
-        q, k, v, attn_mask, is_causal=is_causal, scale=plain(scale), tensor_layout=tensor_layout,
-        smooth_k=smooth_k, precision=precision, backend=backend,
-    )  # fmt: skip
+    options = changed(
+        "sage_with_lse",
+        is_causal=is_causal,
+        scale=plain(scale),
+        tensor_layout=tensor_layout,
+        smooth_k=smooth_k,
+        precision=precision,
+        backend=backend,
+    )
+    result = torch.ops.rocmattn.sage_with_lse.default(q, k, v, attn_mask, **options)
     return result[0], result[1]
 
 
@@ -89,10 +101,17 @@ def sage_varlen(
     Sequence i owns rows `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. Output rows that belong to
     no sequence are zero. The result does not depend on `max_seqlen_q` and `max_seqlen_k`.
     """
+    options = changed(
+        "sage_varlen",
+        is_causal=is_causal,
+        scale=plain(scale),
+        smooth_k=smooth_k,
+        precision=precision,
+        backend=backend,
+    )
     return torch.ops.rocmattn.sage_varlen.default(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal=is_causal,
-        scale=plain(scale), smooth_k=smooth_k, precision=precision, backend=backend,
-    )  # fmt: skip
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options
+    )
 
 
 def _varlen_splits(name: str, tensor: Tensor, layout: str) -> Splits:

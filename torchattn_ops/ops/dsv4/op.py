@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, plain
-from torchattn_ops.core.registry import define_op
+from torchattn_ops.core.registry import changed, define_op
 from torchattn_ops.core.spec import Dtypes, OpSpec, Splits
 from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
 
@@ -54,10 +54,20 @@ def sparse_dsv4(
     Returns:
         A tensor like q. A query with no live column gives zeros.
     """
+    options = changed("sparse_dsv4", backend=backend, fp8_format=fp8_format)
     return torch.ops.rocmattn.sparse_dsv4.default(
-        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, plain(softmax_scale), cmp_counts,
-        cmp_idxs, window_counts, backend=backend, fp8_format=fp8_format,
-    )  # fmt: skip
+        q,
+        window_pool,
+        cmp_pool,
+        attn_sink,
+        topk_idxs,
+        n_window,
+        plain(softmax_scale),
+        cmp_counts,
+        cmp_idxs,
+        window_counts,
+        **options,
+    )
 
 
 def sparse_dsv4_with_lse(
@@ -79,10 +89,20 @@ def sparse_dsv4_with_lse(
 
     It leaves out the sink, and is -inf for a query with no live column.
     """
+    options = changed("sparse_dsv4_with_lse", backend=backend, fp8_format=fp8_format)
     return torch.ops.rocmattn.sparse_dsv4_with_lse.default(
-        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, plain(softmax_scale), cmp_counts,
-        cmp_idxs, window_counts, backend=backend, fp8_format=fp8_format,
-    )  # fmt: skip
+        q,
+        window_pool,
+        cmp_pool,
+        attn_sink,
+        topk_idxs,
+        n_window,
+        plain(softmax_scale),
+        cmp_counts,
+        cmp_idxs,
+        window_counts,
+        **options,
+    )
 
 
 def write_fp8_pages(
@@ -98,9 +118,8 @@ def write_fp8_pages(
         fp8_format: "ocp" or "fnuz".
         backend: as for `sage`.
     """
-    torch.ops.rocmattn.write_fp8_pages.default(
-        pages, rows, slots, fp8_format=fp8_format, backend=backend
-    )
+    options = changed("write_fp8_pages", fp8_format=fp8_format, backend=backend)
+    torch.ops.rocmattn.write_fp8_pages.default(pages, rows, slots, **options)
 
 
 def _autocast(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchattn_ops.common.qkv import batch_and_heads
 from torchattn_ops.core.checks import plain
-from torchattn_ops.core.registry import define_op
+from torchattn_ops.core.registry import changed, define_op
 from torchattn_ops.core.spec import OpSpec, Splits
 from torchattn_ops.ops.sparse.spec import BlockSparseCall, SolBlocksCall, SolCall
 
@@ -69,13 +69,24 @@ def sol(
         neighbours: by position, a query block's own and adjoining key blocks are exact too.
         summaries: False drops the other blocks. With `keep` and no neighbours, that is SLA.
     """
-    return torch.ops.rocmattn.sol.default(
-        q, k, v, attn_mask, scale=plain(scale), tau=plain(tau), thresh_type=thresh_type,
-        kv_splits=kv_splits, sink_tokens=sink_tokens, sink_start=sink_start,
-        exact_sink_queries=exact_sink_queries, tensor_layout=tensor_layout, precision=precision,
-        backend=backend, keep=plain(keep), grouping=grouping, neighbours=neighbours,
+    options = changed(
+        "sol",
+        scale=plain(scale),
+        tau=plain(tau),
+        thresh_type=thresh_type,
+        kv_splits=kv_splits,
+        sink_tokens=sink_tokens,
+        sink_start=sink_start,
+        exact_sink_queries=exact_sink_queries,
+        tensor_layout=tensor_layout,
+        precision=precision,
+        backend=backend,
+        keep=plain(keep),
+        grouping=grouping,
+        neighbours=neighbours,
         summaries=summaries,
-    )  # fmt: skip
+    )
+    return torch.ops.rocmattn.sol.default(q, k, v, attn_mask, **options)
 
 
 def sol_blocks(
@@ -96,12 +107,23 @@ def sol_blocks(
     neighbours: bool = True,
 ) -> Blocks:
     """The key blocks that `sol` makes exact with these arguments, as `block_sparse` takes them."""
-    indices, counts, query_order, key_order = torch.ops.rocmattn.sol_blocks.default(
-        q, k, attn_mask, scale=plain(scale), tau=plain(tau), thresh_type=thresh_type,
-        sink_tokens=sink_tokens, sink_start=sink_start, exact_sink_queries=exact_sink_queries,
-        tensor_layout=tensor_layout, backend=backend, keep=plain(keep), grouping=grouping,
+    options = changed(
+        "sol_blocks",
+        scale=plain(scale),
+        tau=plain(tau),
+        thresh_type=thresh_type,
+        sink_tokens=sink_tokens,
+        sink_start=sink_start,
+        exact_sink_queries=exact_sink_queries,
+        tensor_layout=tensor_layout,
+        backend=backend,
+        keep=plain(keep),
+        grouping=grouping,
         neighbours=neighbours,
-    )  # fmt: skip
+    )
+    indices, counts, query_order, key_order = torch.ops.rocmattn.sol_blocks.default(
+        q, k, attn_mask, **options
+    )
     if grouping == "position":
         return Blocks(indices, counts, None, None)
     return Blocks(indices, counts, query_order, key_order)
@@ -137,11 +159,18 @@ def block_sparse(
     Returns:
         A tensor with q's dtype and order in memory. A row that sees no key is zero.
     """
-    return torch.ops.rocmattn.block_sparse.default(
-        q, k, v, block_indices, block_counts, attn_mask, block_size=block_size,
-        summaries=summaries, scale=plain(scale), tensor_layout=tensor_layout, precision=precision,
+    options = changed(
+        "block_sparse",
+        block_size=block_size,
+        summaries=summaries,
+        scale=plain(scale),
+        tensor_layout=tensor_layout,
+        precision=precision,
         backend=backend,
-    )  # fmt: skip
+    )
+    return torch.ops.rocmattn.block_sparse.default(
+        q, k, v, block_indices, block_counts, attn_mask, **options
+    )
 
 
 def _sol_blocks_splits(name: str, tensor: Tensor, layout: str) -> Splits:
