@@ -29,7 +29,7 @@ BACKEND_NAME = "rocmattn"
 
 
 def _copy(module: GraphModule) -> GraphModule:
-    """A copy that shares the weights and keeps the names of the nodes."""
+    """Copy a graph, sharing its weights and keeping its nodes' names."""
     shared = itertools.chain(module.parameters(), module.buffers())
     result = copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
     for old, new in zip(module.graph.nodes, result.graph.nodes, strict=True):
@@ -118,6 +118,6 @@ def compile_backend(
 
 
 def register_with_dynamo() -> None:
-    """The backend is registered for a checkout, which has no entry point."""
+    """Tell Dynamo of `outside_dynamo`, and of the backend in a checkout with no entry point."""
     torch.compiler.allow_in_graph(outside_dynamo)
     compat.register_compile_backend(BACKEND_NAME, compile_backend)

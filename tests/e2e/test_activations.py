@@ -10,7 +10,7 @@ from support.hosts import fetch
 
 from torchattn_ops import explain, reference
 from torchattn_ops.reference import relative_error
-from torchattn_ops.sdpa.binding import Binding
+from torchattn_ops.sdpa.patch import Binding
 
 MODELS = ["EleutherAI/pythia-160m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 LIMIT = {"int8": 0.04, "int8_int8": 0.04, "int8_fp8": 0.055}
@@ -29,7 +29,7 @@ def layers(name):
     text = AutoTokenizer.from_pretrained(path)(topics["execmodel"], return_tensors="pt")
     model = AutoModel.from_pretrained(path, dtype=torch.float32, attn_implementation="sdpa")
     calls = []
-    watching = Binding(host=calls.append)
+    watching = Binding(interceptor=calls.append)
     try:
         with torch.no_grad():
             model(text.input_ids[:, :512])

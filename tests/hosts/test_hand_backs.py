@@ -50,7 +50,7 @@ REASONS = {
 def gpu_that_gains_from_300_tokens(monkeypatch):
     gain = speed.Gain(queries=300, keys=300, work=0, head_dims=(16,))
     monkeypatch.setitem(speed.GAINS, "cdna", {"fp32": gain})
-    monkeypatch.setattr("torchattn_ops.sdpa.translate.has_fused_kernel", lambda *_: True)
+    monkeypatch.setattr("torchattn_ops.sdpa.speed.has_fused_kernel", lambda *_: True)
     replace_triton(monkeypatch)
     with assume_target("gfx90a"):
         yield

@@ -10,7 +10,6 @@ from support.hosts import ops_run
 
 import torchattn_ops
 from torchattn_ops import patch_sdpa, reference
-from torchattn_ops.sdpa import tracing
 
 KEYS = 330
 TOKEN = torch.arange(KEYS)
@@ -166,7 +165,6 @@ def test_multihead_attentions_padding_reaches_sol():
 
 def test_the_log_says_why_sol_is_not_used(caplog):
     q = randn(1, 2, 70, 16)
-    tracing.logged.clear()
     with caplog.at_level("INFO", "torchattn_ops"), patch_sdpa(min_tokens=0, sol=True):
         Attention()(q[:, :, :1], q, q, None)
         Attention()(q, q, q, randn(70, 70))

@@ -18,11 +18,11 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 import torchattn_ops
 from torchattn_ops import ArgumentError, BackendError, patch_sdpa
 from torchattn_ops.core.backends import SM90
-from torchattn_ops.sdpa import native_sdpa, speed, tracing
+from torchattn_ops.sdpa import native_sdpa, speed
 from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.choice import choose_op
 from torchattn_ops.sdpa.policy import make_policy
-from torchattn_ops.sdpa.refusal import Surroundings
-from torchattn_ops.sdpa.translate import choose_op
+from torchattn_ops.sdpa.refusal import CallContext
 from torchattn_ops.testing import assume_target
 
 # What is tested here is the translation, so the ops' error is kept too small to hide a fault.
@@ -31,7 +31,6 @@ every_call = functools.partial(patch_sdpa, 0, precision="full", backend="torch")
 
 @pytest.fixture(autouse=True)
 def clean(caplog):
-    tracing.logged.clear()
     torch._dynamo.reset()
     caplog.set_level(logging.INFO, "torchattn_ops")
     before = F.multi_head_attention_forward, torch.compiler.config.cache_key_tag
@@ -345,7 +344,7 @@ def gains(arch, shape=WAN, dim=128, rows=None, precision="auto", **options):
     mask = rows and q.new_empty(1, 1, rows, shape[2], dtype=torch.bool)
     policy, call = make_policy(precision=precision), SdpaCall(q, q, q, mask, **options)
     with assume_target(arch):
-        return choose_op(policy, call, Surroundings(fused=True)).op is not None
+        return choose_op(policy, call, CallContext(fused=True)).op is not None
 
 
 @pytest.fixture
@@ -415,7 +414,7 @@ MASKS = {  # each with whether it is over keys alone
 
 @pytest.mark.parametrize("how", ["eager", "patch", "backend"])
 def test_the_kinds_of_mask_are_told_apart_at_every_length(small_gains, monkeypatch, how):
-    monkeypatch.setattr("torchattn_ops.sdpa.translate.has_fused_kernel", lambda *_: True)
+    monkeypatch.setattr("torchattn_ops.sdpa.speed.has_fused_kernel", lambda *_: True)
     function = attend
     if how != "eager":
         backend = "eager" if how == "patch" else "rocmattn"
@@ -444,7 +443,7 @@ def test_an_export_knows_a_key_mask_by_its_shape(small_gains, monkeypatch, name)
     def inputs(tokens):
         return randn(1, 4, tokens, 64), MASKS[name][0](tokens, tokens)
 
-    monkeypatch.setattr("torchattn_ops.sdpa.translate.has_fused_kernel", lambda *_: True)
+    monkeypatch.setattr("torchattn_ops.sdpa.speed.has_fused_kernel", lambda *_: True)
     tokens = torch.export.Dim("tokens")
     shapes = [{2: tokens}, {3: tokens} if name == "one row" else {0: tokens, 1: tokens}]
     program = torch.export.export(Masked(), inputs(40), dynamic_shapes=shapes)

@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 class Seen(NamedTuple):
-    """A call as its caller made it, so it may be invalid."""
+    """An attention call as its caller made it. Its arguments have not been checked."""
 
     q: Tensor
     k: Tensor
@@ -23,20 +23,22 @@ class Seen(NamedTuple):
     scale: float | None = None
     layout: str = "HND"
     layer: int | None = None  # if the caller knows it
-    text: Sequence[int] | None = None  # (first, end)
-    is_main: bool = True  # False if the caller knows that it is a refiner's, for example
+    text: Sequence[int] | None = None  # the text tokens' range, as (first, end)
+    is_main: bool = (
+        True  # False if the caller knows it to be outside the main blocks, as in a refiner
+    )
 
 
 class _State(threading.local):
-    is_shown = False  # the call that this thread is in
+    is_shown = False  # whether the call that this thread is in has been shown
 
 
-watchers: list[Callable[[Seen], None]] = []  # callers look here first, and make no `Seen` for none
+watchers: list[Callable[[Seen], None]] = []  # callers make a `Seen` only if there is one
 _state = _State()
 
 
 def after_showing(seen: Seen, function: Callable[..., _T]) -> Callable[..., _T]:
-    """`function`, which makes that call. Nothing that it or a watcher does is shown again."""
+    """Wrap `function` so that it first shows `seen`. Calls made inside it are not shown again."""
     if torch.compiler.is_compiling() or _state.is_shown:
         return function
 
@@ -53,5 +55,5 @@ def after_showing(seen: Seen, function: Callable[..., _T]) -> Callable[..., _T]:
 
 
 def show(seen: Seen) -> None:
-    """For a call that goes no further."""
+    """Show a call that passes through no other place that would show it."""
     after_showing(seen, lambda: None)()

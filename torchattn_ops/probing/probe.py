@@ -29,8 +29,8 @@ from torchattn_ops.probing.locate import BARE, Locator
 from torchattn_ops.probing.measure import Measurer, Trial, dense_precision
 from torchattn_ops.probing.recommend import cheapest
 from torchattn_ops.schedule.config import parse_setting, write_setting
-from torchattn_ops.sdpa.binding import Binding
 from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, is_dtensor
+from torchattn_ops.sdpa.patch import Binding
 from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
 
 MARGIN = 0.5  # of a budget: on another clip, a layer of V-JEPA 2 has up to twice the error
@@ -98,7 +98,7 @@ class Probe:
             raise RuntimeError("a probe is running already; use one at a time")
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # a graph shows no calls
-            stack.callback(Binding(host=lambda call: None).undo)
+            stack.callback(Binding(interceptor=lambda call: None).undo)
             self._handle.on_undo(stack.pop_all().close)
         self._locator.start(self._handle)
         watch.watchers.append(self._see)

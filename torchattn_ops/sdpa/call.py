@@ -34,7 +34,7 @@ class SdpaCall(NamedTuple):
 
 
 def with_plain_numbers(call: SdpaCall) -> SdpaCall:
-    """NumPy's numbers and 0-dimensional tensors become Python's."""
+    """Convert a scale or a dropout that is a NumPy number or a 0-D tensor to a Python number."""
     return SdpaCall(
         *call[:4], plain(call.dropout_p), call.is_causal, plain(call.scale), call.enable_gqa
     )
@@ -46,7 +46,7 @@ class Broadcast(NamedTuple):
     batch: list[int]
     heads: int
     kv_heads: int
-    is_needed: bool = True  # False if the tensors have these sizes already
+    is_needed: bool = True  # False if q, k and v are 4-D and have these sizes already
 
 
 def is_ordinary(tensor: object) -> bool:
@@ -63,6 +63,7 @@ def _leading(tensor: Tensor, rank: int) -> list[int]:
 
 
 def _common(sizes: list[int]) -> int | None:
+    """The size to which these broadcast, or None if they do not."""
     common = sizes[0]
     for size in sizes[1:]:
         if decide(common == 1):
@@ -82,7 +83,7 @@ def _is_usual(call: SdpaCall) -> bool:
 
 
 def broadcast(call: SdpaCall) -> Broadcast | None:
-    """None if the shapes do not fit together."""
+    """Broadcast the leading sizes as SDPA does. Returns None if the shapes do not fit together."""
     q, k, v = call.query, call.key, call.value
     if _is_usual(call):
         return Broadcast([q.shape[0]], q.shape[1], q.shape[1], is_needed=False)
@@ -118,14 +119,16 @@ def broadcast(call: SdpaCall) -> Broadcast | None:
         for dim in range(-mask.ndim, 0):
             if not (decide(mask.shape[dim] == 1) or decide(mask.shape[dim] == room[dim])):
                 return None
-    return Broadcast(batch, heads, kv_heads)
+    is_4d = q.ndim == k.ndim == v.ndim == 4
+    fits = (qs[0] == ks[0]) & (qs[0] == vs[0]) & (qs[1] == heads) & (ks[1] == vs[1])
+    return Broadcast(batch, heads, kv_heads, is_needed=not (is_4d and certainly(fits)))
 
 
 def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
-    """Broadcast to [B, H, T, D]. With `heads=None`, for a mask, the op does what it can of that."""
+    """Broadcast to [B, H, T, D]. A mask has `heads=None`, and is expanded only if it must be."""
     if heads is None and tensor.ndim <= 4 and len(batch) == 1:
         return tensor
-    # No size is spelt out unless it must be, so that a graph of this holds for other sizes too.
+    # No size is passed to `expand` unless it must be, so that a graph of this holds for other sizes too.
     for _ in range(len(batch) + 3 - tensor.ndim):
         tensor = tensor.unsqueeze(0)
     own = list(tensor.shape[:-3])
@@ -144,7 +147,7 @@ def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
 
 
 def _sample(call: SdpaCall, index: int, rank: int) -> SdpaCall:
-    """The call at an index of the first of `rank` dimensions."""
+    """Slice the call at `index` of the first of its `rank` dimensions."""
     q, k, v, mask = [
         x if x.ndim < rank else x[0 if decide(x.shape[0] == 1) else index] for x in call.tensors()
     ]
@@ -152,13 +155,13 @@ def _sample(call: SdpaCall, index: int, rank: int) -> SdpaCall:
 
 
 def attend_in_4d(call: SdpaCall, sizes: Broadcast, attend: Callable[..., Tensor]) -> Tensor:
-    """SDPA's result, with its shape, from `attend(q, k, v[, mask])` in 4-D."""
+    """Call `attend(q, k, v[, mask])` on 4-D tensors, and give its result SDPA's shape."""
     q, k, v, mask, batch = call.query, call.key, call.value, call.attn_mask, sizes.batch
     if not sizes.is_needed:
-        return attend(q, k, v)
+        return attend(q, k, v) if mask is None else attend(q, k, v, mask)
     rank = max(q.ndim, k.ndim, v.ndim)
     if mask is not None and mask.ndim > 4 and overlaps(mask) and is_fixed(batch[0]):
-        # Joining the batch's dimensions would spell the view out.
+        # Flattening the batch's dimensions would copy the expanded mask.
         parts = [_sample(call, index, rank) for index in range(batch[0])]
         return torch.stack(
             [attend_in_4d(x, sizes._replace(batch=batch[1:]), attend) for x in parts]

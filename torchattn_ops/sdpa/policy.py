@@ -44,7 +44,7 @@ _FORMAT = 1  # of a policy in an exported program
 
 
 def policy_as_json(policy: Policy) -> str:
-    """`strict` has had its say when the program was made."""
+    """Write the policy for an exported `_sdpa`. `strict` applies only while exporting."""
     return json.dumps({"format": _FORMAT, **policy._replace(strict=False)._asdict()})
 
 

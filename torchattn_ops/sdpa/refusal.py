@@ -1,4 +1,4 @@
-"""Whether an op can stand in for an SDPA call. Eager calls, graphs and hosts all ask here."""
+"""Whether an op can stand in for an SDPA call. The patch, graphs and integrations ask here."""
 
 from __future__ import annotations
 
@@ -17,24 +17,43 @@ from torchattn_ops.sdpa.call import Broadcast, SdpaCall, broadcast, is_dtensor, 
 from torchattn_ops.sdpa.tracing import decide
 
 
-class Surroundings(NamedTuple):
-    """What matters beside the arguments. A graph's node records it; otherwise see `present`."""
+class CallContext(NamedTuple):
+    """torch's state around a call. A graph's node records it; `present` reads it for any other."""
 
     autocast: torch.dtype | None = None
     needs_grad: bool = False
-    recomputed: bool = False
+    recomputed: bool = False  # it may be either run of a checkpoint
     transformed: bool = False
     context_parallel: bool = False
     script_tracing: bool = False
-    foreign_mode: bool = False
-    fused: bool = False  # the node is one of torch's fused kernels
+    foreign_mode: bool = False  # a TorchFunctionMode that is not torch's own has yet to see it
+    fused: bool = False  # the graph's node is one of torch's fused kernels
+
+    def refusal(self) -> str | None:
+        """Why no op may serve a call in this context, or None if one may."""
+        if self.context_parallel:
+            return "it is inside context_parallel, where each rank holds only some of the keys"
+        if self.needs_grad:
+            return (
+                "an input requires grad, and the ops have no backward; use torch.no_grad() to infer"
+            )
+        if self.recomputed:
+            return (
+                "it may be in training: inside a checkpoint, an autograd Function or backward; "
+                "use torch.inference_mode() to infer"
+            )
+        if self.transformed:
+            return "it is inside forward-mode differentiation or a torch.func transform"
+        if self.foreign_mode:
+            return "a TorchFunctionMode may change it, as perturbed attention guidance does"
+        return "TorchScript is tracing it" if self.script_tracing else None
 
 
-_INFERENCE = Surroundings()  # the usual ones; making them anew takes a microsecond
+_INFERENCE = CallContext()  # the usual context; making a new one takes a microsecond
 
 
-def present(call: SdpaCall) -> Surroundings:
-    """The surroundings of a call that is being made now."""
+def present(call: SdpaCall) -> CallContext:
+    """Read the context of a call that is being made now."""
     tensors, needs_grad = call[:4], False
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -49,7 +68,7 @@ def present(call: SdpaCall) -> Surroundings:
         needs_grad or recomputed or transformed or in_ring or tracing or has_mode
     ):
         return _INFERENCE
-    return Surroundings(
+    return CallContext(
         autocast=autocast,
         needs_grad=needs_grad,
         recomputed=recomputed,
@@ -69,7 +88,7 @@ def _has_whole_heads(tensor: Any) -> bool:
     )
 
 
-def _kind_refusal(call: SdpaCall) -> str | None:
+def _type_refusal(call: SdpaCall) -> str | None:
     """Why the arguments are not ordinary tensors and numbers, if they are not."""
     tensors = call.tensors()
     sharded = is_dtensor(call.query) and all(_has_whole_heads(tensor) for tensor in tensors)
@@ -100,23 +119,6 @@ def _kind_refusal(call: SdpaCall) -> str | None:
     return None
 
 
-def _surroundings_refusal(surroundings: Surroundings) -> str | None:
-    if surroundings.context_parallel:
-        return "it is inside context_parallel, where each rank holds only some of the keys"
-    if surroundings.needs_grad:
-        return "an input requires grad, and the ops have no backward; use torch.no_grad() to infer"
-    if surroundings.recomputed:
-        return (
-            "it may be in training: inside a checkpoint, an autograd Function or backward; "
-            "use torch.inference_mode() to infer"
-        )
-    if surroundings.transformed:
-        return "it is inside forward-mode differentiation or a torch.func transform"
-    if surroundings.foreign_mode:
-        return "a TorchFunctionMode may change it, as perturbed attention guidance does"
-    return "TorchScript is tracing it" if surroundings.script_tracing else None
-
-
 def _dtype_refusal(call: SdpaCall, autocast: torch.dtype | None) -> str | None:
     dtype = call.query.dtype
     for tensor in (call.query, call.key, call.value):
@@ -145,12 +147,12 @@ def _size_refusal(call: SdpaCall) -> str | None:
     return None
 
 
-def sizes_or_refusal(call: SdpaCall, surroundings: Surroundings) -> Broadcast | str:
+def sizes_or_refusal(call: SdpaCall, context: CallContext) -> Broadcast | str:
     """The sizes at which an op can serve the call, or why none can. It says nothing about speed."""
     return (
-        _kind_refusal(call)
-        or _surroundings_refusal(surroundings)
-        or _dtype_refusal(call, surroundings.autocast)
+        _type_refusal(call)
+        or context.refusal()
+        or _dtype_refusal(call, context.autocast)
         or _size_refusal(call)
         or broadcast(call)
         or "the shapes of query, key, value and attn_mask do not fit together"

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,11 +17,11 @@ from torchattn_ops.core._compat.autograd import is_wrapped_by_transform
 from torchattn_ops.core._compat.torch import argument_names, native_sdpa
 from torchattn_ops.core._compat.tracing import certainly, is_fixed
 from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, is_dtensor
-from torchattn_ops.sdpa.function import rocmattn_multi_head_attention, rocmattn_sdpa
+from torchattn_ops.sdpa.choice import Decision, choose_op, refuse, report_left_to_torch
+from torchattn_ops.sdpa.function import rocmattn_sdpa
 from torchattn_ops.sdpa.policy import Policy, policy_as_json
-from torchattn_ops.sdpa.refusal import Surroundings, sizes_or_refusal
+from torchattn_ops.sdpa.refusal import CallContext, sizes_or_refusal
 from torchattn_ops.sdpa.tracing import constant
-from torchattn_ops.sdpa.translate import Decision, account_for, choose_op, refuse
 
 _SDPA = "scaled_dot_product_attention"
 # What SDPA becomes in make_fx graphs. Each returns the output first, then data for backward.
@@ -30,7 +31,8 @@ _KERNELS = (
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
 )
-_CLOSED = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+# The fast paths of nn.MultiheadAttention and nn.TransformerEncoderLayer, which call no SDPA.
+_FAST_PATHS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 # What an exported program records about where each node came from.
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
 
@@ -64,11 +66,11 @@ def _arguments(node: Node, name: str) -> SdpaCall:
     return SdpaCall(**{field: given[field] for field in SdpaCall._fields if field in given})
 
 
-def _surroundings(node: Node, call: SdpaCall, expected: Tensor) -> Surroundings:
+def _context_of(node: Node, call: SdpaCall, expected: Tensor) -> CallContext:
     was_cast = any(x.dtype != expected.dtype for x in (call.query, call.key, call.value))
     in_dual_level = any("dual_level" in str(other.target) for other in node.graph.nodes)
     is_compiled = "example_value" in node.meta
-    return Surroundings(
+    return CallContext(
         autocast=expected.dtype if was_cast else None,
         # Only torch.compile knows whether backward will run: it guards on that.
         needs_grad=is_compiled and expected.requires_grad,
@@ -101,7 +103,7 @@ def _in_memory_order(out: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 def _trace(call: SdpaCall, decision: Decision, expected: Tensor) -> GraphModule:
-    """A graph from the call's tensors to the op's result."""
+    """Trace a graph from the call's tensors to the op's result."""
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
     strides = [constant(stride) for stride in expected.stride()]
@@ -115,7 +117,7 @@ def _trace(call: SdpaCall, decision: Decision, expected: Tensor) -> GraphModule:
         return _in_memory_order(out, strides)
 
     def settled(sizes: Sequence[Any]) -> list[Any]:
-        """make_fx would lose track of a symbol that the model has since fixed."""
+        """Turn symbols that the model has fixed into ints; make_fx would lose track of them."""
         return [int(size) if is_fixed(size) else size for size in sizes]
 
     with getattr(expected, "fake_mode", None) or contextlib.nullcontext():
@@ -149,21 +151,30 @@ def _splice(replacement: GraphModule, inputs: Sequence[Any], old: Node) -> None:
     result.name = old.name  # an exported program's signature refers to outputs by name
 
 
-def _decide_at_run_time(node: Node, target: Callable[..., Any], policy: Policy) -> None:
-    node.target, node.args = target, (tuple(policy), *node.args)
+def _decide_at_run_time(node: Node, policy: Policy) -> None:
+    node.target, node.args = rocmattn_sdpa, (tuple(policy), *node.args)
+
+
+def _hides_sdpa(node: Node) -> bool:
+    """Whether a node of `F.multi_head_attention_forward` will call SDPA."""
+    target: Any = node.target
+    given = inspect.signature(target).bind(*node.args, **node.kwargs).arguments
+    return not given.get("need_weights", True)
 
 
 def _depends_on_sizes(replacement: GraphModule, policy: Policy) -> bool:
-    of_sol = dict(policy.sol or ())
+    """Whether the replacement is right only at the sizes for which it was traced."""
+    sol_options = dict(policy.sol or ())
     is_broadcast = any("expand" in str(node.target) for node in replacement.graph.nodes)
-    return is_broadcast or bool(policy.sol_min_tokens or of_sol.get("sink_tokens"))
+    return is_broadcast or bool(policy.sol_min_tokens or sol_options.get("sink_tokens"))
 
 
 def _replace(node: Node, name: str, policy: Policy, checks_sizes: bool) -> None:
+    """Replace one node of SDPA or of a fused kernel, or report why it stays."""
     if name == _SDPA and (node.target is native_sdpa or "example_value" in node.meta):
-        # The values that such a graph records bind nobody, and later in-place ops have changed
-        # them. When Inductor traces the new node, that still decides once for the compiled graph.
-        _decide_at_run_time(node, rocmattn_sdpa, policy)
+        # Nothing holds such a graph to its recorded values, which later in-place ops may have
+        # changed. A compiled graph still decides only once, when Inductor traces the new node.
+        _decide_at_run_time(node, policy)
         return
     arguments = _arguments(node, name)
     call = SdpaCall(*map(recorded_value, arguments))
@@ -171,7 +182,7 @@ def _replace(node: Node, name: str, policy: Policy, checks_sizes: bool) -> None:
     computed = any(isinstance(argument, Node) for argument in arguments[4:])
     if computed or any(isinstance(value, Node) for value in (*call, recorded_value(node))):
         if name == _SDPA and not (computed and "val" in node.meta):
-            _decide_at_run_time(node, rocmattn_sdpa, policy)
+            _decide_at_run_time(node, policy)
         else:
             refuse(policy, "the graph does not record the call's shapes, or computes its scale")
         return
@@ -179,17 +190,17 @@ def _replace(node: Node, name: str, policy: Policy, checks_sizes: bool) -> None:
         refuse(policy, reason)
         return
     expected = recorded_value(node) if name == _SDPA else recorded_value(node)[0]
-    surroundings = _surroundings(node, call, expected)
-    if is_dtensor(call.query) and not isinstance(sizes_or_refusal(call, surroundings), str):
-        _decide_at_run_time(node, rocmattn_sdpa, policy)  # a replacement is of plain tensors
+    context = _context_of(node, call, expected)
+    if is_dtensor(call.query) and not isinstance(sizes_or_refusal(call, context), str):
+        _decide_at_run_time(node, policy)  # a replacement is of plain tensors
         return
-    decision = choose_op(policy, call, surroundings)
+    decision = choose_op(policy, call, context)
     if decision.op is None:
-        account_for(policy, decision)
+        report_left_to_torch(policy, decision)
         return
     replacement = _trace(call, decision, expected)
     if name == _SDPA and not checks_sizes and _depends_on_sizes(replacement, policy):
-        _decide_at_run_time(node, rocmattn_sdpa, policy)
+        _decide_at_run_time(node, policy)
         return
     if name == _SDPA:
         _splice(replacement, arguments.tensors(), node)
@@ -203,9 +214,9 @@ def _replace(node: Node, name: str, policy: Policy, checks_sizes: bool) -> None:
 
 
 def rewrite(root: GraphModule, policy: Policy, checks_sizes: bool = False) -> bool:
-    """Rewrite a graph and those nested in it, in place. False if it has no attention at all.
+    """Rewrite a graph and those nested in it, in place. Returns whether it has any attention.
 
-    `checks_sizes` says that it will refuse inputs which the recorded sizes do not describe.
+    `checks_sizes` says that the graph refuses inputs which its recorded sizes do not describe.
     """
     found = False
     for module in root.modules():
@@ -216,7 +227,7 @@ def rewrite(root: GraphModule, policy: Policy, checks_sizes: bool = False) -> bo
             continue
         for node in list(module.graph.nodes):
             name = _torch_name(node)
-            if node.target is torch.ops.rocmattn._sdpa.default:  # an earlier rewrite left it open
+            if node.target is torch.ops.rocmattn._sdpa.default:  # from an earlier rewrite
                 node.update_kwarg("policy", policy_as_json(policy))
             if name is None:
                 found = found or "rocmattn" in str(node.target)
@@ -224,8 +235,11 @@ def rewrite(root: GraphModule, policy: Policy, checks_sizes: bool = False) -> bo
             if name == _SDPA or name in _KERNELS:
                 _replace(node, name, policy, checks_sizes)
             elif name == "multi_head_attention_forward":
-                _decide_at_run_time(node, rocmattn_multi_head_attention, policy)
-            elif name in _CLOSED:
+                if _hides_sdpa(node):
+                    refuse(
+                        policy, "nn.MultiheadAttention is one node of this graph; use patch_sdpa"
+                    )
+            elif name in _FAST_PATHS:
                 refuse(
                     policy,
                     "nn.MultiheadAttention took its fused fast path; "

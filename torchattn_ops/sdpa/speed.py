@@ -1,65 +1,56 @@
-"""Where an op is expected to be faster than torch's SDPA: the rule for `min_tokens=None`."""
+"""Where an op is expected to be faster than torch's SDPA. `expected_gain` is the rule."""
 
 from __future__ import annotations
 
 import importlib.util
+import math
 import sys
 from typing import Any, NamedTuple
 
 import torch
 
 from torchattn_ops.core import variables
-from torchattn_ops.core._compat.tracing import is_fixed, run_while_tracing
-from torchattn_ops.core.checks import MAX_TOKENS
+from torchattn_ops.core._compat.tracing import run_while_tracing
 from torchattn_ops.core.dispatch import remembered
 from torchattn_ops.core.registry import specs
 from torchattn_ops.core.routing import Route, route
 from torchattn_ops.core.target import target_of
-from torchattn_ops.core.tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Gains
+from torchattn_ops.core.tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Crossing
 from torchattn_ops.core.tuning.store import profile_for
-from torchattn_ops.core.tuning.timing import first_wins
+from torchattn_ops.ops.sparse.from_sdpa import has_one_row
+from torchattn_ops.sdpa.call import Broadcast, SdpaCall, is_dtensor
+from torchattn_ops.sdpa.native import has_fused_kernel
 from torchattn_ops.sdpa.policy import Policy
-from torchattn_ops.sdpa.tracing import constant, decide
+from torchattn_ops.sdpa.refusal import CallContext
+from torchattn_ops.sdpa.tracing import constant, decide, trusts_strides
 
 # All queries share the mask's one row; or each has its own, which Sage reads for every tile.
 KEY_MASKED, QUERY_MASKED = "key-masked", "query-masked"
 
 
-class Work(NamedTuple):
-    """What a call's speed depends on, beside its lengths."""
-
-    device: torch.device
-    dtype: torch.dtype
-    heads: int  # B * H, on this rank
-    dim: int
-    dim_v: int
-    causal: bool
-    mask: str | None  # `KEY_MASKED` or `QUERY_MASKED`
-
-
 class Gain(NamedTuple):
-    """An op wins when a call reaches all of these."""
+    """A row of `GAINS`. The op is faster than torch when a call reaches all three minimums."""
 
     queries: int  # enough to repay the passes over K and V
     keys: int  # enough to repay the pass over Q
-    work: float  # B * H * Tq * Tk * D: enough to fill the GPU and hide the host's time
+    work: float  # B * H * Tq * Tk * D: enough to fill the GPU and hide the launches
     head_dims: tuple[int, ...] = (64, 128)  # others are padded, which wastes the gain
-    # Where it is not the GPU's "auto", such a precision needs this many times the queries, the keys
-    # and the work. With None it never gains.
+    # What multiplies the three minimums at these precisions, unless that is the GPU's "auto".
+    # With None the precision never gains.
     int8: float | None = 1
     int8_int8: float | None = 1
 
-    def times_at(self, precision: str) -> float | None:
+    def factor_at(self, precision: str) -> float | None:
         return {"int8": self.int8, "int8_int8": self.int8_int8}.get(precision, 1)
 
 
 _ANY_DIM = tuple(range(48, 129))
 _SM90_DIMS = (64, 80, 96, 128, 256)
 
-# For each family of GPUs, the kinds of call that gain. A kind that is absent never does.
-# "dense", "causal", "key-masked" and "query-masked" are Sage on 16-bit inputs; a family without a
-# row for "key-masked" uses that of "dense". "fp32" is Sage on fp32 inputs of any of those kinds,
-# for which torch has no fast kernel. "sol" is by position, "content" by content.
+# The default thresholds, by family of GPUs and kind of call. A kind that is absent never gains.
+#   dense, causal, key-masked, query-masked: Sage on 16-bit inputs; key-masked defaults to dense
+#   fp32: Sage on fp32 inputs of any of those kinds, for which torch has no fast kernel
+#   sol, content: Sol with its keys grouped by position, and by content
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
         "dense": Gain(
@@ -114,80 +105,104 @@ GAINS: dict[str, dict[str, Gain]] = {
         "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
     },
 }
-# An estimate of what repays the guards around the sageattention package.
-_LEAST_SAGEATTENTION_WORK = 1e11
+# An estimate of the work that repays the guards around the sageattention package.
+_MIN_SAGEATTENTION_WORK = 1e11
 # A call with less work takes only the time of its launches, and its logits are a few MiB at most.
 SLIGHT_WORK = 2**28
 
 TOO_SHORT = "the call is too short to gain; min_tokens=0 replaces every call"
 
 
-def fewest_tokens(policy: Policy) -> int:
-    """A call with fewer queries or fewer keys than this is replaced only if `shortcut` says so."""
+def expected_gain(
+    op: str, policy: Policy, call: SdpaCall, sizes: Broadcast, context: CallContext
+) -> tuple[str | None, str]:
+    """Decide whether `op`, "sage" or "sol", should take a call that it can serve.
+
+    With `min_tokens`, the lengths alone decide. Otherwise the call must reach a threshold of the
+    GPU's tuning profile or of `GAINS`, or torch must have no fused kernel for it. Under
+    torch.compile, the graph is guarded on the answer.
+
+    Returns:
+        The precision at which to run the op and "", or None and why the op would not gain.
+    """
+    q, mask = call.query, call.attn_mask
+    queries, keys = q.shape[-2], call.key.shape[-2]
     if policy.min_tokens is not None:
-        return policy.min_tokens
-    return min(min(gain.queries, gain.keys) for row in GAINS.values() for gain in row.values())
+        is_long = Threshold(policy.min_tokens, policy.min_tokens).is_reached(queries, keys, 0)
+        return (policy.precision, "") if is_long else (None, TOO_SHORT)
+
+    dtype = q.dtype if context.autocast is None else context.autocast
+    dims = constant(q.shape[-1]), constant(call.value.shape[-1])
+    masked = None
+    if mask is not None:
+        masked = KEY_MASKED if has_one_row(mask, trusts_strides()) else QUERY_MASKED
+    options = policy.precision, policy.backend, policy.sol
+    cases, reason = _cases_for(op, q.device, dtype, dims, call.is_causal, masked, *options)
+    heads = math.prod(sizes.batch) * sizes.heads // _ranks_sharing(q)
+    for threshold, precision, if_fused in cases:
+        # Asked first, so that a graph gets no guard on the lengths of a case that does not apply.
+        if if_fused is not None and if_fused != (
+            context.fused or has_fused_kernel(call, context.autocast)
+        ):
+            continue
+        if Threshold(*threshold).is_reached(queries, keys, heads * dims[0]):
+            return precision, ""
+    return None, reason
 
 
-@run_while_tracing
-def _is_faster(timings: tuple[Any, ...], heads: int, queries: int, keys: int) -> bool:
-    return min(queries, keys) >= FEWEST_TOKENS and first_wins(timings, heads, queries, keys)
+def least_default_work() -> float:
+    """The work below which a call reaches no row of `GAINS`."""
+    return min(gain.work for rows in GAINS.values() for gain in rows.values())
 
 
-class Least(NamedTuple):
-    """The lengths from which an op should take a call."""
+def _ranks_sharing(q: Any) -> int:
+    """The number of ranks among which the call's work is split."""
+    if not is_dtensor(q):
+        return 1
+    return math.prod([q.device_mesh.size(i) for i, p in enumerate(q.placements) if p.is_shard()])
+
+
+class Threshold(NamedTuple):
+    """The smallest call that an op should take."""
 
     queries: int
     keys: int
     work: int = 0
-    queries_to_repay: int = 0  # these two are as in `Crossing`
+    # From a profile's `Crossing`: queries_to_repay / Tq + keys_to_repay / Tk must be at most 1.
+    queries_to_repay: int = 0
     keys_to_repay: int = 0
-    timings: tuple[Any, ...] = ()  # for `first_wins`; where sizes are fixed, they decide instead
-    causal: bool = False
-    heads: int = 1
-    dim: int = 1
 
-    def is_reached(self, queries: int, keys: int) -> bool:
-        if self.timings and is_fixed(self.heads) and is_fixed(queries) and is_fixed(keys):
-            queries, keys = constant(queries), constant(keys)
-            if not self.causal or queries == keys:  # no other causal call was timed
-                return _is_faster(self.timings, constant(self.heads), queries, keys)
+    def is_reached(self, queries: int, keys: int, work_per_logit: int) -> bool:
+        """Whether a call is this large. `work_per_logit` is B * H * D."""
         if not (self.queries or self.keys or self.work):
             return True
-        long = (queries >= self.queries) & (keys >= self.keys)
+        reached = (queries >= self.queries) & (keys >= self.keys)
         if self.work:
-            long = long & (queries * keys * self.heads * self.dim >= self.work)
+            reached = reached & (queries * keys * work_per_logit >= self.work)
         if self.queries_to_repay or self.keys_to_repay:
             overhead = self.queries_to_repay * keys + self.keys_to_repay * queries
-            long = long & (overhead <= queries * keys)
-        return decide(long)
-
-
-class Offer(NamedTuple):
-    """An op takes a call of these lengths, at this precision."""
-
-    least: Least
-    precision: str
-    fused: bool | None = None  # only if torch has a fused kernel for it, or only if not
+            reached = reached & (overhead <= queries * keys)
+        return decide(reached)
 
 
 class Kind(NamedTuple):
-    """All that the offers for a call depend on."""
+    """A kind of call: all that its thresholds depend on."""
 
     op: str
     device: torch.device
     dtype: torch.dtype
-    dims: tuple[int, int]
+    dims: tuple[int, int]  # the head dimensions of q and of v
     causal: bool
-    mask: str | None
+    mask: str | None  # `KEY_MASKED` or `QUERY_MASKED`
     precision: str
     backend: str
-    of_sol: tuple[tuple[str, Any], ...] | None
+    sol_options: tuple[tuple[str, Any], ...] | None
 
     @property
     def name(self) -> str:
+        """The name of its row in `GAINS`."""
         if self.op == "sol":
-            return "content" if ("grouping", "content") in (self.of_sol or ()) else "sol"
+            return "content" if ("grouping", "content") in (self.sol_options or ()) else "sol"
         if self.dtype == torch.float32:
             return "fp32"
         if self.causal and self.mask != QUERY_MASKED:
@@ -196,8 +211,14 @@ class Kind(NamedTuple):
 
     @property
     def name_in_profile(self) -> str:
-        """A profile has one row for masks, which is timed with a key mask."""
+        """The name of its row in a profile, whose one row for masks is timed with a key mask."""
         return f"{'masked' if self.name == self.mask else self.name} d{self.dims[0]}"
+
+    @property
+    def has_auto_precision(self) -> bool:
+        """Whether its precision is "auto", or the one that "auto" means on this GPU."""
+        auto = "int8" if target_of(self.device).fp8 is None else "int8_fp8"
+        return self.precision in ("auto", auto)
 
     def gain_on(self, family: str) -> Gain | None:
         rows = GAINS.get(family, {})
@@ -205,12 +226,12 @@ class Kind(NamedTuple):
         return gain if gain and all(dim in gain.head_dims for dim in self.dims) else None
 
     def long_route(self) -> str | None:
-        """A profile's thresholds hold only while this is the route that they were timed with."""
+        """Name the route of a long call at "auto". A profile's row holds only for that route."""
         taken = self._replace(precision="auto").route()
         return taken.kernels or taken.backend
 
     def route(self) -> Route:
-        """Of a long call: a profile may send short ones another way."""
+        """Find where a long call of this kind goes. A profile may send short ones elsewhere."""
         heads, tokens = 16, 32768
         rows = (torch.empty(dim, dtype=self.dtype, device=self.device) for dim in self.dims)
         q, v = (row.expand(1, heads, tokens, -1) for row in rows)
@@ -220,25 +241,53 @@ class Kind(NamedTuple):
             options["attn_mask"] = q.new_empty(1, 1, *shape, dtype=torch.bool)
         if self.op == "sage":
             options["is_causal"] = self.causal
-        else:  # the sink would not fit
-            options.update((name, value) for name, value in self.of_sol or () if "sink" not in name)
+        else:  # without the sink, which might not fit these keys
+            options.update(pair for pair in self.sol_options or () if "sink" not in pair[0])
             options["tensor_layout"] = "HND"
         return route(specs[self.op].prepare(q, q, v, **options))
 
 
-def _is_the_fastest(kind: Kind) -> bool:
-    """Whether its precision is the one that "auto" stands for."""
-    return kind.precision in ("auto", "int8" if target_of(kind.device).fp8 is None else "int8_fp8")
+# A case in which an op takes a call: the fields of a `Threshold`, the precision, and whether torch
+# must have a fused kernel (True), must have none (False), or may do either (None).
+_Case = tuple[tuple[int, ...], str, bool | None]
 
 
-def _expected(kind: Kind) -> Least | str:
-    """From where `GAINS` expects such calls to gain, or why it expects none to."""
-    name, is_fastest = kind.name, _is_the_fastest(kind)
-    if kind.precision == "full" and name in ("dense", "causal", KEY_MASKED, QUERY_MASKED):
+@run_while_tracing
+def _cases_for(*fields: Any) -> tuple[tuple[_Case, ...], str]:
+    """Cache `_find_cases` for a `Kind`. A trace can take plain tuples for constants."""
+    kind = Kind(*fields)
+    return remembered(_find_cases, kind, kind.device, kind)
+
+
+def _find_cases(kind: Kind) -> tuple[tuple[_Case, ...], str]:
+    """List the cases in which the op takes such a call, best first, and why it may take none."""
+    measured = _profile_thresholds(kind)
+    cases: list[_Case] = []
+    threshold = measured[OP] if OP in measured else _default_threshold(kind)
+    if threshold is None:
+        threshold = f"the profile of this GPU found that {kind.name} attention does not gain"
+    if isinstance(threshold, Threshold):
+        # If the profile has measured calls without a fused kernel, those follow their own case.
+        cases.append((tuple(threshold), kind.precision, True if UNFUSED in measured else None))
+    if kind.op == "sage" and target_of(kind.device).vendor:
+        lossless = "full" if kind.precision == "auto" else kind.precision
+        if quantising_gains := measured.get(UNFUSED):
+            cases.append((tuple(quantising_gains), kind.precision, False))
+        if _named_backend_serves(kind._replace(precision=lossless)):
+            if full_gains := measured.get(FULL):
+                cases.append((tuple(full_gains), lossless, None))
+            # Our kernels beat torch's math kernel at any size; the torch backend only saves memory.
+            cases.append(((0, 0, 0 if _has_kernels(kind) else SLIGHT_WORK), lossless, False))
+    return tuple(cases), threshold if isinstance(threshold, str) else TOO_SHORT
+
+
+def _default_threshold(kind: Kind) -> Threshold | str:
+    """The threshold that `GAINS` gives such calls, or why they are not expected to gain."""
+    if kind.precision == "full" and kind.name in ("dense", "causal", KEY_MASKED, QUERY_MASKED):
         return "without quantisation there is nothing to gain; min_tokens=0 replaces every call"
-    at = "" if is_fastest else f" at {kind.precision!r}"
+    at = "" if kind.has_auto_precision else f" at {kind.precision!r}"
     no_gain = (
-        f"{name} attention with head dimension {kind.dims[0]}{at} is not expected to gain on "
+        f"{kind.name} attention with head dimension {kind.dims[0]}{at} is not expected to gain on "
         f"this {kind.device.type} device; min_tokens=0 replaces every call"
     )
     family = target_of(kind.device).family or ""
@@ -247,91 +296,52 @@ def _expected(kind: Kind) -> Least | str:
 
     taken = kind.route()
     gain = kind.gain_on("hopper, portable kernels" if taken.why_portable else family)
-    if gain is None or (times := 1 if is_fastest else gain.times_at(kind.precision)) is None:
+    if gain is None:
+        return no_gain
+    factor = 1 if kind.has_auto_precision else gain.factor_at(kind.precision)
+    if factor is None:
         return no_gain
     if taken.backend == "torch":
         return "no GPU kernel can serve the call; `torchattn-ops doctor` says why"
-    least_work = _LEAST_SAGEATTENTION_WORK if taken.backend == "sageattention" else 0
-    work = max(times * gain.work, least_work)
-    return Least(int(times * gain.queries), int(times * gain.keys), int(work))
+    min_work = _MIN_SAGEATTENTION_WORK if taken.backend == "sageattention" else 0
+    work = max(factor * gain.work, min_work)
+    return Threshold(int(factor * gain.queries), int(factor * gain.keys), int(work))
 
 
-def _measured(kind: Kind) -> dict[str, Least | None]:
-    """The profile's contests for such calls, if they were timed on the route that they take."""
+def _profile_thresholds(kind: Kind) -> dict[str, Threshold | None]:
+    """The profile's thresholds for such calls, under `OP`, `FULL` and `UNFUSED`. None is never."""
     profile = profile_for(target_of(kind.device))
     if profile is None or kind.dims[0] != kind.dims[1]:
         return {}
     row = profile.sdpa.get(kind.name_in_profile)
     if row is None or kind.long_route() != row.route:
         return {}
-    found = {contest: _as_least(row, contest) for contest in row.crossings}
+    found = {name: _as_threshold(crossing) for name, crossing in row.crossings.items()}
     if kind.name == QUERY_MASKED:  # not timed; but it cannot gain where the cheaper mask does not
-        found = {OP: None} if OP in row.crossings and row.crossings[OP] is None else {}
+        found = {OP: None} if OP in found and found[OP] is None else {}
     if kind.precision == "full":
         return {OP: found[FULL]} if FULL in found else {}
     if kind.precision != "auto":
-        if not _is_the_fastest(kind):
+        if not kind.has_auto_precision:
             return {}
         found.pop(FULL, None)
     return found
 
 
-def _as_least(row: Gains, contest: str) -> Least | None:
-    at, timings = row.crossings[contest], tuple(map(tuple, row.timings_of(contest)))
-    if at is None:
-        return Least(MAX_TOKENS + 1, MAX_TOKENS + 1, timings=timings) if timings else None
-    work = max(int(at.work), SLIGHT_WORK)  # below that, no profile is asked
-    return Least(FEWEST_TOKENS, FEWEST_TOKENS, work, int(at.queries), int(at.keys), timings)
+def _as_threshold(crossing: Crossing | None) -> Threshold | None:
+    if crossing is None:
+        return None
+    work = max(int(crossing.work), SLIGHT_WORK)  # an eager call with less goes to torch at once
+    return Threshold(FEWEST_TOKENS, FEWEST_TOKENS, work, int(crossing.queries), int(crossing.keys))
 
 
-def _serves(kind: Kind) -> bool:
-    """False if a backend was named that would refuse."""
+def _named_backend_serves(kind: Kind) -> bool:
+    """False only if the policy or the environment names a backend that refuses such calls."""
     is_named = kind.backend != "auto" or variables.value(variables.BACKEND) not in ("", "auto")
     return not is_named or kind.route().backend is not None
 
 
 def _has_kernels(kind: Kind) -> bool:
-    """They beat torch's math kernel at any size. The `torch` backend only saves its memory."""
+    """Whether our Triton kernels can run on this GPU."""
     has_triton = "triton" in sys.modules or importlib.util.find_spec("triton") is not None
     return has_triton and kind.backend != "torch" and target_of(kind.device).family is not None
-
-
-def _find_offers(kind: Kind) -> tuple[str, tuple[Any, ...]]:
-    measured, offers = _measured(kind), []
-    least = measured[OP] if OP in measured else _expected(kind)
-    if least is None:
-        least = f"the profile of this GPU found that {kind.name} attention does not gain"
-    if isinstance(least, Least):
-        # Where the profile speaks of calls without a fused kernel, the estimate does not.
-        offers.append(Offer(least, kind.precision, True if UNFUSED in measured else None))
-    if kind.op == "sage" and target_of(kind.device).vendor:
-        lossless = "full" if kind.precision == "auto" else kind.precision
-        if quantising := measured.get(UNFUSED):
-            offers.append(Offer(quantising, kind.precision, fused=False))
-        if _serves(kind._replace(precision=lossless)):
-            if faster := measured.get(FULL):
-                offers.append(Offer(faster, lossless))
-            least_work = 0 if _has_kernels(kind) else SLIGHT_WORK
-            offers.append(Offer(Least(0, 0, least_work), lossless, fused=False))
-    reason = least if isinstance(least, str) else TOO_SHORT
-    return reason, tuple((tuple(each.least)[:-3], *each[1:]) for each in offers)
-
-
-@run_while_tracing
-def _offers(*facts: Any) -> tuple[str, tuple[Any, ...]]:
-    """As plain tuples, which a trace can take for constants."""
-    kind = Kind(*facts)
-    return remembered(_find_offers, kind, kind.device, kind)
-
-
-def offers_for(op: str, policy: Policy, work: Work) -> tuple[list[Offer], str]:
-    """The op's offers for such a call, best first, and the reason if it takes up none."""
-    if policy.min_tokens is not None:
-        return [Offer(Least(policy.min_tokens, policy.min_tokens), policy.precision)], TOO_SHORT
-    dims = constant(work.dim), constant(work.dim_v)
-    reason, found = _offers(
-        op, work.device, work.dtype, dims, work.causal, work.mask, policy.precision,
-        policy.backend, policy.sol,
-    )  # fmt: skip
-    of_call = (work.causal, work.heads, dims[0])
-    return [Offer(Least(*(least + of_call)), *rest) for least, *rest in found], reason

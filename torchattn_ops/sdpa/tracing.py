@@ -1,4 +1,4 @@
-"""What lets one piece of Python decide a call eagerly, under torch.compile and under export."""
+"""Compare sizes and log reasons in the same code eagerly, under torch.compile and under export."""
 
 from __future__ import annotations
 
@@ -13,30 +13,27 @@ from torch.compiler import is_dynamo_compiling
 
 from torchattn_ops.core._compat.torch import is_exporting
 from torchattn_ops.core._compat.tracing import certainly, holds, in_the_example, run_while_tracing
-from torchattn_ops.core.reports import logger
+from torchattn_ops.core.reports import first_time, logger, reported
 
-logged: set[str] = set()
 _by_example = ContextVar("by_example", default=False)
 _guesses: ContextVar[list[Any] | None] = ContextVar("guesses", default=None)
-
-
-def _log_once(what: str, reason: str) -> bool:
-    if reason not in logged:
-        logged.add(reason)
-        logger.info("scaled_dot_product_attention %s %s", what, reason)
-    return True
 
 
 @run_while_tracing
 def log_native(reason: str) -> bool:
     """Log, once for each reason, that a call is left to torch."""
-    return _log_once("is left to torch:", reason)
+    key = ("left to torch", reason)
+    if key not in reported and first_time(key):
+        logger.info("scaled_dot_product_attention is left to torch: %s", reason)
+    return True
 
 
 @run_while_tracing
 def log_no_sol(obstacle: str) -> bool:
     """Log, once for each obstacle, that Sol was asked for and is not used."""
-    return _log_once("does not use Sol for", obstacle)
+    if first_time(("no Sol", obstacle)):
+        logger.info("scaled_dot_product_attention does not use Sol for %s", obstacle)
+    return True
 
 
 @contextlib.contextmanager
@@ -51,7 +48,7 @@ def deciding_by_example() -> Iterator[None]:
 
 @contextlib.contextmanager
 def noting_guesses() -> Iterator[list[Any]]:
-    """The conditions that the example decided, and that other inputs could decide otherwise."""
+    """Collect the conditions that `decide` took from the example and other inputs could reverse."""
     guesses: list[Any] = []
     token = _guesses.set(guesses)
     try:
@@ -66,7 +63,7 @@ def cannot_guard() -> bool:
 
 
 def trusts_strides() -> bool:
-    """Whether later inputs will have the strides of these."""
+    """Whether later inputs will have the same strides. An exported program checks none."""
     return not (cannot_guard() or is_exporting())
 
 
@@ -90,7 +87,7 @@ def decide(condition: Any) -> bool:
 
 
 def constant(size: Any) -> int:
-    """A size as a plain number, found as in `decide`."""
+    """Turn a size into a plain int: with a guard, or in an export by the example inputs."""
     if not is_dynamo_compiling() and not isinstance(size, int) and cannot_guard():
         return int(in_the_example(size) or 0)
     return operator.index(size)

@@ -1,4 +1,4 @@
-"""Step below autograd in the dispatcher, and notice the kinds of differentiation."""
+"""Ask what torch's dispatcher would do with a call, and notice the kinds of differentiation."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _key_set(*names: str) -> Any:
 
 
 def _plain_key_sets() -> set[int]:
-    """What ordinary tensors dispatch on when no mode or tracer is active."""
+    """The key sets that ordinary tensors dispatch on when no mode or tracer is active."""
     try:
         return {
             _key_set(device, f"Autograd{device}", *extra).raw_repr()
@@ -52,7 +52,7 @@ def redispatch(op: Any, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -
 
 
 def has_tangent(arguments: Iterable[object]) -> bool:
-    """Whether forward-mode differentiation follows any of them."""
+    """Whether any of the arguments is a dual tensor of forward-mode differentiation."""
     if _HAS_LEVEL and forward_ad._current_level < 0:
         return False
     tensors = [each for each in arguments if isinstance(each, Tensor)]
@@ -60,6 +60,34 @@ def has_tangent(arguments: Iterable[object]) -> bool:
 
 
 def is_transformed(arguments: Iterable[object]) -> bool:
-    """Whether a call on them is inside forward-mode differentiation or a `torch.func` transform."""
+    """Whether a call is inside forward-mode differentiation or a `torch.func` transform."""
     in_dual_level = forward_ad._current_level >= 0 if _HAS_LEVEL else has_tangent(arguments)
     return in_dual_level or _in_transform()
+
+
+def _direct_keys() -> int:
+    """The bits of the dispatch keys that leave a call unchanged if no gradient or cast is due."""
+    names = [f"{key}{device}" for key in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")]
+    try:
+        return _key_set(*names, "ADInplaceOrView", "BackendSelect").raw_repr()
+    except AttributeError:
+        return 0
+
+
+_thread_keys = find(torch, "_C._dispatch_tls_local_include_set")
+_tensor_keys = find(torch, "_C._dispatch_keys")
+_DIRECT = _direct_keys() if _thread_keys and _tensor_keys else 0
+
+
+def dispatch_is_direct(tensors: Iterable[Tensor]) -> bool:
+    """Whether torch would hand an op on these tensors to its real kernel, with nothing between.
+
+    That rules out dispatch modes, tracers, transforms, meta tensors and lazily negated views. It
+    says nothing of autograd and autocast. If torch cannot be asked, the answer is no.
+    """
+    if not _DIRECT:
+        return False
+    keys = _thread_keys().raw_repr()
+    for tensor in tensors:
+        keys |= _tensor_keys(tensor).raw_repr()
+    return not keys & ~_DIRECT

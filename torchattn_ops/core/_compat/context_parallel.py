@@ -24,6 +24,7 @@ FALLBACK = "rocmattn_fallback"  # on our own SDPA functions: the one that each s
 
 
 def _foreign_sdpa() -> Callable[..., Tensor]:
+    """`F.scaled_dot_product_attention` as it would be without our patch."""
     return getattr(F.scaled_dot_product_attention, FALLBACK, F.scaled_dot_product_attention)
 
 
@@ -83,7 +84,7 @@ def hides_keys() -> bool:
 
 
 def ring_sdpa() -> Callable[..., Tensor]:
-    """The wrapper that attends to every rank's keys, while `hides_keys`."""
+    """Find torch's wrapper that attends to every rank's keys. Call it only if `hides_keys`."""
     function = _foreign_sdpa()
     if _is_torchs_wrapper(function):
         return function

@@ -26,7 +26,7 @@ def _realise_as_symbol(context: Any) -> None:
 
 
 def keep_symbolic(*, value: object) -> None:
-    """Have an int that the trace has not used yet become an input of the graph.
+    """Make an int that the trace has not used yet an input of the graph.
 
     Dynamo bakes an int into the graph until it has seen it change, and for good if it is a
     module's attribute. That costs a compilation for each such int, or for each of its values.

@@ -3,7 +3,7 @@
 A checkpoint runs its function twice, and differentiates the second run. Both must be torch's: else
 the gradient is taken at other activations than those which made the loss.
 
-The attribute `is_on` is `applies()`, found anew at each read. So Dynamo guards on it.
+Reading the module's attribute `is_on` calls `applies()`. Dynamo can guard on an attribute.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def __getattr__(name: str) -> Any:
 
 
 def guard_compiled_graph() -> bool:
-    """For a compile backend: have Dynamo compile again when `applies()` changes, if it can."""
+    """Have Dynamo recompile when `applies()` changes. Returns False if that cannot be arranged."""
     try:
         from torch._dynamo.guards import GuardBuilder, install_guard
         from torch._dynamo.source import AttrSource

@@ -20,7 +20,7 @@ native_sdpa: Callable[..., Tensor] = (
 
 @run_while_tracing
 def is_exporting() -> bool:
-    """Traced by Dynamo, torch's own says yes under torch.compile too in some releases (2.10)."""
+    """`torch.compiler.is_exporting`, untraced: traced by torch 2.10, it is true in any compile."""
     return torch.compiler.is_exporting()
 
 
@@ -30,7 +30,7 @@ _push_mode = find(torch, "_C._push_on_torch_function_stack")
 
 
 def has_foreign_mode() -> bool:
-    """Whether a TorchFunctionMode is active that is not torch's own, as `torch.device(...)` is."""
+    """Whether a TorchFunctionMode is active other than torch's own, like `torch.device(...)`."""
     if _function_modes is None:
         return torch.overrides.has_torch_function((torch.empty(()),))
     for mode in _function_modes():  # noqa: SIM110 (this runs in every call)
@@ -40,6 +40,7 @@ def has_foreign_mode() -> bool:
 
 
 def foreign_modes() -> list[Any]:
+    """The active TorchFunctionModes that are not torch's own."""
     modes = _function_modes() if _function_modes else []
     return [mode for mode in modes if not type(mode).__module__.startswith("torch.")]
 
@@ -53,6 +54,10 @@ def through_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return mode.__torch_function__(function, (), args, kwargs)
     finally:
         _push_mode(mode)
+
+
+# Whether a profiler records this thread's ops. If torch cannot say, assume that one does.
+is_profiling: Callable[[], bool] = find(torch, "_C._autograd._profiler_enabled") or (lambda: True)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -74,7 +79,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def allow_more_graphs(factor: int) -> Callable[[], None]:
-    """Multiply the number of graphs that torch.compile allows one function. Gives the undo."""
+    """Multiply the number of graphs that torch.compile allows one function. Returns the undo."""
     config = find("torch._dynamo", "config")
     before = getattr(config, "recompile_limit", None)
 
@@ -88,12 +93,12 @@ def allow_more_graphs(factor: int) -> Callable[[], None]:
 
 
 def inductor() -> Any:
-    """Has `compile`, `list_options` and `list_mode_options`."""
+    """Inductor's module, which has `compile`, `list_options` and `list_mode_options`."""
     return require("torch", "_inductor", to="compile with Inductor")
 
 
 def register_compile_backend(name: str, backend: Callable[..., Any]) -> None:
-    """For a checkout, which has no entry point."""
+    """Register a backend with Dynamo by name, for a checkout, which has no entry point."""
     module = "torch._dynamo.backends.registry"
     register, known = find(module, "register_backend"), find(module, "_BACKENDS")
     # Once torch has seen the entry point it registers the name itself, and refuses a duplicate.

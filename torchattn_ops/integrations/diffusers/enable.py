@@ -25,7 +25,7 @@ from torchattn_ops.integrations.diffusers.structure import (
 )
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.schedule.config import Config
-from torchattn_ops.sdpa.binding import Binding
+from torchattn_ops.sdpa.patch import Binding
 
 
 def _denoisers(target: Any) -> list[nn.Module]:
@@ -178,7 +178,7 @@ def enable_diffusers(
             _enable_model(handle, model, schedule)
         if not isinstance(target, nn.Module):
             handle.follow(target)
-        handle.on_undo(Binding(host=sites.serve).undo)
+        handle.on_undo(Binding(interceptor=sites.serve).undo)
     except BaseException:
         handle.undo()
         raise

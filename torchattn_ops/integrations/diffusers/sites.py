@@ -34,7 +34,7 @@ from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.integrations.tally import DENSE_LAYER, HOST, NOT_MAIN, dense_route
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, with_plain_numbers
-from torchattn_ops.sdpa.layout import laid_out_like_torchs
+from torchattn_ops.sdpa.native import laid_out_like_torchs
 from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
 
 _SITE = "_rocmattn_site"

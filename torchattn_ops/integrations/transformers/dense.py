@@ -16,11 +16,11 @@ from torchattn_ops.core.target import target_of
 from torchattn_ops.core.tuning.profile import FEWEST_TOKENS
 from torchattn_ops.ops import sage
 from torchattn_ops.sdpa.call import SdpaCall, with_plain_numbers
+from torchattn_ops.sdpa.choice import choose_op
 from torchattn_ops.sdpa.policy import Policy
 from torchattn_ops.sdpa.refusal import present
 from torchattn_ops.sdpa.speed import TOO_SHORT
 from torchattn_ops.sdpa.tracing import decide, log_native
-from torchattn_ops.sdpa.translate import choose_op
 
 NAME = "rocmattn"
 _UNSUPPORTED = {

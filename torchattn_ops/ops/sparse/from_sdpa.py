@@ -19,11 +19,12 @@ NO_KEY_MASK = "an attn_mask that is not over keys alone"
 
 
 def has_enough_queries(queries: int, keys: int) -> Any:
-    """Fewer than a block against a cache would lose much and gain nothing."""
+    """Whether Sol suits the lengths. Under a block of queries on a cache loses much for no gain."""
     return (queries == keys) | (queries >= SOL_BLOCK)
 
 
 def _is_shared(mask: Tensor, dim: int, by_strides: bool) -> bool:
+    """Whether the mask is broadcast along `dim`."""
     if mask.ndim < -dim or certainly(mask.shape[dim] == 1):
         return True
     return by_strides and holds(mask.stride(dim) == 0)
@@ -35,7 +36,10 @@ def has_one_row(mask: Tensor, by_strides: bool) -> bool:
 
 
 def is_key_mask(mask: Tensor, keys: int, by_strides: bool, by_head: bool) -> bool:
-    """Whether a mask that broadcasts to [..., H, Tq, Tk] has one row, or one `by_head`."""
+    """Whether a mask that broadcasts to [..., H, Tq, Tk] has one row, or one for each head.
+
+    A row for each head counts only with `by_head`.
+    """
     if not (has_one_row(mask, by_strides) and (by_head or _is_shared(mask, -3, by_strides))):
         return False
     return (
@@ -44,7 +48,7 @@ def is_key_mask(mask: Tensor, keys: int, by_strides: bool, by_head: bool) -> boo
 
 
 def as_key_mask(mask: Tensor, by_strides: bool) -> Tensor:
-    """[B or 1, H or 1, 1, Tk], of a mask of at most four dimensions that `is_key_mask`."""
+    """View a mask that `is_key_mask`, of at most four dimensions, as [B or 1, H or 1, 1, Tk]."""
     for _ in range(4 - mask.ndim):
         mask = mask.unsqueeze(0)
     if not certainly(mask.shape[1] == 1) and _is_shared(mask, -3, by_strides):
@@ -55,9 +59,10 @@ def as_key_mask(mask: Tensor, by_strides: bool) -> Tensor:
 def with_key_mask(
     sol: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
 ) -> Tensor:
-    """Call `sol` with what `as_key_mask` gave. If it has a row for each head, each is a sample.
+    """Call `sol` with a mask from `as_key_mask`.
 
-    nn.MultiheadAttention and diffusers' older processors repeat their padding masks in that way.
+    If the mask has a row for each head, the heads are folded into the batch. nn.MultiheadAttention
+    and diffusers' older processors repeat their padding masks in that way.
     """
     if mask is None or certainly(mask.shape[1] == 1):
         return sol(q, k, v, mask, **options)

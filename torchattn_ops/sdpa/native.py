@@ -1,10 +1,11 @@
-"""Which kernel torch has for a call. Without a fused one, its SDPA holds every logit at once.
+"""What torch's own SDPA would do with a call: which kernel it runs, and its result's strides.
 
-The answer is never kept, because `sdpa_kernel` can change it between two calls.
+Without a fused kernel, it holds every logit at once. The answer depends on `sdpa_kernel`.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchattn_ops.core._compat.sdpa import FUSED, ask_outside_tracing, sdpa_kernel_name
+from torchattn_ops.core._compat.torch import is_view
 from torchattn_ops.core._compat.tracing import certainly, run_while_tracing
 from torchattn_ops.sdpa.call import SdpaCall
 from torchattn_ops.sdpa.tracing import constant, decide
@@ -30,7 +32,7 @@ def _small(size: Any) -> int:
 
 
 def _outlines(call: SdpaCall, dtype: torch.dtype) -> tuple[_Outline, ...]:
-    """Small tensors whose sizes relate as the call's do. It adds no guard on a length's value."""
+    """Describe small tensors whose sizes relate as the call's do, with no guard on a length."""
     q, k, mask = call.query, call.key, call.attn_mask
     queries, keys = _small(q.shape[-2]), _small(k.shape[-2])
     if call.is_causal and not certainly(q.shape[-2] == k.shape[-2]):
@@ -52,6 +54,7 @@ def _outlines(call: SdpaCall, dtype: torch.dtype) -> tuple[_Outline, ...]:
 def _kernel_name(
     outlines: tuple[_Outline, ...], device: torch.device, is_causal: bool, enable_gqa: bool
 ) -> str:
+    """Ask torch about real tensors that have these outlines."""
     if device.type == "meta":  # nothing is known of the device that will run it
         return "flash"
 
@@ -68,7 +71,7 @@ def _kernel_name(
 
 
 def kernel_for(call: SdpaCall, autocast: torch.dtype | None) -> str:
-    """For a call that an op could serve. It may be traced, or sharded."""
+    """Name torch's kernel for a call that an op could serve. Its tensors may be fake or sharded."""
     q, k, v, mask = call[:4]
     dtype = q.dtype if autocast is None else autocast
     if (
@@ -79,10 +82,45 @@ def kernel_for(call: SdpaCall, autocast: torch.dtype | None) -> str:
         and (autocast is None or mask is None or mask.dtype in (torch.bool, dtype))
         and not q.is_meta
     ):
-        options = {"is_causal": call.is_causal, "enable_gqa": call.enable_gqa}
-        return sdpa_kernel_name(q, k, v, mask, **options)
+        return sdpa_kernel_name(q, k, v, mask, is_causal=call.is_causal, enable_gqa=call.enable_gqa)
     return _kernel_name(_outlines(call, dtype), q.device, call.is_causal, call.enable_gqa)
 
 
 def has_fused_kernel(call: SdpaCall, autocast: torch.dtype | None) -> bool:
     return kernel_for(call, autocast) in FUSED
+
+
+def _with_strides_of(kernel: str, out: Tensor, q: Tensor) -> Tensor:
+    """Copy `out` if the kernel's result has other strides. A 4-D `out` has q's order in memory."""
+    if kernel == "efficient":
+        return out.transpose(-3, -2).contiguous().transpose(-3, -2)
+    pads_q = kernel == "flash" and out.is_cuda and decide(out.shape[-1] % 8 != 0)
+    if kernel not in FUSED or pads_q:
+        return out.contiguous()
+    is_expanded = certainly(math.prod(q.stride()) == 0)
+    if is_expanded and certainly(q.shape[-1] == out.shape[-1]) and q.ndim == out.ndim:
+        return torch.empty_like(q, dtype=out.dtype).copy_(out)  # q has no one order in memory
+    return out
+
+
+def laid_out_like(kernel: str, out: Tensor, q: Tensor) -> Tensor:
+    """Give `attend_in_4d`'s result the strides of that kernel's, so that the same views work."""
+    is_real = not is_dynamo_compiling() and type(out) is Tensor
+    if not (is_real and kernel == "efficient" and _is_tokens_first(out)):
+        out = _with_strides_of(kernel, out, q)
+    if is_real and is_view(out) and not out.requires_grad:
+        return out.detach()  # autograd would refuse some changes in place to a view
+    return out
+
+
+def _is_tokens_first(out: Tensor) -> bool:
+    """Whether `out` is a [B, H, T, D] view of a contiguous [B, T, H, D]. It makes no new view."""
+    if out.ndim != 4:
+        return False
+    _, heads, tokens, dim = out.shape
+    return out.stride() == (tokens * heads * dim, dim, heads * dim, 1)
+
+
+def laid_out_like_torchs(out: Tensor, call: SdpaCall, autocast: torch.dtype | None) -> Tensor:
+    """`laid_out_like` the kernel that torch would run for this call."""
+    return laid_out_like(kernel_for(call, autocast), out, call.query)
