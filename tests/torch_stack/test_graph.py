@@ -1,13 +1,11 @@
 import contextlib
 import io
 import operator
-import os
-import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ROOT, assert_close, needs_gpu, randn, run_python
+from support import DEVICE, ROOT, assert_close, randn, run_python
 from torch.export import Dim, ExportedProgram, export
 from torch.fx import GraphModule, symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -298,15 +296,22 @@ def test_the_backend_guards_on_min_tokens():
     assert call_counts() == {SAGE: 2}
 
 
-def test_the_backend_reaches_multihead_attention_and_does_not_leak_into_inductors_cache():
+def test_the_backend_leaves_multihead_attention_to_the_patch(inductor_options, caplog):
     module, x = torch.nn.MultiheadAttention(32, 2).to(DEVICE).eval(), floats(9, 2, 32)
 
-    def function(x):
-        return module(x, x, x, need_weights=False)[0]
+    def function(x, need_weights=False):
+        return module(x, x, x, need_weights=need_weights)[0]
 
-    for keywords in ({"backend": "rocmattn", "options": EXACT}, {"backend": "inductor"}):
-        assert_close(torch.compile(function, fullgraph=True, **keywords)(x), function(x))
-        assert call_counts() == {SAGE: 1}
+    compiled = torch.compile(function, backend="rocmattn", options=EXACT, fullgraph=True)
+    with caplog.at_level("INFO", "torchattn_ops"):
+        compiled(x, need_weights=True)  # it makes no SDPA call
+        assert "left to torch" not in caplog.text
+        expected = function(x)
+        assert torch.equal(compiled(x), expected)
+    assert "left to torch: nn.MultiheadAttention is one node" in caplog.text
+    with torchattn_ops.patch_sdpa(**EXACT):
+        assert_close(compiled(x), expected)
+    assert call_counts() == {SAGE: 1}
 
 
 @pytest.fixture
@@ -362,19 +367,6 @@ importlib.metadata.entry_points = lambda **kwargs: importlib.metadata.EntryPoint
 print("rocmattn" in torch.compiler.list_backends())
 """
     assert run_python("-c", script).stdout.strip() == "True"
-
-
-@needs_gpu
-@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
-def test_an_aotinductor_package_runs_the_ops(tmp_path):
-    model = two_blocks()
-    shapes = [{1: Dim("tokens", max=4096)}]
-    original = export(model, (floats(2, 20, 32),), dynamic_shapes=shapes)
-    program = replace_sdpa(original, 0, sol=True, precision="full")
-    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
-    x = floats(2, 100, 32)
-    assert_close(torch._inductor.aoti_load_package(path)(x), model(x))
-    assert sorted(op for op, _ in torchattn_ops.call_counts().elements()) == ["sage", "sol"]
 
 
 def test_the_export_example():

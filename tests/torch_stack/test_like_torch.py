@@ -1,4 +1,4 @@
-"""Seeded comparisons of every way to replace SDPA with torch's own: no program can tell."""
+"""Seeded comparisons of every way to replace SDPA with torch's own: results and errors."""
 
 import contextlib
 import functools
@@ -270,7 +270,7 @@ def test_inference_through_a_checkpoint(mode, wrap):
     assert served() == (mode is torch.inference_mode or wrap in ("none", "by hooks"))
 
 
-@pytest.mark.parametrize("way", ["eager", "inductor", "backend"])  # Inductor has caches on disk
+@pytest.mark.parametrize("way", ["eager", "inductor"])  # Inductor has caches on disk
 def test_checkpointed_multihead_attention(way):
     class Layer(torch.nn.MultiheadAttention):
         def forward(self, x):

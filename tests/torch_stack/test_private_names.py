@@ -28,8 +28,10 @@ def test_only_compat_has_private_names():
     assert not found
 
 
-def test_no_frame_is_inspected():
-    inspecting = re.compile(r"_getframe|currentframe|inspect\.stack|\.f_(back|locals|code)\b")
+def test_no_frame_bytecode_or_closure_is_inspected():
+    inspecting = re.compile(
+        r"_getframe|currentframe|inspect\.stack|\.f_(back|locals|code)\b|__code__|__closure__"
+    )
     sources = (ROOT / "torchattn_ops").rglob("*.py")
     assert not [path.name for path in sources if inspecting.search(path.read_text())]
 
@@ -127,7 +129,14 @@ with torchattn_ops.patch_sdpa(0, precision="full"):
 
 
 @pytest.mark.parametrize(
-    "name", ["forward_ad._current_level", "torch.DispatchKeySet.raw_repr", "os.environ.encodekey"]
+    "name",
+    [
+        "forward_ad._current_level",
+        "torch.DispatchKeySet.raw_repr",
+        "os.environ.encodekey",
+        "torch._C._dispatch_tls_local_include_set",
+        "torch._C._autograd._profiler_enabled torch._C._get_sdp_priority_order",
+    ],
 )
 def test_a_name_that_only_saves_time_changes_no_result(name):
     done = without(name, SAME_RESULTS)

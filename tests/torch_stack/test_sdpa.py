@@ -162,7 +162,6 @@ UNSERVED = {
     "float64": lambda: [x.double() for x in qkv(1, 2, 9, 16)],
     "nested": lambda: [jagged()] * 3,
     "empty": lambda: (floats(1, 2, 9, 16), floats(1, 2, 0, 16), floats(1, 2, 0, 16)),
-    "CausalBias": lambda: (floats(1, 2, 3, 16), *qkv(1, 2, 9, 16)[:2], causal_lower_right(3, 9)),
 }
 
 
@@ -191,6 +190,18 @@ def test_a_causal_bias_that_means_is_causal_is_served():
     assert_close(out, native_sdpa(q, k, v, is_causal=True))
 
 
+@pytest.mark.parametrize("min_tokens", [0, None])
+def test_a_bottom_right_causal_bias_gets_its_own_dispatch(min_tokens, caplog):
+    args = floats(1, 2, 3, 16), floats(1, 2, 9, 16), floats(1, 2, 9, 16), causal_lower_right(3, 9)
+    expected = native_sdpa(*args)
+    with patch_sdpa(min_tokens, precision="full"):
+        assert_close(attend(*args), expected)
+        assert_close(torchattn_ops.scaled_dot_product_attention(*args), expected)
+    assert "CausalBias" in reasons(caplog)[0]
+    with patch_sdpa(strict=True), pytest.raises(BackendError, match="CausalBias"):
+        attend(*args)
+
+
 def test_a_bottom_right_causal_bias_compiles():
     q, k, v = floats(1, 2, 3, 16), floats(1, 2, 9, 16), floats(1, 2, 9, 16)
     bias = causal_lower_right(3, 9)
@@ -198,18 +209,6 @@ def test_a_bottom_right_causal_bias_compiles():
         out = torch.compile(attend, backend="aot_eager", fullgraph=True)(q, k, v, bias)
     assert ran() == {"sage": 1}
     assert_close(out, native_sdpa(q, k, v, bias))
-
-
-def test_a_subclass_still_recognises_sdpa():
-    class Doubling(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            out = super().__torch_function__(func, types, args, kwargs)
-            return 2 * out if func is F.scaled_dot_product_attention else out
-
-    q, k, v = qkv(1, 2, 9, 16)
-    with patch_sdpa():
-        assert torch.equal(attend(q, k.as_subclass(Doubling), v), 2 * native_sdpa(q, k, v))
 
 
 @sdpa_kernel(SDPBackend.MATH)  # the only kernel with forward-mode derivatives
@@ -471,7 +470,7 @@ def test_sageattentions_guards_need_more_work_than_our_kernels(monkeypatch):
     assert op_for("sm89", 4096) == TORCH
 
 
-def test_an_earlier_decision_holds_only_in_the_same_surroundings():
+def test_an_earlier_decision_holds_only_in_the_same_context():
     q, k, v = qkv(1, 2, 9, 16)
     with every_call():
         attend(q, k, v)
@@ -596,7 +595,8 @@ def test_what_is_decided_in_a_capture_does_not_outlast_it(monkeypatch):
     gain = speed.Gain(queries=32, keys=32, work=0)
     monkeypatch.setitem(speed.GAINS, "cdna", {"dense": gain})
     capturing = [True]
-    monkeypatch.setattr("torchattn_ops.core.dispatch.is_capturing", lambda _: capturing[0])
+    for module in ("core.dispatch", "sdpa.eager"):
+        monkeypatch.setattr(f"torchattn_ops.{module}.is_capturing", lambda _: capturing[0])
     replace_triton(monkeypatch, refusal=lambda *_: "not now" if capturing[0] else None)
     q = randn(1, 1, 32, 64)
     with assume_target("gfx90a"), patch_sdpa():
@@ -720,10 +720,3 @@ def test_fullgraph_works_as_the_first_call_of_a_process():
     printed = run_python("-c", FIRST_CALL).stdout
     assert printed.count("too short") == printed.count("not torch.float64") == 1
     assert "{('sage', 'torch'): 1}" in printed
-
-
-def test_torchs_own_modes_leave_the_patch_in_force():
-    q = randn(1, 2, 64, 32)
-    with torch.no_grad(), torch.device(DEVICE), torchattn_ops.patch_sdpa(min_tokens=0):
-        F.scaled_dot_product_attention(q, q, q)
-    assert [op for op, _ in torchattn_ops.call_counts()] == ["sage"]

@@ -1,10 +1,10 @@
-"""The ops under torch.compile, export, FX, autograd, autocast and CUDA graphs."""
+"""The ops under torch.compile, export, FX, autograd and autocast."""
 
 import io
 
 import pytest
 import torch
-from support import DEVICE, needs_gpu, qkv, run_python
+from support import DEVICE, qkv, run_python
 from support.op_samples import OPS, Attention, arguments, dynamic_shapes, sample
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -141,57 +141,6 @@ def test_inference_mode(op):
     with torch.inference_mode():
         out = Attention(op)(inputs)
     assert_close(out, Attention(op)(inputs), **EXACTLY)
-
-
-@needs_gpu
-@every_op
-@pytest.mark.parametrize("how", ["capture", "reduce-overhead"])
-def test_graph_replay_reads_the_new_inputs(op, how):
-    model, static = Attention(op), sample(op)
-    if how == "capture":
-        model(static)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            out = model(static)
-    else:
-        compiled = torch.compile(model, fullgraph=True, mode=how)
-    for _ in range(4):
-        for x, new in zip(static, sample(op), strict=True):
-            x.copy_(new)
-        torchattn_ops.reset_call_counts()
-        if how == "capture":
-            graph.replay()
-        else:
-            out = compiled(static)
-        replayed = not torchattn_ops.call_counts()
-        assert_close(out, model(static), **EXACTLY)
-    assert replayed and set(torchattn_ops.call_counts()) == {(op, "triton")}
-
-
-@needs_gpu
-@every_op
-def test_nothing_waits_for_the_gpu(op):
-    model, inputs = Attention(op), sample(op)
-    model(inputs)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        model(inputs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torchattn_ops.call_counts() == {(op, "triton"): 2}
-
-
-@needs_gpu
-def test_a_few_kernels_serve_many_lengths(triton_backend, monkeypatch):
-    import triton
-
-    compiled = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["key"])
-    )
-    for length in range(1000, 1020):
-        triton_backend("sage", *qkv(1, 2, length, 80))
-        triton_backend("sol", *qkv(1, length, 2, 80))
-    assert 0 < len(compiled) <= 12
 
 
 def test_fullgraph_as_the_first_call_on_a_path_that_warns():

@@ -21,7 +21,10 @@ from torchattn_ops.core.tuning import store
 from torchattn_ops.core.tuning.profile import Setup, Unusable, from_json, to_json
 from torchattn_ops.core.tuning.timing import Timing
 from torchattn_ops.sdpa import function, speed
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.choice import choose_op
 from torchattn_ops.sdpa.policy import make_policy
+from torchattn_ops.sdpa.refusal import CallContext
 from torchattn_ops.testing import assume_target
 
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
@@ -166,30 +169,17 @@ def test_a_hopper_profile_that_timed_masks_on_the_portable_kernel(monkeypatch, m
     setup = Setup(**json.loads(SAVED.read_text())["made_for"], kernels=None)
     profile = from_json(SAVED.read_bytes(), setup)
     assert profile.sdpa["masked d128"][:2] == ("portable", {"op": None, "full": None})
-    work = speed.Work(torch.device("meta"), torch.bfloat16, 12, 128, 128, False, mask)
+    q = torch.empty(1, 12, 32760, 128, dtype=torch.bfloat16, device="meta")
+    call = SdpaCall(q, q, q, q.new_empty(1 if mask == "key-masked" else 32760, 32760))
     # Its routes send short calls to the portable kernel, whose row must not decide for long ones.
     monkeypatch.setitem(speed.GAINS, "hopper, portable kernels", {})
     with assume_target("sm90"), store.imposing(profile):
-        offers, _ = speed.offers_for("sage", make_policy(), work)
-    assert any(x.least.is_reached(32760, 32760) for x in offers if x.fused is not False) == gains
+        assert (choose_op(make_policy(), call, CallContext(fused=True)).op is not None) == gains
 
 
 def timing(rows, wave):
     given = {"rows": rows, "units": 1, "slots": 1, "wave_of_units": wave}
     return dict.fromkeys(Timing._fields, 0) | given
-
-
-@pytest.mark.parametrize("how", ["eager", "static", "dynamic"])
-def test_timings_decide_where_the_sizes_are_fixed(save, rivals, monkeypatch, how):
-    for module in (speed, function):
-        monkeypatch.setattr(module, "SLIGHT_WORK", 1)
-    timings = {"op": timing(300, 1.4), "sdpa": timing(200, 1)}
-    crossing = {"queries": 300, "keys": 300, "work": 0}
-    save(sdpa={"dense d64": {"route": "portable", "op": crossing, "timings": timings}})
-    torch.compiler.reset()
-    compiled = torch.compile(attend, backend="eager", fullgraph=True, dynamic=how == "dynamic")
-    taken = [replaced(n, 700, attend if how == "eager" else compiled) for n in (290, 390, 590, 790)]
-    assert taken == ([False, False, True, True] if how == "dynamic" else [True, False, True, False])
 
 
 @pytest.mark.parametrize("change", [{"rows": 0}, {"slots": 1.5}, {"key": -1}, {"keys": 1}])

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torchattn_ops
 from torchattn_ops import patch_sdpa
 from torchattn_ops.core._compat.sdpa import FUSED, sdpa_kernel_name
-from torchattn_ops.sdpa import function, fused, native_sdpa, speed
+from torchattn_ops.sdpa import function, native, native_sdpa, speed
 from torchattn_ops.sdpa.call import SdpaCall
 from torchattn_ops.testing import assume_target
 
@@ -159,8 +159,8 @@ def test_stand_ins_for_traced_tensors_get_torchs_answer_for_the_real_ones():
     for call in calls:
         options = {"is_causal": call.is_causal, "enable_gqa": call.enable_gqa}
         answers.append((name := sdpa_kernel_name(*call[:4], **options)) in FUSED)
-        outlines = fused._outlines(call, q.dtype)
-        assert fused._kernel_name(outlines, q.device, *options.values()) == name
+        outlines = native._outlines(call, q.dtype)
+        assert native._kernel_name(outlines, q.device, *options.values()) == name
     assert len(set(answers)) == 2
 
 

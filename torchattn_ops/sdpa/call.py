@@ -128,7 +128,7 @@ def _as_4d(tensor: Tensor, batch: list[int], heads: int | None) -> Tensor:
     """Broadcast to [B, H, T, D]. A mask has `heads=None`, and is expanded only if it must be."""
     if heads is None and tensor.ndim <= 4 and len(batch) == 1:
         return tensor
-    # No size is passed to `expand` unless it must be, so that a graph of this holds for other sizes too.
+    # `expand` gets as few sizes as possible, so that a graph of this holds for other sizes too.
     for _ in range(len(batch) + 3 - tensor.ndim):
         tensor = tensor.unsqueeze(0)
     own = list(tensor.shape[:-3])

@@ -26,7 +26,10 @@ from torchattn_ops.sdpa.policy import Policy
 from torchattn_ops.sdpa.refusal import CallContext, present
 from torchattn_ops.sdpa.tracing import log_native
 
-_SPECS = {torch.ops.rocmattn.sage.default: SAGE, torch.ops.rocmattn.sol.default: SOL}
+_SPECS: dict[object, OpSpec] = {
+    torch.ops.rocmattn.sage.default: SAGE,
+    torch.ops.rocmattn.sol.default: SOL,
+}
 
 
 class _Entry(NamedTuple):

@@ -36,7 +36,7 @@ from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, is_ordinary, with_pl
 from torchattn_ops.sdpa.choice import choose_op, report_left_to_torch
 from torchattn_ops.sdpa.native import laid_out_like_torchs
 from torchattn_ops.sdpa.policy import Policy, policy_from_json
-from torchattn_ops.sdpa.refusal import CallContext, present
+from torchattn_ops.sdpa.refusal import CallContext, present, sizes_or_refusal
 from torchattn_ops.sdpa.speed import SLIGHT_WORK, TOO_SHORT, least_default_work
 from torchattn_ops.sdpa.tracing import log_native
 
@@ -56,7 +56,8 @@ class Rules:
         self.policy, self.interceptors = policy, interceptors
         # Calls below these bounds reach no threshold, so they go to torch at once.
         self.min_tokens, self.min_work = 0, 0.0
-        if policy is None or policy.strict or interceptors:  # every call must be looked at
+        self.strict = policy is not None and policy.strict
+        if policy is None or interceptors:  # an interceptor may serve any length
             return
         if policy.min_tokens is None:
             self.min_work = min(SLIGHT_WORK, least_default_work())
@@ -105,6 +106,11 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
                         is_short = _suits_torch(query, key, value, attn_mask, is_causal, enable_gqa)
             except (IndexError, RuntimeError, TypeError):  # nested, or arguments that torch refuses
                 is_short = False
+            if is_short and rules.strict:  # it must raise if no op could have served it
+                call = SdpaCall(
+                    query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+                )
+                is_short = not isinstance(sizes_or_refusal(call, present(call)), str)
             if is_short and (DTENSOR not in modules or not context_parallel.hides_keys()):
                 log_native(TOO_SHORT)
                 if scale is None and enable_gqa is False:
@@ -115,16 +121,16 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
                 return fallback(*args, scale=scale, enable_gqa=enable_gqa)
 
         call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        for interceptor in rules.interceptors:
+            out = interceptor(call)
+            if out is not None:
+                return out
         if has_mode and not context_parallel.hides_keys():
             bound = F.scaled_dot_product_attention
             # If someone else's wrapper has that name, the call has been through it already.
             is_outermost = bound is scaled_dot_product_attention or rules is default_rules
             if is_outermost and bound is not native_sdpa:
                 return _offer_to_mode(bound, call)
-        for interceptor in rules.interceptors:
-            out = interceptor(call)
-            if out is not None:
-                return out
         policy = rules.policy
         return _leave_to_torch(fallback, call) if policy is None else attend(policy, fallback, call)
 
@@ -233,7 +239,7 @@ def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
     if is_dynamo_compiling() or (bound := F.scaled_dot_product_attention) is native_sdpa:
         return _call(fallback, call)
     if type(call.attn_mask).__name__ == "CausalBias":  # it only recognises what F's name is now
-        return _call(functools.partial(handle_torch_function, bound, (call.attn_mask,)), call)
+        return _call(functools.partial(handle_torch_function, bound, call[3:4]), call)
     for tensor in call.tensors():
         owner = getattr(getattr(tensor, "__torch_function__", None), "__module__", None)
         if isinstance(tensor, Tensor) and owner and owner.partition(".")[0] != "torch":
