@@ -6,7 +6,6 @@ allocates one workspace and the outputs, fills each launch's slots with addresse
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.core._compat import triton as compat
+from torchattn_ops.core._compat.torch import allocator
 from torchattn_ops.core.imports import load
 from torchattn_ops.core.launch import Example, Launch, Values, load_together
 from torchattn_ops.core.spec import Result
@@ -58,8 +58,13 @@ class Buffer(NamedTuple):
         return shape, self.strides or _contiguous_strides(shape)
 
 
+# A step that is ready to run: a function, its arguments, and their pointer and descriptor slots.
+# A step in torch has no arguments of its own.
+_Bound = tuple[Callable[..., None], list[Any] | None, Sequence[Any], Sequence[Any]]
+
+
 class _KernelStep(NamedTuple):
-    """One launch. Its buffers are the slots that a run fills with addresses."""
+    """One launch. Its buffers become the slots that a run fills with addresses."""
 
     launch: Launch
     programs: int
@@ -69,6 +74,35 @@ class _KernelStep(NamedTuple):
 
     def example(self, tensors: Sequence[Tensor]) -> Example:
         return [x and x.tensor(tensors) for x in (*self.pointers, *self.described)], self.scalars
+
+    def bind(self, run: Callable[..., None], head: tuple[Any, ...]) -> _Bound:
+        """Lay out the arguments of `run`, a `compat.Launcher`'s, and note where the slots are."""
+        launch, programs, pointers, described, scalars = self
+        template = [programs, 1, 1, None, *head, *pointers, *described, *scalars, *launch.constants]
+        first = 4 + len(head)
+        slots = [(at, x.base, x.offset) for at, x in enumerate(pointers, first) if x]
+        tma_slots = [
+            (first + len(pointers) + n, x.base, _describer(x, launch.tma_tiles[n]))
+            for n, x in enumerate(described)
+        ]
+        return run, template, slots, tma_slots
+
+
+def _describer(buffer: Buffer, tile: tuple[int, ...]) -> Callable[[int], Any]:
+    """A function from the address of the buffer's tensor to the buffer's TMA descriptor."""
+    gluon, layout = load("core._compat.gluon"), buffer.layout()
+    last: list[tuple[Any, Any]] = [
+        (None, None)
+    ]  # torch's allocator mostly hands out the same address again
+
+    def describe(address: int) -> Any:
+        known, descriptor = last[0]
+        if known != address:
+            descriptor = gluon.descriptor_at(address + buffer.offset, buffer.dtype, *layout, tile)
+            last[0] = address, descriptor
+        return descriptor
+
+    return describe
 
 
 class _TorchStep(NamedTuple):
@@ -104,8 +138,9 @@ class Plan:
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
         self._op, self._device, self._is_amd = op, examples[0].device, target.vendor == "amd"
         self._may_switch_device = self._device.type == "cuda" and has_several_gpus()
+        self._empty = allocator(self._device)
         self._is_direct = not target.assumed and not compat.interpreting()
-        self._launchers: dict[Hashable, list[compat.Launcher | None]] = {}  # one for each step
+        self._bound: dict[Hashable, list[_Bound]] = {}
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Buffer:
         """Reserve uninitialised workspace, aligned to 256 bytes, until the enclosing scope ends."""
@@ -123,7 +158,7 @@ class Plan:
         self, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
     ) -> Buffer:
         """Declare the next output, which each run allocates."""
-        self._outputs.append((shape, strides or _contiguous_strides(shape), dtype))
+        self._outputs.append((tuple(shape), strides or _contiguous_strides(shape), dtype))
         return Buffer(len(self.inputs) + len(self._outputs), dtype)
 
     def launch(
@@ -142,10 +177,10 @@ class Plan:
         if self._may_switch_device and torch.cuda.current_device() != self._device.index:
             with torch.cuda.device(self._device):  # Triton launches on the current device
                 return self(*inputs)
-        like, size = inputs[0], self.workspace_bytes
-        tensors = [*inputs, like.new_empty(size, dtype=torch.uint8) if size else like]
+        empty, size = self._empty, self.workspace_bytes
+        tensors = [*inputs, empty((size,), (1,), torch.uint8) if size else inputs[0]]
         for shape, strides, dtype in self._outputs:
-            tensors.append(like.new_empty_strided(shape, strides, dtype=dtype))
+            tensors.append(empty(shape, strides, dtype))
         if self._is_direct:
             self.replay(tensors)
         else:
@@ -157,21 +192,20 @@ class Plan:
         small = None
         if self._is_amd:  # Triton compiles 32-bit buffer addressing for storages under 2 GiB
             small = tuple([x.untyped_storage().nbytes() < 2**31 for x in tensors])
-        launchers = self._launchers.get(small) or self._find_launchers(tensors, small)
-        at = [*map(Tensor.data_ptr, tensors)]
         stream, is_hooked = compat.stream_and_hooks(self._device.index)
-        step: Any
-        for step, launcher in zip(self.steps, launchers, strict=False):
-            if launcher is None:
-                step.run(tensors)
+        steps = self._bound.get((small, is_hooked)) or self._bind(tensors, small, is_hooked)
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        for run, template, slots, tma_slots in steps:
+            if template is None:
+                run(tensors)
                 continue
-            launch, programs, pointers, described, scalars = step
-            slots = [x and at[x.base] + x.offset for x in pointers]
-            if described:
-                for x, tile in zip(described, launch.tma_tiles, strict=False):
-                    slots.append(_descriptor(x, tile, at[x.base] + x.offset))
-            run, head = launcher[is_hooked]
-            run(programs, 1, 1, stream, *head, *slots, *scalars, *launch.constants)
+            arguments = template.copy()
+            arguments[3] = stream
+            for at, base, offset in slots:
+                arguments[at] = addresses[base] + offset
+            for at, base, describe in tma_slots:
+                arguments[at] = describe(addresses[base])
+            run(*arguments)
 
     def run_through_triton(self, tensors: list[Tensor]) -> None:
         """Launch in Triton's usual way, which its interpreter needs."""
@@ -181,25 +215,23 @@ class Plan:
             else:
                 step.launch.through_triton(step.programs, *step.example(tensors))
 
-    def _find_launchers(
-        self, tensors: list[Tensor], small: tuple[bool, ...] | None
-    ) -> list[compat.Launcher | None]:
-        """Look up each step's compiled kernel, and first compile those that are missing."""
-        found, missing = [], {}
+    def _bind(
+        self, tensors: list[Tensor], small: tuple[bool, ...] | None, is_hooked: bool
+    ) -> list[_Bound]:
+        """Give each step its compiled kernel, and first compile those that are missing."""
+        bound: list[_Bound] = []
+        missing = {}
         for step in self.steps:
-            launcher = None
-            if isinstance(step, _KernelStep):
-                key = small and tuple([small[x.base] for x in step.pointers if x])
-                if (launcher := step.launch.launchers.get(key)) is None:
-                    missing[step.launch, key] = step.example(tensors)
-            found.append(launcher)
+            if isinstance(step, _TorchStep):
+                bound.append((step.run, None, (), ()))
+                continue
+            key = small and tuple([small[x.base] for x in step.pointers if x])
+            if launcher := step.launch.launchers.get(key):
+                bound.append(step.bind(*launcher[is_hooked]))
+            else:
+                missing[step.launch, key] = step.example(tensors)
         if missing:
             load_together(missing, self._op, self._device)
-            return self._find_launchers(tensors, small)
-        self._launchers[small] = found
-        return found
-
-
-@functools.lru_cache(maxsize=256)  # torch's allocator hands out the same few addresses
-def _descriptor(buffer: Buffer, tile: tuple[int, ...], address: int) -> Any:
-    return load("core._compat.gluon").descriptor_at(address, buffer.dtype, *buffer.layout(), tile)
+            return self._bind(tensors, small, is_hooked)
+        self._bound[small, is_hooked] = bound
+        return bound

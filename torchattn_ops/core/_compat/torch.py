@@ -60,6 +60,22 @@ def through_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 is_profiling: Callable[[], bool] = find(torch, "_C._autograd._profiler_enabled") or (lambda: True)
 
 
+_empty_on_gpu = find(torch, "_C._dynamo.guards._empty_strided_cuda")
+
+
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """`torch.empty_strided(shape, strides, dtype)` on `device`, which must be the current one.
+
+    On a GPU this is the function that Inductor's code calls, which skips the dispatcher. It does
+    not fill new memory with NaN, so it is not used if deterministic algorithms are on.
+    """
+    if _empty_on_gpu and device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+        return _empty_on_gpu
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
 def is_view(tensor: Tensor) -> bool:
     return getattr(tensor, "_base", tensor) is not None
 

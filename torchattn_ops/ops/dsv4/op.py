@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, plain
-from torchattn_ops.core.registry import changed, define_op
+from torchattn_ops.core.eager import call_op
+from torchattn_ops.core.registry import define_op
 from torchattn_ops.core.spec import Dtypes, OpSpec, Splits
 from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
 
@@ -54,8 +55,7 @@ def sparse_dsv4(
     Returns:
         A tensor like q. A query with no live column gives zeros.
     """
-    options = changed("sparse_dsv4", backend=backend, fp8_format=fp8_format)
-    return torch.ops.rocmattn.sparse_dsv4.default(
+    args = (
         q,
         window_pool,
         cmp_pool,
@@ -66,8 +66,9 @@ def sparse_dsv4(
         cmp_counts,
         cmp_idxs,
         window_counts,
-        **options,
     )
+    options = dict(backend=backend, fp8_format=fp8_format)
+    return call_op("sparse_dsv4", args, options)
 
 
 def sparse_dsv4_with_lse(
@@ -89,8 +90,7 @@ def sparse_dsv4_with_lse(
 
     It leaves out the sink, and is -inf for a query with no live column.
     """
-    options = changed("sparse_dsv4_with_lse", backend=backend, fp8_format=fp8_format)
-    return torch.ops.rocmattn.sparse_dsv4_with_lse.default(
+    args = (
         q,
         window_pool,
         cmp_pool,
@@ -101,8 +101,9 @@ def sparse_dsv4_with_lse(
         cmp_counts,
         cmp_idxs,
         window_counts,
-        **options,
     )
+    options = dict(backend=backend, fp8_format=fp8_format)
+    return call_op("sparse_dsv4_with_lse", args, options)
 
 
 def write_fp8_pages(
@@ -118,8 +119,9 @@ def write_fp8_pages(
         fp8_format: "ocp" or "fnuz".
         backend: as for `sage`.
     """
-    options = changed("write_fp8_pages", fp8_format=fp8_format, backend=backend)
-    torch.ops.rocmattn.write_fp8_pages.default(pages, rows, slots, **options)
+    torch.ops.rocmattn.write_fp8_pages.default(
+        pages, rows, slots, fp8_format=fp8_format, backend=backend
+    )
 
 
 def _autocast(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
