@@ -44,7 +44,7 @@ if args.compile != "off":
 
 
 def measure() -> tuple[Tensor, float]:
-    """The output tokens and the seconds they took, after a call that compiles."""
+    """Return the output tokens and the seconds they took, after a first call that compiles."""
     model(pixels).last_hidden_state.cpu()
     torchattn_ops.reset_call_counts()
     start = time.perf_counter()
@@ -53,7 +53,7 @@ def measure() -> tuple[Tensor, float]:
 
 
 def chosen_blocks(tau: float) -> Tensor:
-    """[heads, query blocks, key blocks]: what Sol attends to exactly in the middle layer."""
+    """Return Sol's exact blocks in the middle layer, as [heads, query blocks, key blocks]."""
     found: list[Tensor] = []
     attention = model.encoder.layer[len(model.encoder.layer) // 2].attention
     hooks = [

@@ -32,7 +32,7 @@ capacity = max(args.steps // RATIO + 1, args.topk)
 
 
 class Cache:
-    """A pool of pages, dealt out to the requests in any order, as an engine's would be."""
+    """A pool of pages, assigned to the requests in any order, as in an inference engine."""
 
     def __init__(self, rows: int) -> None:
         each = -(-rows // args.page_size)
@@ -41,7 +41,7 @@ class Cache:
         self.table = torch.randperm(args.batch * each).view(args.batch, each)
 
     def slots(self, rows: Tensor) -> Tensor:
-        """Of each request's rows [batch or 1, n], as [batch, 1, n]."""
+        """Turn each request's row numbers [batch or 1, n] into the pool's slots, [batch, 1, n]."""
         page = self.table.gather(1, (rows // args.page_size).expand(args.batch, -1))
         return (page * args.page_size + rows % args.page_size)[:, None].int()
 

@@ -34,7 +34,7 @@ def noise(*shape: int) -> torch.Tensor:
 
 
 def h3() -> tuple[Any, dict[str, Any]]:
-    """5 seconds at 1344 x 768, with a keyframe. It has no padding: its prompt is never padded."""
+    """Build the model and its inputs for 5 seconds at 1344 x 768, with a keyframe."""
     from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
 
     small = {"num_attention_heads": 2, "hidden_size": 64, "ffn_dim": 64, "time_embed_dim": 64}
@@ -58,7 +58,7 @@ def h3() -> tuple[Any, dict[str, Any]]:
 
 
 def hunyuan() -> tuple[Any, dict[str, Any]]:
-    """5 seconds at 960 x 544, with a prompt of 60 tokens that is padded to 256."""
+    """Build the model and its inputs for 5 seconds at 960 x 544, with 60 of 256 text tokens."""
     with torch.device(device):
         model = diffusers.HunyuanVideoTransformer3DModel(
             num_attention_heads=24 if is_real else 2, num_layers=args.layers // 3,
@@ -83,7 +83,7 @@ SETTINGS: dict[str, Any] = {
 }
 times: dict[str, list[float]] = {name: [] for name in SETTINGS}
 routes = {}
-for _ in range(1 + args.turns):  # in turns, as a GPU slows when it heats
+for _ in range(1 + args.turns):  # alternate the methods, as a GPU slows when it heats
     for name, sol in SETTINGS.items():
         torchattn_ops.reset_call_counts()
         with contextlib.nullcontext() if sol is None else enable_diffusers(model, sol) as handle:

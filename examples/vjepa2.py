@@ -50,7 +50,7 @@ def sample_clip(name: str) -> Any:
 
 
 def read_clip(path: Any) -> Tensor:
-    """[1, frames, 3, side, side], cropped to the middle and normalised."""
+    """Load a clip as [1, frames, 3, side, side], cropped to the middle and normalised."""
     with av.open(str(path)) as video:
         taken = itertools.islice(video.decode(video=0), 0, 2 * args.frames, 2)
         frames = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in taken]

@@ -1,4 +1,7 @@
-"""Import late: our modules when a call needs them, and torch's when the program does."""
+"""Lazy imports, and callbacks that run when the program imports a module.
+
+integrations/stand_ins/startup.py loads this file by its path, so it must not import torch.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ _waiting: dict[str, Callable[[], object]] = {}
 
 
 class _Loader:
-    """Runs a module with its own loader, and then its callback."""
+    """Wraps a module's own loader, to call the waiting callback after the module has run."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
@@ -27,12 +30,12 @@ class _Loader:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
         if callback := _waiting.get(self._spec.name):
-            callback()  # if it raises, so does the import, and the next try meets it again
+            callback()  # if it raises, the import fails, and the next import calls it again
             stop_waiting(self._spec.name)
 
 
 class _Finder:
-    """Finds nothing itself, and ignores every module that no callback waits for."""
+    """Gives a `_Loader` to each module that a callback waits for, and ignores all others."""
 
     @classmethod
     def find_spec(
@@ -48,24 +51,6 @@ class _Finder:
         return None
 
 
-class AbsentAiter:
-    """Last on `sys.meta_path`, it finds an empty aiter where none is installed."""
-
-    @classmethod
-    def find_spec(cls, name: str, *where: object) -> ModuleSpec | None:
-        # xDiT takes a successful import for the whole of aiter, and then imports its kernels.
-        is_wanted = name == "aiter" and "xfuser" not in sys.modules
-        return ModuleSpec(name, cls, is_package=True) if is_wanted else None  # type: ignore[arg-type]
-
-    @staticmethod
-    def create_module(spec: ModuleSpec) -> None:
-        return None
-
-    @staticmethod
-    def exec_module(module: ModuleType) -> None:
-        vars(module)["__torchattn_ops_stand_in__"] = True
-
-
 def after_import(module: str, callback: Callable[[], object]) -> None:
     """Call `callback` as soon as `module` has been imported, which may be now."""
     if module in sys.modules:
@@ -78,11 +63,11 @@ def after_import(module: str, callback: Callable[[], object]) -> None:
 
 
 def stop_waiting(module: str) -> None:
-    """Take back `after_import`, if the module is still to come."""
+    """Cancel `after_import` for a module that has not been imported yet."""
     _waiting.pop(module, None)
 
 
 @functools.cache
 def load(name: str) -> Any:
-    """One of this package's modules. Unlike an import statement, it is quick the second time."""
+    """Import one of this package's modules. A repeated call is faster than an import statement."""
     return importlib.import_module(f"torchattn_ops.{name}")

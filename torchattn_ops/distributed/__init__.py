@@ -69,6 +69,9 @@ def ulysses_sol(
     group: ProcessGroup | DeviceMesh | None = None,
     **options: Any,
 ) -> Tensor:
-    """`sol` as `ulysses_sage` is `sage`. The mask, blocks and sink are the whole sequence's."""
+    """`sol` over a sequence that is split among ranks, with the arguments of `ulysses_sage`.
+
+    The mask, the blocks and the sink refer to the whole sequence.
+    """
     name = _group_name(group, q, k, v, attn_mask)
     return torch.ops.rocmattn._ulysses_sol.default(name, q, k, v, attn_mask, **options)

@@ -26,7 +26,7 @@ from torchattn_ops.core.spec import OpSpec, Result, Splits
 
 
 def _choose_splits(inputs: dict[str, DTensor], dims: dict[str, Splits]) -> list[str | None]:
-    """For each dimension of the mesh, how the work is split along it. None repeats the work."""
+    """Choose "batch", "heads" or "queries" for each mesh dimension; None replicates the work."""
     q = inputs["q"]
     splits: list[str | None] = []
 
@@ -57,7 +57,7 @@ def _placements(dims: Splits, splits: list[str | None]) -> list[Placement]:
 
 
 def _wrap(local: Tensor, like: Tensor, mesh: Any, placements: Sequence[Placement]) -> DTensor:
-    """A DTensor with `like`'s shape and strides, whose shard has the same order in memory."""
+    """Make a DTensor with `like`'s shape and strides, whose shard has the same order in memory."""
     order = like.dim_order()
     local = local.permute(order).contiguous().permute([order.index(d) for d in range(like.ndim)])
     return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
@@ -80,7 +80,7 @@ def _check_inputs(spec: OpSpec, inputs: dict[str, Any]) -> None:
 
 
 def _refuse_balanced_tokens(op: str, q: DTensor, dims: Splits) -> None:
-    """torch's context parallelism deals tokens out of order, which a DTensor does not record."""
+    """Raise under torch's context parallelism, whose token order a DTensor does not record."""
     tokens = any(isinstance(p, Shard) and p.dim not in dims.values() for p in q.placements)
     if tokens and context_parallel.is_on():
         raise RuntimeError(
@@ -93,6 +93,7 @@ def _refuse_balanced_tokens(op: str, q: DTensor, dims: Splits) -> None:
 def _attend(
     spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Result:
+    """Reshard the inputs, run the op on this rank's shards, and shard the result as q is."""
     given = dict(zip(argument_names(op), args, strict=False))
     inputs: dict[str, Any] = {key: arg for key, arg in given.items() if isinstance(arg, Tensor)}
     _check_inputs(spec, inputs)
@@ -139,7 +140,7 @@ def _attend(
 def _write(
     spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> None:
-    """Each rank makes the whole write, to its own copy."""
+    """Run an op that writes in place. Each rank makes the whole write, to its own replica."""
     inputs = dict(zip(argument_names(op), args, strict=False))
     _check_inputs(spec, inputs)
     (name, written), *others = inputs.items()

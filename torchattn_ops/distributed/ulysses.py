@@ -37,7 +37,7 @@ def _checked_layout(spec: OpSpec, q: Tensor, k: Tensor, v: Tensor, options: dict
 
 
 def _lengths(q: Tensor, k: Tensor, v: Tensor, group: Any) -> tuple[list[int], list[int]]:
-    """Every rank's numbers of queries and of keys. All their other sizes must agree."""
+    """Gather every rank's numbers of queries and of keys, and check that other sizes agree."""
     mine = [len(q), len(k), *q.shape[1:], k.shape[2], v.shape[3], FLOAT_DTYPES.index(q.dtype)]
     sent = torch.tensor(mine, device=q.device)
     received = [torch.empty_like(sent) for _ in range(dist.get_world_size(group))]
@@ -52,8 +52,8 @@ def _lengths(q: Tensor, k: Tensor, v: Tensor, group: Any) -> tuple[list[int], li
     return [row[0] for row in rows], [row[1] for row in rows]
 
 
-def _deal_heads(heads: int, kv_heads: int, ranks: int) -> tuple[list[slice], list[slice]]:
-    """Each rank's query heads, and the KV heads that those read.
+def _assign_heads(heads: int, kv_heads: int, ranks: int) -> tuple[list[slice], list[slice]]:
+    """Return each rank's query heads, and the KV heads that those read.
 
     Ranks get whole groups of query heads. With fewer groups than ranks, each group is cut into
     equal parts, and its KV head goes to every rank that has one of them.
@@ -70,7 +70,7 @@ def _deal_heads(heads: int, kv_heads: int, ranks: int) -> tuple[list[slice], lis
 
 
 def _gather_tokens(x: Tensor, heads: list[slice], lengths: list[int], group: Any) -> Tensor:
-    """[this rank's tokens, B, H, D] -> [T, B, this rank's heads, D]."""
+    """Run the first all-to-all: [this rank's tokens, B, H, D] -> [T, B, this rank's heads, D]."""
     pieces = [x[:, :, part] for part in heads]
     sizes = [piece.numel() for piece in pieces]
     sent = x.new_empty(sum(sizes))
@@ -86,7 +86,7 @@ def _gather_tokens(x: Tensor, heads: list[slice], lengths: list[int], group: Any
 def _scatter_tokens(
     x: Tensor, out: Tensor, heads: list[slice], lengths: list[int], group: Any
 ) -> None:
-    """[T, B, this rank's heads, D] -> `out`, [this rank's tokens, B, H, D]."""
+    """Run the second all-to-all: [T, B, this rank's heads, D] -> this rank's tokens in `out`."""
     places = [out[:, :, part] for part in heads]
     sizes = [place.numel() for place in places]
     received = x.new_empty(sum(sizes))
@@ -99,6 +99,7 @@ def _scatter_tokens(
 def _real(
     spec: OpSpec, group_name: str, q: Tensor, k: Tensor, v: Tensor, *masks: Any, **kw: Any
 ) -> Tensor:
+    """Exchange tokens for heads, run the op, and exchange the result back."""
     refuse_context_parallel(spec)
     if not dist.is_available():
         raise RuntimeError(
@@ -123,7 +124,7 @@ def _real(
     if spec.prepare(*whole, *masks, **kw).is_empty():
         return out.zero_()
 
-    heads, kv_heads = _deal_heads(q.shape[2], k.shape[2], len(queries))
+    heads, kv_heads = _assign_heads(q.shape[2], k.shape[2], len(queries))
     mine = heads[dist.get_rank(group)]
     masks = tuple(
         mask[..., mine, :, :] if mask is not None and mask.ndim > 2 and mask.shape[-3] > 1 else mask
@@ -150,5 +151,5 @@ for _spec in (SAGE, SOL):
         functools.partial(_fake, _spec),
         name=f"_ulysses_{_spec.name}",
         arguments=f"str group, {_spec.arguments}",
-        tags=(torch.Tag.cudagraph_unsafe,),  # it reads those lengths on the host
+        tags=(torch.Tag.cudagraph_unsafe,),  # it reads the ranks' lengths on the host
     )

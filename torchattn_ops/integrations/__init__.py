@@ -6,7 +6,7 @@ from torchattn_ops.integrations.diffusers import (
     register_diffusers_model,
 )
 from torchattn_ops.integrations.handle import Handle
-from torchattn_ops.integrations.stand_ins import install_stand_ins
+from torchattn_ops.integrations.stand_ins.install import install_stand_ins
 from torchattn_ops.integrations.transformers import register_transformers
 
 __all__ = [

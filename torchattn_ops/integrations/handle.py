@@ -1,4 +1,4 @@
-"""The undo that every integration returns."""
+"""`Handle`, which every integration returns so that its changes can be undone."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Handle:
         self._undo_steps.append(step)
 
     def set_item(self, mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
-        """Set `mapping[key]` until `undo`, which leaves a later value from someone else alone."""
+        """Set `mapping[key]` until `undo`. A value that other code sets later survives the undo."""
         before = mapping.get(key, _ABSENT)
 
         def restore() -> None:
@@ -35,7 +35,7 @@ class Handle:
         self.on_undo(restore)
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        """`set_item` for a class, whose attributes are no mapping that can be written."""
+        """Set an attribute of a class until `undo`, as `set_item` does for a mapping."""
         before = vars(owner).get(name, _ABSENT)
 
         def restore() -> None:
@@ -48,11 +48,6 @@ class Handle:
 
         setattr(owner, name, value)
         self.on_undo(restore)
-
-    @property
-    def active(self) -> bool:
-        """Whether the changes are still in force."""
-        return bool(self._undo_steps)
 
     def undo(self) -> None:
         """Take the changes back. A second call does nothing."""

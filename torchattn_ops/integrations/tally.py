@@ -1,4 +1,4 @@
-"""Where a host's attention calls went, and why."""
+"""Count where an integration's attention calls went, and why."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchattn_ops.core.reports import table
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.schedule.config import SAGE_DENSE_BACKENDS
 
-HOST = "host"  # the route of a call that we leave alone
+NATIVE = "native"  # the route of a call that is left to the library's own attention
 SPARSE_ROUTES = ("sol", "sla")
 NOT_MAIN = "not the main stream"
 DENSE_LAYER = "a dense layer"
@@ -31,7 +31,7 @@ def _note_compiled(tally: str, route: str, reason: str) -> None:
 
 
 class Tally:
-    """Calls by (route, reason). Counting in a compiled graph would slow it, so those are listed."""
+    """Counts calls by (route, reason). Compiled calls are only listed: counting would slow them."""
 
     def __init__(self) -> None:
         self.calls: Counter[tuple[str, str]] = Counter()
@@ -48,7 +48,7 @@ class Tally:
     def __str__(self) -> str:
         rows = [(str(count), *key) for key, count in self.calls.most_common()]
         rows += [("compiled", *key) for key in self.compiled]
-        rows.sort(key=lambda row: (row[1] not in SPARSE_ROUTES, row[1] == HOST))
+        rows.sort(key=lambda row: (row[1] not in SPARSE_ROUTES, row[1] == NATIVE))
         return table([("calls", "route", "why"), *rows], "><<") if rows else "no attention calls"
 
 
@@ -57,5 +57,5 @@ def has_sparse(calls: Counter[tuple[str, str]] | dict[tuple[str, str], None]) ->
 
 
 def reasons(calls: Counter[tuple[str, str]]) -> str:
-    """In one line."""
+    """Format the calls' reasons and counts as one line."""
     return "; ".join(f"{reason} ({count})" for (_, reason), count in calls.most_common())

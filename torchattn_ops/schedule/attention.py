@@ -1,4 +1,4 @@
-"""`SolAttention`, which serves a call as its setting says."""
+"""`SolAttention`, which runs each call dense or sparse, and its op for compiled graphs."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ from torchattn_ops.core.reports import warn_once
 from torchattn_ops.ops.dense.op import sage
 from torchattn_ops.ops.sparse import from_sdpa
 from torchattn_ops.ops.sparse.op import sol
-from torchattn_ops.schedule.config import SAGE_DENSE_BACKENDS
+from torchattn_ops.schedule.config import KEYS, SAGE_DENSE_BACKENDS, SOL_DEFAULTS
 from torchattn_ops.schedule.morton import morton_order_for, sorted_start
-from torchattn_ops.schedule.setting import Setting
+from torchattn_ops.schedule.setting import Setting, check_step_tensor
+
+_SOL_KEYS = tuple(key for key in KEYS if key in SOL_DEFAULTS)
 
 
 def _check_text(text: Any, keys: int) -> None:
@@ -33,15 +35,16 @@ def _check_text(text: Any, keys: int) -> None:
         raise ArgumentError(f"text must be (first, end) within the {keys} tokens, got {text!r}")
 
 
-def _fits(grid: Any, start: int | None, tokens: int) -> bool:
+def _grid_fits(grid: Any, start: int | None, tokens: int) -> bool:
+    """Whether `grid` covers the sequence, or with a `start`, lies within it."""
     if grid is None or len(grid) != 3 or min(grid) < 1:
         return False
     size = grid[0] * grid[1] * grid[2]
     return size == tokens if start is None else 0 <= start <= tokens - size
 
 
-class _Sparse(NamedTuple):
-    """What a sparse call has beside its tensors and the setting."""
+class _SparseCall(NamedTuple):
+    """The arguments of a sparse call, other than its tensors and the setting."""
 
     scale: float | None
     layout: str
@@ -63,7 +66,7 @@ class SolAttention(Setting):
             "sage" for dense attention throughout.
         tau, keep: as for `sol`, or one for each range of layers: `{"0-3": 0.3, "default": 0.1}`.
         grouping, thresh_type, kv_splits, sink_tokens, sink_start, exact_sink_queries: as for `sol`.
-        exact_text: without a sink of its own, keep exact the text that a call points out.
+        exact_text: keep a call's `text` tokens exact, unless `sink_tokens` is set.
         dense_steps, dense_last_steps: how many denoising steps are dense, at the start and the end.
             A number below 1 is a share of the run, rounded up.
         dense_layers: layers that are always dense, as numbers or a string such as "0-1,38,-1".
@@ -150,7 +153,7 @@ class SolAttention(Setting):
         else:
             tau, keep = self._sparsity(layer, num_layers)
             steps = self._steps(num_steps) if self.needs_num_steps else None
-            sparse = _Sparse(scale, tensor_layout, tau, keep, text, grid, grid_start)
+            sparse = _SparseCall(scale, tensor_layout, tau, keep, text, grid, grid_start)
             attend = functools.partial(self._sparse, sparse, step if at_run_time else None, steps)
         if watch.watchers:
             seen = watch.Seen(q, k, v, attn_mask, is_causal, scale, tensor_layout, layer, text)
@@ -169,7 +172,10 @@ class SolAttention(Setting):
         grid_start: int | None,
         text: Sequence[int] | None,
     ) -> str | None:
-        """What keeps a 4-D call from Sol, whatever its step and layer. `token` is a dimension."""
+        """Say why Sol cannot serve a 4-D call in any step or layer, or return None if it can.
+
+        `token` is the dimension of q and k that holds the tokens.
+        """
         queries, keys = q.shape[token], k.shape[token]
         if mask is not None:
             by_head = holds(q.shape[3 - token] == k.shape[3 - token])
@@ -181,21 +187,21 @@ class SolAttention(Setting):
             return "q and k of different lengths with q the longer"
         if not from_sdpa.has_enough_queries(queries, keys):
             return f"q and k of different lengths with {from_sdpa.TOO_FEW_QUERIES}"
-        # A model may send its other attention through here too, for which the setting is not meant.
+        # A model may send shorter sequences through here too, for which the sink is not meant.
         if (self.sink_start or 0) + self.sink_tokens > keys:
             return "a call with too few keys for the sink"
-        if queries != keys and text is not None and self.takes_text_for_sink:
+        if queries != keys and text is not None and self.keeps_text_exact:
             return "text beside cached keys, where Sol cannot tell the text's queries"
         if self.reorder == "none" or (mask is None and queries == keys and grid_start is None):
             return None
-        if queries == keys and _fits(grid, grid_start, keys):
+        if queries == keys and _grid_fits(grid, grid_start, keys):
             return None
         return "reorder='morton3d' where the tokens are not one grid"
 
     def _checked_grid(self, grid: Any, start: int | None, tokens: int) -> Sequence[int] | None:
         if self.reorder == "none":
             return None
-        if not _fits(grid, start, tokens):
+        if not _grid_fits(grid, start, tokens):
             raise ArgumentError(
                 "reorder='morton3d' needs grid=(frames, height, width) whose product is the "
                 f"{tokens} tokens, got {grid}. Pass grid_start if there are other tokens too, or "
@@ -214,18 +220,25 @@ class SolAttention(Setting):
         scale: float | None = None,
         tensor_layout: str = "NHD",
     ) -> Tensor:
-        """The attention of the dense steps and layers, for 4-D inputs."""
+        """Run the attention of the dense steps and layers, on 4-D inputs."""
         check_choice("tensor_layout", tensor_layout, ("HND", "NHD"))
         mask, layout = attn_mask, tensor_layout
         exact = self.dense_backend not in SAGE_DENSE_BACKENDS
         if not exact or (mask is not None and is_causal):  # SDPA takes only one of the two
             return sage(
-                q, k, v, mask, is_causal=is_causal, scale=scale, tensor_layout=layout,
-                precision="full" if exact else self.precision, backend=self.backend,
-            )  # fmt: skip
+                q,
+                k,
+                v,
+                mask,
+                is_causal=is_causal,
+                scale=scale,
+                tensor_layout=layout,
+                precision="full" if exact else self.precision,
+                backend=self.backend,
+            )
         if layout == "NHD":
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        if mask is not None:  # SDPA takes fewer kinds than the ops do
+        if mask is not None:  # SDPA accepts fewer dtypes and shapes of mask than the ops do
             is_narrow = mask.dtype in (torch.float16, torch.bfloat16)
             mask = mask.to(q.dtype) if is_narrow else mask
             mask = mask if mask.ndim > 1 else mask.expand(1, -1)
@@ -239,7 +252,7 @@ class SolAttention(Setting):
 
     def _sparse(
         self,
-        call: _Sparse,
+        call: _SparseCall,
         step: Any,
         num_steps: int | None,
         q: Tensor,
@@ -247,21 +260,22 @@ class SolAttention(Setting):
         v: Tensor,
         mask: Tensor | None,
     ) -> Tensor:
-        """With a `step`, a graph decides when it runs whether the call is dense after all."""
+        """Run Sol. If `step` is a tensor, the compiled graph reads it and may run dense instead."""
         mask = None if mask is None else from_sdpa.as_key_mask(mask, not is_exporting())
         grid, layout = call.grid, call.layout
         if step is not None:
+            tensors = (*_autocast(q, k, v), step)
+            sparsity = (call.tau, call.keep, num_steps, call.text, call.grid_start)
             return torch.ops.rocmattn._scheduled(
-                *_autocast(q, k, v), step, grid, call.scale, layout, self._json, mask, call.tau,
-                call.keep, num_steps, call.text, call.grid_start,
-            )  # fmt: skip
+                *tensors, grid, call.scale, layout, self._json, mask, *sparsity
+            )
         first, count, exact_queries = self.sink_start, self.sink_tokens, self.exact_sink_queries
-        if call.text is not None and self.takes_text_for_sink:
+        if call.text is not None and self.keeps_text_exact:
             first, count, exact_queries = call.text[0], call.text[1] - call.text[0], True
         token = 1 if layout == "NHD" else 2
         if grid is not None:
             tokens, start = q.shape[token], call.grid_start or 0
-            if v.shape[token] != tokens:  # sorting would hide it from the op
+            if v.shape[token] != tokens:  # raise now: sorting would hide this from the op
                 check_qkv(q, k, v, layout, self.precision, self.backend)
             order, inverse = morton_order_for(q, grid, start, tokens)
             q, k, v = (x.index_select(token, order) for x in (q, k, v))
@@ -269,14 +283,13 @@ class SolAttention(Setting):
             if count:
                 first = tokens - count if first is None else first
                 first = sorted_start(first, count, start, tokens)
-        out = from_sdpa.with_key_mask(
-            sol, q, k, v, mask, scale=call.scale, tau=call.tau, keep=call.keep,
-            thresh_type=self.thresh_type, grouping=self.grouping, neighbours=self.method == "sol",
-            summaries=self.method == "sol",
-            kv_splits=1 if isinstance(self.kv_splits, str) else self.kv_splits,
-            sink_tokens=count, sink_start=first, exact_sink_queries=exact_queries,
-            tensor_layout=layout, precision=self.precision, backend=self.backend,
-        )  # fmt: skip
+        options = {key: getattr(self, key) for key in _SOL_KEYS}
+        options.update(scale=call.scale, tensor_layout=layout, tau=call.tau, keep=call.keep)
+        options.update(sink_tokens=count, sink_start=first, exact_sink_queries=exact_queries)
+        options.update(neighbours=self.method == "sol", summaries=self.method == "sol")
+        if self.kv_splits == "auto":
+            del options["kv_splits"]
+        out = from_sdpa.with_key_mask(sol, q, k, v, mask, **options)
         return out if grid is None else out.index_select(token, inverse)
 
 
@@ -285,3 +298,55 @@ def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     return tuple(x.to(torch.get_autocast_dtype(device)) for x in tensors)
+
+
+_from_json = functools.lru_cache(SolAttention.from_config)
+
+
+# A graph cannot branch on a tensor's value, so this op does. A CUDA graph would freeze its choice.
+@torch.library.custom_op(
+    "rocmattn::_scheduled", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _scheduled(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    step: Tensor,
+    grid: Sequence[int] | None,
+    scale: float | None,
+    layout: str,
+    setting: str,
+    attn_mask: Tensor | None = None,
+    tau: float | None = None,
+    keep: float | None = None,
+    num_steps: int | None = None,
+    text: Sequence[int] | None = None,
+    grid_start: int | None = None,
+) -> Tensor:
+    # In programs that 0.1.0 exported, `tau` is None and the setting holds it.
+    """Run the `SolAttention` whose JSON is `setting`, at the step that the tensor holds."""
+    sparsity = {} if tau is None else {"tau": tau, "keep": keep}
+    attention = _from_json(setting, dense_layers=(), **sparsity)
+    options: dict[str, Any] = {"scale": scale, "tensor_layout": layout, "num_steps": num_steps}
+    options.update(text=text, grid=grid, grid_start=grid_start)
+    out = attention(q, k, v, attn_mask, step=int(step), **options)
+    return out.contiguous()
+
+
+@_scheduled.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, step: Tensor, *options: Any) -> Tensor:
+    check_step_tensor(step)
+    check_qkv(q, k, v, options[2], "auto", "auto")
+    return q.new_empty(*q.shape[:-1], v.shape[-1])
+
+
+def _save_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.sizes = [x.shape for x in inputs[:3]]
+
+
+def _refuse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grads = [torch.ops.rocmattn._no_backward(grad, size, "sol") for size in ctx.sizes]
+    return *grads, *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+_scheduled.register_autograd(_refuse_backward, setup_context=_save_sizes)

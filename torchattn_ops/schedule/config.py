@@ -1,8 +1,9 @@
-"""Read and check a Sol setting, as LightX2V's `sol_attn_setting` spells it."""
+"""Read, check and write Sol settings, which extend LightX2V's `sol_attn_setting`."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import difflib
 import itertools
 import json
@@ -10,32 +11,39 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torchattn_ops.core.checks import BACKEND_CHOICES, PRECISIONS
 from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.ops.sparse.op import SOL
 from torchattn_ops.ops.sparse.spec import GROUPINGS, KV_SPLITS, THRESH_TYPES
-from torchattn_ops.schedule.layers import DEFAULT, EVERY_LAYER, ByLayer
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
+# Values by layer, as (first layer, last layer, value). A negative layer counts from the end.
+ByLayer = tuple[tuple[int, int, Any], ...]
+_Tau = float | Mapping[str, float] | ByLayer
+_Keep = float | Mapping[str, float | None] | ByLayer | None
 
+EVERY_LAYER = (0, -1)  # the range of the fallback value, which comes last in a `ByLayer`
+DEFAULT = "default"  # that range's key in a setting
+SOL_DEFAULTS = {name: x.default for name, x in SOL.parameters.items() if x.kind is x.KEYWORD_ONLY}
 SECTION = "sol_attn_setting"
-VERSION = 2  # of the files that we write. A file without one is version 1, which has fewer keys.
+VERSION = 2  # written to setting files. A file without a version is 1, which has fewer keys.
 SAGE_DENSE_BACKENDS = ("sage_attn2", "aiter_sage_attn")
 EXACT_DENSE_BACKENDS = ("flash_attn3", "torch_sdpa")
 _MAX_LAYER = 9999
-_SPAN = re.compile(r"(-?[^-]+)(?:-\s*(-?[^-]+))?")
+_RANGE = re.compile(r"(-?[^-]+)(?:-\s*(-?[^-]+))?")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
 
 
 class _Expected(Exception):
-    """A value is not of the kind that this exception's text describes."""
+    """Raised by a parser for a bad value. Its text says what a good one looks like."""
 
 
 def _plain(value: Any) -> Any:
-    """Text without case or padding, and as a number, boolean or null if it spells one."""
+    """Strip and lower a string, and convert it to the number, boolean or None that it spells."""
     if not isinstance(value, str):
         return value
     text = value.strip().lower()
@@ -122,20 +130,20 @@ def _layer(value: Any, expected: str) -> int:
     return -size if is_negative else size
 
 
-def _spans(value: Any, expected: str) -> list[tuple[int, int]]:
-    """The (first, last) of a number, or of each part of a text such as "0-1,38,-3--1"."""
+def _ranges(value: Any, expected: str) -> list[tuple[int, int]]:
+    """Parse a layer number, or a text such as "0-1,38,-3--1", into (first, last) pairs."""
     if not isinstance(value, str):
         return [(_layer(value, expected),) * 2]
-    spans = []
+    ranges = []
     for part in filter(str.strip, value.strip().removeprefix("[").removesuffix("]").split(",")):
-        match = _SPAN.fullmatch(part.strip())
+        match = _RANGE.fullmatch(part.strip())
         if match is None:
             raise _Expected(expected)
         first, last = _layer(match[1], expected), _layer(match[2] or match[1], expected)
         if (last < 0, last) < (first < 0, first):
             raise _Expected(expected)
-        spans.append((first, last))
-    return spans
+        ranges.append((first, last))
+    return ranges
 
 
 def _layers(value: Any) -> tuple[int, ...]:
@@ -149,7 +157,7 @@ def _layers(value: Any) -> tuple[int, ...]:
         raise _Expected(expected)
     layers: set[int] = set()
     for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
-        for first, last in _spans(item, expected):
+        for first, last in _ranges(item, expected):
             if last < 0 <= first:
                 raise _Expected(expected)
             layers.update(range(first, last + 1))
@@ -157,23 +165,23 @@ def _layers(value: Any) -> tuple[int, ...]:
 
 
 def _by_layer(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Takes what `parse` does, or one such value for each range of layers."""
+    """Extend a parser of one value to a mapping from ranges of layers to such values."""
     expected = (
         "one value, or one for each of some ranges of layers that do not overlap, such as "
         f'{{"0-3": 0.3, "-2--1": 0.3, "{DEFAULT}": 0.1}}'
     )
 
     def ranges_of(value: Any) -> ByLayer:
-        if isinstance(value, tuple):  # as this function gave it
+        if isinstance(value, tuple):  # already parsed, as `dataclasses.replace` passes it
             value = {f"{first}-{last}": each for first, last, each in value}
         ranges = [
-            (*span, parse(each))
+            (*pair, parse(each))
             for key, each in value.items()
-            for span in ([EVERY_LAYER] if _plain(key) == DEFAULT else _spans(key, expected))
+            for pair in ([EVERY_LAYER] if _plain(key) == DEFAULT else _ranges(key, expected))
         ]
         if not ranges or not all(str(key).strip("[], ") for key in value):
             raise _Expected(expected)
-        # Negative numbers come after the others. An overlap of the two shows only in use.
+        # Negative ranges sort last. Whether they overlap the others depends on the model's depth.
         ranges.sort(key=lambda each: (each[:2] == EVERY_LAYER, each[0] < 0, each[0]))
         for before, after in itertools.pairwise(ranges):
             meets = (before[1] < 0) == (after[0] < 0) and after[0] <= before[1]
@@ -191,29 +199,46 @@ def _by_layer(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return either
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "method": _one_of("sol", "sla", "sage"),
-    "tau": _by_layer(_number),
-    "keep": _by_layer(_share),
-    "grouping": _one_of(*GROUPINGS),
-    "thresh_type": _one_of(*THRESH_TYPES),
-    "kv_splits": _one_of("auto", *KV_SPLITS),
-    "sink_tokens": _count,
-    "sink_start": _optional_count,
-    "exact_sink_queries": _flag,
-    "exact_text": _flag,
-    "dense_steps": _steps,
-    "dense_last_steps": _steps,
-    "dense_layers": _layers,
-    "num_steps": _optional_positive,
-    "num_layers": _optional_positive,
-    "dense_backend": _one_of(*SAGE_DENSE_BACKENDS, *EXACT_DENSE_BACKENDS),
-    "reorder": _one_of("none", "morton3d", null="none"),
-    "compile_mode": _one_of("default", "sm120_compile_once", null="default"),
-    "strict": _flag,
-    "precision": _one_of(*PRECISIONS),
-    "backend": _one_of(*BACKEND_CHOICES),
-}
+def _key(default: Any, parse: Callable[[Any], Any]) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse})
+
+
+def _sol_key(name: str, parse: Callable[[Any], Any]) -> Any:
+    return _key(SOL_DEFAULTS[name], parse)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SettingKeys:
+    """The keys of a setting, each with its default and its parser. `SolAttention` explains them.
+
+    A key that is named after an option of `sol` is passed on to that op.
+    """
+
+    tau: _Tau = _sol_key("tau", _by_layer(_number))  # noqa: RUF009
+    thresh_type: str = _sol_key("thresh_type", _one_of(*THRESH_TYPES))
+    kv_splits: int | str = _key("auto", _one_of("auto", *KV_SPLITS))
+    sink_tokens: int = _sol_key("sink_tokens", _count)
+    sink_start: int | None = _sol_key("sink_start", _optional_count)
+    exact_sink_queries: bool = _sol_key("exact_sink_queries", _flag)
+    dense_steps: int | float | str = _key(0, _steps)
+    dense_layers: Sequence[int] | str = _key((), _layers)
+    dense_backend: str = _key("sage_attn2", _one_of(*SAGE_DENSE_BACKENDS, *EXACT_DENSE_BACKENDS))
+    reorder: str = _key("none", _one_of("none", "morton3d", null="none"))
+    strict: bool = _key(False, _flag)
+    compile_mode: str = _key("default", _one_of("default", "sm120_compile_once", null="default"))
+    precision: str = _sol_key("precision", _one_of(*PRECISIONS))
+    backend: str = _sol_key("backend", _one_of(*BACKEND_CHOICES))
+    method: str = _key("sol", _one_of("sol", "sla", "sage"))
+    keep: _Keep = _sol_key("keep", _by_layer(_share))  # noqa: RUF009
+    grouping: str = _sol_key("grouping", _one_of(*GROUPINGS))
+    dense_last_steps: int | float | str = _key(0, _steps)
+    num_steps: int | None = _key(None, _optional_positive)
+    num_layers: int | None = _key(None, _optional_positive)
+    exact_text: bool = _key(True, _flag)
+
+
+_PARSERS = {key.name: key.metadata["parse"] for key in dataclasses.fields(SettingKeys)}
+KEYS = tuple(_PARSERS)
 
 
 def parse_setting(setting: Mapping[str, Any]) -> dict[str, Any]:
@@ -235,6 +260,7 @@ def parse_setting(setting: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, refusing a key of a setting that has two different values."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         is_ours = key in (SECTION, DEFAULT) or re.fullmatch(r"[-\d, ]+", key) or key in _PARSERS
@@ -261,6 +287,7 @@ def _decode(data: bytes) -> Any:
 
 
 def _extract(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Parse the setting in `config`, which is either that setting or a whole LightX2V config."""
     whole: Mapping[str, Any] = {}
     if isinstance(config, Mapping) and SECTION in config:
         whole = config
@@ -283,7 +310,7 @@ def _extract(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_setting(config: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked setting in a dict or JSON file, which may be a whole LightX2V config."""
+    """Read and check the setting in a dict, a JSON text or a JSON file, and apply `overrides`."""
     changes = parse_setting(overrides)
     if not isinstance(config, (str, os.PathLike)):
         return _extract(config, changes)

@@ -57,10 +57,10 @@ def _cached_order(
 def morton_order_for(
     like: Tensor, grid: Sequence[int], start: int, tokens: int
 ) -> tuple[Tensor, Tensor]:
-    """For a sequence with a grid from token `start` on. It is cached unless a graph is recorded.
+    """Return the order and its inverse for a sequence whose grid starts at token `start`.
 
     The grid comes first, so that its cubes are whole blocks; then what followed it, then what
-    preceded it.
+    preceded it. The result is cached, except while a graph is traced or captured.
     """
     if torch.compiler.is_compiling() or type(like) is not Tensor or is_capturing(like.device):
         return _order_within(grid, start, tokens, like.device)
@@ -68,7 +68,10 @@ def morton_order_for(
 
 
 def sorted_start(first: int, count: int, start: int, tokens: int) -> int:
-    """Where `morton_order_for` puts a range. Its part within the grid counts sorted tokens."""
+    """Return where a range of tokens starts after `morton_order_for` has sorted them.
+
+    The part of the range that lies within the grid is taken to count sorted tokens already.
+    """
     if first >= start:
         return first - start
     return first + tokens - start if first + count <= start else tokens - count

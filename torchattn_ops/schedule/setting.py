@@ -1,26 +1,93 @@
-"""A schedule's values, and what they make of each step and layer."""
+"""Which steps and layers a Sol setting makes dense, and each other layer's `tau` and `keep`."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import operator
-from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.schedule.config import Config, parse_setting, read_setting
-from torchattn_ops.schedule.layers import ByLayer, from_start, spelled, value_at, warn_if_absent
-from torchattn_ops.schedule.steps import is_among_first
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.schedule.config import (
+    DEFAULT,
+    EVERY_LAYER,
+    KEYS,
+    SOL_DEFAULTS,
+    ByLayer,
+    Config,
+    SettingKeys,
+    parse_setting,
+    read_setting,
+)
 
 _S = TypeVar("_S", bound="Setting")
 SLA_KEEP = 0.15
+_PARTS = 10**6  # shares of a run are compared in millionths
+
+
+def _from_start(number: int, num_layers: int | None, needed_by: str) -> int:
+    """Turn a negative layer number, which counts from the last layer, into one from 0."""
+    if number >= 0:
+        return number
+    if num_layers is None:
+        raise ArgumentError(
+            f"num_layers is missing; layer {number} in {needed_by} needs it, so pass num_layers= "
+            "in the call or in the setting"
+        )
+    if num_layers + number < 0:
+        raise ArgumentError(
+            f"{needed_by} has layer {number}, but there are only {num_layers} layers; "
+            f"use -{num_layers} for the first"
+        )
+    return num_layers + number
+
+
+def _warn_if_absent(name: str, number: int, num_layers: int | None) -> None:
+    if type(num_layers) is int and number >= num_layers:
+        warn_once(
+            f"{name} has layer {number}, but the model's {num_layers} layers are numbered 0 to "
+            f"{num_layers - 1}, so that entry has no effect; -1 is the last layer"
+        )
+
+
+def _value_at(name: str, ranges: ByLayer, layer: int, num_layers: int | None, other: Any) -> Any:
+    """Look up a layer's value: its range's, or else the "default" entry's, or else `other`."""
+    found = []
+    for first, last, value in ranges:
+        _warn_if_absent(name, first, num_layers)
+        if (first, last) == EVERY_LAYER:
+            other = value
+        elif (_from_start(first, num_layers, name) <= layer) & (
+            layer <= _from_start(last, num_layers, name)
+        ):
+            found.append(value)
+    if len(found) > 1:
+        raise ArgumentError(f"{name} has two ranges that hold layer {layer}; keep them apart")
+    return found[0] if found else other
+
+
+def _as_mapping(ranges: ByLayer) -> dict[str, Any]:
+    """Write values by layer as a setting file has them, such as `{"0-3": 0.3}`."""
+    names = {EVERY_LAYER: DEFAULT}
+    return {
+        names.get((first, last), f"{first}" if first == last else f"{first}-{last}"): value
+        for first, last, value in ranges
+    }
+
+
+def _is_among_first(step: int, count: Any, steps: int) -> bool:
+    """Whether `step` is among the first `count`: a number, or a share of `steps` rounded up."""
+    if type(count) is float:  # in whole numbers, so that 0.1 of 30 is 3
+        return step * _PARTS < max(int(count * _PARTS + 1e-3), 1) * steps
+    return step < count
 
 
 def _index(name: str, value: Any, needed_by: str) -> int:
+    """Check a step or layer number, or a count of them, which the key `needed_by` requires."""
     if value is None:
         raise ArgumentError(f"{name} is missing; {needed_by} needs it, so pass {name}=")
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
@@ -41,31 +108,11 @@ def check_step_tensor(step: Tensor) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Setting:
-    """`SolAttention` describes the fields."""
+class Setting(SettingKeys):
+    """A checked setting, which says whether each step and layer is dense, and how sparse if not."""
 
-    tau: float | Mapping[str, float] | ByLayer = 1.0
-    thresh_type: str = "diag"
-    kv_splits: int | str = "auto"
-    sink_tokens: int = 0
-    sink_start: int | None = None
-    exact_sink_queries: bool = False
-    dense_steps: int | float | str = 0
-    dense_layers: Sequence[int] | str = ()
-    dense_backend: str = "sage_attn2"
-    reorder: str = "none"
-    strict: bool = False
-    compile_mode: str = "default"
-    precision: str = "auto"
-    backend: str = "auto"
-    method: str = "sol"
-    keep: float | Mapping[str, float | None] | ByLayer | None = None
-    grouping: str = "position"
-    dense_last_steps: int | float | str = 0
-    num_steps: int | None = None
-    num_layers: int | None = None
-    exact_text: bool = True
-    _json: str = dataclasses.field(init=False, repr=False, compare=False, default="")
+    # The setting as an op's argument. Dynamo cannot trace `json.dumps`, so it is made beforehand.
+    _json: str = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, value in parse_setting(self._fields()).items():
@@ -75,7 +122,7 @@ class Setting:
         object.__setattr__(self, "_json", json.dumps(self.to_config()))
 
     def _fields(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+        return {key: getattr(self, key) for key in KEYS}
 
     @classmethod
     def from_config(cls: type[_S], config: Config, **overrides: Any) -> _S:
@@ -86,7 +133,9 @@ class Setting:
         """The setting, as `from_config` takes it."""
         config = self._fields()
         for name in ("tau", "keep"):
-            config[name] = spelled(config[name]) if type(config[name]) is tuple else config[name]
+            config[name] = (
+                _as_mapping(config[name]) if type(config[name]) is tuple else config[name]
+            )
         return config
 
     @property
@@ -100,12 +149,12 @@ class Setting:
         return self.follows_steps and bool(self.dense_last_steps or type(self.dense_steps) is float)
 
     @property
-    def takes_text_for_sink(self) -> bool:
-        """Whether a call's text stays exact. A sink of the setting's own wins."""
+    def keeps_text_exact(self) -> bool:
+        """Whether a call's `text` becomes Sol's sink. An explicit `sink_tokens` prevents that."""
         return self.exact_text and not self.sink_tokens
 
     def for_layer(self: _S, layer: int, num_layers: int | None = None) -> _S | None:
-        """The setting of one layer, whose calls then need no `layer`. None if it is dense."""
+        """Return the setting for one layer, to be called without `layer`; None if it is dense."""
         if self._is_dense_layer(layer, num_layers):
             return None
         tau, keep = self._sparsity(layer, num_layers)
@@ -125,7 +174,7 @@ class Setting:
         return early | late | self._is_dense_layer(layer, num_layers)
 
     def why_step_is_dense(self, step: int | Tensor | None, num_steps: int | None) -> str | None:
-        """The key that makes this step dense, if one does."""
+        """Name the key that makes this step dense, or return None for a sparse step."""
         early, late = self._is_early_or_late(step, num_steps)
         return "dense_steps" if early else "dense_last_steps" if late else None
 
@@ -136,10 +185,10 @@ class Setting:
             check_step_tensor(step)
         step = _index("step", step, "dense_steps" if self.dense_steps else "dense_last_steps")
         steps = self._steps(num_steps) if self.needs_num_steps else 0
-        early = is_among_first(step, self.dense_steps, steps)
+        early = _is_among_first(step, self.dense_steps, steps)
         if not self.dense_last_steps:
             return early, False
-        return early, is_among_first(steps - 1 - step, self.dense_last_steps, steps)
+        return early, _is_among_first(steps - 1 - step, self.dense_last_steps, steps)
 
     def _steps(self, given: int | None) -> int:
         needed_by = "dense_last_steps" if self.dense_last_steps else "dense_steps as a share"
@@ -155,17 +204,17 @@ class Setting:
         dense = self.method == "sage"
         if self.dense_layers and not dense:
             layer, count = _index("layer", layer, "dense_layers"), self._layers(num_layers)
-            warn_if_absent("dense_layers", int(self.dense_layers[-1]), count)
+            _warn_if_absent("dense_layers", int(self.dense_layers[-1]), count)
             for dense_layer in self.dense_layers:
-                dense = dense | (layer == from_start(int(dense_layer), count, "dense_layers"))
+                dense = dense | (layer == _from_start(int(dense_layer), count, "dense_layers"))
         return dense
 
     def _sparsity(self, layer: int | None, num_layers: int | None) -> tuple[Any, Any]:
-        """A layer's tau and keep."""
+        """Return a layer's `tau` and `keep`."""
         found = []
-        for name, value, other in (("tau", self.tau, 1.0), ("keep", self.keep, None)):
+        for name, value in (("tau", self.tau), ("keep", self.keep)):
             if isinstance(value, tuple):
                 number = _index("layer", layer, f"a {name} for each range of layers")
-                value = value_at(name, value, number, self._layers(num_layers), other)
+                value = _value_at(name, value, number, self._layers(num_layers), SOL_DEFAULTS[name])
             found.append(value)
         return found[0], SLA_KEEP if self.method == "sla" and found[1] is None else found[1]

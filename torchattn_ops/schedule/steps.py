@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-# The direction of time. With `_TOLD`, the steps are not counted but given.
+# A counter's state is (last timestep, step, direction of time). With the direction `_TOLD`, the
+# step is given by the caller and not counted.
 _FALLING, _UNKNOWN, _TOLD = -1.0, 0.0, 2.0
-_PARTS = 10**6
-
-
-def is_among_first(step: int, count: Any, steps: int) -> bool:
-    """`count` is a number of steps, or a share of `steps` that is rounded up."""
-    if type(count) is float:  # in whole numbers, so that 0.1 of 30 is 3
-        return step * _PARTS < max(int(count * _PARTS + 1e-3), 1) * steps
-    return step < count
 
 
 # The state is a tensor and the update an op, so that a compiled model counts when it runs.
@@ -25,6 +17,7 @@ def is_among_first(step: int, count: Any, steps: int) -> bool:
     "rocmattn::_count_step", mutates_args=("state",), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _count_step(timestep: Tensor, state: Tensor) -> Tensor:
+    """Advance `state` to this timestep, and return the number of its step."""
     last, step, direction = state.tolist()
     if direction == _TOLD:
         return torch.tensor(int(step), device="cpu")
@@ -45,9 +38,10 @@ def _(timestep: Tensor, state: Tensor) -> Tensor:
 
 
 class StepCounter:
-    """The same timestep again is the same step, as in classifier-free guidance.
+    """Numbers the steps of a denoising run from its timesteps.
 
-    A timestep that moves on is the next step, and one that moves back starts a new run.
+    The same timestep again is the same step, as in classifier-free guidance. A timestep that moves
+    on is the next step, and one that moves back starts a new run.
     """
 
     def __init__(self) -> None:
@@ -65,11 +59,11 @@ class StepCounter:
         self._set(0, _UNKNOWN)
 
     def tell(self, step: int) -> None:
-        """Until `reset` or `release`, every timestep belongs to this step."""
+        """Assign every timestep to this step, until `reset` or `release`."""
         self._set(step, _TOLD)
 
     def release(self) -> None:
-        """Have the next timestep start a run in which they fall."""
+        """End `tell`: the next timestep starts a run with falling timesteps."""
         self._set(self.step, _FALLING)
 
     def _set(self, step: int, direction: float) -> None:

@@ -1,4 +1,4 @@
-"""The inside of transformers' DeepSeek-V4, which 5.26 rewrote.
+"""The private parts of transformers' DeepSeek-V4, which release 5.26 rewrote.
 
 Before that release a layer gets one mask, and positions say which compressed rows are complete.
 From it on, a layer gets a dict, which also has running counts of the tokens that are not padding.
@@ -23,7 +23,7 @@ _ARGUMENTS = ("hidden_states", "position_embeddings", "position_ids", "attention
 
 
 def config_classes() -> tuple[type, ...]:
-    """For `isinstance`. It is empty in a release without the model."""
+    """Return the config's class in a tuple for `isinstance`; empty if transformers lacks it."""
     found = find(f"{_PACKAGE}.configuration_deepseek_v4", "DeepseekV4Config")
     return (found,) if found else ()
 
@@ -34,7 +34,7 @@ def is_model(model: Any) -> bool:
 
 
 def layer_classes() -> tuple[type, type] | None:
-    """The attention layer and its indexer."""
+    """Return the classes of the attention layer and its indexer; None if they are missing."""
     attention, indexer = (find(_MODELING, f"DeepseekV4{name}") for name in ("Attention", "Indexer"))
     return (attention, indexer) if attention and indexer else None
 
@@ -55,7 +55,7 @@ def implementation_of(layer: Any) -> str | None:
 
 
 def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict]:
-    """A layer's call, with the arguments that we read as keywords. Hooks expect the first as is."""
+    """Turn a layer's positional arguments into keywords, except the first, which hooks expect."""
     if len(args) < 2:
         return args, kwargs
     if len(args) > len(_ARGUMENTS):
@@ -68,7 +68,10 @@ def window_mask_of(masks: Any) -> Any:
 
 
 def without_window(masks: Any, like: Tensor) -> Any:
-    """What to give the layer, so that it builds no mask over its window. `like` is [b, m, ...]."""
+    """Return a mask argument with which the layer builds no mask over its sliding window.
+
+    `like` is [b, m, ...], and gives the batch size, the number of queries and the device.
+    """
     if not isinstance(masks, dict):
         return None
     no_keys = like.new_empty(like.shape[0], 1, like.shape[1], 0, dtype=torch.bool)
@@ -80,7 +83,10 @@ def has_indexer(layer: Any) -> bool:
 
 
 def complete_rows(layer: Any, arguments: dict[str, Any], queries: int) -> Tensor | None:
-    """[b or 1, m]: how many compressed rows each query sees without an indexer. None is all."""
+    """Count the compressed rows that each query sees in a layer without an indexer.
+
+    The result is [b or 1, m], or None if every query sees them all.
+    """
     masks, rate = arguments["attention_mask"], layer.compressor.compress_rate
     if not isinstance(masks, dict):
         return None if queries == 1 else (arguments["position_ids"] + 1) // rate

@@ -1,4 +1,4 @@
-"""The nodes' controls. ComfyUI's own modules are imported only when a node runs."""
+"""The ComfyUI nodes and their controls. ComfyUI itself is imported only when a node runs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from torchattn_ops.core.checks import PRECISIONS, check_choice
@@ -26,8 +27,14 @@ DENSE_CHOICES = ("sage", "comfyui")
 _AROUND_RUN, _AROUND_MODEL = "outer_sample", "apply_model"
 
 
-def _number(kind: str, default: float, low: float, high: float, step: float, tooltip: str) -> Any:
-    return kind, {"default": default, "min": low, "max": high, "step": step, "tooltip": tooltip}
+def _control(kind: str, default: Any, tooltip: str, **limits: float) -> Any:
+    return kind, {"default": default, **limits, "tooltip": tooltip}
+
+
+def _number(default: float, limits: tuple[float, float, float], tooltip: str) -> Any:
+    """Describe a numeric control. `limits` are its minimum, maximum and step."""
+    kind = "INT" if isinstance(default, int) else "FLOAT"
+    return _control(kind, default, tooltip, min=limits[0], max=limits[1], step=limits[2])
 
 
 def _choice(choices: tuple[str, ...], tooltip: str) -> Any:
@@ -49,7 +56,7 @@ def _setting_path(name: str) -> Path:
 
 
 def _wrap(patcher: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:
-    """In place of an earlier node's."""
+    """Add a wrapper to the model, replacing the one that an earlier node of ours has added."""
     patcher.remove_wrappers_with_key(kind, key)
     patcher.add_wrapper_with_key(kind, key, wrapper)
 
@@ -80,41 +87,48 @@ class AttentionNode:
                 "keep_percent. sage: dense, 1 to 4% off, and the smallest gain.",
             ),
             "tau": _number(
-                "FLOAT", 1.3, 0.0, 4.0, 0.05,
+                1.3,
+                (0.0, 4.0, 0.05),
                 "For sol by position. Higher is faster and loses more: about 16% of the blocks are "
                 "exact at 1.0, 10% at 1.3 and 7% at 1.5.",
             ),
             "keep_percent": _number(
-                "FLOAT", 15.0, 0.5, 100.0, 0.5,
+                15.0,
+                (0.5, 100.0, 0.5),
                 "For sol by content and sla: the share of the blocks that is exact. Time grows "
                 "with it, and error falls. SLA's turbo LoRAs expect 15.",
             ),
             "start_percent": _number(
-                "FLOAT", 0.2, 0.0, 1.0, 0.01,
+                0.2,
+                (0.0, 1.0, 0.01),
                 "Attention is dense before this point of the noise schedule, while the layout is "
                 "settled. Those steps gain little. Use 0 with an SLA LoRA.",
             ),
             "end_percent": _number(
-                "FLOAT", 1.0, 0.0, 1.0, 0.01,
+                1.0,
+                (0.0, 1.0, 0.01),
                 "Attention is dense again after this point, at the cost of those steps' gain.",
             ),
             "min_tokens": _number(
-                "INT", 12288, 0, 2**20, 256,
+                12288,
+                (0, 2**20, 256),
                 "Shorter calls are left to ComfyUI, as they gain little. A 1024 x 1024 picture has "
                 "about 4,096 tokens, and 5 seconds of 480p Wan video 32,760.",
             ),
-            "dense_blocks": ("STRING", {
-                "default": "",
-                "tooltip": "Blocks that are always dense, such as 0-1,38,-1, where -1 is the last. "
+            "dense_blocks": _control(
+                "STRING",
+                "",
+                "Blocks that are always dense, such as 0-1,38,-1, where -1 is the last. "
                 "Single blocks are numbered after the double ones. Each gives up its gain.",
-            }),
-        }  # fmt: skip
+            ),
+        }
         optional = {
-            "exact_text": ("BOOLEAN", {
-                "default": True,
-                "tooltip": "Keep text and audio tokens exact in models that attend to them "
+            "exact_text": _control(
+                "BOOLEAN",
+                True,
+                "Keep text and audio tokens exact in models that attend to them "
                 "jointly. It costs as much as dense attention for those tokens.",
-            }),
+            ),
             "dense_attention": _choice(
                 DENSE_CHOICES,
                 "What the dense steps and blocks of a sparse method run on. sage: faster, and 1 to "
@@ -126,18 +140,19 @@ class AttentionNode:
                 "off, and needs no FP8. int8: about 1% off, and slower than int8_fp8. full: not "
                 "quantised, and the slowest.",
             ),
-            "setting_file": ("STRING", {
-                "default": "",
-                "tooltip": "A Sol setting, such as the probe node writes: a full path, or a name "
+            "setting_file": _control(
+                "STRING",
+                "",
+                "A Sol setting, such as the probe node writes: a full path, or a name "
                 "in the output or input folder. It replaces method, tau, keep_percent, "
                 "dense_blocks, exact_text and precision.",
-            }),
-        }  # fmt: skip
+            ),
+        }
         return {"required": required, "optional": optional}
 
     @classmethod
     def IS_CHANGED(cls, setting_file: str | None = "", **_: Any) -> str:
-        """ComfyUI runs the node again when this changes."""
+        """Hash the setting file, so that ComfyUI runs the node again when the file changes."""
         if not (setting_file and setting_file.strip()):
             return ""
         try:
@@ -145,56 +160,53 @@ class AttentionNode:
         except (ArgumentError, OSError):  # `patch` says what is wrong
             return ""
 
-    def patch(
-        self,
-        model: Any,
-        method: str = BY_POSITION,
-        tau: float = 1.3,
-        keep_percent: float = 15.0,
-        start_percent: float = 0.2,
-        end_percent: float = 1.0,
-        min_tokens: int = 12288,
-        dense_blocks: str = "",
-        exact_text: bool = True,
-        dense_attention: str = "sage",
-        precision: str = "auto",
-        setting_file: str = "",
-    ) -> tuple[Any]:
-        check_choice("method", method, METHODS)
-        check_choice("dense_attention", dense_attention, DENSE_CHOICES)
-        if start_percent > end_percent:
-            raise ArgumentError(
-                f"start_percent={start_percent} is after end_percent={end_percent}; swap them"
-            )
+    def patch(self, model: Any, **given: Any) -> tuple[Any]:
+        """Return a clone of the model with this attention. A missing control has its default."""
+        inputs = self.INPUT_TYPES()
+        declared = inputs["required"] | inputs["optional"]
+        defaults = {name: options.get("default") for name, (_, options) in declared.items()}
+        controls = SimpleNamespace(**defaults | given)
+        check_choice("method", controls.method, METHODS)
+        check_choice("dense_attention", controls.dense_attention, DENSE_CHOICES)
+        start, end = controls.start_percent, controls.end_percent
+        if start > end:
+            raise ArgumentError(f"start_percent={start} is after end_percent={end}; swap them")
         known = Model(model.get_model_object("diffusion_model"))
-        try:
-            if setting_file.strip():
-                setting = SolAttention.from_config(_setting_path(setting_file))
-            else:
-                setting = SolAttention(
-                    method=method.split()[0], tau=tau, dense_layers=dense_blocks,
-                    keep=None if method == BY_POSITION else keep_percent / 100,
-                    grouping="content" if method == BY_CONTENT else "position",
-                    exact_text=exact_text, precision=precision,
-                )  # fmt: skip
-            _check_layers(setting, known)
-        except ArgumentError as error:
-            if setting_file.strip():
-                raise
-            raise ArgumentError(str(error).replace("dense_layers", "dense_blocks")) from None
+        setting = _setting_of(controls, known)
         patch = Patch(
-            model=known, setting=setting, min_tokens=min_tokens,
-            percents=(start_percent, end_percent),
-            serves_dense=dense_attention == "sage" or setting.method == "sage",
-        )  # fmt: skip
+            model=known,
+            setting=setting,
+            min_tokens=controls.min_tokens,
+            percents=(start, end),
+            serves_dense=controls.dense_attention == "sage" or setting.method == "sage",
+        )
         patch.find_sigmas(model.get_model_object("model_sampling"))
         model = model.clone()
         _install(model, patch)
         return (model,)
 
 
-def _check_layers(setting: SolAttention, model: Model) -> None:
-    """Now, rather than in the middle of a run."""
+def _setting_of(controls: SimpleNamespace, model: Model) -> SolAttention:
+    """Read the node's setting file, or else make a setting from its other controls."""
+    if controls.setting_file.strip():
+        return _check_layers(SolAttention.from_config(_setting_path(controls.setting_file)), model)
+    try:
+        setting = SolAttention(
+            method=controls.method.split()[0],
+            tau=controls.tau,
+            keep=None if controls.method == BY_POSITION else controls.keep_percent / 100,
+            grouping="content" if controls.method == BY_CONTENT else "position",
+            dense_layers=controls.dense_blocks,
+            exact_text=controls.exact_text,
+            precision=controls.precision,
+        )
+        return _check_layers(setting, model)
+    except ArgumentError as error:
+        raise ArgumentError(str(error).replace("dense_layers", "dense_blocks")) from None
+
+
+def _check_layers(setting: SolAttention, model: Model) -> SolAttention:
+    """Return the setting, or raise now for layer numbers that would fail in the middle of a run."""
     if model.num_layers is None and any(int(layer) < 0 for layer in setting.dense_layers):
         raise ArgumentError(
             f"dense_layers has a negative number, but we do not know how many blocks {model.name} "
@@ -202,11 +214,13 @@ def _check_layers(setting: SolAttention, model: Model) -> None:
         )
     for layer in range(model.num_layers or 0):
         setting.for_layer(layer, model.num_layers)
+    return setting
 
 
 def _probed_run(
     max_error: float, prefix: str, executor: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
+    """Run the sampler under `probe`, and write its setting and picture to the output folder."""
     import folder_paths
 
     with probe() as found:
@@ -235,18 +249,22 @@ class ProbeNode:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {
-            "model": ("MODEL", {"tooltip": "The diffusion model, after any LoRA."}),
-            "max_error": _number(
-                "FLOAT", 0.1, 0.005, 1.0, 0.005,
-                "The relative error that any one block's attention may have. More allows a faster "
-                "setting.",
-            ),
-            "filename_prefix": ("STRING", {
-                "default": "attention",
-                "tooltip": "Of the setting and the picture. The date and time are added.",
-            }),
-        }}  # fmt: skip
+        return {
+            "required": {
+                "model": ("MODEL", {"tooltip": "The diffusion model, after any LoRA."}),
+                "max_error": _number(
+                    0.1,
+                    (0.005, 1.0, 0.005),
+                    "The relative error that any one block's attention may have. More allows a "
+                    "faster setting.",
+                ),
+                "filename_prefix": _control(
+                    "STRING",
+                    "attention",
+                    "Begins the names of the setting file and the picture, before the time.",
+                ),
+            }
+        }
 
     def patch(self, model: Any, max_error: float, filename_prefix: str) -> tuple[Any]:
         if not filename_prefix or any(sign in filename_prefix for sign in "/\\:"):

@@ -15,10 +15,10 @@ from torch import Tensor
 from torchattn_ops.core import watch
 from torchattn_ops.core.counts import call_counts
 from torchattn_ops.core.reports import logger
-from torchattn_ops.integrations.comfyui.models import Model, ModelCall, Options, Span
+from torchattn_ops.integrations.comfyui.models import Model, ModelCall, Options, TokenRange
 from torchattn_ops.integrations.tally import (
     DENSE_LAYER,
-    HOST,
+    NATIVE,
     NOT_MAIN,
     Tally,
     dense_route,
@@ -32,20 +32,20 @@ from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
 from torchattn_ops.sdpa.tracing import trusts_strides
 
 OVERRIDE = "optimized_attention_override"
-KEY = "torchattn_ops"  # of our wrappers, and of our entry in `transformer_options`
+KEY = "torchattn_ops"  # names our wrappers, and our entry in `transformer_options`
 
 Override = Callable[..., Tensor]
 
 
 class _Nesting(threading.local):
-    is_inside = False  # the overrides that we hand a call on to may hand it back
+    is_inside = False  # an override that gets a declined call may call ours again
 
 
 _nesting = _Nesting()
 
 
 class _Step(NamedTuple):
-    """Our entry in the options."""
+    """Our entry in `transformer_options`: the model's call, and why its step is dense, if it is."""
 
     call: ModelCall
     why_dense: str | None
@@ -54,6 +54,7 @@ class _Step(NamedTuple):
 def _as_sdpa_call(
     qkv: tuple[Tensor, ...], heads: int, mask: Tensor | None, has_heads: bool, keywords: Options
 ) -> SdpaCall:
+    """Turn ComfyUI's attention arguments into an SDPA call on [B, H, T, D] views."""
     if not has_heads:
         q, k, v = (x.flatten(2) for x in qkv)  # SD3 leaves the heads of v apart
         kv_heads = k.shape[2] * heads // q.shape[2]
@@ -64,7 +65,7 @@ def _as_sdpa_call(
         mask = mask[:, None] if mask.ndim == 3 else mask
         if mask.is_floating_point() and mask.dtype != q.dtype:
             if mask.ndim > 1 and from_sdpa.has_one_row(mask, trusts_strides()):
-                mask = mask[..., :1, :]  # a cast would spell out a row that was expanded
+                mask = mask[..., :1, :]  # a cast would materialise the broadcast rows
             mask = mask.float()
     is_causal, is_grouped = bool(keywords.get("is_causal")), q.shape[1] != k.shape[1]
     return SdpaCall(q, k, v, mask, 0.0, is_causal, keywords.get("scale"), is_grouped)
@@ -72,26 +73,26 @@ def _as_sdpa_call(
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Patch:
-    """One node's attention. Without a setting it serves no call, and only shows them to a probe."""
+    """The attention that a node gives a model. With no setting, it only shows calls to a probe."""
 
     model: Model
     setting: SolAttention | None = None
-    percents: tuple[float, float] = (0.0, 1.0)  # between which calls may be sparse
+    percents: tuple[float, float] = (0.0, 1.0)  # the part of the noise schedule that may be sparse
     sigmas: tuple[float, float] = (0.0, math.inf)
     min_tokens: int = 0
     serves_dense: bool = True
     tally: Tally = dataclasses.field(default_factory=Tally)
-    _text: Span | None = None  # of the latest sparse call
+    _text: TokenRange | None = None  # the exact text of the latest sparse call, for the log
     _on_top: Override | None = None
     _layers: dict[int, SolAttention | None] = dataclasses.field(default_factory=dict)
 
     def find_sigmas(self, sampling: Any) -> None:
-        """A sampler may start above the sigma that ComfyUI gives for 0 percent."""
+        """Convert `percents` to noise levels. 0 has no bound, as a sampler may start above it."""
         highest, lowest = (float(sampling.percent_to_sigma(each)) for each in self.percents)
         self.sigmas = lowest, highest if self.percents[0] else math.inf
 
     def put_on_top(self, options: dict[str, Any]) -> None:
-        """What we decline goes to the override that was there."""
+        """Install our override in the options. Calls that it declines go to the previous one."""
         previous = options.get(OVERRIDE)
         if hasattr(previous, "rocmattn_previous"):
             previous = previous.rocmattn_previous  # type: ignore[union-attr]
@@ -100,7 +101,7 @@ class Patch:
         options[OVERRIDE] = self._on_top
 
     def around_run(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Wraps a sampler's whole run."""
+        """Wrap a sampler's whole run, and log its attention calls at the end."""
         self.tally, self._text, before = Tally(), None, call_counts()
         result = executor(*args, **kwargs)
         if self.setting is not None:
@@ -118,9 +119,9 @@ class Patch:
         transformer_options: Options | None = None,
         **others: Any,
     ) -> Any:
-        """Wraps `apply_model`. A later node may have overwritten our override."""
+        """Wrap `apply_model`, and install our override again in case a later node replaced it."""
         call = ModelCall(self.model, {"x": x, "context": c_crossattn, **others})
-        options = call.following(transformer_options or {})
+        options = call.with_numbered_blocks(transformer_options or {})
         if sampling := getattr(getattr(executor, "class_obj", None), "model_sampling", None):
             self.find_sigmas(sampling)  # a later node may have shifted the schedule
         options[KEY] = _Step(call, self._why_step_is_dense(options))
@@ -141,8 +142,8 @@ class Patch:
         step = max(sum(start >= sigma * (1 - 1e-6) for start in starts) - 1, 0)
         return self.setting.why_step_is_dense(step, len(starts))
 
-    def _of_layer(self, layer: int) -> SolAttention | None:
-        """Its calls need no step, as that is looked at first."""
+    def _layer_setting(self, layer: int) -> SolAttention | None:
+        """Return a layer's setting, or None if it is dense. Dense steps are decided separately."""
         if layer not in self._layers and self.setting is not None:
             own = self.setting.for_layer(layer, self.model.num_layers)
             self._layers[layer] = own and dataclasses.replace(
@@ -164,11 +165,10 @@ class Patch:
             skip_output_reshape: bool = False,
             **keywords: Any,
         ) -> Tensor:
-            decline = functools.partial(
-                func if previous is None else functools.partial(previous, func), q, k, v, heads,
-                mask=mask, attn_precision=attn_precision, skip_reshape=skip_reshape,
-                skip_output_reshape=skip_output_reshape, **keywords,
-            )  # fmt: skip
+            given = {"mask": mask, "attn_precision": attn_precision, **keywords}
+            given.update(skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape)
+            fallback = func if previous is None else functools.partial(previous, func)
+            decline = functools.partial(fallback, q, k, v, heads, **given)
             if _nesting.is_inside:
                 return decline()
             _nesting.is_inside = True
@@ -192,7 +192,7 @@ class Patch:
         def serve() -> Tensor:
             sizes = self._why_declined(call, keywords) or sizes_or_refusal(call, present(call))
             if isinstance(sizes, str):
-                self.tally.add(HOST, sizes)
+                self.tally.add(NATIVE, sizes)
                 return decline()
             attend = self._choose(call, step, layer, text, options.get("grid_sizes"))
             if attend is None:
@@ -219,12 +219,12 @@ class Patch:
         return None
 
     def _choose(
-        self, call: SdpaCall, step: _Step, layer: int | None, text: Span | None, grid: Any
+        self, call: SdpaCall, step: _Step, layer: int | None, text: TokenRange | None, grid: Any
     ) -> Override | None:
-        """What attends in [B, H, T, D]; None leaves the call to ComfyUI."""
+        """Choose the function that attends on [B, H, T, D]; None leaves the call to ComfyUI."""
         assert self.setting is not None
         options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}
-        own = None if layer is None else self._of_layer(layer)
+        own = None if layer is None else self._layer_setting(layer)
         why_dense: str | None
         if own is None:
             why_dense = "" if self.setting.method == "sage" else DENSE_LAYER
@@ -236,11 +236,11 @@ class Patch:
             )
         if own is not None and why_dense is None:
             self.tally.add(own.method)
-            self._text = text if own.takes_text_for_sink else None
+            self._text = text if own.keeps_text_exact else None
             return functools.partial(
                 own, **options, tensor_layout="HND", text=text, grid=grid, grid_start=0
             )
-        self.tally.add(dense_route(self.setting) if self.serves_dense else HOST, why_dense or "")
+        self.tally.add(dense_route(self.setting) if self.serves_dense else NATIVE, why_dense or "")
         dense = functools.partial(self.setting.dense, **options, tensor_layout="HND")
         return dense if self.serves_dense else None
 
@@ -261,6 +261,6 @@ class Patch:
             message = "torchattn-ops: dense_blocks has %d, but the blocks are numbered 0 to %d"
             logger.warning(message, last, max(self._layers))
         is_sage = setting.method == "sage"
-        if not (any(route != HOST for route, _ in calls) if is_sage else has_sparse(calls)):
+        if not (any(route != NATIVE for route, _ in calls) if is_sage else has_sparse(calls)):
             why = reasons(calls) or "this model's attention takes no override"
             logger.warning("torchattn-ops: %s was asked for but never ran: %s", setting.method, why)

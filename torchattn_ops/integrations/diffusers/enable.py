@@ -1,31 +1,111 @@
-"""`enable_diffusers`."""
+"""`enable_diffusers`, and the handle that it returns."""
 
 from __future__ import annotations
 
 import atexit
 import functools
 import sys
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchattn_ops.core._compat.hosts import ATTENTION_BACKEND
+from torchattn_ops.core._compat.libraries import ATTENTION_BACKEND, modular_blocks
 from torchattn_ops.core._compat.torch import allow_more_graphs
+from torchattn_ops.core.checks import plain
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.integrations.diffusers import sites
-from torchattn_ops.integrations.diffusers.handle import DiffusersHandle
-from torchattn_ops.integrations.diffusers.runs import Runs
+from torchattn_ops.integrations.diffusers.runs import ProgressBar, Runs
 from torchattn_ops.integrations.diffusers.structure import (
     TIMESTEP_NAMES,
     Structure,
     attention_modules,
     denoisers_of,
 )
+from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.schedule.config import Config
 from torchattn_ops.sdpa.binding import Binding
+
+
+class _ProgressBarMethod:
+    """Replaces the `progress_bar` method of a pipeline, or of a modular pipeline's loop."""
+
+    def __init__(self, owner: Any, pipeline: Any, runs: Runs) -> None:
+        self._owner, self._open = owner, owner.progress_bar
+        self._pipeline, self._runs = pipeline, runs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> ProgressBar:
+        items = args[0] if args else kwargs.get("iterable")
+        total = args[1] if args[1:] else kwargs.get("total")
+        scheduler = getattr(self._pipeline, "scheduler", None)
+        for model in denoisers_of(self._pipeline):
+            if sites.runs_of(model) is None and any(attention_modules(model)):
+                warn_once(
+                    f"this pipeline's {type(model).__name__} runs without torchattn_ops, as it was "
+                    "put in after enable_diffusers; undo, and enable the pipeline again"
+                )
+        return ProgressBar(self._open(*args, **kwargs), self._runs, scheduler, items, total)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as the original method, so that a copy of the pipeline is a plain one."""
+        return getattr, (self._owner, "progress_bar")
+
+
+def _owners_of_bars(pipeline: Any) -> Iterator[Any]:
+    candidates = [pipeline, *modular_blocks(pipeline)]
+    return (each for each in candidates if callable(getattr(type(each), "progress_bar", None)))
+
+
+class DiffusersHandle(Handle):
+    """Undoes `enable_diffusers`. Print it for a table of the calls, by route and reason."""
+
+    def __init__(self, runs: Runs) -> None:
+        super().__init__()
+        self.layers: list[str] = []  # the blocks that `dense_layers` numbers, in the first model
+        self.notes: list[str] = []  # what was assumed of models that are not in the table
+        self.runs = runs
+
+    @property
+    def step(self) -> int:
+        """The latest call's step. Outside a pipeline it is counted only if some steps are dense."""
+        return self.runs.counter.step
+
+    @property
+    def calls(self) -> Counter[tuple[str, str]]:
+        """The number of calls for each (route, reason), leaving out those in compiled graphs."""
+        return self.runs.tally.calls.copy()
+
+    def reset(self, num_steps: int | None = None) -> None:
+        """Make the next call step 0, of `num_steps`. A pipeline does this as each run starts."""
+        num_steps = plain(num_steps)
+        if num_steps is not None and (type(num_steps) is not int or num_steps < 1):
+            raise ArgumentError(f"num_steps must be an int, 1 or more, got {num_steps!r}")
+        self.runs.begin(num_steps)
+
+    def follow(self, pipeline: Any) -> None:
+        """Follow the steps of another pipeline with the same model, such as `from_pipe` makes."""
+        models = [] if isinstance(pipeline, nn.Module) else denoisers_of(pipeline)
+        if not any(sites.runs_of(model) is self.runs for model in models):
+            raise ArgumentError(
+                "pipeline must be one whose transformer or unet this handle has enabled; "
+                "for any other, call enable_diffusers"
+            )
+        for owner in _owners_of_bars(pipeline):
+            self.set_item(
+                vars(owner), "progress_bar", _ProgressBarMethod(owner, pipeline, self.runs)
+            )
+
+    def __exit__(self, *exception: Any) -> None:
+        if exception[0] is not None:
+            self.runs.end(is_complete=False)
+        super().__exit__(*exception)
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.notes, str(self.runs.tally)])
 
 
 def _denoisers(target: Any) -> list[nn.Module]:
@@ -85,15 +165,15 @@ def _before_model(
         if timestep is None:
             raise ArgumentError(f"dense_steps needs {structure.timestep}, but it was not given")
         runs.count(-timestep if structure.row.time == "rising" else timestep)
-    sites.tell(structure.sequence(arguments, runs.attention.reorder != "none"))
+    sites.set_sequence(structure.sequence(arguments, runs.attention.reorder != "none"))
 
 
 def _after_model(*_: Any) -> None:
-    sites.tell(None)
+    sites.set_sequence(None)
 
 
 def _state_without_hooks(model: nn.Module, ours: set[int]) -> dict[str, Any]:
-    """What pickle and deepcopy take, so that a saved or copied model is a plain one."""
+    """Return the model's state without our hooks, so that a saved or copied model is plain."""
     state = type(model).__getstate__(model)  # type: ignore[operator]
     del state["__getstate__"]
     for name, hooks in state.items():
@@ -115,7 +195,7 @@ def _hook(handle: DiffusersHandle, model: nn.Module, structure: Structure) -> No
 
 
 def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttention) -> None:
-    structure, of_layer = Structure(model), []
+    structure, by_layer = Structure(model), []
     handle.layers = handle.layers or structure.layers
     if handle.runs.wants_sol:
         _check(structure, schedule)
@@ -123,21 +203,21 @@ def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttent
             handle.notes.append(_assumptions(structure))
             warn_once(handle.notes[-1])
         count = len(structure.layers)
-        of_layer = [schedule.for_layer(layer, count) for layer in range(count)]
-        of_layer = [of_layer[of_layer.index(own)] for own in of_layer]  # equal ones share a graph
-        handle.on_undo(allow_more_graphs(len(set(of_layer))))
+        by_layer = [schedule.for_layer(layer, count) for layer in range(count)]
+        by_layer = [by_layer[by_layer.index(own)] for own in by_layer]  # equal ones share a graph
+        handle.on_undo(allow_more_graphs(len(set(by_layer))))
         _hook(handle, model, structure)
     for _, module in attention_modules(model):
         if getattr(module, "is_cross_attention", False):
             continue
-        own = of_layer[structure.main[module][0]] if of_layer and module in structure.main else None
+        own = by_layer[structure.main[module][0]] if by_layer and module in structure.main else None
         sites.attach(handle, module, sites.Site(structure, handle.runs, module, own))
         if getattr(module.processor, ATTENTION_BACKEND, None) is not None:
             handle.set_item(vars(module.processor), ATTENTION_BACKEND, None)
 
 
 def _drop_compiled_graphs() -> None:
-    """torch.compile does not notice that a module's hooks have changed."""
+    """Reset torch.compile, which does not notice that a module's hooks have changed."""
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
 
@@ -168,7 +248,7 @@ def enable_diffusers(
     schedule = SolAttention.from_config({} if isinstance(sol, bool) else sol, **given)
     models = _denoisers(target)
     by_step = SolAttention.from_config(schedule.to_config(), dense_layers=())
-    handle = DiffusersHandle(by_step, use_sol=sol is not False)
+    handle = DiffusersHandle(Runs(by_step, wants_sol=sol is not False and by_step.method != "sage"))
     atexit.register(handle.runs.end)
     handle.on_undo(handle.runs.end)  # last of all, as its warning may raise
     handle.on_undo(functools.partial(atexit.unregister, handle.runs.end))

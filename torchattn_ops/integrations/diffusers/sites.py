@@ -4,8 +4,8 @@ Attention processors differ from model to model, but all end in `F.scaled_dot_pr
 So each attention module notes when it is running, and our SDPA function hands us the calls that
 come from inside one. Every other call passes through.
 
-It is the class's `__call__` that notes it. Caches and offloading swap a module's `forward` in and
-out, and torch's hooks do not run after Ctrl-C.
+That is done in the class's `__call__`, because caches and offloading swap a module's `forward` in
+and out, and torch's hooks do not run after Ctrl-C.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchattn_ops.core._compat.hosts import is_context_parallel, may_be_cached
+from torchattn_ops.core._compat.libraries import is_context_parallel, may_be_cached
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.integrations.diffusers.runs import Runs
@@ -25,13 +25,13 @@ from torchattn_ops.integrations.diffusers.structure import (
     Inputs,
     Parameters,
     Place,
-    Sequence,
+    SequenceInfo,
     Structure,
     inputs_of,
     looks_like_cross,
 )
 from torchattn_ops.integrations.handle import Handle
-from torchattn_ops.integrations.tally import DENSE_LAYER, HOST, NOT_MAIN, dense_route
+from torchattn_ops.integrations.tally import DENSE_LAYER, NATIVE, NOT_MAIN, dense_route
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, with_plain_numbers
 from torchattn_ops.sdpa.layout import laid_out_like_torchs
@@ -45,7 +45,7 @@ class _Running:
     """The model and the attention module that a thread is in."""
 
     def __init__(self) -> None:
-        self.sequence: Sequence | None = None  # None outside a call of the model
+        self.sequence: SequenceInfo | None = None  # None outside a call of the model
         self.site: Site | None = None
         self.inputs = Inputs()
         self.served = False
@@ -60,26 +60,26 @@ _thread = _Thread()
 
 
 class Site:
-    """One attention module. It holds no layer number, so compiled blocks can share a graph."""
+    """Serves one attention module. It holds no layer number, so compiled blocks share a graph."""
 
     def __init__(
         self, structure: Structure, runs: Runs, module: nn.Module, schedule: SolAttention | None
     ) -> None:
         self.structure, self.runs, self.parameters = structure, runs, Parameters(module)
-        self.schedule = schedule  # of its layer; None if that is always dense
+        self.schedule = schedule  # its layer's setting; None if the layer is always dense
         self.is_main = module in structure.main
         self.sees_text = self.is_main and structure.main[module][1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A saved or copied module is a plain one."""
+        """Pickle as None, so that a saved or copied module is a plain one."""
         return type(None), ()
 
     def after(self, module: Any) -> None:
-        """Account for what the module's call has not shown."""
+        """Report a call of the module that never reached our SDPA, or whose text has moved."""
         if not _thread.running.served:
             is_cached = may_be_cached(module)
             why = "cached or skipped" if is_cached else "another backend"
-            self.runs.tally.add(HOST, why)
+            self.runs.tally.add(NATIVE, why)
             if not is_cached:
                 warn_once(
                     f"{type(module.processor).__name__} runs without torchattn_ops: its attention "
@@ -90,7 +90,7 @@ class Site:
             warn_once("context parallelism moves the text tokens, so Sol may not keep them exact")
 
     def attend(self, call: SdpaCall) -> Tensor | None:
-        """The result, or None to leave the call to torch."""
+        """Run the call on Sage or Sol, or return None to leave it to torch."""
         _thread.running.served = True
         runs, given = self.runs, call
         call = with_plain_numbers(call)
@@ -100,10 +100,10 @@ class Site:
         sizes = sizes_or_refusal(call, surroundings := present(call))
         if isinstance(sizes, str):
             warn_once(f"diffusers attention is left to torch: {sizes}")
-            runs.tally.add(HOST, sizes)
+            runs.tally.add(NATIVE, sizes)
             return None
         if self._is_cross(call.query.shape[-2], call.key.shape[-2]):
-            runs.tally.add(HOST, "cross-attention")
+            runs.tally.add(NATIVE, "cross-attention")
             return None
 
         def tokens_first(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -135,12 +135,12 @@ class Site:
             return runs.attention.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
         keys, sequence, sees_text = k.shape[1], _thread.running.sequence, self.sees_text
         if sequence is None:
-            needs_text = sees_text and schedule.takes_text_for_sink
+            needs_text = sees_text and schedule.keeps_text_exact
             if needs_text or schedule.follows_steps or schedule.reorder != "none":
                 warn_once(f"Sol cannot serve {_OUTSIDE}; call the model, not its forward or blocks")
                 runs.tally.add(dense_route(schedule), _OUTSIDE)
                 return schedule.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
-            sequence, sees_text = Sequence(), False
+            sequence, sees_text = SequenceInfo(), False
         place = self.structure.place(sequence, _thread.running.inputs, sees_text, keys)
         _warn_if_sink_misses_text(schedule, place, keys)
         why_dense = schedule.obstacle(
@@ -154,9 +154,18 @@ class Site:
         else:
             runs.tally.add(dense_route(schedule), why_dense)
         return schedule(
-            q, k, v, mask, is_causal=is_causal, scale=scale, step=runs.step,
-            num_steps=runs.num_steps, text=place.text, grid=place.grid, grid_start=place.grid_start,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            mask,
+            is_causal=is_causal,
+            scale=scale,
+            step=runs.step,
+            num_steps=runs.num_steps,
+            text=place.text,
+            grid=place.grid,
+            grid_start=place.grid_start,
+        )
 
 
 def _warn_if_sink_misses_text(schedule: SolAttention, place: Place, keys: int) -> None:
@@ -170,18 +179,19 @@ def _warn_if_sink_misses_text(schedule: SolAttention, place: Place, keys: int) -
         )
 
 
-def tell(sequence: Sequence | None) -> None:
-    """What this thread's model call says of its tokens; None once it has ended."""
+def set_sequence(sequence: SequenceInfo | None) -> None:
+    """Record the tokens of the model call that this thread is in; None when the call ends."""
     _thread.running.sequence = sequence
 
 
 def serve(call: SdpaCall) -> Tensor | None:
+    """Run an SDPA call that comes from an enabled attention module. Return None for any other."""
     site = _thread.running.site
     return None if site is None else site.attend(call)
 
 
 def runs_of(model: nn.Module) -> Runs | None:
-    """Those of the handle that the model is enabled by."""
+    """Return the `Runs` of the handle that has enabled this model, or None if none has."""
     found = (vars(module).get(_SITE) for module in model.modules())
     return next((site.runs for site in found if site is not None), None)
 
@@ -191,6 +201,7 @@ _class_changes: dict[type, Handle] = {}
 
 
 def _note_calls(kind: Any) -> Handle:
+    """Wrap a class's `__call__`, so that the thread records which of its modules is running."""
     own = vars(kind).get("__call__")
 
     def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -217,6 +228,7 @@ def _note_calls(kind: Any) -> Handle:
 
 
 def attach(handle: Handle, module: nn.Module, site: Site) -> None:
+    """Give a module its site, until the handle is undone."""
     kind = type(module)
     if not _sites_of_class[kind]:
         _class_changes[kind] = _note_calls(kind)

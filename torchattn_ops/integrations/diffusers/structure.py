@@ -1,4 +1,4 @@
-"""One model, read by its row of the table: its layers, and the tokens of each attention call."""
+"""Apply a row of the table to a model: find its layers, and the tokens of each attention call."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchattn_ops.core._compat.torch import uncompiled
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.integrations.diffusers import models, tokens
+from torchattn_ops.integrations.diffusers import models
 
 TIMESTEP_NAMES = ("timestep", "timesteps", "t")
 
@@ -29,16 +29,16 @@ class Parameters:
         return {**dict(zip(self.names, args)), **kwargs}  # noqa: B905 (for Dynamo)
 
 
-class Sequence(NamedTuple):
+class SequenceInfo(NamedTuple):
     """What a call of the model says about its tokens."""
 
     text_length: int | None = None
-    text_start: int | None = None  # from a row's function; a pair would be compiled in
+    text_start: int | None = None  # from a row's function. Dynamo would specialise on a tuple.
     text_end: int | None = None
-    grid: tokens.Grid = None
+    grid: models.Grid = None
 
     def keep_symbolic(self) -> None:
-        """Or a compiled block would be compiled again for each length of the prompt."""
+        """Mark the text's bounds as dynamic, so that a new length of prompt does not recompile."""
         if torch.compiler.is_dynamo_compiling():
             from torchattn_ops.core._compat.dynamo import keep_symbolic
 
@@ -48,22 +48,22 @@ class Sequence(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The lengths that an attention module is given."""
+    """The lengths of an attention module's `hidden_states` and `encoder_hidden_states`."""
 
     tokens: int = 0
     context: int | None = None
 
 
 class Place(NamedTuple):
-    """`SolAttention`'s arguments of these names."""
+    """Where a call's text and image lie, as `SolAttention`'s arguments of the same names."""
 
     text: tuple[int, int] | None
-    grid: tokens.Grid
+    grid: models.Grid
     grid_start: int | None
 
 
 def _named_modules(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """torch's wrappers, for compiling or sharding, hold a module under a private name."""
+    """Yield named submodules, skipping the wrappers that torch adds to compile or shard them."""
     for name, each in module.named_modules():
         if uncompiled(each) is each:
             yield ".".join(part for part in name.split(".") if not part.startswith("_")), each
@@ -74,12 +74,12 @@ def attention_modules(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _is_among(name: str, patterns: tuple[str, ...]) -> bool:
-    """Of an attention module in a block, which the user may have wrapped."""
+    """Whether an attention module's name matches a pattern, also if its block has been wrapped."""
     return any(fnmatchcase(f".{name}", f"*.{pattern}") for pattern in patterns)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """The model of the table that has all of this one's attention, as under peft's wrapper."""
+    """Find the known model inside a wrapper such as peft's, if it has all the attention modules."""
     model = uncompiled(model)
     count = len(list(attention_modules(model)))
     known = (each for each in model.modules() if models.row_of(each))
@@ -87,7 +87,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def denoisers_of(target: Any) -> list[nn.Module]:
-    """A pipeline's transformers or UNet, or the model itself."""
+    """List a pipeline's transformers or UNet, or the target itself if it is a model."""
     if isinstance(target, nn.Module):
         return [_unwrapped(target)]
     parts = getattr(target, "components", {})
@@ -95,7 +95,7 @@ def denoisers_of(target: Any) -> list[nn.Module]:
     return list(dict.fromkeys(_unwrapped(each) for each in found if isinstance(each, nn.Module)))
 
 
-def inputs_of(arguments: tokens.Arguments) -> Inputs:
+def inputs_of(arguments: models.Arguments) -> Inputs:
     states, context = arguments.get("hidden_states"), arguments.get("encoder_hidden_states")
     if not isinstance(states, Tensor):
         return Inputs()
@@ -106,7 +106,10 @@ def inputs_of(arguments: tokens.Arguments) -> Inputs:
 
 
 def looks_like_cross(inputs: Inputs, queries: int, keys: int) -> bool:
-    """With a context, attention is joint if it has more queries than the module has tokens."""
+    """Guess from lengths whether a call is cross-attention.
+
+    A call with a context is joint attention if it has more queries than the module has tokens.
+    """
     return queries != keys or (inputs.context is not None and queries <= inputs.tokens)
 
 
@@ -122,17 +125,20 @@ def _blocks(model: nn.Module, patterns: tuple[str, ...]) -> dict[str, nn.Module]
 
 
 def _guessed_row(model: nn.Module) -> models.Model:
+    """Make a row for an unknown model, in which all self-attention in lists of blocks is main."""
     patch = getattr(getattr(model, "config", None), "patch_size", None)
     is_video = isinstance(patch, (list, tuple)) and len(patch) == 3
     has_grid = is_video and "hidden_states" in Parameters(model).names
     return models.Model(
         layers=tuple(name for name, _ in model.named_children()),
         attention=("*",),
-        grid=tokens.latent_grid if has_grid else None,
+        grid=models.latent_grid if has_grid else None,
     )
 
 
 class Structure:
+    """A model's layers, and in `main` the attention modules of its main stream."""
+
     def __init__(self, model: nn.Module) -> None:
         self.name, self.config = type(model).__name__, getattr(model, "config", None)
         self.parameters = Parameters(model)
@@ -144,7 +150,7 @@ class Structure:
         blocks = _blocks(model, self.row.layers)
         self.layers = list(blocks)
         has_text = self.row.text is not None
-        self.main: dict[nn.Module, tuple[int, bool]] = {  # its layer, and whether it sees text
+        self.main: dict[nn.Module, tuple[int, bool]] = {  # module -> (layer, whether it sees text)
             module: (layer, has_text and not _is_among(name, self.row.without_text))
             for layer, block in enumerate(blocks.values())
             for name, module in attention_modules(block)
@@ -159,10 +165,11 @@ class Structure:
         names = TIMESTEP_NAMES if self.row.timestep is None else (self.row.timestep,)
         self.timestep = next((name for name in names if name in self.parameters.names), None)
 
-    def sequence(self, arguments: tokens.Arguments, with_grid: bool) -> Sequence:
+    def sequence(self, arguments: models.Arguments, with_grid: bool) -> SequenceInfo:
+        """Read the text's range, and the grid if asked for, from the arguments of the model."""
         row, prompt = self.row, arguments.get("encoder_hidden_states")
         text = row.text(self.config, arguments) if callable(row.text) else None
-        return Sequence(
+        return SequenceInfo(
             text_length=prompt.shape[1] if isinstance(prompt, Tensor) else None,
             text_start=None if text is None else text[0],
             text_end=None if text is None else text[1],
@@ -170,18 +177,22 @@ class Structure:
         )
 
     def is_cross(self, inputs: Inputs, sees_text: bool, queries: int, keys: int) -> bool:
-        """Of a call in `main`: a wildcard may catch cross-attention, and an IP-Adapter adds it."""
+        """Whether a call from a module in `main` is cross-attention after all.
+
+        A wildcard may have matched a cross-attention module, and an IP-Adapter adds such calls.
+        """
         if "*" in self.row.attention or (inputs.context is not None and not sees_text):
             return looks_like_cross(inputs, queries, keys)
         lacks_text = inputs.context is not None and queries <= inputs.tokens
         return queries > keys or (lacks_text and queries != keys)
 
     def key_mask(self, mask: Tensor | None) -> Tensor | None:
-        """Of the main stream. What the padding's own queries give is never read."""
+        """Reduce a square padding mask to its first row: the padded queries' output is not read."""
         is_square = self.row.has_square_mask and mask is not None and mask.ndim == 4
         return mask[:, :, :1] if is_square and mask is not None else mask
 
-    def place(self, sequence: Sequence, inputs: Inputs, sees_text: bool, keys: int) -> Place:
+    def place(self, sequence: SequenceInfo, inputs: Inputs, sees_text: bool, keys: int) -> Place:
+        """Locate the text and the grid within one attention call's keys."""
         sequence.keep_symbolic()
         text = self._text(sequence, inputs, keys) if sees_text else None
         grid = sequence.grid
@@ -191,7 +202,7 @@ class Structure:
             return Place(text, grid, None)
         return Place(text, grid, text[1] if text is not None and certainly(text[0] == 0) else 0)
 
-    def _text(self, sequence: Sequence, inputs: Inputs, keys: int) -> tuple[int, int] | None:
+    def _text(self, sequence: SequenceInfo, inputs: Inputs, keys: int) -> tuple[int, int] | None:
         if callable(self.row.text):
             if sequence.text_start is None:
                 return None

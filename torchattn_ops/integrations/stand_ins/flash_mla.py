@@ -1,7 +1,7 @@
 """The sparse functions of FlashMLA for DeepSeek-V4, with its signatures and vLLM's `out`.
 
-Only views are taken around the op. It plans each call itself, so the scheduler's metadata is
-accepted and has no effect.
+Each is one call of the op on views of its arguments. The op plans each call itself, so the
+scheduler's metadata is accepted and has no effect.
 """
 
 from __future__ import annotations
@@ -30,7 +30,11 @@ __all__ = [
 __torchattn_ops_stand_in__ = True
 
 _FORMATS = {form.dtype: name for name, form in FP8_FORMATS.items()}
-_OFF_IF_FALSE = ("enable_batch_invariant", "indexer_topk", "use_legacy")  # options of its forks
+_OFF_IF_FALSE = (
+    "enable_batch_invariant",
+    "indexer_topk",
+    "use_legacy",
+)  # options of FlashMLA's forks
 _BYTES = (torch.uint8, torch.int8)
 _PAGES = (
     f"[pages, page_size, 1, {ROW_BYTES}] of uint8, int8 or float8_e4m3. A page has page_size rows "
@@ -39,7 +43,7 @@ _PAGES = (
 
 
 def _not_served(what: str) -> ArgumentError:
-    """For a call that FlashMLA may take, and the op cannot."""
+    """Make the error for a call that FlashMLA may accept but the op cannot."""
     return ArgumentError(
         f"the flash_mla stand-in serves DeepSeek-V4's sparse attention only, not {what}. "
         "Install FlashMLA, which then gets such calls, or set "
@@ -49,7 +53,7 @@ def _not_served(what: str) -> ArgumentError:
 
 @dataclass
 class FlashMLASchedMeta:
-    """It has FlashMLA's fields, which stay as they are."""
+    """FlashMLA's scheduler metadata, with the same fields. The stand-in never fills them."""
 
     have_initialized: bool = False
     config: Any = None
@@ -80,7 +84,7 @@ def _check_call(q: Tensor, layout: str, value_channels: int, others: dict[str, A
 
 
 def _check_shape(name: str, tensor: Tensor | None, layout: str, *sizes: int | None) -> None:
-    """None is any size."""
+    """Check an optional tensor's shape against `sizes`, in which None matches any size."""
     if tensor is not None and (
         tensor.dim() != len(sizes)
         or any(size is not None and size != tensor.shape[i] for i, size in enumerate(sizes))
@@ -97,7 +101,7 @@ def _check_integers(name: str, tensor: Tensor | None, layout: str, *sizes: int |
 
 
 def _pages(name: str, cache: Tensor, is_fp8: bool, q: Tensor) -> tuple[Tensor, str]:
-    """The cache as a pool of the op, and its FP8 format. Bytes can only be FP8 pages."""
+    """Return the cache as a pool of the op, and its FP8 format. One-byte dtypes mean FP8 pages."""
     is_fp8 = is_fp8 or cache.dtype.itemsize == 1
     dtypes = (*_BYTES, *_FORMATS) if is_fp8 else (q.dtype,)
     row = (1, ROW_BYTES if is_fp8 else DIM)
@@ -153,7 +157,7 @@ def flash_mla_with_kvcache(
     """Sparse decode over one or two paged caches.
 
     Returns:
-        The output, like q [b, s_q, h, 512], and the natural log-sum-exp without the sink, as
+        The output, like q [b, s_q, h, 512], and the natural log-sum-exp without attn_sink, as
         fp32 [b, h, s_q]. A query with no live index has zeros and +inf.
     """
     if not isinstance(indices, Tensor):
@@ -182,11 +186,12 @@ def flash_mla_with_kvcache(
         extra_pool, extra_format = _pages("extra_k_cache", extra_k_cache, is_fp8_kvcache, q)
         if extra_format != fp8_format:
             fp8_format = f"{fp8_format},{extra_format}"
+    lists = (indices, indices.shape[2], softmax_scale)
+    extra = (_for_each_query(extra_topk_length, q), extra_indices_in_kvcache)
+    counts = _for_each_query(topk_length, q)
     result, lse, _ = torch.ops.rocmattn._flash_mla.default(
-        q, pool, extra_pool, attn_sink, indices, indices.shape[2], softmax_scale,
-        _for_each_query(extra_topk_length, q), extra_indices_in_kvcache,
-        _for_each_query(topk_length, q), fp8_format=fp8_format,
-    )  # fmt: skip
+        q, pool, extra_pool, attn_sink, *lists, *extra, counts, fp8_format=fp8_format
+    )
     return result.contiguous() if out is None else out.copy_(result), lse.transpose(1, 2)
 
 
@@ -205,7 +210,7 @@ def flash_mla_sparse_fwd(
 
     Returns:
         The output, like q [s_q, h, 512], then the largest logit and the natural log-sum-exp,
-        both fp32 [s_q, h] and without the sink. A query with no live index has zeros, -inf, +inf.
+        both fp32 [s_q, h] and without attn_sink. A query with no live index has zeros, -inf, +inf.
     """
     _check_call(q, "[s_q, h, d]", d_v, kwargs)
     _check_shape("kv", kv, "[s_kv, 1, d]", None, 1, DIM)
@@ -215,10 +220,10 @@ def flash_mla_sparse_fwd(
     _check_integers("topk_length", topk_length, "[s_q]", q.shape[0])
     _check_out(out, q)
     pool, counts = kv.squeeze(1), None if topk_length is None else topk_length.unsqueeze(0)
+    slots, topk = indices.transpose(0, 1), indices.shape[2]
     result, lse, largest = torch.ops.rocmattn._flash_mla.default(
-        q.unsqueeze(0), pool, pool, attn_sink, indices.transpose(0, 1), indices.shape[2], sm_scale,
-        None, None, counts,
-    )  # fmt: skip
+        q.unsqueeze(0), pool, pool, attn_sink, slots, topk, sm_scale, None, None, counts
+    )
     return result[0].contiguous() if out is None else out.copy_(result[0]), largest[0], lse[0]
 
 

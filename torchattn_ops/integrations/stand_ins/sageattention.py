@@ -31,7 +31,7 @@ __all__ = [
 ]
 __torchattn_ops_stand_in__ = True
 
-GFX12_NATIVE_ENABLED = True  # programs read it before they call that function
+GFX12_NATIVE_ENABLED = True  # programs check it before calling sageattn_qk_int8_pv_gfx12_native
 
 Output = Tensor | tuple[Tensor, Tensor]
 _WITHOUT_EFFECT = (
@@ -39,8 +39,8 @@ _WITHOUT_EFFECT = (
     "deterministic",
 )  # fmt: skip
 _SCALES = ("scale", "softmax_scale")
-# Words in the names of other attention functions' options that would change the result, each with
-# the values that do not. The first that is found counts.
+# Patterns for the names of other attention functions' options that would change the result, each
+# with the values that turn such an option off. The first pattern that matches counts.
 _OFF, _UNLIMITED = (0,), (-1, (-1, -1), [-1, -1], (None, None))
 _CHANGE_THE_RESULT: dict[str, tuple[Any, ...]] = {
     "sliding": (0, *_UNLIMITED), "window": _UNLIMITED, "scal": (1,),
@@ -57,14 +57,17 @@ _CAUSAL_IS_UNCLEAR = (
 
 @run_while_tracing
 def _harmless_values(name: str) -> tuple[Any, ...] | None:
-    """None if nothing is known of the option."""
+    """Return the values that turn this option off, or None if the option is unknown."""
     return next((fine for word, fine in _CHANGE_THE_RESULT.items() if re.search(word, name)), None)
 
 
 def _causal_and_scale(
     is_causal: bool, sm_scale: float | None, others: dict[str, Any]
 ) -> dict[str, Any]:
-    """Check the other keywords. Programs pass those of SDPA and of flash-attention too."""
+    """Return `is_causal` and `scale` for the op, and check the call's other keywords.
+
+    Programs also pass the keywords of SDPA and of flash-attention.
+    """
     named = {"sm_scale": sm_scale, **{name: others.get(name) for name in _SCALES}}
     scales = {name: plain(value) for name, value in named.items() if value is not None}
     scale = next(iter(scales.values()), None)
@@ -109,10 +112,8 @@ def _attend(
     tokens = 1 if tensor_layout == "NHD" else 2
     if others.get("causal") and qkv[0].shape[tokens] != qkv[1].shape[tokens]:
         raise ArgumentError(_CAUSAL_IS_UNCLEAR)
-    options: dict[str, Any] = {
-        **_causal_and_scale(is_causal, sm_scale, others), "precision": precision,
-        "tensor_layout": tensor_layout, "smooth_k": bool(smooth_k),
-    }  # fmt: skip
+    options = _causal_and_scale(is_causal, sm_scale, others)
+    options.update(precision=precision, tensor_layout=tensor_layout, smooth_k=bool(smooth_k))
     if not return_lse:
         return sage(*qkv, attn_mask, **options).contiguous()
     out, lse = sage_with_lse(*qkv, attn_mask, **options)
@@ -158,10 +159,10 @@ def sageattn_qk_int8_pv_fp16_triton(
 
     LightX2V picks this function for NVIDIA's capability 12.0, which RDNA4 reports too.
     """
+    qkv, precision = (q, k, v), "auto" if _is_rdna4(q.device) else "int8"
     return _attend(
-        "auto" if _is_rdna4(q.device) else "int8", (q, k, v), tensor_layout, is_causal, attn_mask,
-        sm_scale, smooth_k, return_lse, kwargs,
-    )  # fmt: skip
+        precision, qkv, tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse, kwargs
+    )
 
 
 def sageattn_qk_int8_pv_fp16_cuda(
@@ -181,10 +182,10 @@ def sageattn_qk_int8_pv_fp16_cuda(
     **kwargs: Any,
 ) -> Output:
     """`sage` with INT8 QK and 16-bit PV."""
+    qkv = q, k, v
     return _attend(
-        "int8", (q, k, v), tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse,
-        kwargs,
-    )  # fmt: skip
+        "int8", qkv, tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse, kwargs
+    )
 
 
 def sageattn_qk_int8_pv_fp8_cuda(
@@ -204,10 +205,10 @@ def sageattn_qk_int8_pv_fp8_cuda(
     **kwargs: Any,
 ) -> Output:
     """`sage` at the GPU's fastest precision, so FP8 only where the GPU has it."""
+    qkv = q, k, v
     return _attend(
-        "auto", (q, k, v), tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse,
-        kwargs,
-    )  # fmt: skip
+        "auto", qkv, tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse, kwargs
+    )
 
 
 def sageattn_qk_int8_pv_fp8_cuda_sm90(
@@ -226,10 +227,10 @@ def sageattn_qk_int8_pv_fp8_cuda_sm90(
     **kwargs: Any,
 ) -> Output:
     """`sage` at the GPU's fastest precision, so FP8 only where the GPU has it."""
+    qkv = q, k, v
     return _attend(
-        "auto", (q, k, v), tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse,
-        kwargs,
-    )  # fmt: skip
+        "auto", qkv, tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse, kwargs
+    )
 
 
 def sageattn_qk_int8_pv_gfx12_native(
@@ -249,12 +250,12 @@ def sageattn_qk_int8_pv_gfx12_native(
     attn_mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Output:
-    """Of the package's RDNA4 port: `sage` with 16-bit PV for "fp16", else at its fastest."""
+    """The RDNA4 port's function: `sage` with 16-bit PV for "fp16", or else at its fastest."""
     check_choice("value_dtype", value_dtype, ("fp8", "fp16", "auto"))
+    qkv, precision = (q, k, v), "int8" if value_dtype == "fp16" else "auto"
     return _attend(
-        "int8" if value_dtype == "fp16" else "auto", (q, k, v), tensor_layout, is_causal, attn_mask,
-        sm_scale, smooth_k, return_lse, kwargs,
-    )  # fmt: skip
+        precision, qkv, tensor_layout, is_causal, attn_mask, sm_scale, smooth_k, return_lse, kwargs
+    )
 
 
 def sageattn_varlen(
@@ -275,7 +276,7 @@ def sageattn_varlen(
         raise ArgumentError("sageattn_varlen takes no attn_mask; use sageattn on padded sequences")
     if kwargs.get("causal") and cu_seqlens_q is not cu_seqlens_k:
         raise ArgumentError(_CAUSAL_IS_UNCLEAR)
-    return sage_varlen(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, int(max_seqlen_q), int(max_seqlen_k),
-        **_causal_and_scale(is_causal, sm_scale, kwargs), smooth_k=bool(smooth_k), precision="int8",
-    ).contiguous()  # fmt: skip
+    options = _causal_and_scale(is_causal, sm_scale, kwargs)
+    options.update(precision="int8", smooth_k=bool(smooth_k))
+    longest = int(max_seqlen_q), int(max_seqlen_k)
+    return sage_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, **options).contiguous()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -31,14 +31,13 @@ def sol_attn(
 
     `compile_bucket_size` has no effect: our kernels are not compiled for each length.
     """
-    return sol(
-        q, k, v, scale=scale, tau=tau, thresh_type=thresh_type, kv_splits=kv_splits,
-        sink_tokens=sink_tokens, sink_start=sink_start,
-    ).contiguous()  # fmt: skip
+    options: dict[str, Any] = {"tau": tau, "thresh_type": thresh_type, "kv_splits": kv_splits}
+    options.update(sink_tokens=sink_tokens, sink_start=sink_start)
+    return sol(q, k, v, scale=scale, **options).contiguous()
 
 
 def get_sol_attn_backend(device: torch.device | str | int | None = None) -> str:
-    """The backend of a usual call on the device: "triton", "aiter" or "torch"."""
+    """Name the backend that a typical call gets on the device: "triton", "aiter" or "torch"."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     q = torch.empty(1, 128, 1, 128, dtype=torch.bfloat16, device=device)

@@ -1,20 +1,41 @@
-"""What every process of a program does first, from the folder of the stand-ins.
+"""The code that runs first in each process of a program that has the stand-ins.
 
-A copy of this file is imported there, before the program. So it imports neither torch nor our
-package: it only arranges for what happens when the program imports certain modules.
+A copy of this file is imported from the stand-ins' folder, before the program. So it imports
+neither torch nor this package: it only sets callbacks on the import of certain modules.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import os
 import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 
-def _by_path(root: str) -> Any:
-    """Our `imports` module, without the package around it."""
+class AbsentAiter:
+    """An import finder that provides an empty `aiter` if none is installed. It is tried last."""
+
+    @classmethod
+    def find_spec(cls, name: str, *where: object) -> ModuleSpec | None:
+        # xDiT takes a successful import for the whole of aiter, and then imports its kernels.
+        is_wanted = name == "aiter" and "xfuser" not in sys.modules
+        return ModuleSpec(name, cls, is_package=True) if is_wanted else None  # type: ignore[arg-type]
+
+    @staticmethod
+    def create_module(spec: ModuleSpec) -> None:
+        return None
+
+    @staticmethod
+    def exec_module(module: ModuleType) -> None:
+        vars(module)["__torchattn_ops_stand_in__"] = True
+
+
+def _load_imports(root: str) -> Any:
+    """Load core/imports.py by its path, so that neither the package nor torch is imported."""
     path = os.path.join(root, "torchattn_ops", "core", "imports.py")
     spec: Any = importlib.util.spec_from_file_location("torchattn_ops_imports", path)
     module = importlib.util.module_from_spec(spec)
@@ -22,22 +43,24 @@ def _by_path(root: str) -> Any:
     return module
 
 
-def start(root: str, counts_folder: str, freetoken_kernel: str | None, names: list[str]) -> None:
-    """`root` holds our package. Calls are counted if `counts_folder` exists."""
-    imports = _by_path(root)
-    after_import = imports.after_import
+def start(root: str, counts_folder: str, patches: dict[str, str]) -> None:
+    """Arrange for the patches and the counting, each to start when its module is imported.
 
-    def ours(name: str) -> Any:
+    Args:
+        root: the folder that holds this package.
+        counts_folder: if it exists, the ops' calls are counted in it.
+        patches: for a module's name, the function of patches.py to call once it is imported.
+    """
+    after_import = _load_imports(root).after_import
+
+    def call(module: str, function: str, *args: str) -> None:
         if root not in sys.path:  # a child process may not find a checkout by itself
             sys.path.append(root)
-        return importlib.import_module(f"torchattn_ops.{name}")
+        getattr(importlib.import_module(f"torchattn_ops.{module}"), function)(*args)
 
-    if freetoken_kernel:
-        after_import(freetoken_kernel, lambda: ours("integrations.stand_ins.freetoken").serve())
-    if "aiter" in names:
-        sys.meta_path.append(imports.AbsentAiter)
-        after_import("aiter", lambda: ours("integrations.stand_ins.aiter").serve())
-    if "flash_mla" in names:
-        after_import("flash_mla", lambda: ours("integrations.stand_ins.real_flash_mla").share())
+    if "aiter" in patches:
+        sys.meta_path.append(AbsentAiter)  # type: ignore[arg-type]
+    for module, function in patches.items():
+        after_import(module, functools.partial(call, "integrations.stand_ins.patches", function))
     if os.path.isdir(counts_folder):
-        after_import("torchattn_ops", lambda: ours("core.counts").copy_to(counts_folder))
+        after_import("torchattn_ops", lambda: call("core.counts", "copy_to", counts_folder))

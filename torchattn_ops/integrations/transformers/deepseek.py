@@ -27,10 +27,13 @@ _USE_EAGER = 'or use attn_implementation="eager"'
 
 
 class Window(NamedTuple):
-    """In the place of a mask. It is a tuple so that accelerate moves it between devices."""
+    """Each query's sliding window, passed in place of a mask.
 
-    rows: Tensor  # [b, m, width], of a sequence's keys; -1 is none
-    keys: int  # how many of those precede the compressed ones
+    It is a tuple so that accelerate moves it between devices.
+    """
+
+    rows: Tensor  # [b, m, width]: indices into a sequence's keys, or -1 for none
+    keys: int  # the number of keys that precede the compressed rows
 
 
 class Keys:
@@ -42,7 +45,7 @@ class Keys:
         self.selected: Tensor | None = None  # [b, m, topk], once the indexer has run
 
 
-_running = threading.local()  # `keys`, of the layer that this thread is in
+_running = threading.local()  # its `keys` belong to the layer that this thread is running
 
 
 def window(
@@ -60,7 +63,7 @@ def window(
     use_vmap: bool = False,
     **unused: Any,
 ) -> Window:
-    """The mask function. It asks `mask_function` about the keys in each query's window alone."""
+    """List each query's window, as the mask function. Only keys in the window are evaluated."""
     if use_vmap or local_size is None or not getattr(config, "is_causal", True):
         raise ArgumentError(
             f"{NAME} attention serves DeepSeek-V4's causal sliding window only; leave out "
@@ -108,7 +111,7 @@ def _call_indexer(indexer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def watch_layers(handle: Handle) -> None:
-    """Wrap `__call__` and not `forward`, of which accelerate keeps its own copy in each module."""
+    """Wrap `__call__` of the layer and the indexer: accelerate keeps its own copy of `forward`."""
     if classes := deepseek_v4.layer_classes():
         layer, indexer = classes
         handle.set_attribute(layer, "__call__", _call_layer)
@@ -116,7 +119,7 @@ def watch_layers(handle: Handle) -> None:
 
 
 def _slots(rows: Tensor, first: Tensor) -> Tensor:
-    """Each sequence's rows, in the pool of the whole batch."""
+    """Turn each sequence's row numbers into slots of the pool that holds the whole batch."""
     rows = rows.to(first.device)
     return torch.where(rows < 0, -1, rows + first)
 
@@ -135,7 +138,7 @@ def attend(
     rocmattn_policy: Policy,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """The attention function. `key` is [b, 1, window + compressed, d], and is the value too."""
+    """Run a layer on `sparse_dsv4`. `key` is [b, 1, window + compressed, d], and the value too."""
     refuse_dropout(dropout)
     if kwargs.get("output_attentions"):
         raise ArgumentError(
@@ -167,8 +170,7 @@ def attend(
         counts = deepseek_v4.complete_rows(layer, rocmattn_keys.arguments, queries)
         cmp_counts = None if counts is None else counts.to(key.device).expand(batch, -1)
     pool = key.flatten(0, 2)
-    out = sparse_dsv4(
-        query.transpose(1, 2), pool, pool, s_aux, _slots(listed.rows, first), listed.rows.shape[2],
-        scaling, cmp_counts, cmp_idxs, backend=rocmattn_policy.backend,
-    )  # fmt: skip
+    slots, n_window = _slots(listed.rows, first), listed.rows.shape[2]
+    arguments = (query.transpose(1, 2), pool, pool, s_aux, slots, n_window, scaling)
+    out = sparse_dsv4(*arguments, cmp_counts, cmp_idxs, backend=rocmattn_policy.backend)
     return out, None

@@ -25,7 +25,7 @@ from torchattn_ops.sdpa.translate import choose_op
 NAME = "rocmattn"
 _UNSUPPORTED = {
     "softcap": "capped logits",
-    "s_aux": "attention sinks",
+    "s_aux": "attn_sink logits",
     "block_indices": "block-sparse attention",
     "cache": "a paged cache",
 }
@@ -48,7 +48,7 @@ def _is_gpu(device: torch.device) -> bool:
 
 
 def _op_for(policy: Policy, call: SdpaCall) -> Callable[..., Tensor] | str:
-    """A function of the call's tensors, or why the call is left to torch."""
+    """Return the op as a function of the call's tensors, or why the call is left to torch."""
     q, k, v = call[:3]
     follows_gains = policy.min_tokens is None and _is_gpu(q.device)
     least = FEWEST_TOKENS if follows_gains else policy.min_tokens
@@ -57,9 +57,12 @@ def _op_for(policy: Policy, call: SdpaCall) -> Callable[..., Tensor] | str:
     if not follows_gains:
         refuse_dropout(call.dropout_p)
         return functools.partial(
-            sage, is_causal=call.is_causal, scale=call.scale, precision=policy.precision,
+            sage,
+            is_causal=call.is_causal,
+            scale=call.scale,
+            precision=policy.precision,
             backend=policy.backend,
-        )  # fmt: skip
+        )
     if call.attn_mask is not None:  # transformers would repeat grouped heads, for a fused kernel
         k, v = (x[:, :1].expand(-1, q.shape[1], -1, -1) for x in (k, v))
     call = with_plain_numbers(SdpaCall(q, k, v, *call[3:7], decide(q.shape[1] != k.shape[1])))
@@ -81,6 +84,7 @@ def attend(
     rocmattn_policy: Policy,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    """Attend as transformers' `AttentionInterface` expects: [B, H, T, D] in, [B, T, H, D] out."""
     for name, feature in _UNSUPPORTED.items():
         if kwargs.get(name) is not None:
             raise ArgumentError(
@@ -120,10 +124,11 @@ def attend(
 
 
 def mask(sdpa_mask: Any, bidirectional: Any, **kwargs: Any) -> Tensor | None:
-    """SDPA's mask, but spelt out for a cache that has room after the queries.
+    """Build SDPA's mask, and never omit it for a cache that has room after the queries.
 
-    So without a mask, the last query always belongs to the last key. An encoder's padding, whose
-    mask function is `bidirectional`, is one row that is expanded, so that it counts as a key mask.
+    So in a call without a mask, the last query always belongs to the last key. An encoder's
+    padding, whose mask function is `bidirectional`, is one expanded row, so that it counts as a key
+    mask.
     """
     queries = kwargs["q_length"] if "q_length" in kwargs else kwargs["cache_position"].shape[0]
     if queries > 1 and queries != kwargs["kv_length"]:

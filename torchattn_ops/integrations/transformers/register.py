@@ -1,4 +1,4 @@
-"""Register the name "rocmattn", and take it back."""
+"""`register_transformers`, which registers the attention implementation "rocmattn"."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchattn_ops.core._compat import deepseek_v4
-from torchattn_ops.core._compat.hosts import registry_of, takes_registered_attention
+from torchattn_ops.core._compat.libraries import registry_of, takes_registered_attention
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.integrations.transformers import deepseek, dense
@@ -15,7 +15,7 @@ from torchattn_ops.integrations.transformers.dense import NAME
 from torchattn_ops.sdpa.policy import make_policy
 
 _registered: list[Callable[..., Any]] = []  # the attention functions in force, the latest last
-_shared = Handle()  # what they all need
+_shared = Handle()  # the mask function and the wrappers, which stay until the last undo
 
 
 def _attention(sdpa_attention: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,9 +33,10 @@ def _mask(
 
 
 def _refuse_unsuitable_models(handle: Handle, base: Any) -> None:
-    """transformers lets any model take a registered name, and then gives it that name's masks.
+    """Make a model with attention code of its own raise if it is loaded with "rocmattn".
 
-    A model with attention code of its own would misread them, and could lose its causality.
+    transformers lets any model take a registered name, and then gives it that name's masks. Such a
+    model would misread them, and could lose its causality.
     """
     check = base.get_correct_attn_implementation
 

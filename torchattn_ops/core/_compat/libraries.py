@@ -15,7 +15,10 @@ FREETOKEN_KERNEL = "freetoken.kernel.triton.dsv4.sparse_attn"
 
 
 def may_be_cached(attention: Any) -> bool:
-    """Whether diffusers has hooks on the module. If this is renamed, a cached step warns."""
+    """Whether diffusers has hooks on this module, such as a cache that may skip its attention.
+
+    If diffusers renames the attribute, a cached step gives a warning.
+    """
     return len(getattr(getattr(attention, "_diffusers_hook", None), "hooks", ())) > 0
 
 
@@ -25,7 +28,7 @@ def is_context_parallel(attention: Any) -> bool:
 
 
 def modular_blocks(pipeline: Any) -> Iterator[Any]:
-    """All blocks that a modular pipeline runs. Without them, steps are counted from timesteps."""
+    """Yield every block of a modular pipeline. If none is found, steps come from timesteps."""
     # The public `blocks` is a copy, or in older releases a plain attribute.
     waiting = [vars(pipeline).get("_blocks", vars(pipeline).get("blocks"))]
     while waiting:
@@ -35,7 +38,7 @@ def modular_blocks(pipeline: Any) -> Iterator[Any]:
 
 
 def registry_of(interface: type) -> MutableMapping[str, Any]:
-    """What `register` of a transformers interface writes to. There is no `unregister`."""
+    """Return the dict behind a transformers interface's `register`, which has no `unregister`."""
     return require(interface, "_global_mapping", to="register an attention implementation")
 
 
@@ -47,7 +50,7 @@ def takes_registered_attention(model: Any) -> bool:
 
 
 def check_freetoken_kernel(module: Any, ours: Callable[..., Any]) -> None:
-    """Other parameters could have another meaning."""
+    """Raise unless FreeToken's kernel has the parameters of ours: others may change its meaning."""
     real = require(module, ours.__name__, to="serve FreeToken's DeepSeek-V4 attention")
     theirs, known = (list(inspect.signature(function).parameters) for function in (real, ours))
     if theirs != known:

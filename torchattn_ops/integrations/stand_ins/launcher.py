@@ -16,7 +16,7 @@ _PIDFD_OPEN = 434  # the system call's number; conda's Python is built without `
 
 
 def _print_counts(folder: str, owner: int) -> None:
-    """From the files that `dispatch.counts.copy_to` has each process keep."""
+    """Sum and print the counts that each process keeps through `core.counts.copy_to`."""
     calls: Counter[str] = Counter()
     in_children: Counter[str] = Counter()
     for file in Path(folder, "counts").glob("*"):
@@ -41,9 +41,10 @@ def _finish(owner: int, folder: str, prints_counts: bool) -> None:
 
 
 def _finish_if_killed(owner: int, folder: str) -> None:
-    """A server ends by a signal, which skips `atexit`. So another process waits for our end.
+    """Fork a watcher that prints the counts and cleans up if a signal ends this process.
 
-    A signal handler would change the program: some call the one that they find, and some do not.
+    A signal skips `atexit`. A signal handler would change the program, because some programs call
+    the handler that they find and others replace it.
     """
     if sys.platform != "linux":
         return
@@ -57,7 +58,7 @@ def _finish_if_killed(owner: int, folder: str) -> None:
         return
     try:
         os.setsid()
-        if not os.fork():  # or the program would have a child that it does not know of
+        if not os.fork():  # fork twice, so that the watcher is not the program's child
             select.select([ended], [], [])
             _finish(owner, folder, prints_counts=True)
     finally:
@@ -65,7 +66,7 @@ def _finish_if_killed(owner: int, folder: str) -> None:
 
 
 def main(folder: str, flags: str, name: str, *arguments: str) -> None:
-    """`folder` holds the stand-ins, and is ours to remove."""
+    """Run the script or module `name`. `folder` holds the stand-ins, and is removed at exit."""
     owner = os.getpid()
 
     @atexit.register
@@ -79,7 +80,7 @@ def main(folder: str, flags: str, name: str, *arguments: str) -> None:
     home = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
     others = [path for path in sys.path if os.path.realpath(path) != here and path != folder]
     sys.path[:] = [home, folder, *others]  # an embedded Python ignores PYTHONPATH
-    importlib.import_module(os.path.basename(folder))  # and so skips the folder's sitecustomize
+    importlib.import_module(os.path.basename(folder))  # startup.py, if sitecustomize has not run it
     sys.argv = [name, *arguments]
     if is_module:
         runpy.run_module(name, run_name="__main__", alter_sys=True)

@@ -1,0 +1,201 @@
+"""Patches to packages that stay importable beside the stand-ins: aiter, FreeToken and FlashMLA.
+
+aiter gains its two gfx1201 functions if it lacks them, FreeToken's DeepSeek-V4 kernel is replaced,
+and FlashMLA loses only the calls that the op can serve.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from torchattn_ops.adapters.optional import ORIGINALS
+from torchattn_ops.core._compat.libraries import FREETOKEN_KERNEL, check_freetoken_kernel
+from torchattn_ops.core.errors import ArgumentError, describe
+from torchattn_ops.core.reports import warn_once
+from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.integrations.stand_ins import flash_mla
+from torchattn_ops.ops import sage, sol, sparse_dsv4
+
+FOLDER_PREFIX = "torchattn-ops-"  # begins the name of every folder of stand-ins
+_replacements: list[Handle] = []
+
+
+def _replace(module: ModuleType, functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Set functions in a module, and record the originals there. A second call does nothing."""
+    names = vars(module)
+    if ORIGINALS in names:
+        return
+    handle = Handle()
+    handle.set_item(names, ORIGINALS, {name: names.get(name) for name in functions})
+    for name, function in functions.items():
+        handle.set_item(names, name, function)
+    _replacements.append(handle)
+
+
+def undo_point() -> Callable[[], None]:
+    """Return a function that undoes all the patches that are made after this call."""
+    earlier = len(_replacements)
+
+    def undo() -> None:
+        while len(_replacements) > earlier:
+            _replacements.pop().undo()
+
+    return undo
+
+
+def _refuse_fusion(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            raise ArgumentError(
+                f"the aiter stand-in cannot honour {name}; apply the norm and the rotary "
+                "embedding to query and key before the call"
+            )
+
+
+def gfx1201_sage_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    softmax_scale: float | None = None,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    cosine: Tensor | None = None,
+    sine: Tensor | None = None,
+    eps: float = 1e-6,
+    backend: str = "asm",
+) -> Tensor:
+    """Run `sage` on [B, T, H, D], with aiter's signature. aiter's `backend` has no effect."""
+    _refuse_fusion(query_weight=query_weight, key_weight=key_weight, cosine=cosine, sine=sine)
+    return sage(query, key, value, scale=softmax_scale, tensor_layout="NHD").contiguous()
+
+
+def gfx1201_sol_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tau: float = 1.0,
+    sink_tokens: int = 0,
+    sink_start: int | None = None,
+    softmax_scale: float | None = None,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    cosine: Tensor | None = None,
+    sine: Tensor | None = None,
+    eps: float = 1e-6,
+    backend: str = "asm",
+) -> Tensor:
+    """Run `sol` on [B, T, H, D], with aiter's signature. aiter's `backend` has no effect."""
+    _refuse_fusion(query_weight=query_weight, key_weight=key_weight, cosine=cosine, sine=sine)
+    sink: dict[str, Any] = {"sink_tokens": sink_tokens, "sink_start": sink_start}
+    return sol(query, key, value, scale=softmax_scale, tau=tau, **sink).contiguous()
+
+
+def _missing_from_aiter(name: str) -> Any:
+    raise AttributeError(
+        f"aiter is not installed, and its stand-in has no {name!r}. Install ROCm/aiter, or set "
+        "TORCHATTN_OPS_NO_STAND_IN=aiter if the program can do without it"
+    )
+
+
+def patch_aiter() -> None:
+    """Give the imported aiter the gfx1201 functions that it lacks."""
+    module = sys.modules["aiter"]
+    ours = (gfx1201_sage_attention, gfx1201_sol_attention)
+    lacking: dict[str, Any] = {f.__name__: f for f in ours if not hasattr(module, f.__name__)}
+    if hasattr(module, "__torchattn_ops_stand_in__"):
+        lacking["__getattr__"] = _missing_from_aiter
+    _replace(module, lacking)
+
+
+def sparse_attn_paged(
+    q: Tensor,
+    window_pool: Tensor,
+    cmp_pool: Tensor,
+    attn_sink: Tensor,
+    topk_idxs: Tensor,
+    n_window: int,
+    softmax_scale: float,
+    cmp_counts: Tensor | None = None,
+) -> Tensor:
+    """Run `sparse_dsv4` with the signature of FreeToken's kernel, and a contiguous result."""
+    return sparse_dsv4(
+        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, softmax_scale, cmp_counts
+    ).contiguous()
+
+
+def patch_freetoken() -> None:
+    """Replace the kernel in its imported module, where FreeToken looks it up at each call."""
+    module = sys.modules[FREETOKEN_KERNEL]
+    check_freetoken_kernel(module, sparse_attn_paged)
+    _replace(module, {"sparse_attn_paged": sparse_attn_paged})
+
+
+def find_flash_mla() -> ModuleSpec | None:
+    """Find the installed FlashMLA: the package that would be imported without the stand-in."""
+    path = [entry for entry in sys.path if not _holds_stand_ins(str(entry))]
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec"):
+            spec = finder.find_spec("flash_mla", path if finder is PathFinder else None)
+            folder = os.path.dirname(os.path.dirname(spec.origin)) if spec and spec.origin else None
+            if folder is not None and not _holds_stand_ins(folder):
+                return spec
+    return None
+
+
+def _holds_stand_ins(folder: str) -> bool:
+    name = os.path.basename(folder)  # such a folder has a module of its own name
+    return name.startswith(FOLDER_PREFIX) and os.path.isfile(os.path.join(folder, f"{name}.py"))
+
+
+def _ours_or(real: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that tries `ours`, and passes the calls that it refuses on to `real`."""
+
+    @functools.wraps(real)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return ours(*args, **kwargs)
+        except (ArgumentError, TypeError) as error:  # another release may take more than we do
+            reason = error.args[0].partition(". ")[0]
+        warn_once(f"{ours.__name__} goes to the installed flash_mla, and not the op: {reason}")
+        return real(*args, **kwargs)
+
+    return either
+
+
+def patch_flash_mla() -> None:
+    """Send the imported FlashMLA's DeepSeek-V4 calls to the op, unless it is the stand-in."""
+    package = sys.modules["flash_mla"]
+    if hasattr(package, "__torchattn_ops_stand_in__"):
+        return
+    functions = (flash_mla.flash_mla_with_kvcache, flash_mla.flash_mla_sparse_fwd)
+    for module in filter(None, [package, sys.modules.get("flash_mla.flash_mla_interface")]):
+        real = {ours: vars(module).get(ours.__name__) for ours in functions}
+        _replace(module, {f.__name__: _ours_or(other, f) for f, other in real.items() if other})
+
+
+def load_flash_mla() -> bool:
+    """Import the installed FlashMLA in place of the stand-in, and return whether that worked."""
+    spec = find_flash_mla()
+    if spec is None or spec.loader is None:
+        return False
+    stand_in = sys.modules["flash_mla"]
+    package = sys.modules["flash_mla"] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(package)
+    except (ImportError, OSError) as error:  # such as a build for another GPU
+        for name in [name for name in sys.modules if name.startswith("flash_mla.")]:
+            del sys.modules[name]
+        sys.modules["flash_mla"] = stand_in
+        warn_once(f"the installed flash_mla is replaced by the stand-in: import {describe(error)}")
+        return False
+    patch_flash_mla()
+    return True
