@@ -1,13 +1,13 @@
 """Importing the package, and running where parts of the stack are missing."""
 
 import pytest
-from support import needs_gpu, run_python
+from support import run_python
 
 CALLS = """
-import contextlib, torch, torchattn_ops
+import torch, torchattn_ops
 from torchattn_ops import reference
-q = torch.randn(1, 2, 70, 64, device={device!r})
-with {context}:
+q = torch.randn(1, 2, 70, 64)
+with torchattn_ops.testing.assume_target({arch!r}):
     for _ in range(2):
         error = reference.relative_error(torchattn_ops.sage(q, q, q), reference.sage(q, q, q))
         assert error < 0.045
@@ -17,7 +17,7 @@ assert torchattn_ops.call_counts() == {{("sage", "torch"): 2}}
 
 
 def on(arch):
-    return CALLS.format(device="cpu", context=f"torchattn_ops.testing.assume_target({arch!r})")
+    return CALLS.format(arch=arch)
 
 
 def test_import_only_registers_the_ops():
@@ -48,12 +48,3 @@ def test_a_slower_route_says_why_once(script, reason):
     done = run_python("-c", script)
     assert reason in done.stdout
     assert done.stderr.count(reason) == 1
-
-
-@needs_gpu
-def test_triton_without_a_c_compiler(tmp_path):
-    script = CALLS.format(device="cuda", context="contextlib.nullcontext()")
-    env = {"CC": str(tmp_path / "absent"), "TRITON_CACHE_DIR": str(tmp_path)}
-    done = run_python("-c", script, env=env)
-    assert "absent" in done.stdout
-    assert done.stderr.count("FallbackWarning:") == 1

@@ -1,4 +1,4 @@
-"""What of the ComfyUI nodes needs no ComfyUI. test_comfyui_host.py runs them in a real one."""
+"""The ComfyUI nodes without ComfyUI. test_comfyui_server.py runs them in a real one."""
 
 import json
 import runpy
@@ -9,10 +9,10 @@ import torch
 from support import DEVICE, assert_close, qkv
 from support.hosts import note_masks, ops_run
 
-from torchattn_ops import SolAttention, reference
+from torchattn_ops import ArgumentError, SolAttention, reference
 from torchattn_ops.cli import main
-from torchattn_ops.cli.comfyui import NAME
 from torchattn_ops.integrations.comfyui import NODE_CLASS_MAPPINGS
+from torchattn_ops.integrations.comfyui.install import NAME
 from torchattn_ops.integrations.comfyui.models import Model
 from torchattn_ops.integrations.comfyui.override import OVERRIDE, Patch
 
@@ -53,6 +53,40 @@ def test_the_example_gives_each_control_a_value_and_each_has_a_tooltip(tmp_path)
     for (kind, options), value in zip(controls, node["widgets_values"], strict=True):
         assert options["tooltip"] and (isinstance(kind, str) or value in kind)
         assert isinstance(value, str) == isinstance(options["default"], str)
+
+
+class Patcher:
+    """The part of ComfyUI's ModelPatcher that the node uses."""
+
+    def __init__(self):
+        self.model_options, self.wrappers = {}, {}
+
+    def get_model_object(self, name):
+        return types.SimpleNamespace(blocks=[0, 1, 2], percent_to_sigma=lambda share: 1 - share)
+
+    def clone(self):
+        return Patcher()
+
+    def remove_wrappers_with_key(self, kind, key):
+        self.wrappers.pop(kind, None)
+
+    def add_wrapper_with_key(self, kind, key, wrapper):
+        self.wrappers[kind] = wrapper
+
+
+def test_a_control_that_a_workflow_lacks_has_its_default():
+    def patch(**controls):
+        (model,) = NODE_CLASS_MAPPINGS["TorchAttnOps"]().patch(Patcher(), **controls)
+        return model.wrappers["apply_model"].__self__
+
+    default = patch()
+    assert default.setting == SolAttention(tau=1.3) and default.serves_dense
+    assert (default.min_tokens, default.percents) == (12288, (0.2, 1.0))
+    chosen = patch(method="sol by content", dense_blocks="-1", dense_attention="comfyui")
+    assert chosen.setting == SolAttention(tau=1.3, keep=0.15, grouping="content", dense_layers=[-1])
+    assert not chosen.serves_dense
+    with pytest.raises(ArgumentError, match="dense_blocks has layer -4"):
+        patch(dense_blocks="-4")
 
 
 def attend(patch, *args, **keywords):

@@ -14,7 +14,6 @@ from torchattn_ops.integrations import enable_diffusers
 from torchattn_ops.integrations.diffusers import models
 from torchattn_ops.reference import relative_error
 from torchattn_ops.schedule import SolAttention
-from torchattn_ops.schedule.steps import StepCounter
 from torchattn_ops.sdpa import native_sdpa
 
 diffusers = pytest.importorskip("diffusers")
@@ -156,18 +155,6 @@ def test_a_pipeline_starts_each_run_at_step_zero(wan, inputs, experts):
             assert torch.equal(run(), first)
         assert handle.step == 4
     assert "progress_bar" not in vars(pipe)
-
-
-def test_step_counter():
-    counter = StepCounter()
-
-    def steps(*timesteps):
-        return [int(counter.count(timestep)) for timestep in timesteps]
-
-    assert steps(500, 999, 999, 900.5, 1, 999, 999, 3) == [0, 0, 0, 1, 2, 0, 0, 1]
-    assert steps(torch.tensor([[0.0, 3.0]]), torch.tensor([[0.0, 2.0]])) == [1, 2]
-    counter.reset()
-    assert steps(0.0, 0.0, 0.25, 0.5, 0.0, 0.25) == [0, 0, 1, 2, 0, 1]
 
 
 def test_joint_attention_in_flux_is_scheduled_across_both_block_lists():
@@ -315,12 +302,9 @@ def test_bad_arguments_change_nothing(wan, monkeypatch):
     assert is_plain(wan)
 
 
-def test_the_last_steps_and_layers_are_counted_from_the_model_and_the_run(wan, inputs, monkeypatch):
-    kept, real = [], torchattn_ops.sol
-    monkeypatch.setattr(
-        "torchattn_ops.schedule.attention.sol",
-        lambda *a, **k: kept.append(k["keep"]) or real(*a, **k),
-    )
+def test_the_last_steps_and_layers_are_counted_from_the_model_and_the_run(
+    wan, inputs, monkeypatch, sol_calls
+):
     setting = {"dense_last_steps": 1, "dense_layers": [-1], "keep": {"0": 0.5, "-2": 0.3}}
     pipeline = diffusers.DiffusionPipeline()
     monkeypatch.setattr(type(pipeline), "components", {"transformer": wan})
@@ -330,5 +314,5 @@ def test_the_last_steps_and_layers_are_counted_from_the_model_and_the_run(wan, i
             with pipeline.progress_bar(total=steps):
                 for timestep in TIMESTEPS[:steps]:
                     forward(wan, inputs, timestep)
-    assert kept == [0.5, 0.3] * (3 + 1)
+    assert [call.keep for call in sol_calls] == [0.5, 0.3] * (3 + 1)
     assert ops_run() == {"sol": 8, "sage": 10}

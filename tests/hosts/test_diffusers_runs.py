@@ -1,4 +1,4 @@
-"""Steps in diffusers' own pipelines, the warnings of a run, and life beside other features."""
+"""Steps in diffusers' pipelines, a run's warnings, and use with caches, offloading and LoRA."""
 
 import copy
 import io
@@ -69,7 +69,7 @@ def test_a_modular_pipeline_knows_the_length_of_its_run():
     sparse = sparse_model_calls(pipe.transformer)
     with enable_diffusers(pipe, {"dense_steps": 0.3, "dense_last_steps": 1}):
         generate()
-        assert all("OpenBar" not in repr(vars(each)) for each in pipe.blocks.sub_blocks.values())
+        assert "_ProgressBarMethod" not in repr([*map(vars, pipe.blocks.sub_blocks.values())])
     assert sparse == [0, 0, 1, 1, 0]
 
 
@@ -123,10 +123,17 @@ def test_an_interrupted_run_and_then_one_from_a_picture(scheduler):
     assert sparse == [0, 0, 1, 1, 0]
 
 
-def test_a_bar_over_timesteps_that_are_equal_in_bf16(monkeypatch):
+@pytest.fixture
+def bare_pipeline(monkeypatch):
+    """A tiny Wan, and a pipeline that has only that model and a progress bar."""
     tiny, pipe = tiny_models.wan(), diffusers.DiffusionPipeline()
     monkeypatch.setattr(type(pipe), "components", {"transformer": tiny.model})
     pipe.set_progress_bar_config(disable=True)
+    return tiny, pipe
+
+
+def test_a_bar_over_timesteps_that_are_equal_in_bf16(bare_pipeline):
+    tiny, pipe = bare_pipeline
     sparse = sparse_model_calls(tiny.model)
     with enable_diffusers(pipe, {"dense_steps": 1}):
         for timestep in pipe.progress_bar(torch.tensor([1000.0, 999, 900], device=DEVICE)):
@@ -134,11 +141,9 @@ def test_a_bar_over_timesteps_that_are_equal_in_bf16(monkeypatch):
     assert sparse == [0, 1, 1]
 
 
-def test_a_bar_over_the_steps_of_several_tiles(monkeypatch):
-    tiny, pipe = tiny_models.wan(), diffusers.DiffusionPipeline()
-    monkeypatch.setattr(type(pipe), "components", {"transformer": tiny.model})
+def test_a_bar_over_the_steps_of_several_tiles(bare_pipeline):
+    tiny, pipe = bare_pipeline
     pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    pipe.set_progress_bar_config(disable=True)
     sparse, setting = sparse_model_calls(tiny.model), {"dense_steps": 0.25, "dense_last_steps": 1}
     with enable_diffusers(pipe, setting), pipe.progress_bar(total=8) as bar:
         for _ in range(2):
@@ -214,7 +219,7 @@ def test_rising_time_in_a_model_outside_the_table_warns(monkeypatch):
         run(tiny, timestep=tiny.arguments["timestep"] + 0.1)
     with pytest.warns(FallbackWarning, match="no call of this run was sparse"):
         handle.undo()
-    assert not handle.active
+    assert not tiny.model._forward_pre_hooks
 
 
 def test_a_program_that_never_undoes_is_told_at_its_end():
@@ -251,12 +256,12 @@ def test_the_handle_prints_its_calls():
     with enable_diffusers(tiny.model, {"dense_steps": 1, "dense_layers": [-1]}) as handle:
         run(tiny), run(tiny, timestep=tiny_models.times(1, 1))
     assert str(handle).splitlines() == [
-        "calls  route  why",
+        "calls  route   why",
         "    1  sol",
-        "    4  sage   not the main stream",
-        "    2  sage   a dense layer",
-        "    1  sage   dense_steps",
-        "   16  host   cross-attention",
+        "    4  sage    not the main stream",
+        "    2  sage    a dense layer",
+        "    1  sage    dense_steps",
+        "   16  native  cross-attention",
     ]
 
 

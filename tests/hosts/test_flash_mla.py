@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchattn_ops
 from torchattn_ops import ArgumentError, FallbackWarning
 from torchattn_ops.integrations import install_stand_ins
-from torchattn_ops.integrations.stand_ins import real_flash_mla
+from torchattn_ops.integrations.stand_ins import patches
 
 DTYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 
@@ -19,7 +19,7 @@ DTYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 @pytest.fixture
 def flash_mla(monkeypatch):
     """The stand-in, as it is where FlashMLA is not installed."""
-    monkeypatch.setattr(real_flash_mla, "find", lambda: None)
+    monkeypatch.setattr(patches, "find_flash_mla", lambda: None)
     with install_stand_ins():
         yield importlib.import_module("flash_mla")
 
@@ -204,6 +204,13 @@ def test_decode_says_what_it_cannot_serve(flash_mla, change, message):
     with torchattn_ops.testing.assume_target("sm90"), pytest.raises(ArgumentError, match=message):
         flash_mla.flash_mla_with_kvcache(**decode_call()[0] | change)
     assert not ops_run()
+
+
+def test_options_of_flash_mlas_forks_are_accepted_when_off(flash_mla):
+    prefill, call = flash_mla.flash_mla_sparse_fwd, prefill_call()
+    assert torch.equal(prefill(**call, indexer_topk=0, use_legacy=False)[0], prefill(**call)[0])
+    with pytest.raises(ArgumentError, match="indexer_topk"):
+        prefill(**call, indexer_topk=512)
 
 
 def test_the_other_functions_say_what_they_cannot_serve(flash_mla):

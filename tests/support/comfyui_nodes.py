@@ -1,4 +1,4 @@
-"""Nodes that test_comfyui_host.py adds to a real ComfyUI: tiny random models, and a witness."""
+"""Nodes that test_comfyui_server.py adds to a real ComfyUI: tiny models, and a recorder."""
 
 import json
 
@@ -73,7 +73,7 @@ def node(inputs, outputs=(), **attributes):
 
 @node({"kind": ("STRING",), "seed": ("INT",)}, ("MODEL", "CONDITIONING", "CONDITIONING", "LATENT"))
 def tiny(kind, seed):
-    """The seed is the prompt's."""
+    """Build a tiny model with a prompt and latents. `seed` changes only the prompt."""
     description, config, shape = MODELS[kind]
     description = description(description.unet_config | config)
     description.unet_config = {**description.unet_config, **config}
@@ -113,8 +113,8 @@ first_keys = [None]
 
 
 @node({"samples": ("LATENT",)}, OUTPUT_NODE=True)
-def witness(samples):
-    """What happened since its last run, and which of Sol's first keys have changed."""
+def record(samples):
+    """Report the calls since this node last ran, and which of Sol's first keys have changed."""
     keys, changed = sol_calls[0][0] if sol_calls else None, []
     if keys is not None and first_keys[0] is not None and keys.shape == first_keys[0].shape:
         changed = (keys != first_keys[0]).any(2).any(0).nonzero()[:, 0].tolist()
@@ -132,4 +132,4 @@ def witness(samples):
     return {"ui": {"found": [json.dumps(found)]}}
 
 
-NODE_CLASS_MAPPINGS = {"tiny": tiny, "overwrite": overwrite, "witness": witness}
+NODE_CLASS_MAPPINGS = {"tiny": tiny, "overwrite": overwrite, "record": record}

@@ -1,4 +1,4 @@
-"""What a release promises: its names with their signatures, its flags, and programs saved by it.
+"""What a release promises: its documented names and flags, and the programs that it exported.
 
 Run as a script once for each release, on the oldest torch supported, it writes them to data/.
 """
@@ -7,28 +7,33 @@ import argparse
 import importlib
 import inspect
 import json
-import pickle
+import pkgutil
+import re
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
 import torchattn_ops
-import torchattn_ops.integrations
 from support.op_samples import OPS, Attention, dynamic_shapes, sample
 from torchattn_ops.distributed import ulysses_sage, ulysses_sol
 
 DATA = Path(__file__).parents[1] / "data"
-MODULES = {
-    "": None,  # None: all of its __all__
-    ".distributed": None,
-    ".integrations": None,
-    ".sdpa": None,
-    ".graph": ["BACKEND_NAME", "compile_backend", "replace_sdpa"],
-    ".schedule": ["SolAttention"],
-    ".testing": ["assume_target"],
-    ".reference": [*OPS, "TOLERANCE", "relative_error"],
-}
+# What the docs and examples show, as paths within the package. Every other name may move.
+DOCUMENTED = """
+    ArgumentError BackendError FallbackWarning
+    block_sparse sage sage_varlen sage_with_lse sol sol_blocks sparse_dsv4 sparse_dsv4_with_lse
+    to_block_indices write_fp8_pages Blocks
+    call_counts count_promotions reset_call_counts explain probe
+    Route.kernels Route.profile Route.tiles Route.why_portable
+    patch_sdpa replace_sdpa scaled_dot_product_attention sdpa.native_sdpa
+    SolAttention SolAttention.__call__ SolAttention.from_config SolAttention.is_dense
+    schedule.morton.morton_order distributed.ulysses_sage distributed.ulysses_sol
+    integrations.enable_diffusers integrations.register_diffusers_model
+    integrations.install_stand_ins integrations.register_transformers integrations.Handle.undo
+    integrations.DiffusersHandle.calls integrations.DiffusersHandle.follow
+    integrations.DiffusersHandle.reset
+    reference.fault reference.relative_error reference.sparse_dsv4 testing.assume_target
+""".split()  # noqa: SIM905
 
 
 def _parameters(value):
@@ -42,21 +47,15 @@ def _parameters(value):
 
 
 def names():
-    """Each public name, method and property, with its parameters."""
-    found = {}
-    for path, listed in MODULES.items():
-        module = importlib.import_module(f"torchattn_ops{path}")
-        for name in listed or module.__all__:
-            value = getattr(module, name)
-            found[f"{path}.{name}"] = _parameters(value)
-            for member in dir(value) if inspect.isclass(value) else ():
-                if not member.startswith("_") or member == "__call__":
-                    found[f"{path}.{name}.{member}"] = _parameters(getattr(value, member))
-    return found
+    """Map each documented name to its parameters."""
+    return {
+        f".{name}": _parameters(pkgutil.resolve_name(f"torchattn_ops.{name}"))
+        for name in DOCUMENTED
+    }
 
 
 def flags():
-    """Each command's options, with their choices."""
+    """Map each command's flags to their choices."""
     found = {}
     for command in ("bench", "compile", "doctor", "run"):
         parser = argparse.ArgumentParser()
@@ -80,7 +79,7 @@ def every_op_inputs(length, ops=OPS):
 
 
 class PrivateOps(torch.nn.Module):
-    """The ops that a program holds without its author having named them."""
+    """Calls the private ops, which an exported program can hold although its author names none."""
 
     def __init__(self):
         super().__init__()
@@ -89,10 +88,6 @@ class PrivateOps(torch.nn.Module):
     def forward(self, q, timestep, state):
         step = torch.ops.rocmattn._count_step(timestep, state)
         return ulysses_sage(q, q, q), ulysses_sol(q, q, q), self.attention(q, q, q, step=step)
-
-
-def _sdpa(q):
-    return F.scaled_dot_product_attention(q, q, q, is_causal=True)
 
 
 def _save(program, name):
@@ -109,12 +104,10 @@ def save():
     _save(torch.export.export(EveryOp(), (every_op_inputs(70),), dynamic_shapes=(shapes,)), "ops")
     inputs = torch.zeros(1, 70, 2, 16), torch.zeros(()), torch.zeros(3, dtype=torch.float64)
     _save(torch.export.export(PrivateOps(), inputs), "private-ops")
-    traced = torchattn_ops.replace_sdpa(torch.fx.symbolic_trace(_sdpa), 4, precision="full")
-    objects = traced, torchattn_ops.SolAttention(tau=1.5, dense_layers="0-1")
-    (DATA / f"objects-{version}.pickle").write_bytes(pickle.dumps(objects))
-    lines = [
-        f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (names() | flags()).items()
-    ]
+    docs = "".join(page.read_text() for page in DATA.parents[1].glob("docs/*.md"))
+    shown = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", docs))
+    interface = names() | {key: value for key, value in flags().items() if key.split()[1] in shown}
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in interface.items()]
     (DATA / f"interface-{version}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

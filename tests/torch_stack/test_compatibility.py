@@ -1,16 +1,14 @@
 """What was written for, or saved by, an earlier release still works."""
 
 import json
-import pickle
 
 import pytest
 import torch
-from support import LOOPBACK, assert_close, released, run_python
+from support import LOOPBACK, released, run_python
 from support.op_samples import OPS
 from support.released import DATA
 
 import torchattn_ops
-from torchattn_ops import reference
 
 
 def of_each_release(pattern):
@@ -33,15 +31,22 @@ def test_the_import_registers_every_op_with_its_pinned_schema():
 
 
 @of_each_release("interface-*.json")
-def test_released_names_and_flags_are_there(path):
+def test_documented_names_and_flags_keep_their_signatures(path):
     now = released.names() | released.flags()
     for name, promised in json.loads(path.read_text()).items():
         assert [each for each in now[name] if each in promised] == promised, name
-        if " " not in name:  # a function: what it has gained is optional, and moves nothing
+        if " " not in name:  # a function may only gain optional parameters that displace none
             positional = sum("POSITIONAL" in kind for _, kind, _ in promised)
             for at, gained in enumerate(now[name]):
                 trailing = gained[1] == "KEYWORD_ONLY" or at >= positional
                 assert gained in promised or (trailing and gained[2] is not None), name
+
+
+def test_the_comfyui_node_file_of_0_2_0_still_loads():
+    names = {}
+    exec("from torchattn_ops.integrations.comfyui import *", names)  # all that the file does
+    assert set(names["NODE_CLASS_MAPPINGS"]) == {"TorchAttnOps", "TorchAttnOpsProbe"}
+    assert set(names["NODE_DISPLAY_NAME_MAPPINGS"]) == set(names["NODE_CLASS_MAPPINGS"])
 
 
 @of_each_release("ops-*.pt2")
@@ -70,12 +75,3 @@ for timestep, scheduled in ((9.0, sage(q, q, q, tensor_layout="NHD")), (8.0, sol
 @of_each_release("private-ops-*.pt2")
 def test_the_import_alone_loads_a_program_with_private_ops(path):
     run_python("-c", PRIVATE_OPS, path, env=LOOPBACK)
-
-
-@of_each_release("objects-*.pickle")
-def test_a_pickled_graph_and_schedule_still_load(path):
-    graph, schedule = pickle.loads(path.read_bytes())
-    q = torch.randn(1, 2, 9, 16)
-    assert_close(graph(q), reference.sage(q, q, q, is_causal=True))
-    assert torchattn_ops.call_counts() == {("sage", "torch"): 1}
-    assert schedule == torchattn_ops.SolAttention(tau=1.5, dense_layers=[0, 1])

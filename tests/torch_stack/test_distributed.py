@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, BackendError
-from torchattn_ops.distributed.ulysses import _deal_heads
+from torchattn_ops.distributed.ulysses import _assign_heads
 
 if not dist.is_available():
     pytest.skip("this build of torch has no torch.distributed", allow_module_level=True)
@@ -68,7 +68,7 @@ def spread(tensors, mesh, *placements):
 
 
 def mine(x, dim, first=None):
-    """This rank's tokens; of two ranks, rank 0 may be given the `first` so many."""
+    """Return this rank's tokens. With two ranks, `first` is how many rank 0 gets."""
     return x.tensor_split(dist.get_world_size() if first is None else [first], dim)[dist.get_rank()]
 
 
@@ -424,10 +424,10 @@ def test_four_ranks(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5, 8])
-def test_each_query_head_is_dealt_once_and_with_its_kv_head(ranks):
+def test_each_query_head_is_assigned_once_and_with_its_kv_head(ranks):
     for kv_heads, group in torch.cartesian_prod(torch.arange(1, 9), torch.arange(1, 9)).tolist():
         heads, dealt = range(kv_heads * group), []
-        for ours, read in zip(*_deal_heads(len(heads), kv_heads, ranks), strict=True):
+        for ours, read in zip(*_assign_heads(len(heads), kv_heads, ranks), strict=True):
             ours, read = heads[ours], range(kv_heads)[read]
             assert [read[i * len(read) // len(ours)] for i in range(len(ours))] == [
                 head // group for head in ours

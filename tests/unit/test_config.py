@@ -185,6 +185,8 @@ def test_a_setting_with_ranges_survives_json_and_pickle():
 def test_a_whole_config_gives_the_number_of_steps():
     whole = {"infer_steps": 40, "sol_attn_setting": {"dense_last_steps": 2}}
     assert SolAttention.from_config(whole).num_steps == 40
+    whole["sol_attn_setting"] = {}
+    assert SolAttention.from_config(whole, dense_last_steps=2).num_steps == 40
 
 
 @pytest.mark.parametrize("share", [0.1, "0.1", "10%", " 10 % "])

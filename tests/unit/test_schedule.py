@@ -13,6 +13,7 @@ import torchattn_ops
 from torchattn_ops import ArgumentError, FallbackWarning, reference
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.schedule.morton import morton_order
+from torchattn_ops.schedule.steps import StepCounter
 
 GRID = (5, 7, 9)
 
@@ -274,7 +275,7 @@ def test_fullgraph_works_as_the_first_compile_of_a_process():
         "import sys, torch; from torchattn_ops.schedule import SolAttention\n"
         "x = torch.randn(200, 1, 16); attention = SolAttention(dense_steps=1)\n"
         "expected = attention(x, x, x, step=1)\n"
-        "assert 'torchattn_ops.symbolic' not in sys.modules\n"
+        "assert 'torchattn_ops.core._compat.dynamo' not in sys.modules\n"
         "compiled = torch.compile(attention, backend='eager', fullgraph=True)\n"
         "assert torch.equal(compiled(x, x, x, step=1), expected)",
     )
@@ -312,10 +313,18 @@ def test_a_key_mask_follows_the_morton_order_and_fewer_queries_run_sol(qkv):
     assert torch.equal(SolAttention(strict=True)(*chunk), torchattn_ops.sol(*chunk))
 
 
-@pytest.mark.parametrize("setting", [{"sink_tokens": 400}, {"reorder": "morton3d"}], ids=str)
-def test_a_masked_call_that_the_setting_does_not_fit_runs_dense(qkv, setting):
-    with pytest.warns(FallbackWarning, match="sink|one grid"):
-        SolAttention(**setting)(*qkv, torch.ones(315, dtype=torch.bool, device=DEVICE))
+@pytest.mark.parametrize(
+    ("setting", "queries", "reason"),
+    [
+        ({"sink_tokens": 400}, 315, "sink"),
+        ({"reorder": "morton3d"}, 315, "one grid"),
+        ({}, 63, "decoding"),
+    ],
+)
+def test_a_call_that_does_not_fit_the_setting_runs_dense(qkv, setting, queries, reason):
+    mask = torch.ones(315, dtype=torch.bool, device=DEVICE) if setting else None
+    with pytest.warns(FallbackWarning, match=reason):
+        SolAttention(**setting)(qkv[0][:, :queries], *qkv[1:], mask)
     assert ops_run() == {"sage": 1}
 
 
@@ -340,18 +349,19 @@ def test_what_a_setting_needs_is_named(qkv, setting, given, message):
         SolAttention(**setting)(*qkv, **given)
 
 
-def test_decoding_runs_dense(qkv):
-    with pytest.warns(FallbackWarning, match="decoding"):
-        SolAttention()(qkv[0][:, :63], *qkv[1:])
-    assert ops_run() == {"sage": 1}
-
-
 def test_an_exact_dense_step_takes_every_mask_that_a_sparse_one_does(qkv):
     mask = torch.randn(315, device=DEVICE).half()
     out = SolAttention(dense_steps=1, dense_backend="torch_sdpa")(*qkv, mask, step=0)
     assert_close(out, reference.sage(*qkv, mask.to(out.dtype), tensor_layout="NHD"))
 
 
-def test_an_override_finds_the_length_of_the_run_in_a_whole_config():
-    config = {"infer_steps": 40, "sol_attn_setting": {}}
-    assert SolAttention.from_config(config, dense_last_steps=2).num_steps == 40
+def test_step_counter():
+    counter = StepCounter()
+
+    def steps(*timesteps):
+        return [int(counter.count(timestep)) for timestep in timesteps]
+
+    assert steps(500, 999, 999, 900.5, 1, 999, 999, 3) == [0, 0, 0, 1, 2, 0, 0, 1]
+    assert steps(torch.tensor([[0.0, 3.0]]), torch.tensor([[0.0, 2.0]])) == [1, 2]
+    counter.reset()
+    assert steps(0.0, 0.0, 0.25, 0.5, 0.0, 0.25) == [0, 0, 1, 2, 0, 1]

@@ -1,7 +1,7 @@
-"""A call that an integration does not serve gives the host's own result.
+"""A call that an integration does not serve gives the library's own result.
 
 test_like_torch.py does this for the patch and for graphs, test_flash_mla.py for an installed
-FlashMLA, and test_comfyui_host.py in a real ComfyUI.
+FlashMLA, and test_comfyui_server.py in a real ComfyUI.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ MODELS = {
     "llama": {"num_key_value_heads": 1, "attention_dropout": 0.1},
     "mistral": {"num_key_value_heads": 1, "sliding_window": 6},
 }
-# Each reason to hand a call back: the options, the tokens, and whether the model is training.
+# Each reason to decline a call: the options, the tokens, and whether the model is training.
 REASONS = {
     "min_tokens": ({"min_tokens": 1000}, 20, False),
     "too short to gain": ({}, 20, False),
@@ -86,7 +86,7 @@ def test_transformers(kind, reason, padding):
 @pytest.mark.parametrize("min_tokens", [5, 1000])
 @torch.no_grad()
 def test_t5_generates_as_with_sdpa(min_tokens):
-    """With 5, Sage takes the encoder and the prompt, and the steps after it are handed back."""
+    """With 5, Sage takes the encoder and the prompt, and the steps after it are declined."""
     transformers = pytest.importorskip("transformers")
     if not transformers.T5Model._supports_sdpa:
         pytest.skip("this version of transformers has no SDPA for T5")
@@ -115,7 +115,7 @@ def in_a_checkpoint(function, x):
 
 
 # What makes an attention module's call go back to torch, given the module and its input.
-OF_DIFFUSERS = {
+DIFFUSERS_REASONS = {
     "cross-attention": lambda attend, x: attend(x, x[:, :77].flip(2)),
     "masked cross-attention": lambda attend, x: attend(
         x, x[:, :77], -x[:, :1, :1].expand(-1, 1, 77)
@@ -129,23 +129,23 @@ OF_DIFFUSERS = {
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("under_a_patch", [False, True])
-@pytest.mark.parametrize("reason", OF_DIFFUSERS)
+@pytest.mark.parametrize("reason", DIFFUSERS_REASONS)
 @torch.no_grad()
 def test_diffusers(reason, under_a_patch):
     diffusers = pytest.importorskip("diffusers")
     model = diffusers.Transformer2DModel(2, 16, 32, cross_attention_dim=32).to(DEVICE).eval()
     block, x = model.transformer_blocks[0], randn(2, 300, 32, dtype=torch.float32)
     attention = block.attn1
-    expected = OF_DIFFUSERS[reason](attention, x)
+    expected = DIFFUSERS_REASONS[reason](attention, x)
     patch = patch_sdpa(1000) if under_a_patch else contextlib.nullcontext()
     with patch, enable_diffusers(model) as handle:
-        assert torch.equal(OF_DIFFUSERS[reason](attention, x), expected)
+        assert torch.equal(DIFFUSERS_REASONS[reason](attention, x), expected)
         assert handle.calls
     assert not ops_run()
 
 
 # The node's fields, the number of keys, and the call's keywords.
-OF_COMFYUI = {
+COMFYUI_REASONS = {
     "only probed": ({"setting": None}, 200, {}),
     "full precision": ({}, 200, {"low_precision_attention": False}),
     "cross-attention": ({}, 77, {}),
@@ -157,9 +157,9 @@ OF_COMFYUI = {
 
 @pytest.mark.parametrize("is_chained", [False, True])
 @pytest.mark.parametrize("has_heads", [False, True])
-@pytest.mark.parametrize("reason", OF_COMFYUI)
-def test_comfyuis_function_gets_the_very_arguments(reason, has_heads, is_chained):
-    fields, keys, keywords = OF_COMFYUI[reason]
+@pytest.mark.parametrize("reason", COMFYUI_REASONS)
+def test_comfyuis_function_gets_the_same_arguments(reason, has_heads, is_chained):
+    fields, keys, keywords = COMFYUI_REASONS[reason]
     q, k, v = qkv(1, 2, 200, 16) if has_heads else qkv(1, 200, 32)
     args = q.requires_grad_(reason == "training"), k[..., :keys, :], v[..., :keys, :], 2
     options = {OVERRIDE: lambda func, *args, **given: func(*args, **given)} if is_chained else {}

@@ -43,7 +43,7 @@ class Server:
         return (self.folder / "log").read_text(errors="replace")
 
     def run(self, kind, *nodes, seed=0):
-        """Sample with the model passed through these nodes. Gives what the witness saw."""
+        """Sample with the model passed through these nodes. Return what was recorded."""
         graph = {"0": {"class_type": "tiny", "inputs": {"kind": kind, "seed": seed}}}
         for at, (name, inputs) in enumerate(nodes):
             graph[f"{at + 1}"] = {"class_type": name, "inputs": inputs | {"model": [f"{at}", 0]}}
@@ -53,7 +53,7 @@ class Server:
             "cfg": 1 if kind == "hunyuan" else 2,  # its mask has room for one sample
             "sampler_name": "euler", "scheduler": "simple",
         }}  # fmt: skip
-        graph["end"] = {"class_type": "witness", "inputs": {"samples": ["sampler", 0]}}
+        graph["end"] = {"class_type": "record", "inputs": {"samples": ["sampler", 0]}}
         before, name = len(self.log()), self.ask("/prompt", {"prompt": graph})["prompt_id"]
         for _ in range(1200):
             if history := self.ask(f"/history/{name}"):
@@ -107,8 +107,8 @@ def test_each_model_follows_the_schedule_and_keeps_its_text_exact(server, kind):
     node = ours(start_percent=0.3, end_percent=0.7, dense_blocks="-2")  # steps 2 and 3 of 5
     found = server.run(kind, node)
     assert found["ops"]["sol"] == 2 * (LAYERS - 1)
-    for line in ("4  sol", "4  sage   before start_percent", "2  sage   after end_percent"):
-        assert line in found["log"]
+    for line in ("4 sol", "4 sage before start_percent", "2 sage after end_percent"):
+        assert line in " ".join(found["log"].split())
     assert found["log"].count("attention calls of this run") == 1
 
     everything = ours(method="sol by content", keep_percent=100, precision="full")

@@ -1,3 +1,5 @@
+"""The programs in examples/ run, and print what they should."""
+
 import re
 import runpy
 import sys
@@ -5,7 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import DEVICE, ROOT
+from support import DEVICE, ROOT, run_python
 from support.hosts import fetch, ops_run
 
 from torchattn_ops.reference import TOLERANCE
@@ -35,6 +37,15 @@ def row(output, name):
     (line,) = (line.removeprefix(name) for line in output.splitlines() if line.startswith(name))
     counts = {op: int(count) for op, count in re.findall(r"\('(\w+)', '\w+'\): (\d+)", line)}
     return [float(number) for number in re.findall(r"-?\d+\.\d+", line)], counts
+
+
+def test_quickstart():
+    lines = run_python(ROOT / "examples/quickstart.py", "--tokens", 1024).stdout.splitlines()
+    rows = {line.split()[0]: line.split() for line in lines if line.startswith(("sage", "sol"))}
+    for _, backend, error, *_ in rows.values():
+        assert (backend == "torch") == (DEVICE.type == "cpu")
+        assert 0 < float(error) < 0.25
+    assert set(rows) == {"sage", "sol"}
 
 
 def test_dinov2(example, tmp_path):
