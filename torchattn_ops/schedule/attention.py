@@ -323,8 +323,8 @@ def _scheduled(
     text: Sequence[int] | None = None,
     grid_start: int | None = None,
 ) -> Tensor:
-    # In programs that 0.1.0 exported, `tau` is None and the setting holds it.
     """Run the `SolAttention` whose JSON is `setting`, at the step that the tensor holds."""
+    # In programs that 0.1.0 exported, `tau` is None and the setting holds it.
     sparsity = {} if tau is None else {"tau": tau, "keep": keep}
     attention = _from_json(setting, dense_layers=(), **sparsity)
     options: dict[str, Any] = {"scale": scale, "tensor_layout": layout, "num_steps": num_steps}
