@@ -256,12 +256,12 @@ def test_the_handle_prints_its_calls():
     with enable_diffusers(tiny.model, {"dense_steps": 1, "dense_layers": [-1]}) as handle:
         run(tiny), run(tiny, timestep=tiny_models.times(1, 1))
     assert str(handle).splitlines() == [
-        "calls  route   why",
+        "calls  route  why",
         "    1  sol",
-        "    4  sage    not the main stream",
-        "    2  sage    a dense layer",
-        "    1  sage    dense_steps",
-        "   16  native  cross-attention",
+        "    4  sage   not the main stream",
+        "    2  sage   a dense layer",
+        "    1  sage   dense_steps",
+        "   16  host   cross-attention",
     ]
 
 

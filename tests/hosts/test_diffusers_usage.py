@@ -138,7 +138,7 @@ def test_an_ip_adapter_is_cross_attention(make):
     tiny.model.transformer_blocks[0].attn.set_processor(processor.to(DEVICE))
     with enable_diffusers(tiny.model, {"strict": True}) as handle:
         run(tiny, joint_attention_kwargs=picture)
-    assert handle.calls == {("sol", ""): tiny.sparse, ("native", "cross-attention"): 1}
+    assert handle.calls == {("sol", ""): tiny.sparse, ("host", "cross-attention"): 1}
 
 
 WITH_US = {

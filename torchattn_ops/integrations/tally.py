@@ -13,7 +13,7 @@ from torchattn_ops.core.reports import table
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.schedule.config import SAGE_DENSE_BACKENDS
 
-NATIVE = "native"  # the route of a call that is left to the library's own attention
+NATIVE = "host"  # the route of a call that is left to the library's own attention
 SPARSE_ROUTES = ("sol", "sla")
 NOT_MAIN = "not the main stream"
 DENSE_LAYER = "a dense layer"
