@@ -14,6 +14,7 @@ from torchattn_ops.core.counts import call_counts, reset_call_counts
 from torchattn_ops.core.errors import ArgumentError, BackendError, FallbackWarning
 from torchattn_ops.core.routing import Route
 from torchattn_ops.graph import replace_sdpa
+from torchattn_ops.measure.probe import probe
 from torchattn_ops.ops import (
     Blocks,
     block_sparse,
@@ -28,7 +29,6 @@ from torchattn_ops.ops import (
     write_fp8_pages,
 )
 from torchattn_ops.ops.sparse.patterns import to_block_indices
-from torchattn_ops.probing import probe
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.sdpa import patch_sdpa, scaled_dot_product_attention
 

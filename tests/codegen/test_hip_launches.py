@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import ROOT, run_python
 
-from torchattn_ops.cli.selftest.checks import CHECKS
+from torchattn_ops.measure.doctor.checks import CHECKS
 
 pytest.importorskip("triton.backends.amd.driver")
 pytestmark = [

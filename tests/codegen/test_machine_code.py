@@ -10,8 +10,8 @@ from support import ROOT, run_python
 
 from torchattn_ops.cli import main
 from torchattn_ops.core.target import parse_target
-from torchattn_ops.offline.cases import cases_for
-from torchattn_ops.offline.isolate import compile_cases
+from torchattn_ops.measure.compile.cases import cases_for
+from torchattn_ops.measure.compile.command import compile_cases
 
 pytestmark = pytest.mark.machine_code
 triton = pytest.importorskip("triton")

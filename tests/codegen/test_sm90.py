@@ -226,7 +226,7 @@ def test_only_an_untested_release_is_checked(monkeypatch, newest, trials):
 RENAMED = """
 import torch, torchattn_ops
 from triton.experimental.gluon import language
-from torchattn_ops.offline.driver import compiling_for
+from torchattn_ops.measure.compile.driver import compiling_for
 
 for name in {"barrier", "thread_barrier"} & set(vars(language)):
     delattr(language, name)

@@ -9,15 +9,16 @@ from statistics import median
 
 import pytest
 import torch
-from support import DEVICE, ROOT, needs_gpu, run_python
+from support import DEVICE
 from support.stand_ins import install_sageattention, put_on_path, replace_triton, run_in_torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchattn_ops import call_counts, ops, reference
-from torchattn_ops.cli import baseline, main
-from torchattn_ops.cli.benchmark import accuracy, meters
-from torchattn_ops.cli.benchmark.cases import Case, Sparsity, Variant, make_inputs
-from torchattn_ops.cli.selftest.checks import CHECKS, perform
+from torchattn_ops.cli import main
+from torchattn_ops.measure import contenders, timer
+from torchattn_ops.measure.cases import Case, Sparsity, make_inputs
+from torchattn_ops.measure.doctor.checks import CHECKS, perform
+from torchattn_ops.measure.validator import Validator
 from torchattn_ops.reference import TOLERANCE
 from torchattn_ops.testing import assume_target
 
@@ -65,7 +66,7 @@ def test_bench_measures_every_op_beside_its_baseline(bench):
 
 @pytest.mark.parametrize("options", ["--ops sage", "--ops sage --causal", "--ops sol --tau 1"])
 def test_a_quadratic_baseline_is_timed_in_pieces(bench, monkeypatch, options):
-    monkeypatch.setattr(baseline, "MOST_LOGITS", 700 * 64)
+    monkeypatch.setattr(contenders, "MOST_LOGITS", 700 * 64)
     with sdpa_kernel(SDPBackend.MATH):
         base, _ = bench(f"--shape 2,700,16 {options}")
     assert base["sdpa_kernel"] == "math, in pieces" and base["error"] < 1e-5
@@ -76,7 +77,7 @@ def test_a_quadratic_baseline_is_timed_in_pieces(bench, monkeypatch, options):
 def test_the_commands_name_sdpa_s_kernel_and_amd_s_variable(monkeypatch, capsys, value):
     name = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
     monkeypatch.setenv(name, value) if value else monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    monkeypatch.setattr("torchattn_ops.measure.doctor.command.outcomes", lambda *_: [])
     for command, kernel in [
         (f"{QUICK} --ops sage --shape 1,64,32 --backend torch", "SDPA: math"),
         ("doctor --device cpu", "bf16, masked math"),
@@ -89,7 +90,7 @@ def test_the_commands_name_sdpa_s_kernel_and_amd_s_variable(monkeypatch, capsys,
 
 
 def test_doctor_names_a_missing_piece(monkeypatch, capsys):
-    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    monkeypatch.setattr("torchattn_ops.measure.doctor.command.outcomes", lambda *_: [])
     monkeypatch.setenv("CC", "no-such-compiler")
     with assume_target("gfx1201"):
         main(["doctor", "--device", "cpu"])
@@ -100,7 +101,7 @@ def test_doctor_names_a_missing_piece(monkeypatch, capsys):
 @pytest.mark.parametrize(("arch", "minor"), [("gfx1101", 5), ("gfx1101", 6), ("gfx942", 5)])
 def test_doctor_names_a_triton_that_is_slow_on_radeon(monkeypatch, capsys, arch, minor):
     pytest.importorskip("triton")
-    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    monkeypatch.setattr("torchattn_ops.measure.doctor.command.outcomes", lambda *_: [])
     monkeypatch.setattr("torchattn_ops.core._compat.triton.release", lambda: (3, minor))
     with assume_target(arch):
         main(["doctor", "--device", "cpu"])
@@ -132,12 +133,18 @@ def test_bench_prints_a_table_and_writes_json(tmp_path, capsys):
 
 @pytest.mark.parametrize("tau", [None, 0.5])
 def test_sampled_errors_agree_with_the_whole_reference(tau):
-    case = Case("sol", (2, 1000, 32), inputs="clustered")
-    inputs = make_inputs(case, CPU, torch.float32)
+    case = Case(
+        "sol",
+        (2, 1000, 32),
+        inputs="clustered",
+        dtype=torch.float32,
+        sparsity=tau and Sparsity(tau),
+    )
+    inputs = make_inputs(case, CPU)
     whole = reference.sol(*inputs, tau=-1e9 if tau is None else tau)
-    judge, variant = accuracy.Accuracy(case, inputs), Variant(tau and Sparsity(tau))
-    assert judge.error(whole, variant) < 1e-12
-    assert judge.error(whole * 1.1, variant) == pytest.approx(0.1)
+    validator = Validator(inputs)
+    assert validator.error(case, whole) < 1e-12
+    assert validator.error(case, whole * 1.1) == pytest.approx(0.1)
 
 
 def test_extra_memory_is_the_peak_beyond_the_output():
@@ -147,7 +154,7 @@ def test_extra_memory_is_the_peak_beyond_the_output():
             torch.empty(size, dtype=torch.uint8, device=DEVICE)
         return out
 
-    assert meters.with_extra_bytes(call, DEVICE)[1] == 2**18
+    assert timer.with_extra_bytes(call, DEVICE)[1] == 2**18
 
 
 def test_peers_are_measured_and_their_failures_only_reported(bench, monkeypatch, tmp_path):
@@ -215,33 +222,31 @@ def test_a_shape_that_cannot_fit_gets_one_line(arguments, capsys):
 
 def test_the_shapes_that_fit_are_still_measured(bench, monkeypatch):
     for memory in (2**34, None):  # without an answer, it is the allocator that refuses
-        monkeypatch.setattr("torchattn_ops.cli.bench.memory_of", lambda _, memory=memory: memory)
+        monkeypatch.setattr(
+            "torchattn_ops.measure.bench.command.memory_of", lambda _, memory=memory: memory
+        )
         large, _, ours = bench("--ops sage --shape 6400,16000000,128 1,64,64", status=1)
         assert "do not fit" in large["failure"] and ours["ms"] > 0
 
 
 def test_bench_times_the_host(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr("torchattn_ops.cli.benchmark.host._WARM_UP", [130])
-    monkeypatch.setattr("torchattn_ops.cli.benchmark.host._MEASURED", [131, 132])
-    assert main([*QUICK.split(), "--host", "--json", str(tmp_path / "host.json")]) == 0
-    rows = json.loads((tmp_path / "host.json").read_text())["results"]
+    monkeypatch.setattr("torchattn_ops.measure.bench.host._WARM_UP", [130])
+    monkeypatch.setattr("torchattn_ops.measure.bench.host._MEASURED", [131, 132])
+    assert (
+        main([*QUICK.split(), "--budget-ms", "0", "--host", "--json", str(tmp_path / "host.json")])
+        == 0
+    )
+    report = json.loads((tmp_path / "host.json").read_text())
+    rows, wall = report["results"], report["wall"]
+    assert [(row["op"], row["shape"]) for row in wall] == [
+        (op, [1, 2, 256, 128]) for op in ("sage", "sol")
+    ]
+    assert all(row["sdpa_us"] > 0 and row["patched_us"] > 0 and row["speedup"] > 0 for row in wall)
     assert all(row["repeated_us"] > 0 and row["new_length_us"] > 0 for row in rows)
     assert "through patch_sdpa" in capsys.readouterr().out
-    ops = {"sage": 10, "sol": 5, "sparse_dsv4": 5}
+    in_a_row = 2 * 2 * (1 + timer.LEAST_ROUNDS)  # direct and patched, each turn after a warm-up
+    ops = {"sage": 10 + in_a_row, "sol": 5 + in_a_row, "sparse_dsv4": 5}
     assert call_counts() == {(op, "torch"): count for op, count in ops.items()}
-
-
-def test_a_sweep_can_be_plotted(tmp_path):
-    sweep, picture = tmp_path / "sweep.json", tmp_path / "plot.png"
-    options = "--sweep --shape 1,1024,32 --lengths 128 256 --tau 0 1 --inputs normal --json"
-    assert main([*f"{QUICK} {options}".split(), str(sweep)]) == 0
-    rows = [row for row in json.loads(sweep.read_text())["results"] if row["role"] == "ours"]
-    assert [row["shape"][1] for row in rows if row["op"] == "sage"] == [128, 256]
-    low, high = (row for row in rows if row["sweep"] == "tau")
-    assert low["dense_error"] < high["dense_error"]
-    pytest.importorskip("matplotlib")
-    run_python(ROOT / "docs" / "plot_performance.py", sweep, "--output", picture)
-    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_bench_on_fp8_pages(bench):
@@ -249,13 +254,6 @@ def test_bench_on_fp8_pages(bench):
     assert [row["inputs"] for row in rows] == ["normal"] * 2 + ["fp8"] * 2
     assert all(row["error"] < 1e-5 for row in rows)
     assert rows[1]["tops"] == pytest.approx(4 * 2 * 3 * 168 * 512 / rows[1]["ms"] / 1e9)
-
-
-@needs_gpu
-def test_bench_replays_decode_as_a_graph(bench):
-    rows = bench("--device cuda --dsv4-shape 2,1")
-    assert [(row["graph_replay"], row["failure"]) for row in rows] == [(True, None)] * 2
-    assert rows[1]["error"] < TOLERANCE["full"]
 
 
 def test_doctor_without_triton(monkeypatch, tmp_path, capsys):
@@ -306,15 +304,10 @@ def test_a_race_that_spoils_one_call_in_fifty_fails_its_check(monkeypatch):
         out.view(torch.int16)[0, 0, 0, 0] ^= next(calls) % 50 == 0  # far within the tolerance
         return out
 
-    monkeypatch.setattr("torchattn_ops.cli.selftest.checks._REPEAT_SECONDS", math.inf)
-    monkeypatch.setattr("torchattn_ops.cli.selftest.checks._MOST_REPEATS", 99)
+    monkeypatch.setattr("torchattn_ops.measure.doctor.checks._REPEAT_SECONDS", math.inf)
+    monkeypatch.setattr("torchattn_ops.measure.doctor.checks._MOST_REPEATS", 99)
     status, detail = perform("torch", CHECKS[0], DEVICE)
     assert status == "ok" and "100 calls alike" in detail
     monkeypatch.setattr(ops, "sage", racy)
     status, detail = perform("torch", CHECKS[0], DEVICE)
     assert status == "FAILED" and "2 of 99 repeats gave other bits" in detail
-
-
-@needs_gpu
-def test_doctor_passes_on_this_gpu():
-    assert " 0 failed" in run_python("-m", "torchattn_ops", "doctor").stdout

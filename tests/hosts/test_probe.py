@@ -16,12 +16,12 @@ import torchattn_ops
 from torchattn_ops import ArgumentError, SolAttention, reference
 from torchattn_ops.core import watch
 from torchattn_ops.integrations import enable_diffusers, install_stand_ins
-from torchattn_ops.probing.findings import Findings, Sample
-from torchattn_ops.probing.measure import SDPA, Figures, Trial
+from torchattn_ops.measure.probe.candidates import SDPA, Candidate, Figures
+from torchattn_ops.measure.probe.findings import Findings, Sample
 from torchattn_ops.reference import relative_error
 
 pytestmark = pytest.mark.usefixtures("quiet_inference")
-TAU, KEEP = Trial("position", 1.0), Trial("content", 0.5)
+TAU, KEEP = Candidate("position", 1.0), Candidate("content", 0.5)
 
 
 def probe(**options):
@@ -86,27 +86,31 @@ def test_its_figures_are_those_of_the_ops(kind):
         F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=kind == "grouped")
     exact, figures = reference.sage(q, k, v, mask, scale=0.3), found.layers[0]
     options = {"scale": 0.3, "tensor_layout": "HND"}
-    for trial, choice in ((TAU, {"tau": 1.0}), (KEEP, {"keep": 0.5, "grouping": "content"})):
+    for candidate, choice in ((TAU, {"tau": 1.0}), (KEEP, {"keep": 0.5, "grouping": "content"})):
         error = relative_error(torchattn_ops.sol(q, k, v, mask, **options, **choice), exact)
         share = torchattn_ops.sol_blocks(q, k, mask, **options, **choice).counts.float().mean() / 8
-        assert figures[trial][:2] == pytest.approx((error, share.item()), rel=1e-3)
+        assert figures[candidate][:2] == pytest.approx((error, share.item()), rel=1e-3)
     error = relative_error(torchattn_ops.sage(q, k, v, mask, scale=0.3, precision="int8"), exact)
-    assert figures[Trial("sage", "int8")].error == pytest.approx(error, rel=1e-3)
+    assert figures[Candidate("sage", "int8")].error == pytest.approx(error, rel=1e-3)
     assert figures[SDPA].error < 0.005 and all(each.ms > 0 for each in figures.values())
 
 
 def test_a_causal_model_gets_precisions_only():
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
-        vocab_size=50, hidden_size=32, intermediate_size=8, num_hidden_layers=2,
-        num_attention_heads=2, num_key_value_heads=1,
-    )  # fmt: skip
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+    )
     with torchattn_ops.integrations.register_transformers():
         model = transformers.AutoModel.from_config(config, attn_implementation="rocmattn")
         with probe(queries=50) as found:
             model.to(DEVICE)(torch.randint(50, (1, 200), device=DEVICE))
     assert list(found.layers) == [0, 1] and TAU not in found.layers[1]
-    assert 0 < found.layers[1][Trial("sage", "int8")].error < 0.02
+    assert 0 < found.layers[1][Candidate("sage", "int8")].error < 0.02
     assert found.recommend()["method"] == "sage"
 
 
@@ -185,21 +189,21 @@ def test_it_prints_and_plots(tmp_path):
 @pytest.fixture
 def found():
     """Made-up figures for layers 0 to 3 of 5. Layer 3 is hard only in its first call of ten."""
-    trials = {  # with its share, its time, and each layer's error
+    candidates = {  # with its share, its time, and each layer's error
         SDPA: (1, 10, [0.002] * 4),
-        Trial("sage", "int8"): (1, 8, [0.01] * 4),
-        Trial("sage", "int8_fp8"): (1, 7, [0.04] * 4),
-        Trial("position", 1.0): (0.2, 1.5, [0.9, 0.3, 0.3, 0.3]),
-        Trial("content", 0.3): (0.3, 3, [0.5, 0.05, 0.02, 0.05]),
-        Trial("content", 0.1): (0.1, 2, [0.9, 0.15, 0.07, 0.15]),
+        Candidate("sage", "int8"): (1, 8, [0.01] * 4),
+        Candidate("sage", "int8_fp8"): (1, 7, [0.04] * 4),
+        Candidate("position", 1.0): (0.2, 1.5, [0.9, 0.3, 0.3, 0.3]),
+        Candidate("content", 0.3): (0.3, 3, [0.5, 0.05, 0.02, 0.05]),
+        Candidate("content", 0.1): (0.1, 2, [0.9, 0.15, 0.07, 0.15]),
     }
     findings = Findings("made up", 5, 1, "int8_fp8", dict.fromkeys(range(4), 10))
     for layer in range(4):
         for visit in (0, 4):
             factor = 2 if (layer, visit) == (3, 0) else 1
             figures = {
-                trial: Figures(errors[layer] * (factor if share < 1 else 1), share, ms)
-                for trial, (share, ms, errors) in trials.items()
+                candidate: Figures(errors[layer] * (factor if share < 1 else 1), share, ms)
+                for candidate, (share, ms, errors) in candidates.items()
             }
             findings.samples.append(Sample(layer, visit, (1, 1, 1, 1), figures))
     result = probe()
@@ -225,7 +229,7 @@ CONTENT = {"grouping": "content", "keep": {"2": 0.1, "default": 0.3}}
         ({"max_error": 0.005}, {"method": "sage", "dense_backend": "torch_sdpa"}),
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_it_recommends_the_cheapest_setting_within_the_budget(found, tmp_path, options, setting):
     assert found.recommend(**{"margin": 0.2} | options, path=tmp_path / "setting.json") == setting
     assert json.loads((tmp_path / "setting.json").read_text())["version"] == 2

@@ -14,8 +14,8 @@ from torchattn_ops.adapters import guarded
 from torchattn_ops.adapters.guards import Options
 from torchattn_ops.adapters.guards import torch as plain
 from torchattn_ops.core.target import parse_target, target_of
-from torchattn_ops.offline.cases import cases_for
-from torchattn_ops.offline.isolate import compile_cases
+from torchattn_ops.measure.compile.cases import cases_for
+from torchattn_ops.measure.compile.command import compile_cases
 from torchattn_ops.testing import assume_target
 
 pytest.importorskip("triton")

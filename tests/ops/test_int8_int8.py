@@ -9,7 +9,7 @@ from support import DEVICE, assert_close, key_mask, qkv, randn
 from torchattn_ops import reference
 from torchattn_ops.common.tiles import attention_tiles
 from torchattn_ops.core.target import parse_target, target_of
-from torchattn_ops.offline.cases import ARCHITECTURES
+from torchattn_ops.measure.compile.cases import ARCHITECTURES
 from torchattn_ops.testing import assume_target
 
 INT8 = {"precision": "int8_int8"}

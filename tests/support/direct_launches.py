@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction
 
 import torchattn_ops
 from torchattn_ops.core import target as targets
-from torchattn_ops.offline.driver import compiling_for
+from torchattn_ops.measure.compile.driver import compiling_for
 
 launches, direct = [], []
 HUGE = torch.empty(2**31, dtype=torch.uint8)  # AMD addresses it in 64 bits; it is hardly touched

@@ -16,7 +16,7 @@ import triton.language as tl
 
 import torchattn_ops
 from torchattn_ops.core._compat.triton import cached_file
-from torchattn_ops.offline import driver
+from torchattn_ops.measure.compile import driver
 
 WAIT, VOPD = 0xBF880FFF, 0b110010  # s_waitcnt_depctr 0xfff, and the top bits of a pair
 

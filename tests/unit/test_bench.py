@@ -1,6 +1,8 @@
-"""bench's turns, its masks and batches, and how it calls the peers."""
+"""bench's turns, its masks and batches, how it calls the peers, and what it records."""
 
 import json
+import runpy
+import shutil
 import sys
 import types
 import weakref
@@ -9,15 +11,18 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+from support import ROOT
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
-
-from torchattn_ops.cli import baseline, main
-from torchattn_ops.cli.benchmark import turns
-from torchattn_ops.cli.benchmark.cases import Case, Padding, Sparsity, Variant, make_inputs
+from torchattn_ops.cli.benchmark.cases import Case, Padding, Sparsity, make_inputs
 from torchattn_ops.cli.benchmark.contenders import Contender
-from torchattn_ops.cli.benchmark.peers import compiling, dense, flex
-from torchattn_ops.cli.benchmark.residents import Residents
+
+from torchattn_ops.cli import main
 from torchattn_ops.core.checks import PRECISIONS
+from torchattn_ops.measure import contenders, timer
+from torchattn_ops.measure.bench import peer_calls, record
+from torchattn_ops.measure.bench.measurement import BoundCalls, Entry, Row
+from torchattn_ops.measure.cases import Case, Padding, Sparsity, make_inputs
+from torchattn_ops.measure.contenders import Contender
 from torchattn_ops.testing import assume_target
 
 QUICK = "bench --budget-ms 1 --device cpu"
@@ -37,20 +42,20 @@ def of_role(rows, role):
 
 
 def play(costs, budget_ms):
-    """The times and the turns of entrants whose calls take `costs` milliseconds."""
+    """The times and the turns of contenders whose calls take `costs` milliseconds."""
     log = []
 
     def turn(who, calls):
         log.append((who, calls))
         return costs[who]
 
-    return turns.take_turns(list(costs), turn, budget_ms), log[len(costs) :]
+    return timer.take_turns(list(costs), turn, budget_ms), log[len(costs) :]
 
 
 def test_each_round_has_everyone_once_in_an_order_that_varies_and_repeats():
     costs = {"a": 1.0, "b": 2.0, "c": 0.1, "d": 5.0}
     times, log = play(costs, 100)
-    assert times == {who: [ms] * turns.MOST_ROUNDS for who, ms in costs.items()}
+    assert times == {who: [ms] * timer.MOST_ROUNDS for who, ms in costs.items()}
     orders = ["".join(who for who, _ in log[i : i + 4]) for i in range(0, len(log), 4)]
     assert all(sorted(order) == list(costs) for order in orders) and len(set(orders)) > 4
     assert play(costs, 100)[1] == log
@@ -64,24 +69,24 @@ def test_a_long_call_is_made_a_few_times():
 
 
 def test_a_ratio_is_taken_within_each_round():
-    assert turns.speed_over([1, 2, 4], [2, 100, 8]) == 2  # the medians' ratio is 4
-    assert turns.speed_over([1], []) is None
+    assert timer.speed_over([1, 2, 4], [2, 100, 8]) == 2  # the medians' ratio is 4
+    assert timer.speed_over([1], []) is None
 
 
 @pytest.mark.parametrize(("room", "binds"), [(3, 3), (2, 10)])
-def test_contenders_are_resident_together_only_if_they_fit(room, binds):
+def test_contenders_are_bound_together_only_if_they_fit(room, binds):
     alive, bound = weakref.WeakSet(), []
 
-    def bind():
+    def bind(case, inputs):
         bound.append(None)
         if len(alive) >= room:
             raise torch.OutOfMemoryError
         alive.add(scratch := torch.zeros(1))
         return lambda: scratch
 
-    residents = Residents(graph_replay=False)
-    for who in [Contender(name, "peer", bind, Variant()) for name in "abc"] * 3:
-        assert residents.use(who, lambda resident: resident.attend()) == 0
+    calls = BoundCalls((), graph_replay=False)
+    for who in [Entry(Contender(name, "peer", bind_peer=bind), None) for name in "abc"] * 3:
+        assert calls.use(who, lambda call: call.attend()) == 0
     assert (len(bound), len(alive)) == (binds, 3 if room == 3 else 1)
 
 
@@ -100,8 +105,8 @@ def test_every_precision_and_mask_takes_the_same_turns(bench):
     plain, sdpa, masked = (
         rows[i]["rounds_ms"] for i in (1, *(len(PRECISIONS) + j for j in (1, 2)))
     )
-    assert rows[len(PRECISIONS) + 2]["speedup"] == turns.speed_over(masked, sdpa)
-    assert rows[len(PRECISIONS) + 2]["over_unmasked"] == turns.speed_over(masked, plain)
+    assert rows[len(PRECISIONS) + 2]["speedup"] == timer.speed_over(masked, sdpa)
+    assert rows[len(PRECISIONS) + 2]["over_unmasked"] == timer.speed_over(masked, plain)
     assert rows[0]["tops"] * rows[0]["ms"] == pytest.approx(4 * 2 * 100**2 * 256 / 1e9)
 
 
@@ -114,7 +119,7 @@ def test_where_the_padding_lies(padding, shown):
 
 
 def test_a_baseline_in_pieces_takes_the_mask(bench, monkeypatch):
-    monkeypatch.setattr(baseline, "MOST_LOGITS", 100 * 64)
+    monkeypatch.setattr(contenders, "MOST_LOGITS", 100 * 64)
     with sdpa_kernel(SDPBackend.MATH):
         rows = bench("--ops sage --shape 2,2,100,16 2,100,16,causal --padding 30 --no-peers")
     for row in of_role(rows, "baseline"):
@@ -164,7 +169,7 @@ def install_fa3(monkeypatch):
             module = types.SimpleNamespace(flash_attn_func=function) if each == name else None
             monkeypatch.setitem(sys.modules, each, module)
 
-    monkeypatch.setattr(dense, "compiled", lambda function, purpose: function)
+    monkeypatch.setattr(peer_calls, "compiled", lambda function, purpose: function)
     return install
 
 
@@ -180,7 +185,7 @@ def test_flash_attention_3_is_exact_and_fp8_or_says_why_not(bench, install_fa3, 
             continue
         assert exact["error"] < 1e-5 < fp8["error"] < 0.07 and fp8["name"].endswith("FP8")
         assert ours["over_peers"] == {
-            peer["name"]: turns.speed_over(ours["rounds_ms"], peer["rounds_ms"])
+            peer["name"]: timer.speed_over(ours["rounds_ms"], peer["rounds_ms"])
             for peer in (exact, fp8)
         }
 
@@ -245,9 +250,15 @@ def test_comfy_kitchen_gets_the_calls_that_it_has(bench, monkeypatch):
 )
 def test_flex_attention_is_given_the_same_keys(padding, causal, sparsity):
     tokens = 600
-    case = Case("block_sparse" if sparsity else "sage", (2, tokens, 16), causal)
-    q, _, _ = make_inputs(case, torch.device("cpu"), torch.float32)
-    mask = flex._block_mask(flex_attention, case, q, Variant(sparsity, padding))
+    case = Case(
+        "block_sparse" if sparsity else "sage",
+        (2, tokens, 16),
+        causal,
+        sparsity=sparsity,
+        padding=padding,
+    )
+    q, _, _ = make_inputs(case, torch.device("cpu"))
+    mask = peer_calls._block_mask(flex_attention, case, q)
     token = torch.arange(tokens)
     block = token // mask.BLOCK_SIZE[0]
 
@@ -272,4 +283,115 @@ def test_a_function_is_compiled_for_any_number_of_shapes():
         return x + torch.compiler.is_compiling()
 
     with torch.compiler.set_stance(force_backend="eager"):
-        assert all(compiling.compiled(is_compiled, n)(torch.zeros(n)).all() for n in range(1, 12))
+        assert all(peer_calls.compiled(is_compiled, n)(torch.zeros(n)).all() for n in range(1, 12))
+
+
+def make_tables(*arguments):
+    return runpy.run_path(str(ROOT / "scripts" / "make_tables.py"))["main"](
+        list(map(str, arguments))
+    )
+
+
+def test_the_tables_in_the_docs_are_those_of_the_data():
+    assert make_tables("--check") == 0
+
+
+@pytest.fixture
+def data(tmp_path):
+    """The file of measurements, in a copy of the docs."""
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copy(ROOT / "README.md", tmp_path)
+    return tmp_path / "docs" / "measurements.json"
+
+
+@pytest.fixture
+def recording_on(monkeypatch):
+    def pretend(arch, triton):
+        facts = {"device": "a GPU", "arch": arch, "torch": "2.11", "triton": triton}
+        monkeypatch.setattr(
+            "torchattn_ops.measure.bench.command.describe_environment", lambda _: facts
+        )
+
+    return pretend
+
+
+def test_a_run_replaces_only_rows_of_its_case_contender_chip_and_triton(
+    bench, install_fa3, recording_on, tmp_path
+):
+    def record(options, arch="sm90", triton="3.6.0"):
+        recording_on(arch, triton)
+        rows = bench(f"--ops sage --shape 1,50,16 {options} --record {tmp_path / 'new.json'}")
+        return rows, json.loads((tmp_path / "new.json").read_text())
+
+    install_fa3(flash_attn_func)
+    (_, ours, exact, _), first = record("--peers fa3")
+    assert [row["contender"] for row in first["rows"]] == ["SDPA", "ours", "fa3", "fa3 FP8"]
+    beside = first["rows"][2]["our_ms"]["ours"], first["rows"][2]["our_speed"]["ours"]
+    assert beside == pytest.approx((ours["ms"], ours["over_peers"][exact["name"]]), rel=1e-3)
+    assert str(tmp_path) not in json.dumps(first)
+    _, second = record("--no-peers", triton="3.6.1")
+    assert second["rows"][2:] == first["rows"][2:] and len(second["runs"]) == 2
+    assert "--no-peers" in second["runs"][second["rows"][1]["run"]]["command"]
+    assert len(record("--peers fa3")[1]["runs"]) == 1
+    assert len(record("--no-peers", triton="3.9.0")[1]["rows"]) == 6
+    assert len(record("--no-peers", arch="gfx1201")[1]["rows"]) == 8
+
+
+@pytest.mark.parametrize("text", ["notes", "[]", '{"format": 2}', '{"format": 1, "rows": [{}]}'])
+def test_another_kind_of_file_is_not_recorded_in(tmp_path, capsys, text):
+    (path := tmp_path / "other.json").write_text(text)
+    assert main([*QUICK.split(), "--record", str(path)]) == 2
+    assert "not a file of measurements" in capsys.readouterr().err and path.read_text() == text
+
+
+def test_the_documented_cases_are_recorded_under_the_names_that_the_tables_read(data):
+    cases = [
+        Case("sage", (24, 16384, 128), causal=True),
+        Case("sage", (24, 16384, 128), batch=2, padding=Padding(440)),
+        Case("sol", (12, 32760, 128), sparsity=Sparsity(tau=1.0)),
+        Case("sol", (12, 32760, 128), sparsity=Sparsity(keep=0.2, grouping="content")),
+        Case("block_sparse", (12, 32768, 128), sparsity=Sparsity(keep=0.15, block_size=128)),
+        Case("sparse_dsv4", (1, 4096)),
+        Case("sparse_dsv4", (128, 1), inputs="fp8"),
+    ]
+    rows = [
+        Row(
+            case,
+            "torchattn-ops",
+            "ours",
+            precision="auto",
+            backend="triton",
+            ms=777.0,
+            speedup=777.0,
+        )
+        for case in cases
+    ]
+    before = record.read(data)
+    run = {"environment": {"device": "a GPU", "arch": "sm90", "torch": "2.11", "triton": "3.6.0"}}
+    record.merge(data, run, list(record.from_rows(rows)))
+    assert len(record.read(data)["rows"]) == len(before["rows"])
+    root = data.parents[1]
+    assert [make_tables(*x, "--root", root) for x in (["--check"], [], ["--check"])] == [1, 0, 0]
+    page = (root / "docs" / "performance.md").read_text(encoding="utf-8")
+    assert page.count(" 777") == len(cases) + 1  # Sage's table has both figures
+    [line] = [x for x in page.splitlines() if x.startswith("| 128,1 |")]
+    flash_mla = next(x for x in before["rows"] if "our_speed" in x and "128,1," in x["case"])
+    assert f"| 777000 | {flash_mla['our_speed']['ours']:.2f}" in line  # of FlashMLA's own run
+
+
+def test_a_sweep_and_the_host_reach_the_docs(bench, recording_on, data, monkeypatch):
+    recording_on("sm90", "3.6.0")
+    options = "--sweep --shape 1,1024,32 --lengths 128 256 --tau 0 1 --inputs normal --no-peers"
+    rows = of_role(bench(f"{options} --record {data}"), "ours")
+    assert [row["shape"][1] for row in rows if row["op"] == "sage"] == [128, 256]
+    low, high = (row for row in rows if row["sweep"] == "tau")
+    assert low["dense_error"] < high["dense_error"]
+    monkeypatch.setattr("torchattn_ops.measure.bench.host._WARM_UP", [])
+    monkeypatch.setattr("torchattn_ops.measure.bench.host._MEASURED", [131])
+    bench(f"--host --dtype bf16 --record {data}")
+    pytest.importorskip("matplotlib")
+    (picture := data.with_name("performance.png")).unlink()
+    assert make_tables("--plot", "--root", data.parents[1]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    page = data.with_name("performance.md").read_text(encoding="utf-8")
+    assert "| 1,2,256,128 |" in page and "`patch_sdpa` adds" in page and "a GPU" in page

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from torchattn_ops.cli import devices
-from torchattn_ops.cli.benchmark import report
-from torchattn_ops.cli.environment import describe_environment
+from torchattn_ops.cli.arguments import add_device_option
 from torchattn_ops.core import target
+from torchattn_ops.measure.bench import report
+from torchattn_ops.measure.environment import default_device, describe_environment
 
 
 def amd(arch, units, **more):
@@ -54,12 +54,12 @@ MACHINES = {
 def test_the_default_is_the_card(plug_in, machine):
     gpus, index = MACHINES[machine]
     plug_in(*gpus)
-    assert devices.default_device() == torch.device("cuda", index)
+    assert default_device() == torch.device("cuda", index)
 
 
 def test_without_a_gpu_the_default_is_the_cpu(plug_in):
     plug_in()
-    assert devices.default_device() == torch.device("cpu")
+    assert default_device() == torch.device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_without_a_gpu_the_default_is_the_cpu(plug_in):
 def test_the_option(plug_in, arguments, chosen):
     plug_in(amd("gfx1036", 1), amd("gfx1201", 32))
     parser = argparse.ArgumentParser()
-    devices.add_device_option(parser)
+    add_device_option(parser)
     assert parser.parse_args(arguments.split()).device == torch.device(chosen)
 
 
 def test_a_report_lists_every_gpu(plug_in, capsys):
     plug_in(amd("gfx1036", 1), amd("gfx1201", 32))
-    facts = describe_environment(devices.default_device())
+    facts = describe_environment(default_device())
     report.print_tables(facts | {"dtype": "", "timer": ""}, [])
     lines = capsys.readouterr().out.splitlines()
     assert "cuda:0: AMD Radeon, gfx1036, 16 GiB, integrated" in lines

@@ -19,13 +19,13 @@ from torchattn_ops.core.backends import SM90
 from torchattn_ops.core.target import parse_target
 from torchattn_ops.core.tuning import store
 from torchattn_ops.core.tuning.profile import Setup, Unusable, from_json, to_json
-from torchattn_ops.core.tuning.timing import Timing
 from torchattn_ops.sdpa import function, speed
 from torchattn_ops.sdpa.policy import make_policy
 from torchattn_ops.testing import assume_target
 
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
 SAVED = ROOT / "tests" / "data" / "profile-1.json"  # by `tune`, on an H100
+SAVED_2 = SAVED.with_name("profile-2.json")  # by release 0.2.0
 DENSE = "sage int8_fp8 d128"
 OURS_WHEN_LONG = {DENSE: [{"work": 0, "use": "aiter"}, {"work": 16 * 16 * 128, "use": "portable"}]}
 
@@ -36,7 +36,7 @@ def save(tmp_path, monkeypatch):
 
     def write(change=lambda text: text, **entries):
         setup = store.setup_of(target)
-        whole = {"format": 2, "made_for": setup._asdict(), "tiles": {}, "routes": {}, "sdpa": {}}
+        whole = {"format": 3, "made_for": setup._asdict(), "tiles": {}, "routes": {}, "sdpa": {}}
         path = tmp_path / store.file_name(setup)
         store.write(path, change(json.dumps(whole | entries)))
         return path
@@ -174,39 +174,27 @@ def test_a_hopper_profile_that_timed_masks_on_the_portable_kernel(monkeypatch, m
     assert any(x.least.is_reached(32760, 32760) for x in offers if x.fused is not False) == gains
 
 
-def timing(rows, wave):
-    given = {"rows": rows, "units": 1, "slots": 1, "wave_of_units": wave}
-    return dict.fromkeys(Timing._fields, 0) | given
-
-
-@pytest.mark.parametrize("how", ["eager", "static", "dynamic"])
-def test_timings_decide_where_the_sizes_are_fixed(save, rivals, monkeypatch, how):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_call_follows_its_thresholds_and_not_its_old_timings(
+    save, rivals, monkeypatch, dynamic
+):
     for module in (speed, function):
         monkeypatch.setattr(module, "SLIGHT_WORK", 1)
-    timings = {"op": timing(300, 1.4), "sdpa": timing(200, 1)}
     crossing = {"queries": 300, "keys": 300, "work": 0}
-    save(sdpa={"dense d64": {"route": "portable", "op": crossing, "timings": timings}})
+    timings = json.loads(SAVED_2.read_text())["sdpa"]["dense d128"]["timings"]
+    save(format=2, sdpa={"dense d64": {"route": "portable", "op": crossing, "timings": timings}})
     torch.compiler.reset()
-    compiled = torch.compile(attend, backend="eager", fullgraph=True, dynamic=how == "dynamic")
-    taken = [replaced(n, 700, attend if how == "eager" else compiled) for n in (290, 390, 590, 790)]
-    assert taken == ([False, False, True, True] if how == "dynamic" else [True, False, True, False])
-
-
-@pytest.mark.parametrize("change", [{"rows": 0}, {"slots": 1.5}, {"key": -1}, {"keys": 1}])
-def test_a_damaged_timing_is_passed_over(save, rivals, change):
-    timings = {"op": timing(300, 1) | change}
-    save(sdpa={"dense d64": {"route": "portable", "op": None, "timings": timings}})
-    with pytest.warns(FallbackWarning, match=r"is damaged: .*timings\.op"):
-        assert backend_at(16) == "aiter"
+    compiled = torch.compile(attend, backend="eager", fullgraph=True, dynamic=dynamic)
+    assert [replaced(n, 700, compiled) for n in (390, 590)] == [False, True]
 
 
 UNUSABLE = {
     "is stale: it is for torch": lambda text: text.replace(f'"{torch.__version__}"', '"2.9.0"'),
     "is stale: it is for triton": lambda text: text.replace('"triton": "', '"triton": "1'),
-    "is newer": lambda text: text.replace('"format": 2', '"format": 3'),
+    "is newer": lambda text: text.replace('"format": 3', '"format": 4'),
     "is stale: it is for kernels": lambda text: text.replace(store.kernels_digest(), "0" * 12),
     "is damaged: Expecting": lambda text: text[:-1],
-    "format must be 1 or 2": lambda text: "[]",
+    "format must be from 1 to 3": lambda text: "[]",
     "use must be one of": lambda text: text.replace("portable", "torch"),
     "work must be a number": lambda text: text.replace('"work": 0', '"work": NaN'),
     "has no 'sdpa'": lambda text: text.replace(', "sdpa": {}', ""),
@@ -238,7 +226,7 @@ def test_doctor_shows_it(save, monkeypatch, capsys):
         main(["doctor", "--device", "cpu"])
         return next(x for x in capsys.readouterr().out.splitlines() if x.startswith("  profile"))
 
-    monkeypatch.setattr("torchattn_ops.cli.doctor.outcomes", lambda *_: [])
+    monkeypatch.setattr("torchattn_ops.measure.doctor.command.outcomes", lambda *_: [])
     assert "`torchattn-ops tune` makes one" in line()
     assert f"{save(routes=OURS_WHEN_LONG)} (tiles: 0, routes: 1" in line()
     save(UNUSABLE["is newer"])
@@ -257,16 +245,22 @@ def test_a_failed_write_leaves_the_old_file(save, monkeypatch):
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
 
 
-def test_format_1_opens_whole_and_is_written_as_2():
-    saved = json.loads(SAVED.read_text())
-    setup = Setup(**saved["made_for"], kernels=None)
-    profile = from_json(SAVED.read_bytes(), setup)
+@pytest.mark.parametrize("path", [SAVED, SAVED_2], ids=lambda path: path.stem)
+def test_an_older_format_opens_whole_but_for_its_timings(path):
+    saved = json.loads(path.read_text())
+    setup = Setup(**{"kernels": None} | saved["made_for"])
+    profile = from_json(path.read_bytes(), setup)
     assert profile.tiles and profile.routes and profile.sdpa
+    assert saved["sdpa"]["dense d128"].pop("timings")
     written = to_json(profile, setup, saved["record"])
-    assert json.loads(written) == saved | {"format": 2, "made_for": setup._asdict()}
+    assert json.loads(written) == saved | {"format": 3, "made_for": setup._asdict()}
     assert vars(from_json(written.encode(), setup)) == vars(profile)
-    with pytest.raises(Unusable, match="is stale: it is for kernels None"):
-        from_json(SAVED.read_bytes(), setup._replace(kernels=store.kernels_digest()))
+    with pytest.raises(Unusable, match=f"is stale: it is for kernels {setup.kernels!r}"):
+        from_json(path.read_bytes(), setup._replace(kernels=store.kernels_digest()))
+
+
+def test_every_pattern_of_the_digest_finds_source():
+    assert all(any((ROOT / "torchattn_ops").glob(pattern)) for pattern in store._KERNEL_SOURCES)
 
 
 @pytest.mark.parametrize(

@@ -1,42 +1,45 @@
 """`torchattn-ops tune`: how it decides from times, and what it does with a faulty candidate."""
 
 import collections
-import itertools
 import json
 import math
+import sys
 import time
 from typing import NamedTuple
 
 import pytest
 import torch
 from support import DEVICE, qkv
-from support.stand_ins import put_on_path
-
-from torchattn_ops import explain
-from torchattn_ops.cli import main, tune
-from torchattn_ops.cli.tuner import contests, races
-from torchattn_ops.cli.tuner.cases import Case, Size
+from support.stand_ins import put_on_path, replace_triton
 from torchattn_ops.cli.tuner.contenders import Contender
-from torchattn_ops.cli.tuner.fitting import fit, scattered_sizes
 from torchattn_ops.cli.tuner.races import HUNG, OK, WRONG, Result
 from torchattn_ops.cli.tuner.scale import Scale
-from torchattn_ops.cli.tuner.steward import Steward
-from torchattn_ops.cli.tuner.values import Judge
 from torchattn_ops.cli.tuner.verdicts import GAIN, crossing, halvings, steps, winner
-from torchattn_ops.cli.tuner.workers import Workers
+
+from torchattn_ops import call_counts, explain
+from torchattn_ops.cli import main
 from torchattn_ops.common.masks import masks_every_tile
 from torchattn_ops.core.target import parse_target
 from torchattn_ops.core.tuning import store
 from torchattn_ops.core.tuning.profile import Profile
-from torchattn_ops.core.tuning.timing import first_wins
+from torchattn_ops.measure import timer
+from torchattn_ops.measure.cases import make_inputs
+from torchattn_ops.measure.contenders import BASELINE, OURS, Contender
+from torchattn_ops.measure.runner import HUNG, JobContext, Runner
+from torchattn_ops.measure.tune import command, tasks
+from torchattn_ops.measure.tune.measurement import OK, WRONG, Measurement, Result
+from torchattn_ops.measure.tune.selection import GAIN, crossing, halvings, steps, winner
+from torchattn_ops.measure.tune.session import Session
+from torchattn_ops.measure.tune.sizes import Scale, case_of, checked_call, resized
+from torchattn_ops.measure.validator import Validator
 from torchattn_ops.sdpa import native_sdpa
 from torchattn_ops.testing import assume_target
 
 pytest.importorskip("triton")
 
 
-def timed(*seconds):
-    return Result(OK, seconds=seconds)
+def timed(*rounds_ms):
+    return Result(OK, rounds_ms=rounds_ms)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +57,8 @@ def test_only_a_clear_and_steady_lead_displaces_the_default(default, other, best
 
 
 def test_the_route_changes_where_the_times_cross():
-    rungs = {x: {"aiter": timed(x**0.5 * 20), "portable": timed(x)} for x in (10, 100, 1000)}
-    assert steps(rungs) == ((0, "portable"), (400, "aiter"))
+    by_work = {x: {"aiter": timed(x**0.5 * 20), "portable": timed(x)} for x in (10, 100, 1000)}
+    assert steps(by_work) == ((0, "portable"), (400, "aiter"))
 
 
 def test_a_threshold_is_where_the_gain_begins():
@@ -66,19 +69,21 @@ def test_a_threshold_is_where_the_gain_begins():
     assert crossing(lambda x: 1.0 if x == 8192 else 2.0, sizes) == 256
 
 
-class Model(Steward):
-    """Its contenders take `microseconds[name](size)`. One that is absent is refused."""
+class Model(Session):
+    """Its contenders take `times[name]((heads, queries, keys))`. One that is absent is refused."""
 
-    def __init__(self, **microseconds):
+    def __init__(self, **times):
         super().__init__(None, print)
-        self.microseconds = microseconds
+        self.time_of = times
 
-    def race(self, contest, race):
+    def measure(self, task, measurement):
         return {
-            name: Result(OK, "portable", (self.microseconds[name](race.size),))
-            if name in self.microseconds
+            each.name: Result(
+                OK, "portable", (self.time_of[each.name](measurement.case.sizes[:3]),)
+            )
+            if each.name in self.time_of
             else Result("refused")
-            for name, *_ in race.contenders
+            for each in measurement.contenders
         }
 
 
@@ -90,56 +95,20 @@ def test_a_threshold_has_the_costs_of_queries_keys_and_the_host(rival):
 
     times = {"op": ours, "full": lambda size: 3 * math.prod(size)}
     model, profile = Model(**times | {rival: lambda size: 2 * math.prod(size)}), Profile()
-    contests.SdpaContest(Case("dense", 64), Scale(1e12, 2**26, 32768), parse_target("sm90")).decide(
-        model, profile
-    )
+    tasks.ThresholdTask(Scale(1e12, 2**26, 32768), "dense", 64).select(model, profile)
     found = profile.sdpa["dense d64"].crossings
     at = found.pop("op" if rival == "sdpa" else "unfused")
     assert at == pytest.approx((900, 300, 64 * GAIN * 1e8 / 2), rel=0.05)
     assert not any(found.values())
 
 
-def in_waves(rows, slots, cost, host):
-    def seconds(size):
-        heads, queries, keys = size
-        waves = math.ceil(heads * math.ceil(queries / rows) / slots)
-        return max(host, waves * keys * cost + heads * keys * 3e-10)
-
-    return seconds
-
-
-def test_timings_follow_the_waves_where_no_threshold_can():
-    target, profile = parse_target("sm90"), Profile()
-    ours = in_waves(64, 3 * target.compute_units, 15e-9, 180e-6)
-    theirs = in_waves(128, target.compute_units, 13e-9, 10e-6)
-
-    def heated(seconds):  # some races find the card hot
-        return lambda size: seconds(size) * (1.15 if seconds(size) > 3e-4 and size.keys % 2 else 1)
-
-    model = Model(op=heated(ours), sdpa=heated(theirs), full=lambda size: 2 * theirs(size))
-    contests.SdpaContest(Case("dense", 128), Scale(7e11, 2**26, 32768), target).decide(
-        model, profile
-    )
-    timings = profile.sdpa["dense d128"].timings_of("op")
-    sizes = [Size(heads, 2048, 32760) for heads in range(1, 40)]
-    wins = [GAIN * ours(size) <= theirs(size) for size in sizes]
-    assert [first_wins(timings, *size) for size in sizes] == wins
-    assert sum(a != b for a, b in itertools.pairwise(wins)) > 1
-
-
-def test_times_that_follow_no_model_give_no_timing():
-    sizes = scattered_sizes(Case("dense", 128), Scale(7e11, 2**26, 32768))
-    times = {size: math.prod(size) * (1 + index % 2) for index, size in enumerate(sizes)}
-    assert fit({"op": times, "sdpa": {size: math.prod(size) for size in sizes}}, 132) == {}
-
-
 def test_a_lead_that_changes_abruptly_is_narrowed_down():
     def taking(host, rate):
         return lambda size: max(host, math.prod(size) * rate)
 
-    case, target, profile = Case("sol", 128), parse_target("sm90"), Profile()
+    case, target, profile = case_of("sol", 128), parse_target("sm90"), Profile()
     model = Model(sm90=taking(3.3e8, 1), portable=taking(2.8e8, 1.1))
-    contests.RouteContest(case, Scale(1e12, 2**26, 32768), target).decide(model, profile)
+    tasks.RouteTask(Scale(1e12, 2**26, 32768), case, target).select(model, profile)
     [(first, second)] = profile.routes.values()
     assert (first.use, second.use) == ("portable", "sm90")
     assert second.work == pytest.approx(3e8 * 128, rel=0.1)
@@ -148,76 +117,104 @@ def test_a_lead_that_changes_abruptly_is_narrowed_down():
 def test_a_burst_on_the_host_gets_more_turns_and_decides_nothing(monkeypatch):
     calls = collections.Counter()
 
-    def seconds(call, repeats, device):
+    def time_ms(call, count, device, clock):
         calls[call] += 1
         is_default = call is next(iter(calls))
-        return 120e-6 if is_default else 200e-6 if 4 <= calls[call] <= 6 else 100e-6
+        return 0.12 if is_default else 0.2 if 3 <= calls[call] <= 5 else 0.1
 
-    monkeypatch.setattr(races, "_seconds", seconds)
-    entries = Contender("default", "sdpa"), Contender("other", "sdpa")
-    race = races.Race(Case("dense", 64), Size(1, 8, 8), entries, Profile(), turn=0.01)
-    assert winner(race.run(DEVICE, lambda name: None)) == "other"
+    monkeypatch.setattr(timer, "time_ms", time_ms)
+    entries = Contender("default", BASELINE), Contender("other", BASELINE)
+    measurement = Measurement(resized(case_of("dense", 64), 1, 8, 8), entries, Profile(), 60.0)
+    assert winner(measurement.run(JobContext(DEVICE))) == "other"
 
 
-def test_every_loop_is_raced_on_a_radeon():
-    first, _ = contests.rounds(parse_target("gfx1201"), Scale(1e11, 2**26, 32768))
+def test_every_loop_is_timed_on_a_radeon():
+    first, _ = tasks.stages(parse_target("gfx1201"), Scale(1e11, 2**26, 32768))
     names = {each.title: [c.name for c in each.contenders] for each in first}
     assert names["route of sol int8_fp8 d128"] == ["aiter", "portable"]
     assert {"lazy" in name for name in names["tiles of sage int8 d128"]} == {True, False}
     assert {title.split()[2] for title in names} == {"sage", "sparse", "sol", "sparse_dsv4"}
 
 
-def test_hopper_races_the_routes_of_each_precision():
-    first, second = contests.rounds(parse_target("sm90"), Scale(1e11, 2**26, 32768))
+def test_hopper_times_the_routes_of_each_precision():
+    first, second = tasks.stages(parse_target("sm90"), Scale(1e11, 2**26, 32768))
     held = {each.title: each for each in first}
     assert len(held) == len(first) and "route of sage int8_fp8 d256" in held
     for precision in ("int8", "int8_int8", "full"):
         ours = held[f"route of sage {precision} d128"].contenders[:2]
-        assert ours == tuple(Contender(way, way, precision) for way in ("sm90", "portable"))
-    masks = {each.title: each.case.mask for each in second if each.case.mask}
-    assert masks == {f"replacing SDPA, masked d{dim}": "key-masked" for dim in (64, 128)}
+        assert ours == tuple(
+            Contender(way, OURS, precision, "triton", way) for way in ("sm90", "portable")
+        )
+    masks = {each.title: each.scale.small(each.cases[0]).mask(DEVICE) for each in second}
+    rows = {title: mask.shape[2] for title, mask in masks.items() if mask is not None}
+    assert rows == {f"replacing SDPA, masked d{dim}": 1 for dim in (64, 128)}
 
 
 @pytest.mark.parametrize("elements", [2**26, 2**23])
 def test_masked_tiles_are_timed_with_a_row_for_each_query(elements):
     class Noting(Model):
-        def race(self, contest, race):
-            masks.append(race.case.call(race.size).mask)
-            return super().race(contest, race)
+        def measure(self, task, measurement):
+            masks.append(checked_call(measurement.case).mask)
+            return super().measure(task, measurement)
 
     masks = []
-    first, _ = contests.rounds(parse_target("gfx1201"), Scale(1e11, elements, 32768))
+    first, _ = tasks.stages(parse_target("gfx1201"), Scale(1e11, elements, 32768))
     for each in first:
         if each.title.endswith("masked"):
-            each.decide(Noting(), Profile())
+            each.select(Noting(), Profile())
     assert [masks_every_tile(mask) and mask.numel() <= elements for mask in masks] == [True] * 2
 
 
-@pytest.mark.parametrize("kind", ["key-masked", "query-masked"])
-def test_a_sample_of_a_masked_call_is_judged(kind):
-    case, entry = Case(kind, 64), Contender("sdpa", "sdpa")
-    inputs = case.inputs(Size(3, 300, 400), DEVICE)
-    judge = Judge(case, inputs, thorough=False)
-    assert judge.fault(entry, native_sdpa(*inputs), by_aiter=False) is None
-    assert "error" in judge.fault(entry, native_sdpa(*inputs[:3]), by_aiter=False)
+@pytest.mark.parametrize("kind", ["masked", "query-masked"])
+def test_a_sample_of_a_masked_call_is_checked(kind):
+    case = resized(case_of(kind, 64), 3, 300, 400)
+    inputs = make_inputs(case, DEVICE)
+    validator = Validator(inputs, most_heads=2)
+    assert validator.fault(case, native_sdpa(*inputs, case.mask(DEVICE)), "full") is None
+    assert "error" in validator.fault(case, native_sdpa(*inputs), "full")
+
+
+@pytest.mark.parametrize(("kind", "whole"), [("sol", False), ("sol", True), ("content", True)])
+def test_sol_is_checked_against_its_own_blocks(kind, whole):
+    case = resized(case_of(kind, 32), 3, 700, 700)
+    inputs = make_inputs(case, DEVICE)
+    out, validator = (
+        Contender("ours", OURS, "full").bind(case, inputs)(),
+        Validator(inputs, 2, whole),
+    )
+    assert validator.fault(case, out, "full") is None
+    assert "error" in validator.fault(case, native_sdpa(*inputs), "full")
+
+
+@pytest.mark.parametrize("kind", ["causal", "masked", "sol"])
+def test_thresholds_are_timed_through_the_patch(kind, monkeypatch):
+    replace_triton(monkeypatch)
+    monkeypatch.setitem(sys.modules, "aiter", None)
+    scale = Scale(1, 2**20, 128, 128, 128, budget_ms=1e-3)
+    task = tasks.ThresholdTask(scale, kind, 64)
+    with assume_target("gfx1201"), torch.no_grad():
+        timed = Measurement(scale.small(task.cases[0]), task.contenders, Profile(), 1e-3)
+        results = timed.run(JobContext(DEVICE))
+    assert all(x.status == OK and len(x.rounds_ms) == 3 for x in results.values()), results
+    assert results["op"].detail == "portable" and (timed.case.op, "triton") in call_counts()
 
 
 class Sleeper(NamedTuple):
     contenders: tuple
-    size: Size = Size(1, 1, 1)
-    turn: float = 1.0
+    case: object = case_of("dense", 64)
+    budget_ms: float = 1.0
 
-    def run(self, device, announce):
+    def run(self, job):
         for each in self.contenders:
-            announce(each.name)
+            job.announce(each.name)
             time.sleep(1e3 if each.name == "stuck" else 0)
         return {each.name: timed(1.0) for each in self.contenders}
 
 
-def test_the_race_goes_on_without_one_that_hangs():
-    with Workers(torch.device("cpu"), timeout=2) as workers:
-        entries = tuple(Contender(name, "portable") for name in ("a", "stuck", "b"))
-        results = Steward(workers, print).race("sleep", Sleeper(entries))
+def test_a_measurement_goes_on_without_a_contender_that_hangs():
+    with Runner(torch.device("cpu"), tuple, timeout=2) as runner:
+        entries = tuple(Contender(name, OURS) for name in ("a", "stuck", "b"))
+        results = Session(runner, print).measure("sleep", Sleeper(entries))
     assert [each.status for each in results.values()] == [OK, HUNG, OK]
 
 
@@ -233,14 +230,14 @@ def sageattn(q, k, v, tensor_layout, is_causal, **others):
 
 
 def test_the_command_saves_a_profile_that_avoids_faulty_routes(tmp_path, monkeypatch, capsys):
-    def rounds(target, scale):
-        cases = Case("dense", 128), Case("causal", 128), Case("dense", 64)
-        return [[contests.RouteContest(case, scale, target) for case in cases]]
+    def stages(target, scale):
+        cases = case_of("dense", 128), case_of("causal", 128), case_of("dense", 64)
+        return [[tasks.RouteTask(scale, case, target) for case in cases]]
 
     put_on_path(monkeypatch, tmp_path, "sageattention", RIVAL)
     monkeypatch.setenv("TORCHATTN_OPS_PROFILES", str(tmp_path / "new"))
-    monkeypatch.setattr(tune, "rounds", rounds)
-    monkeypatch.setattr(tune, "scale_for", lambda *_: Scale(1, 1, 8, 8, 8, turn=1e-6))
+    monkeypatch.setattr(command, "stages", stages)
+    monkeypatch.setattr(command, "scale_for", lambda *_: Scale(1, 1, 8, 8, 8, budget_ms=1e-3))
     with assume_target("sm89"):
         assert main(["tune", "--jobs", "1"]) == 0
         [path] = (tmp_path / "new").iterdir()

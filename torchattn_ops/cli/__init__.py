@@ -29,6 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv[:1] == [name]:  # the other commands' imports are not needed
             module = importlib.import_module(f"{__name__}.{name}")
             module.configure(command)
-            command.set_defaults(handler=module.run)
+            command.set_defaults(handler=module.run, argv=argv)
     args = parser.parse_args(argv)
     return args.handler(args)

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import itertools
+import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 
-from torchattn_ops.cli.benchmark import meters, peers, report
-from torchattn_ops.cli.benchmark.arguments import (
+from torchattn_ops.cli.arguments import (
     Attention,
+    add_device_option,
     attention,
     count,
     finite,
@@ -25,32 +23,29 @@ from torchattn_ops.cli.benchmark.arguments import (
     share,
     sizes,
 )
-from torchattn_ops.cli.benchmark.cases import (
+from torchattn_ops.core.checks import BACKEND_CHOICES, PRECISIONS
+from torchattn_ops.measure.bench import command, peers, record
+from torchattn_ops.measure.bench.command import (
     DEFAULT_LISTED,
     DEFAULT_TAUS,
     DEFAULTS,
+    SWEEP_TAUS,
+    Defaults,
+    Group,
+)
+from torchattn_ops.measure.bench.measurement import Settings
+from torchattn_ops.measure.cases import (
     DSV4_COMPRESSED,
     DSV4_HEADS,
-    DSV4_POOLS,
     INPUT_KINDS,
     PADDING_PLACES,
-    SWEEP_TAUS,
     Case,
-    Defaults,
     Padding,
     Sparsity,
-    Variant,
 )
-from torchattn_ops.cli.benchmark.host import host_rows
-from torchattn_ops.cli.benchmark.runner import Row, Settings, run_case
-from torchattn_ops.cli.devices import add_device_option, made_current, memory_of
-from torchattn_ops.cli.environment import describe_environment
-from torchattn_ops.core.checks import BACKEND_CHOICES, PRECISIONS
-from torchattn_ops.core.errors import is_out_of_memory
 from torchattn_ops.ops.sparse.spec import BLOCK_SIDES, GROUPINGS
 
 _OPS = ("sage", "sol", "sparse_dsv4")
-_TOO_LARGE = "the inputs do not fit in memory; pass a smaller shape"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -76,7 +71,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=sizes("b,m", "b,m,h,columns"),
         metavar="b,m[,h,columns]",
     )
-    several("--dsv4-pools", "default: floating", choices=DSV4_POOLS)
+    several("--dsv4-pools", "default: floating", choices=("floating", "fp8"))
     several("--tau", f"Sol's thresholds (default: {DEFAULT_TAUS})", type=finite)
     several(
         "--keep",
@@ -102,24 +97,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
     add("--no-peers", action="store_true", help="leave out other installed kernels")
     add("--sweep", action="store_true", help="vary the length, and Sol's tau, around each shape")
-    add(
-        "--host", action="store_true", help="time the host instead: small calls, at new lengths too"
-    )
+    add("--host", action="store_true", help="time the host instead, and eager calls in a row")
     add("--budget-ms", type=finite, default=100.0, help="for each contender (default: 100)")
     add(
-        "--json", nargs="?", const="-", type=output, metavar="FILE",
+        "--json",
+        nargs="?",
+        const="-",
+        type=output,
+        metavar="FILE",
         help="write JSON to FILE; without FILE, print it instead of the tables",
-    )  # fmt: skip
+    )
+    add("--record", type=output, metavar="FILE", help="merge the rows into a file of measurements")
 
 
-def _variants(op: str, args: argparse.Namespace, taus: tuple[float, ...]) -> tuple[Variant, ...]:
-    """`taus` serve if the command line has neither --tau nor --keep."""
+def _group(case: Case, args: argparse.Namespace, taus: Sequence[float] = DEFAULT_TAUS) -> Group:
+    """Give the case each sparsity and padding. `taus` serve without --tau and --keep."""
     every = itertools.product(args.padding or (0,), args.padding_at or ("end",))
     paddings = [Padding(keys, at) if keys else Padding() for keys, at in every]
     sparsities: Sequence[Sparsity | None]
-    if op == "sage":
+    if case.op == "sage":
         sparsities, paddings = [None], [Padding(), *paddings]
-    elif op == "block_sparse":
+    elif case.op == "block_sparse":
         listed = itertools.product(args.keep or (DEFAULT_LISTED,), args.block_size or (64,))
         sparsities = [Sparsity(keep=keep, block_size=side) for keep, side in listed]
     else:
@@ -127,7 +125,8 @@ def _variants(op: str, args: argparse.Namespace, taus: tuple[float, ...]) -> tup
         choices += [Sparsity(keep=keep) for keep in args.keep or ()]
         ways = args.grouping or ("position",)
         sparsities = [choice._replace(grouping=way) for choice in choices for way in ways]
-    return tuple(dict.fromkeys(Variant(*each) for each in itertools.product(sparsities, paddings)))
+    pairs = dict.fromkeys(itertools.product(sparsities, paddings))
+    return [replace(case, sparsity=sparsity, padding=padding) for sparsity, padding in pairs]
 
 
 def _shapes(op: str, args: argparse.Namespace, defaults: Defaults) -> list[Attention]:
@@ -141,26 +140,25 @@ def _shapes(op: str, args: argparse.Namespace, defaults: Defaults) -> list[Atten
     return [Attention(shape) for shape in defaults.sage] + causal
 
 
-def _cases(op: str, args: argparse.Namespace, defaults: Defaults) -> Iterator[Case]:
+def _groups(op: str, args: argparse.Namespace, dtype: torch.dtype) -> Iterator[Group]:
+    defaults = DEFAULTS[args.device.type]
     if op == "sparse_dsv4":
         shapes = args.dsv4_shape or defaults.sparse_dsv4
         for shape, pools in itertools.product(shapes, args.dsv4_pools or ("floating",)):
-            yield Case(op, shape, inputs="fp8" if pools == "fp8" else "normal")
+            yield [Case(op, shape, inputs="fp8" if pools == "fp8" else "normal", dtype=dtype)]
         return
-    variants, inputs = _variants(op, args, DEFAULT_TAUS), args.inputs or "normal"
     lengths = [length for (length,) in args.lengths or ()] or defaults.sweep_lengths
     for shape, batch, causal in _shapes(op, args, defaults):
         causal = op == "sage" and (causal or args.causal)
-        case = Case(op, shape, causal, variants, inputs, batch=batch)
+        case = Case(op, shape, causal, args.inputs or "normal", batch=batch, dtype=dtype)
         if not args.sweep:
-            yield case
+            yield _group(case, args)
             continue
         for length in lengths:
-            yield replace(case, shape=(shape[0], length, shape[2]), sweep="length")
+            yield _group(replace(case, shape=(shape[0], length, shape[2]), sweep="length"), args)
         if op == "sol":
-            swept = _variants(op, args, SWEEP_TAUS)
             for kind in (args.inputs,) if args.inputs else INPUT_KINDS:
-                yield replace(case, variants=swept, inputs=kind, sweep="tau")
+                yield _group(replace(case, inputs=kind, sweep="tau"), args, SWEEP_TAUS)
 
 
 def _chosen_ops(args: argparse.Namespace) -> list[str]:
@@ -169,44 +167,9 @@ def _chosen_ops(args: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(args.ops or shaped or _OPS))
 
 
-def _may_fit(case: Case, settings: Settings) -> bool:
-    memory = memory_of(settings.device) or 2**48
-    return case.least_elements * settings.dtype.itemsize <= memory
-
-
 def _refuse(message: str) -> int:
     print(f"torchattn-ops bench: {message}", file=sys.stderr)
     return 2
-
-
-def _measure(cases: list[Case], settings: Settings, rows: list[Row]) -> None:
-    console = Console(stderr=True)
-    # Without a refresh thread, nothing competes with the calls that are being timed.
-    progress = Progress(
-        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    )
-    # Standard output may be JSON, so whatever a peer prints goes to standard error.
-    with progress, contextlib.redirect_stdout(sys.stderr), torch.no_grad():
-        task = progress.add_task("", total=len(cases))
-        for done, case in enumerate(cases):
-            progress.update(task, description=f"{case.op} {case}", completed=done, refresh=True)
-            try:
-                if not _may_fit(case, settings):  # the system might grant it, and then end us
-                    raise MemoryError
-                rows.extend(run_case(case, settings))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                rows.append(Row(case, "inputs", "baseline", failure=_TOO_LARGE))
-
-
-def _show(destination: str | None, as_json: str, print_tables: Callable[[], None]) -> None:
-    if destination == "-":
-        print(as_json)
-        return
-    print_tables()
-    if destination:
-        Path(destination).write_text(as_json + "\n")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -217,47 +180,33 @@ def run(args: argparse.Namespace) -> int:
         return _refuse("--padding-at needs a number of keys; add one, such as --padding 440")
     if args.peers and args.no_peers:
         return _refuse("--peers contradicts --no-peers; pass one of them")
-    with made_current(args.device):
-        return _run(args)
-
-
-def _run(args: argparse.Namespace) -> int:
-    defaults = DEFAULTS[args.device.type]
+    if args.record == "-":
+        return _refuse("--record needs a file; --json prints the rows")
+    # The file is for publishing, so its own path stays out of the command that it records.
+    words = (x for x in args.argv if x != args.record and not x.startswith("--rec"))
+    line = shlex.join(["torchattn-ops", *words])
+    outputs = command.Outputs(args.json, args.record and Path(args.record), line)
+    if outputs.record:
+        try:
+            record.read(outputs.record)  # now, and not after minutes of timing
+        except ValueError as error:
+            return _refuse(f"--record: {error}")
     settings = Settings(
-        args.device,
-        _DTYPES.get(args.dtype, defaults.dtype),
-        args.precision or ("auto",),
-        args.backend,
-        () if args.no_peers else args.peers,
-        args.budget_ms,
+        device=args.device,
+        precisions=args.precision or ("auto",),
+        backends=args.backend,
+        peers=() if args.no_peers else args.peers,
+        budget_ms=args.budget_ms,
     )
-    environment = describe_environment(args.device) | {
-        "dtype": str(settings.dtype).removeprefix("torch."),
-        "timer": meters.timer_name(args.device),
-    }
+    dtype = _DTYPES.get(args.dtype, DEFAULTS[args.device.type].dtype)
     if args.host:
-        with torch.no_grad():
-            of_host = host_rows(args.device, settings.dtype)
-        _show(
-            args.json,
-            report.host_json(environment, of_host),
-            lambda: report.print_host(environment, of_host),
-        )
+        command.bench_host(settings, dtype, outputs)
         return 0
-    cases = [case for op in _chosen_ops(args) for case in _cases(op, args, defaults)]
-    if not cases:
+    groups = [group for op in _chosen_ops(args) for group in _groups(op, args, dtype)]
+    if not groups:
         return _refuse("--shape: only sage has causal calls; drop ',causal', or pass --ops sage")
-    if not any(_may_fit(case, settings) for case in cases):
-        flag = "--dsv4-shape" if cases[0].op == "sparse_dsv4" else "--shape"
-        return _refuse(f"{flag} {cases[0]} on {args.device}: {_TOO_LARGE}")
-    rows: list[Row] = []
-    try:
-        _measure(cases, settings, rows)
-    finally:  # an interrupt or a lost GPU keeps the rows so far
-        _show(
-            args.json,
-            report.as_json(environment, rows),
-            lambda: report.print_tables(environment, rows),
-        )
-    measured = {row.case for row in rows if row.role == "ours"}
-    return int(measured != set(cases) or any(row.failure for row in rows if row.role == "ours"))
+    if not any(command.may_fit(group[0], args.device) for group in groups):
+        first = groups[0][0]
+        flag = "--dsv4-shape" if first.is_dsv4 else "--shape"
+        return _refuse(f"{flag} {first} on {args.device}: {command.TOO_LARGE}")
+    return 0 if command.bench(groups, settings, outputs) else 1

@@ -3,30 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import fnmatch
 import importlib.util
-import json
 import os
 import sys
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 from torchattn_ops.core.target import parse_target
-from torchattn_ops.offline.cases import ARCHITECTURES, cases_for
-from torchattn_ops.offline.isolate import Outcome, compile_cases
-
-if TYPE_CHECKING:
-    from torchattn_ops.offline.driver import Kernel
-
-Cases = dict[str, Callable[[], object]]
-_ROW = "{:8} {:31} {:17} {:>5} {:>6} {:>6} {:>6} {:>6} {:>5}  {}"
-_HEADER = _ROW.format(
-    "arch", "case", "kernel", "regs", "spills", "LDS", "stages", "matrix", "waves",
-    "main loop: matrix (useful) / vector (+ skippable) / LDS / memory / barriers / stalls",
-)  # fmt: skip
+from torchattn_ops.measure.compile.cases import ARCHITECTURES, cases_for
+from torchattn_ops.measure.compile.command import Cases, compile_and_print
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,28 +36,6 @@ def _selected(arch: str, patterns: list[str]) -> Cases:
     }
 
 
-def _main_loop(kernel: Kernel) -> str:
-    if not kernel.code.loops:
-        return ""
-    mix = kernel.code.loops[0]
-    useful = "" if kernel.useful is None else f" ({kernel.useful})"
-    skippable = f" (+ {mix.skippable})" if mix.skippable else ""
-    counts = f"{mix.matrix}{useful}", f"{mix.vector}{skippable}", mix.lds, mix.memory, mix.barriers
-    return " / ".join(map(str, (*counts, mix.stalls)))
-
-
-def _rows(outcome: Outcome) -> list[str]:
-    rows = []
-    for kernel in outcome.kernels:
-        code = kernel.code
-        last = "-" if kernel.waves is None else f"{kernel.waves:g}", _main_loop(kernel)
-        figures = (code.registers, code.spills, kernel.shared_memory, kernel.stages, code.matrix)
-        rows.append(_ROW.format(outcome.arch, outcome.case, kernel.name, *figures, *last).rstrip())
-    if outcome.error:
-        rows.append(f"{outcome.arch:8} {outcome.case:31} FAILED: {outcome.error}")
-    return rows
-
-
 def run(args: argparse.Namespace) -> int:
     archs = ARCHITECTURES if "all" in args.arch else args.arch
     try:
@@ -90,30 +52,4 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print("\n".join(dict.fromkeys(name for cases in work.values() for name in cases)))
         return 0
-
-    outcomes: list[Outcome] = []
-    printing = threading.Lock()
-
-    def compile_part(arch: str, cases: Cases) -> None:
-        for outcome in compile_cases(arch, cases):
-            with printing:
-                outcomes.append(outcome)
-                if not args.json:
-                    print("\n".join(_rows(outcome)), flush=True)
-
-    if not args.json:
-        print(_HEADER)
-    parts = -(-args.jobs // len(work))
-    with ThreadPoolExecutor(args.jobs) as pool:
-        for job in [
-            pool.submit(compile_part, arch, dict(list(cases.items())[part::parts]))
-            for arch, cases in work.items()
-            for part in range(parts)
-        ]:
-            job.result()
-    failed = sum(outcome.error is not None for outcome in outcomes)
-    if args.json:
-        print(json.dumps([dataclasses.asdict(outcome) for outcome in outcomes], indent=1))
-    else:
-        print(f"{len(outcomes) - failed} of {len(outcomes)} cases compiled. Nothing was run.")
-    return 1 if failed else 0
+    return 0 if compile_and_print(work, args.jobs, args.json) else 1

@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from torchattn_ops.core import variables
-from torchattn_ops.core._compat.tracing import is_fixed, run_while_tracing
-from torchattn_ops.core.checks import MAX_TOKENS
+from torchattn_ops.core._compat.tracing import run_while_tracing
 from torchattn_ops.core.dispatch import remembered
 from torchattn_ops.core.registry import specs
 from torchattn_ops.core.routing import Route, route
 from torchattn_ops.core.target import target_of
 from torchattn_ops.core.tuning.profile import FEWEST_TOKENS, FULL, OP, UNFUSED, Gains
 from torchattn_ops.core.tuning.store import profile_for
-from torchattn_ops.core.tuning.timing import first_wins
 from torchattn_ops.sdpa.policy import Policy
 from torchattn_ops.sdpa.tracing import constant, decide
 
@@ -129,11 +127,6 @@ def fewest_tokens(policy: Policy) -> int:
     return min(min(gain.queries, gain.keys) for row in GAINS.values() for gain in row.values())
 
 
-@run_while_tracing
-def _is_faster(timings: tuple[Any, ...], heads: int, queries: int, keys: int) -> bool:
-    return min(queries, keys) >= FEWEST_TOKENS and first_wins(timings, heads, queries, keys)
-
-
 class Least(NamedTuple):
     """The lengths from which an op should take a call."""
 
@@ -142,16 +135,11 @@ class Least(NamedTuple):
     work: int = 0
     queries_to_repay: int = 0  # these two are as in `Crossing`
     keys_to_repay: int = 0
-    timings: tuple[Any, ...] = ()  # for `first_wins`; where sizes are fixed, they decide instead
     causal: bool = False
     heads: int = 1
     dim: int = 1
 
     def is_reached(self, queries: int, keys: int) -> bool:
-        if self.timings and is_fixed(self.heads) and is_fixed(queries) and is_fixed(keys):
-            queries, keys = constant(queries), constant(keys)
-            if not self.causal or queries == keys:  # no other causal call was timed
-                return _is_faster(self.timings, constant(self.heads), queries, keys)
         if not (self.queries or self.keys or self.work):
             return True
         long = (queries >= self.queries) & (keys >= self.keys)
@@ -277,11 +265,11 @@ def _measured(kind: Kind) -> dict[str, Least | None]:
 
 
 def _as_least(row: Gains, contest: str) -> Least | None:
-    at, timings = row.crossings[contest], tuple(map(tuple, row.timings_of(contest)))
+    at = row.crossings[contest]
     if at is None:
-        return Least(MAX_TOKENS + 1, MAX_TOKENS + 1, timings=timings) if timings else None
+        return None
     work = max(int(at.work), SLIGHT_WORK)  # below that, no profile is asked
-    return Least(FEWEST_TOKENS, FEWEST_TOKENS, work, int(at.queries), int(at.keys), timings)
+    return Least(FEWEST_TOKENS, FEWEST_TOKENS, work, int(at.queries), int(at.keys))
 
 
 def _serves(kind: Kind) -> bool:

@@ -1,4 +1,4 @@
-"""What a profile holds, and its form as JSON. People edit the file, so every value is checked."""
+"""A tuning profile and its form as JSON. People edit the file, so every value is checked."""
 
 from __future__ import annotations
 
@@ -8,33 +8,31 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from torchattn_ops.core.tuning.timing import Timing
-
 _T = TypeVar("_T")
 
-FORMAT = 2
+FORMAT = 3
 ROUTES = ("aiter", "sageattention", "sm90", "portable")
-# Each names the winner. The op at its own precision beats whatever else would serve the call; Sage
-# at precision "full" beats torch's fused kernel; quantising beats "full" where torch has no such.
-OP, FULL, UNFUSED = CONTESTS = ("op", "full", "unfused")
-SDPA = "sdpa"
-TIMED = (OP, FULL, SDPA)
+# The comparisons behind a profile's thresholds for replacing SDPA:
+#   OP       the op at its own precision, against whatever else would serve the call
+#   FULL     Sage at precision "full", against torch's fused kernel
+#   UNFUSED  quantised Sage against "full", where torch has no fused kernel
+OP, FULL, UNFUSED = COMPARISONS = ("op", "full", "unfused")
 FEWEST_TOKENS = 256  # nothing shorter is measured
 _KIND = re.compile(r"[a-z0-9_]+( [a-z0-9_]+)*")
 
 
 class Unusable(ValueError):
-    """Its text completes the sentence "The profile ..."."""
+    """A profile cannot be used. The message completes the sentence "The profile ..."."""
 
 
 class Setup(NamedTuple):
-    """What the measurements hold for."""
+    """The chip and the software that a profile was measured with."""
 
     chip: str
     torch: str
     triton: str
     torchattn_ops: str
-    kernels: str | None  # a digest of their source. Format 1 does not record it.
+    kernels: str | None  # a digest of their source; None in a profile of format 1
 
 
 class Step(NamedTuple):
@@ -56,19 +54,10 @@ class Crossing(NamedTuple):
 
 
 class Gains(NamedTuple):
-    """Where one kind of SDPA call gains. None is nowhere; an absent contest was not measured."""
+    """Where one kind of SDPA call gains, for each of the `COMPARISONS` that was measured."""
 
-    route: str  # of a long call, as it was timed
-    crossings: Mapping[str, Crossing | None]
-    timings: Mapping[str, Timing]  # of some of `TIMED`. Unlike a crossing, they need fixed sizes.
-
-    def timings_of(self, contest: str) -> tuple[Timing, ...]:
-        """Those of a contest's winner and then of its rivals; none unless they can decide it."""
-        names: tuple[str, ...] = {OP: (OP, SDPA), FULL: (FULL, SDPA), UNFUSED: (OP, FULL)}[contest]
-        if contest == OP and self.crossings.get(FULL):
-            names = (OP, SDPA, FULL)
-        found = tuple(self.timings[name] for name in names if name in self.timings)
-        return found if len(found) == len(names) else ()
+    route: str  # the route that a long call took when it was timed
+    crossings: Mapping[str, Crossing | None]  # None: it gains nowhere
 
 
 @dataclass(eq=False)
@@ -86,15 +75,11 @@ class Profile:
 
 
 def to_json(profile: Profile, setup: Setup, record: Mapping[str, Any]) -> str:
-    """`record` is for people: it is never read back."""
-    sdpa: dict[str, dict[str, Any]] = {}
-    for kind, (route, crossings, timings) in profile.sdpa.items():
-        sdpa[kind] = {
-            "route": route,
-            **{name: at and at._asdict() for name, at in crossings.items()},
-        }
-        if timings:
-            sdpa[kind]["timings"] = {name: timing._asdict() for name, timing in timings.items()}
+    """Write a profile in the present format. `record` is for people, and is never read back."""
+    sdpa = {
+        kind: {"route": route, **{name: at and at._asdict() for name, at in crossings.items()}}
+        for kind, (route, crossings) in profile.sdpa.items()
+    }
     routes = {kind: [step._asdict() for step in steps] for kind, steps in profile.routes.items()}
     tables = {"tiles": profile.tiles, "routes": routes, "sdpa": sdpa}
     whole = {"format": FORMAT, "made_for": setup._asdict(), **tables, "record": record}
@@ -153,22 +138,12 @@ def _crossing(where: str, value: Any) -> Crossing | None:
     return Crossing(*(_amount(f"{where}.{name}", value[name]) for name in Crossing._fields))
 
 
-def _timing(where: str, value: Any) -> Timing:
-    _object(where, value, Timing._fields)
-    for name in Timing._fields:
-        _amount(f"{where}.{name}", value[name])
-    for name in ("rows", "units", "slots"):
-        if type(value[name]) is not int or value[name] < 1:
-            raise _damaged(f"{where}.{name}", "a whole number, 1 or more", value[name])
-    return Timing(**value)
-
-
 def _gains(where: str, value: Any) -> Gains:
-    _object(where, value, ("route",), (*CONTESTS, "timings"))
-    found = {name: _crossing(f"{where}.{name}", value[name]) for name in CONTESTS if name in value}
-    given = _object(f"{where}.timings", value.get("timings", {}), (), TIMED)
-    timings = {name: _timing(f"{where}.timings.{name}", each) for name, each in given.items()}
-    return Gains(_route(f"{where}.route", value["route"]), found, timings)
+    _object(where, value, ("route",), COMPARISONS)
+    found = {
+        name: _crossing(f"{where}.{name}", value[name]) for name in COMPARISONS if name in value
+    }
+    return Gains(_route(f"{where}.route", value["route"]), found)
 
 
 def _table(whole: Any, name: str, read: Callable[[str, Any], _T]) -> dict[str, _T]:
@@ -187,8 +162,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def _migrate(whole: dict[str, Any], version: int) -> None:
+    """Bring an older file to the present format, in place. What is damaged is left to be found."""
+    if version < 2 and isinstance(whole["made_for"], dict):
+        whole["made_for"].setdefault("kernels", None)
+    if version < 3 and isinstance(whole["sdpa"], dict):
+        for gains in whole["sdpa"].values():
+            if isinstance(gains, dict):
+                gains.pop("timings", None)  # a fitted model of each kernel's time
+
+
 def from_json(text: bytes, setup: Setup) -> Profile:
-    """Raises `Unusable` unless it is whole, and was made for this setup."""
+    """Read a profile of any format. Raises `Unusable` if it is damaged or for another setup."""
     try:
         whole = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -196,15 +181,14 @@ def from_json(text: bytes, setup: Setup) -> Profile:
     version = whole.get("format") if isinstance(whole, dict) else None
     if type(version) is int and version > FORMAT:
         raise Unusable(f"is newer than this release: its format is {version}, not {FORMAT}")
-    if version not in (1, FORMAT):
-        raise _damaged("format", f"1 or {FORMAT}", version)
+    if type(version) is not int or version < 1:
+        raise _damaged("format", f"from 1 to {FORMAT}", version)
     _object("the file", whole, ("format", "made_for", "tiles", "routes", "sdpa"), ("record",))
-    optional = ("kernels",) if version == 1 else ()
-    needed = tuple(name for name in Setup._fields if name not in optional)
-    made_for = _object("made_for", whole["made_for"], needed, optional)
+    _migrate(whole, version)
+    made_for = _object("made_for", whole["made_for"], Setup._fields)
     for name, present in setup._asdict().items():
-        if made_for.get(name) != present:
-            raise Unusable(f"is stale: it is for {name} {made_for.get(name)!r}, not {present!r}")
+        if made_for[name] != present:
+            raise Unusable(f"is stale: it is for {name} {made_for[name]!r}, not {present!r}")
     return Profile(
         _table(whole, "tiles", _tiles),
         _table(whole, "routes", _steps),

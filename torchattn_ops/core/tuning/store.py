@@ -23,11 +23,14 @@ from torchattn_ops.core.tuning.profile import Profile, Setup, Unusable, from_jso
 OFF = "0"
 REMEDY = "Run `torchattn-ops tune` again, or delete the file."
 _KERNEL_SOURCES = (
+    "adapters/**/*.py",
     "common/**/*.py",
     "ops/*/**/*.py",
     "core/_compat/elementwise.py",
     "core/_compat/gluon.py",
     "core/dual_issue.py",
+    "core/launch.py",
+    "core/plan.py",
 )
 
 imposed: list[Profile] = []  # the stack behind `imposing`
@@ -40,7 +43,7 @@ class _Found(NamedTuple):
 
 
 def folder() -> Path | None:
-    """None if profiles are turned off."""
+    """The folder of the profiles, or None if they are turned off."""
     given = variables.value(variables.PROFILES)
     return None if given == OFF else Path(os.path.expanduser(given or "~/.torchattn-ops"))
 
@@ -58,7 +61,7 @@ def _triton_version() -> str:
 
 @functools.cache
 def kernels_digest(package: Path = Path(__file__).parents[2]) -> str:
-    """Of the kernels with their tiles and launches, which also change between two releases."""
+    """Hash the source of the kernels, tiles and launches, which also changes between releases."""
     digest = hashlib.sha256()
     for pattern in _KERNEL_SOURCES:
         for path in sorted(package.glob(pattern), key=Path.as_posix):
@@ -121,7 +124,7 @@ def profile_for(target: Target) -> Profile | None:
 
 
 def status(device: torch.device | str) -> str:
-    """One line on the profile for this device."""
+    """Describe the profile for this device in one line."""
     target = target_of(torch.device(device))
     profile, problem = _find(target, *_variable())
     if problem:
@@ -141,8 +144,8 @@ def forget() -> None:
     cache.forget()
 
 
-def write(path: Path, text: str) -> None:
-    """Whatever happens, a reader finds the old file or the new one, whole."""
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a file so that a reader finds the old one or the new one, whatever happens."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
@@ -151,6 +154,11 @@ def write(path: Path, text: str) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
+
+
+def write(path: Path, text: str) -> None:
+    """Save a profile, which this process then uses too."""
+    write_atomically(path, text)
     forget()
 
 

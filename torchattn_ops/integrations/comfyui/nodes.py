@@ -14,7 +14,7 @@ from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import logger
 from torchattn_ops.integrations.comfyui.models import Model
 from torchattn_ops.integrations.comfyui.override import KEY, Patch
-from torchattn_ops.probing import probe
+from torchattn_ops.measure.probe import probe
 from torchattn_ops.schedule import SolAttention
 
 CATEGORY = "model/patch"

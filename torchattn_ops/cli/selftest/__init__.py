@@ -1,1 +1,0 @@
-"""The self-test of `torchattn-ops doctor`. It runs in another process, which may abort."""

@@ -1,0 +1,240 @@
+"""Check every contender on the cases that share some inputs, and then time them all in turns."""
+
+from __future__ import annotations
+
+import gc
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.core.backends import PACKAGES
+from torchattn_ops.core.counts import call_counts
+from torchattn_ops.core.errors import describe, is_out_of_memory
+from torchattn_ops.measure import timer
+from torchattn_ops.measure.bench.peers import peers
+from torchattn_ops.measure.cases import Case, Inputs, make_inputs
+from torchattn_ops.measure.contenders import (
+    BASELINE,
+    OURS,
+    PEER,
+    Attend,
+    Contender,
+    Refused,
+    Unusable,
+    baseline,
+    sdpa_kernel_of,
+)
+from torchattn_ops.measure.validator import NOT_FINITE, Validator
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    precisions: Sequence[str]
+    backends: Sequence[str] | None  # None: "auto", and Triton too where "auto" chose a package
+    peers: Sequence[str] | None  # None: those that are installed
+    budget_ms: float
+
+
+@dataclass
+class Row:
+    """One contender on one case. If it failed, `failure` says how and it has no time."""
+
+    case: Case
+    name: str
+    role: str
+    tau: float | None = None
+    precision: str | None = None
+    backend: str | None = None  # the one that ran; after a failure, the one requested
+    graph_replay: bool = False
+    ms: float | None = None
+    speedup: float | None = None  # over the baseline, which for Sage has the same mask
+    tops: float | None = None
+    error: float | None = None  # against the float64 definition of what the contender computes
+    dense_error: float | None = None  # for a sparse op: against exact attention
+    extra_bytes: int | None = None
+    host_us: float | None = None  # small calls on our kernels: before the first launch
+    failure: str | None = None
+    keep: float | None = None
+    grouping: str | None = None
+    padding: int | None = None
+    sdpa_kernel: str | None = None  # the baseline's, from `sdpa_kernel_of`
+    padding_at: str | None = None
+    block_size: int | None = None
+    refused: bool = False  # the failure is that a peer has no such call
+    rounds_ms: list[float] = field(default_factory=list)
+    over_peers: dict[str, float] = field(default_factory=dict)  # our speed, by the peer's name
+    over_unmasked: float | None = None  # its speed over the same call's without the mask
+
+
+class Entry(NamedTuple):
+    contender: Contender
+    case: Case
+
+
+class Bound(NamedTuple):
+    """A call that has run before, with what it keeps between calls: copies, lists and a graph."""
+
+    attend: Attend  # it also keeps alive the tensors that the graph reads
+    timed: Callable[[], object]
+    replayed: Tensor | None  # the graph's output
+
+
+class BoundCalls:
+    """Keeps calls ready to be made: all at once, or one at a time if memory is short."""
+
+    def __init__(self, inputs: Inputs, graph_replay: bool) -> None:
+        self._inputs, self._graph_replay = inputs, graph_replay
+        self._present: dict[Entry, Bound] = {}
+        self._is_crowded = False
+
+    def use(self, who: Entry, job: Callable[[Bound], _T]) -> _T:
+        """Return `job` of the bound call. If memory runs out, free the others and try again."""
+        if self._is_crowded and who not in self._present:
+            self._free_all()
+        try:
+            return self._attempt(who, job)
+        except Exception as error:
+            if not self._present or not is_out_of_memory(error):
+                raise
+        self._free_all()  # outside the handler, whose traceback holds the attempt's tensors
+        result = self._attempt(who, job)
+        self._is_crowded = True
+        return result
+
+    def _attempt(self, who: Entry, job: Callable[[Bound], _T]) -> _T:
+        bound = self._present.pop(who, None) or self._bind(who)
+        result = job(bound)
+        self._present[who] = bound
+        return result
+
+    def _bind(self, who: Entry) -> Bound:
+        attend = who.contender.bind(who.case, self._inputs)
+        attend()
+        if self._graph_replay:
+            return Bound(attend, *timer.captured(attend))
+        return Bound(attend, attend, None)
+
+    def _free_all(self) -> None:
+        self._present.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _new_row(who: Entry, graph_replay: bool) -> Row:
+    contender, case = who
+    row = Row(case, contender.name, contender.role, graph_replay=graph_replay)
+    row.precision, row.backend = contender.precision, contender.backend
+    if case.sparsity:
+        row.tau, row.keep, row.grouping, row.block_size = case.sparsity
+        row.padding = 0
+    if case.padding.keys:
+        row.padding, row.padding_at = case.padding
+    return row
+
+
+def baseline_case(case: Case) -> Case:
+    """Sage is compared with SDPA under the same mask, and a sparse op with SDPA's fastest call."""
+    return case if case.op == "sage" else case.dense().unmasked()
+
+
+class _Measurement:
+    """The rows of the contenders that take turns on one set of inputs."""
+
+    def __init__(self, first: Case, settings: Settings) -> None:
+        self.rows: dict[Entry, Row] = {}
+        self._settings, self._inputs = settings, make_inputs(first, settings.device)
+        self._validator = Validator(self._inputs)
+        self._graph_replay = first.is_decode and settings.device.type == "cuda"
+        self._calls = BoundCalls(self._inputs, self._graph_replay)
+
+    def _try(self, who: Entry, job: Callable[[Bound], _T]) -> _T | None:
+        try:
+            return self._calls.use(who, job)
+        except Exception as error:
+            self.rows[who].failure = str(error) if isinstance(error, Unusable) else describe(error)
+            self.rows[who].refused = isinstance(error, Refused)
+            return None
+
+    def add(self, contender: Contender, case: Case) -> Row:
+        """Give the contender a row and check its output, unless that has been done."""
+        if (who := Entry(contender, case)) not in self.rows:
+            self.rows[who] = _new_row(who, self._graph_replay)
+            if contender.role == BASELINE and not case.is_dsv4:
+                self.rows[who].sdpa_kernel = sdpa_kernel_of(case, self._inputs)
+            self._try(who, lambda bound: self._check(self.rows[who], bound))
+        return self.rows[who]
+
+    def _check(self, row: Row, bound: Bound) -> None:
+        case, before = row.case, call_counts()
+        out, extra_bytes = timer.with_extra_bytes(bound.attend, self._settings.device)
+        if row.role == OURS:
+            [(_, row.backend)] = call_counts() - before
+        if bound.replayed is not None:
+            out = bound.replayed
+        if not math.isfinite(dense_error := self._validator.error(case.dense(), out)):
+            raise Unusable(NOT_FINITE)
+        if self._validator.has_definition(case):
+            row.error = self._validator.error(case, out)
+        row.dense_error, row.extra_bytes = dense_error if case.sparsity else None, extra_bytes
+
+    def time(self) -> None:
+        device, clock = self._settings.device, timer.Clock.DEVICE
+
+        def turn(who: Entry, calls: int) -> float | None:
+            return self._try(who, lambda bound: timer.time_ms(bound.timed, calls, device, clock))
+
+        sound = [who for who, row in self.rows.items() if not row.failure]
+        times = timer.take_turns(sound, turn, self._settings.budget_ms, timer.flush_ms(device))
+        for who, rounds_ms in times.items():
+            row = self.rows[who]
+            row.rounds_ms, row.ms = rounds_ms, statistics.median(rounds_ms)
+            row.tops = row.case.operations / row.ms / 1e9
+            if row.backend == "triton" and device.type == "cuda" and row.ms < 0.5:
+                row.host_us = self._try(who, lambda bound: timer.first_launch_us(bound.attend, 100))
+
+
+def _identity(contender: Contender) -> tuple[str | None, ...]:
+    return contender.name, contender.precision, contender.backend
+
+
+def _compare(rows: dict[Entry, Row]) -> None:
+    """Fill in each row's speed over its baseline, over the peers, and over its unmasked call."""
+    for (contender, case), row in rows.items():
+        for (other, other_case), theirs in rows.items():
+            if (speed := timer.speed_over(row.rounds_ms, theirs.rounds_ms)) is None:
+                continue
+            if other.role == BASELINE and other_case == baseline_case(case):
+                row.speedup = speed
+            if (contender.role, other.role) == (OURS, PEER) and other_case == case:
+                row.over_peers[other.name] = speed
+            is_same = _identity(other) == _identity(contender)
+            if row.padding and is_same and other_case == case.unmasked():
+                row.over_unmasked = speed
+
+
+def measure(cases: Sequence[Case], settings: Settings) -> list[Row]:
+    """Measure cases that differ only in sparsity and padding.
+
+    For each case come its baseline's row, if that is a new one, then ours, then the peers'.
+    """
+    measurement = _Measurement(cases[0], settings)
+    for case in cases:
+        measurement.add(baseline(case), baseline_case(case))
+        for precision in (None,) if case.is_dsv4 else settings.precisions:
+            for backend in settings.backends or ("auto",):
+                row = measurement.add(Contender("torchattn-ops", OURS, precision, backend), case)
+            if not settings.backends and row.backend in PACKAGES:
+                measurement.add(Contender("torchattn-ops", OURS, precision, "triton"), case)
+        for peer in peers(case, settings.device, settings.peers):
+            measurement.add(peer, case)
+    measurement.time()
+    _compare(measurement.rows)
+    return list(measurement.rows.values())

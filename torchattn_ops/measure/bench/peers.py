@@ -1,0 +1,84 @@
+"""The other packages' kernels, and which of them take part in a case."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from torchattn_ops.adapters import optional
+from torchattn_ops.core.errors import Broken
+from torchattn_ops.core.target import target_of
+from torchattn_ops.measure.bench import peer_calls as calls
+from torchattn_ops.measure.cases import Case, Inputs
+from torchattn_ops.measure.contenders import PEER, Attend, Contender, Unusable
+from torchattn_ops.measure.environment import installed_version
+
+Bind = Callable[[ModuleType, Case, Inputs], Attend]
+_FLEX = "torch.nn.attention.flex_attention"
+
+
+class _Peer(NamedTuple):
+    choice: str  # the value of --peers that names it
+    op: str
+    module: str
+    bind: Bind
+    distribution: str | None = None  # if it is not named as the module's package is
+    note: str = ""
+
+
+_PEERS = (
+    _Peer("sageattention", "sage", "sageattention", calls.sageattention),
+    _Peer("comfy_kitchen", "sage", "comfy_kitchen", calls.kitchen_int8),
+    _Peer("fa3", "sage", "fa3_fwd_interface", calls.fa3, "fa3_fwd"),
+    _Peer("fa3", "sage", "fa3_fwd_interface", calls.fa3_fp8, "fa3_fwd", "FP8"),
+    _Peer("fa3", "sage", "flash_attn_interface", calls.fa3, "flash_attn_3"),
+    _Peer("fa3", "sage", "flash_attn_interface", calls.fa3_fp8, "flash_attn_3", "FP8"),
+    _Peer("flex", "sage", _FLEX, calls.flex),
+    _Peer("flex", "block_sparse", _FLEX, calls.flex),
+    _Peer("sol_attn", "sol", "sol_attn", calls.sol_attn),
+    _Peer("comfy_kitchen", "sol", "comfy_kitchen", calls.kitchen_sol),
+    _Peer("freetoken", "sparse_dsv4", "freetoken.kernel.triton.dsv4.sparse_attn", calls.freetoken),
+    _Peer("flash_mla", "sparse_dsv4", "flash_mla", calls.flash_mla),
+)
+CHOICES = tuple(dict.fromkeys(peer.choice for peer in _PEERS))
+
+
+def _name(peer: _Peer) -> str:
+    if peer.module == _FLEX:
+        return "FlexAttention"
+    distribution = peer.distribution or peer.module.partition(".")[0]
+    return " ".join(filter(None, [distribution, installed_version(distribution), peer.note]))
+
+
+def _unusable(reason: str, case: Case, inputs: Inputs) -> Attend:
+    raise Unusable(reason)
+
+
+def peers(case: Case, device: torch.device, named: Sequence[str] | None) -> Iterator[Contender]:
+    """Yield the installed peers, or those `named`. A named one that is absent fails to bind."""
+    target = target_of(device)
+    # Everyone has FlexAttention, and it compiles for seconds at each shape.
+    unasked = [x for x in CHOICES if x != "flex" or (case.op != "sage" and device.type == "cuda")]
+    for choice in dict.fromkeys(unasked if named is None else named):
+        found, absent = False, []
+        for peer in _PEERS:
+            if (peer.choice, peer.op) != (choice, case.op):
+                continue
+            module = optional.load(peer.module.partition(".")[0], target)
+            if not isinstance(module, str):
+                module = optional.load(peer.module, target)
+            elif not isinstance(module, Broken):
+                absent.append(module)
+                continue
+            found = True
+            if isinstance(module, str):
+                bind = functools.partial(_unusable, module)
+            else:
+                bind = functools.partial(peer.bind, module)
+            yield Contender(_name(peer), PEER, bind_peer=bind)
+        if named and absent and not found:
+            yield Contender(choice, PEER, bind_peer=functools.partial(_unusable, absent[0]))

@@ -1,0 +1,207 @@
+"""A `Case` describes one call of an op, and makes the inputs for it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.ops.dsv4.pages import ROW_BYTES
+from torchattn_ops.ops.dsv4.torch import write_rows
+
+DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COMPRESSED = 64, 512, 128, 512
+DSV4_ARGUMENTS = (DSV4_WINDOW, DSV4_DIM**-0.5)  # those that follow the tensors
+_POOL_ROWS, _PAGE_SIZE = 16384, 64
+INPUT_KINDS = ("normal", "clustered")
+PADDING_PLACES = ("end", "middle")
+
+Shape = tuple[int, ...]
+Inputs = tuple[Tensor, ...]
+
+
+def _seeded(device: torch.device) -> torch.Generator | None:
+    return None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+
+class Sparsity(NamedTuple):
+    """How a call of sol or of block_sparse chooses its blocks."""
+
+    tau: float | None = None
+    keep: float | None = None  # for block_sparse, the share that is listed, at random
+    grouping: str = "position"
+    block_size: int = SOL_BLOCK  # only block_sparse has another
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments for `sol` and `sol_blocks`."""
+        choice = {"tau": self.tau} if self.keep is None else {"keep": self.keep}
+        return {**choice, "grouping": self.grouping}
+
+    def block_indices(self, q: Tensor) -> Tensor:
+        """Draw block_sparse's random indices for q [B, T, H, D], the same in every run."""
+        assert self.keep is not None
+        blocks = math.ceil(q.shape[1] / self.block_size)
+        order = torch.rand(
+            1, q.shape[2], blocks, blocks, generator=_seeded(q.device), device=q.device
+        )
+        return order.topk(math.ceil(self.keep * blocks)).indices.int()
+
+
+class Padding(NamedTuple):
+    """A run of keys that a boolean mask hides. One key always stays visible."""
+
+    keys: int = 0
+    at: str = "end"  # one of PADDING_PLACES
+
+    def hidden(self, tokens: int) -> range:
+        count = min(self.keys, tokens - 1)
+        start = tokens - count if self.at == "end" else (tokens - count + 1) // 2
+        return range(start, start + count)
+
+    def mask(self, tokens: int, device: torch.device) -> Tensor | None:
+        if not self.keys:
+            return None
+        hidden, key = self.hidden(tokens), torch.arange(tokens, device=device)
+        return ((key < hidden.start) | (key >= hidden.stop)).view(1, 1, 1, -1)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of sage, sol, block_sparse or sparse_dsv4."""
+
+    op: str
+    shape: Shape  # (H, T, D); for sparse_dsv4, (b, m) or (b, m, heads, compressed columns)
+    causal: bool = False
+    inputs: str = "normal"  # one of INPUT_KINDS, or "fp8" for DSV4's normal rows in FP8 pages
+    sweep: str | None = None  # the quantity that this case's sweep varies
+    batch: int = 1  # not for sparse_dsv4
+    dtype: torch.dtype = torch.bfloat16
+    sparsity: Sparsity | None = None  # None is dense attention, whatever the op
+    padding: Padding = Padding()  # noqa: RUF009 (a tuple)
+    query_mask: bool = False  # a random mask with a row for each query, in place of padding
+    other_keys: int | None = None  # the number of keys, if it is not T
+    sdpa_layout: bool = False  # [B, H, T, D] for Sol too; Sage always has that layout
+
+    @property
+    def is_dsv4(self) -> bool:
+        return self.op == "sparse_dsv4"
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether engines would replay it in a CUDA graph. An eager call times only the host."""
+        return self.is_dsv4 and self.shape[1] <= 2
+
+    @property
+    def heads_first(self) -> bool:
+        return self.op == "sage" or self.sdpa_layout
+
+    @property
+    def dsv4_sizes(self) -> Shape:
+        """The sizes b and m, the heads, and the compressed pool's columns."""
+        return (*self.shape, DSV4_HEADS, DSV4_COMPRESSED)[:4]
+
+    @property
+    def sizes(self) -> Shape:
+        """The heads, queries, keys and head dimension. DSV4's keys are one query's columns."""
+        if self.is_dsv4:
+            b, m, heads, compressed = self.dsv4_sizes
+            return heads, b * m, DSV4_WINDOW + compressed, DSV4_DIM
+        heads, tokens, dim = self.shape
+        return heads, tokens, self.other_keys or tokens, dim
+
+    @property
+    def work(self) -> int:
+        """B * H * Tq * Tk * D, the unit of a tuning profile."""
+        return self.batch * math.prod(self.sizes)
+
+    @property
+    def operations(self) -> float:
+        """Multiplications and additions in the two products. A sparse call counts as dense."""
+        return (2.0 if self.causal else 4.0) * self.work
+
+    @property
+    def least_bytes(self) -> int:
+        """A lower bound on the memory of the inputs and the output."""
+        heads, queries, keys, dim = self.sizes
+        others = queries * keys if self.is_dsv4 else 2 * heads * keys * dim
+        return self.batch * (2 * heads * queries * dim + others) * self.dtype.itemsize
+
+    def dense(self) -> Case:
+        """The same call with exact attention to every key that its mask shows."""
+        return replace(self, sparsity=None)
+
+    def unmasked(self) -> Case:
+        return replace(self, padding=Padding())
+
+    def mask(self, device: torch.device) -> Tensor | None:
+        """Make the boolean mask, [1, 1, 1 or Tq, Tk], the same every time."""
+        _, queries, keys, _ = self.sizes
+        if not self.query_mask:
+            return self.padding.mask(keys, device)
+        mask = torch.empty(1, 1, queries, keys, dtype=torch.bool, device=device)
+        return mask.bernoulli_(0.9, generator=_seeded(device))
+
+    def arguments(
+        self, inputs: Inputs, precision: str | None = None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The op's positional and keyword arguments. Defaults are left out, as a user would."""
+        if self.is_dsv4:
+            return [*inputs, *DSV4_ARGUMENTS], {}
+        options: dict[str, Any] = {"is_causal": True} if self.causal else {}
+        if (mask := self.mask(inputs[0].device)) is not None:
+            options["attn_mask"] = mask
+        if precision not in (None, "auto"):
+            options["precision"] = precision
+        if self.sparsity is None:
+            return [*inputs], options
+        if self.op == "sol":
+            layout = {"tensor_layout": "HND"} if self.heads_first else {}
+            return [*inputs], options | layout | self.sparsity.options()
+        options |= {"block_size": (self.sparsity.block_size,) * 2, "tensor_layout": "NHD"}
+        return [*inputs, self.sparsity.block_indices(inputs[0])], options
+
+    def __str__(self) -> str:
+        notes = ["causal"] * self.causal + [self.inputs] * (self.inputs != "normal")
+        sizes = (self.batch,) * (self.batch > 1) + self.shape
+        return " ".join([",".join(map(str, sizes)), *notes])
+
+
+def _in_fp8_pages(rows: Tensor) -> Tensor:
+    """Write the rows to pages that are padded to a multiple of 576 bytes, as engines' pages are."""
+    size = _PAGE_SIZE * ROW_BYTES
+    padded = rows.new_zeros(len(rows) // _PAGE_SIZE, size + -size % 576, dtype=torch.uint8)
+    pages = padded[:, :size].unflatten(1, (_PAGE_SIZE, ROW_BYTES))
+    if not rows.is_meta:
+        write_rows(pages, rows, torch.arange(len(rows), device=rows.device), "ocp")
+    return pages
+
+
+def make_inputs(case: Case, device: torch.device) -> Inputs:
+    """Make the op's tensors, but for a mask. They are contiguous, and the same in every run."""
+    generator = _seeded(device)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=case.dtype)
+
+    def integers(limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=generator, device=device, dtype=torch.int32)
+
+    heads, queries, keys, dim = case.sizes
+    if case.is_dsv4:
+        q, pools = normal(*case.shape[:2], heads, dim), normal(2, _POOL_ROWS, dim)
+        return (
+            q,
+            *(_in_fp8_pages(pool) if case.inputs == "fp8" else pool for pool in pools),
+            normal(heads).float(),
+            integers(_POOL_ROWS, *case.shape[:2], keys),
+        )
+    qkv = [normal(case.batch, tokens, heads, dim) for tokens in (queries, keys, keys)]
+    if case.inputs == "clustered":
+        # Each run of 200 tokens is about one of 32 subjects, and attends mostly to that subject.
+        subject = integers(32, keys // 200 + 1).repeat_interleave(200)[:keys]
+        shared, values = normal(32, heads, dim)[subject], normal(32, heads, dim)[subject]
+        qkv = [(x + part) * 0.5**0.5 for x, part in zip(qkv, (shared, shared, values), strict=True)]
+    return tuple(x.transpose(1, 2).contiguous() if case.heads_first else x for x in qkv)

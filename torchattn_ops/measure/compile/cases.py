@@ -1,0 +1,192 @@
+"""The calls that `torchattn-ops compile` makes. Their tensors are never read or written."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchattn_ops import ops
+from torchattn_ops.adapters.guards import Options
+from torchattn_ops.core.imports import load
+from torchattn_ops.core.target import Target, target_of
+from torchattn_ops.ops.dsv4.pages import ROW_BYTES
+
+ARCHITECTURES = (
+    "gfx1200", "gfx1201", "gfx1100", "gfx1101", "gfx1151", "gfx90a", "gfx942", "gfx950",
+    "sm80", "sm89", "sm90", "sm100", "sm120",
+)  # fmt: skip
+_DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+_TOKENS = 1000
+
+
+def _qkv(dim: int, form: str) -> list[torch.Tensor]:
+    """Make views [B, T, H, D] of one fused tensor, which is over 2 GiB for the form "large"."""
+    tokens = 2**30 // (6 * dim) + 1 if form == "large" else _TOKENS
+    fused = torch.empty(1, tokens, 3, 2, dim, dtype=_DTYPES.get(form, torch.bfloat16))
+    return list(fused[:, :_TOKENS].unbind(2))
+
+
+def _sage(precision: str, dim: int, form: str) -> object:
+    q, k, v = _qkv(dim, form)
+    if form == "varlen":
+        bounds = torch.tensor([0, 300, _TOKENS], dtype=torch.int32)
+        return ops.sage_varlen(
+            q[0], k[0], v[0], bounds, bounds, 700, 700, precision=precision, backend="triton"
+        )
+    mask = {
+        "boolmask": torch.ones(_TOKENS, _TOKENS, dtype=torch.bool),
+        "addmask": torch.zeros(_TOKENS, _TOKENS, dtype=q.dtype),
+        "keymask": torch.ones(_TOKENS, dtype=torch.bool),
+    }.get(form)
+    return (ops.sage_with_lse if form == "lse" else ops.sage)(
+        q,
+        k,
+        v,
+        mask,
+        is_causal=form == "causal",
+        tensor_layout="NHD",
+        precision=precision,
+        backend="triton",
+    )
+
+
+def _key_mask(form: str) -> torch.Tensor | None:
+    return torch.ones(1, 1, 1, _TOKENS, dtype=torch.bool) if form.endswith("mask") else None
+
+
+_SOL_FORMS: dict[str, dict[str, Any]] = {
+    "exact": {"thresh_type": "exact"},
+    "keepmask": {"keep": 0.1},
+    "sla": {"keep": 0.1, "neighbours": False, "summaries": False},
+    "content": {"keep": 0.2, "grouping": "content"},
+    "contentmask": {"grouping": "content"},
+}
+
+
+def _sol(precision: str, dim: int, form: str) -> object:
+    (q, k, v), options = _qkv(dim, form), _SOL_FORMS.get(form, {})
+    return ops.sol(q, k, v, _key_mask(form), **options, precision=precision, backend="triton")
+
+
+def _sol_blocks(form: str) -> object:
+    return ops.sol_blocks(*_qkv(128, form)[:2], **_SOL_FORMS.get(form, {}), backend="triton")
+
+
+def _block_sparse(precision: str, dim: int, form: str) -> object:
+    (q, k, v), side = _qkv(dim, form), 64 if form == "plain" else 128
+    indices = torch.zeros(1, 2, -(-_TOKENS // side), 4, dtype=torch.int32)
+    return ops.block_sparse(
+        q,
+        k,
+        v,
+        indices,
+        indices[..., 0],
+        _key_mask(form),
+        block_size=(side, side),
+        summaries=form != "plain",
+        tensor_layout="NHD",
+        precision=precision,
+        backend="triton",
+    )
+
+
+_FLOATING_FORMS = ("plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow")
+_DSV4_FORMS = {
+    "prefill": (*_FLOATING_FORMS, "wide", "h16", "lse", "paged", "ocp", "fnuz-large"),
+    "decode": (*_FLOATING_FORMS, "paged-large", "fnuz", "ocp-fp32-unaligned"),
+    "batch": ("ocp-large",),  # split as decode is, with the tiles of prefill
+}
+
+
+def _dtype(words: list[str]) -> torch.dtype:
+    return next((_DTYPES[word] for word in words if word in _DTYPES), torch.bfloat16)
+
+
+def _pool(words: list[str], dim: int, is_large: bool) -> torch.Tensor:
+    """Make a DSV4 pool of the form that `words` name. A large one is over 2 GiB."""
+    pages = 2**16 if is_large else 2
+    if "ocp" in words or "fnuz" in words:
+        size = 64 * ROW_BYTES
+        storage = torch.empty(pages, size + ("unaligned" in words), dtype=torch.uint8)
+        return storage[:, :size].unflatten(1, (64, ROW_BYTES))
+    rows = torch.empty(pages, 32, dim, dtype=_dtype(words))
+    return rows[:, :16] if "paged" in words else rows.flatten(0, 1)
+
+
+def _dsv4(phase: str, form: str) -> object:
+    words = form.split("-")
+    heads, dim = {"narrow": (8, 96), "wide": (64, 576), "h16": (16, 512)}.get(form, (64, 512))
+    queries = {"prefill": (1, 1024), "decode": (1, 1), "batch": (4, 1)}[phase]
+    window = _pool(words, dim, is_large="large" in words or form == "largewindow")
+    cmp = _pool(words, dim, is_large="large" in words or form == "largecmp")
+    return (ops.sparse_dsv4_with_lse if form == "lse" else ops.sparse_dsv4)(
+        torch.empty(*queries, heads, dim, dtype=_dtype(words)),
+        window,
+        cmp,
+        torch.empty(heads),
+        torch.empty(*queries, 640, dtype=torch.int32),
+        128,
+        None,
+        None if phase == "prefill" else torch.empty(queries, dtype=torch.int32),
+        backend="triton",
+        fp8_format="fnuz" if "fnuz" in words else "ocp",
+    )
+
+
+def _write_pages(form: str) -> None:
+    words = form.split("-")
+    ops.write_fp8_pages(
+        _pool(words, 512, "large" in words),
+        torch.empty(5, 512, dtype=_dtype(words)),
+        torch.empty(5, dtype=torch.int32),
+        fp8_format=words[0],
+        backend="triton",
+    )
+
+
+def _guards(dim: int, form: str) -> None:
+    """Launch the adapters' kernels: in place for the form "plain", else into another output."""
+    q, k, v = _qkv(dim, form)
+    guards = load("adapters.guards.plan").KernelGuards(target_of(q.device))
+    if form == "transposed":
+        q = k = v = torch.empty(1, dim, 2, _TOKENS, dtype=q.dtype).transpose(1, 3)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    options = Options(
+        tokens_first=True, is_causal=False, smooth_k=True, with_lse=form == "lse", promote_above=1.0
+    )
+    copies = guards.condition(q, k, v, options)
+    guards.restore(copies.q, copies.maps, copies.q if form == "plain" else q)
+
+
+def cases_for(target: Target) -> dict[str, Callable[[], object]]:
+    """The calls by name, such as "sage-int8-d128-causal" or "dsv4-decode-largecmp"."""
+    precisions = ["full", "int8", "int8_int8", *["int8_fp8"] * (target.fp8 is not None)]
+    cases: dict[str, Callable[[], object]] = {}
+    for name, call, forms, forms_at_128 in (
+        ("sage", _sage, ["plain", "causal", "boolmask", "varlen"], ["addmask", "keymask", "lse"]),
+        ("sol", _sol, ["plain", "keepmask", "content", "contentmask"], ["exact", "sla"]),
+        ("block", _block_sparse, ["plain", "summarymask"], []),
+    ):
+        for precision, dim in itertools.product(precisions, (64, 96, 128, 256)):
+            extra = [*forms_at_128, "large"] * (dim == 128)
+            if precision == "full":  # otherwise the dtype ends at the first load
+                extra += ["fp16"] * (dim == 128) + ["fp32"] * (dim >= 128)
+            for form in forms + extra:
+                cases[f"{name}-{precision}-d{dim}-{form}"] = partial(call, precision, dim, form)
+    for form in ("plain", "content"):
+        cases[f"lists-d128-{form}"] = partial(_sol_blocks, form)
+    cases["sage-int8-d256-fp32"] = partial(_sage, "int8", 256, "fp32")
+    for phase, dsv4_forms in _DSV4_FORMS.items():
+        for form in dsv4_forms:
+            cases[f"dsv4-{phase}-{form}"] = partial(_dsv4, phase, form)
+    for form in ("ocp", "fnuz-large", "ocp-fp32-unaligned"):
+        cases[f"pages-{form}"] = partial(_write_pages, form)
+    for form in ("plain", "large", "transposed", "lse"):
+        cases[f"guards-d128-{form}"] = partial(_guards, 128, form)
+    for dim, form in ((40, "fp16"), (64, "plain"), (96, "fp32")):
+        cases[f"guards-d{dim}-{form}"] = partial(_guards, dim, form)
+    return cases

@@ -1,0 +1,1 @@
+"""`torchattn-ops doctor` reports versions and routes, and tests every usable backend."""
