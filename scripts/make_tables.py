@@ -61,9 +61,10 @@ class Data:
         is_carried = "carried_over" in self.runs[row["run"]]
         self.carried_over.add(is_carried)
         value *= unit
-        digits = 0 if abs(value) >= 100 or figure.endswith("us") else 1 if abs(value) >= 10 else 2
-        text = f"{value:.{3 if 'error' in figure else digits}f}"
-        return text + CARRIED * is_carried
+        if is_carried:  # with no more digits than it was published with
+            return f"{value:g}{CARRIED}"
+        digits = 0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2
+        return f"{value:.{3 if 'error' in figure else digits}f}"
 
 
 def block(function: Callable[[Data], str]) -> Callable[[Data], str]:
@@ -146,6 +147,13 @@ def sol(data: Data) -> str:
         "H,T,D | ours | comfy-kitchen | ComfyUI-sol-attn",
         ([call, *(data(f"sol {call}", who=x) for x in contenders)] for call in calls),
     )
+
+
+@block
+def sweep(data: Data) -> str:
+    if any("sweep=length" in case for case, _ in data.rows):
+        return "`make_tables.py --plot` draws this from a recorded `bench --sweep`."
+    return "This run of release 0.2.0's `bench --sweep` was 10 to 14% below its tables."
 
 
 @block

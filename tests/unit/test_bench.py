@@ -13,8 +13,6 @@ import torch
 import torch.nn.functional as F
 from support import ROOT
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
-from torchattn_ops.cli.benchmark.cases import Case, Padding, Sparsity, make_inputs
-from torchattn_ops.cli.benchmark.contenders import Contender
 
 from torchattn_ops.cli import main
 from torchattn_ops.core.checks import PRECISIONS
@@ -325,8 +323,8 @@ def test_a_run_replaces_only_rows_of_its_case_contender_chip_and_triton(
 
     install_fa3(flash_attn_func)
     (_, ours, exact, _), first = record("--peers fa3")
-    assert [row["contender"] for row in first["rows"]] == ["SDPA", "ours", "fa3", "fa3 FP8"]
-    beside = first["rows"][2]["our_ms"]["ours"], first["rows"][2]["our_speed"]["ours"]
+    assert [row["contender"] for row in first["rows"]] == ["SDPA", "ours torch", "fa3", "fa3 FP8"]
+    beside = first["rows"][2]["our_ms"]["ours torch"], first["rows"][2]["our_speed"]["ours torch"]
     assert beside == pytest.approx((ours["ms"], ours["over_peers"][exact["name"]]), rel=1e-3)
     assert str(tmp_path) not in json.dumps(first)
     _, second = record("--no-peers", triton="3.6.1")
@@ -376,7 +374,7 @@ def test_the_documented_cases_are_recorded_under_the_names_that_the_tables_read(
     assert page.count(" 777") == len(cases) + 1  # Sage's table has both figures
     [line] = [x for x in page.splitlines() if x.startswith("| 128,1 |")]
     flash_mla = next(x for x in before["rows"] if "our_speed" in x and "128,1," in x["case"])
-    assert f"| 777000 | {flash_mla['our_speed']['ours']:.2f}" in line  # of FlashMLA's own run
+    assert f"| 777000 | {flash_mla['our_speed']['ours']:g}" in line  # of FlashMLA's own run
 
 
 def test_a_sweep_and_the_host_reach_the_docs(bench, recording_on, data, monkeypatch):

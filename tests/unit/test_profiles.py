@@ -93,24 +93,24 @@ def test_the_kernel_is_launched_with_its_tiles(triton_backend, save, monkeypatch
         "sage", parse_target("gfx1201"), "int8", torch.bfloat16, width=64, causal=False,
         masked=False,
     )  # fmt: skip
-    launch, launched = attention.TiledLaunch, []
+    launch, launched = attention.tiled_launch, []
 
-    def noting(kernel, target, constants, choices, *rest, **named):
+    def noting(kernel, target, constants, tiles, *rest, **named):
         if constants["FORM"].quantised:  # and not the launch for promoted queries
-            launched.append(list(choices))
-        return launch(kernel, target, constants, choices, *rest, **named)
+            launched.append(tiles)
+        return launch(kernel, target, constants, tiles, *rest, **named)
 
-    monkeypatch.setattr(attention, "TiledLaunch", noting)
+    monkeypatch.setattr(attention, "tiled_launch", noting)
     inputs = qkv(1, 1, 100, 64)
     for tiles in offer.choices:
         save(tiles={offer.kind: tiles._asdict()})
         triton_backend.check("sage", *inputs, precision="int8")
-        assert launched.pop() == [tiles]
+        assert launched.pop() == tiles
         assert explain("sage", *inputs, precision="int8").tiles == tiles._asdict()
     save(tiles={offer.kind: tiles._replace(stages=4)._asdict()})  # it would crash the compiler
     with pytest.warns(FallbackWarning, match="do not offer"):
         torchattn_ops.sage(*inputs, precision="int8")
-    assert launched == [[offer.choices[0]]]
+    assert launched == [offer.choices[0]]
 
 
 def attend(q, k):

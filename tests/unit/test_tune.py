@@ -11,10 +11,6 @@ import pytest
 import torch
 from support import DEVICE, qkv
 from support.stand_ins import put_on_path, replace_triton
-from torchattn_ops.cli.tuner.contenders import Contender
-from torchattn_ops.cli.tuner.races import HUNG, OK, WRONG, Result
-from torchattn_ops.cli.tuner.scale import Scale
-from torchattn_ops.cli.tuner.verdicts import GAIN, crossing, halvings, steps, winner
 
 from torchattn_ops import call_counts, explain
 from torchattn_ops.cli import main
@@ -154,7 +150,7 @@ def test_hopper_times_the_routes_of_each_precision():
 def test_masked_tiles_are_timed_with_a_row_for_each_query(elements):
     class Noting(Model):
         def measure(self, task, measurement):
-            masks.append(checked_call(measurement.case).mask)
+            masks.append(checked_call(measurement.case).attn_mask)
             return super().measure(task, measurement)
 
     masks = []
