@@ -20,7 +20,10 @@ from torchattn_ops.core.target import parse_target
 from torchattn_ops.core.tuning import store
 from torchattn_ops.core.tuning.profile import Setup, Unusable, from_json, to_json
 from torchattn_ops.sdpa import function, speed
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.choice import choose_op
 from torchattn_ops.sdpa.policy import make_policy
+from torchattn_ops.sdpa.refusal import CallContext
 from torchattn_ops.testing import assume_target
 
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
@@ -166,12 +169,12 @@ def test_a_hopper_profile_that_timed_masks_on_the_portable_kernel(monkeypatch, m
     setup = Setup(**json.loads(SAVED.read_text())["made_for"], kernels=None)
     profile = from_json(SAVED.read_bytes(), setup)
     assert profile.sdpa["masked d128"][:2] == ("portable", {"op": None, "full": None})
-    work = speed.Work(torch.device("meta"), torch.bfloat16, 12, 128, 128, False, mask)
+    q = torch.empty(1, 12, 32760, 128, dtype=torch.bfloat16, device="meta")
+    call = SdpaCall(q, q, q, q.new_empty(1 if mask == "key-masked" else 32760, 32760))
     # Its routes send short calls to the portable kernel, whose row must not decide for long ones.
     monkeypatch.setitem(speed.GAINS, "hopper, portable kernels", {})
     with assume_target("sm90"), store.imposing(profile):
-        offers, _ = speed.offers_for("sage", make_policy(), work)
-    assert any(x.least.is_reached(32760, 32760) for x in offers if x.fused is not False) == gains
+        assert (choose_op(make_policy(), call, CallContext(fused=True)).op is not None) == gains
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -6,20 +6,23 @@ allocates one workspace and the outputs, fills each launch's slots with addresse
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchattn_ops.core._compat import triton as compat
-from torchattn_ops.core.launch import Launch, Launcher, Values, load_together
+from torchattn_ops.core._compat.torch import allocator
+from torchattn_ops.core.imports import load
+from torchattn_ops.core.launch import Example, Launch, Values, load_together
 from torchattn_ops.core.spec import Result
 from torchattn_ops.core.target import Target, has_several_gpus
 
-_ALIGNMENT = 256  # bytes, of each buffer in the workspace
+
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([math.prod(shape[at + 1 :]) for at in range(len(shape))])
 
 
 class Buffer(NamedTuple):
@@ -52,29 +55,54 @@ class Buffer(NamedTuple):
         """The shape and the strides of a buffer that has its own."""
         shape = self.shape
         assert shape is not None
-        return shape, self.strides or tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+        return shape, self.strides or _contiguous_strides(shape)
 
 
-class _KernelStep:
-    """One launch, with every argument ready but for the addresses."""
+# A step that is ready to run: a function, its arguments, and their pointer and descriptor slots.
+# A step in torch has no arguments of its own.
+_Bound = tuple[Callable[..., None], list[Any] | None, Sequence[Any], Sequence[Any]]
 
-    __slots__ = ("arguments", "buffers", "descriptors", "launch", "programs", "scalars", "slots")
 
-    def __init__(self, launch: Launch, programs: int, scalars: Values, named: Values) -> None:
-        kernel = launch.kernel
-        self.launch, self.programs, self.scalars = launch, programs, scalars
-        self.buffers: tuple[Buffer | None, ...] = kernel.tensors(named)
-        self.arguments = [*self.buffers, *kernel.scalars(scalars), *launch.constants]
-        pointers = self.buffers[: kernel.pointer_count]
-        self.slots = [(at, x.base, x.offset) for at, x in enumerate(pointers) if x is not None]
-        self.descriptors = [
-            (at, x.base, x.offset, describe(x.dtype, *x.layout()))
-            for at, describe in launch.describers
-            if (x := self.buffers[at]) is not None
+class _KernelStep(NamedTuple):
+    """One launch. Its buffers become the slots that a run fills with addresses."""
+
+    launch: Launch
+    programs: int
+    pointers: tuple[Buffer | None, ...]
+    described: tuple[Buffer, ...]  # those that the kernel takes as TMA descriptors
+    scalars: tuple[Any, ...]
+
+    def example(self, tensors: Sequence[Tensor]) -> Example:
+        return [x and x.tensor(tensors) for x in (*self.pointers, *self.described)], self.scalars
+
+    def bind(self, run: Callable[..., None], head: tuple[Any, ...]) -> _Bound:
+        """Lay out the arguments of `run`, a `compat.Launcher`'s, and note where the slots are."""
+        launch, programs, pointers, described, scalars = self
+        template = [programs, 1, 1, None, *head, *pointers, *described, *scalars, *launch.constants]
+        first = 4 + len(head)
+        slots = [(at, x.base, x.offset) for at, x in enumerate(pointers, first) if x]
+        tma_slots = [
+            (first + len(pointers) + n, x.base, _describer(x, launch.tma_tiles[n]))
+            for n, x in enumerate(described)
         ]
+        return run, template, slots, tma_slots
 
-    def views(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-        return [x and x.tensor(tensors) for x in self.buffers]
+
+def _describer(buffer: Buffer, tile: tuple[int, ...]) -> Callable[[int], Any]:
+    """A function from the address of the buffer's tensor to the buffer's TMA descriptor."""
+    gluon, layout = load("core._compat.gluon"), buffer.layout()
+    last: list[tuple[Any, Any]] = [
+        (None, None)
+    ]  # torch's allocator mostly hands out the same address again
+
+    def describe(address: int) -> Any:
+        known, descriptor = last[0]
+        if known != address:
+            descriptor = gluon.descriptor_at(address + buffer.offset, buffer.dtype, *layout, tile)
+            last[0] = address, descriptor
+        return descriptor
+
+    return describe
 
 
 class _TorchStep(NamedTuple):
@@ -83,6 +111,17 @@ class _TorchStep(NamedTuple):
 
     def run(self, tensors: Sequence[Tensor]) -> None:
         self.function(*[x.tensor(tensors) if type(x) is Buffer else x for x in self.arguments])
+
+
+class _Scope:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._used_bytes = plan, plan.used_bytes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self._plan.used_bytes = self._used_bytes
 
 
 class Plan:
@@ -95,39 +134,40 @@ class Plan:
     def __init__(self, op: str, examples: Sequence[Tensor], target: Target) -> None:
         self.inputs = [Buffer(base, tensor.dtype) for base, tensor in enumerate(examples)]
         self.steps: list[_KernelStep | _TorchStep] = []
-        self.workspace_bytes = self._used_bytes = 0
+        self.workspace_bytes = self.used_bytes = 0
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
         self._op, self._device, self._is_amd = op, examples[0].device, target.vendor == "amd"
         self._may_switch_device = self._device.type == "cuda" and has_several_gpus()
+        self._empty = allocator(self._device)
         self._is_direct = not target.assumed and not compat.interpreting()
-        self._launchers: dict[Hashable, list[Launcher | None]] = {}  # one for each step
+        self._bound: dict[Hashable, list[_Bound]] = {}
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Buffer:
-        """Reserve uninitialised memory in the workspace, until the enclosing `scope` ends."""
-        offset = self._used_bytes
-        self._used_bytes += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        self.workspace_bytes = max(self.workspace_bytes, self._used_bytes)
+        """Reserve uninitialised workspace, aligned to 256 bytes, until the enclosing scope ends."""
+        offset = self.used_bytes
+        self.used_bytes = end = offset + (math.prod(shape) * dtype.itemsize + 255 & ~255)
+        if end > self.workspace_bytes:
+            self.workspace_bytes = end
         return Buffer(len(self.inputs), dtype, offset, shape)
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        """Later steps may reuse the scratch memory that is reserved inside this block."""
-        before = self._used_bytes
-        yield
-        self._used_bytes = before
+    def scope(self) -> _Scope:
+        """A `with` block whose scratch memory later steps may reuse."""
+        return _Scope(self)
 
     def output(
         self, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
     ) -> Buffer:
         """Declare the next output, which each run allocates."""
-        self._outputs.append((*Buffer(0, dtype, 0, shape, strides).layout(), dtype))
+        self._outputs.append((tuple(shape), strides or _contiguous_strides(shape), dtype))
         return Buffer(len(self.inputs) + len(self._outputs), dtype)
 
     def launch(
         self, launch: Launch, programs: int, scalars: Values, /, **buffers: Buffer | None
     ) -> None:
         """Add a kernel launch. The kernel takes the scalars and buffers that it has names for."""
-        self.steps.append(_KernelStep(launch, programs, scalars, buffers))
+        kernel = launch.kernel
+        slots = kernel.pointers(buffers), kernel.described(buffers)
+        self.steps.append(_KernelStep(launch, programs, *slots, kernel.scalars(scalars)))
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         """Add a step in torch. `function` gets a tensor for each buffer, and writes in place."""
@@ -137,37 +177,35 @@ class Plan:
         if self._may_switch_device and torch.cuda.current_device() != self._device.index:
             with torch.cuda.device(self._device):  # Triton launches on the current device
                 return self(*inputs)
-        like = inputs[0]
-        workspace = like
-        if self.workspace_bytes:
-            workspace = like.new_empty(self.workspace_bytes, dtype=torch.uint8)
-        outputs = [like.new_empty_strided(a, b, dtype=dtype) for a, b, dtype in self._outputs]
-        tensors = [*inputs, workspace, *outputs]
+        empty, size = self._empty, self.workspace_bytes
+        tensors = [*inputs, empty((size,), (1,), torch.uint8) if size else inputs[0]]
+        for shape, strides, dtype in self._outputs:
+            tensors.append(empty(shape, strides, dtype))
         if self._is_direct:
             self.replay(tensors)
         else:
             self.run_through_triton(tensors)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return tensors[-1] if len(self._outputs) == 1 else tuple(tensors[len(inputs) + 1 :])
 
     def replay(self, tensors: list[Tensor]) -> None:
         """Launch the compiled kernels directly, so that Triton inspects no argument."""
         small = None
         if self._is_amd:  # Triton compiles 32-bit buffer addressing for storages under 2 GiB
             small = tuple([x.untyped_storage().nbytes() < 2**31 for x in tensors])
-        launchers = self._launchers.get(small) or self._find_launchers(tensors, small)
-        addresses = [x.data_ptr() for x in tensors]
-        stream = compat.current_stream(self._device.index)
-        step: Any
-        for step, launcher in zip(self.steps, launchers, strict=False):
-            if launcher is None:
-                step.run(tensors)
+        stream, is_hooked = compat.stream_and_hooks(self._device.index)
+        steps = self._bound.get((small, is_hooked)) or self._bind(tensors, small, is_hooked)
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        for run, template, slots, tma_slots in steps:
+            if template is None:
+                run(tensors)
                 continue
-            arguments = step.arguments.copy()
-            for at, base, offset in step.slots:
+            arguments = template.copy()
+            arguments[3] = stream
+            for at, base, offset in slots:
                 arguments[at] = addresses[base] + offset
-            for at, base, offset, descriptor_at in step.descriptors:
-                arguments[at] = descriptor_at(addresses[base] + offset)
-            launcher(step.programs, stream, arguments)
+            for at, base, describe in tma_slots:
+                arguments[at] = describe(addresses[base])
+            run(*arguments)
 
     def run_through_triton(self, tensors: list[Tensor]) -> None:
         """Launch in Triton's usual way, which its interpreter needs."""
@@ -175,21 +213,25 @@ class Plan:
             if isinstance(step, _TorchStep):
                 step.run(tensors)
             else:
-                step.launch.through_triton(step.programs, step.views(tensors), step.scalars)
+                step.launch.through_triton(step.programs, *step.example(tensors))
 
-    def _find_launchers(
-        self, tensors: list[Tensor], small: tuple[bool, ...] | None
-    ) -> list[Launcher | None]:
-        """Look up each step's compiled kernel, and first compile those that are missing."""
-        keys, missing = [], {}
+    def _bind(
+        self, tensors: list[Tensor], small: tuple[bool, ...] | None, is_hooked: bool
+    ) -> list[_Bound]:
+        """Give each step its compiled kernel, and first compile those that are missing."""
+        bound: list[_Bound] = []
+        missing = {}
         for step in self.steps:
-            key = None
-            if isinstance(step, _KernelStep):
-                key = step.launch, small and tuple([small[base] for _, base, _ in step.slots])
-                if key[1] not in step.launch.launchers:
-                    missing[key] = step.views(tensors), step.scalars
-            keys.append(key)
+            if isinstance(step, _TorchStep):
+                bound.append((step.run, None, (), ()))
+                continue
+            key = small and tuple([small[x.base] for x in step.pointers if x])
+            if launcher := step.launch.launchers.get(key):
+                bound.append(step.bind(*launcher[is_hooked]))
+            else:
+                missing[step.launch, key] = step.example(tensors)
         if missing:
             load_together(missing, self._op, self._device)
-        found = self._launchers[small] = [key and key[0].launchers[key[1]] for key in keys]
-        return found
+            return self._bind(tensors, small, is_hooked)
+        self._bound[small, is_hooked] = bound
+        return bound

@@ -149,7 +149,8 @@ def register_kernels(
     op = getattr(torch.ops.rocmattn, name).default
 
     def under_autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
-        if is_composite and autograd.is_plain(keys):
+        is_plain = autograd.is_plain(keys)
+        if is_composite and is_plain:
             return real(*args, **kwargs)
         if autograd.has_tangent(args):
             raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
@@ -158,7 +159,7 @@ def register_kernels(
                 if getattr(arg, "requires_grad", False):
                     run = functools.partial(autograd.redispatch, op, keys, **kwargs)
                     return _InferenceOnly.apply(name, run, *args)
-        if autograd.is_plain(keys):  # saves a second trip through the dispatcher
+        if is_plain:  # saves a second pass through the dispatcher
             return real(*args, **kwargs)
         return autograd.redispatch(op, keys, *args, **kwargs)
 
