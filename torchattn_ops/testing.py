@@ -1,4 +1,4 @@
-"""Help for testing GPU routes without the GPU, and large calls' routes with small ones."""
+"""Context managers for tests: pretend to have another GPU, or make small calls count as large."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def assume_target(arch: str) -> Iterator[Target]:
 
 @contextlib.contextmanager
 def override_limits(**values: Any) -> Iterator[None]:
-    """Plan within other bounds, in every thread. `backends/triton/limits.py` has the fields."""
+    """Change the planning limits in every thread. `core/limits.py` lists the fields."""
     before = dataclasses.asdict(limits)
     for name in values.keys() - before.keys():
         raise ArgumentError(f"unknown limit {name!r}; the limits are {tuple(before)}")

@@ -145,8 +145,8 @@ def test_only_the_heads_that_need_it_are_mapped_back():
 
 def test_pieces_with_an_lse(monkeypatch):
     module = install_sageattention(monkeypatch, 2)
-    monkeypatch.setattr(guarded, "_WHOLE_ELEMENTS", 0)
-    monkeypatch.setattr(guarded, "_PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(guarded, "_ONE_PASS_ELEMENTS", 0)
+    monkeypatch.setattr(guarded, "_PASS_ELEMENTS", 1)
     inputs = randn(1, 70, 4, 64), randn(1, 50, 2, 64) + 10, randn(1, 50, 2, 64) + 1
     with assume_target("sm89"):
         out, lse = Backend("sageattention")("sage_with_lse", *inputs, tensor_layout="NHD")

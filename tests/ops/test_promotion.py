@@ -224,8 +224,8 @@ def guards(request, monkeypatch):
     else:
         pytest.importorskip("triton")
     if request.param == "pieces":
-        monkeypatch.setattr(guarded, "_WHOLE_ELEMENTS", 0)
-        monkeypatch.setattr(guarded, "_PIECE_ELEMENTS", 1)
+        monkeypatch.setattr(guarded, "_ONE_PASS_ELEMENTS", 0)
+        monkeypatch.setattr(guarded, "_PASS_ELEMENTS", 1)
 
 
 @pytest.mark.parametrize("op", ["sage", "sol"])

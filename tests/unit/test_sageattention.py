@@ -184,8 +184,8 @@ def test_lse_includes_the_shift_of_k(package):
 @pytest.mark.parametrize(("heads_in_a_piece", "pieces"), [(2, 9), (10, 2)])
 def test_a_large_call_goes_in_pieces(install, monkeypatch, heads_in_a_piece, pieces):
     module = install(2)
-    monkeypatch.setattr(guarded, "_WHOLE_ELEMENTS", 0)
-    monkeypatch.setattr(guarded, "_PIECE_ELEMENTS", heads_in_a_piece * 2 * 128 * 64)
+    monkeypatch.setattr(guarded, "_ONE_PASS_ELEMENTS", 0)
+    monkeypatch.setattr(guarded, "_PASS_ELEMENTS", heads_in_a_piece * 2 * 128 * 64)
     q, k, v = qkv(3, 10, 100, 64)
     inputs = q, k[:, :5] + 2, v[:, :5]
     results = on_package("sage_with_lse", *inputs)

@@ -69,6 +69,7 @@ def _tensor_refusal(call: SageCall | SolCall) -> str | None:
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:
+    """Why aiter cannot serve the call, or None if it can."""
     if target.arch != "gfx1201":
         return f"its kernels are for gfx1201 only, and this is {target.arch}"
     name = _FUNCTIONS.get(call.op)
@@ -86,6 +87,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
 
 
 def plan(call: Any, target: Target) -> Callable[..., Result]:
+    """Wrap aiter's function in the adapters' guards, for a call that `refusal` accepted."""
     import aiter
 
     name, keywords = _FUNCTIONS[call.op], {}

@@ -1,6 +1,6 @@
 """Call another package's quantised attention on inputs that it computes well.
 
-The package sees only fresh, contiguous copies, a few heads at a time. That bounds its scratch
+The package sees only fresh, contiguous copies, in passes of a few heads. That bounds its scratch
 memory, its grids and its 32-bit offsets, and keeps it away from the caller's tensors. The guards
 (`guards/`) make the copies, map the output back, and attend again for the promoted queries.
 """
@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +20,9 @@ from torchattn_ops.adapters.guards import Options
 from torchattn_ops.adapters.guards import torch as plain
 from torchattn_ops.common import promotion
 from torchattn_ops.core._compat import triton as compat
-from torchattn_ops.core.errors import FallbackWarning, describe, is_fatal
+from torchattn_ops.core.errors import describe, is_fatal
 from torchattn_ops.core.imports import load
+from torchattn_ops.core.reports import warn_once
 from torchattn_ops.core.spec import Result
 from torchattn_ops.core.strides import output_strides
 from torchattn_ops.core.target import Target, has_several_gpus
@@ -31,9 +31,9 @@ from torchattn_ops.ops.sparse.spec import SolCall
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Result]
 
-_WHOLE_ELEMENTS = 2**26  # a call up to this size is not cut
-_PIECE_ELEMENTS = 2**25
-_HEAD_ELEMENTS = 2**29  # one KV head with its query heads cannot be cut
+_ONE_PASS_ELEMENTS = 2**26  # a call up to this size runs in one pass
+_PASS_ELEMENTS = 2**25  # the size of each pass of a larger call
+_HEAD_ELEMENTS = 2**29  # the limit for one KV head with its query heads, which cannot be split
 
 _without_kernels: set[Target] = set()  # where the guards run in plain torch
 
@@ -58,7 +58,7 @@ def _even_slices(count: int, most: int) -> list[slice]:
 
 
 def _as_output(call: SageCall | SolCall, values: Tensor) -> Tensor | None:
-    """A package's output as the call's own, if its elements lie where those of that must."""
+    """View a package's output as the op's, or return None if its layout calls for a copy."""
     values, shape = call.heads_first(values), call.q.shape
     strides = output_strides(shape, call.q.stride(), shape[3])
     if values.shape != shape or values.dtype != call.q.dtype or values.storage_offset():
@@ -85,19 +85,21 @@ class GuardedPlan:
         self._options = options._replace(promote_above=limit)
         self._call_with, self._kernel, self._target = call.with_other_tensors(), kernel, target
         heads = call.k.shape[0] * call.k.shape[1 if call.tensor_layout == "HND" else 2]
-        self._is_whole = heads == 1 or heads * _head_cost(call) <= _WHOLE_ELEMENTS
+        self._is_one_pass = heads == 1 or heads * _head_cost(call) <= _ONE_PASS_ELEMENTS
         self._kernel_guards: Any = None
 
     def __call__(self, *tensors: Tensor) -> Result:
         call = self._call_with(*tensors)
         switch = call.q.is_cuda and has_several_gpus()
         with torch.cuda.device(call.device) if switch else contextlib.nullcontext():
-            result, marks = (
-                self._attend_whole(call) if self._is_whole else self._attend_pieces(call)
+            result, flags = (
+                self._attend_in_one_pass(call)
+                if self._is_one_pass
+                else self._attend_in_passes(call)
             )
-            if marks is not None:
-                self._guard("attend_promoted", call, marks, result)
-                promotion.record(marks)
+            if flags is not None:
+                self._guard("attend_promoted", call, flags, result)
+                promotion.record(flags)
         return result
 
     def _guard(self, step: str, *args: Any) -> Any:
@@ -116,55 +118,60 @@ class GuardedPlan:
                     raise
                 reason = f"their kernels {describe(error)}"
             _without_kernels.add(self._target)
-            message = (
-                f"the guards around a package run in slower plain torch on {self._target.arch}"
+            warn_once(
+                f"the guards around a package run in slower plain torch on {self._target.arch}: "
+                f"{reason}",
+                key=("plain guards", self._target),
             )
-            warnings.warn(f"{message}: {reason}", FallbackWarning, stacklevel=2)
         return getattr(plain, step)(*args)
 
-    def _attend_piece(
+    def _run_package(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """The package's output as [B, H, T, D], the maps that restore it, the LSE and the marks."""
+        """Run the package on guarded copies of one pass's heads.
+
+        Returns its output as [B, H, T, D], the maps that restore it, the LSE and the promotion
+        flags.
+        """
         tokens_first = self._options.tokens_first
-        q, k, v, maps, logit_shift, marks = self._guard("condition", q, k, v, self._options)
+        q, k, v, maps, logit_shift, flags = self._guard("condition", q, k, v, self._options)
         if tokens_first:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         result = self._kernel(q, k, v)
         values, lse = result if isinstance(result, tuple) else (result, None)
         if lse is not None:
             lse = torch.add(lse, logit_shift, alpha=scale, out=logit_shift)
-        return values.transpose(1, 2) if tokens_first else values, maps, lse, marks
+        return values.transpose(1, 2) if tokens_first else values, maps, lse, flags
 
-    def _attend_whole(self, call: SageCall | SolCall) -> tuple[Result, Tensor | None]:
+    def _attend_in_one_pass(self, call: SageCall | SolCall) -> tuple[Result, Tensor | None]:
         q, k, v = map(call.heads_first, (call.q, call.k, call.v))
-        values, maps, lse, marks = self._attend_piece(q, k, v, call.scale)
+        values, maps, lse, flags = self._run_package(q, k, v, call.scale)
         out = _as_output(call, values)
         if out is None:
             out = call.new_output()
             self._guard("restore", values, maps, call.heads_first(out))
         else:
             self._guard("restore", values, maps, values)
-        return out if lse is None else (out, lse), marks
+        return out if lse is None else (out, lse), flags
 
-    def _attend_pieces(self, call: SageCall | SolCall) -> tuple[Result, Tensor | None]:
+    def _attend_in_passes(self, call: SageCall | SolCall) -> tuple[Result, Tensor | None]:
         result = call.new_result()
         out, lse = result if isinstance(result, tuple) else (result, None)
         q, k, v, out = map(call.heads_first, (call.q, call.k, call.v, out))
         (batch, kv_heads, _, _), cost = k.shape, _head_cost(call)
         group, promotes = q.shape[1] // kv_heads, self._options.promote_above < math.inf
-        marks = q.new_empty(q.shape[:3], dtype=torch.int8) if promotes else None
+        flags = q.new_empty(q.shape[:3], dtype=torch.int8) if promotes else None
         for samples, heads in itertools.product(
-            _even_slices(batch, _PIECE_ELEMENTS // (kv_heads * cost)),
-            _even_slices(kv_heads, _PIECE_ELEMENTS // cost),
+            _even_slices(batch, _PASS_ELEMENTS // (kv_heads * cost)),
+            _even_slices(kv_heads, _PASS_ELEMENTS // cost),
         ):
             at = samples, slice(heads.start * group, heads.stop * group)
             inputs = q[at], k[samples, heads], v[samples, heads]
-            values, maps, part, marked = self._attend_piece(*inputs, call.scale)
+            values, maps, part_lse, part_flags = self._run_package(*inputs, call.scale)
             self._guard("restore", values, maps, out[at])
-            if lse is not None and part is not None:
-                lse[at] = part
-            if marks is not None and marked is not None:
-                marks[at] = marked
-            del values  # before the next piece's copies are made
-        return result, marks
+            if lse is not None and part_lse is not None:
+                lse[at] = part_lse
+            if flags is not None and part_flags is not None:
+                flags[at] = part_flags
+            del values  # before the next pass's copies are made
+        return result, flags

@@ -9,14 +9,15 @@ from types import ModuleType
 from torchattn_ops.core.errors import Broken, describe, is_fatal
 from torchattn_ops.core.target import Target
 
-ORIGINALS = "__torchattn_ops_originals__"  # in a real module: what we have replaced, None if added
+# The attribute in which a real module keeps the names that we replaced; None for one that we added.
+ORIGINALS = "__torchattn_ops_originals__"
 _NOT_IMPORTED = object()
 # Searching the path again on every call would cost more than a small op does.
 _unavailable: dict[tuple[str, Target], str] = {}
 
 
 def load(name: str, target: Target) -> ModuleType | str:
-    """The real package, or why there is none. The reason is `Broken` if its import failed."""
+    """Return the real package, or the reason why not, which is `Broken` if its import failed."""
     present = sys.modules.get(name, _NOT_IMPORTED) is not _NOT_IMPORTED
     if not present and (reason := _unavailable.get((name, target))):
         return reason

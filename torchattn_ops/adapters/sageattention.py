@@ -27,7 +27,8 @@ _PRECISIONS = {
     "sm120": "int8_fp8",
     "sm121": "int8_fp8",
 }
-# The CUDA kernels scale a logit after masking it with -5e6, and after taking the row's maximum.
+# The CUDA kernels scale a logit after masking it with -5e6 and after taking the row's maximum,
+# so they are wrong for a tiny, huge or negative scale.
 _LEAST_SCALE, _GREATEST_SCALE = 1e-4, 1e4
 _SM90_FUNCTION = "sageattn_qk_int8_pv_fp8_cuda_sm90"
 
@@ -36,7 +37,7 @@ _default_stream = functools.cache(torch.cuda.default_stream)
 
 @functools.lru_cache(maxsize=4)
 def _is_version_1(module: ModuleType) -> bool:
-    """Ask the module itself: the installed metadata may be that of another copy."""
+    """Whether the module is version 1. The installed metadata may describe another copy."""
     major = str(getattr(module, "__version__", "")).partition(".")[0]
     if major.isdecimal():
         return int(major) < 2
@@ -50,7 +51,7 @@ def _precision_refusal(call: SageCall, precision: str) -> str | None:
 
 
 def _causal_tile_refusal(call: SageCall) -> str | None:
-    """The causal Triton kernels read a scale past K's last unless its 64-key tiles pair up."""
+    """Refuse an odd number of 64-key tiles, at which its causal Triton kernels overread."""
     if call.is_causal and -call.heads_first(call.k).shape[2] % 128 >= 64:
         return "its causal kernel reads out of bounds at a length of an odd number of 64-key tiles"
     return None
@@ -89,6 +90,7 @@ def _version_2_refusal(call: SageCall, target: Target) -> str | None:
 
 
 def refusal(call: Call, target: Target, named: bool) -> str | None:
+    """Why sageattention cannot serve the call, or None if it can."""
     if target.vendor != "nvidia" or target.family is None:
         return f"it needs an NVIDIA GPU from sm80 on, and this is {target.arch}"
     module = optional.load("sageattention", target)
@@ -132,9 +134,10 @@ def _on_default_stream(device: torch.device, attend: Callable[[], Result]) -> Re
 
 
 def plan(call: SageCall, target: Target) -> Callable[..., Result]:
+    """Wrap the package's function in the adapters' guards, for a call that `refusal` accepted."""
     import sageattention
 
-    # In q's order in memory, the package's output can be the call's own.
+    # If the copies follow q's memory order, the package's output can be returned without a copy.
     _, second, third, _ = call.q.stride()
     layout = "HND" if (second >= third) == (call.tensor_layout == "HND") else "NHD"
     options = Options(layout == "NHD", call.is_causal, call.smooth_k, call.with_lse)
@@ -149,7 +152,7 @@ def plan(call: SageCall, target: Target) -> Callable[..., Result]:
         return GuardedPlan(call, kernel, options, "int8", target)
     keywords["return_lse"] = call.with_lse
     if target.arch == "sm90" and hasattr(sageattention, _SM90_FUNCTION):
-        # It is what `sageattn` calls, which cannot be told that K is already centred.
+        # `sageattn` would call this function too, but cannot be told that K is already centred.
         name = _SM90_FUNCTION
         keywords.update(pv_accum_dtype="fp32+fp32", smooth_k=False)
     guarded = GuardedPlan(call, kernel, options, _PRECISIONS[target.arch], target)

@@ -1,4 +1,4 @@
-"""Cut work into pieces whose temporaries have a bounded size."""
+"""Split the `torch` backend's work into slices whose temporaries have a bounded size."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ import torch
 
 
 def budget(device: torch.device) -> int:
-    """Elements in one temporary: what stays in a CPU's cache, or keeps a GPU busy."""
+    """The elements in one temporary: few enough for a CPU's cache, or enough to fill a GPU."""
     return 2**21 if device.type == "cpu" else 2**25
 
 
-def spans(count: int, cost: int, device: torch.device, least: int = 1) -> Iterator[slice]:
-    """Slices of `range(count)`, for items that take `cost` elements each."""
+def slices(count: int, cost: int, device: torch.device, least: int = 1) -> Iterator[slice]:
+    """Split `range(count)` into slices within the budget, if an item takes `cost` elements."""
     step = max(least, budget(device) // max(cost, 1))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def grid_spans(
+def grid_slices(
     outer: int, inner: int, cost: int, device: torch.device
 ) -> Iterator[tuple[slice, slice]]:
-    """The same over two dimensions, such as batch and heads."""
-    return itertools.product(spans(outer, inner * cost, device), spans(inner, cost, device))
+    """Like `slices`, over two dimensions, such as batch and heads."""
+    return itertools.product(slices(outer, inner * cost, device), slices(inner, cost, device))
 
 
-def scaled(span: slice, factor: int) -> slice:
-    """The query heads that belong to a span of KV heads."""
-    return slice(span.start * factor, span.stop * factor)
+def query_heads(kv_heads: slice, group: int) -> slice:
+    """The query heads that share these KV heads, with `group` of them to each (GQA)."""
+    return slice(kv_heads.start * group, kv_heads.stop * group)

@@ -22,12 +22,12 @@ def compact_mask(mask: Tensor) -> Tensor:
 
 
 def masks_every_tile(mask: Tensor | None) -> bool:
-    """Whether there is a mask whose rows may differ. One over keys alone costs next to nothing."""
+    """Whether there is a mask whose rows may differ. A mask over keys alone is nearly free."""
     return mask is not None and mask.ndim > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0
 
 
-def _seen_parts(mask: Tensor, visibility: Visibility) -> Iterator[Tensor]:
-    """The mask combined with `visibility`, a few rows at a time: it may be a broadcast view."""
+def _row_chunks(mask: Tensor, visibility: Visibility) -> Iterator[Tensor]:
+    """Yield the mask combined with `visibility`, in chunks, so that no broadcast is expanded."""
     batch, heads, queries, keys = mask.shape
     if visibility == ALL_KEYS or (visibility == CAUSAL and min(queries, keys) == 1):
         yield mask
@@ -35,39 +35,41 @@ def _seen_parts(mask: Tensor, visibility: Visibility) -> Iterator[Tensor]:
     columns = torch.arange(keys, device=mask.device)
     step = max(1, (2**20 if mask.is_cpu else 2**23) // (batch * heads * keys))
     for first in range(0, queries, step):
-        part = mask[:, :, first : first + step]
-        rows = torch.arange(first, first + part.shape[2], device=mask.device)
+        chunk = mask[:, :, first : first + step]
+        rows = torch.arange(first, first + chunk.shape[2], device=mask.device)
         hidden = False if mask.dtype == torch.bool else -torch.inf
-        yield part.masked_fill(visibility.hidden(rows, columns), hidden)
+        yield chunk.masked_fill(visibility.hidden(rows, columns), hidden)
 
 
-def _tops(part: Tensor, is_one_causal_row: bool) -> tuple[Tensor, Tensor]:
-    """Of an additive mask: each column's highest entry, and the lowest of its rows' highest."""
+def _maxima(chunk: Tensor, is_one_causal_row: bool) -> tuple[Tensor, Tensor]:
+    """Return an additive mask's column maxima, and the lowest of its row maxima."""
     if is_one_causal_row:  # a query that sees a key sees all before it
-        return part.amax(2), part.cummax(3).values[:, :, 0]
-    row_top = part.amax(3).nan_to_num(torch.inf, torch.inf, torch.inf)
-    return part.amax(2), row_top.amin(2, keepdim=True)
+        return chunk.amax(2), chunk.cummax(3).values[:, :, 0]
+    row_max = chunk.amax(3).nan_to_num(torch.inf, torch.inf, torch.inf)
+    return chunk.amax(2), row_max.amin(2, keepdim=True)
 
 
 def live_keys(
     mask: Tensor, batch: int, kv_heads: int, queries: int, keys: int, visibility: Visibility
 ) -> Tensor:
-    """Boolean [batch, kv_heads, keys]: whether some query may see the key.
+    """Find the keys that some query may see, as a boolean [batch, kv_heads, keys].
 
     The other keys are padding, whose contents must not reach the quantisation scales.
     """
     mask = compact_mask(mask)
     if visibility not in (ALL_KEYS, CAUSAL):  # a shared row then hides other keys from each query
         mask = mask.expand(-1, -1, queries, keys)
-    parts = _seen_parts(mask, visibility)
+    chunks = _row_chunks(mask, visibility)
     if mask.dtype == torch.bool:
-        live = functools.reduce(torch.logical_or, (x.any(2) for x in parts))
+        live = functools.reduce(torch.logical_or, (x.any(2) for x in chunks))
     else:
-        column_top, lowest_top = functools.reduce(
+        column_max, lowest_row_max = functools.reduce(
             lambda a, b: (torch.maximum(a[0], b[0]), torch.minimum(a[1], b[1])),
-            (_tops(part, visibility == CAUSAL and mask.shape[2] == 1) for part in parts),
+            (_maxima(chunk, visibility == CAUSAL and mask.shape[2] == 1) for chunk in chunks),
         )
-        live = ~(column_top.float() < lowest_top.float() - _HIDING_GAP) & (column_top != -torch.inf)
+        live = ~(column_max.float() < lowest_row_max.float() - _HIDING_GAP) & (
+            column_max != -torch.inf
+        )
     if live.shape[1] > kv_heads:
         live = live.unflatten(1, (kv_heads, -1)).any(2)
     return live.expand(batch, kv_heads, keys)

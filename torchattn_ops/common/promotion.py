@@ -1,7 +1,7 @@
-"""Promotion: queries whose logits INT8 would blur are attended to at precision "full".
+"""Promotion: queries whose logits INT8 would blur are computed at precision "full".
 
-Each backend predicts the deviation of a logit's rounding error, on the device, and compares it with
-the limit here. `torch/quantise.py` defines the prediction, and docs/numerics.md gives its reasons.
+Each backend predicts the standard deviation of a logit's rounding error, on the device, and
+compares it with the limit here. `logit_errors` in quantise/torch.py defines the prediction.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from torchattn_ops.core.counts import promotion_counters
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.target import is_capturing
 
-# Beside FP8's own error, a little more from the logits hardly shows.
+# FP8's limit is higher, because its own error hides a little more from the logits.
 _LIMITS = {"int8": 0.04, "int8_int8": 0.04, "int8_fp8": 0.05}
-FIRST_MARK = 16  # bytes before the kernels' marks; see triton/device/promotion.py
-PEAK_TO_RMS = 4  # of the values in a tile of keys
+FIRST_MARK = 16  # the bytes before the kernels' promotion flags; see device/promotion.py
+PEAK_TO_RMS = 4  # the assumed ratio of the largest entry in a tile of keys to their RMS
 
 
 def limit_for(precision: str) -> float:
@@ -38,15 +38,18 @@ def limit_for(precision: str) -> float:
 
 
 class Promotions:
-    """Counts a query once for each head. Reading `promoted` or `share` waits for the device."""
+    """The counter that `count_promotions` yields. A query counts once for each head.
+
+    Reading `promoted` or `share` waits for the device.
+    """
 
     def __init__(self) -> None:
         self.queries = 0
         self._sums: dict[object, Tensor] = {}
 
-    def _add(self, marks: Tensor) -> None:
-        self.queries += marks.numel()
-        self._sums[marks.device] = marks.count_nonzero() + self._sums.get(marks.device, 0)
+    def _add(self, flags: Tensor) -> None:
+        self.queries += flags.numel()
+        self._sums[flags.device] = flags.count_nonzero() + self._sums.get(flags.device, 0)
 
     @property
     def promoted(self) -> int:
@@ -63,11 +66,11 @@ class Promotions:
         )
 
 
-def record(marks: Tensor, first: int = 0) -> None:
-    """From `first` on, an entry for each query of each head: not zero if it was promoted."""
-    if promotion_counters and not is_capturing(marks.device):
+def record(flags: Tensor, first: int = 0) -> None:
+    """Count the promotion flags `flags[first:]`, one for each query of each head."""
+    if promotion_counters and not is_capturing(flags.device):
         for counter in promotion_counters:
-            counter._add(marks[first:])
+            counter._add(flags[first:])
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 
 # The relative L2 error that each precision keeps on random normal inputs.
 TOLERANCE = {"full": 0.005, "int8": 0.015, "int8_int8": 0.02, "int8_fp8": 0.045}
-# And in its worst row, which is some way out in the tail of thousands.
+# The limit for the worst row is wider, because it is the largest of thousands of errors.
 ROW_TOLERANCE = {precision: 3 * limit for precision, limit in TOLERANCE.items()}
 
 
@@ -34,7 +34,7 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def fault(actual: Tensor, expected: Tensor, precision: str) -> str | None:
-    """How a result misses the tolerances of its precision, if it does."""
+    """Describe how a result misses its precision's tolerances, or return None if it meets them."""
     for name, error, limit in (
         ("error", relative_error(actual, expected), TOLERANCE[precision]),
         ("worst row's error", row_error(actual, expected), ROW_TOLERANCE[precision]),

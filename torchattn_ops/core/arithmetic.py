@@ -1,4 +1,4 @@
-"""Sizes on the host. Triton's own `cdiv` and `next_power_of_2` take microseconds there."""
+"""Integer arithmetic on the host, where Triton's `cdiv` and `next_power_of_2` take microseconds."""
 
 import math
 
@@ -6,7 +6,10 @@ from torch import Tensor
 
 
 def alignment(tensor: Tensor) -> int:
-    """In bytes, up to 16. A fake tensor, which `explain` may be given, has no address."""
+    """The alignment of the tensor's address in bytes, up to 16.
+
+    A fake tensor, which `explain` may be given, has no address and counts as aligned.
+    """
     is_fake = type(tensor) is not Tensor and tensor.untyped_storage().device.type == "meta"
     return 16 if is_fake else math.gcd(16, tensor.data_ptr())
 
@@ -16,17 +19,17 @@ def cdiv(count: int, size: int) -> int:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
 def padded(dim: int) -> int:
-    """A head dimension, rounded up to what a dot takes."""
+    """Round a head dimension up to a size that `tl.dot` takes: a power of two, at least 32."""
     return power_of_two(dim) if dim > 32 else 32
 
 
 def even_parts(count: int, most: int) -> list[range]:
-    """`range(count)` in the fewest parts of at most `most`, all but the last of one size."""
+    """Split `range(count)` into the fewest parts of at most `most`; only the last is shorter."""
     if count <= most:
         return [range(count)]
     size = cdiv(count, cdiv(count, most))

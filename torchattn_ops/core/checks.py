@@ -1,7 +1,7 @@
 """Argument checks that several ops share.
 
 They run in the fake kernel and in the real one. A condition on a symbolic size that cannot be
-decided while tracing adds no guard: the real kernel raises the same error when the graph runs.
+decided while tracing adds no Dynamo guard: the real kernel raises the error when the graph runs.
 """
 
 from __future__ import annotations
@@ -52,6 +52,7 @@ def check_tensor(
 
 
 def checked_scale(name: str, scale: float | None, head_dim: int) -> float:
+    """Check the softmax scale and return it, with None replaced by 1 / sqrt(head_dim)."""
     if certainly(head_dim == 0):
         raise ArgumentError("the head dimension of q must be at least 1, got 0")
     if scale is None:
@@ -61,7 +62,10 @@ def checked_scale(name: str, scale: float | None, head_dim: int) -> float:
 
 
 def is_array_of_one(value: Any) -> bool:
-    """Whether torch would accept this tensor as a number. Dynamo shows NumPy's as 0-D arrays."""
+    """Whether the value is a 0-D tensor that torch would accept as a number.
+
+    Dynamo presents NumPy's scalars as 0-D arrays, so those count too while it traces.
+    """
     if isinstance(value, Tensor):
         return value.ndim == 0 and not (value.requires_grad or value.is_meta or value.is_complex())
     numpy = sys.modules.get("numpy") if is_dynamo_compiling() else None

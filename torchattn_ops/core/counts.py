@@ -1,4 +1,4 @@
-"""How often each op has run on each backend."""
+"""Count how often each op has run on each backend."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from torchattn_ops.core.locks import in_forked_child, new_lock
 
 _lock = new_lock()
 _counts: Counter[tuple[str, str]] = Counter()
-_uncounted: set[int] = set()  # threads
+_uncounted: set[int] = set()  # the ids of the threads that are inside `uncounted`
 promotion_counters: list[Any] = []  # the stack behind `count_promotions`
 
 
-class _Copy:
-    """This process's counts, in mapped files, which are up to date even if it is killed.
+class _FileCounts:
+    """This process's counts in memory-mapped files, which stay correct even if it is killed.
 
-    Each is named "<pid> <op> <backend> <anything>" and holds one native 64-bit integer.
+    Each file is named "<pid> <op> <backend> <anything>" and holds one native 64-bit integer.
     """
 
     def __init__(self, folder: str) -> None:
@@ -33,7 +33,7 @@ class _Copy:
     def _new_cell(self, op: str, backend: str) -> memoryview:
         try:
             file, _ = tempfile.mkstemp(prefix=f"{os.getpid()} {op} {backend} ", dir=self._folder)
-        except OSError:  # whoever was to read it has ended
+        except OSError:  # the parent process has ended and removed the folder
             return memoryview(bytearray(8)).cast("Q")
         with open(file, "wb", buffering=0) as opened:
             opened.write(bytes(8))
@@ -45,12 +45,12 @@ class _Copy:
         self._cells[op, backend][0] += 1
 
 
-_copies: list[_Copy] = []
+_file_counts: list[_FileCounts] = []
 
 
 def copy_to(folder: str) -> None:
-    """From now on, count in files too, for `torchattn-ops run --counts`. No reset reaches them."""
-    _copies.append(_Copy(folder))
+    """From now on, also count in files, for `torchattn-ops run --counts`. They are never reset."""
+    _file_counts.append(_FileCounts(folder))
 
 
 def call_counts() -> Counter[tuple[str, str]]:
@@ -64,8 +64,8 @@ def count(op: str, backend: str) -> None:
         return
     with _lock:
         _counts[op, backend] += 1
-        for copy in _copies:
-            copy.count(op, backend)
+        for counts in _file_counts:
+            counts.count(op, backend)
 
 
 def reset_call_counts() -> None:
@@ -76,7 +76,7 @@ def reset_call_counts() -> None:
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
-    """For calls that are ours, not the program's."""
+    """Leave this thread's calls out of the counts, for calls that the package itself makes."""
     _uncounted.add(threading.get_ident())
     try:
         yield

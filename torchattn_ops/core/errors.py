@@ -1,4 +1,4 @@
-"""The package's exceptions and warning, and how a backend's failure is told from the device's."""
+"""The package's exceptions and warning, and tests that classify other libraries' errors."""
 
 from __future__ import annotations
 
@@ -27,15 +27,16 @@ _DEVICE_TEXTS = ("illegal memory access", "device-side assert")
 
 
 class Broken(str):
-    """A reason for refusing that the user should hear of: something is installed but unusable."""
+    """A refusal that deserves a warning, because something is installed but unusable."""
 
 
-def _has_cause(error: BaseException, types: tuple[type, ...], signs: tuple[str, ...]) -> bool:
+def _has_cause(error: BaseException, types: tuple[type, ...], texts: tuple[str, ...]) -> bool:
+    """Whether the error or one of its causes has one of these types, or one of these texts."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in seen:
         text = str(cause).lower()
-        if isinstance(cause, types) or any(sign in text for sign in signs):
+        if isinstance(cause, types) or any(known in text for known in texts):
             return True
         seen.append(cause)
         cause = cause.__cause__

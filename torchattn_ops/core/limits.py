@@ -9,19 +9,24 @@ from torchattn_ops.core._compat.triton import NEWEST_TESTED, release
 
 @dataclass(slots=True)
 class Limits:
-    # Between these two, a pass's scratch memory is under half of q, k and v.
+    # A pass may take half the size of q, k and v as scratch memory, clamped to this range.
     least_scratch_bytes: int = 3 * 2**26
     most_scratch_bytes: int = 2**30
     # Sol's block lists are quadratic in the length, so only this many rows exist at a time.
     list_rows: int = 512
-    programs: int = 2**22  # in one launch; HIP counts a grid's threads in 32 bits
+    programs: int = 2**22  # the most in one launch; HIP counts a grid's threads in 32 bits
     fused_tokens: int = 512  # the longest call whose K and V one launch prepares
-    dsv4_splits: int = 32  # of one query's columns
-    newest_tested_triton: tuple[int, ...] = NEWEST_TESTED  # later ones are trusted less
+    dsv4_splits: int = 32  # the most programs that share one query's columns
+    newest_tested_triton: tuple[int, ...] = NEWEST_TESTED  # see `triton_is_tested`
 
 
 limits = Limits()
 
 
 def triton_is_tested() -> bool:
+    """Whether we know this Triton's internals.
+
+    If not, the sm90 kernels are checked before use, and compiled kernels are not shared between
+    lengths.
+    """
     return release() <= limits.newest_tested_triton

@@ -1,4 +1,4 @@
-"""Locks that a fork cannot leave held by a thread which the child does not have."""
+"""Locks that stay usable after a fork, even if another thread of the parent held them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 
 def in_forked_child(function: Callable[[], object]) -> None:
+    """Call `function` in the child after every fork, on platforms that have fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=function)
 
 
 def new_lock() -> threading.RLock:
-    """For a module to keep for good."""
+    """Make a fork-safe lock. It is never freed, so use it only at module level."""
     lock = threading.RLock()
 
     def free_if_another_thread_has_it() -> None:

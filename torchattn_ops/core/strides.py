@@ -11,7 +11,7 @@ from torchattn_ops.core._compat.tracing import holds
 
 
 def _memory_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """The dimensions, outermost first. Of two with one stride, that of size 1 is the inner."""
+    """Sort the dimensions from outermost to innermost. In a tie, one of size 1 is the inner."""
 
     def is_outside(a: int, b: int) -> bool:
         tied = holds(sizes[b] == 1) and not holds(sizes[a] == 1) and holds(strides[a] == strides[b])
@@ -29,8 +29,8 @@ def _memory_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 
 def output_strides(like: Sequence[int], strides: Sequence[int], channels: int) -> tuple[int, ...]:
-    """Dense strides in the memory order of a tensor, with its last size set to `channels`."""
-    if len(like) == 4 and type(sum(like) + sum(strides) + channels) is int:  # the usual orders
+    """Dense strides for the shape `like` with `channels` last, in the order of `strides`."""
+    if len(like) == 4 and type(sum(like) + sum(strides) + channels) is int:  # a fast path
         (_, first, second, _), (a, b, c, d) = like, strides
         if first and second and channels:
             if a > b > c > d > 0:

@@ -23,10 +23,10 @@ class Target:
     fp8: torch.dtype | None = None  # the FP8 format of the matrix units
     shared_memory: int = 0  # bytes that one program may use
     compute_units: int = 1
-    assumed: bool = False
+    assumed: bool = False  # made by `assume_target`, not detected
 
 
-# By major version. sm12x is with the others: its matrix instructions are still Ampere's kind.
+# By major version. The rest count as Ampere, including sm12x, which has Ampere's kind of MMA.
 _NVIDIA_FAMILIES = {9: "hopper", 10: "blackwell", 11: "blackwell"}
 _NVIDIA_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # the others have 99
 
@@ -111,7 +111,11 @@ def target_of(device: torch.device) -> Target:
 
 @functools.cache
 def has_several_gpus() -> bool:
-    """Ask only once a tensor is on one: until then the answer can change."""
+    """Whether torch sees more than one GPU.
+
+    The answer is cached, and can change until CUDA starts. So call this only once a tensor is on a
+    GPU.
+    """
     return torch.cuda.device_count() > 1
 
 

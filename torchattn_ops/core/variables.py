@@ -17,7 +17,7 @@ snapshot = reader(*NAMES)  # changes when any of them does
 
 
 def value(name: str) -> str:
-    """Empty if the variable is not set."""
+    """The variable's value without surrounding spaces, or "" if it is not set."""
     (raw,) = _READERS[name]()
     return "" if raw is None else os.fsdecode(raw).strip()
 

@@ -1,8 +1,8 @@
-"""What the two forms of the adapters' guards share.
+"""The adapters' guards, which change q, k and v so that another package computes them well.
 
-torch.py defines them, and plan.py launches them as kernels. Both have `condition`,
-which makes a package's inputs, `restore`, which maps its output back, and `attend_promoted`, which
-overwrites the rows that INT8 is too coarse for.
+torch.py defines them, and plan.py launches them as Triton kernels. Both have three steps:
+`condition` makes the package's inputs, `restore` maps its output back, and `attend_promoted`
+overwrites the rows that INT8 is too coarse for. This module has what the two share.
 """
 
 from __future__ import annotations
@@ -18,25 +18,27 @@ LEAST_PLAIN_SIZE, GREATEST_PLAIN_SIZE = 2.0**-4, 2.0**5
 
 
 class Options(NamedTuple):
+    """What the guards need to know about a call and its package."""
+
     tokens_first: bool  # the copies are [B, T, H, D] in memory
     is_causal: bool = False
     smooth_k: bool = True
     with_lse: bool = False
-    promote_above: float = math.inf  # the limit of `promotion`, over the size of the scale
+    promote_above: float = math.inf  # the promotion limit, divided by abs(softmax scale)
 
     def copy_strides(self, x: Tensor) -> tuple[int, ...]:
-        """Those of the copy of `x`, which is [B, H, T, D]."""
+        """The strides of the package's copy of `x`, which is [B, H, T, D]."""
         _, heads, tokens, dim = x.shape
         inner = (dim, heads * dim) if self.tokens_first else (tokens * dim, dim)
         return heads * tokens * dim, *inner, 1
 
     def sample_step(self, keys: int) -> int:
-        """Tokens from one sampled value to the next. Most queries see every sampled one."""
+        """The distance between V's sampled tokens, chosen so that most queries see them all."""
         return 1 if self.is_causal else max(1, keys // SAMPLED_VALUES)
 
 
 class Conditioned(NamedTuple):
-    """A package's inputs, as [B, H, T, D], and the way back from its results."""
+    """A package's inputs, as [B, H, T, D], and what is needed to correct its results."""
 
     q: Tensor
     k: Tensor
@@ -44,4 +46,4 @@ class Conditioned(NamedTuple):
     # fp32 [B, KV heads, 2 or more, D or more]: the true output is row 0 + row 1 * the package's.
     maps: Tensor
     logit_shift: Tensor | None  # fp32 [B, H, Tq]: what centring K took from each query's products
-    marks: Tensor | None  # int8 [B, H, Tq]: which queries are promoted
+    flags: Tensor | None  # int8 [B, H, Tq]: the promotion flags, not zero for a promoted query

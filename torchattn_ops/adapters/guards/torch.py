@@ -47,9 +47,10 @@ class _Affine(NamedTuple):
 
 
 def _gain(q: Tensor, k_size: Tensor) -> Tensor:
-    """`q * gain` and `k / gain` have like sizes, so that no channel takes all of INT8's steps.
+    """A power of two for each channel, such that `q * gain` and `k / gain` have like sizes.
 
-    A size is a channel's RMS. Its maximum would let one token coarsen the steps of all others.
+    Then no channel takes all of INT8's steps. A size is a channel's RMS: its maximum would let one
+    token coarsen the steps of all others.
     """
     norm = torch.linalg.vector_norm(q, dim=2, keepdim=True, dtype=torch.float32)
     q_size = norm.unflatten(1, (k_size.shape[1], -1)).amax(2) * q.shape[2] ** -0.5
@@ -86,17 +87,17 @@ def _value_maps(v: Tensor, options: Options) -> tuple[_Affine, _Affine]:
     return _Affine(constant.float() - centre * inverse, inverse), _Affine(centre, size)
 
 
-def _marks(q: Tensor, k: Tensor, limit: float) -> Tensor | None:
-    """Of the copies. A package may give a whole tile of queries one scale."""
+def _promotion_flags(q: Tensor, k: Tensor, limit: float) -> Tensor | None:
+    """Flag the queries to promote, given the copies. A package may share a scale in a tile."""
     if limit == math.inf:
         return None
-    peaks = k.abs().amax(3).float().repeat_interleave(q.shape[1] // k.shape[1], 1)
-    promoted = ~(logit_errors(q.float(), peaks, by_tile=True) <= limit)
+    key_amax = k.abs().amax(3).float().repeat_interleave(q.shape[1] // k.shape[1], 1)
+    promoted = ~(logit_errors(q.float(), key_amax, by_tile=True) <= limit)
     return promoted.repeat_interleave(64, 2)[:, :, : q.shape[2]].to(torch.int8)
 
 
 def condition(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
-    """All three are [B, H, T, D]."""
+    """Make a package's inputs from q, k and v, which are [B, H, T, D]."""
 
     def mapped(x: Tensor, affine: _Affine) -> Tensor:
         return affine.apply(x, x.new_empty_strided(x.shape, options.copy_strides(x)))
@@ -106,19 +107,21 @@ def condition(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
     centre, k_size = (mean, deviation) if options.smooth_k else (zero, deviation.hypot(mean))
     gain = _gain(q, k_size)
     into, back = _value_maps(v, options)
-    # Rounding to INT8 turns a NaN into a number, so a key that is not finite is flagged here.
-    flag = (k_size * 0).sum(3, keepdim=True)
+    # Rounding to INT8 turns a NaN into a number, so a non-finite key must make the output NaN here.
+    nan_if_bad = (k_size * 0).sum(3, keepdim=True)
     logit_shift = None
     if options.with_lse:
-        logit_shift = (q * (centre + flag).repeat_interleave(q.shape[1] // k.shape[1], 1)).sum(3)
+        logit_shift = (
+            q * (centre + nan_if_bad).repeat_interleave(q.shape[1] // k.shape[1], 1)
+        ).sum(3)
     q, k = mapped(q, _Affine(zero, gain)), mapped(k, _Affine(-centre / gain, gain.reciprocal()))
     return Conditioned(
         q=q,
         k=k,
         v=mapped(v, into),
-        maps=torch.cat([back.shift + flag, back.factor], 2),
+        maps=torch.cat([back.shift + nan_if_bad, back.factor], 2),
         logit_shift=logit_shift,
-        marks=_marks(q, k, options.promote_above),
+        flags=_promotion_flags(q, k, options.promote_above),
     )
 
 
@@ -127,14 +130,14 @@ def restore(values: Tensor, maps: Tensor, out: Tensor) -> None:
     _Affine(*maps[:, :, :2, : values.shape[3]].split(1, 2)).apply(values, out)
 
 
-def attend_promoted(call: SageCall | SolCall, marks: Tensor, result: Result) -> None:
-    """Overwrite the marked rows. It waits for the device, to see whether there are any."""
-    if not is_capturing(call.device) and not marks.any():
+def attend_promoted(call: SageCall | SolCall, flags: Tensor, result: Result) -> None:
+    """Recompute the flagged rows at "full". It waits for the device to see if there are any."""
+    if not is_capturing(call.device) and not flags.any():
         return
     full = dataclasses.replace(call, precision="full").run_in_torch(target_of(call.device))
     if isinstance(result, tuple):
-        result[1].copy_(torch.where(marks != 0, full[1], result[1]))
+        result[1].copy_(torch.where(flags != 0, full[1], result[1]))
         result, full = result[0], full[0]
     assert isinstance(full, Tensor)
     out = call.heads_first(result)
-    out.copy_(torch.where(marks[..., None] != 0, call.heads_first(full), out))
+    out.copy_(torch.where(flags[..., None] != 0, call.heads_first(full), out))

@@ -21,7 +21,10 @@ _TILE = 64
 
 
 class Balance(NamedTuple):
-    """q . k = (q * gain) . ((k - centre) / gain) + q . centre, and softmax ignores the last."""
+    """The centre and gain with which Q and K are rounded to INT8.
+
+    q . k = (q * gain) . ((k - centre) / gain) + q . centre, and softmax ignores the last term.
+    """
 
     centre: Tensor
     gain: Tensor
@@ -49,9 +52,10 @@ def _finite(x: Tensor) -> Tensor:
 
 
 def trusted_sizes(q_size: Tensor, k_size: Tensor, k_usual: Tensor) -> Tensor:
-    """Q's channels count as small only as far as that brings a large one of K down to the usual.
+    """Raise the sizes of Q's small channels, unless a large channel of K needs them small.
 
-    Going further would gain nothing, and would coarsen any query that is unlike the others.
+    A channel of Q counts as small only as far as its gain brings K's down to the usual size. Going
+    further would gain nothing, and would coarsen any query that is unlike the others.
     """
     floor = q_size.mean(-1, keepdim=True) * (k_usual / k_size).clamp(1 / 64, 1)
     return torch.maximum(q_size, floor)
@@ -72,31 +76,39 @@ def _round_by_tile(weights: Tensor, top: int, rounded: Callable[[Tensor], Tensor
     return rounded(tiles / step).mul_(step).flatten(-2)[..., : weights.shape[-1]]
 
 
-def logit_errors(q: Tensor, key_peaks: Tensor, by_tile: bool = False) -> Tensor:
-    """For each 64 rows of q, the deviation that INT8 is expected to give their products.
+def logit_errors(q: Tensor, key_amax: Tensor, by_tile: bool = False) -> Tensor:
+    """Predict the standard deviation of INT8's error in q . k, for each 64 rows of q.
 
-    `q` has its gain. `key_peaks`, [B, KV heads, keys], is the largest entry of each key as it will
-    be rounded. Rounding adds step^2 / 12 to the variance of each entry of either operand. The means
-    over rows and over tiles of keys are weighted by size, so that padding does not dilute them.
-    `by_tile` says that those rows share a scale.
+    `q` already has its gain. `key_amax`, [B, KV heads, keys], is the largest magnitude in each key
+    as it will be rounded. Rounding adds step^2 / 12 to the variance of each entry of either
+    operand. The means over rows and over tiles of keys are weighted by size, so that padding does
+    not dilute them. `by_tile` says that the 64 rows share one scale.
     """
-    peaks = q.abs().amax(-1) + _TINY
-    norms = _in_tiles(peaks * (q / peaks[..., None]).norm(dim=-1))
-    peaks = _in_tiles(peaks).amax(-1, keepdim=True) * (norms > 0) if by_tile else _in_tiles(peaks)
-    noise = norms.hypot(peaks * q.shape[-1] ** 0.5 / promotion.PEAK_TO_RMS) / 12**0.5
+    row_amax = q.abs().amax(-1) + _TINY
+    norms = _in_tiles(row_amax * (q / row_amax[..., None]).norm(dim=-1))
+    row_amax = (
+        _in_tiles(row_amax).amax(-1, keepdim=True) * (norms > 0) if by_tile else _in_tiles(row_amax)
+    )
+    noise = norms.hypot(row_amax * q.shape[-1] ** 0.5 / promotion.PEAK_TO_RMS) / 12**0.5
     noise = noise.square().sum(-1) / (noise.sum(-1) + _TINY)
-    steps = _in_tiles(key_peaks).amax(-1) / 127
+    steps = _in_tiles(key_amax).amax(-1) / 127
     weights = (steps / (steps.amax(-1, keepdim=True) + _TINY)).square()
     return noise * ((steps * weights).sum(-1) / (weights.sum(-1) + _TINY))[..., None]
 
 
 def balance(
-    q: Tensor, k: Tensor, live: Tensor | None, scale: float, precision: str, *, smooth: bool,
+    q: Tensor,
+    k: Tensor,
+    live: Tensor | None,
+    scale: float,
+    precision: str,
+    *,
+    smooth: bool,
     partial: bool,
-) -> Balance:  # fmt: skip
-    """Centre K, and share out each channel's size evenly between Q and K.
+) -> Balance:
+    """Centre K, even out each channel's size between Q and K, and decide what to promote.
 
-    `live` marks the keys that count. `partial` says that a query may see only some of them:
+    `live` is true for the keys that count. `partial` says that a query may see only some of them:
     large keys then weigh less in the centre, so that they cannot swamp the small ones.
     """
     k = _finite(k)
@@ -113,9 +125,9 @@ def balance(
     k_range = distance.amax(2, keepdim=True) + _TINY
     k_range += centre.abs() * 2**-20  # rounding can take Sol's block means past a constant
     q = _finite(q).abs_()
-    peaks = q.amax(-1, keepdim=True)
-    q_size = (q / (peaks + _TINY)).sum(2, keepdim=True)
-    q_size /= (peaks > 0).sum(2, keepdim=True).clamp_min(1)
+    row_amax = q.amax(-1, keepdim=True)
+    q_size = (q / (row_amax + _TINY)).sum(2, keepdim=True)
+    q_size /= (row_amax > 0).sum(2, keepdim=True).clamp_min(1)
     gain = k_range.sqrt() / (trusted_sizes(q_size, k_range, usual_size(k_range)) + 1e-6).sqrt()
 
     errors = logit_errors(q.mul_(gain), distance.div_(gain).amax(-1)) * abs(scale)
@@ -125,17 +137,17 @@ def balance(
 
 
 class ValueRange(NamedTuple):
-    """v = centre + step * (an 8-bit number), for each channel."""
+    """V's quantisation: v = centre + step * (an 8-bit number), for each channel."""
 
     centre: Tensor
     step: Tensor
     precision: str
 
     def values(self, v: Tensor, by_key: bool) -> tuple[Tensor, Tensor]:
-        """The rounded `v - centre`, and each key's own scale: zero for those that have none.
+        """Return the rounded `v - centre`, and each key's own scale, or zero if it has none.
 
-        INT8 would lose values that are far smaller than their channel's largest. `by_key` says
-        that a query's output may consist of such values, so that they need that scale.
+        INT8 would lose values that are far smaller than their channel's largest. `by_key` says that
+        a query's output may consist of such values, so that each key needs a scale.
         """
         largest = _LARGEST_VALUE[self.precision]
         steps = ((v - self.centre) / self.step).clamp(-largest, largest)
@@ -161,13 +173,13 @@ class ValueRange(NamedTuple):
         return rounded / weights.where(has_scale, rounded).sum(-1, keepdim=True)
 
     def restored(self, mixed: Tensor) -> Tensor:
-        """A weighted mean of `values` plus the centre. Rounded weights may not overshoot."""
+        """Add the centre to a weighted mean of `values`, clamped in case the weights overshoot."""
         largest = _LARGEST_VALUE[self.precision] * self.step
         return mixed.clamp(-largest, largest) + self.centre
 
 
 def value_range(v: Tensor, live: Tensor | None, precision: str) -> ValueRange | None:
-    """None at a precision that rounds neither values nor weights to 8 bits."""
+    """Measure V's range, or return None if the precision keeps V in 16 bits or more."""
     if precision not in _LARGEST_VALUE:
         return None
     if live is None:
@@ -179,6 +191,7 @@ def value_range(v: Tensor, live: Tensor | None, precision: str) -> ValueRange | 
     # The middle of the range, as far as moving there makes no value larger.
     centre = (low / 2 + high / 2).clamp(2 * high.clamp_max(0), 2 * low.clamp_min(0))
     reach = torch.maximum(high - centre, centre - low).clamp_min(_TINY)
-    if precision == "int8_int8":  # or a constant's rounded block means would set their keys' scales
+    if precision == "int8_int8":
+        # Otherwise the rounding error in a constant channel's block means would set their scales.
         reach += centre.abs() * 2**-18
     return ValueRange(centre, reach / _LARGEST_VALUE[precision], precision)

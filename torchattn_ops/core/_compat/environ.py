@@ -9,10 +9,10 @@ from typing import Any
 
 
 def reader(*names: str) -> Callable[[], Iterator[Any]]:
-    """A function that gives the variables' present values: text or bytes, or None if unset.
+    """Make a function that yields the variables' current values: text, bytes, or None if unset.
 
-    `os.environ.get` raises and catches KeyError twice for an unset name, at a microsecond for
-    each name on every call of an op. The dict behind it is asked instead, if there is one.
+    `os.environ.get` raises and catches KeyError twice for an unset name, which costs a microsecond
+    for each name on every call of an op. So this reads the dict behind it, if there is one.
     """
     data, encode = getattr(os.environ, "_data", None), getattr(os.environ, "encodekey", None)
     if type(data) is not dict or encode is None:

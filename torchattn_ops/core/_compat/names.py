@@ -29,6 +29,7 @@ def find(owner: object, *paths: str) -> Any:
 
 
 def missing(name: str, purpose: str) -> RuntimeError:
+    """Make the error for a private name that the installed release lacks."""
     return RuntimeError(
         f"torchattn-ops needs {name} to {purpose}, and the installed release has no such name. "
         f"{_REMEDY}"
@@ -41,7 +42,7 @@ def warn_missing(name: str, consequence: str) -> None:
 
 
 def torch_query(path: str, safe_answer: Any, consequence: str) -> Callable[..., Any]:
-    """torch's function at `path`, or else one that warns and gives the safe answer."""
+    """Look up torch's function at `path`, or make one that warns and returns `safe_answer`."""
 
     def answer_safely(*args: Any, **kwargs: Any) -> Any:
         warn_missing(f"torch.{path}", consequence)
@@ -51,7 +52,7 @@ def torch_query(path: str, safe_answer: Any, consequence: str) -> Callable[..., 
 
 
 def require(owner: object, *paths: str, to: str) -> Any:
-    """`find`, for a name that the feature cannot do without. `to` says what it is for."""
+    """Like `find`, but raise if the name is missing. `to` says what it is needed for."""
     found = find(owner, *paths)
     if found is None:
         label = (

@@ -1,4 +1,7 @@
-"""The oldest torch that the package runs on. Its metadata has no bound, so this is the check."""
+"""Check torch's version at import.
+
+The package's metadata has no lower bound, or pip could replace a ROCm torch with PyPI's.
+"""
 
 from __future__ import annotations
 

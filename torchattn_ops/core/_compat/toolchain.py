@@ -1,6 +1,7 @@
 """What Triton needs from the system, and how to get each piece.
 
-Before its first launch, Triton builds a Python extension in C. This looks where it would.
+Before its first launch, Triton builds a Python extension in C. Each `_*_fault` function looks for
+one piece where Triton would, and returns what is wrong with its remedy, or None.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def how_to_get_triton() -> str:
 
 
 def _windows_compiler_fault() -> str | None:
-    """triton-windows prefers the clang-cl in AMD's wheels, which has no C library of its own."""
+    """Check the compiler's headers too: the clang-cl in AMD's wheels has no C library."""
     choose = find("triton.runtime.build", "get_cc")  # before 3.8
     if by_language := find("triton.runtime.build", "_find_compiler"):
         choose = functools.partial(by_language, "c")
@@ -86,7 +87,7 @@ def _header_fault() -> str | None:
 
 
 def _library_fault() -> str | None:
-    """Only Windows links an extension with Python, whose embedded build leaves that library out."""
+    """Check for Python's import library, which Windows needs and an embedded Python lacks."""
     search = find("triton.windows_utils", "find_python") if _on_windows() else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -99,12 +100,12 @@ def _library_fault() -> str | None:
 
 
 def missing_pieces() -> list[str]:
-    """Each with its remedy. Triton itself is not among them."""
+    """List what Triton lacks to build its launcher, each with its remedy."""
     return [fault for fault in (_compiler_fault(), _header_fault() or _library_fault()) if fault]
 
 
 def explain_build_failure(error: Exception) -> None:
-    """Raise a ToolchainError if a launch failed for want of a piece. The compiler's is cryptic."""
+    """Replace a compiler's cryptic error with a ToolchainError, if a piece is missing."""
     in_build = isinstance(error, (OSError, subprocess.CalledProcessError))
     if (in_build or "C compiler" in str(error)) and (pieces := missing_pieces()):
         raise ToolchainError(

@@ -12,14 +12,14 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def run_while_tracing(function: _F) -> _F:
-    """`torch.compiler.assume_constant_result`, which would import torch._dynamo."""
+    """Act as `torch.compiler.assume_constant_result`, without importing torch._dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def certainly(condition: Any) -> bool:
-    """Whether a condition holds for every size that the graph accepts. It adds no guard."""
-    if not is_dynamo_compiling() and type(condition) is not SymBool:  # NumPy's too
+    """Whether a condition holds for every size that the graph accepts. It adds no Dynamo guard."""
+    if not is_dynamo_compiling() and type(condition) is not SymBool:  # it may be a NumPy bool
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
 
@@ -27,7 +27,10 @@ def certainly(condition: Any) -> bool:
 
 
 def holds(condition: Any) -> bool:
-    """Whether it holds now; the graph is guarded on that. One on a tensor's values is false."""
+    """Whether a condition holds for the current sizes. It adds a Dynamo guard.
+
+    A condition that depends on a tensor's values counts as false.
+    """
     if not is_dynamo_compiling() and type(condition) is not SymBool:
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -45,11 +48,11 @@ def is_fixed(size: Any) -> bool:
 
 
 def overlaps(tensor: Tensor) -> bool:
-    """Whether it is certainly a view with more entries than values. It adds no guard."""
+    """Whether the tensor certainly repeats elements in memory. It adds no Dynamo guard."""
     dims = [dim for dim in range(tensor.ndim) if not certainly(tensor.shape[dim] <= 1)]
     strides = [tensor.stride(dim) for dim in dims]
-    span = 1 + sum([(tensor.shape[dim] - 1) * tensor.stride(dim) for dim in dims])
-    return certainly(span < tensor.numel()) or any(
+    extent = 1 + sum([(tensor.shape[dim] - 1) * tensor.stride(dim) for dim in dims])
+    return certainly(extent < tensor.numel()) or any(
         certainly(stride == other)
         for at, stride in enumerate(strides)
         for other in [0, *strides[:at]]
@@ -57,5 +60,5 @@ def overlaps(tensor: Tensor) -> bool:
 
 
 def in_the_example(symbol: Any) -> Any:
-    """A symbolic size's or condition's value for the example inputs, or None. It adds no guard."""
+    """The value of a symbolic size or condition for the example inputs, or None if unknown."""
     return symbol.node.hint

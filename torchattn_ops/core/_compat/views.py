@@ -1,7 +1,7 @@
-"""Keep a compiled write to a view on its target, or raise while it is being compiled.
+"""Make a compiled write to a view reach the right place, or raise while it is being compiled.
 
 Functionalisation rebuilds a written view from its base, at an offset into the storage that it bakes
-into the graph. Neither torch's guards nor its cache keys cover that offset.
+into the graph. Neither Dynamo's guards nor torch's cache keys cover that offset.
 """
 
 from __future__ import annotations
@@ -35,7 +35,11 @@ def _are_merged(first: Tensor, second: Tensor) -> bool:
 
 
 def _refuse_merged_inputs(written: Tensor) -> None:
-    """Dynamo's inputs are other fakes than `written`, so its storage is known by its size."""
+    """Raise if torch would merge graph inputs that share the storage of `written`.
+
+    Dynamo's inputs are different fake tensors from `written`, so the storage is matched by its
+    size.
+    """
     mode = require(torch, "_guards.detect_fake_mode", to=_PURPOSE)()
     tracked = (mode and mode.shape_env and mode.shape_env.tracked_fakes) or ()
     size = _example(written.untyped_storage().nbytes())
@@ -43,7 +47,7 @@ def _refuse_merged_inputs(written: Tensor) -> None:
         each
         for each in tracked
         if isinstance(each.fake, Tensor)
-        and getattr(each.source, "member", None) != "_base"  # tracked, but no input
+        and getattr(each.source, "member", None) != "_base"  # tracked, but not an input
         and each.fake.dtype.itemsize == 1
         and _example(each.fake.untyped_storage().nbytes()) == size
     ]
@@ -64,7 +68,7 @@ def check_traceable() -> None:
 def write_through_base(
     op: Any, in_base: Callable[..., Any], library: torch.library.Library
 ) -> None:
-    """In a graph, have `op`, which writes to its first argument, never write to a view.
+    """Make graphs call `in_base` wherever `op` would write to a view as its first argument.
 
     `in_base` is an op that takes the base, the view's size and strides, its offset from the start
     of the base, and then the other arguments.
@@ -76,7 +80,7 @@ def write_through_base(
         get_base = require("torch._higher_order_ops.auto_functionalize", "get_base", to=_PURPOSE)
         base = get_base(written) if hasattr(written, "from_functional") else None
         if base is not None:  # the view was taken inside the graph
-            # As a symbol, the graph would read it from the view, which counts from the storage.
+            # A symbolic offset would be read from the view, relative to the storage, not the base.
             offset = int(written.storage_offset() - base.storage_offset())
             func, args = in_base, (base, [*written.shape], [*written.stride()], offset, *others)
         return mode.__torch_dispatch__(func, types, args, kwargs)

@@ -1,4 +1,4 @@
-"""Exact attention."""
+"""The definition of the Sage ops: exact attention in float64."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from torch import Tensor
 
 
 def heads_first(q: Tensor, k: Tensor, v: Tensor, layout: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Convert to float64 [B, H, T, D], with the KV heads repeated for GQA."""
     q, k, v = (x.double() if layout == "HND" else x.double().transpose(1, 2) for x in (q, k, v))
     group = q.shape[1] // k.shape[1]
     return q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
 
 
 def softmax(logits: Tensor) -> Tensor:
+    """Softmax over the last dimension, with zeros for a row that is all -inf."""
     return logits.softmax(-1).masked_fill((logits == -math.inf).all(-1, keepdim=True), 0)
 
 
@@ -72,8 +74,8 @@ def sage_varlen(
 ) -> Tensor:
     """Exact attention within each packed sequence."""
     out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=torch.float64)
-    spans = (itertools.pairwise(bounds.tolist()) for bounds in (cu_seqlens_q, cu_seqlens_k))
-    for (a, b), (c, d) in zip(*spans, strict=True):
+    sequences = (itertools.pairwise(bounds.tolist()) for bounds in (cu_seqlens_q, cu_seqlens_k))
+    for (a, b), (c, d) in zip(*sequences, strict=True):
         one = (q[None, a:b], k[None, c:d], v[None, c:d])
         out[a:b] = sage(*one, is_causal=is_causal, scale=scale, tensor_layout="NHD")[0]
     return out

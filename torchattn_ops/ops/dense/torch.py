@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from torchattn_ops.common.chunks import grid_spans, scaled, spans
+from torchattn_ops.common.chunks import grid_slices, query_heads, slices
 from torchattn_ops.common.masks import live_keys
 from torchattn_ops.common.quantise.torch import balance, value_range
 from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL
@@ -17,22 +17,24 @@ from torchattn_ops.ops.dense.spec import SageCall
 
 
 def sage(call: SageCall, precision: str) -> Result:
+    """Compute `sage`, `sage_with_lse` or `sage_varlen` at a resolved precision."""
     result = call.new_output()
     q, k, v, out = map(call.heads_first, (call.q, call.k, call.v, result))
     if call.cu_seqlens is None:
         lse = call.new_lse() if call.with_lse else None
         _attend(call, precision, q, k, v, out, lse)
         return result if lse is None else (result, lse)
-    q_spans = _sequences("cu_seqlens_q", call.cu_seqlens[0], q.shape[2])
-    k_spans = _sequences("cu_seqlens_k", call.cu_seqlens[1], k.shape[2])
+    q_sequences = _sequences("cu_seqlens_q", call.cu_seqlens[0], q.shape[2])
+    k_sequences = _sequences("cu_seqlens_k", call.cu_seqlens[1], k.shape[2])
     out.zero_()
-    for rows, keys in zip(q_spans, k_spans, strict=True):
+    for rows, keys in zip(q_sequences, k_sequences, strict=True):
         if rows.stop > rows.start and keys.stop > keys.start:
             _attend(call, precision, q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows])
     return result
 
 
 def _sequences(name: str, cu_seqlens: Tensor, total: int) -> list[slice]:
+    """Check `cu_seqlens` on the host, and return each packed sequence's rows."""
     bounds = cu_seqlens.tolist()
     if any(a > b for a, b in itertools.pairwise([0, *bounds, total])):
         raise ArgumentError(f"{name} must never decrease and must lie between 0 and {total}")
@@ -48,6 +50,7 @@ def _attend(
     out: Tensor,
     lse: Tensor | None = None,
 ) -> None:
+    """Write attention into `out` and `lse`, in passes of a few heads. Tensors are [B, H, T, D]."""
     batch, heads, queries, dim = q.shape
     kv_heads, keys = k.shape[1:3]
     group = heads // kv_heads
@@ -59,13 +62,11 @@ def _attend(
         live = live[..., seen, None]
     k, v = k[:, :, seen], v[:, :, seen]
     cost = group * queries * max(k.shape[2], dim) + keys * dim
-    for b, h in grid_spans(batch, kv_heads, cost, q.device):
-        at = (b, scaled(h, group))
-        _attend_heads(
-            call, precision, q[at].float(), k[b, h].float(), v[b, h].float(),
-            None if mask is None else mask[at], None if live is None else live[b, h],
-            out[at], None if lse is None else lse[at],
-        )  # fmt: skip
+    for b, h in grid_slices(batch, kv_heads, cost, q.device):
+        at = (b, query_heads(h, group))
+        inputs = q[at].float(), k[b, h].float(), v[b, h].float()
+        masks = None if mask is None else mask[at], None if live is None else live[b, h]
+        _attend_heads(call, precision, *inputs, *masks, out[at], None if lse is None else lse[at])
 
 
 def _attend_heads(
@@ -79,6 +80,7 @@ def _attend_heads(
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
+    """Quantise one pass's fp32 heads, then attend in slices of queries."""
     batch, heads, queries, dim = q.shape
 
     def stacked(x: Tensor) -> Tensor:
@@ -101,9 +103,10 @@ def _attend_heads(
     if rounding := value_range(v, live, precision):
         v, v_scales = rounding.values(v, by_key=partial)
 
-    for rows in spans(queries, batch * heads * max(k.shape[2], dim), q.device, least=16):
+    for rows in slices(queries, batch * heads * max(k.shape[2], dim), q.device, least=16):
         seen = visibility.key_range(rows, keys)
-        seen = seen if seen.start < seen.stop else slice(0, 1)  # a key that they do not see
+        if seen.start >= seen.stop:  # these rows see no key, so any hidden one will do
+            seen = slice(0, 1)
         logits = unstacked(stacked(q[:, :, rows] * call.scale) @ k[:, :, seen].mT)
         if mask is not None and mask.dtype == torch.bool:
             logits.masked_fill_(~mask[:, :, rows, seen], -torch.inf)

@@ -1,4 +1,10 @@
-"""How DSV4's pools lie in memory. The FP8 page is that of vLLM, SGLang and FlashMLA."""
+"""How DSV4's pools lie in memory. The FP8 page format is that of vLLM, SGLang and FlashMLA.
+
+The portable kernel decodes pages without FP8 instructions, so every GPU reads both formats. With
+bf16 queries a value is read exactly if bf16 can hold it; under a scale byte of 3 or less, some are
+finer than bf16's subnormals and are truncated. Pages at addresses that are not multiples of four
+are read byte by byte.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +21,10 @@ from torchattn_ops.core.errors import ArgumentError
 DIM = 512  # channels of a row
 FP8_CHANNELS = 448  # the others are bf16
 GROUP = 64  # FP8 channels that share a scale
-VALUE_BYTES = 576  # of one row. A page has all its rows' values, and then all their scales
-SCALE_BYTES = 8  # the last is unused
+VALUE_BYTES = 576  # for each row; a page holds all its rows' values, then all their scales
+SCALE_BYTES = 8  # for each row; the last byte is unused
 ROW_BYTES = VALUE_BYTES + SCALE_BYTES
-LEAST_SCALE_BYTE = 11  # that we write. From here on, every value is a normal number in bf16
+LEAST_SCALE_BYTE = 11  # the smallest that we write, so that every value is normal in bf16
 
 DESCRIPTION = (
     "FP8 pages are uint8 [pages, page_size, 584], with the bytes of each page contiguous: "
@@ -29,7 +35,7 @@ DESCRIPTION = (
 
 class Fp8Format(NamedTuple):
     dtype: torch.dtype
-    bias: int  # of the exponent
+    bias: int  # the exponent's bias
     largest: float
 
 
@@ -49,11 +55,11 @@ def slot_count(pool: Tensor) -> int:
 
 
 class PoolForm(NamedTuple):
-    """What the kernels are compiled for, about one pool."""
+    """The properties of a pool that are compiled into the kernels."""
 
     paged: bool  # if not, its rows are evenly spaced
-    fp8: str | None = None  # the format of its values
-    alignment: int = 1  # of each FP8 page, in bytes; at most 16
+    fp8: str | None = None  # the format of its FP8 values; None for a floating pool
+    alignment: int = 1  # the alignment of every FP8 page, in bytes, up to 16
 
 
 class PoolStrides(NamedTuple):
@@ -63,7 +69,7 @@ class PoolStrides(NamedTuple):
 
 
 def describe_pool(pool: Tensor, fp8_format: str) -> tuple[PoolForm, tuple[int, int, int]]:
-    """Its form, and its PoolStrides. Strides that a kernel does not use are zero."""
+    """Return a pool's form and its `PoolStrides`. Strides that no kernel uses are zero."""
     *outer, row, channel = pool.stride()
     if is_fp8(pool):
         page = outer[0] if len(pool) > 1 else 0
@@ -83,6 +89,7 @@ def is_aligned(tensor: Tensor) -> bool:
 
 
 def check_fp8_pages(name: str, pages: Tensor) -> None:
+    """Raise an ArgumentError that describes the format, unless `pages` has it."""
     problem = None
     if pages.dtype != torch.uint8:
         fix = "; pass its .view(torch.uint8), taken outside any compiled function"

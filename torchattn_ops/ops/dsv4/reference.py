@@ -1,4 +1,4 @@
-"""DeepSeek-V4's sparse attention, and its FP8 pages."""
+"""The float64 definition of DeepSeek-V4's sparse attention and of its FP8 pages."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torchattn_ops.ops.dense.reference import softmax
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
-    """In float64, from its bits: `2 ** exponent` is inexact on a GPU."""
+    """Build 2^exponent from its float64 bits, because `2 ** exponent` is inexact on a GPU."""
     return (exponent.long() + 1023 << 52).view(torch.float64)
 
 
@@ -23,7 +23,7 @@ def _e4m3(byte: Tensor, fp8_format: str) -> Tensor:
 
 
 def fp8_rows(rows: Tensor, fp8_format: str = "ocp") -> Tensor:
-    """What finite rows [n, 512] are once `write_fp8_pages` has stored them."""
+    """The values that finite rows [n, 512] have after `write_fp8_pages` has stored them."""
     dtype = torch.float8_e4m3fn if fp8_format == "ocp" else torch.float8_e4m3fnuz
     groups = rows[:, :448].double().unflatten(1, (7, 64))
     largest = groups.new_tensor(torch.finfo(dtype).max)
@@ -34,7 +34,7 @@ def fp8_rows(rows: Tensor, fp8_format: str = "ocp") -> Tensor:
 
 
 def pool_rows(pool: Tensor, slots: Tensor, fp8_format: str = "ocp") -> Tensor:
-    """The rows of any pool at a list of slots, less those that are out of range."""
+    """Read a floating or FP8 pool's rows at `slots`, skipping slots that are out of range."""
     pages = pool if pool.ndim == 3 else pool[:, None]
     size = pages.shape[1]
     slots = slots[(slots >= 0) & (slots < len(pages) * size)].long()
@@ -105,7 +105,7 @@ def sparse_dsv4(
     *,
     fp8_format: str = "ocp",
 ) -> Tensor:
-    return sparse_dsv4_with_lse(
-        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, softmax_scale, cmp_counts,
-        cmp_idxs, window_counts, fp8_format=fp8_format,
-    )[0]  # fmt: skip
+    """The output of `sparse_dsv4_with_lse`, without the LSE."""
+    tensors = q, window_pool, cmp_pool, attn_sink, topk_idxs
+    options = n_window, softmax_scale, cmp_counts, cmp_idxs, window_counts
+    return sparse_dsv4_with_lse(*tensors, *options, fp8_format=fp8_format)[0]

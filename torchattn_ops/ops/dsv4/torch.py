@@ -1,4 +1,4 @@
-"""DeepSeek-V4 sparse attention in PyTorch: gather and attend, a few queries at a time."""
+"""DeepSeek-V4's ops in PyTorch: attend to gathered rows, and read and write FP8 pages."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchattn_ops.common.chunks import grid_spans, spans
+from torchattn_ops.common.chunks import grid_slices, slices
 from torchattn_ops.core.spec import Result
 from torchattn_ops.ops.dsv4.pages import (
     DIM,
@@ -24,11 +24,15 @@ from torchattn_ops.ops.dsv4.pages import (
 )
 from torchattn_ops.ops.dsv4.spec import Dsv4Call
 
-_Queries = tuple[slice, slice]
+_Queries = tuple[slice, slice]  # a slice of the batch, and one of its queries
+_GROUPS = FP8_CHANNELS // GROUP  # the scales in a row
 
 
 def _gather(pool: Tensor, fp8_format: str, slots: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The pool's rows in fp32, zero where a column is dead, and which columns are live."""
+    """Return the rows at `slots` in fp32, and which columns are live: wanted and in range.
+
+    The rows of the other columns are zero.
+    """
     live = wanted & (slots >= 0) & (slots < slot_count(pool))
     if pool.numel() == 0 or slots.numel() == 0:
         dim = DIM if is_fp8(pool) else pool.shape[-1]
@@ -42,11 +46,12 @@ def _gather(pool: Tensor, fp8_format: str, slots: Tensor, wanted: Tensor) -> tup
 
 
 def _below(counts: Tensor | None, at: _Queries, columns: Tensor) -> Tensor:
+    """Whether each column is below its query's count. Without counts, all are."""
     return columns >= columns[:1] if counts is None else columns < counts[at][..., None]
 
 
 def _live_rows(call: Dsv4Call, at: _Queries) -> tuple[Tensor, Tensor]:
-    """As `_gather`, for the columns of both pools."""
+    """`_gather` these queries' columns from both pools, and join them."""
     slots, first = call.cmp_columns()
     window_slots, cmp_slots = call.topk_idxs[at][..., : call.n_window], slots[at][..., first:]
     in_window, in_cmp = (
@@ -67,7 +72,7 @@ def sparse_dsv4(call: Dsv4Call) -> Result:
     sink = call.attn_sink
     sink = out.new_full([heads], -torch.inf) if sink is None else sink
     sink = sink.float().clamp(-3e38, 3e38)[:, None]
-    for at in grid_spans(batch, queries, max(call.columns(), heads) * max(dim, heads), out.device):
+    for at in grid_slices(batch, queries, max(call.columns(), heads) * max(dim, heads), out.device):
         rows, live = _live_rows(call, at)
         logits = (call.q[at].float() * call.softmax_scale) @ rows.mT
         logits.masked_fill_(~live[:, :, None], -torch.inf)
@@ -80,9 +85,6 @@ def sparse_dsv4(call: Dsv4Call) -> Result:
     return (out, *statistics.values()) if statistics else out
 
 
-_GROUPS = FP8_CHANNELS // GROUP
-
-
 def _values_and_scales(pages: Tensor) -> tuple[Tensor, Tensor]:
     """Views of the two parts of each page, as [pages, page_size, bytes]."""
     count, size, _ = pages.shape
@@ -91,12 +93,12 @@ def _values_and_scales(pages: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _power_of_two(byte: Tensor) -> Tensor:
-    """2^(byte - 127), exactly."""
+    """Decode a scale byte: 2^(byte - 127), exactly."""
     return (byte.int() << 23).clamp_(min=1 << 22).view(torch.float32)
 
 
 def read_rows(pages: Tensor, slots: Tensor, fp8_format: str) -> Tensor:
-    """The rows at slots that are all in range, in fp32."""
+    """Decode the FP8 rows at `slots`, which must all be in range, to fp32."""
     at = slots // pages.shape[1], slots % pages.shape[1]
     values, scales = (part[at].contiguous() for part in _values_and_scales(pages))
     small = values[..., :FP8_CHANNELS].view(FP8_FORMATS[fp8_format].dtype).float()
@@ -105,7 +107,7 @@ def read_rows(pages: Tensor, slots: Tensor, fp8_format: str) -> Tensor:
 
 
 def _encode(rows: Tensor, form: Fp8Format) -> tuple[Tensor, Tensor]:
-    """The bytes of the values and of the scales. A scale is the least that fits its group."""
+    """Return the rows' value bytes and scale bytes. Each scale is the smallest that fits."""
     groups = rows[:, :FP8_CHANNELS].float().unflatten(1, (_GROUPS, GROUP))
     is_finite = groups.isfinite()
     size = groups.abs().masked_fill_(~is_finite, 0).amax(2)
@@ -119,13 +121,13 @@ def _encode(rows: Tensor, form: Fp8Format) -> tuple[Tensor, Tensor]:
 
 
 def write_rows(pages: Tensor, rows: Tensor, slots: Tensor, fp8_format: str) -> None:
-    """`write_fp8_pages` without its checks, routing and count."""
+    """Do what `write_fp8_pages` does, without its checks, routing and call count."""
     all_rows, all_slots = rows.detach().reshape(-1, DIM), slots.reshape(-1)
-    for some in spans(len(all_slots), DIM, pages.device):
+    for some in slices(len(all_slots), DIM, pages.device):
         slots = all_slots[some].long()
         live = (slots >= 0) & (slots < slot_count(pages))
-        # Leaving rows out would wait for the device. So a skipped row repeats a live row's write,
-        # and if there is none, it gives slot 0 what that holds.
+        # Dropping rows would wait for the device. So a skipped row repeats a live row's write or,
+        # if no row is live, rewrites slot 0 with its own bytes.
         source = torch.where(live, torch.arange(len(live), device=live.device), live.int().argmax())
         slots, live = (slots * live)[source], live[source, None]
         at = slots // pages.shape[1], slots % pages.shape[1]

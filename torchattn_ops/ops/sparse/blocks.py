@@ -1,4 +1,4 @@
-"""What the backends of the sparse ops share. docs/sparse.md gives the reasons for the constants."""
+"""Constants and helpers that the sparse ops' backends share. torch/content.py has the reasons."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from torchattn_ops.common.qkv import SOL_BLOCK, count_blocks
 
 # Grouping by content.
 FEATURES = 16  # dimensions in which tokens are compared
-SAMPLE = 256  # tokens from which those are found
-OUTLIER_BITS = 3  # a token whose size is more binades than this above the median is left out of it
-GOLDEN = 2654435761  # 2^32 over the golden ratio: its multiples fall in step with no grid
-PLAIN_ROUNDS, SIGN_ROUNDS = 4, 4  # of the search for the direction in which to halve
-MOST_LIFT = 8.0  # that the spread of a block's keys adds to its summary's logit
-LEAST_SPREAD, MOST_SPREAD = 1e-9, 1e18  # beyond these, a block is taken to have none
+SAMPLE = 256  # tokens from which the features are found
+OUTLIER_BITS = 3  # the sample omits tokens this many powers of two above the median size
+GOLDEN = 2654435761  # 2^32 over the golden ratio: sampling by it aligns with no video grid
+PLAIN_ROUNDS, SIGN_ROUNDS = 4, 4  # power iterations that find the direction of a halving
+MOST_LIFT = 8.0  # the most that the spread of a block's keys adds to its summary's logit
+LEAST_SPREAD, MOST_SPREAD = 1e-9, 1e18  # outside this range, a block counts as having no spread
 
 
 def rotation(sink: tuple[int, int], tokens: int) -> int:
-    """The token that comes first by content. Whole blocks from it on hold the sink, and stay."""
+    """The token at which an order by content starts, so that its first blocks hold the sink."""
     first, end = sink
     return max(0, min(first, tokens - count_blocks(end - first) * SOL_BLOCK)) if end > first else 0
 

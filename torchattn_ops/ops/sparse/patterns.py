@@ -17,12 +17,12 @@ _BLOCKS_AT_ONCE = 256
 
 
 def to_block_indices(pattern: Tensor | BlockMask) -> tuple[Tensor, Tensor]:
-    """`block_indices` and `block_counts`, in int32. Each row rises, and ends in -1.
+    """Return int32 `block_indices` and `block_counts`. Each row is sorted and padded with -1.
 
     Args:
         pattern: a boolean map [B, H, query blocks, key blocks], whose first two dimensions may be 1
-            or absent; or FlexAttention's `BlockMask`, if it cuts no block. Pass that mask's
-            `BLOCK_SIZE` to `block_sparse`. Checking a `BlockMask` waits for the device.
+            or absent; or FlexAttention's `BlockMask`, if no block is partly hidden. Pass that
+            mask's `BLOCK_SIZE` to `block_sparse`. Checking a `BlockMask` waits for the device.
     """
     if not isinstance(pattern, Tensor):
         pattern = _block_map(pattern)
@@ -37,7 +37,7 @@ def to_block_indices(pattern: Tensor | BlockMask) -> tuple[Tensor, Tensor]:
 
 
 def _listed(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
-    """The boolean map of one of a `BlockMask`'s two lists."""
+    """Convert one of a `BlockMask`'s two lists, the partial or the full, to a boolean map."""
     counted = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     places = indices.long().masked_fill(~counted | (indices < 0), blocks).clamp_max(blocks)
     found = counted.new_zeros((*indices.shape[:-1], blocks + 1)).scatter(-1, places, True)
@@ -57,7 +57,7 @@ def _block_map(mask: Any) -> Tensor:
         )
     blocks = -(-mask.seq_lengths[1] // mask.BLOCK_SIZE[1])
     found = _listed(mask.kv_num_blocks, mask.kv_indices, blocks)
-    if mask.mask_mod is not noop_mask:  # it applies within these blocks, and not the full ones
+    if mask.mask_mod is not noop_mask:  # FlexAttention applies it to its partial blocks only
         for part in found.nonzero().split(_BLOCKS_AT_ONCE):
             found[part.unbind(1)] = _is_visible(mask, part)
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
@@ -66,7 +66,7 @@ def _block_map(mask: Any) -> Tensor:
 
 
 def _is_visible(mask: BlockMask, places: Tensor) -> Tensor:
-    """For each (batch, head, query block, key block), whether `mask_mod` shows it whole."""
+    """Whether `mask_mod` shows each (batch, head, query block, key block); raise if partly."""
     from torch.nn.attention.flex_attention import create_mask
 
     batch, head, *blocks = places.unbind(1)
@@ -82,9 +82,9 @@ def _is_visible(mask: BlockMask, places: Tensor) -> Tensor:
 
     visible = create_mask(within, len(places), 1, *mask.BLOCK_SIZE, places.device).flatten(1)
     whole, some = visible.all(1), visible.any(1)
-    for cut in places[some & ~whole][:1].tolist():
+    for partial in places[some & ~whole][:1].tolist():
         raise ArgumentError(
-            f"pattern's mask_mod hides part of the block at {tuple(cut)}, and block_sparse attends "
-            "to whole blocks. Align the mask to its blocks, or give padding as attn_mask."
+            f"pattern's mask_mod hides part of the block at {tuple(partial)}, and block_sparse "
+            "attends to whole blocks. Align the mask to its blocks, or give padding as attn_mask."
         )
     return whole

@@ -1,4 +1,4 @@
-"""Sol and block-sparse attention."""
+"""The definitions of Sol and block-sparse attention, in float64."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torchattn_ops.ops.dense.reference import heads_first, softmax
 
 
 def _key_weights(mask: Tensor | None, k: Tensor) -> Tensor:
-    """[B, H, Tk] for k [B, H, Tk, D]."""
+    """Each key's weight under a key mask, [B, H, Tk], with 1 for the heaviest."""
     if mask is None or mask.dtype == torch.bool:
         weights = torch.ones_like(k[..., 0]) if mask is None else mask[:, 0].double()
     else:
@@ -22,12 +22,12 @@ def _key_weights(mask: Tensor | None, k: Tensor) -> Tensor:
 
 
 def _sums(x: Tensor, size: int = 64) -> Tensor:
-    """Over each block of dimension 2."""
+    """Sum each block of dimension 2."""
     return torch.stack([part.sum(2) for part in x.split(size, 2)], 2)
 
 
 def _means(x: Tensor, weights: Tensor, size: int = 64) -> Tensor:
-    """Zero for a block without weight."""
+    """Take each block's weighted mean, or zero for a block without weight."""
     weights = weights[..., None]
     return _sums(x * weights, size) / _sums(weights, size).where(_sums(weights, size) != 0, 1.0)
 
@@ -40,9 +40,10 @@ def _each_token(x: Tensor, dim: int, tokens: int, size: int = 64) -> Tensor:
 def _listed_attention(
     q: Tensor, k: Tensor, v: Tensor, weights: Tensor, exact: Tensor, size: int, lift: Tensor | float
 ) -> tuple[Tensor, Tensor]:
-    """Dense attention in which each key that is not `exact` is set to its block's mean.
+    """Attend densely, with each key that is not `exact` replaced by its block's mean.
 
-    `lift` is added to such a key's logit. Also gives their share of each row's weight.
+    `lift` is added to the logits of those keys. Returns the output, and their share of each row's
+    weight.
     """
     kc, vc = (_each_token(_means(x, weights, size), 2, k.shape[2], size) for x in (k, v))
     logits = torch.where(exact, q @ k.mT, q @ kc.mT + lift) + weights.log()[:, :, None]
@@ -53,7 +54,7 @@ def _listed_attention(
 def _sparse_inputs(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, layout: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """q times the scale, k and v with zeros where they are hidden, and the keys' weights."""
+    """Return q times the scale, k and v with hidden keys zeroed, and the keys' weights."""
     q, k, v = heads_first(q, k, v, layout)
     weights = _key_weights(mask, k)
     k, v = (x.masked_fill(weights[..., None] == 0, 0) for x in (k, v))
@@ -61,6 +62,7 @@ def _sparse_inputs(
 
 
 def _block_map(indices: Tensor, counts: Tensor | None, blocks: int) -> Tensor:
+    """Convert lists of blocks to a boolean map [B, H, query blocks, key blocks]."""
     if counts is not None:
         column = torch.arange(indices.shape[3], device=indices.device)
         indices = indices.where(column < counts[..., None], -1)
@@ -86,7 +88,11 @@ def sol(
     summaries: bool = True,
     blocks: Sequence[Tensor] | None = None,
 ) -> Tensor:
-    """Sol-Attn. By content, `blocks` is what `sol_blocks` gave: any orders and choice are valid."""
+    """Sol-Attn.
+
+    By content, any orders and any choice of blocks are valid, so pass the result of the
+    `sol_blocks` op as `blocks`.
+    """
     if grouping == "content":
         if blocks is None:
             raise ValueError("grouping='content' needs blocks=, the result of sol_blocks")
@@ -99,15 +105,22 @@ def sol(
         )
         return out if tensor_layout == "HND" else out.transpose(1, 2)
     exact = sol_blocks(
-        q, k, attn_mask, scale=scale, tau=tau, thresh_type=thresh_type, sink_tokens=sink_tokens,
-        sink_start=sink_start, exact_sink_queries=exact_sink_queries, tensor_layout=tensor_layout,
-        keep=keep, neighbours=neighbours,
-    )  # fmt: skip
-    indices = torch.arange(exact.shape[3], device=q.device).where(exact, -1)
-    return block_sparse(
-        q, k, v, indices, None, attn_mask, summaries=summaries, scale=scale,
+        q,
+        k,
+        attn_mask,
+        scale=scale,
+        tau=tau,
+        thresh_type=thresh_type,
+        sink_tokens=sink_tokens,
+        sink_start=sink_start,
+        exact_sink_queries=exact_sink_queries,
         tensor_layout=tensor_layout,
-    )  # fmt: skip
+        keep=keep,
+        neighbours=neighbours,
+    )
+    indices = torch.arange(exact.shape[3], device=q.device).where(exact, -1)
+    tensors = q, k, v, indices, None, attn_mask
+    return block_sparse(*tensors, summaries=summaries, scale=scale, tensor_layout=tensor_layout)
 
 
 def sol_blocks(
@@ -172,7 +185,7 @@ def block_sparse(
 
 
 def _query_power(q: Tensor, group: int) -> Tensor:
-    """[B, KV heads, 1, D]: each channel's mean square in a sample of q, without its outliers."""
+    """Each channel's mean square in a sample of q without outliers, [B, KV heads, 1, D]."""
     index = torch.arange(256, device=q.device)
     token = index * 2654435761 % 2**32 * q.shape[2] // 2**32
     sample = q.unflatten(1, (-1, group))[:, :, index % group, token].nan_to_num(0.0, 0.0, 0.0)
@@ -191,7 +204,7 @@ def _by_content(
     summaries: bool,
     by_rows: bool,
 ) -> Tensor:
-    """As docs/sparse.md defines it, from the orders and the exact blocks on."""
+    """Sol by content, given the orders and the exact blocks. torch/content.py explains it."""
     indices, counts, query_order, key_order = blocks
     group, (queries, keys) = q.shape[1] // key_order.shape[1], (q.shape[2], k.shape[2])
     power, key_order = (x.repeat_interleave(group, 1) for x in (power, key_order))

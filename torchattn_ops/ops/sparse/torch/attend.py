@@ -1,25 +1,113 @@
-"""Attention to the listed key blocks, and to a summary of each other one."""
+"""Split a sparse call into passes and blocks, and attend to exact blocks and summaries."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchattn_ops.common.chunks import spans
+from torchattn_ops.common import masks
+from torchattn_ops.common.chunks import budget, query_heads, slices
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.common.quantise.torch import balance, value_range
-from torchattn_ops.ops.sparse.torch.tokens import FEW_BLOCKS, Tokens, in_blocks
+from torchattn_ops.ops.sparse.spec import SparseCall
 
-# For a span of query blocks, boolean [B, H, those blocks, key blocks]: which are exact.
+_FEW_BLOCKS = 8  # with this many key blocks or fewer, every query block gathers them all
+
+# Says which key blocks are exact for a slice of query blocks: boolean [B, H, slice, key blocks].
 Exact = Callable[[slice], Tensor]
 
 
+class Tokens(NamedTuple):
+    """One pass's q, k and v, as fp32 [B, heads, T, D]. Hidden keys and values are zero."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None  # [B, KV heads, Tk]: added to each key's logit; -inf hides it
+
+    def hiding(self, bias: Tensor) -> Tokens:
+        """Return a copy with this bias, in which the keys and values that it hides are zero."""
+        bias = bias.expand(self.k.shape[:3])
+        k, v = (x.masked_fill(bias.isneginf()[..., None], 0) for x in (self.k, self.v))
+        return Tokens(self.q, k, v, bias)
+
+    def live(self) -> Tensor | None:
+        """Which keys are not hidden, [B, KV heads, Tk, 1]; None if there is no bias."""
+        return None if self.bias is None else ~self.bias.isneginf()[..., None]
+
+    def block_bias(self) -> Tensor:
+        """The bias as [B, KV heads, blocks, 64], with -inf past the last key."""
+        bias = self.k.new_zeros(self.k.shape[:3]) if self.bias is None else self.bias
+        padding = (0, -bias.shape[2] % SOL_BLOCK)
+        return F.pad(bias, padding, value=-torch.inf).unflatten(2, (-1, SOL_BLOCK))
+
+    def log_lengths(self) -> Tensor:
+        """The log of the sum of each block's key weights, [B, KV heads, blocks]."""
+        return self.block_bias().logsumexp(3)
+
+    def shares(self) -> Tensor:
+        """Each key's share of its block's weight, [B, KV heads, blocks, 64, 1]."""
+        return self.block_bias().softmax(3).nan_to_num_(0.0)[..., None]
+
+    def means(self, x: Tensor) -> Tensor:
+        """The weighted block means of k or v, [B, KV heads, blocks, D]; zero if hidden."""
+        return block_means(x) if self.bias is None else (in_blocks(x) * self.shares()).sum(3)
+
+    def for_each_head(self, x: Tensor) -> Tensor:
+        """Repeat [B, KV heads, ...] to [B, H, ...]."""
+        return x.repeat_interleave(self.q.shape[1] // self.k.shape[1], 1)
+
+    def by_kv_head(self, x: Tensor) -> Tensor:
+        """Stack each GQA group's rows: [B, H, T, D] to [B, KV heads, group * T, D]."""
+        return x.reshape(*self.k.shape[:2], -1, x.shape[3])
+
+
+class Pass(NamedTuple):
+    """The heads that are prepared and attended to together."""
+
+    heads: tuple[slice, slice]  # indexes q's batch and heads
+    kv_heads: tuple[slice, slice]
+    tokens: Tokens
+
+
+def passes(call: SparseCall) -> Iterator[Pass]:
+    """Split a call into passes of a few heads."""
+    q, k, v = map(call.heads_first, (call.q, call.k, call.v))
+    (batch, heads, queries, dim), (kv_heads, keys) = q.shape, k.shape[1:3]
+    group = heads // kv_heads
+    bias = None if call.attn_mask is None else masks.key_bias(call.attn_mask, batch)
+    cost = max(group * max(queries, 2 * SOL_BLOCK), keys) * dim
+    # The longest list in a pass sets the order of its sums. So that no sample affects another's
+    # bits, samples share a pass only when every list has the same length.
+    is_small = keys <= _FEW_BLOCKS * SOL_BLOCK and not call.by_content
+    per_sample = kv_heads * cost if is_small else budget(q.device)
+    for b, h in itertools.product(
+        slices(batch, per_sample, q.device), slices(kv_heads, cost, q.device)
+    ):
+        at = (b, query_heads(h, group))
+        tokens = Tokens(q[at].float(), k[b, h].float(), v[b, h].float(), None)
+        yield Pass(at, (b, h), tokens if bias is None else tokens.hiding(bias[b, None]))
+
+
+def in_blocks(x: Tensor) -> Tensor:
+    """Reshape [..., T, D] to [..., blocks, 64, D], padding with zeros."""
+    return F.pad(x, (0, 0, 0, -x.shape[-2] % SOL_BLOCK)).unflatten(-2, (-1, SOL_BLOCK))
+
+
+def block_means(x: Tensor) -> Tensor:
+    """Average each block of [..., T, D], giving [..., blocks, D]."""
+    tokens = x.shape[-2]
+    lengths = (tokens - torch.arange(0, tokens, SOL_BLOCK, device=x.device)).clamp_max(SOL_BLOCK)
+    return in_blocks(x).sum(-2) / lengths[:, None]
+
+
 class Summaries(NamedTuple):
-    """One key for each block: [B, KV heads, blocks, ...]."""
+    """One key, value and logit bias for each block, [B, KV heads, blocks, ...]."""
 
     k: Tensor
     v: Tensor
@@ -29,7 +117,7 @@ class Summaries(NamedTuple):
 def attend(
     tokens: Tokens, exact_in: Exact, summaries: Summaries | None, scale: float, precision: str
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the share of each row's weight that went to summaries, [B, H, Tq, 1]."""
+    """Return the output, and the summaries' share of each row's weight, [B, H, Tq, 1]."""
     q, k, v, _ = tokens
     (batch, heads, queries, dim), device = q.shape, q.device
     keys, values = ([k], [v]) if summaries is None else ([k, summaries.k], [v, summaries.v])
@@ -55,7 +143,7 @@ def attend(
     # Two more channels: the summaries' share, and whether the row sees nothing.
     out = q.new_empty(*q_blocks.shape[:-1], v.shape[-1] + 2)
     tables = torch.arange(batch * heads, device=device) // (heads // k.shape[1])
-    for rows in spans(q_blocks.shape[2], batch * heads * max(blocks, SOL_BLOCK * dim), device):
+    for rows in slices(q_blocks.shape[2], batch * heads * max(blocks, SOL_BLOCK * dim), device):
         exact, of_rows = exact_in(rows).flatten(0, 2), q_blocks[:, :, rows].flatten(0, 2)
         table = tables.repeat_interleave(rows.stop - rows.start)
         result = q.new_empty(len(of_rows), SOL_BLOCK, out.shape[-1])
@@ -72,22 +160,22 @@ def attend(
             gathered = value_tiles.index_select(0, chosen).view(len(part), -1, v.shape[-1])
             result[part, :, :-2] = weights @ gathered
         out[:, :, rows] = result.view(batch, heads, -1, *result.shape[1:])
-    out, share, is_blind = out.flatten(2, 3)[:, :, :queries].split([v.shape[-1], 1, 1], 3)
+    out, share, sees_nothing = out.flatten(2, 3)[:, :, :queries].split([v.shape[-1], 1, 1], 3)
     if rounding:
         out = rounding.restored(tokens.by_kv_head(out)).view(out.shape)
-    return out.masked_fill(is_blind != 0, 0), share.masked_fill(is_blind != 0, 0)
+    return out.masked_fill(sees_nothing != 0, 0), share.masked_fill(sees_nothing != 0, 0)
 
 
 def _by_width(exact: Tensor, tile_cost: int, extra_tiles: int) -> list[tuple[Tensor, int]]:
-    """Batches of query blocks with similar numbers of exact blocks, and each one's largest."""
+    """Batch query blocks by their number of exact blocks; give each batch's largest number."""
     counts, order = exact.sum(1).clamp_min(1).sort(descending=True, stable=True)
     capturing = exact.is_cuda and torch.cuda.is_current_stream_capturing()
-    whole = capturing or exact.shape[1] <= FEW_BLOCKS
-    widths = [exact.shape[1]] * len(order) if whole else counts.tolist()
+    takes_all = capturing or exact.shape[1] <= _FEW_BLOCKS
+    widths = [exact.shape[1]] * len(order) if takes_all else counts.tolist()
     batches, start = [], 0
     while start < len(order):
         cost = (widths[start] + extra_tiles) * tile_cost
-        size = next(spans(len(order), cost, exact.device)).stop
+        size = next(slices(len(order), cost, exact.device)).stop
         batches.append((order[start : start + size], widths[start]))
         start += size
     return batches
