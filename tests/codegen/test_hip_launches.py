@@ -21,7 +21,7 @@ pytestmark = [
 COMPILING = {"TRITON_INTERPRET": None}
 
 
-def test_direct_launches_reach_hip_as_triton_s_own_do(tmp_path):
+def test_direct_launches_reach_hip_as_tritons_own_do(tmp_path):
     done = run_python(ROOT / "tests/support/hip_launches.py", tmp_path, env=COMPILING)
     direct = json.loads(done.stdout)
     assert set(direct) == {check.op for check in CHECKS} and all(direct.values())

@@ -73,7 +73,7 @@ def test_kernels_compile(arch):
             assert loop["vector"] <= most * loop["matrix"] and loop["lds"] <= loop["matrix"], case
 
 
-@pytest.mark.skipif(IS_3_5, reason="docs/amd.md has its longer loops")
+@pytest.mark.skipif(IS_3_5, reason="its loops are longer, as docs/amd-kernels.md says")
 @pytest.mark.parametrize(
     ("arch", "case", "most"),
     [

@@ -26,7 +26,7 @@ def test_no_requirement_can_be_unmet_by_an_installed_torch_or_triton():
 @pytest.mark.parametrize(
     "version", ["2.9.1+rocm7.2.1.lw.gitff65f5bc", "2.10.0a0+rocm7.10.0a20251015", "3.0.0.dev1"]
 )
-def test_amd_s_versions_are_accepted(monkeypatch, version):
+def test_amds_versions_are_accepted(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
     assert oldest.check_torch() is None
 

@@ -1,18 +1,16 @@
+"""`block_sparse` on given lists of blocks, and `to_block_indices`, which makes them."""
+
 import math
 
 import pytest
 import torch
-from support import DEVICE, assert_close, every_precision, needs_gpu, qkv, randn
+from support import DEVICE, assert_close, every_precision, qkv, randn
+from support.inputs import block_lists
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from torchattn_ops import ArgumentError, reference, to_block_indices
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-
-
-def lists(*shape, blocks):
-    """Distinct blocks, in no order."""
-    return torch.rand(*shape[:-1], blocks, device=DEVICE).topk(shape[-1]).indices
 
 
 @every_precision
@@ -26,7 +24,10 @@ def test_matches_the_definition(backend, precision, summaries, size):
         randn(1, 1, 401, 40) + offsets,
     )
     rows, blocks = -(-150 // size[0]), -(-401 // size[1])
-    indices, counts = lists(1, 2, rows, 4, blocks=blocks), lists(1, 2, rows, blocks=3).int() + 1
+    indices, counts = (
+        block_lists(1, 2, rows, 4, blocks=blocks),
+        block_lists(1, 2, rows, blocks=3).int() + 1,
+    )
     options = {"block_size": size, "summaries": summaries, "precision": precision}
     backend.check("block_sparse", q, k, v, indices, counts, **options)
 
@@ -34,8 +35,8 @@ def test_matches_the_definition(backend, precision, summaries, size):
 def test_lists_broadcast_and_have_any_strides(backend):
     q, k, v = randn(2, 300, 2, 32), randn(2, 200, 2, 32), randn(2, 200, 2, 32)
     options = {"tensor_layout": "NHD", "block_size": (128, 64), "precision": "full"}
-    indices = lists(2, 1, 3, 4, blocks=4).int().mT.contiguous().mT[..., ::2]
-    backend.check("block_sparse", q, k, v, indices, lists(1, 2, 3, blocks=3), **options)
+    indices = block_lists(2, 1, 3, 4, blocks=4).int().mT.contiguous().mT[..., ::2]
+    backend.check("block_sparse", q, k, v, indices, block_lists(1, 2, 3, blocks=3), **options)
 
 
 @every_precision
@@ -72,10 +73,11 @@ def test_blocks_that_a_row_does_not_list_set_no_scale(backend, precision):
 @pytest.mark.parametrize("size", [64, 128])
 def test_matches_flex_attention_on_its_block_mask(backend, size):
     pattern = torch.rand(2, 5, 5, device=DEVICE) < 0.5
-    mask = create_block_mask(
-        lambda b, h, row, key: pattern[h, row // size, key // size], None, 2, 200, 300,
-        device=DEVICE, BLOCK_SIZE=size,
-    )  # fmt: skip
+
+    def mask_mod(b, h, row, key):
+        return pattern[h, row // size, key // size]
+
+    mask = create_block_mask(mask_mod, None, 2, 200, 300, device=DEVICE, BLOCK_SIZE=size)
     q, k, v = (randn(1, 2, tokens, 32, dtype=torch.float32) for tokens in (200, 300, 300))
     options = {"block_size": mask.BLOCK_SIZE, "precision": "full"}
     out = backend("block_sparse", q, k, v, *to_block_indices(mask), **options)
@@ -115,25 +117,13 @@ def test_a_map_and_a_block_mask_of_lists_convert():
         (lambda: [[True]], "got list"),
     ],
 )
-def test_a_pattern_that_is_not_of_whole_blocks_is_refused(make, message):
+def test_a_bad_pattern_is_refused(make, message):
     with pytest.raises(ArgumentError, match=message):
         to_block_indices(make())
 
 
-@needs_gpu
-@every_precision
-def test_long_lists_of_every_length_with_blocks_of_unlike_size(backend, precision):
-    q, k, v = randn(1, 1, 64 * 40, 128), *qkv(1, 1, 20_000, 128)[1:]
-    k *= 0.3 + torch.rand(313, 1, device=DEVICE).repeat_interleave(64, 0)[:20_000] * 0.7
-    counts = torch.tensor([*range(38), 257, 300], device=DEVICE).view(1, 1, 40)
-    indices = lists(1, 1, 40, 300, blocks=313)
-    out = backend.check("block_sparse", q, k, v, indices, counts, precision=precision)
-    expected = reference.block_sparse(q[:, :, -128:], k, v, indices[:, :, -2:], counts[..., -2:])
-    assert_close(out[:, :, -128:], expected, precision)
-
-
 def all_blocks(backend, q, k, v):
-    """At this width and precision, Hopper's kernel takes the blocks in pairs."""
+    """Attend to every block. At this width and precision, the sm90 kernel takes them in pairs."""
     indices = torch.arange(-(-k.shape[2] // 64), device=DEVICE).expand(
         1, 1, -(-q.shape[2] // 64), -1
     )

@@ -1,10 +1,11 @@
-"""Sol with blocks of like tokens."""
+"""Sol with grouping="content": its orders, its choice of blocks and its summaries."""
 
 import math
 
 import pytest
 import torch
-from support import DEVICE, assert_close, key_mask, needs_gpu, qkv, randn
+from support import DEVICE, assert_close, key_mask, qkv, randn
+from support.inputs import structured
 
 import torchattn_ops
 from torchattn_ops import reference
@@ -12,14 +13,6 @@ from torchattn_ops.reference import relative_error
 
 BY_ROWS = {"grouping": "content", "keep": 0.3}
 NHD = {"tensor_layout": "NHD"}
-
-
-def structured(tokens, dim=32, rank=3, heads=1):
-    """Tokens near a few dimensions, in no order, with values that follow the keys."""
-    latent = randn(1, tokens, heads, rank, dtype=torch.float32)
-    shared = randn(rank, dim, dtype=torch.float32) / 3
-    maps = shared, shared, randn(rank, dim, dtype=torch.float32)
-    return [(latent @ each + randn(1, tokens, heads, dim) / 10).bfloat16() for each in maps]
 
 
 def is_permutation(order):
@@ -52,7 +45,7 @@ def test_without_summaries(backend):
 
 
 @pytest.mark.parametrize("keep", [0.25, 0.125])
-def test_it_loses_far_less_than_by_position(backend, keep):
+def test_its_error_is_far_below_that_by_position(backend, keep):
     inputs = structured(1024)
     exact, options = reference.sage(*inputs, **NHD), {"keep": keep, "precision": "full"}
     by_content = relative_error(backend("sol", *inputs, grouping="content", **options), exact)
@@ -77,7 +70,7 @@ def test_a_loose_blocks_summary_outweighs_its_mean(backend):
     backend.check("sol", q[:, :64] * 1.5, k, v, grouping="content", keep=0.1, precision="full")
 
 
-def test_tokens_are_parted_along_their_widest_direction(backend):
+def test_tokens_are_split_along_their_widest_direction(backend):
     side = (torch.randperm(128) % 2).to(DEVICE)
     k = randn(1, 128, 1, 16) + (side[:, None, None] * 2 - 1) * randn(16).sign() * 0.75
     order = backend("sol_blocks", randn(1, 128, 1, 16), k, **BY_ROWS).key_order
@@ -196,7 +189,7 @@ def test_offsets_past_32_bits(backend):
     backend.check("sol", *inputs, precision="full", **BY_ROWS)
 
 
-def test_it_repeats_and_compiles():
+def test_compiled_and_eager_calls_give_the_same_bits():
     inputs = (*structured(401), key_mask(torch.arange(401) < 380))
 
     def attend(*inputs):
@@ -204,29 +197,3 @@ def test_it_repeats_and_compiles():
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     assert torch.equal(compiled(*inputs), attend(*inputs))
-
-
-@needs_gpu
-def test_a_graph_replay_groups_its_new_inputs_without_waiting(triton_backend):
-    static = [*structured(3000), key_mask(torch.randn(3000))]
-    triton_backend("sol", *static, **BY_ROWS)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = triton_backend("sol", *static, **BY_ROWS)
-    for tensor, new in zip(static, structured(3000), strict=False):
-        tensor.copy_(new)
-    graph.replay()
-    assert torch.equal(out, triton_backend("sol", *static, **BY_ROWS))
-
-
-@needs_gpu
-@pytest.mark.parametrize(("dim", "keep"), [(128, 0.1), (128, 0.2), (256, 0.2)])
-def test_a_long_call_is_as_good_as_the_torch_backends(triton_backend, dim, keep):
-    inputs, options = structured(17_000, dim, rank=5), {"grouping": "content", "keep": keep}
-    inputs[0] /= 4
-    triton_backend.check("sol", *inputs, precision="int8_fp8", **options)
-    exact = reference.sage(*inputs, **NHD)
-    ours, plain = (
-        relative_error(torchattn_ops.sol(*inputs, precision="full", backend=name, **options), exact)
-        for name in ("triton", "torch")
-    )
-    assert ours < 1.2 * plain

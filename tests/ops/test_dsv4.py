@@ -1,3 +1,5 @@
+"""`sparse_dsv4` on floating pools, in decode and prefill. test_pages.py has the paged pools."""
+
 import pytest
 import torch
 from support import DEVICE, assert_close, dsv4_inputs, randn
@@ -156,13 +158,13 @@ def test_the_statistics_as_flash_mla_has_them(backend, m, topk):
     inputs = dsv4_inputs(b=3, m=m, h=3, d=512, n_window=0, topk=topk)
     q, _, pool, _, slots, _ = inputs
     slots.clamp_(0, 49)[1] = -1
-    out, lse, peak = torch.ops.rocmattn._flash_mla(*inputs, -0.1, backend=backend.name)
+    out, lse, row_max = torch.ops.rocmattn._flash_mla(*inputs, -0.1, backend=backend.name)
     assert torchattn_ops.call_counts() == {("sparse_dsv4_with_lse", backend.name): 1}
     assert_close(out, reference.sparse_dsv4(*inputs, -0.1))
     logits = (q.double() @ pool[slots].double().mT * -0.1).float()
     logits = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf)
     logits[1] = -torch.inf
-    torch.testing.assert_close(peak, logits.amax(3), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(row_max, logits.amax(3), rtol=1e-5, atol=1e-5)
     expected = logits.logsumexp(3).nan_to_num(neginf=torch.inf)
     torch.testing.assert_close(lse, expected, rtol=1e-5, atol=1e-5)
 

@@ -4,14 +4,15 @@ import warnings
 
 import pytest
 import torch
-from support import DEVICE, Backend, assert_close, needs_gpu, qkv, randn
+from support import DEVICE, Backend, assert_close, qkv, randn
+from support.adapters import USUAL, assert_same, check_against_definition
+from support.inputs import uneven
 from support.package_cases import CASES
 from support.stand_ins import install_aiter, install_sageattention, replace_guard_kernels
 
 import torchattn_ops
 from torchattn_ops import FallbackWarning, reference
 from torchattn_ops.adapters import guarded
-from torchattn_ops.adapters.guards import Options
 from torchattn_ops.adapters.guards import torch as plain
 from torchattn_ops.core.target import parse_target, target_of
 from torchattn_ops.offline.cases import cases_for
@@ -21,7 +22,6 @@ from torchattn_ops.testing import assume_target
 pytest.importorskip("triton")
 from torchattn_ops.adapters.guards.plan import KernelGuards
 
-USUAL = Options(tokens_first=True, is_causal=False, smooth_k=True, with_lse=False)
 on_aiter = Backend("aiter")  # it fails on the warning that the plain guards give
 
 
@@ -29,36 +29,6 @@ on_aiter = Backend("aiter")  # it fails on the warning that the plain guards giv
 def aiter(monkeypatch):
     with assume_target("gfx1201"):
         yield install_aiter(monkeypatch)
-
-
-def assert_same(actual, expected):
-    """To the last bit, which the interpreter rounds the other way in a tie.
-
-    A mean can be a tie too, and then shifts its whole channel. One in a hundred may.
-    """
-    assert actual.stride() == expected.stride()
-    atol = 1e-5 if actual.dtype == torch.float32 else 0  # there a mean keeps its last bits
-    channels = torch.isclose(actual, expected, torch.finfo(actual.dtype).eps, atol).all(2)
-    assert (~channels).sum() <= channels.numel() // 100
-
-
-def check_against_definition(q, k, v, options):
-    actual = KernelGuards(target_of(DEVICE)).condition(q, k, v, options)
-    expected = plain.condition(q, k, v, options)
-    for ours, theirs in zip(actual[:3], expected[:3], strict=True):
-        assert_same(ours, theirs)
-    assert_same(
-        torch.empty_like(expected.maps).copy_(actual.maps[:, :, :2, : q.shape[3]]), expected.maps
-    )
-    if options.with_lse:
-        assert_close(actual.logit_shift, expected.logit_shift)
-
-
-def uneven(*shape, dtype=torch.bfloat16):
-    """Each channel of each head has its own size, its own offset and a drift along the tokens."""
-    size, offset, drift = torch.randn(3, *shape[:2], 1, shape[3])
-    ramp = torch.linspace(-1, 1, shape[2])[:, None]
-    return ((torch.randn(shape) + 3 * offset + 2 * drift * ramp) * 4**size).to(DEVICE, dtype)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -89,21 +59,6 @@ def test_shapes_and_options(batch, heads, kv_heads, queries, keys, dim, dtype, o
     buffer = k.new_full((batch, dim + 1, keys + 1, kv_heads), torch.nan)
     k = buffer[:, 1:, :keys].transpose(1, 3).copy_(k)
     check_against_definition(q, k, v, options)
-
-
-@needs_gpu
-@pytest.mark.parametrize("tokens", [16_385, 200_001])
-def test_a_long_head_is_measured_in_longer_chunks(tokens):
-    q, k, v = (uneven(1, 1, tokens, 64) for _ in range(3))
-    check_against_definition(q, k, v, USUAL)
-
-
-@needs_gpu
-def test_a_direct_launch_suits_its_tensors():
-    for tokens, first, last in [(100, 0, 64), (333, 0, 64), (333, 1, 65), (333, 0, 64)]:
-        for width, with_lse in [(80, False), (67, False), (80, True)]:
-            inputs = (uneven(2, 2, tokens, width)[..., first:last] for _ in range(3))
-            check_against_definition(*inputs, USUAL._replace(with_lse=with_lse))
 
 
 def test_offsets_past_32_bits():
@@ -143,7 +98,7 @@ def test_only_the_heads_that_need_it_are_mapped_back():
     assert values[0, :, :, 5].signbit().all(1).tolist() == [True] * 2 + [False] * 4
 
 
-def test_pieces_with_an_lse(monkeypatch):
+def test_passes_with_an_lse(monkeypatch):
     module = install_sageattention(monkeypatch, 2)
     monkeypatch.setattr(guarded, "_ONE_PASS_ELEMENTS", 0)
     monkeypatch.setattr(guarded, "_PASS_ELEMENTS", 1)
@@ -158,7 +113,7 @@ def test_pieces_with_an_lse(monkeypatch):
 
 @pytest.mark.parametrize(("batch", "is_kept"), [(1, True), (2, False)])
 def test_the_packages_output_is_kept_if_its_strides_fit(aiter, monkeypatch, batch, is_kept):
-    """aiter's is the start of a padded tensor."""
+    """aiter's output is the start of a padded tensor."""
     replace_guard_kernels(monkeypatch)
     attend, padded = aiter.gfx1201_sage_attention, randn(batch, 64, 2, 128)
     aiter.gfx1201_sage_attention = lambda q, k, v: padded[:, :50].copy_(attend(q, k, v))
@@ -207,7 +162,7 @@ def test_running_out_of_memory_is_no_failure_of_the_kernels(aiter, monkeypatch):
             on_aiter("sage", *qkv(1, 1, 8, 128))
 
 
-def test_they_compile_for_gfx1201_without_spills():
+def test_the_kernels_compile_for_gfx1201_without_spills():
     name = "guards-d128-plain"
     [outcome] = compile_cases("gfx1201", {name: cases_for(parse_target("gfx1201"))[name]})
     assert outcome.error is None and len(outcome.kernels) == 4, outcome

@@ -5,16 +5,7 @@ import warnings
 
 import pytest
 import torch
-from support import (
-    DEVICE,
-    assert_close,
-    bounds,
-    dsv4_inputs,
-    every_precision,
-    needs_gpu,
-    qkv,
-    randn,
-)
+from support import DEVICE, assert_close, bounds, dsv4_inputs, every_precision, qkv, randn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchattn_ops
@@ -123,32 +114,6 @@ def test_pool_offsets_past_32_bits(backend, b, d):
     backend.check("sparse_dsv4", q, pool, pool, sink, slots % 3, 20)
 
 
-@needs_gpu
-@both_ops
-def test_a_fused_tensor_past_32_bits(triton_backend, op):
-    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
-        pytest.skip("needs 12 GiB of free GPU memory")
-    fused = torch.randn(1, 100_000, 3, 56, 128, dtype=torch.bfloat16, device=DEVICE).unbind(2)
-    out = triton_backend(op, *fused, tensor_layout="NHD")
-    last = triton_backend(op, *(x[:, :, -1:].contiguous() for x in fused), tensor_layout="NHD")
-    assert torch.equal(out[:, :, -1:], last)
-
-
-@needs_gpu
-@both_ops
-def test_more_samples_than_a_grid_dimension_holds(backend, op):
-    backend.check(op, *qkv(65_536, 1, 4, 64), precision="int8", **HND)
-
-
-@needs_gpu
-@pytest.mark.parametrize("shape", [(65_536, 1), (1, 65_536)])
-def test_more_queries_than_a_grid_dimension_holds(backend, shape):
-    q, window, cmp, sink, slots, n_window = dsv4_inputs(*shape, h=2, n_window=2, topk=4)
-    out = backend("sparse_dsv4", q, window, cmp, sink, slots, n_window)
-    expected = reference.sparse_dsv4(q[-9:, -9:], window, cmp, sink, slots[-9:, -9:], n_window)
-    assert_close(out[-9:, -9:], expected)
-
-
 BAD_BOUNDS = [(0, 70, 10**6), (-(10**6), 70, 100), (90, 10, 100), (2**31 - 1, -(2**31), 2**31 - 1)]
 
 
@@ -157,11 +122,8 @@ BAD_BOUNDS = [(0, 70, 10**6), (-(10**6), 70, 100), (90, 10, 100), (2**31 - 1, -(
 def test_bad_cu_seqlens_stay_inside_the_tensors(triton_backend, precision, values):
     q, k, v = (amid_nan(100, 64)[0].transpose(0, 1) for _ in range(3))
     cu = bounds(*values)
-    assert (
-        triton_backend("sage_varlen", q, k, v, cu, cu, 100, 100, precision=precision)
-        .isfinite()
-        .all()
-    )
+    out = triton_backend("sage_varlen", q, k, v, cu, cu, 100, 100, precision=precision)
+    assert out.isfinite().all()
 
 
 @pytest.mark.parametrize("values", BAD_BOUNDS)
@@ -178,7 +140,7 @@ def test_cu_seqlens_padded_with_zeros(triton_backend):
 
 
 class Largest(TorchDispatchMode):
-    """The bytes of the largest storage that an op of torch's has returned."""
+    """Records the size in bytes of the largest storage that any torch op returns."""
 
     bytes = 0
 
@@ -190,7 +152,7 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
-def test_a_mask_that_is_a_view_of_few_values_is_never_spelt_out(dtype):
+def test_an_overlapping_mask_is_never_materialised(dtype):
     tokens = 6000
     values = torch.randn(2 * tokens, device=DEVICE)
     values[:3000] = -math.inf
@@ -203,7 +165,7 @@ def test_a_mask_that_is_a_view_of_few_values_is_never_spelt_out(dtype):
     assert torch.equal(live[0, 0], visible.tril().any(0))
 
 
-def test_autocast_does_not_spell_a_mask_out_either():
+def test_autocast_does_not_materialise_an_overlapping_mask():
     q, mask = randn(1, 1, 300, 16), torch.randn(601, device=DEVICE)[1:].unfold(0, 300, 1)[:300]
     with torch.autocast(DEVICE.type, torch.bfloat16), Largest() as largest:
         out = torchattn_ops.sage(q, q, q, mask, precision="full")
@@ -211,7 +173,7 @@ def test_autocast_does_not_spell_a_mask_out_either():
     assert_close(out, reference.sage(q, q, q, mask))
 
 
-def test_nor_does_a_batch_of_two_dimensions():
+def test_two_batch_dimensions_do_not_materialise_an_overlapping_mask():
     q, mask = randn(2, 3, 1, 300, 16), randn(2, 1, 1, 599).unfold(3, 300, 1)
     with Largest() as largest, torchattn_ops.patch_sdpa(0, precision="full"):
         out = torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)

@@ -22,7 +22,7 @@ def never_promoting(monkeypatch):
 
 @pytest.fixture(params=["rdna", "nvidia"])
 def kernels(request, triton_backend, monkeypatch):
-    """With RDNA's short cuts, or NVIDIA's order of keys. A GPU runs each of its sets of kernels."""
+    """Interpret RDNA's and NVIDIA's forms of the kernel; on a GPU, run each set of kernels."""
     monkeypatch.setenv("TORCHATTN_OPS_PORTABLE", str(int(request.param == "rdna")))
     if target_of(DEVICE).assumed:
         with assume_target("gfx1101" if request.param == "rdna" else "sm80"):
@@ -33,20 +33,18 @@ def kernels(request, triton_backend, monkeypatch):
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_the_error_holds_for_many_keys(backend, dim):
-    """It grows with them, since each channel's largest value does."""
+    """The error grows with the keys, since each channel's largest value does."""
     keys = 2048 if backend.name == "triton" and DEVICE.type == "cpu" else 100_000
     backend.check("sage", randn(1, 1, 128, dim), *qkv(1, 1, keys, dim)[:2], **INT8)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_no_tile_has_more_than_64_keys(arch):
-    """With 128, the error is 0.021."""
+    """With 128 keys the error is 0.021, which is over the tolerance."""
+    kind = parse_target(arch), "int8_int8", torch.bfloat16
     for width in (64, 128, 256):
         for masked, rows in ((False, 64), (False, 128), (True, 128)):
-            choices = attention_tiles(
-                parse_target(arch), "int8_int8", torch.bfloat16, width=width, masked=masked,
-                rows=rows,
-            )  # fmt: skip
+            choices = attention_tiles(*kind, width=width, masked=masked, rows=rows)
             assert all(tiles.keys <= 64 and not tiles.lazy for tiles in choices)
 
 
@@ -88,7 +86,7 @@ def test_a_causal_sink_leaves_the_other_keys_their_weights(backend):
     backend.check("sage", *beside_a_sink(), is_causal=True, smooth_k=False, **INT8)
 
 
-def test_the_total_is_that_of_the_rounded_weights(backend):
+def test_the_row_sum_adds_up_the_rounded_weights(backend):
     """The channel spans zero, so it is not centred. Its one negative value has no weight."""
     q, k, v = beside_a_sink()
     k[:, :, -1, 0] = -8
@@ -110,7 +108,7 @@ def test_each_key_has_a_scale_of_its_own_values(kernels, how):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("place", [0, 1, 2], ids=["q", "k", "v"])
-def test_a_nan_reaches_its_rows_through_whole_tiles(kernels, place, is_causal):
+def test_a_nan_reaches_its_rows_through_full_tiles(kernels, place, is_causal):
     tensors = qkv(1, 1, 128, 64)
     tensors[place][0, 0, 3, 5] = math.nan
     out = kernels("sage", *tensors, is_causal=is_causal, **INT8)

@@ -5,18 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, bounds, dsv4_inputs, every_precision, needs_gpu, qkv
+from support import DEVICE, bounds, every_precision, qkv
+from support.inputs import inputs_for
 
 import torchattn_ops
-
-OPS = ["sage", "sol", "sparse_dsv4"]
-
-
-def inputs_for(op):
-    if op == "sparse_dsv4":
-        return dsv4_inputs(b=20, d=512) if DEVICE.type == "cuda" else dsv4_inputs()
-    tokens = 3000 if DEVICE.type == "cuda" else 200
-    return qkv(2, 1, tokens, 128) if op == "sage" else qkv(2, tokens, 1, 128)
 
 
 @every_precision
@@ -61,7 +53,7 @@ def test_dsv4_queries_are_independent(backend):
     assert torch.equal(after[1:], before[1:])
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", ["sage", "sol", "sparse_dsv4"])
 def test_threads_and_streams_give_the_same_bits(backend, op):
     inputs, repeats = inputs_for(op), 25 if DEVICE.type == "cuda" else 1
     expected = backend(op, *inputs).cpu()
@@ -77,29 +69,7 @@ def test_threads_and_streams_give_the_same_bits(backend, op):
     assert torchattn_ops.call_counts() == {(op, backend.name): 1 + 3 * repeats}
 
 
-@needs_gpu
-@pytest.mark.parametrize("op", OPS)
-def test_launches_follow_the_current_stream(triton_backend, op):
-    q, *rest = inputs_for(op)
-    expected, late = triton_backend(op, q, *rest), torch.zeros_like(q)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(50_000_000)  # a launch on another stream would overtake the copy
-        assert torch.equal(triton_backend(op, late.copy_(q), *rest), expected)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("op", OPS)
-def test_tensors_on_another_device(triton_backend, op):
-    inputs = inputs_for(op)
-    out = triton_backend(op, *(x.to("cuda:1") if torch.is_tensor(x) else x for x in inputs))
-    assert out.device.index == 1 and torch.cuda.current_device() == 0
-    assert out.isfinite().all() and torch.allclose(
-        out.cpu(), triton_backend(op, *inputs).cpu(), atol=0.05
-    )
-
-
-def test_a_neighbour_s_selection_changes_no_bit():
+def test_another_samples_choice_of_blocks_changes_no_bit():
     inputs = qkv(2, 1500, 1, 64, dtype=torch.float32)
     before = torchattn_ops.sol(*inputs, backend="torch")
     inputs[0][1] = inputs[0][1].flip(0)

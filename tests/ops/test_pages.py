@@ -4,26 +4,18 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, assert_close, dsv4_inputs, fp8_pages, needs_gpu, randn
+from support import DEVICE, dsv4_inputs, fp8_pages, randn
+from support.inputs import varied
+from support.op_checks import Step, all_rows, decode
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, reference
 from torchattn_ops.ops.dsv4.pages import FP8_FORMATS
-from torchattn_ops.reference import pool_rows, relative_error
+from torchattn_ops.reference import relative_error
 from torchattn_ops.testing import override_limits
 
 every_format = pytest.mark.parametrize("fp8_format", FP8_FORMATS)
 SM90_BATCH = 5 if DEVICE.type == "cuda" else 2  # on Hopper, fewer go to the portable kernel
-
-
-def all_rows(pages, fp8_format="ocp"):
-    return pool_rows(pages, torch.arange(pages.numel() // 584, device=DEVICE), fp8_format)
-
-
-def varied(count):
-    """Rows whose groups of channels differ in size, so that a wrong scale shows."""
-    sizes = 2.0 ** torch.randint(-3, 2, (count, 8, 1), device=DEVICE)
-    return (randn(count, 8, 64) * sizes).flatten(1).bfloat16()
 
 
 def test_the_reference_reads_a_page_that_is_spelt_out():
@@ -101,23 +93,6 @@ def test_every_byte_and_scale_is_read_exactly(backend, fp8_format):
     assert out.isnan().all((1, 2, 3)).tolist() == [at < len(nan) for at in range(len(scales))]
 
 
-@needs_gpu
-@pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_many_queries_of_every_length(triton_backend, fp8, dtype):
-    """On Hopper a program takes them one after another, whatever the ring was left in."""
-    q, *pools, sink, slots, _ = dsv4_inputs(b=3, m=150, h=70, d=512, topk=400, dtype=dtype)
-    pools = [fp8_pages(pool, page_size=2) if fp8 else pool for pool in pools]
-    slots[1].clamp_(0, 39)  # whole tiles
-    counts = torch.randint(-99, 300, (2, 3, 150), device=DEVICE)
-    args = q, *pools, sink, slots[..., :130], 130, None, counts[0], slots[..., 130:], counts[1]
-    out, lse = triton_backend("sparse_dsv4_with_lse", *args)
-    expected, expected_lse = reference.sparse_dsv4_with_lse(*args)
-    assert ((out - expected).norm(dim=3) <= 0.01 * expected.norm(dim=3)).all()
-    torch.testing.assert_close(lse, expected_lse.float(), rtol=1e-5, atol=1e-5)
-    assert all(torch.equal(triton_backend("sparse_dsv4", *args), out) for _ in range(20))
-
-
 def test_dead_columns_read_nothing_of_fp8_pages(backend):
     q, _, _, sink, slots, n_window = dsv4_inputs(b=SM90_BATCH, d=512)
     pages = torch.full((4, 4, 584), 255, dtype=torch.uint8, device=DEVICE)
@@ -189,33 +164,6 @@ def test_the_writer_in_several_launches(triton_backend):
     assert torch.equal(pages, fp8_pages(rows, page_size=2))
 
 
-class Step(torch.nn.Module):
-    def __init__(self, backend="auto"):
-        super().__init__()
-        self.backend = backend
-
-    def forward(self, q, pages, row, position):
-        torchattn_ops.write_fp8_pages(pages, row, position, backend=self.backend)
-        slots = torch.arange(8, device=q.device).expand(len(q), 1, 8)
-        counts = (position + 1).expand(len(q), 1)
-        return torchattn_ops.sparse_dsv4(
-            q, pages, pages, None, slots, 8, window_counts=counts, backend=self.backend
-        )
-
-
-def decode(prepare):
-    """Three steps, of the function that `prepare` makes from the inputs."""
-    rows, pages = varied(4), fp8_pages(torch.full((8, 512), math.nan), page_size=2, padding=16)
-    q, row, position = randn(3, 1, 4, 512), rows[:1].clone(), torch.zeros(1, device=DEVICE).int()
-    step = prepare(q, pages, row, position)
-    for at in range(3):
-        row.copy_(rows[at]), position.fill_(at)
-        out, stored = step(q, pages, row, position), fp8_pages(rows, page_size=2)
-        slots = torch.arange(at + 1, device=DEVICE).expand(3, 1, -1)
-        assert_close(out, reference.sparse_dsv4(q, stored, stored, None, slots, 0))
-    assert torch.equal(all_rows(pages)[:3], all_rows(stored)[:3])
-
-
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_a_decode_step_compiles(compiler):
     decode(lambda *inputs: torch.compile(Step(), fullgraph=True, backend=compiler, dynamic=True))
@@ -224,18 +172,6 @@ def test_a_decode_step_compiles(compiler):
 
 def test_a_decode_step_exports():
     decode(lambda *inputs: torch.export.export(Step(), inputs).run_decompositions().module())
-
-
-@needs_gpu
-def test_a_decode_step_is_captured(backend):
-    def captured(*inputs):
-        step, graph = Step(backend.name), torch.cuda.CUDAGraph()
-        step(*inputs)
-        with torch.cuda.graph(graph):
-            out = step(*inputs)
-        return lambda *inputs: graph.replay() or out
-
-    decode(captured)
 
 
 def test_the_writer_passes_opcheck():

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import DEVICE, Backend, assert_close, bounds, key_mask, needs_gpu, qkv, randn
+from support.inputs import direction, offset
 from support.stand_ins import install_aiter, install_sageattention, replace_guard_kernels
 
 import torchattn_ops
@@ -20,19 +20,8 @@ LIMIT = {"int8": 0.03, "int8_int8": 0.03, "int8_fp8": 0.055}
 quantised = pytest.mark.parametrize("precision", LIMIT)
 
 
-def direction(dim):
-    return F.normalize(randn(dim, dtype=torch.float32), dim=0)
-
-
-def offset(q, k, size=100):
-    """All queries share it, and the keys vary so little along it that many of them count."""
-    u = direction(q.shape[-1])
-    q += size * u
-    k -= 0.9 * (k.float() @ u)[..., None] * u
-
-
 def large_keys(q, k, size=300):
-    """No query looks at them."""
+    """Make every 64th key large, in a direction that no query attends to."""
     u = direction(q.shape[-1])
     q -= 3 * u
     k[..., ::64, :] = size * u
@@ -49,7 +38,7 @@ def rotated_biases(q, k, size=6):
 
 
 def an_offset_in_a_few_rows(q, k):
-    """The other rows are padding, and no sample of rows need hold these."""
+    """Give two rows an offset and zero the rest, so that a sample of rows can miss them."""
     offset(q, k)
     q[..., 3:, :] = q[..., :1, :] = 0
 
@@ -64,7 +53,7 @@ def inputs(hazard, *shape, dtype=torch.bfloat16, **options):
 
 
 def error_of(backend, op, *args, precision, **options):
-    """The worst row counts too, at a third, as in `ROW_TOLERANCE`."""
+    """The op's relative error, or a third of its worst row's (as in `ROW_TOLERANCE`) if larger."""
     out = backend(op, *args, precision=precision, **options)
     expected = backend.definition(op, *args, **options)
     return max(relative_error(out, expected), reference.row_error(out, expected) / 3)
@@ -82,7 +71,7 @@ def test_each_hazard(backend, op, hazard, precision):
 
 @pytest.mark.parametrize("hazard", [offset, large_keys])
 @pytest.mark.parametrize("size", [4, 12, 24, 48, 96])
-def test_no_size_falls_between_the_two_loops(backend, hazard, size):
+def test_no_hazard_is_too_small_to_promote_but_too_large_for_int8(backend, hazard, size):
     tensors = inputs(hazard, 1, 1, 256, 64, size=size)
     assert error_of(backend, "sage", *tensors, precision="int8") < LIMIT["int8"]
 
@@ -103,7 +92,7 @@ CALLS = {
 @pytest.mark.parametrize(
     "precision", ["int8", *(pytest.param(x, marks=needs_gpu) for x in ("int8_int8", "int8_fp8"))]
 )
-def test_each_head_takes_the_loop_that_it_needs(backend, call, precision):
+def test_only_the_heads_that_need_it_are_promoted(backend, call, precision):
     op, args, options = CALLS[call]
     q, k, v = randn(1, 4, 300, 64), randn(1, 2, 300, 64), randn(1, 2, 300, 64)
     offset(q[:, 2:], k[:, 1:])
@@ -161,17 +150,6 @@ def test_a_large_key_far_into_a_long_sequence(backend):
     assert counted.share == 1
 
 
-@needs_gpu
-def test_a_replayed_graph_decides_anew(triton_backend):
-    q, k, v = qkv(1, 2, 1000, 128)
-    triton_backend("sage", q, k, v, precision="int8")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = triton_backend("sage", q, k, v, precision="int8")
-    offset(q, k)
-    graph.replay()
-    assert_close(out, reference.sage(q, k, v))
-
-
 def test_the_variable_moves_the_limit(backend, monkeypatch):
     def outcome(limit, tensors):
         monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", limit)
@@ -217,20 +195,20 @@ def test_rows_that_a_sample_of_q_could_miss(backend, queries, loud):
     assert counted.promoted == 0
 
 
-@pytest.fixture(params=["kernels", "plain", "pieces"])
+@pytest.fixture(params=["kernels", "plain", "passes"])
 def guards(request, monkeypatch):
     if request.param == "plain":
         replace_guard_kernels(monkeypatch)
     else:
         pytest.importorskip("triton")
-    if request.param == "pieces":
+    if request.param == "passes":
         monkeypatch.setattr(guarded, "_ONE_PASS_ELEMENTS", 0)
         monkeypatch.setattr(guarded, "_PASS_ELEMENTS", 1)
 
 
 @pytest.mark.parametrize("op", ["sage", "sol"])
 @pytest.mark.parametrize("hazard", [offset, large_keys])
-def test_around_aiter(guards, monkeypatch, op, hazard):
+def test_promotion_around_aiter(guards, monkeypatch, op, hazard):
     q, k, v = qkv(1, 2, 260, 128)
     hazard(q[:, 1:], k[:, 1:])
     with assume_target("gfx1201"), count_promotions() as counted:
@@ -249,7 +227,7 @@ def test_huge_late_keys_cost_a_packages_earlier_rows_nothing(guards, monkeypatch
     assert_close(out[:, :, :70], reference.sage(q, k, v, is_causal=True)[:, :, :70])
 
 
-def test_around_sageattention(guards, monkeypatch):
+def test_promotion_around_sageattention(guards, monkeypatch):
     q, k, v = randn(1, 130, 4, 64), randn(1, 130, 2, 64), randn(1, 130, 2, 64)
     offset(q[:, :, :2], k[:, :, :1])
     options = {"tensor_layout": "NHD", "is_causal": True}

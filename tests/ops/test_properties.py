@@ -83,10 +83,8 @@ def test_sage(backend, data):
         mask = mask > -0.5 if kind == "bool" else mask.masked_fill(mask < -0.5, -torch.inf)
     layout = draw(st.sampled_from(["HND", "NHD"]))
     tensors = [x if layout == "HND" else x.transpose(1, 2) for x in tensors]
-    check(
-        backend, "sage", *tensors, mask, is_causal=draw(st.booleans()), scale=draw(SCALES),
-        tensor_layout=layout, precision=draw_precision(draw, backend),
-    )  # fmt: skip
+    options = {"is_causal": draw(st.booleans()), "scale": draw(SCALES), "tensor_layout": layout}
+    check(backend, "sage", *tensors, mask, **options, precision=draw_precision(draw, backend))
 
 
 @quick
@@ -98,10 +96,9 @@ def test_sage_varlen(backend, data):
     cuts = [sorted(draw(st.integers(0, total)) for _ in range(sequences - 1)) for total in totals]
     packing = [bounds(0, *cut, total) for cut, total in zip(cuts, totals, strict=True)]
     tensors = [x[0].transpose(0, 1) for x in draw_qkv(draw, 1, *totals)]
-    check(
-        backend, "sage_varlen", *tensors, *packing, *totals, is_causal=draw(st.booleans()),
-        scale=draw(SCALES), precision=draw_precision(draw, backend),
-    )  # fmt: skip
+    options = {"is_causal": draw(st.booleans()), "scale": draw(SCALES)}
+    precision = draw_precision(draw, backend)
+    check(backend, "sage_varlen", *tensors, *packing, *totals, **options, precision=precision)
 
 
 @quick
@@ -112,12 +109,18 @@ def test_sol(backend, data):
     tokens = draw(LENGTHS) + draw(st.sampled_from([0, 150]))
     sink_tokens = draw(st.just(0) | st.integers(0, min(tokens, 100)))
     check(
-        backend, "sol", *draw_qkv(draw, 1, tokens, tokens), tensor_layout="HND",
-        scale=draw(SCALES), tau=draw(st.sampled_from([0.1, 1.0, 3.0])),
-        thresh_type=draw(st.sampled_from(["diag", "exact"])), sink_tokens=sink_tokens,
+        backend,
+        "sol",
+        *draw_qkv(draw, 1, tokens, tokens),
+        tensor_layout="HND",
+        scale=draw(SCALES),
+        tau=draw(st.sampled_from([0.1, 1.0, 3.0])),
+        thresh_type=draw(st.sampled_from(["diag", "exact"])),
+        sink_tokens=sink_tokens,
         sink_start=draw(st.none() | st.integers(0, tokens - sink_tokens)),
-        exact_sink_queries=draw(st.booleans()), precision=draw_precision(draw, backend),
-    )  # fmt: skip
+        exact_sink_queries=draw(st.booleans()),
+        precision=draw_precision(draw, backend),
+    )
 
 
 @quick
@@ -132,11 +135,10 @@ def test_sparse_dsv4(backend, data):
     shapes = ((b, m, h, d), (draw(st.integers(1, 60)), d), (draw(st.integers(1, 60)), d))
     slots = torch.randint(-5, 65, (b, m, topk), dtype=index).to(DEVICE)
     counts = torch.randint(-3, topk + 3, (b, m), dtype=index).to(DEVICE)
-    check(
-        backend, "sparse_dsv4", *(laid_out(draw, randn(*shape, dtype=dtype)) for shape in shapes),
-        randn(h, dtype=torch.float32), slots, draw(st.integers(0, topk)), draw(SCALES),
-        counts if draw(st.booleans()) else None,
-    )  # fmt: skip
+    tensors = [laid_out(draw, randn(*shape, dtype=dtype)) for shape in shapes]
+    sink, n_window, scale = randn(h, dtype=torch.float32), draw(st.integers(0, topk)), draw(SCALES)
+    counts = counts if draw(st.booleans()) else None
+    check(backend, "sparse_dsv4", *tensors, sink, slots, n_window, scale, counts)
 
 
 @settings(quick, max_examples=300)

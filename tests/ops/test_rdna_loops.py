@@ -1,4 +1,4 @@
-"""Inputs that the short cuts of the RDNA loops could get wrong."""
+"""Inputs that the shortcuts of the RDNA loops could get wrong."""
 
 import math
 
@@ -58,7 +58,7 @@ def test_small_weights_keep_their_precision_at_any_depth(sage, gap):
 
 @pytest.mark.parametrize("size", [3, 10, 30, 100, 1000])
 def test_a_key_that_takes_all_the_weight_gives_its_value(sage, size):
-    """The top weight must round as the total has it, also where one step of a score is large."""
+    """The top weight must round as row_sum has it, also where one step of a score is large."""
     _, k, v = qkv(1, 1, 128, 64)
     v = v.sign()  # FP8 holds these
     out, _ = sage(k * size, k * size, v)

@@ -1,3 +1,5 @@
+"""Sage on ordinary inputs, against float64: shapes, masks, the LSE and packed sequences."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,7 +119,7 @@ def test_the_reference_is_sdpa(is_causal):
 
 
 @pytest.mark.parametrize("wrong", [0.0, 0.8], ids=["zeroed", "scaled"])
-def test_the_tests_see_one_wrong_row(wrong):
+def test_assert_close_notices_one_wrong_row(wrong):
     q, k, v = qkv(1, 2, 300, 64)
     expected = reference.sage(q, k, v, is_causal=True)
     out = torchattn_ops.sage(q, k, v, is_causal=True, precision="int8_fp8", backend="torch")

@@ -8,7 +8,7 @@ import torchattn_ops
 from torchattn_ops import reference
 
 KEYS = 2100
-SAMPLED, MISSED = 1024, 1025  # keys
+SAMPLED, MISSED = 1024, 1025  # a key that is in the sample, and one that is not
 sampling_precision = pytest.mark.parametrize("precision", ["int8", "int8_fp8"])
 
 
@@ -52,7 +52,7 @@ def test_the_sample_sees_each_phase_of_a_period(triton_backend, period):
 
 
 def test_sol_takes_the_mean_of_every_block_of_queries(triton_backend):
-    """Those past as many short chunks as the keys have long ones, too."""
+    """Q is measured in shorter chunks than sampled keys, so it can have more of them."""
     triton_backend.check("sol", *inputs(queries=840), precision="int8", tensor_layout="HND")
 
 

@@ -6,7 +6,7 @@ from support import DEVICE, assert_close, bounds, key_mask, qkv, randn
 
 from torchattn_ops import reference
 
-KEYS = 700  # turn every ring, and end in a cut tile
+KEYS = 700  # enough to reuse every pipeline stage, and ends in a partial tile
 quantised = pytest.mark.parametrize("precision", ["int8", "int8_fp8"])
 
 
@@ -15,7 +15,7 @@ def inputs(dim, queries=70, keys=KEYS):
 
 
 def unpromoted(backend, *args, **options):
-    """Or the portable kernel would overwrite the result."""
+    """Check a call, and that none of it was promoted: the portable kernel would redo that."""
     counted = backend.promotions(*args, **options)
     assert counted.promoted == 0
 
@@ -25,7 +25,7 @@ def unpromoted(backend, *args, **options):
     [(precision, dim) for precision in ("full", "int8", "int8_fp8") for dim in (64, 128, 256)]
     + [("int8_int8", 64), ("int8_int8", 128)],
 )
-def test_a_ragged_end(hopper_backend, precision, dim):
+def test_a_partial_last_tile(hopper_backend, precision, dim):
     unpromoted(hopper_backend, "sage", *inputs(dim), precision=precision)
 
 
@@ -50,7 +50,7 @@ def test_a_diagonal_and_its_lse(hopper_backend, precision, dim):
 
 @quantised
 @pytest.mark.parametrize("dim", [64, 128])
-def test_whole_mixed_and_hidden_spans(hopper_backend, precision, dim):
+def test_full_partial_and_hidden_key_mask_blocks(hopper_backend, precision, dim):
     bias = torch.zeros(KEYS, device=DEVICE)
     bias[100:390], bias[520:540] = -torch.inf, 2.0
     unpromoted(hopper_backend, "sage", *inputs(dim), bias, precision=precision)
@@ -73,8 +73,8 @@ def test_a_large_key_past_the_first_load_of_scales_promotes(hopper_backend):
 
 @quantised
 def test_packed_sequences(hopper_backend, precision):
-    cuts = bounds(0, 99, 99, 300)
-    args = *qkv(300, 1, 128), cuts, cuts, 201, 201
+    cu_seqlens = bounds(0, 99, 99, 300)
+    args = *qkv(300, 1, 128), cu_seqlens, cu_seqlens, 201, 201
     unpromoted(hopper_backend, "sage_varlen", *args, precision=precision)
 
 
@@ -90,7 +90,9 @@ def test_logits_beyond_a_fixed_reference_are_promoted(hopper_backend, dim, bias,
     ("dim", "rows", "promoted"),
     [(128, slice(0, 64), 128), (128, slice(192, 256), 128), (64, slice(64, 128), 64)],
 )
-def test_warpgroups_that_share_a_ring_are_promoted_together(hopper_backend, dim, rows, promoted):
+def test_warpgroups_that_share_a_pipeline_are_promoted_together(
+    hopper_backend, dim, rows, promoted
+):
     q, k, v = inputs(dim, queries=256, keys=300)
     q[:, :, rows] *= 30
     counted = hopper_backend.promotions("sage", q, k, v, precision="int8_fp8")
@@ -99,7 +101,7 @@ def test_warpgroups_that_share_a_ring_are_promoted_together(hopper_backend, dim,
 
 @quantised
 @pytest.mark.parametrize(("keep", "masked"), [(0.3, False), (0.4, False), (0.4, True)])
-def test_sol_walks_blocks_and_means(hopper_backend, precision, keep, masked):
+def test_sol_visits_exact_blocks_and_summaries(hopper_backend, precision, keep, masked):
     q, k, v = inputs(128)
     means = randn(1, 1, 11, 128).repeat_interleave(64, 2)[:, :, :KEYS]
     mask = [key_mask(torch.arange(KEYS) % 300 > 90)] if masked else []
@@ -107,7 +109,7 @@ def test_sol_walks_blocks_and_means(hopper_backend, precision, keep, masked):
     unpromoted(hopper_backend, "sol", q, k, v + means, *mask, **options)
 
 
-def test_a_list_that_ends_on_a_whole_pair(hopper_backend):
+def test_a_list_that_ends_on_a_full_pair(hopper_backend):
     blocks = torch.tensor([[[[0, 1, 3, 4]]]], device=DEVICE)
     args = *inputs(128, queries=64, keys=320), blocks
     unpromoted(hopper_backend, "block_sparse", *args, precision="int8_fp8")

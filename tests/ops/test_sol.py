@@ -1,9 +1,11 @@
+"""Sol by position, against its definition. test_sol_blocks.py tests its choice of blocks."""
+
 from collections import defaultdict
 from unittest import mock
 
 import pytest
 import torch
-from support import DEVICE, assert_close, every_precision, needs_gpu, qkv, randn
+from support import DEVICE, assert_close, every_precision, qkv, randn
 
 from torchattn_ops import reference
 from torchattn_ops.reference import relative_error
@@ -67,15 +69,24 @@ def test_weights_sum_to_one(backend, precision, tau):
 
 
 @every_precision
-@pytest.mark.parametrize("tokens", [1, 317])
-def test_a_sink_over_everything_is_dense(backend, precision, tokens):
+@pytest.mark.parametrize(
+    ("tokens", "options"),
+    [
+        (1, {"sink_tokens": 1}),
+        (317, {"sink_tokens": 317}),
+        (317, {"keep": 1.0}),
+        (317, {"keep": 1.0, "grouping": "content"}),
+    ],
+    ids=str,
+)
+def test_with_every_block_exact_it_is_dense(backend, precision, tokens, options):
     inputs = qkv(1, tokens, 1, 64)
-    out = backend("sol", *inputs, sink_tokens=tokens, precision=precision)
+    out = backend("sol", *inputs, precision=precision, **options)
     assert_close(out, reference.sage(*inputs, tensor_layout="NHD"), precision)
 
 
 @pytest.mark.parametrize("tokens", [390, 440])
-def test_a_cut_last_block_counts_once_whether_it_is_exact_or_not(backend, tokens):
+def test_a_partial_last_block_counts_once_whether_it_is_exact_or_not(backend, tokens):
     """Its keys outweigh all others, so that losing or doubling any of them shows."""
     q, k, v = qkv(1, tokens, 1, 32, dtype=torch.float32)
     q[..., 0], k[:, 384:, :, 0], v[:, 384:] = 2, 8, v[:, 384:] + 2
@@ -86,7 +97,7 @@ def test_a_cut_last_block_counts_once_whether_it_is_exact_or_not(backend, tokens
 def test_a_second_tile_of_means(triton_backend):
     """Only the first program runs: the interpreter would take minutes for them all."""
     if DEVICE.type == "cuda":
-        pytest.skip("the next test covers it")
+        pytest.skip("gpu/test_large_calls_gpu.py covers it")
     from torchattn_ops.ops.sparse.forward import sol_kernel
 
     q, k, v = qkv(1, 4200, 1, 32, dtype=torch.float32)
@@ -98,10 +109,3 @@ def test_a_second_tile_of_means(triton_backend):
     ):
         out = triton_backend("sol", q, k, v, tau=50.0, precision="full")
     assert_close(out[:, :64], reference.sol(q, k, v, tau=50.0)[:, :64])
-
-
-@needs_gpu
-@every_precision
-@pytest.mark.parametrize("thresh_type", ["diag", "exact"])
-def test_more_blocks_than_one_tile_of_means(backend, precision, thresh_type):
-    backend.check("sol", *qkv(1, 16_500, 1, 128), thresh_type=thresh_type, precision=precision)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, assert_close, every_precision, key_mask, needs_gpu, qkv, randn
+from support import assert_close, every_precision, key_mask, qkv, randn
 
 from torchattn_ops import reference, to_block_indices
 
@@ -28,7 +28,7 @@ def chosen(backend, *args, **options):
     ],
     ids=str,
 )
-def test_the_choice_is_the_definitions(backend, queries, options):
+def test_the_choice_matches_the_definition(backend, queries, options):
     chosen(backend, randn(1, queries, 2, 32), randn(1, 700, 1, 32), **options)
 
 
@@ -47,7 +47,7 @@ def test_keep_rounds_up_to_a_count(backend, keep, count):
     assert (blocks.counts == count).all()
 
 
-def test_more_blocks_than_one_trip_takes_with_ties_and_holes(backend):
+def test_more_blocks_than_one_iteration_takes_with_ties_and_hidden_blocks(backend):
     k = randn(1, 5, 1, 16).repeat_interleave(64, 1).repeat(1, 60, 1, 1)  # 300 blocks, 5 distinct
     mask = key_mask(torch.arange(k.shape[1]) // 64 % 7 != 3)
     blocks = backend("sol_blocks", randn(1, 64, 1, 16), k, mask, keep=0.33, neighbours=False)
@@ -70,14 +70,6 @@ def test_a_nan_query_makes_every_block_exact_for_its_block(backend):
 
 
 @every_precision
-@pytest.mark.parametrize("grouping", ["position", "content"])
-def test_keep_one_is_dense(backend, precision, grouping):
-    inputs = qkv(1, 317, 1, 64)
-    out = backend("sol", *inputs, keep=1.0, grouping=grouping, precision=precision)
-    assert_close(out, reference.sage(*inputs, tensor_layout="NHD"), precision)
-
-
-@every_precision
 @pytest.mark.parametrize("summaries", [True, False])
 def test_block_sparse_over_sol_blocks_is_sol(backend, precision, summaries):
     q, k, v = qkv(1, 401, 1, 64)
@@ -97,11 +89,3 @@ def test_no_queries(backend, grouping):
     blocks = backend("sol_blocks", randn(1, 0, 2, 16), randn(1, 70, 1, 16), grouping=grouping)
     assert blocks.indices.shape == (1, 2, 0, 2)
     assert grouping == "position" or blocks.key_order.flatten().tolist() == list(range(70))
-
-
-@needs_gpu
-@every_precision
-def test_a_long_masked_call_with_keep(backend, precision):
-    mask = key_mask(torch.arange(16_500, device=DEVICE) % 5000 < 4700)
-    q, k, v = qkv(1, 16_500, 1, 128)
-    backend.check("sol", q[:, :5000], k, v, mask, keep=0.1, precision=precision)

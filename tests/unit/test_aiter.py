@@ -1,23 +1,16 @@
-import inspect
+"""The aiter adapter, against a stand-in that follows aiter's source."""
+
 import sys
 import types
 
 import pytest
 import torch
-from support import DEVICE, Backend, assert_close, randn
+from support import Backend, assert_close
 from support.package_cases import CASES
-from support.stand_ins import (
-    assert_matches_stub,
-    assert_refused,
-    install_aiter,
-    real_package,
-    replace_triton,
-    stub_signatures,
-)
+from support.stand_ins import assert_refused, install_aiter, replace_triton
 
 import torchattn_ops
 from torchattn_ops import reference
-from torchattn_ops.core.target import target_of
 from torchattn_ops.testing import assume_target
 
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
@@ -86,6 +79,12 @@ def test_k_is_centred_only_on_request(aiter, smooth_k):
         ("sol", {"precision": "full"}, "precision"),
         ("sol", {"thresh_type": "exact"}, "thresh_type"),
         ("sol", {"exact_sink_queries": True, "sink_tokens": 1}, "exact_sink_queries"),
+        ("sol", {"attn_mask": torch.ones(1, 1, 1, 8, dtype=torch.bool)}, "no attn_mask"),
+        ("sol", {"keep": 0.5}, "no keep"),
+        ("sol", {"grouping": "content"}, "only grouping 'position'"),
+        ("sol", {"neighbours": False}, "always has neighbours"),
+        ("sol", {"summaries": False}, "and summaries"),
+        ("block_sparse", {"block_indices": torch.zeros(1, 1, 1, 1).long()}, "not block_sparse"),
     ],
 )
 def test_refuses_options(aiter, op, options, reason):
@@ -114,6 +113,7 @@ def test_refuses_tensors(aiter):
     assert_refused("aiter", "one shape", "sage", q, k[:, :1], v[:, :1])
     assert_refused("aiter", "one shape", "sage", q[:, :, :4], k, v)
     assert_refused("aiter", "one shape", "sage", q, k, v[..., :64])
+    assert_refused("aiter", "Tq != Tk", "sol", q[:, :1], k, v)
     long = q[:, :1, :1].expand(1, 2**22, 1, 128)
     assert_refused("aiter", "32-bit", "sage", long, long, long, tensor_layout="NHD")
     assert_refused("aiter", "262144", "sol", *[long[:, :262_145]] * 3)
@@ -144,48 +144,3 @@ def test_a_build_that_exits_does_not_end_the_program(aiter):
     with pytest.warns(torchattn_ops.FallbackWarning, match="build failed"):
         torchattn_ops.sol(*qkv(1, 8, 1, 128))
     assert torchattn_ops.call_counts() == {("sol", "triton"): 1}
-
-
-def real_function(name):
-    if target_of(DEVICE).arch != "gfx1201":
-        pytest.skip("needs a gfx1201")
-    return getattr(real_package("aiter"), name, None) or pytest.skip(f"this aiter has no {name}")
-
-
-@pytest.mark.parametrize("name", ["gfx1201_sage_attention", "gfx1201_sol_attention"])
-def test_real_signatures(name):
-    function = real_function(name)
-    if "softmax_scale" not in inspect.signature(function).parameters:
-        pytest.skip("an early build")
-    assert_matches_stub(function, *stub_signatures("aiter", name))
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_real_sage(case):
-    real_function("gfx1201_sage_attention")
-    inputs = [randn(1, 2, 333, 128) for _ in range(3)]
-    case(*inputs)
-    on_aiter.check("sage", *inputs, precision="int8_fp8")
-
-
-def test_real_sol_with_a_sink_over_everything_is_dense():
-    real_function("gfx1201_sol_attention")
-    inputs = [randn(1, 1100, 2, 128) for _ in range(3)]
-    on_aiter.check("sol", *inputs, sink_tokens=1100, precision="int8_fp8")
-
-
-@pytest.mark.parametrize(
-    ("op", "change", "reason"),
-    [
-        ("sol", {"attn_mask": torch.ones(1, 1, 1, 70, dtype=torch.bool)}, "no attn_mask"),
-        ("sol", {"keep": 0.5}, "no keep"),
-        ("sol", {"grouping": "content"}, "only grouping 'position'"),
-        ("sol", {"neighbours": False}, "always has neighbours"),
-        ("sol", {"summaries": False}, "and summaries"),
-        ("sol", {"q": torch.zeros(1, 9, 1, 128).bfloat16()}, "Tq != Tk"),
-        ("block_sparse", {"block_indices": torch.zeros(1, 1, 1, 1).long()}, "not block_sparse"),
-    ],
-)
-def test_it_refuses_the_sparse_options_that_it_lacks(aiter, op, change, reason):
-    route = torchattn_ops.explain(op, **dict(zip("qkv", qkv(1, 70, 1, 128), strict=True)) | change)
-    assert route.backend == "triton" and reason in route.refused["aiter"]

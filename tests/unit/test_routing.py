@@ -1,3 +1,5 @@
+"""Which backend serves a call, and what happens when one is absent, refuses or fails."""
+
 import logging
 import sys
 import warnings
@@ -83,7 +85,7 @@ def warnings_from(call):
         ("cpu", ["torch"] * 3),
     ],
 )
-def test_the_table(monkeypatch, arch, expected):
+def test_the_order_of_backends_on_each_target(monkeypatch, arch, expected):
     pytest.importorskip("triton")
     install_aiter(monkeypatch)
     install_sageattention(monkeypatch, 2)

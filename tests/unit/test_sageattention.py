@@ -1,12 +1,11 @@
-"""The adapter against stand-ins, and against whichever real version is installed."""
+"""The sageattention adapter, against stand-ins and whichever real version is installed."""
 
-import contextlib
 import sys
-from dataclasses import dataclass
 
 import pytest
 import torch
-from support import DEVICE, Backend, assert_close, needs_gpu, randn
+from support import DEVICE, assert_close, qkv, randn
+from support.adapters import Package, on_package, sageattention_package, version_of
 from support.package_cases import CASES
 from support.stand_ins import (
     FOR_SM90,
@@ -15,7 +14,6 @@ from support.stand_ins import (
     install_sageattention,
     put_on_path,
     real_package,
-    replace_guard_kernels,
     replace_triton,
     stub_signatures,
 )
@@ -23,40 +21,10 @@ from support.stand_ins import (
 import torchattn_ops
 from torchattn_ops import reference
 from torchattn_ops.adapters import guarded
-from torchattn_ops.core.target import target_of
 from torchattn_ops.testing import assume_target
 
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
-on_package = Backend("sageattention")
-
-
-@dataclass
-class Package:
-    version: int
-    precision: str
-
-    def check(self, *args, **kwargs):
-        return on_package.check("sage", *args, precision=self.precision, **kwargs)
-
-
-def version_of(module):
-    return 2 if hasattr(module, "sageattn_qk_int8_pv_fp16_triton") else 1
-
-
-@pytest.fixture(params=["stand-in 1", "stand-in 2", "real"])
-def package(request, monkeypatch):
-    if DEVICE.type == "cpu":  # test_guards.py has the kernels in the interpreter
-        replace_guard_kernels(monkeypatch)
-    with contextlib.ExitStack() as stack:
-        if request.param != "real":
-            stack.enter_context(assume_target("sm89"))
-            module = install_sageattention(monkeypatch, int(request.param[-1]))
-        elif target_of(DEVICE).vendor == "nvidia":
-            module = real_package("sageattention")
-        else:
-            pytest.skip("needs an NVIDIA GPU")
-        version = version_of(module)
-        yield Package(version, "int8_fp8" if version == 2 and target_of(DEVICE).fp8 else "int8")
+package = sageattention_package
 
 
 @pytest.fixture
@@ -64,10 +32,6 @@ def install(monkeypatch):
     replace_triton(monkeypatch)
     with assume_target("sm89"):
         yield lambda version: install_sageattention(monkeypatch, version)
-
-
-def qkv(*shape, dtype=torch.bfloat16):
-    return [randn(*shape, dtype=dtype) for _ in range(3)]
 
 
 def test_real_signature():
@@ -181,72 +145,17 @@ def test_lse_includes_the_shift_of_k(package):
     torch.testing.assert_close(lse, expected_lse.float(), atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize(("heads_in_a_piece", "pieces"), [(2, 9), (10, 2)])
-def test_a_large_call_goes_in_pieces(install, monkeypatch, heads_in_a_piece, pieces):
+@pytest.mark.parametrize(("heads_in_a_pass", "passes"), [(2, 9), (10, 2)])
+def test_a_large_call_goes_in_passes(install, monkeypatch, heads_in_a_pass, passes):
     module = install(2)
     monkeypatch.setattr(guarded, "_ONE_PASS_ELEMENTS", 0)
-    monkeypatch.setattr(guarded, "_PASS_ELEMENTS", heads_in_a_piece * 2 * 128 * 64)
+    monkeypatch.setattr(guarded, "_PASS_ELEMENTS", heads_in_a_pass * 2 * 128 * 64)
     q, k, v = qkv(3, 10, 100, 64)
     inputs = q, k[:, :5] + 2, v[:, :5]
     results = on_package("sage_with_lse", *inputs)
     for actual, expected in zip(results, reference.sage_with_lse(*inputs), strict=True):
         assert_close(actual, expected, "int8_fp8")
-    assert len(module.calls) == pieces
-
-
-@needs_gpu
-def test_a_batch_past_the_grid_limit(package):
-    q, k, v = randn(65536, 1, 1, 64), randn(65536, 1, 64, 64), randn(65536, 1, 64, 64)
-    out = on_package("sage", q, k, v)
-    assert_close(out[-64:], reference.sage(q[-64:], k[-64:], v[-64:]), package.precision)
-
-
-@needs_gpu
-def test_a_side_stream_gives_the_same_bits(package):
-    q, k, v = qkv(1, 4, 1024, 128)
-    expected = package.check(q, k, v)
-    late = torch.zeros_like(v)
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        torch.cuda._sleep(100_000_000)  # a launch that ignores this stream would overtake the copy
-        out = on_package("sage", q, k, late.copy_(v)).clone()
-        assert torch.cuda.current_stream() == side
-    side.synchronize()
-    assert torch.equal(out, expected)
-
-
-@needs_gpu
-def test_nothing_waits_for_the_device(package):
-    inputs = qkv(1, 2, 256, 64)
-    expected = package.check(*inputs)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        out = on_package("sage", *inputs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(out, expected)
-
-
-@needs_gpu
-def test_graph_capture(package):
-    q, k, v = qkv(1, 2, 256, 64)
-    package.check(q, k, v)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        route = torchattn_ops.explain("sage", q, k, v, backend="sageattention")
-        out = on_package("sage", q, k, v) if package.version == 1 else v.clone()
-    if package.version == 2:
-        assert "capture" in route.refused["sageattention"]
-    v.fill_(2)
-    graph.replay()
-    assert (out == 2).all()
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_the_current_device_is_kept(package):
-    package.check(*(x.to("cuda:1") for x in qkv(1, 2, 256, 64)))
-    assert torch.cuda.current_device() == 0
+    assert len(module.calls) == passes
 
 
 @pytest.mark.parametrize("version", [1, 2])

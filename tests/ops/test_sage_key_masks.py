@@ -1,4 +1,8 @@
-"""Sage under a mask over keys alone: whole spans go unmasked, and hidden ones are not visited."""
+"""Sage under a mask over keys alone.
+
+The kernels classify each key-mask block of 128 keys: a full one runs unmasked, a partial one with
+the mask, and a hidden one is skipped.
+"""
 
 import pytest
 import torch
@@ -13,8 +17,8 @@ HIDDEN = {
     "end": [(300, KEYS)],
     "start": [(0, 270)],
     "middle": [(100, 390)],
-    "one key in each span": [(key, key + 1) for key in range(5, KEYS, 128)],
-    "whole spans": [(0, 128), (256, 384), (512, KEYS)],
+    "one key in each block": [(key, key + 1) for key in range(5, KEYS, 128)],
+    "entire blocks": [(0, 128), (256, 384), (512, KEYS)],
     "all": [(0, KEYS)],
 }
 
@@ -45,14 +49,14 @@ def test_each_member_of_a_batch_has_its_own_padding(triton_backend, precision, d
 
 
 @pytest.mark.parametrize("precision", ["full", "int8", "int8_fp8"])
-@pytest.mark.parametrize("hidden", ["start", "middle", "whole spans"])
+@pytest.mark.parametrize("hidden", ["start", "middle", "entire blocks"])
 def test_padding_under_a_causal_diagonal(triton_backend, precision, hidden):
     visible, inputs = visible_without(HIDDEN[hidden]), qkv(1, 1, KEYS, 96)
     check_with_nan_in_padding(triton_backend, *inputs, visible, visible, precision, is_causal=True)
 
 
 @every_precision
-def test_a_bias_makes_its_span_mixed(triton_backend, precision):
+def test_a_bias_makes_its_key_mask_block_partial(triton_backend, precision):
     visible = visible_without([(384, 520)])
     mask = torch.zeros(KEYS, device=DEVICE).masked_fill(~visible, torch.finfo(torch.float32).min)
     mask[130], mask[300:310] = 2.5, -3.0
@@ -67,7 +71,7 @@ def test_heads_that_share_keys_may_hide_different_ones(triton_backend, precision
     triton_backend.check("sage", q, k, v, torch.stack(masks)[:, None], precision=precision)
 
 
-def test_more_spans_than_are_sorted_at_once(triton_backend):
+def test_more_key_mask_blocks_than_are_sorted_at_once(triton_backend):
     visible = visible_without([(100, 3700), (3900, 3901), (4230, 4400)], keys=4700)
     q, (_, k, v) = randn(1, 1, 20, 32), qkv(1, 1, 4700, 32)
     check_with_nan_in_padding(triton_backend, q, k, v, visible, visible, "int8")

@@ -14,7 +14,7 @@ from torchattn_ops.sdpa import tracing
 
 KEYS = 330
 TOKEN = torch.arange(KEYS)
-# Whole blocks, a hidden one, and some with holes; the two samples differ.
+# Full blocks, a hidden one, and some partial ones; the two samples differ.
 VISIBLE = torch.stack([(TOKEN // 64 != 2) & (TOKEN % 200 < 190), TOKEN < 100])
 FORMS = {
     "tau": {"tau": 0.3},
@@ -58,7 +58,7 @@ def test_what_hidden_keys_hold_changes_no_bit(backend, precision, form):
 @some_of_each
 def test_a_bias_weighs_keys_and_their_means(backend, precision, form):
     bias = key_mask(torch.randn(KEYS) * 2 * (TOKEN >= 64) + 3 * (TOKEN // 64 == 3))
-    bias = bias.clamp_max(0) - key_mask(TOKEN // 64 % 3 == 2) * 1.5  # whole blocks differ too
+    bias = bias.clamp_max(0) - key_mask(TOKEN // 64 % 3 == 2) * 1.5  # full blocks differ too
     backend.check("sol", *blocky(1), bias, precision=precision, **FORMS[form])
 
 

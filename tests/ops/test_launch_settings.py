@@ -1,32 +1,15 @@
-"""Every family's launch settings give right results, as do passes."""
+"""Each GPU family's launch settings give right results, and so does a call split into passes."""
 
 import pytest
 import torch
-from support import DEVICE, dsv4_inputs, needs_gpu, qkv, randn
+from support import DEVICE, dsv4_inputs, qkv, randn
+from support.op_checks import ON_GPU, check_every_op
 
 import torchattn_ops
 from torchattn_ops.core.target import parse_target, target_of
 from torchattn_ops.testing import assume_target, override_limits
 
 pytest.importorskip("triton")
-
-ON_GPU = DEVICE.type == "cuda"
-LENGTH = 1111 if ON_GPU else 200
-
-
-def check_every_op(backend, precision, masks_sol=True):
-    q, k, v = qkv(1, 1, LENGTH, 128)
-    for options in ({}, {"is_causal": True}, {"attn_mask": randn(LENGTH, LENGTH) > 0}):
-        backend.check("sage", q, k, v, precision=precision, **options)
-    backend.check("sol", q, k, v, precision=precision, tensor_layout="HND")
-    options = {"tensor_layout": "HND", "keep": 0.3, "grouping": "content"}
-    if masks_sol and (ON_GPU or precision == "int8"):
-        backend.check("sol", q, k, v, randn(1, 1, 1, LENGTH) > -1, precision=precision, **options)
-    indices = torch.randint(-1, 4, (1, 1, -(-LENGTH // 64), 5), device=DEVICE)
-    backend.check("block_sparse", q, k, v, indices, precision=precision)
-    if precision == "full":
-        for b in (1, 400 if ON_GPU else 5):
-            backend.check("sparse_dsv4", *dsv4_inputs(b=b, h=64, d=512))
 
 
 @pytest.mark.parametrize("precision", ["full", "int8", "int8_int8", "int8_fp8"])
@@ -43,13 +26,6 @@ def test_the_settings_of_each_family(triton_backend, arch, precision):
     with assume_target(arch):
         masks_sol = not (lacks_short_dots and precision == "int8_fp8")
         check_every_op(triton_backend, precision, masks_sol)
-
-
-@needs_gpu
-@pytest.mark.parametrize("precision", ["int8", "int8_int8", "int8_fp8"])
-def test_the_portable_kernels_where_hopper_has_its_own(triton_backend, monkeypatch, precision):
-    monkeypatch.setenv("TORCHATTN_OPS_PORTABLE", "1")
-    check_every_op(triton_backend, precision)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,40 @@
+"""Helpers for testing the choice between the sm90 kernels and the portable ones."""
+
+import pytest
+
+from support import dsv4_inputs, fp8_pages
+from torchattn_ops.core import routing, sm90_check
+from torchattn_ops.core.registry import specs
+
+
+def dsv4_on_pages(**options):
+    q, window, cmp, *rest = dsv4_inputs(b=9, h=64, d=512, topk=300)
+    return [q, *(fp8_pages(pool, page_size=2, **options) for pool in (window, cmp)), *rest]
+
+
+def spoil(monkeypatch, change):
+    """Make `change` alter the output of the sm90 kernels."""
+
+    def spoiling(kernel_plan):
+        def plan(call, target, sm90):
+            launches = kernel_plan(call, target, sm90 and call.q.is_cuda)
+
+            def spoilt(*tensors):
+                result = launches(*tensors)
+                change(result[0] if isinstance(result, tuple) else result)
+                return result
+
+            return spoilt if sm90 else launches
+
+        return plan
+
+    for call in {spec.call for spec in specs.values()}:
+        monkeypatch.setattr(call, "kernel_plan", spoiling(call.kernel_plan))
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered():
+    """Forget the failures and the passed checks that a test leaves behind."""
+    yield
+    routing.failures.clear()
+    sm90_check._passed.clear()
