@@ -87,7 +87,7 @@ def test_a_causal_sink_leaves_the_other_keys_their_weights(backend):
 
 
 def test_the_row_sum_adds_up_the_rounded_weights(backend):
-    """The channel spans zero, so it is not centred. Its one negative value has no weight."""
+    """The channel crosses zero, so it is not centred. Its one negative value has no weight."""
     q, k, v = beside_a_sink()
     k[:, :, -1, 0] = -8
     v.fill_(1)[:, :, -1] = -1
