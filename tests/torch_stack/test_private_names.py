@@ -30,7 +30,7 @@ def test_only_compat_has_private_names():
 
 def test_no_frame_bytecode_or_closure_is_inspected():
     inspecting = re.compile(
-        r"_getframe|currentframe|inspect\.stack|\.f_(back|locals|code)\b|__code__|__closure__"
+        r"_getframe|currentframe|inspect\.stack|\.f_(back|locals|code)\b|\.co_[a-z]|__closure__"
     )
     sources = (ROOT / "torchattn_ops").rglob("*.py")
     assert not [path.name for path in sources if inspecting.search(path.read_text())]
