@@ -223,7 +223,12 @@ def _offer_to_mode(bound: Sdpa, call: SdpaCall) -> Tensor:
             )
     if is_dynamo_compiling():
         return _call(functools.partial(through_mode, bound), call)
-    return _call(functools.partial(handle_torch_function, bound, call[:1]), call)
+    return _call_override(bound, call.query, call)
+
+
+def _call_override(function: Callable[..., Any], tensor: Tensor | None, call: SdpaCall) -> Tensor:
+    """Give the call to the mode or to `tensor`'s `__torch_function__`, as a call of `function`."""
+    return _call(functools.partial(handle_torch_function, function, (tensor,)), call)
 
 
 def _leave_ordinary_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
@@ -239,7 +244,7 @@ def _leave_to_torch(fallback: Sdpa, call: SdpaCall) -> Tensor:
     if is_dynamo_compiling() or (bound := F.scaled_dot_product_attention) is native_sdpa:
         return _call(fallback, call)
     if type(call.attn_mask).__name__ == "CausalBias":  # it only recognises what F's name is now
-        return _call(functools.partial(handle_torch_function, bound, call[3:4]), call)
+        return _call_override(bound, call.attn_mask, call)
     for tensor in call.tensors():
         owner = getattr(getattr(tensor, "__torch_function__", None), "__module__", None)
         if isinstance(tensor, Tensor) and owner and owner.partition(".")[0] != "torch":
