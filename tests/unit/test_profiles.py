@@ -96,7 +96,7 @@ def test_the_kernel_is_launched_with_its_tiles(triton_backend, save, monkeypatch
     launch, launched = attention.TiledLaunch, []
 
     def noting(kernel, target, constants, choices, *rest, **named):
-        if constants["FORM"].quantised:  # and not the launch for promoted queries
+        if constants["FMT"].quantised:  # and not the launch for promoted queries
             launched.append(list(choices))
         return launch(kernel, target, constants, choices, *rest, **named)
 

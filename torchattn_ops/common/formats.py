@@ -13,37 +13,38 @@ from torchattn_ops.core.target import Target
 
 
 class Format(NamedTuple):
-    """The kernels' constant FORM."""
+    """The kernels' constant FMT: head dimensions, storage formats and arithmetic choices."""
 
-    dim: int
-    dim_v: int
-    pad: int  # the head dimensions, rounded up to what a dot takes
-    pad_v: int
-    width: int  # the larger of the two
-    quantised: bool
+    dim: int  # the head dimension of Q and K
+    dim_v: int  # the head dimension of V
+    block_d: int  # `dim`, rounded up to a power of two that a dot takes
+    block_dv: int  # likewise for `dim_v`
+    width: int  # max(block_d, block_dv)
+    quantised: bool  # false at precision "full"
     tile: int  # keys in one tile of the quantised K and V
-    wide: bool  # offsets within one tile of the caller's tensors need 64 bits
+    use_int64: bool  # offsets within one tile of the caller's tensors need 64 bits
     aligned: bool  # q and the output can be read and written in aligned runs of 4 channels
     v_max: float  # what a channel's largest value is scaled to
     p_offset: float  # log2 of the weight of a logit that equals the softmax's reference
     headroom: float  # in a lazy loop, how far a tile's highest logit may be above the reference
-    footroom: float | None  # and how far below it; None for any distance
-    narrow_weights: bool  # see device/softmax.py
-    fixed_reference: bool  # V is stored as bf16; see dense/sm90/halves.py
-    rdna: bool  # see device/rdna.py
-    fp8_by_bits: bool
-    operand_order: bool  # V's keys are stored in the order of `to_operand_order`
-    narrow_accumulator: bool  # the second dot keeps about 14 bits of a sum
-    # In INT8, values that are far smaller than their channel's largest need a scale for each key:
-    scaled_values: bool  # those of the keys, where a query may see only the small ones
-    scaled_means: bool  # and those of the block means
-    # On sm90, ptxas before 13.1 can miscompile a loop in which K and V take turns at one place in
-    # shared memory. Loading V before the first dot keeps them apart.
+    footroom: float | None  # how far below the reference it may be; None for any distance
+    narrow_weights: bool  # P is 8-bit or fp16, so the reference follows each tile's maximum
+    fixed_reference: bool  # a weight is 2^logit and V is bf16; see dense/sm90/mainloop_16bit.py
+    rdna: bool  # use the arithmetic of device/rdna.py
+    fp8_by_bits: bool  # convert to FP8 without Triton's cast
+    # V's keys are stored in the order of `to_operand_order` (8-bit V on NVIDIA).
+    operand_order: bool
+    narrow_accumulator: bool  # the PV dot keeps only about 14 bits of a sum (FP8 on NVIDIA)
+    # In INT8, values that are far smaller than their channel's largest need a scale for each key.
+    scaled_values: bool  # V has such scales, because a query may see only the small values
+    scaled_means: bool  # V's block means have such scales
+    # On sm90, ptxas before 13.1 can miscompile a loop in which K and V take turns in one buffer of
+    # shared memory. Loading V before the QK^T dot gives each its own.
     values_first: bool
 
 
 def value_dtype(target: Target, precision: str) -> torch.dtype:
-    """What quantised V is stored as. The interpreter knows only OCP's FP8."""
+    """Return the dtype that quantised V is stored in. The interpreter knows only OCP's FP8."""
     if precision == "int8_int8":
         return torch.int8
     if precision != "int8_fp8" or target.fp8 is None:
@@ -52,7 +53,7 @@ def value_dtype(target: Target, precision: str) -> torch.dtype:
 
 
 class _Ranges(NamedTuple):
-    """What keeps values and weights inside their dtype. `Format` describes the fields."""
+    """The scales that keep values and weights inside their dtype. `Format` describes the fields."""
 
     v_max: float = 32768.0
     p_offset: float = 0.0
@@ -80,12 +81,12 @@ def format_for(
     dim: int,
     dim_v: int,
     tile: int,
-    wide: bool,
+    use_int64: bool,
     aligned: bool,
     partial: bool,
     may_fix_reference: bool,
 ) -> Format:
-    """`partial` says that a query may see only some of the keys that others see."""
+    """Choose the `Format`. `partial` says that a query may see only some of the live keys."""
     fp8, rdna = precision == "int8_fp8", target.family in ("rdna3", "rdna4")
     # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
     by_bits = fp8 and (target.family == "rdna4" or interpreting())
@@ -94,16 +95,16 @@ def format_for(
     ranges = (_RDNA_RANGES if rdna else _RANGES).get(values, _Ranges())
     if fixed_reference:
         ranges = _Ranges(v_max=1.0)
-    pad, pad_v = padded(dim), padded(dim_v)
+    block_d, block_dv = padded(dim), padded(dim_v)
     return Format(
         dim=dim,
         dim_v=dim_v,
-        pad=pad,
-        pad_v=pad_v,
-        width=max(pad, pad_v),
+        block_d=block_d,
+        block_dv=block_dv,
+        width=max(block_d, block_dv),
         quantised=precision != "full",
         tile=tile,
-        wide=wide,
+        use_int64=use_int64,
         aligned=aligned,
         **ranges._asdict(),
         narrow_weights=values.itemsize == 1 or values == torch.float16,

@@ -1,4 +1,4 @@
-"""A call of Sage or Sol as its kernels see it: what they are compiled for, and the lengths."""
+"""The host's view of a Sage or Sol call: what its kernels are compiled for, and its sizes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from torchattn_ops.core.target import Target
 from torchattn_ops.core.tuning.profile import Profile
 from torchattn_ops.core.tuning.store import profile_for
 
-# Sizes or strides in a layout's order, to the order of `Strides`.
+# For each tensor layout, a function that puts sizes or strides in [B, H, T, D] order.
 _HEADS_FIRST: dict[str, Any] = {
     "HND": tuple,
     "NHD": operator.itemgetter(0, 2, 1, 3),
@@ -35,31 +35,32 @@ _NO_MASK = (0, 0, 0, 0)
 
 
 def broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
-    """Four, with zero in each dimension that broadcasts."""
+    """Return four strides, with zero in each dimension that broadcasts."""
     strides = [0] * (4 - tensor.ndim)
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         strides.append(0 if size == 1 else stride)
     return tuple(strides)
 
 
-def _are_aligned(q: Tensor, of_q: Any, of_out: Any, dim: int, dim_v: int) -> bool:
-    has_runs = _CHANNEL(of_q) == _CHANNEL(of_out) == 1 and q.data_ptr() % 16 == 0
-    return has_runs and math.gcd(*of_q[:3], *of_out[:3], dim, dim_v) % 4 == 0
+def _are_aligned(q: Tensor, q_strides: Any, out_strides: Any, dim: int, dim_v: int) -> bool:
+    """Return whether q and the output can be accessed in aligned runs of 4 channels."""
+    has_runs = _CHANNEL(q_strides) == _CHANNEL(out_strides) == 1 and q.data_ptr() % 16 == 0
+    return has_runs and math.gcd(*q_strides[:3], *out_strides[:3], dim, dim_v) % 4 == 0
 
 
 class Pattern(NamedTuple):
-    """How a sparse op's blocks come about."""
+    """How a sparse op chooses its key blocks."""
 
     rule: str  # "diag" or "exact" for a threshold, "keep", or "given" by the caller
-    masked: bool
-    summaries: bool
-    by_content: bool = False
-    by_rows: bool = False  # see SolCall.scores_by_rows
+    masked: bool  # there is a key mask
+    summaries: bool  # a block that is not chosen is represented by its mean key and value
+    by_content: bool = False  # tokens are first reordered, so that a block holds similar ones
+    by_rows: bool = False  # each query scores the blocks, not only its block's mean
     block_size: tuple[int, int] = (64, 64)
 
 
 class Variant(NamedTuple):
-    """All that a call's kernels are built from. It has no length, so every length shares them."""
+    """All that a call's kernels are compiled from. It has no length, so all lengths share them."""
 
     op: str
     target: Target
@@ -67,14 +68,14 @@ class Variant(NamedTuple):
     profile: Profile | None
     dtype: torch.dtype
     precision: str
-    promotes: bool  # its kernel has marks: it sets them, or at "full" attends only to those set
+    promotes: bool  # the kernel sets promotion flags or, at "full", attends only where they are set
     dim: int
     dim_v: int
     visibility: Visibility
-    masked: bool  # of Sage
-    key_mask: bool  # there is a mask, and all queries share one row of it
+    masked: bool  # Sage has a mask; for a sparse op see `pattern`
+    key_mask: bool  # the mask has one row, which all queries share
     pattern: Pattern | None
-    wide: bool  # see Format for these two
+    use_int64: bool  # see `Format` for this and `aligned`
     aligned: bool
     assumptions: Hashable
 
@@ -87,13 +88,13 @@ class Variant(NamedTuple):
         return self.promotes and self.precision == "full"
 
     def for_promoted(self) -> Variant:
-        """The variant of the second launch, which attends unquantised for the promoted queries."""
+        """Return the variant of the second launch, which attends at "full" for promoted queries."""
         profile = profile_for(self.target)
         return self._replace(precision="full", promotes=True, sm90=False, profile=profile)
 
 
 class Problem:
-    """A call's sizes and strides, and its variant. It holds no tensor."""
+    """A call's sizes and strides, its kernels' scalar arguments, and its variant; no tensors."""
 
     def __init__(
         self,
@@ -115,21 +116,21 @@ class Problem:
         self.packed, self.sequences = sequences is not None, sequences or 1
         self.out_shape = (*shape[:-1], dim_v)
         self.out_strides = output_strides(shape, strides, dim_v)
-        every = (
-            of_q := heads_first(strides),
-            of_k := heads_first(call.k.stride()),
-            of_v := heads_first(call.v.stride()),
-            of_out := heads_first(self.out_strides),
-            of_mask := mask_strides or _NO_MASK,
+        all_strides = (
+            q_strides := heads_first(strides),
+            k_strides := heads_first(call.k.stride()),
+            v_strides := heads_first(call.v.stride()),
+            out_strides := heads_first(self.out_strides),
+            mask_or_zeros := mask_strides or _NO_MASK,
         )
         precision = call.precision_on(target)
         limit = promotion.limit_for(precision)
         self.scalars: dict[str, Any] = {
-            "q_strides": of_q,
-            "k_strides": of_k,
-            "v_strides": of_v,
-            "out_strides": of_out,
-            "mask_strides": of_mask,
+            "q_strides": q_strides,
+            "k_strides": k_strides,
+            "v_strides": v_strides,
+            "out_strides": out_strides,
+            "mask_strides": mask_or_zeros,
             "scale": call.scale,
             "promote_above": limit,
             "kv_heads": self.kv_heads,
@@ -151,21 +152,21 @@ class Problem:
             dim_v=dim_v,
             visibility=visibility,
             masked=mask_strides is not None,
-            key_mask=bool(mask_strides) and _TOKEN(of_mask) == 0 and visibility.left is None,
+            key_mask=bool(mask_strides) and _TOKEN(mask_or_zeros) == 0 and visibility.left is None,
             pattern=pattern,
-            wide=max(map(_TOKEN, every)) >= 2**20 or max(map(_CHANNEL, every)) >= 2**20,
-            aligned=sm90 and _are_aligned(q, of_q, of_out, dim, dim_v),
-            assumptions=assumptions(call.tensors(), every + more_strides),
+            use_int64=max(*map(_TOKEN, all_strides), *map(_CHANNEL, all_strides)) >= 2**20,
+            aligned=sm90 and _are_aligned(q, q_strides, out_strides, dim, dim_v),
+            assumptions=assumptions(call.tensors(), all_strides + more_strides),
         )
 
     def slots(self, tokens: int, size: int) -> int:
-        """Tiles of `size` tokens, with room for ragged ends where sequences are packed."""
+        """Count the tiles of `size` tokens, with a spare one for each packed sequence."""
         return tokens // size + self.sequences if self.packed else -(-tokens // size)
 
     def for_tma(self, x: Buffer, strides: str, dim: int) -> Buffer:
-        """View k or v as [B, H, T, D], up to the last key that a query sees, for TMA copies.
+        """View k or v as [B, H, T, D] for a TMA descriptor, up to the last key that a query sees.
 
-        Those need an aligned stride even where the size is 1.
+        TMA needs an aligned stride even where the size is 1.
         """
         keys = self.variant.visibility.key_end(self.queries, self.keys)
         shape, given = (self.batch, self.kv_heads, keys), self.scalars[strides][:3]
@@ -175,21 +176,21 @@ class Problem:
     def add_output(self, plan: Plan) -> Buffer:
         return plan.output(self.variant.dtype, self.out_shape, self.out_strides)
 
-    def add_marks(self, plan: Plan) -> Buffer | None:
+    def add_flags(self, plan: Plan) -> Buffer | None:
         """Reserve the flags that say which queries are promoted; see device/promotion.py."""
         if not self.variant.promotes:
             return None
         size = promotion.FIRST_MARK + self.batch * self.heads * self.queries
-        marks = plan.scratch(torch.int8, size)
-        if promotion_counters:  # a packed row may be in no sequence
-            plan.call(Tensor.zero_, marks)
-        return marks
+        flags = plan.scratch(torch.int8, size)
+        if promotion_counters:  # a packed row may be in no sequence, so no kernel writes its flag
+            plan.call(Tensor.zero_, flags)
+        return flags
 
 
-def count_marks(plan: Plan, marks: Buffer | None) -> None:
+def count_flags(plan: Plan, flags: Buffer | None) -> None:
     """End a plan with the step that `count_promotions` needs, if that is in use."""
-    if marks and promotion_counters:
-        plan.call(promotion.record, marks, promotion.FIRST_MARK)
+    if flags and promotion_counters:
+        plan.call(promotion.record, flags, promotion.FIRST_MARK)
 
 
 class Attention:
@@ -221,25 +222,28 @@ class Attention:
             dim=variant.dim,
             dim_v=variant.dim_v,
             tile=max(64, tiles.keys),
-            wide=variant.wide,
+            use_int64=variant.use_int64,
             aligned=variant.aligned,
             partial=has_edges or variant.masked or skips_blocks,
             may_fix_reference=variant.sm90 and variant.promotes and not variant.pattern,
         )
         tma_tiles: dict[str, tuple[int, ...]]
         if form.quantised:
-            tma_tiles = {"k": (form.tile, form.pad), "v": (form.pad_v, form.tile)}
+            tma_tiles = {"k": (form.tile, form.block_d), "v": (form.block_dv, form.tile)}
         else:
-            tma_tiles = {"k": (1, 1, form.tile, form.pad), "v": (1, 1, form.tile, form.pad_v)}
-        # See device/promotion.py. As many programs as fill the GPU once or twice.
-        is_striding = variant.is_for_promoted and target.vendor == "nvidia"
-        self._most_programs = target.compute_units * 16 // tiles.warps if is_striding else None
-        constants = {"FORM": form, "VISIBILITY": variant.visibility, "STRIDING": is_striding}
+            tma_tiles = {
+                "k": (1, 1, form.tile, form.block_d),
+                "v": (1, 1, form.tile, form.block_dv),
+            }
+        # See device/promotion.py. A persistent launch fills the GPU once or twice.
+        is_persistent = variant.is_for_promoted and target.vendor == "nvidia"
+        self._most_programs = target.compute_units * 16 // tiles.warps if is_persistent else None
+        constants = {"FMT": form, "VISIBILITY": variant.visibility, "PERSISTENT": is_persistent}
         self.block_m = tiles.rows
         self._launch = tiled_launch(kernel, target, constants, tiles, tma_tiles)
 
     def add_to(self, plan: Plan, programs: int, scalars: Values, **buffers: Buffer | None) -> None:
-        """Add its launch, which has one program for each `block_m` queries of each head."""
+        """Add the launch to a plan. `programs` counts its work tiles of `block_m` queries."""
         if self._most_programs:
             scalars = {**scalars, "programs": programs}
             programs = min(programs, self._most_programs)

@@ -1,8 +1,8 @@
 """The tile sizes on each GPU family. In a list, the default comes first; `tune` tries the rest.
 
-The NVIDIA tiles come from timing an H100. The AMD tiles come from the compiled code: no spills,
-and the fewest vector and LDS instructions for each matrix instruction. On AMD there is always
-one stage, because the software pipeliner of Triton 3.6 crashes on these loops.
+The NVIDIA tiles come from timing an H100. The AMD tiles come from the compiled code: no spills, and
+the fewest vector and LDS instructions for each WMMA or MFMA. On AMD there is always one stage,
+because the software pipeliner of Triton 3.6 crashes on these loops.
 """
 
 from __future__ import annotations
@@ -19,25 +19,30 @@ from torchattn_ops.core.target import Target
 from torchattn_ops.core.tuning.profile import Profile
 from torchattn_ops.core.tuning.store import REMEDY
 
-_SM90_TILE_BYTES = 224 * 1024  # of shared memory, for Q, K and V
+_SM90_TILE_BYTES = 224 * 1024  # shared memory for Q, K and V
 
 
 class Tiles(NamedTuple):
-    rows: int  # queries, or for DSV4 heads, in one program
-    keys: int  # keys in one trip of its loop
+    """A kernel's tile sizes and launch settings. Tuning profiles store these field names."""
+
+    rows: int  # BLOCK_M: queries, or for DSV4 heads, in one program
+    keys: int  # BLOCK_N: keys in one iteration
     warps: int
     stages: int = 1
-    registers: int | None = None  # a cap that lets one more program share a multiprocessor
+    registers: int | None = None  # a cap that lets one more program share an SM
     lazy: bool = False  # the loop rescales its accumulator only when the softmax's reference moves
 
 
 def sm90_sparse_tiles(width: int) -> Tiles:
-    """For the Gluon kernel. Three or four programs share a multiprocessor."""
+    """Return the tiles of Sol's Gluon kernel. Three or four programs share an SM."""
     return Tiles(rows=64, keys=64, warps=4, stages=2, registers=168 if width > 64 else 128)
 
 
 def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
-    """For the Gluon kernel. With 128 rows it adds a second warpgroup to these warps, and a warp."""
+    """Return the tiles of Sage's Gluon kernel.
+
+    With 128 rows, the kernel adds a second consumer warpgroup and a producer warp to `warps`.
+    """
     if precision == "int8_int8" and width > 64:
         return Tiles(rows=64, keys=128, warps=4, stages=2, registers=168)
     if precision == "int8" and width <= 64:
@@ -68,7 +73,7 @@ def _amd_tiles(
             Tiles(rows=rows, keys=32, warps=rows // 16),
             Tiles(rows=64, keys=keys, warps=4),
         ]
-    # The most keys that fit the registers, because each trip has work that does not grow with them.
+    # Take the most keys that fit the registers, because each iteration has a fixed overhead.
     if masked or precision == "full" or width > 128:
         keys = 32 if family == "rdna4" else 16
     elif precision == "int8":
@@ -129,7 +134,7 @@ def attention_tiles(
     rows: int,
     causal_or_packed: bool = False,
 ) -> list[Tiles]:
-    """For the portable kernels of Sage and Sol.
+    """List the tiles of the portable Sage and Sol kernels, the default first.
 
     `width` is the larger padded head dimension, and `rows` the most queries that can share keys.
     """
@@ -145,63 +150,71 @@ def attention_tiles(
 
 
 def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
-    """Few threads, because Sol's block means are summed across all of them."""
+    """Return `measure_kernel`'s warps: few, because a block mean is summed across all threads."""
     threads = (64 if block_means and target.vendor == "nvidia" else 128) * (2 if width > 128 else 1)
     return threads // (64 if target.family == "cdna" else 32)
 
 
 def calibrated_channels(target: Target) -> int:
-    """By one program. Few make its code short, which spares Hopper 5 us of a call."""
+    """Return the channels of one `calibrate_kernel` program. Short code spares Hopper 5 us."""
     return 2 if target.family == "hopper" else 8
 
 
 def quantise_tiles(target: Target, *, keys: int, width: int) -> Tiles:
-    """The cap keeps enough programs on a multiprocessor for their loads to fill the bus."""
+    """Return `quantise_kernel`'s tiles. The register cap keeps enough loads in flight on an SM."""
     if target.vendor == "amd":
         return Tiles(rows=keys, keys=keys, warps=8)
     return Tiles(rows=keys, keys=keys, warps=max(keys * width // 2048, 2), registers=128)
 
 
 class ContentTiles(NamedTuple):
-    warps: int  # of the kernels that hold a block of tokens in fp32
-    piece: int  # channels in one dot with a basis or a slope
-    slope_columns: int  # that one program sums
-    rank: Tiles
+    """The tiles of the kernels in ops/sparse/content."""
+
+    warps: int  # for the kernels that hold a block of tokens in fp32
+    chunk: int  # channels in one dot with a basis or a slope
+    slope_columns: int  # columns of the slope that one program sums
+    rank: Tiles  # for `rank_kernel`
     spread_stages: int = 1
 
 
-def content_tiles(target: Target, pad: int, pad_v: int) -> ContentTiles:
-    """For the kernels of Sol by content."""
-    columns = min(pad_v, 128 * 128 // pad)
+def content_tiles(target: Target, block_d: int, block_dv: int) -> ContentTiles:
+    """Return the tiles for Sol by content."""
+    columns = min(block_dv, 128 * 128 // block_d)
     if target.vendor == "amd":
         keys = 16 if target.family == "rdna3" else 32
-        if target.family == "rdna3" and pad > 64 and release() == (3, 8):  # more would spill
+        if target.family == "rdna3" and block_d > 64 and release() == (3, 8):  # more would spill
             columns = min(columns, 64)
         return ContentTiles(8, 32, columns, Tiles(rows=64, keys=keys, warps=4))
-    if max(pad, pad_v) > 128:
-        return ContentTiles(8, min(pad, 64), columns, Tiles(rows=64, keys=64, warps=4))
-    return ContentTiles(4, pad, columns, Tiles(rows=128, keys=64, warps=4, stages=2), 3)
+    if max(block_d, block_dv) > 128:
+        return ContentTiles(8, min(block_d, 64), columns, Tiles(rows=64, keys=64, warps=4))
+    return ContentTiles(4, block_d, columns, Tiles(rows=128, keys=64, warps=4, stages=2), 3)
 
 
 def halving_tiles(target: Target, tokens: int) -> Tiles:
-    """For parts of so many tokens. `rows` is the sample, and `keys` what one trip projects."""
+    """Return `halve_kernel`'s tiles for parts of at most `tokens` tokens.
+
+    `rows` is the size of the sample, and `keys` the tokens that one iteration projects.
+    """
     sample = 128 if tokens <= 128 else 256 if tokens <= 4096 else 512
     keys = sample if tokens <= 2048 else 2 * sample
     threads = keys // (2 if target.vendor == "amd" else 4)
     return Tiles(rows=sample, keys=keys, warps=threads // (64 if target.family == "cdna" else 32))
 
 
-SHARED_QUERIES = {"sage": 128, "sparse": SOL_BLOCK}  # the most that attend to the same keys
+SHARED_QUERIES = {"sage": 128, "sparse": SOL_BLOCK}  # the most queries that attend to the same keys
 
 
 class Offer(NamedTuple):
-    """The tiles that a portable attention kernel can run a kind of call with."""
+    """The tiles that a portable attention kernel offers for one kind of call."""
 
-    kind: str  # its name in a profile. Calls of one kind have the same choices.
+    kind: str  # its name in a profile; calls of one kind have the same choices
     choices: tuple[Tiles, ...]  # the default is first
 
     def chosen_by(self, profile: Profile | None) -> Tiles | None:
-        """The profile's choice, if it has one. No file can bring tiles that are not offered."""
+        """Return the profile's choice, if it has one.
+
+        A file cannot bring tiles that are not offered.
+        """
         if profile is None or (wanted := profile.tiles.get(self.kind)) is None:
             return None
         for tiles in self.choices:
@@ -215,7 +228,7 @@ class Offer(NamedTuple):
         return None
 
     def tiles(self, profile: Profile | None) -> Tiles:
-        """The tiles to launch with."""
+        """Return the tiles to launch with: the profile's, or the default."""
         return self.chosen_by(profile) or self.choices[0]
 
 
@@ -230,7 +243,7 @@ def attention_offer(
     masked: bool = False,
     packed: bool = False,
 ) -> Offer:
-    """`loop` is "sage" or "sparse", and `width` the larger padded head dimension."""
+    """Return the `Offer` for a call. `loop` is "sage" or "sparse"; `width` is as in `Format`."""
     choices_for = functools.partial(
         attention_tiles,
         target,

@@ -35,7 +35,7 @@ def _useful(code: Code, constants: dict[str, Any], warps: int) -> int | None:
     if "SHAPE" in constants:
         channels = 2 * constants["SHAPE"].dim / constants["SHAPE"].slabs
     elif "LAZY" in constants:
-        channels = constants["FORM"].dim + constants["FORM"].dim_v
+        channels = constants["FMT"].dim + constants["FMT"].dim_v
     else:
         return None
     needed, loop = constants["BLOCK_M"] * constants["BLOCK_N"] * channels, code.loops[0]

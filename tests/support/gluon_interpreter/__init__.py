@@ -1,9 +1,9 @@
 """Run Sage's and Sol's Gluon kernels on the CPU, in Triton's interpreter, which has no Gluon.
 
-It checks their arithmetic and their protocol. A copy lands, and a dot reads its operands, only when
-it is waited for, so a missing wait, a stage that is refilled too soon and a deadlock all fail. A
-warpgroup runs as one, layouts are ignored, and dots sum in fp32: a race between its warps, a fault
-of the compiler and the FP8 units' narrow sums show only on a GPU.
+It checks their arithmetic and their barrier protocol. A TMA copy lands, and a wgmma reads its
+operands, only when it is waited for, so a missing wait, a stage that is refilled too soon and a
+deadlock all fail. A warpgroup runs as one, layouts are ignored, and wgmmas sum in fp32: a race
+between its warps, a compiler fault and the FP8 tensor cores' narrow sums show only on a GPU.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import torchattn_ops
 
 
 def install():
-    """Before the kernels are imported."""
+    """Replace Gluon by the interpreted one. Call this before the kernels are imported."""
     try:
         from . import language
     except ImportError:  # no Triton
@@ -25,7 +25,7 @@ def install():
 
 @contextlib.contextmanager
 def as_hopper():
-    """Calls take the routes, and store the formats, that they would on an H100."""
+    """Make calls take the routes, and store the formats, that they would on an H100."""
     from triton.runtime.interpreter import InterpreterBuilder
 
     from torchattn_ops.common import formats

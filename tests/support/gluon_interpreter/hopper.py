@@ -1,4 +1,4 @@
-"""Shared memory, and what works on it asynchronously: bulk copies, barriers and dots."""
+"""Models of Hopper's shared memory and of its asynchronous units: TMA, mbarriers and wgmma."""
 
 import math
 import threading
@@ -43,6 +43,8 @@ class Barriers(list):
 
 
 class Barrier:
+    """An mbarrier. Its phase ends once all arrivals and all the expected TMA bytes are in."""
+
     def init(self, count):
         self.count = self.missing = count
         self.phase, self.expected, self.copies = 0, 0, []
@@ -111,7 +113,7 @@ def _read(operand):
 
 
 class Dot:
-    """Its operands must be the same when it starts and when it is waited for."""
+    """A wgmma in flight. Its operands must not change between its issue and the wait for it."""
 
     def __init__(self, a, b, acc, use_acc):
         self._operands = [(x, _read(x).clone()) for x in (a, b) if isinstance(x, Shared)]

@@ -1,4 +1,4 @@
-"""Stands in for `torchattn_ops._compat.gluon`."""
+"""The stand-in for `torchattn_ops.core._compat.gluon`, with models of the kernels' inline PTX."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""One program of a launch. Its partitions are threads, which take turns in a fixed order."""
+"""One program of a launch. Its warp-specialised partitions are threads that take turns."""
 
 import collections
 import threading
@@ -13,7 +13,7 @@ class Program:
 
     def __init__(self):
         self.barriers, self.votes = [], {}
-        self.dots = collections.defaultdict(list)  # of each thread, those that are in flight
+        self.dots = collections.defaultdict(list)  # each thread's wgmmas in flight
         self._turns = collections.deque([threading.current_thread()])
         self._turn_passed = threading.Condition()
         self._stalls, self._errors = 0, []
@@ -28,7 +28,7 @@ class Program:
         assert not any(self.dots.values()), "a dot outlives its program"
 
     def wait_until(self, is_ready):
-        """The others go first in any case, so each gets as far ahead as it is allowed to."""
+        """Block until `is_ready()`. The others always go first, so each runs as far as it can."""
         while True:
             self._pass_turn(self._turns.rotate, -1)
             self._await_turn()

@@ -1,6 +1,6 @@
-"""Between the passes: turn a head's partial statistics into the maps of its channels.
+"""The guards' kernel that turns a head's partial statistics into an affine map for each channel.
 
-`backends/torch/guards.py` gives the reason for each step.
+torch.py, beside this file, is the same computation and gives the reason for each step.
 """
 
 from typing import NamedTuple
@@ -20,12 +20,12 @@ from torchattn_ops.adapters.guards.measure import (
     V_LOW,
     V_SHARE,
 )
-from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite, narrowed
-from torchattn_ops.common.device.rows import Strides, head_rows, load_rows
+from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite_or_zero, round_to
+from torchattn_ops.common.device.rows import Strides, head_matrix, load_rows
 from torchattn_ops.common.quantise.calibration import trusted_size, usual_size
 from torchattn_ops.core.launch import kernel
 
-MOST_CHUNKS = tl.constexpr(64)  # of one head
+MOST_CHUNKS = tl.constexpr(64)  # the most chunks that one head is measured in
 _SAMPLED = tl.constexpr(SAMPLED_VALUES)
 _LEAST_PLAIN, _GREATEST_PLAIN = tl.constexpr(LEAST_PLAIN_SIZE), tl.constexpr(GREATEST_PLAIN_SIZE)
 
@@ -36,10 +36,10 @@ K_STEP = tl.constexpr(9)  # the typical INT8 scale of K's copy, in every channel
 
 
 class Chunks(NamedTuple):
-    """The partial results of one head of one tensor."""
+    """The partial statistics of one head of Q, K or V."""
 
-    at: tl.tensor  # [MOST_CHUNKS, pad] pointers to their first rows
-    tokens: tl.tensor  # [MOST_CHUNKS, 1]; zero past the last chunk
+    at: tl.tensor  # [MOST_CHUNKS, block_d] pointers to each chunk's first row
+    tokens: tl.tensor  # [MOST_CHUNKS, 1] tokens in each chunk; zero past the last
 
 
 @triton.jit
@@ -49,18 +49,25 @@ def _chunks(
     heads: tl.tensor,
     length: tl.tensor,
     chunk: tl.tensor,
-    FORM: tl.constexpr,
+    DIMS: tl.constexpr,
 ) -> Chunks:
-    """`first` is the program that measured the head's first chunk. The last chunk repeats."""
+    """Locate a head's chunks, given the program `first` that measured its first one.
+
+    Entries past the last chunk repeat it.
+    """
     index = tl.arange(0, MOST_CHUNKS)[:, None]
     programs = first + tl.minimum(index, (length - 1) // chunk) * heads
-    at = ptr + programs.to(tl.int64) * (PARTIAL_ROWS * FORM.pad) + tl.arange(0, FORM.pad)[None, :]
+    at = (
+        ptr
+        + programs.to(tl.int64) * (PARTIAL_ROWS * DIMS.block_d)
+        + tl.arange(0, DIMS.block_d)[None, :]
+    )
     return Chunks(at=at, tokens=tl.minimum(tl.maximum(length - index * chunk, 0), chunk))
 
 
 @triton.jit
-def _total(chunks: Chunks, row: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.load(chunks.at + row * FORM.pad, chunks.tokens > 0, 0.0), 0)
+def _total(chunks: Chunks, row: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.load(chunks.at + row * DIMS.block_d, chunks.tokens > 0, 0.0), 0)
 
 
 @triton.jit
@@ -70,40 +77,41 @@ def _power_of_two_below(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rounded_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return narrowed(x, dtype).to(tl.float32)
+    return round_to(x, dtype).to(tl.float32)
 
 
 @triton.jit
-def _key_moments(chunks: Chunks, keys: tl.tensor, FORM: tl.constexpr) -> tuple:
-    """Each channel's mean and deviation."""
-    means, shares = tl.load(chunks.at + K_MEAN * FORM.pad), chunks.tokens / keys
+def _key_moments(chunks: Chunks, keys: tl.tensor, DIMS: tl.constexpr) -> tuple:
+    """Return each channel's mean and standard deviation over all the keys."""
+    means, shares = tl.load(chunks.at + K_MEAN * DIMS.block_d), chunks.tokens / keys
     pivot = tl.max(means, 0)  # so that a constant channel's mean is exact
     mean = pivot + tl.sum((means - pivot[None, :]) * shares, 0)
     apart = means - mean[None, :]
-    variance = _total(chunks, K_SQUARES, FORM) / keys + tl.sum(apart * shares * apart, 0)
+    variance = _total(chunks, K_SQUARES, DIMS) / keys + tl.sum(apart * shares * apart, 0)
     return mean, tl.sqrt(variance)
 
 
 @triton.jit
-def _gain(q_size: tl.tensor, k_size: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    real = tl.arange(0, FORM.pad) < FORM.dim
+def _gain(q_size: tl.tensor, k_size: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
+    """Return each channel's power of two that multiplies Q and divides K to balance them."""
+    real = tl.arange(0, DIMS.block_d) < DIMS.dim
     k_size = tl.maximum(k_size, TINY)
     q_size = trusted_size(
-        q_size, tl.sum(q_size, 0) / FORM.dim, usual_size(k_size, FORM.dim) / k_size
+        q_size, tl.sum(q_size, 0) / DIMS.dim, usual_size(k_size, DIMS.dim) / k_size
     )
     ideal = tl.sqrt(k_size) / tl.sqrt(tl.maximum(q_size, TINY))
     ranked = tl.where(real, ideal, -NEG_INF)
     at_or_below = tl.sum((ranked[None, :] <= ranked[:, None]).to(tl.int32), 1)
-    median = tl.min(tl.where(at_or_below > FORM.dim // 2, ranked, -NEG_INF), 0)
+    median = tl.min(tl.where(at_or_below > DIMS.dim // 2, ranked, -NEG_INF), 0)
     return _power_of_two_below(median) * _power_of_two_below(ideal / median * 2**0.5)
 
 
 @triton.jit
-def _key_step(chunks: Chunks, centre: tl.tensor, gain: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """A mean over the chunks, weighted as in `logit_errors`."""
-    above = tl.load(chunks.at + K_HIGH * FORM.pad) - centre[None, :]
-    below = centre[None, :] - tl.load(chunks.at + K_LOW * FORM.pad)
-    real = (chunks.tokens > 0) & (tl.arange(0, FORM.pad) < FORM.dim)[None, :]
+def _key_step(chunks: Chunks, centre: tl.tensor, gain: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
+    """Return the typical INT8 scale of K's copy: a mean over chunks, as in `logit_errors`."""
+    above = tl.load(chunks.at + K_HIGH * DIMS.block_d) - centre[None, :]
+    below = centre[None, :] - tl.load(chunks.at + K_LOW * DIMS.block_d)
+    real = (chunks.tokens > 0) & (tl.arange(0, DIMS.block_d) < DIMS.dim)[None, :]
     steps = tl.max(tl.where(real, tl.maximum(above, below) / gain[None, :], 0.0), 1) / 127
     shares = steps / (tl.max(steps, 0) + TINY)
     return tl.sum(steps * shares * shares, 0) / (tl.sum(shares * shares, 0) + TINY)
@@ -113,7 +121,7 @@ def _key_step(chunks: Chunks, centre: tl.tensor, gain: tl.tensor, FORM: tl.const
 def _at_most_upper_quartile(
     centre: tl.tensor, sample: tl.tensor, real: tl.tensor, quarter: tl.tensor
 ) -> tl.tensor:
-    """Step down from value to value until over a quarter of them lie at or above the centre.
+    """Lower `centre` from value to value, until over a quarter of the sample is at or above it.
 
     A mean is seldom outside the quartiles, so this is far less work than a sort.
     """
@@ -129,12 +137,15 @@ def _at_most_upper_quartile(
 
 
 @triton.jit
-def _value_map(chunks: Chunks, sample: tl.tensor, real: tl.tensor, FORM: tl.constexpr) -> tuple:
-    """Each channel's centre and size. The centre is NaN if any value is not finite."""
-    mean = _total(chunks, V_SHARE, FORM)
-    low = tl.min(tl.load(chunks.at + V_LOW * FORM.pad), 0)
-    high = tl.max(tl.load(chunks.at + V_HIGH * FORM.pad), 0)
-    centre, sample = finite(_rounded_to(mean, sample.dtype)), finite(sample.to(tl.float32))
+def _value_map(chunks: Chunks, sample: tl.tensor, real: tl.tensor, DIMS: tl.constexpr) -> tuple:
+    """Return the centre and size of each channel of V. A value that is not finite gives NaN."""
+    mean = _total(chunks, V_SHARE, DIMS)
+    low = tl.min(tl.load(chunks.at + V_LOW * DIMS.block_d), 0)
+    high = tl.max(tl.load(chunks.at + V_HIGH * DIMS.block_d), 0)
+    centre, sample = (
+        finite_or_zero(_rounded_to(mean, sample.dtype)),
+        finite_or_zero(sample.to(tl.float32)),
+    )
     quarter = tl.sum(real.to(tl.int32), 0) // 4
     centre = _at_most_upper_quartile(centre, sample, real, quarter)
     centre = -_at_most_upper_quartile(-centre, -sample, real, quarter)
@@ -147,12 +158,12 @@ def _value_map(chunks: Chunks, sample: tl.tensor, real: tl.tensor, FORM: tl.cons
 
 @triton.jit
 def _store_map(
-    at: tl.tensor, row: tl.constexpr, shift: tl.tensor, factor: tl.tensor, FORM: tl.constexpr
+    at: tl.tensor, row: tl.constexpr, shift: tl.tensor, factor: tl.tensor, DIMS: tl.constexpr
 ) -> None:
-    """Channels of padding get the map that changes nothing."""
-    real = tl.arange(0, FORM.pad) < FORM.dim
-    tl.store(at + row * FORM.pad, tl.where(real, shift, 0.0))
-    tl.store(at + (row + 1) * FORM.pad, tl.where(real, factor, 1.0))
+    """Store a shift and its factor. Channels of padding get the identity."""
+    real = tl.arange(0, DIMS.block_d) < DIMS.dim
+    tl.store(at + row * DIMS.block_d, tl.where(real, shift, 0.0))
+    tl.store(at + (row + 1) * DIMS.block_d, tl.where(real, factor, 1.0))
 
 
 @kernel(triton.jit)
@@ -169,41 +180,53 @@ def guard_maps_kernel(
     k_chunk: tl.tensor,
     sample_step: tl.tensor,
     smooth_k: tl.tensor,
-    FORM: tl.constexpr,
+    DIMS: tl.constexpr,
 ) -> None:
-    """One program for each KV head."""
-    head, heads, channels = tl.program_id(0), tl.num_programs(0), tl.arange(0, FORM.pad)
-    of_q, of_k = heads * group * tl.cdiv(queries, q_chunk), heads * tl.cdiv(keys, k_chunk)
+    """Reduce the partial statistics to the maps of each KV head.
+
+    Grid: one program for each KV head. It reads partials, as `guard_measure_kernel` wrote them, and
+    a sample of v [B, kv_heads, T, D]. It writes maps, fp32 [B, kv_heads, MAP_ROWS, block_d]:
+
+    - Q' = Q * gain
+    - K' = (K - k_centre) / gain
+    - V' = (V - v_centre) / v_size
+    - out = out' * v_size + v_centre
+    """
+    head, heads, channels = tl.program_id(0), tl.num_programs(0), tl.arange(0, DIMS.block_d)
+    q_programs = heads * group * tl.cdiv(queries, q_chunk)
+    k_programs = heads * tl.cdiv(keys, k_chunk)
 
     q_size = tl.zeros(channels.shape, tl.float32)
     for member in range(group):
-        chunks = _chunks(partials_ptr, head * group + member, heads * group, queries, q_chunk, FORM)
-        size = tl.sqrt(_total(chunks, Q_SQUARES, FORM) / queries)
+        chunks = _chunks(partials_ptr, head * group + member, heads * group, queries, q_chunk, DIMS)
+        size = tl.sqrt(_total(chunks, Q_SQUARES, DIMS) / queries)
         q_size = tl.maximum(q_size, tl.where(size == size, size, -NEG_INF))
     q_size = tl.where(q_size < -NEG_INF, q_size, 1.0)
 
-    k_chunks = _chunks(partials_ptr, of_q + head, heads, keys, k_chunk, FORM)
-    mean, deviation = _key_moments(k_chunks, keys, FORM)
+    k_chunks = _chunks(partials_ptr, q_programs + head, heads, keys, k_chunk, DIMS)
+    mean, deviation = _key_moments(k_chunks, keys, DIMS)
     dtype: tl.constexpr = v_ptr.dtype.element_ty
     mean, deviation = _rounded_to(mean, dtype), _rounded_to(deviation, dtype)
     k_centre = tl.where(smooth_k != 0, mean, 0.0)
     k_size = tl.where(smooth_k != 0, deviation, tl.sqrt(deviation * deviation + mean * mean))
-    gain, flag = _gain(q_size, k_size, FORM), tl.sum(k_size * 0.0, 0)
-    k_step = _key_step(k_chunks, k_centre, gain, FORM)
+    gain, flag = _gain(q_size, k_size, DIMS), tl.sum(k_size * 0.0, 0)
+    k_step = _key_step(k_chunks, k_centre, gain, DIMS)
 
     rows = tl.arange(0, _SAMPLED) * sample_step
-    v = head_rows(v_ptr, v_strides, head, kv_heads)
+    v = head_matrix(v_ptr, v_strides, head, kv_heads)
     v_centre, v_size = _value_map(
-        _chunks(partials_ptr, of_q + of_k + head, heads, keys, k_chunk, FORM),
-        load_rows(v, rows, rows < keys, channels, FORM.dim), rows < keys, FORM,
-    )  # fmt: skip
+        _chunks(partials_ptr, q_programs + k_programs + head, heads, keys, k_chunk, DIMS),
+        load_rows(v, rows, rows < keys, channels, DIMS.dim),
+        rows < keys,
+        DIMS,
+    )
     constant = v_size < TINY
     inverse = tl.where(constant, 0.0, 1.0 / v_size)
 
-    at = maps_ptr + head.to(tl.int64) * (MAP_ROWS * FORM.pad) + channels
-    _store_map(at, OUT_MAP, v_centre + flag, v_size, FORM)
-    _store_map(at, Q_MAP, 0.0, gain, FORM)
-    _store_map(at, K_MAP, -k_centre / gain, 1.0 / gain, FORM)
-    _store_map(at, V_MAP, constant.to(tl.float32) - v_centre * inverse, inverse, FORM)
-    tl.store(at + K_CENTRE * FORM.pad, k_centre + flag)
-    tl.store(at + K_STEP * FORM.pad, k_step)
+    at = maps_ptr + head.to(tl.int64) * (MAP_ROWS * DIMS.block_d) + channels
+    _store_map(at, OUT_MAP, v_centre + flag, v_size, DIMS)
+    _store_map(at, Q_MAP, 0.0, gain, DIMS)
+    _store_map(at, K_MAP, -k_centre / gain, 1.0 / gain, DIMS)
+    _store_map(at, V_MAP, constant.to(tl.float32) - v_centre * inverse, inverse, DIMS)
+    tl.store(at + K_CENTRE * DIMS.block_d, k_centre + flag)
+    tl.store(at + K_STEP * DIMS.block_d, k_step)

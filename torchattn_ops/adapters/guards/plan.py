@@ -25,15 +25,15 @@ from torchattn_ops.core.target import Target
 from torchattn_ops.ops.dense.spec import SageCall
 from torchattn_ops.ops.sparse.spec import SolCall
 
-_LEAST_CHUNK = 256  # tokens; partial results then take under 4% of a 16-bit tensor's bytes
+_LEAST_CHUNK = 256  # tokens; the partial statistics then take under 4% of a 16-bit tensor
 
 
-class _Form(NamedTuple):
-    """What the kernels are compiled for."""
+class _Dims(NamedTuple):
+    """The kernels' constant DIMS."""
 
     dim: int
-    pad: int
-    kept: int  # rows of a tile that four warps hold side by side
+    block_d: int  # `dim`, rounded up to a power of two
+    thread_rows: int  # rows of a tile that four warps hold side by side
 
 
 class _Variant(NamedTuple):
@@ -44,14 +44,14 @@ class _Variant(NamedTuple):
 
 
 def _build(variant: _Variant) -> Launch:
-    pad = padded(variant.dim)
-    constants = {"FORM": _Form(variant.dim, pad, kept=1024 // pad)}
+    block_d = padded(variant.dim)
+    constants = {"DIMS": _Dims(variant.dim, block_d, thread_rows=1024 // block_d)}
     warps = 4 if variant.kernel is guard_measure_kernel else 8
     return Launch(variant.kernel, variant.target, constants, warps=warps)
 
 
 def _chunk(tokens: int) -> int:
-    """The tokens that one program measures."""
+    """Return the number of tokens that one program measures."""
     return max(_LEAST_CHUNK, cdiv(tokens, MOST_CHUNKS.value * TILE.value) * TILE.value)
 
 
@@ -60,7 +60,7 @@ def _launch(kernel: Kernel, target: Target, dim: int, assumed: Hashable) -> Laun
 
 
 def _plan_condition(q: Tensor, k: Tensor, v: Tensor, options: Options, target: Target) -> Plan:
-    """Its outputs are the fields of `Conditioned`, less those that the options do not ask for."""
+    """Plan the guarded copies. The outputs are the fields of `Conditioned` that `options` needs."""
     (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
     strides = {
         "q_strides": q.stride(),
@@ -83,8 +83,8 @@ def _plan_condition(q: Tensor, k: Tensor, v: Tensor, options: Options, target: T
         "promote_above": options.promote_above,
     }
 
-    def programs(of_q: int, of_k: int) -> int:
-        return batch * (heads * cdiv(queries, of_q) + 2 * kv_heads * cdiv(keys, of_k))
+    def programs(q_tokens: int, k_tokens: int) -> int:
+        return batch * (heads * cdiv(queries, q_tokens) + 2 * kv_heads * cdiv(keys, k_tokens))
 
     plan, rows = Plan("an adapter's guards", (q, k, v), target), (batch, heads, queries)
     chunks, promotes = programs(_chunk(queries), _chunk(keys)), options.promote_above < math.inf
@@ -96,7 +96,7 @@ def _plan_condition(q: Tensor, k: Tensor, v: Tensor, options: Options, target: T
         "v_copy": plan.output(q.dtype, k.shape, strides["kv_copy_strides"]),
         "maps": plan.output(torch.float32, (batch, kv_heads, MAP_ROWS.value, padded(dim))),
         "logit_shift": plan.output(torch.float32, rows) if options.with_lse else None,
-        "marks": plan.output(torch.int8, rows) if promotes else None,
+        "flags": plan.output(torch.int8, rows) if promotes else None,
     }
     assumed = assumptions((q, k, v), strides.values()), options.with_lse, promotes
     for kernel, count in (
@@ -128,8 +128,8 @@ def _plan_restore(values: Tensor, maps: Tensor, out: Tensor, target: Target) -> 
 class KernelGuards:
     """The functions of torch.py as kernels, for the calls of one signature.
 
-    It keeps a plan for each step. The pieces of a large call can differ in size and alignment, and
-    a package chooses its output's strides, so those are in the plans' keys.
+    It keeps a plan for each step. The chunks of a large call can differ in size and alignment, and
+    the adapted package chooses its output's strides, so those are in the plans' keys.
     """
 
     def __init__(self, target: Target) -> None:
@@ -150,10 +150,10 @@ class KernelGuards:
             self._plans[key] = _plan_restore(values, maps, out, self._target)
         self._plans[key](values, maps, out)
 
-    def attend_promoted(self, call: SageCall | SolCall, marks: Tensor, result: Result) -> None:
-        # The kernels look at no mark unless the first byte says so.
-        marks = F.pad(marks.view(-1), (FIRST_MARK, 0), value=1)
-        tensors = marks, *(result if isinstance(result, tuple) else (result,))
+    def attend_promoted(self, call: SageCall | SolCall, flags: Tensor, result: Result) -> None:
+        # The kernels read no promotion flag unless the buffer's first byte is set.
+        flags = F.pad(flags.view(-1), (FIRST_MARK, 0), value=1)
+        tensors = flags, *(result if isinstance(result, tuple) else (result,))
         key = "promoted", tensors[1].data_ptr() & 15
         if key not in self._plans:
             unquantised = dataclasses.replace(call, precision="full")

@@ -1,1 +1,1 @@
-"""What the kernels share. Everything here runs on the device."""
+"""Triton and Gluon functions that the kernels share. Everything here runs on the GPU."""

@@ -1,82 +1,86 @@
-"""Weights and values in INT8: a tile's weights become 0 to 127, and its product is added in fp32.
+"""The PV product in INT8: a tile's weights are rounded to 0..127, and accumulated in fp32.
 
-A float near LIFT has the nearest integer in its low bits, so adding LIFT rounds a weight.
+A float near MAGIC has the nearest integer in its low bits, so adding MAGIC rounds a weight.
 """
 
 import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import TINY, to_operand_order
-from torchattn_ops.common.device.rdna import in_pairs, low_bytes, pinned, scale_in_pairs
+from torchattn_ops.common.device.rdna import in_pairs, low_bytes, materialise, scale_in_pairs
 from torchattn_ops.common.device.softmax import (
-    LIFT,
-    LIFT_BITS,
+    MAGIC,
+    MAGIC_BITS,
     Scores,
     Softmax,
     as_float,
     capped,
-    weigh_by,
-    weight_logs,
+    exp2_coefficients,
+    softmax_step_with,
 )
 
 
 @triton.jit
 def _add_product(
     acc: tl.tensor,
-    decay: tl.tensor,
-    lifted: tl.tensor,
+    rescale: tl.tensor,
+    biased: tl.tensor,
     v: tl.tensor,
     step: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
 ) -> tl.tensor:
-    """`acc * decay + (lifted - LIFT) @ v * step`. Without a step, it is 1."""
-    p = low_bytes(lifted) if FORM.rdna else lifted.to(tl.int32, bitcast=True).to(tl.int8)
-    if FORM.operand_order:
+    """Return `acc * rescale + (biased - MAGIC) @ v * step`. A `step` of None means 1."""
+    p = low_bytes(biased) if FMT.rdna else biased.to(tl.int32, bitcast=True).to(tl.int8)
+    if FMT.operand_order:
         p = to_operand_order(p)
-    if FORM.rdna:  # so arranged, all three operations issue in pairs, and no register is copied
-        acc = pinned(scale_in_pairs(acc, decay))
-        start = tl.full(acc.shape, LIFT_BITS, tl.int32)
+    if FMT.rdna:  # in this order all three operations dual-issue, and no register is copied
+        acc = materialise(scale_in_pairs(acc, rescale))
+        start = tl.full(acc.shape, MAGIC_BITS, tl.int32)
         added = as_float(tl.dot(p, v, start, out_dtype=tl.int32).to(tl.uint32, bitcast=True))
-        steps = in_pairs(tl.full(decay.shape, 1.0, tl.float32) if step is None else step, acc)
+        steps = in_pairs(tl.full(rescale.shape, 1.0, tl.float32) if step is None else step, acc)
         acc = tl.fma(added, steps, acc)
     else:
         added = tl.dot(p, v, out_dtype=tl.int32).to(tl.float32)
-        acc = tl.fma(acc, decay[:, None], added if step is None else added * step[:, None])
+        acc = tl.fma(acc, rescale[:, None], added if step is None else added * step[:, None])
     return acc
 
 
 @triton.jit
-def _rounded_sum(lifted: tl.tensor, scores: Scores, shift: tl.tensor) -> tl.tensor:
-    """Each row's sum of rounded weights; NaN if one of them is."""
+def _rounded_sum(biased: tl.tensor, scores: Scores, shift: tl.tensor) -> tl.tensor:
+    """Return each row's sum of rounded weights, which is NaN if any of them is."""
     if scores.raw.dtype.is_int():  # then a NaN is in the scale, and so in the shift
-        lifts: tl.constexpr = lifted.shape[1] * LIFT_BITS % 2**32
-        total = tl.sum(lifted.to(tl.uint32, bitcast=True), 1) - tl.full([1], lifts, tl.uint32)
-        total = tl.where(shift == shift, total.to(tl.float32), shift)
+        magic_sum: tl.constexpr = biased.shape[1] * MAGIC_BITS % 2**32
+        row_sum = tl.sum(biased.to(tl.uint32, bitcast=True), 1) - tl.full([1], magic_sum, tl.uint32)
+        row_sum = tl.where(shift == shift, row_sum.to(tl.float32), shift)
     else:
-        total = tl.sum(lifted - LIFT, 1)
-    return total
+        row_sum = tl.sum(biased - MAGIC, 1)
+    return row_sum
 
 
 @triton.jit
-def weigh_int8(softmax: Softmax, scores: Scores, FORM: tl.constexpr) -> tl.tuple:
-    """As `weigh`, and no weight rounds to more than 127. Fourth comes the shift."""
-    logs = capped(weight_logs(softmax, scores, True, FORM.p_offset), scores, FORM.p_offset)
-    weights, decay, softmax = weigh_by(softmax, scores, logs, 16 if FORM.rdna else 0)
-    return weights, decay, softmax, logs[1]
+def softmax_step_int8(softmax: Softmax, scores: Scores, FMT: tl.constexpr) -> tl.tuple:
+    """`softmax_step`, with no weight that rounds above 127. Also returns the exp2's shift."""
+    coefficients = capped(
+        exp2_coefficients(softmax, scores, True, FMT.p_offset), scores, FMT.p_offset
+    )
+    weights, rescale, softmax = softmax_step_with(
+        softmax, scores, coefficients, 16 if FMT.rdna else 0
+    )
+    return weights, rescale, softmax, coefficients[1]
 
 
 @triton.jit
 def accumulate_int8(
-    acc: tl.tensor, softmax: Softmax, scores: Scores, v: tl.tensor, FORM: tl.constexpr
+    acc: tl.tensor, softmax: Softmax, scores: Scores, v: tl.tensor, FMT: tl.constexpr
 ) -> tl.tuple:
-    """The total is that of the rounded weights."""
-    weights, decay, after, shift = weigh_int8(softmax, scores, FORM)
-    lifted = weights + LIFT
-    total = softmax.total * decay + _rounded_sum(lifted, scores, shift)
-    if FORM.rdna:
-        total = pinned(total)
-    acc = _add_product(acc, decay, lifted, v, None, FORM)
-    return acc, Softmax(total=total, reference=after.reference, peak=after.peak)
+    """Accumulate a tile of INT8 values. `row_sum` adds up the rounded weights."""
+    weights, rescale, after, shift = softmax_step_int8(softmax, scores, FMT)
+    biased = weights + MAGIC
+    row_sum = softmax.row_sum * rescale + _rounded_sum(biased, scores, shift)
+    if FMT.rdna:
+        row_sum = materialise(row_sum)
+    acc = _add_product(acc, rescale, biased, v, None, FMT)
+    return acc, Softmax(row_sum=row_sum, reference=after.reference, row_max=after.row_max)
 
 
 @triton.jit
@@ -86,16 +90,18 @@ def accumulate_scaled_int8(
     scores: Scores,
     v: tl.tensor,
     v_scales: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
 ) -> tl.tuple:
-    """For values with a scale for each key, which goes into its weight before that is rounded.
+    """Accumulate INT8 values that have a scale for each key.
 
-    A key with a small value can then round to nothing whatever its weight, so the total is that of
-    the weights as they were.
+    The scale goes into the key's weight before that is rounded. A key with a small value can then
+    round to zero whatever its weight, so `row_sum` adds up the unscaled, unrounded weights.
     """
-    logs = weight_logs(softmax, scores, True, FORM.p_offset)
-    weights, decay, softmax = weigh_by(softmax, scores, logs, 16 if FORM.rdna else 0)
+    coefficients = exp2_coefficients(softmax, scores, True, FMT.p_offset)
+    weights, rescale, softmax = softmax_step_with(
+        softmax, scores, coefficients, 16 if FMT.rdna else 0
+    )
     weights *= v_scales[None, :]
     step = (tl.max(weights, 1) + TINY) * (1 / 127)
-    lifted = tl.fma(weights, in_pairs(1 / step, weights) if FORM.rdna else 1 / step[:, None], LIFT)
-    return _add_product(acc, decay, lifted, v, step, FORM), softmax
+    biased = tl.fma(weights, in_pairs(1 / step, weights) if FMT.rdna else 1 / step[:, None], MAGIC)
+    return _add_product(acc, rescale, biased, v, step, FMT), softmax

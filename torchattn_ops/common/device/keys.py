@@ -1,4 +1,4 @@
-"""One trip of a portable Sage or Sol loop: score a tile of keys, then add up its values."""
+"""One iteration of the portable Sage and Sol main loops: QK^T, then the softmax step and PV."""
 
 from typing import NamedTuple
 
@@ -6,35 +6,35 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.int8 import accumulate_int8, accumulate_scaled_int8
-from torchattn_ops.common.device.numbers import TINY, dot, narrowed, to_operand_order
+from torchattn_ops.common.device.numbers import TINY, dot, round_to, to_operand_order
 from torchattn_ops.common.device.queries import Queries
 from torchattn_ops.common.device.rdna import fp8_weights, scale_in_pairs, scale_lazily
-from torchattn_ops.common.device.rows import Rows, from_row, live_rows, load_rows
+from torchattn_ops.common.device.rows import Matrix, from_row, live_rows, load_rows
 from torchattn_ops.common.device.softmax import (
-    LIFT_BITS,
+    MAGIC_BITS,
     Scores,
     Softmax,
     as_float,
-    lazy_weight_logs,
-    weigh_by,
-    weight_logs,
+    exp2_coefficients,
+    lazy_exp2_coefficients,
+    softmax_step_with,
 )
 
 
 class PlainKeys(NamedTuple):
-    """One sequence of one head at precision "full"."""
+    """K and V of one sequence of one head, in the caller's tensors (precision "full")."""
 
-    k: Rows
-    v: Rows
-    order_ptr: tl.tensor  # the token at each place, padded to whole tiles; or None
+    k: Matrix
+    v: Matrix
+    order_ptr: tl.tensor  # the token at each position, padded to full tiles; or None
 
 
 class QuantisedKeys(NamedTuple):
-    """One sequence of one head, as prepare/quantise.py stored it."""
+    """K and V of one sequence of one head, as quantise/rounding.py stored them."""
 
     k_ptr: tl.tensor
     v_ptr: tl.tensor
-    scales_ptr: tl.tensor  # K's, for each tile or for each key
+    scales_ptr: tl.tensor  # K's scales: one for each tile, or one for each key
 
 
 @triton.jit
@@ -43,20 +43,21 @@ def quantised_keys(
     v_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     first_tile: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     PER_KEY: tl.constexpr,
 ) -> QuantisedKeys:
+    """Point at the quantised K and V from `first_tile` on. With PER_KEY each key has a scale."""
     tile = first_tile.to(tl.int64)
     return QuantisedKeys(
-        k_ptr=k_ptr + tile * (FORM.tile * FORM.pad),
-        v_ptr=v_ptr + tile * (FORM.tile * FORM.pad_v),
-        scales_ptr=scales_ptr + tile * (FORM.tile if PER_KEY else 1),
+        k_ptr=k_ptr + tile * (FMT.tile * FMT.block_d),
+        v_ptr=v_ptr + tile * (FMT.tile * FMT.block_dv),
+        scales_ptr=scales_ptr + tile * (FMT.tile if PER_KEY else 1),
     )
 
 
 @triton.jit
 def _load_plain(
-    matrix: Rows,
+    matrix: Matrix,
     order_ptr: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
@@ -64,16 +65,17 @@ def _load_plain(
     rows: tl.tensor,
     channels: tl.tensor,
     dim: tl.constexpr,
-    wide: tl.constexpr,
+    use_int64: tl.constexpr,
 ) -> tl.tensor:
+    """Load a tile of unquantised K or V from position `first` on, through the order if any."""
     tile = from_row(matrix, first) if order_ptr is None else matrix
     tokens = rows if order_ptr is None else tl.load(order_ptr + first + rows)
-    far: tl.constexpr = wide or order_ptr is not None
+    needs_int64: tl.constexpr = use_int64 or order_ptr is not None
     if end is None and live_ptr is None:
-        values = load_rows(tile, tokens, None, channels, dim, far)
+        values = load_rows(tile, tokens, None, channels, dim, needs_int64)
     else:  # a weight of zero would not cancel a NaN in the padding
         wanted = live_rows(first + rows, first + rows.shape[0] if end is None else end, live_ptr)
-        values = load_rows(tile, tokens, wanted, channels, dim, far)
+        values = load_rows(tile, tokens, wanted, channels, dim, needs_int64)
     return values
 
 
@@ -84,18 +86,27 @@ def _load_values(
     end: tl.tensor,
     live_ptr: tl.tensor,
     rows: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
 ) -> tl.tensor:
+    """Load V's tile from key `first` on, as [keys, block_dv]."""
     keys: tl.constexpr = rows.shape[0]
-    channels = tl.arange(0, FORM.pad_v)
-    if FORM.quantised:
-        v_ptr = source.v_ptr + tl.cast(first // FORM.tile, tl.int64) * (FORM.tile * FORM.pad_v)
-        if keys < FORM.tile:
-            v_ptr += tl.multiple_of(first % FORM.tile, keys)
-        v = tl.load(v_ptr + (channels[None, :] * FORM.tile + rows[:, None]))
+    channels = tl.arange(0, FMT.block_dv)
+    if FMT.quantised:
+        v_ptr = source.v_ptr + tl.cast(first // FMT.tile, tl.int64) * (FMT.tile * FMT.block_dv)
+        if keys < FMT.tile:
+            v_ptr += tl.multiple_of(first % FMT.tile, keys)
+        v = tl.load(v_ptr + (channels[None, :] * FMT.tile + rows[:, None]))
     else:
         v = _load_plain(
-            source.v, source.order_ptr, first, end, live_ptr, rows, channels, FORM.dim_v, FORM.wide
+            source.v,
+            source.order_ptr,
+            first,
+            end,
+            live_ptr,
+            rows,
+            channels,
+            FMT.dim_v,
+            FMT.use_int64,
         )
     return v
 
@@ -105,25 +116,25 @@ def score_tile(
     queries: Queries,
     source: tl.tuple,
     first: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     end: tl.tensor = None,
     live_ptr: tl.tensor = None,
     PER_KEY: tl.constexpr = False,
 ) -> tl.tuple:
-    """The scores of BLOCK_N keys from `first` on, and their values.
+    """Return the `Scores` of the BLOCK_N keys from `first` on, and their tile of V.
 
-    `source` is `QuantisedKeys` if FORM.quantised, else `PlainKeys`.
-    Nothing is read from `end` on, or where `live_ptr` holds zero. The caller hides those scores.
+    `source` is `QuantisedKeys` if FMT.quantised, else `PlainKeys`. Unquantised keys are not read
+    from `end` on, or where `live_ptr` holds zero; the caller masks those scores.
     """
-    rows, channels, scale = tl.arange(0, BLOCK_N), tl.arange(0, FORM.pad), queries.scale
-    if FORM.values_first:
-        v = _load_values(source, first, end, live_ptr, rows, FORM)
-    if FORM.quantised:
-        k_ptr = source.k_ptr + tl.cast(first, tl.int64) * FORM.pad
-        k = tl.load(k_ptr + (rows[None, :] * FORM.pad + channels[:, None]))
-        if FORM.rdna:
-            start = tl.full([scale.shape[0], BLOCK_N], LIFT_BITS, tl.int32)
+    rows, channels, scale = tl.arange(0, BLOCK_N), tl.arange(0, FMT.block_d), queries.scale
+    if FMT.values_first:
+        v = _load_values(source, first, end, live_ptr, rows, FMT)
+    if FMT.quantised:
+        k_ptr = source.k_ptr + tl.cast(first, tl.int64) * FMT.block_d
+        k = tl.load(k_ptr + (rows[None, :] * FMT.block_d + channels[:, None]))
+        if FMT.rdna:
+            start = tl.full([scale.shape[0], BLOCK_N], MAGIC_BITS, tl.int32)
             raw = tl.dot(queries.operand, k, start, out_dtype=tl.int32).to(tl.uint32, bitcast=True)
         else:
             raw = tl.dot(queries.operand, k, out_dtype=tl.int32)
@@ -132,14 +143,14 @@ def score_tile(
             key_scales = tl.load(scales_ptr + rows)
             raw = as_float(raw) * key_scales[None, :]
         else:
-            scale *= tl.load(source.scales_ptr + first // FORM.tile)
+            scale *= tl.load(source.scales_ptr + first // FMT.tile)
     else:
         k = _load_plain(
-            source.k, source.order_ptr, first, end, live_ptr, rows, channels, FORM.dim, FORM.wide
+            source.k, source.order_ptr, first, end, live_ptr, rows, channels, FMT.dim, FMT.use_int64
         )
         raw = dot(queries.operand, k.T, None)
-    if not FORM.values_first:
-        v = _load_values(source, first, end, live_ptr, rows, FORM)
+    if not FMT.values_first:
+        v = _load_values(source, first, end, live_ptr, rows, FMT)
     return Scores(raw=raw, scale=scale + TINY), v
 
 
@@ -149,29 +160,34 @@ def _accumulate_floats(
     softmax: Softmax,
     scores: Scores,
     v: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     LAZY: tl.constexpr,
 ) -> tl.tuple:
+    """`accumulate` for values in FP8, 16 bits or fp32."""
     if LAZY:
-        logs = lazy_weight_logs(softmax, scores, FORM)
+        coefficients = lazy_exp2_coefficients(softmax, scores, FMT)
     else:
         fp8: tl.constexpr = v.dtype.is_fp8()
-        logs = weight_logs(softmax, scores, fp8 or v.dtype.is_fp16(), FORM.p_offset, fp8=fp8)
-    # With these, the most additions pair up.
-    run: tl.constexpr = v.shape[0] // 2 if FORM.fp8_by_bits and v.shape[0] > 32 else 16
-    weights, decay, softmax = weigh_by(softmax, scores, logs, run if FORM.rdna else 0)
-    if FORM.fp8_by_bits:
+        coefficients = exp2_coefficients(
+            softmax, scores, fp8 or v.dtype.is_fp16(), FMT.p_offset, fp8=fp8
+        )
+    # These run lengths let the most additions dual-issue on RDNA.
+    run: tl.constexpr = v.shape[0] // 2 if FMT.fp8_by_bits and v.shape[0] > 32 else 16
+    weights, rescale, softmax = softmax_step_with(
+        softmax, scores, coefficients, run if FMT.rdna else 0
+    )
+    if FMT.fp8_by_bits:
         p = fp8_weights(weights).to(v.dtype, bitcast=True)
     else:
-        p = narrowed(weights, v.dtype)
-    if FORM.operand_order:
+        p = round_to(weights, v.dtype)
+    if FMT.operand_order:
         p = to_operand_order(p)
-    if FORM.narrow_accumulator:  # so each tile starts from zero
-        acc = tl.fma(acc, decay[:, None], tl.dot(p, v))
+    if FMT.narrow_accumulator:  # the FP8 dot's sums keep few bits, so each tile starts from zero
+        acc = tl.fma(acc, rescale[:, None], tl.dot(p, v))
     elif LAZY:
-        acc = dot(p, v, scale_lazily(acc, decay))
+        acc = dot(p, v, scale_lazily(acc, rescale))
     else:
-        acc = dot(p, v, scale_in_pairs(acc, decay) if FORM.rdna else acc * decay[:, None])
+        acc = dot(p, v, scale_in_pairs(acc, rescale) if FMT.rdna else acc * rescale[:, None])
     return acc, softmax
 
 
@@ -181,19 +197,23 @@ def accumulate(
     softmax: Softmax,
     scores: Scores,
     v: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     LAZY: tl.constexpr,
     value_scales_ptr: tl.tensor = None,
     first: tl.tensor = 0,
 ) -> tl.tuple:
-    """If the values have a scale for each key, theirs are those from `first` on."""
+    """Take the softmax step for a tile, and return `acc * rescale + P @ v` and the new `Softmax`.
+
+    With LAZY, `acc` is rescaled only when the reference moves. If the values have a scale for each
+    key, this tile's scales start at `value_scales_ptr + first`.
+    """
     keys: tl.constexpr = v.shape[0]
     if value_scales_ptr is not None:
         value_scales_ptr += tl.multiple_of(tl.cast(first, tl.int64), keys)
         scales = tl.load(value_scales_ptr + tl.arange(0, keys))
-        acc, softmax = accumulate_scaled_int8(acc, softmax, scores, v, scales, FORM)
+        acc, softmax = accumulate_scaled_int8(acc, softmax, scores, v, scales, FMT)
     elif v.dtype.is_int8():
-        acc, softmax = accumulate_int8(acc, softmax, scores, v, FORM)
+        acc, softmax = accumulate_int8(acc, softmax, scores, v, FMT)
     else:
-        acc, softmax = _accumulate_floats(acc, softmax, scores, v, FORM, LAZY)
+        acc, softmax = _accumulate_floats(acc, softmax, scores, v, FMT, LAZY)
     return acc, softmax

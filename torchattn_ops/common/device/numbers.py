@@ -24,7 +24,7 @@ _LOW_BYTES = tl.constexpr(
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """`acc + a @ b` in fp32."""
+    """Return `acc + a @ b` in fp32. `acc` may be None."""
     if INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
         acc = tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
     elif a.dtype == tl.float32:
@@ -35,15 +35,16 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finite(x: tl.tensor) -> tl.tensor:
-    """Zero in place of a NaN or an infinity."""
+def finite_or_zero(x: tl.tensor) -> tl.tensor:
+    """Replace each NaN and infinity by zero."""
     return tl.where(tl.abs(x) < -NEG_INF, x, 0.0)
 
 
 @triton.jit
-def narrowed(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of `dtype`."""
-    if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # it would truncate
+    # The interpreter would truncate.
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:
         bits = x.to(tl.uint32, bitcast=True)
         rounded = tl.where(x == x, bits + 0x8000, 0x7FC00000) >> 16
         result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -54,42 +55,42 @@ def narrowed(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fp8_byte(x: tl.tensor) -> tl.tensor:
-    """The OCP e4m3 byte of 256 * x, for x in [0, 1.75]: it is the middle of x's fp16 bits."""
+    """Return the OCP e4m3 byte of 256 * x, for x in [0, 1.75], from the middle of x's fp16 bits."""
     # Truncation converts two values in one instruction, and the addition rounds anyway.
     half = x.to(tl.float16) if INTERPRETED else x.to(tl.float16, fp_downcast_rounding="rtz")
     return ((half.to(tl.uint16, bitcast=True) + 64) >> 7).to(tl.uint8)
 
 
 @triton.jit
-def row_size_bits(x: tl.tensor) -> tl.tensor:
-    """Each row's largest size, as bits: compared as integers, a NaN is the largest."""
+def row_absmax_bits(x: tl.tensor) -> tl.tensor:
+    """Return the bits of each row's largest |x|. Compared as integers, a NaN is the largest."""
     return tl.max(tl.abs(x).to(tl.int32, bitcast=True), 1)
 
 
 @triton.jit
-def int8_scale(size_bits: tl.tensor) -> tl.tensor:
-    """NaN for an infinity too."""
-    size = size_bits.to(tl.float32, bitcast=True)
+def int8_scale(absmax_bits: tl.tensor) -> tl.tensor:
+    """Return `absmax / 127`, which is never zero. An infinite or NaN maximum gives NaN."""
+    size = absmax_bits.to(tl.float32, bitcast=True)
     return (size + TINY) * (1 / 127) + size * 0.0
 
 
 @triton.jit
 def round_int8(x: tl.tensor) -> tl.tensor:
-    """Adding 1.5 * 2^23 rounds to the nearest integer, and leaves that in the low byte."""
-    lifted = x + 12582912.0
+    """Round to the nearest int8. Adding 1.5 * 2^23 leaves that integer in the low byte."""
+    biased = x + 12582912.0
     if not INTERPRETED and is_cuda():  # in assembly, or ptxas 12.8 stores a conversion instead
-        byte = tl.inline_asm_elementwise(_LOW_BYTES, "=r,r,r,r,r", [lifted], tl.int8, True, 4)
+        byte = tl.inline_asm_elementwise(_LOW_BYTES, "=r,r,r,r,r", [biased], tl.int8, True, 4)
     else:
-        byte = (lifted - 12582912.0).to(tl.int8)
+        byte = (biased - 12582912.0).to(tl.int8)
     return byte
 
 
 @triton.jit
 def to_operand_order(weights: tl.tensor) -> tl.tensor:
-    """Reorder keys so that NVIDIA threads already hold their 8-bit operands.
+    """Reorder P's keys so that NVIDIA threads already hold their 8-bit MMA operands.
 
-    In a dot's result a thread has keys 2t, 2t+1, 2t+8 and 2t+9 of every 16; as an 8-bit operand
-    it must have 4t to 4t+3. With V stored in this order, no thread exchanges anything.
+    In a dot's result a thread has keys 2t, 2t+1, 2t+8 and 2t+9 of every 16; as an 8-bit operand it
+    must have 4t to 4t+3. With V stored in this order, no thread exchanges anything.
     """
     rows: tl.constexpr = weights.shape[0]
     keys: tl.constexpr = weights.shape[1]
@@ -97,6 +98,6 @@ def to_operand_order(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def key_in_place(place: tl.tensor) -> tl.tensor:
-    """The key that `to_operand_order` puts in a place."""
-    return (place & ~14) | (place & 2) << 2 | (place & 12) >> 1
+def key_at_operand_position(position: tl.tensor) -> tl.tensor:
+    """Return the key that `to_operand_order` puts at `position`."""
+    return (position & ~14) | (position & 2) << 2 | (position & 12) >> 1

@@ -14,5 +14,5 @@ from torchattn_ops.common.device.numbers import INTERPRETED
 def pdl_wait() -> None:
     """Wait for the previous kernel's writes. Every program calls it before it touches memory."""
     if not INTERPRETED and cuda_capability_geq(9, 0):
-        chains: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait;"
-        tl.inline_asm_elementwise(chains, "=r", [], tl.int32, False, 1)
+        ptx: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait;"
+        tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, False, 1)

@@ -1,4 +1,4 @@
-"""The queries of a Sage or Sol program: where they are, how they are read, and their output."""
+"""The prologue and epilogue of Sage and Sol: load and quantise Q, and normalise the output."""
 
 from typing import NamedTuple
 
@@ -8,19 +8,19 @@ import triton.language as tl
 from torchattn_ops.common.device.numbers import (
     LOG2E,
     int8_scale,
-    narrowed,
     round_int8,
-    row_size_bits,
+    round_to,
+    row_absmax_bits,
 )
 from torchattn_ops.common.device.promotion import logit_noise
 from torchattn_ops.common.device.rows import (
-    Rows,
+    Matrix,
     Strides,
     from_row,
-    head_rows,
-    in_order,
+    head_matrix,
     load_rows,
     store_rows,
+    tokens_at,
 )
 from torchattn_ops.common.quantise.calibration import (
     GAIN,
@@ -31,30 +31,37 @@ from torchattn_ops.common.quantise.calibration import (
 )
 
 
-class Place(NamedTuple):
-    """What a program attends for. Heads count through the whole batch."""
+class WorkTile(NamedTuple):
+    """The BLOCK_M queries that a program attends for. Heads count through the whole batch."""
 
     head: tl.tensor
-    heads: tl.tensor  # in one member of the batch
-    kv_head: tl.tensor
-    token: tl.tensor  # its first query, in the tensor
-    remaining: tl.tensor  # the sequence's queries from that one on; rows past them do not exist
-    first_tile: tl.tensor  # of its sequence's quantised keys
-    calibration: tl.tensor  # for `calibration_of`
+    heads: tl.tensor  # query heads in one member of the batch
+    kv_head: tl.tensor  # under GQA, several query heads share one
+    token: tl.tensor  # the first query's index in the tensor
+    remaining: tl.tensor  # the sequence's queries from that one on; later rows do not exist
+    first_tile: tl.tensor  # where the sequence's quantised K and V begin, in tiles
+    calibration: tl.tensor  # the index of its table, for `calibration_of`
 
 
 class Queries(NamedTuple):
-    operand: tl.tensor  # what the first dot takes
-    scale: tl.tensor  # for each row: positive, and in log2 units
-    centre_logit: tl.tensor  # for each row: the natural logit that centring K takes away
-    noise: tl.tensor  # for each row: see `logit_noise`
+    """A tile of Q that is ready for the QK^T dot, with a few numbers for each row."""
+
+    operand: tl.tensor  # INT8 or q's dtype; it carries the sign of the softmax scale
+    scale: tl.tensor  # from raw scores to logits in log2 units; positive
+    centre_logit: tl.tensor  # the natural logit that centring K takes away, for the LSE
+    noise: tl.tensor  # see `logit_noise`
 
 
 @triton.jit
-def rows_at(ptr: tl.tensor, strides: Strides, place: Place, in_place: tl.constexpr = True) -> Rows:
-    """The program's rows of q, or of a tensor shaped like it; its whole head unless `in_place`."""
-    matrix = head_rows(ptr, strides, place.head, place.heads)
-    return from_row(matrix, place.token) if in_place else matrix
+def query_rows(
+    ptr: tl.tensor, strides: Strides, work: WorkTile, from_first_query: tl.constexpr = True
+) -> Matrix:
+    """Return the work tile's head of q, or of a tensor shaped like it, as a `Matrix`.
+
+    Row 0 is the tile's first query, or with `from_first_query=False` the head's first token.
+    """
+    matrix = head_matrix(ptr, strides, work.head, work.heads)
+    return from_row(matrix, work.token) if from_first_query else matrix
 
 
 @triton.jit
@@ -64,20 +71,23 @@ def prepare_queries(
     k_centre: tl.tensor,
     calibration_ptr: tl.tensor,
     channels: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
 ) -> Queries:
-    """`k_centre` is what has been subtracted from the keys, or None."""
+    """Quantise a loaded tile of Q, with a scale for each row; at "full", only apply the sign.
+
+    `k_centre` is what has been subtracted from the keys, or None.
+    """
     sign, values = tl.where(scale < 0, -1.0, 1.0), q.to(tl.float32)
     if k_centre is None:
         centre_logit = tl.zeros([q.shape[0]], tl.float32)
     else:
         centre_logit = tl.sum(values * k_centre[None, :], 1) * scale
-    if FORM.quantised:
-        values *= load_calibration(calibration_ptr, GAIN, channels, FORM)[None, :]
-        row_scale = int8_scale(row_size_bits(values))
+    if FMT.quantised:
+        values *= load_calibration(calibration_ptr, GAIN, channels, FMT)[None, :]
+        row_scale = int8_scale(row_absmax_bits(values))
         steps = values * (sign / row_scale)[:, None]
-        operand, noise = round_int8(steps), logit_noise(steps, row_scale * tl.abs(scale), FORM.dim)
-        noise += tl.load(calibration_ptr + OVERFLOW * FORM.width)
+        operand, noise = round_int8(steps), logit_noise(steps, row_scale * tl.abs(scale), FMT.dim)
+        noise += tl.load(calibration_ptr + OVERFLOW * FMT.width)
     else:
         row_scale = tl.full([q.shape[0]], 1.0, tl.float32)
         operand, noise = (sign * values).to(q.dtype), tl.zeros_like(row_scale)
@@ -87,25 +97,28 @@ def prepare_queries(
 
 @triton.jit
 def load_queries(
-    matrix: Rows,
+    matrix: Matrix,
     remaining: tl.tensor,
     scale: tl.tensor,
     k_centre_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     order_ptr: tl.tensor = None,
 ) -> Queries:
-    """With an order, from the program's place on, `matrix` is the whole head."""
-    rows, channels = tl.arange(0, BLOCK_M), tl.arange(0, FORM.pad)
-    wide: tl.constexpr = FORM.wide or order_ptr is not None
-    tokens = in_order(order_ptr, rows, remaining)
-    q = load_rows(matrix, tokens, rows < remaining, channels, FORM.dim, wide)
+    """Load BLOCK_M queries and `prepare_queries`.
+
+    With `order_ptr`, which points at the tile's first position, `matrix` is the whole head.
+    """
+    rows, channels = tl.arange(0, BLOCK_M), tl.arange(0, FMT.block_d)
+    use_int64: tl.constexpr = FMT.use_int64 or order_ptr is not None
+    tokens = tokens_at(order_ptr, rows, remaining)
+    q = load_rows(matrix, tokens, rows < remaining, channels, FMT.dim, use_int64)
     if k_centre_ptr is None:
-        queries = prepare_queries(q, scale, None, calibration_ptr, channels, FORM)
+        queries = prepare_queries(q, scale, None, calibration_ptr, channels, FMT)
     else:
         k_centre = tl.load(k_centre_ptr + channels)
-        prepared = prepare_queries(q, scale, k_centre, calibration_ptr, channels, FORM)
+        prepared = prepare_queries(q, scale, k_centre, calibration_ptr, channels, FMT)
         # These gathers move nothing. They stop the compiler from preparing Q a second time in
         # the dot's layout, which costs about 60 registers for the whole kernel.
         queries = Queries(
@@ -118,51 +131,57 @@ def load_queries(
 
 
 @triton.jit
-def value_range(calibration_ptr: tl.tensor, channels: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """The scale and the centre that turn a mean of stored values into one of V."""
-    scale = load_calibration(calibration_ptr, V_SCALE, channels, FORM)
-    return scale, load_calibration(calibration_ptr, V_CENTRE, channels, FORM)
+def value_range(calibration_ptr: tl.tensor, channels: tl.tensor, FMT: tl.constexpr) -> tl.tuple:
+    """Return V's scale and centre, which turn a mean of stored values back into a mean of V."""
+    scale = load_calibration(calibration_ptr, V_SCALE, channels, FMT)
+    return scale, load_calibration(calibration_ptr, V_CENTRE, channels, FMT)
 
 
 @triton.jit
-def finish_rows(
+def normalise_rows(
     acc: tl.tensor,
-    total: tl.tensor,
+    row_sum: tl.tensor,
     v_scale: tl.tensor,
     v_centre: tl.tensor,
     dtype: tl.constexpr,
-    BLIND: tl.constexpr = True,
+    MAY_BE_EMPTY: tl.constexpr = True,
 ) -> tl.tensor:
-    """The normalised output; zero in a row that saw no key, which only a BLIND one can be."""
-    out = acc * (1 / total)[:, None]
+    """Return `acc / row_sum` in `dtype`, dequantised unless `v_scale` is None.
+
+    With MAY_BE_EMPTY, a row that saw no key comes out as zeros.
+    """
+    out = acc * (1 / row_sum)[:, None]
     if v_scale is not None:
         out = out * v_scale[None, :] + v_centre[None, :]
         if dtype.is_fp16():  # rounded weights can sum to a little more than one
             out = tl.clamp(out, -65504.0, 65504.0, tl.PropagateNan.ALL)
-    return narrowed(tl.where((total == 0)[:, None], 0.0, out) if BLIND else out, dtype)
+    return round_to(tl.where((row_sum == 0)[:, None], 0.0, out) if MAY_BE_EMPTY else out, dtype)
 
 
 @triton.jit
 def store_output(
-    matrix: Rows,
+    matrix: Matrix,
     remaining: tl.tensor,
     acc: tl.tensor,
-    total: tl.tensor,
+    row_sum: tl.tensor,
     calibration_ptr: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     order_ptr: tl.tensor = None,
 ) -> None:
-    rows, channels = tl.arange(0, acc.shape[0]), tl.arange(0, FORM.pad_v)
+    """Normalise the accumulator and store it. `matrix` and `order_ptr` are as in `load_queries`."""
+    rows, channels = tl.arange(0, acc.shape[0]), tl.arange(0, FMT.block_dv)
     dtype: tl.constexpr = matrix.ptr.dtype.element_ty
-    if FORM.quantised:
-        # Gathered as in `load_queries`: else RDNA3 holds a 64-bit address for each channel.
-        v_scale, v_centre = value_range(calibration_ptr, channels, FORM)
+    if FMT.quantised:
+        # These gathers move nothing, as in `load_queries`. Without them RDNA3 holds a 64-bit
+        # address for each channel.
+        v_scale, v_centre = value_range(calibration_ptr, channels, FMT)
         v_scale, v_centre = tl.gather(v_scale, channels, 0), tl.gather(v_centre, channels, 0)
-        out = finish_rows(acc, total, v_scale, v_centre, dtype)
+        out = normalise_rows(acc, row_sum, v_scale, v_centre, dtype)
     else:
-        out = finish_rows(acc, total, None, None, dtype)
-        if FORM.pad_v == 128 and not dtype.is_fp32():  # there RDNA3 is 3 registers short without it
+        out = normalise_rows(acc, row_sum, None, None, dtype)
+        # Without this no-op gather, RDNA3 is 3 registers short at this size.
+        if FMT.block_dv == 128 and not dtype.is_fp32():
             rows = tl.gather(rows, rows, 0)
-    wide: tl.constexpr = FORM.wide or order_ptr is not None
-    tokens = in_order(order_ptr, rows, remaining)
-    store_rows(matrix, tokens, rows < remaining, channels, FORM.dim_v, out, wide)
+    use_int64: tl.constexpr = FMT.use_int64 or order_ptr is not None
+    tokens = tokens_at(order_ptr, rows, remaining)
+    store_rows(matrix, tokens, rows < remaining, channels, FMT.dim_v, out, use_int64)

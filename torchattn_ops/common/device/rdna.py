@@ -1,7 +1,8 @@
-"""Arithmetic in the forms that take the fewest of RDNA's vector instructions.
+"""Arithmetic in the forms that take the fewest of RDNA's vector (VALU) instructions.
 
-There a matrix instruction does not overlap the others, so each one that a loop spares is time. In
-the interpreter, and on another vendor's GPU, these functions give the same values in a plain way.
+On RDNA a WMMA does not overlap vector instructions, so each one that a loop spares is time saved.
+"In pairs" means dual issue (VOPD). In the interpreter, and on another vendor's GPU, these functions
+give the same values in a plain way.
 """
 
 import triton
@@ -12,7 +13,7 @@ from torchattn_ops.common.device.numbers import INTERPRETED, fp8_byte
 from torchattn_ops.core._compat.elementwise import cvt_pk_fp8_f32, map_packs, perm, readfirstlane
 from torchattn_ops.core._compat.triton import release
 
-# Either is right. LLVM then orders the products so that more of them pair up.
+# Both values are correct. This choice makes LLVM order the products so that more dual-issue.
 _IS_PURE = tl.constexpr(release() < (3, 9))
 
 
@@ -25,7 +26,7 @@ def _four_fp8_bytes(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> t
 
 @triton.jit
 def fp8_weights(x: tl.tensor) -> tl.tensor:
-    """The OCP e4m3 bytes of x in [0, 448]. Triton's own cast is done in software on RDNA4."""
+    """Return the OCP e4m3 bytes of x in [0, 448]. Triton's own cast is in software on RDNA4."""
     if not INTERPRETED and is_hip():
         (byte,) = tl.map_elementwise(_four_fp8_bytes, x, pack=4)
     else:
@@ -42,7 +43,7 @@ def _four_low_bytes(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> t
 
 @triton.jit
 def low_bytes(x: tl.tensor) -> tl.tensor:
-    """Of each float's bits, as int8."""
+    """Return the low byte of each float's bits, as int8."""
     bits = x.to(tl.int32, bitcast=True)
     if not INTERPRETED and is_hip():
         (byte,) = tl.map_elementwise(_four_low_bytes, bits, pack=4)
@@ -53,13 +54,13 @@ def low_bytes(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def uniform(x: tl.tensor) -> tl.tensor:
-    """A loaded int32 in a scalar register, so that addresses are worked out by the scalar unit."""
+    """Move a loaded int32 to a scalar register, so that the scalar unit computes its addresses."""
     return readfirstlane(x) if not INTERPRETED and is_hip() else x
 
 
 @triton.jit
-def pinned(x: tl.tensor) -> tl.tensor:
-    """The same floats, worked out before what follows, so that their inputs' registers are free."""
+def materialise(x: tl.tensor) -> tl.tensor:
+    """Force x to be computed here, before what follows, so that its inputs' registers are freed."""
     if not INTERPRETED and is_hip():
         x = tl.inline_asm_elementwise("", "=v,0", [x], tl.float32, False, 1)
     return x
@@ -67,13 +68,16 @@ def pinned(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sum_in_pairs(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
-    """Each row's sum. Two additions issue as one, but only if neither waits for the other."""
+    """Sum each row in runs of `run` columns, since only independent additions can dual-issue."""
     return tl.sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // run, run), 1), 1)
 
 
 @triton.jit
 def in_pairs(factors: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """A factor for each row of x. Two products issue as one, but not if they share a register."""
+    """Broadcast a factor for each row of x, with even and odd columns in different registers.
+
+    Two products can dual-issue, but not if they share a register.
+    """
     by_column = factors[:, None]
     if not INTERPRETED and is_hip():
         bits = by_column.to(tl.uint32, bitcast=True).to(tl.uint64)
@@ -86,7 +90,7 @@ def in_pairs(factors: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_in_pairs(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """Each row times its factor."""
+    """Multiply each row by its factor, with dual-issued products."""
     return x * in_pairs(factors, x)
 
 
@@ -108,7 +112,7 @@ def _scale_unless_by_one(scalars: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def scale_lazily(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """Each row times its factor, behind a branch that a wave skips if its factors are all 1.
+    """Multiply each row by its factor, behind a branch that a wave skips if all its factors are 1.
 
     There must be 16 rows for each wave, so that each of its 32 lanes holds half a row.
     """

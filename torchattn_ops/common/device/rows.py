@@ -7,14 +7,16 @@ import triton.language as tl
 
 
 class Strides(NamedTuple):
+    """The strides of a [B, H, T, D] tensor, in elements."""
+
     batch: int
     head: int
     token: int
     channel: int
 
 
-class Rows(NamedTuple):
-    """A matrix in memory."""
+class Matrix(NamedTuple):
+    """A strided [rows, channels] matrix in global memory."""
 
     ptr: tl.tensor
     row_stride: tl.tensor
@@ -22,27 +24,29 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def head_rows(ptr: tl.tensor, strides: Strides, head: tl.tensor, heads: tl.tensor) -> Rows:
-    """One head's tokens, where `head` counts through the whole batch."""
+def head_matrix(ptr: tl.tensor, strides: Strides, head: tl.tensor, heads: tl.tensor) -> Matrix:
+    """Return one head's [tokens, channels]. `head` counts through the whole batch."""
     batch, within = (head // heads).to(tl.int64), (head % heads).to(tl.int64)
     ptr = ptr + batch * strides.batch + within * strides.head
-    return Rows(ptr=ptr, row_stride=strides.token, channel_stride=strides.channel)
+    return Matrix(ptr=ptr, row_stride=strides.token, channel_stride=strides.channel)
 
 
 @triton.jit
-def moved(matrix: Rows, elements: tl.tensor) -> Rows:
-    return Rows(matrix.ptr + elements, matrix.row_stride, matrix.channel_stride)
+def offset_by(matrix: Matrix, elements: tl.tensor) -> Matrix:
+    return Matrix(matrix.ptr + elements, matrix.row_stride, matrix.channel_stride)
 
 
 @triton.jit
-def from_row(matrix: Rows, row: tl.tensor) -> Rows:
-    return moved(matrix, tl.cast(row, tl.int64) * matrix.row_stride)
+def from_row(matrix: Matrix, row: tl.tensor) -> Matrix:
+    return offset_by(matrix, tl.cast(row, tl.int64) * matrix.row_stride)
 
 
 @triton.jit
-def addresses(matrix: Rows, rows: tl.tensor, channels: tl.tensor, wide: tl.constexpr) -> tl.tensor:
-    """Offsets within one tile spare registers by taking 32 bits, unless `wide`."""
-    if wide:
+def addresses(
+    matrix: Matrix, rows: tl.tensor, channels: tl.tensor, use_int64: tl.constexpr
+) -> tl.tensor:
+    """Return [rows, channels] pointers. Offsets take 32 bits, to spare registers, if they may."""
+    if use_int64:
         rows, channels = rows.to(tl.int64), channels.to(tl.int64)
     offsets = rows[:, None] * matrix.row_stride + channels[None, :] * matrix.channel_stride
     return matrix.ptr + offsets
@@ -50,17 +54,21 @@ def addresses(matrix: Rows, rows: tl.tensor, channels: tl.tensor, wide: tl.const
 
 @triton.jit
 def load_rows(
-    matrix: Rows,
+    matrix: Matrix,
     rows: tl.tensor,
     wanted: tl.tensor,
     channels: tl.tensor,
     dim: tl.constexpr,
-    wide: tl.constexpr = True,
+    use_int64: tl.constexpr = True,
 ) -> tl.tensor:
-    """[rows, channels]; zero past `dim` and in unwanted rows. None wants them all."""
-    at = addresses(matrix, rows, channels, wide)
+    """Load [rows, channels], with zeros past `dim` and in rows that are not `wanted`.
+
+    A `wanted` of None loads every row.
+    """
+    at = addresses(matrix, rows, channels, use_int64)
     size: tl.constexpr = tl.constexpr(dim)
-    if size % channels.shape[0] == 0 and size & (size - 1) == 0:  # no piece lies in the padding
+    # No chunk of channels reaches the padding.
+    if size % channels.shape[0] == 0 and size & (size - 1) == 0:
         values = tl.load(at) if wanted is None else tl.load(at, wanted[:, None], 0.0)
     else:
         inside = (channels < dim)[None, :]
@@ -70,21 +78,21 @@ def load_rows(
 
 @triton.jit
 def store_rows(
-    matrix: Rows,
+    matrix: Matrix,
     rows: tl.tensor,
     wanted: tl.tensor,
     channels: tl.tensor,
     dim: tl.constexpr,
     values: tl.tensor,
-    wide: tl.constexpr = True,
+    use_int64: tl.constexpr = True,
 ) -> None:
-    at = addresses(matrix, rows, channels, wide)
+    at = addresses(matrix, rows, channels, use_int64)
     tl.store(at, values, wanted[:, None] & (channels < dim)[None, :])
 
 
 @triton.jit
 def live_rows(rows: tl.tensor, end: tl.tensor, live_ptr: tl.tensor) -> tl.tensor:
-    """Which keys exist and, where there is a mask, are seen by some query."""
+    """Return which keys exist and, where there is a mask, are seen by some query."""
     wanted = rows < end
     if live_ptr is not None:
         wanted &= tl.load(live_ptr + rows, mask=wanted, other=0) != 0
@@ -92,6 +100,9 @@ def live_rows(rows: tl.tensor, end: tl.tensor, live_ptr: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def in_order(order_ptr: tl.tensor, places: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """The tokens at these places of an order, if there is one. From `end` on, any at all."""
-    return places if order_ptr is None else tl.load(order_ptr + tl.minimum(places, end - 1))
+def tokens_at(order_ptr: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Return the tokens at these positions of an order; without an order, the positions.
+
+    Positions from `end` on give an arbitrary token.
+    """
+    return positions if order_ptr is None else tl.load(order_ptr + tl.minimum(positions, end - 1))

@@ -1,4 +1,4 @@
-"""Where a sequence lies. Without `cu_seqlens` there is one, which fills the tensor."""
+"""The bounds of packed (varlen) sequences. Without `cu_seqlens`, one sequence fills the tensor."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,9 @@ import triton.language as tl
 from torchattn_ops.common.device.visibility import key_end
 
 
-class Span(NamedTuple):
+class Sequence(NamedTuple):
+    """A sequence's first token in the tensor, and its length."""
+
     start: tl.tensor
     length: tl.tensor
 
@@ -19,19 +21,19 @@ def _bound(cu_ptr: tl.tensor, index: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _span(cu_ptr: tl.tensor, sequence: tl.tensor, total: tl.tensor) -> Span:
-    """It lies in the tensor whatever `cu_ptr` holds."""
+def _sequence(cu_ptr: tl.tensor, sequence: tl.tensor, total: tl.tensor) -> Sequence:
+    """Read a sequence's bounds, clamped to the tensor whatever `cu_ptr` holds."""
     if cu_ptr is None:
         start = 0
         length = total
     else:
         start = _bound(cu_ptr, sequence, total)
         length = tl.maximum(_bound(cu_ptr, sequence + 1, total) - start, 0)
-    return Span(start=start, length=length)
+    return Sequence(start=start, length=length)
 
 
 @triton.jit
-def spans(
+def sequence_bounds(
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     sequence: tl.tensor,
@@ -39,27 +41,27 @@ def spans(
     keys: tl.tensor,
     VISIBILITY: tl.constexpr,
 ) -> tl.tuple:
-    """The spans of a sequence's queries and of the keys that they can see."""
-    q_span, k_span = _span(cu_q_ptr, sequence, queries), _span(cu_k_ptr, sequence, keys)
-    return q_span, Span(k_span.start, key_end(q_span.length, k_span.length, VISIBILITY))
+    """Return the `Sequence` of the queries, and that of the keys which any of them can see."""
+    q_seq, k_seq = _sequence(cu_q_ptr, sequence, queries), _sequence(cu_k_ptr, sequence, keys)
+    return q_seq, Sequence(k_seq.start, key_end(q_seq.length, k_seq.length, VISIBILITY))
 
 
 @triton.jit
-def first_slot(span: Span, sequence: tl.tensor, size: tl.constexpr) -> tl.tensor:
-    """Where a sequence's tiles of `size` tokens begin.
+def first_slot(seq: Sequence, sequence: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    """Return the slot of a sequence's first tile, where a slot holds `size` tokens.
 
-    This leaves room for each ragged end without a prefix sum.
+    One spare slot for each sequence leaves room for its ragged end without a prefix sum.
     """
-    return span.start // size + sequence
+    return seq.start // size + sequence
 
 
 @triton.jit
-def owner_of(
+def sequence_of_slot(
     slot: tl.tensor, cu_ptr: tl.tensor, sequences: tl.tensor, total: tl.tensor, size: tl.constexpr
 ) -> tl.tuple:
-    """The sequence that owns a slot, and the slot's first token within that sequence.
+    """Return the sequence that owns a slot, and the slot's first token within that sequence.
 
-    It inverts `first_slot`. A slot that nobody needs gets a token past the sequence's end.
+    It inverts `first_slot` by bisection. An unused slot gets a token past the sequence's end.
     """
     if cu_ptr is None:
         sequence = 0

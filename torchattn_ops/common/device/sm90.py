@@ -1,7 +1,8 @@
-"""What Sage's and Sol's Gluon kernels share.
+"""What Sage's and Sol's Gluon kernels share: the TMA pipeline, the QK^T wgmma, Q and the output.
 
-A warpgroup attends for 64 queries, to a ring of K and V tiles that bulk copies keep filled. Two to
-four warpgroups share a multiprocessor, so that one's softmax overlaps another's dots.
+A consumer warpgroup attends for 64 queries, to K and V tiles that TMA loads into the stages of a
+shared-memory pipeline. Two to four warpgroups share an SM, so that one's softmax overlaps another's
+wgmmas.
 """
 
 from typing import NamedTuple
@@ -9,41 +10,42 @@ from typing import NamedTuple
 from torchattn_ops.common.device.numbers import LOG2E
 from torchattn_ops.common.device.promotion import typical_key_scale
 from torchattn_ops.common.device.queries import (
-    Place,
     Queries,
-    finish_rows,
+    WorkTile,
+    normalise_rows,
     prepare_queries,
-    rows_at,
+    query_rows,
     value_range,
 )
-from torchattn_ops.common.device.rows import Strides, head_rows, in_order
+from torchattn_ops.common.device.rows import Strides, head_matrix, tokens_at
 from torchattn_ops.common.device.softmax import Softmax, empty_softmax
 from torchattn_ops.common.formats import Format
 from torchattn_ops.common.quantise.calibration import K_CENTRE, load_calibration
 from torchattn_ops.core._compat.gluon import barrier, gl, gluon, hopper, mbarrier, tma_load
 
 
-class Ring(NamedTuple):
-    """Trip t reads stage `t % stages`."""
+class Pipeline(NamedTuple):
+    """The shared-memory stages of K and V. Iteration i reads stage `i % stages`."""
 
-    k_desc: gl.tensor
+    k_desc: gl.tensor  # TMA descriptors
     v_desc: gl.tensor
     k: gl.tensor  # [stages, keys, channels], in shared memory
     v: gl.tensor  # [stages, channels, keys]; at "full" both are [stages, 1, 1, keys, channels]
-    filled: gl.tensor  # a barrier for each stage
+    full_barriers: gl.tensor  # one for each stage; it completes when the stage's TMA loads land
 
 
 @gluon.constexpr_function
 def mma_layout(columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
-    """Of a dot's result. `bits` are its operands'."""
+    """Return the layout of a wgmma's [64, columns] result, for operands of `bits` bits."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
 def _memory_layout(channels: int) -> gl.DistributedLinearLayout:
-    """Of Q and the output. Threads have the rows that they have in a dot, and runs of 4 channels.
+    """Return the layout in which Q is loaded and the output is stored.
 
-    So a row's four threads cover 32 bytes, and a change of layout needs no shared memory.
+    A thread has the rows that it has in a wgmma, and runs of 4 channels. So a row's four threads
+    cover 32 bytes, and a change of layout needs no shared memory.
     """
     runs = [[0, 1 << bit] for bit in range(4, channels.bit_length() - 1)]
     return gl.DistributedLinearLayout(
@@ -61,30 +63,32 @@ def _score_layout(form: Format) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def score_rows(FORM: gl.constexpr) -> gl.tensor:
-    """The numbers of a tile's rows, laid out as its scores are."""
-    return gl.arange(0, 64, gl.SliceLayout(1, _score_layout(FORM)))
+def score_rows(FMT: gl.constexpr) -> gl.tensor:
+    """Return the row indices 0..63, in the layout of a tile's scores."""
+    return gl.arange(0, 64, gl.SliceLayout(1, _score_layout(FMT)))
 
 
 @gluon.jit
-def score_columns(FORM: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, FORM.tile, gl.SliceLayout(0, _score_layout(FORM)))
+def score_columns(FMT: gl.constexpr) -> gl.tensor:
+    """Return a tile's key indices, in the layout of its scores."""
+    return gl.arange(0, FMT.tile, gl.SliceLayout(0, _score_layout(FMT)))
 
 
 @gluon.jit
-def marked_rows() -> gl.tensor:
+def flag_rows() -> gl.tensor:
+    """Return the row indices 0..63, in a layout for storing promotion flags."""
     return gl.arange(0, 64, gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """One value for each row, as a column beside `like`."""
+def as_column(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Turn one value for each row into a [rows, 1] column that broadcasts against `like`."""
     return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
-def by_thread(x: gl.tensor) -> gl.tensor:
-    """A dot's result as [rows, the four threads that share a row, the columns that each has]."""
+def split_by_thread(x: gl.tensor) -> gl.tensor:
+    """View a wgmma's result as [rows, the four threads of a row, each thread's columns]."""
     runs = x.reshape(64, x.shape[1] // 8, 4, 2)
     return runs.permute(0, 2, 1, 3).reshape(64, 4, x.shape[1] // 4)
 
@@ -100,76 +104,83 @@ def _stacked(stages: int, shape: list[int], tiles: int = 1) -> list[int]:
 
 
 @gluon.jit
-def make_ring(
+def make_pipeline(
     k_desc: gl.tensor, v_desc: gl.tensor, STAGES: gl.constexpr, TILES: gl.constexpr = 1
-) -> Ring:
-    """With several TILES in a stage, K's make one longer tile, and V's stay apart."""
+) -> Pipeline:
+    """Allocate the stages and their full barriers.
+
+    With several TILES in a stage, K's form one longer tile, and V's stay separate.
+    """
     k_shape: gl.constexpr = _stacked(STAGES, k_desc.block_type.shape, TILES)
     v_shape: gl.constexpr = _stacked(STAGES * TILES, v_desc.block_type.shape)
     k = gl.allocate_shared_memory(k_desc.dtype, k_shape, k_desc.layout)
     v = gl.allocate_shared_memory(v_desc.dtype, v_shape, v_desc.layout)
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    full_barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(full_barriers.index(stage), count=1)
     hopper.fence_async_shared()
-    return Ring(k_desc=k_desc, v_desc=v_desc, k=k, v=v, filled=filled)
+    return Pipeline(k_desc=k_desc, v_desc=v_desc, k=k, v=v, full_barriers=full_barriers)
 
 
 @gluon.jit
-def expect(ring: Ring, trip: gl.tensor, wanted: gl.tensor) -> gl.tuple:
-    """Announce the copies for a trip. Gives its stage, and the barrier that they signal."""
-    stage = trip % ring.k.shape[0]
-    filled = ring.filled.index(stage)
-    tile_bytes: gl.constexpr = ring.k_desc.block_type.nbytes + ring.v_desc.block_type.nbytes
-    mbarrier.expect(filled, tile_bytes * (ring.v.shape[0] // ring.k.shape[0]), wanted)
-    return stage, filled
+def expect_tma(pipe: Pipeline, iteration: gl.tensor, wanted: gl.tensor) -> gl.tuple:
+    """Arm an iteration's full barrier with its TMA byte count.
+
+    Returns the stage and the barrier.
+    """
+    stage = iteration % pipe.k.shape[0]
+    full_barrier = pipe.full_barriers.index(stage)
+    tile_bytes: gl.constexpr = pipe.k_desc.block_type.nbytes + pipe.v_desc.block_type.nbytes
+    mbarrier.expect(full_barrier, tile_bytes * (pipe.v.shape[0] // pipe.k.shape[0]), wanted)
+    return stage, full_barrier
 
 
 @gluon.jit
-def fill(
-    ring: Ring, trip: gl.tensor, k_tile: gl.tensor, v_tile: gl.tensor, wanted: gl.tensor
+def load_stage(
+    pipe: Pipeline, iteration: gl.tensor, k_tile: gl.tensor, v_tile: gl.tensor, wanted: gl.tensor
 ) -> None:
-    """Start copying the quantised tiles that a trip will read."""
-    stage, filled = expect(ring, trip, wanted)
-    tma_load(ring.k_desc, [k_tile * ring.k.shape[1], 0], filled, ring.k.index(stage), wanted)
-    tma_load(ring.v_desc, [v_tile * ring.v.shape[1], 0], filled, ring.v.index(stage), wanted)
+    """Issue the TMA loads of the quantised K and V tiles that an iteration will read."""
+    stage, full_barrier = expect_tma(pipe, iteration, wanted)
+    tma_load(pipe.k_desc, [k_tile * pipe.k.shape[1], 0], full_barrier, pipe.k.index(stage), wanted)
+    tma_load(pipe.v_desc, [v_tile * pipe.v.shape[1], 0], full_barrier, pipe.v.index(stage), wanted)
 
 
 @gluon.jit
-def await_stage(ring: Ring, trip: gl.tensor) -> None:
-    stages: gl.constexpr = ring.k.shape[0]
-    mbarrier.wait(ring.filled.index(trip % stages), trip // stages & 1)
+def wait_full(pipe: Pipeline, iteration: gl.tensor) -> None:
+    """Wait until an iteration's stage has been loaded."""
+    stages: gl.constexpr = pipe.k.shape[0]
+    mbarrier.wait(pipe.full_barriers.index(iteration % stages), iteration // stages & 1)
 
 
 @gluon.jit
 def _elements(
     ptr: gl.tensor,
     strides: Strides,
-    place: Place,
+    work: WorkTile,
     order_ptr: gl.tensor,
     channels: gl.tensor,
     dim: gl.constexpr,
-    FORM: gl.constexpr,
+    FMT: gl.constexpr,
 ) -> gl.tuple:
-    """The addresses of the warpgroup's rows of q or of the output, and which of them exist."""
+    """Return the addresses of the warpgroup's rows of q or of the output, and their mask."""
     layout: gl.constexpr = _memory_layout(channels.shape[0])
-    tokens = place.token + gl.arange(0, 64, gl.SliceLayout(1, layout))
-    end, matrix = place.token + place.remaining, head_rows(ptr, strides, place.head, place.heads)
-    rows = in_order(order_ptr, tokens, end).to(gl.int64)[:, None] * matrix.row_stride
+    tokens = work.token + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    end, matrix = work.token + work.remaining, head_matrix(ptr, strides, work.head, work.heads)
+    rows = tokens_at(order_ptr, tokens, end).to(gl.int64)[:, None] * matrix.row_stride
     at = matrix.ptr + (rows + channels.to(gl.int64)[None, :] * matrix.channel_stride)
     exist = (tokens < end)[:, None] & (channels < dim)[None, :]
-    if FORM.aligned:  # in specialised warps, Triton can forget this
+    if FMT.aligned:  # Triton can lose the alignment in warp-specialised partitions
         at = gl.max_contiguous(gl.multiple_of(at, [8, 8]), [1, 4])
         exist = gl.max_constancy(exist, [1, 4])
     return at, exist
 
 
 @gluon.jit
-def prefetch_queries(q_ptr: gl.tensor, strides: Strides, place: Place, FORM: gl.constexpr) -> None:
-    """Of two warpgroups, while their barriers are set up: a row for each thread of the first."""
-    rows = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), place.remaining - 1)
-    matrix = rows_at(q_ptr, strides, place)
-    for channel in gl.static_range(0, gl.constexpr(FORM.dim), 64):
+def prefetch_queries(q_ptr: gl.tensor, strides: Strides, work: WorkTile, FMT: gl.constexpr) -> None:
+    """Prefetch both consumers' rows of Q into L2, one per thread, while barriers are set up."""
+    rows = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), work.remaining - 1)
+    matrix = query_rows(q_ptr, strides, work)
+    for channel in gl.static_range(0, gl.constexpr(FMT.dim), 64):
         at = matrix.ptr + (rows.to(gl.int64) * matrix.row_stride + channel * matrix.channel_stride)
         gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
 
@@ -178,25 +189,26 @@ def prefetch_queries(q_ptr: gl.tensor, strides: Strides, place: Place, FORM: gl.
 def read_queries(
     q_ptr: gl.tensor,
     strides: Strides,
-    place: Place,
-    FORM: gl.constexpr,
+    work: WorkTile,
+    FMT: gl.constexpr,
     order_ptr: gl.tensor = None,
 ) -> gl.tensor:
-    at, exist = _elements(q_ptr, strides, place, order_ptr, _channels(FORM.pad), FORM.dim, FORM)
+    """Load the warpgroup's [64, block_d] tile of Q into registers."""
+    at, exist = _elements(q_ptr, strides, work, order_ptr, _channels(FMT.block_d), FMT.dim, FMT)
     return gl.load(at, exist, 0.0)
 
 
 @gluon.jit
-def share_queries(
-    q: gl.tensor, scale: gl.tensor, calibration_ptr: gl.tensor, FORM: gl.constexpr
+def queries_to_shared(
+    q: gl.tensor, scale: gl.tensor, calibration_ptr: gl.tensor, FMT: gl.constexpr
 ) -> Queries:
-    """Prepare what `read_queries` gave, into shared memory."""
-    if FORM.quantised:
-        channels = _channels(FORM.pad)
-        k_centre = load_calibration(calibration_ptr, K_CENTRE, channels, FORM)
-        queries = prepare_queries(q, scale, k_centre, calibration_ptr, channels, FORM)
+    """Quantise the tile from `read_queries`, and put it in shared memory as a wgmma operand."""
+    if FMT.quantised:
+        channels = _channels(FMT.block_d)
+        k_centre = load_calibration(calibration_ptr, K_CENTRE, channels, FMT)
+        queries = prepare_queries(q, scale, k_centre, calibration_ptr, channels, FMT)
     else:
-        zeros = no_softmax(FORM).total
+        zeros = init_softmax(FMT).row_sum
         signed = (gl.where(scale < 0, -1.0, 1.0) * q.to(gl.float32)).to(q.dtype)
         queries = Queries(signed, zeros + gl.abs(scale) * LOG2E, centre_logit=zeros, noise=zeros)
     dtype: gl.constexpr = queries.operand.dtype
@@ -204,7 +216,7 @@ def share_queries(
     operand = gl.allocate_shared_memory(dtype, q.shape, shared, queries.operand)
     hopper.fence_async_shared()
     barrier()
-    layout: gl.constexpr = gl.SliceLayout(1, _score_layout(FORM))
+    layout: gl.constexpr = gl.SliceLayout(1, _score_layout(FMT))
     return Queries(
         operand=operand,
         scale=gl.convert_layout(queries.scale, layout),
@@ -215,49 +227,52 @@ def share_queries(
 
 @gluon.jit
 def key_scale(tile_scales_ptr: gl.tensor, tiles: gl.tensor, AT_ONCE: gl.constexpr) -> gl.tensor:
-    """Each warp reads all the scales, so none waits for another."""
+    """Return `typical_key_scale`. Each warp reads all the scales, so none waits for another."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
     run = gl.arange(0, AT_ONCE, gl.SliceLayout(0, layout))
     return typical_key_scale(tile_scales_ptr, tiles, run)
 
 
 @gluon.jit
-def drain(ring: Ring, trips: gl.tensor, FILLED: gl.constexpr) -> None:
-    """Before the first trip: wait for the copies, which must not outlive the program."""
-    for trip in gl.static_range(FILLED):
-        mbarrier.wait(ring.filled.index(trip), 0, trip < trips)
+def drain(pipe: Pipeline, iterations: gl.tensor, LOADED: gl.constexpr) -> None:
+    """Wait for the first LOADED stages before an early exit: TMA must not outlive its program."""
+    for iteration in gl.static_range(LOADED):
+        mbarrier.wait(pipe.full_barriers.index(iteration), 0, iteration < iterations)
 
 
 @gluon.jit
-def leave_if(leaves: gl.tensor, ring: Ring, trips: gl.tensor) -> None:
-    """`drain` one stage and return. After a branch, ptxas makes the loop over pairs 3% slower."""
-    drain(ring, gl.where(leaves, trips, 0), 1)
-    exits: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $1, 0; @p exit; }"
-    gl.inline_asm_elementwise(exits, "=r,r", [leaves.to(gl.int32)], gl.int32, False, 1)
+def exit_if(condition: gl.tensor, pipe: Pipeline, iterations: gl.tensor) -> None:
+    """If `condition` holds, `drain` one stage and exit the program.
+
+    It is a predicated exit because after a branch, ptxas makes Sol's FP8 loop 3% slower.
+    """
+    drain(pipe, gl.where(condition, iterations, 0), 1)
+    ptx: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $1, 0; @p exit; }"
+    gl.inline_asm_elementwise(ptx, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1)
 
 
 @gluon.jit
-def no_softmax(FORM: gl.constexpr) -> Softmax:
-    return empty_softmax(gl.zeros([64], gl.float32, gl.SliceLayout(1, _score_layout(FORM))))
+def init_softmax(FMT: gl.constexpr) -> Softmax:
+    return empty_softmax(gl.zeros([64], gl.float32, gl.SliceLayout(1, _score_layout(FMT))))
 
 
 @gluon.jit
-def no_sums(FORM: gl.constexpr) -> gl.tensor:
-    """The accumulator for 16-bit weights."""
-    pad_v: gl.constexpr = FORM.pad_v
-    return gl.zeros([64, pad_v], gl.float32, mma_layout(pad_v, 16))
+def init_acc(FMT: gl.constexpr) -> gl.tensor:
+    """Return a zero accumulator for 16-bit weights."""
+    block_dv: gl.constexpr = FMT.block_dv
+    return gl.zeros([64, block_dv], gl.float32, mma_layout(block_dv, 16))
 
 
 @gluon.jit
 def _keys_by_channels(tile: gl.tensor) -> gl.tensor:
-    """Of one of the caller's tensors."""
+    """View a [1, 1, keys, channels] TMA tile of an unquantised tensor as [keys, channels]."""
     return tile.reshape([tile.shape[2], tile.shape[3]])
 
 
 @gluon.jit
-def start_scores(queries: Queries, ring: Ring, trip: gl.tensor) -> gl.tensor:
-    """After `await_stage`."""
-    stored = ring.k.index(trip % ring.k.shape[0])
+def issue_qk(queries: Queries, pipe: Pipeline, iteration: gl.tensor) -> gl.tensor:
+    """Issue the asynchronous QK^T wgmma of an iteration. Call `wait_full` first."""
+    stored = pipe.k.index(iteration % pipe.k.shape[0])
     is_plain: gl.constexpr = len(stored.shape) > 2
     k = _keys_by_channels(stored) if is_plain else stored
     layout: gl.constexpr = mma_layout(k.shape[0], 16 if is_plain else 8)
@@ -268,9 +283,9 @@ def start_scores(queries: Queries, ring: Ring, trip: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def values(ring: Ring, trip: gl.tensor) -> gl.tensor:
-    """[keys, channels]."""
-    stored = ring.v.index(trip % ring.v.shape[0])
+def v_operand(pipe: Pipeline, iteration: gl.tensor) -> gl.tensor:
+    """Return an iteration's tile of V in shared memory, as [keys, channels]."""
+    stored = pipe.v.index(iteration % pipe.v.shape[0])
     return _keys_by_channels(stored) if len(stored.shape) > 2 else stored.permute((1, 0))
 
 
@@ -278,26 +293,29 @@ def values(ring: Ring, trip: gl.tensor) -> gl.tensor:
 def store_output(
     out_ptr: gl.tensor,
     strides: Strides,
-    place: Place,
-    pieces: gl.tuple,
-    total: gl.tensor,
+    work: WorkTile,
+    chunks: gl.tuple,
+    row_sum: gl.tensor,
     calibration_ptr: gl.tensor,
-    FORM: gl.constexpr,
+    FMT: gl.constexpr,
     order_ptr: gl.tensor = None,
-    BLIND: gl.constexpr = True,
+    MAY_BE_EMPTY: gl.constexpr = True,
 ) -> None:
-    """`pieces` are the accumulator's, by channel. BLIND says that a row may have seen no key."""
+    """Normalise and store the accumulator, which comes as `chunks` of its channels.
+
+    MAY_BE_EMPTY says that a row may have seen no key.
+    """
     dtype: gl.constexpr = out_ptr.dtype.element_ty
-    layout: gl.constexpr = pieces[0].type.layout
-    width: gl.constexpr = pieces[0].shape[1]
-    total = gl.convert_layout(total, gl.SliceLayout(1, layout))
-    for piece in gl.static_range(len(pieces)):
-        if FORM.quantised:
-            of_piece = piece * width + gl.arange(0, width, gl.SliceLayout(0, layout))
-            v_scale, v_centre = value_range(calibration_ptr, of_piece, FORM)
-            out = finish_rows(pieces[piece], total, v_scale, v_centre, dtype, BLIND)
+    layout: gl.constexpr = chunks[0].type.layout
+    width: gl.constexpr = chunks[0].shape[1]
+    row_sum = gl.convert_layout(row_sum, gl.SliceLayout(1, layout))
+    for chunk in gl.static_range(len(chunks)):
+        if FMT.quantised:
+            chunk_channels = chunk * width + gl.arange(0, width, gl.SliceLayout(0, layout))
+            v_scale, v_centre = value_range(calibration_ptr, chunk_channels, FMT)
+            out = normalise_rows(chunks[chunk], row_sum, v_scale, v_centre, dtype, MAY_BE_EMPTY)
         else:
-            out = finish_rows(pieces[piece], total, None, None, dtype, BLIND)
-        channels = piece * width + _channels(width)
-        at, exist = _elements(out_ptr, strides, place, order_ptr, channels, FORM.dim_v, FORM)
+            out = normalise_rows(chunks[chunk], row_sum, None, None, dtype, MAY_BE_EMPTY)
+        channels = chunk * width + _channels(width)
+        at, exist = _elements(out_ptr, strides, work, order_ptr, channels, FMT.dim_v, FMT)
         gl.store(at, gl.convert_layout(out, _memory_layout(width)), exist)

@@ -1,26 +1,32 @@
-"""8-bit weights on Hopper, with little work for the vector units.
+"""The softmax and the PV wgmma for 8-bit weights on Hopper, with little work for the vector units.
 
 An FP8 byte is nearly a linear function of its value's logarithm, so a weight's byte is taken
-straight from its logit, with no exponential. The matrix units then add up the weights.
+straight from its logit, with no exponential. The row sums come from a wgmma against a tile of ones.
 
-An INT8 weight w runs from 0 to 254, but the dots are signed. So they take `127 - w`, and then -127,
-and the sums and their totals both come out negated.
+An INT8 weight w runs from 0 to 254, but wgmma's operands are signed. So one wgmma takes `127 - w`
+and a second takes -127, and the accumulator and the row sums both come out negated.
 """
 
 import math
 
 from torchattn_ops.common.device.numbers import to_operand_order
-from torchattn_ops.common.device.sm90 import Ring, by_row, by_thread, mma_layout
-from torchattn_ops.common.device.softmax import DEEPEST, Scores, Softmax, capped, weight_logs
+from torchattn_ops.common.device.sm90 import Pipeline, as_column, mma_layout, split_by_thread
+from torchattn_ops.common.device.softmax import (
+    MAX_DEPTH,
+    Scores,
+    Softmax,
+    capped,
+    exp2_coefficients,
+)
 from torchattn_ops.core._compat.gluon import barrier, gl, gluon, hopper
 
-# The byte of the largest weight. Bytes are up to 6% above 2^(byte / 8 - 7) and 4% on average, and
-# so is this one: the largest weight gains nothing on the others. Eight bytes higher, the rounding
-# of a huge logit could reach the NaN.
-_TOP_BYTE = gl.constexpr(118)
-_TOP_INT8_LOG = gl.constexpr(math.log2(254))
+# The FP8 byte of a tile's largest weight. A byte's value is up to 6% above 2^(byte / 8 - 7), and 4%
+# on average. This one's is also 4% above, so the largest weight gains nothing on the others. Eight
+# bytes higher, the rounding of a huge logit could reach the byte of NaN.
+_MAX_BYTE = gl.constexpr(118)
+_MAX_INT8_LOG = gl.constexpr(math.log2(254))
 _FP8_ONE = gl.constexpr(0x38)
-# Times 2^-24, a byte is a subnormal fp16. Converting to that rounds it, and clamps it at zero.
+# Times 2^-24, a byte is a subnormal fp16. Converting to fp16 rounds it, and clamps it at zero.
 _SUBNORMAL_LOG = gl.constexpr(-24)
 _BYTE_PER_LOG = gl.constexpr(8 * 2.0**_SUBNORMAL_LOG.value)
 _FOUR_BYTES = gl.constexpr(
@@ -34,41 +40,45 @@ _FOUR_BYTES = gl.constexpr(
 
 
 @gluon.jit
-def make_ones(ring: Ring) -> gl.tensor:
-    """A tile of values that are all one, in shared memory."""
-    dtype: gl.constexpr = ring.v.dtype
+def make_ones(pipe: Pipeline) -> gl.tensor:
+    """Return a shared-memory tile of ones, which stands in for V to compute the row sums."""
+    dtype: gl.constexpr = pipe.v.dtype
     # Written as bytes: ptxas 12.8 converts a constant to FP8 wrongly.
     one: gl.constexpr = _FP8_ONE if dtype.is_fp8() else 1
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    ones = gl.full([8, ring.v.shape[2]], one, gl.int8, layout).to(dtype, bitcast=True)
-    ones = gl.allocate_shared_memory(dtype, ones.shape, ring.v_desc.layout, ones)
+    ones = gl.full([8, pipe.v.shape[2]], one, gl.int8, layout).to(dtype, bitcast=True)
+    ones = gl.allocate_shared_memory(dtype, ones.shape, pipe.v_desc.layout, ones)
     hopper.fence_async_shared()
     barrier()
     return ones
 
 
 @gluon.jit
-def no_pieces(FORM: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
-    """The accumulator, in two pieces if a dot of more than WIDTH channels has no room beside it."""
-    width: gl.constexpr = WIDTH if FORM.pad_v > WIDTH else FORM.pad_v
-    piece = gl.zeros([64, width], gl.float32, mma_layout(width))
-    return (piece, piece) if FORM.pad_v > WIDTH else (piece,)
+def init_acc_chunks(FMT: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
+    """Return a zero accumulator, as a tuple of one or two chunks of at most WIDTH channels.
+
+    There are no registers for a wider wgmma's result beside the accumulator.
+    """
+    width: gl.constexpr = WIDTH if FMT.block_dv > WIDTH else FMT.block_dv
+    chunk = gl.zeros([64, width], gl.float32, mma_layout(width))
+    return (chunk, chunk) if FMT.block_dv > WIDTH else (chunk,)
 
 
 @gluon.jit
-def worked_out(piece: gl.tensor) -> gl.tensor:
-    """Before what follows, which frees the registers of the dot that was added to it."""
-    return gl.inline_asm_elementwise("", "=f,0", [piece], gl.float32, False, 1)
+def materialise(chunk: gl.tensor) -> gl.tensor:
+    """Force a chunk to be computed here, which frees the registers of the wgmma added to it."""
+    return gl.inline_asm_elementwise("", "=f,0", [chunk], gl.float32, False, 1)
 
 
 @gluon.jit
-def no_totals() -> gl.tensor:
-    """Each of the columns is the sum of a row's weights."""
+def init_row_sums() -> gl.tensor:
+    """Return zero row sums, as a [64, 8] wgmma result whose columns are all equal."""
     return gl.zeros([64, 8], gl.float32, mma_layout(8))
 
 
 @gluon.jit
 def _bytes(subnormals: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Pack weights that are scaled by 2^-24 into the 8-bit A operand of the PV wgmma."""
     layout: gl.constexpr = gl.DotOperandLayout(0, mma_layout(8), 4)
     ordered = gl.convert_layout(to_operand_order(subnormals), layout, assert_trivial=True)
     p = gl.inline_asm_elementwise(_FOUR_BYTES, "=r,r,r,r,r", [ordered], gl.int8, True, 4)
@@ -78,51 +88,53 @@ def _bytes(subnormals: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def weigh(softmax: Softmax, scores: Scores, dtype: gl.constexpr) -> gl.tuple:
-    """A tile's weights, and the state with its total as it was."""
+def softmax_step(softmax: Softmax, scores: Scores, dtype: gl.constexpr) -> gl.tuple:
+    """Return a tile's 8-bit weights P, and the new `Softmax` with its `row_sum` unchanged."""
     if dtype.is_fp8():
-        slope, shift, after = weight_logs(softmax, scores, True, _TOP_BYTE / 8)
+        slope, shift, after = exp2_coefficients(softmax, scores, True, _MAX_BYTE / 8)
         slope, shift = slope * _BYTE_PER_LOG, shift * _BYTE_PER_LOG
         subnormals = gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None])
     else:
-        offset: gl.constexpr = _TOP_INT8_LOG + _SUBNORMAL_LOG
-        logs = weight_logs(softmax, scores, True, offset)
-        slope, shift, after = capped(logs, scores, offset)
-        # An integer cannot hold a NaN, so the reference does.
+        offset: gl.constexpr = _MAX_INT8_LOG + _SUBNORMAL_LOG
+        coefficients = exp2_coefficients(softmax, scores, True, offset)
+        slope, shift, after = capped(coefficients, scores, offset)
+        # An integer weight cannot hold a NaN, so the reference carries it.
         reference = gl.where(shift == shift, after.reference, shift)
-        after = Softmax(total=after.total, reference=reference, peak=after.peak)
+        after = Softmax(row_sum=after.row_sum, reference=reference, row_max=after.row_max)
         subnormals = gl.exp2(gl.fma(scores.raw.to(gl.float32), slope[:, None], shift[:, None]))
     return _bytes(subnormals, dtype), after
 
 
 @gluon.jit
-def _thread_tops(scores: Scores) -> gl.tensor:
-    tops = gl.max(by_thread(scores.raw), 2)
-    return tops.to(gl.float32) * by_row(scores.scale, tops)
+def _thread_maxima(scores: Scores) -> gl.tensor:
+    """Return [64, 4]: the highest logit that each of a row's four threads holds."""
+    maxima = gl.max(split_by_thread(scores.raw), 2)
+    return maxima.to(gl.float32) * as_column(scores.scale, maxima)
 
 
 @gluon.jit
-def weigh_pair(softmax: Softmax, first: Scores, second: Scores) -> gl.tuple:
-    """`weigh` in FP8, for two tiles that get one reference."""
-    top = gl.max(gl.maximum(_thread_tops(first), _thread_tops(second)), 1)
-    top = gl.convert_layout(top, softmax.peak.type.layout, assert_trivial=True)
-    peak = gl.maximum(softmax.peak, top)
-    reference = gl.maximum(top, peak - DEEPEST)
-    # Logits are scaled down as far as the reference would no longer cancel; see `_tile_top`.
+def softmax_step_pair(softmax: Softmax, first: Scores, second: Scores) -> gl.tuple:
+    """`softmax_step` in FP8 for two tiles, which share one reference. Returns both tiles' P."""
+    max_score = gl.max(gl.maximum(_thread_maxima(first), _thread_maxima(second)), 1)
+    max_score = gl.convert_layout(max_score, softmax.row_max.type.layout, assert_trivial=True)
+    row_max = gl.maximum(softmax.row_max, max_score)
+    reference = gl.maximum(max_score, row_max - MAX_DEPTH)
+    # Huge logits are scaled down, or the reference would no longer cancel; see `_tile_max`.
     gain = gl.minimum(gl.rsqrt(gl.abs(reference)) * 2.0**9, 1.0)
     gain = gain * gain * _BYTE_PER_LOG
-    shift = gl.fma(-reference, gain, _TOP_BYTE / 8 * _BYTE_PER_LOG)[:, None]
+    shift = gl.fma(-reference, gain, _MAX_BYTE / 8 * _BYTE_PER_LOG)[:, None]
     p = gl.fma(first.raw.to(gl.float32), (first.scale * gain)[:, None], shift)
     other_p = gl.fma(second.raw.to(gl.float32), (second.scale * gain)[:, None], shift)
-    after = Softmax(total=softmax.total, reference=reference, peak=peak)
+    after = Softmax(row_sum=softmax.row_sum, reference=reference, row_max=row_max)
     return _bytes(p, gl.float8e4nv), _bytes(other_p, gl.float8e4nv), after
 
 
 @gluon.jit
-def start_dot(p: gl.tensor, stored: gl.tensor, onto: gl.tensor = None) -> gl.tensor:
-    """With values as they are stored, [channels, keys].
+def issue_wgmma(p: gl.tensor, stored: gl.tensor, onto: gl.tensor = None) -> gl.tensor:
+    """Issue the asynchronous wgmma `onto + p @ stored.T`, where `stored` is [channels, keys].
 
-    A trip's dots start from zero: the matrix units keep only about 14 bits of a sum in FP8.
+    An iteration's wgmmas start from zero, because FP8 tensor cores keep only about 14 bits of a
+    sum.
     """
     channels: gl.constexpr = stored.shape[0]
     layout: gl.constexpr = mma_layout(channels)
@@ -134,30 +146,32 @@ def start_dot(p: gl.tensor, stored: gl.tensor, onto: gl.tensor = None) -> gl.ten
 
 
 @gluon.jit
-def start_product(p: gl.tensor, stored: gl.tensor) -> gl.tensor:
-    """`start_dot`, for weights in either type."""
-    pending = start_dot(p, stored)
+def issue_pv(p: gl.tensor, stored: gl.tensor) -> gl.tensor:
+    """Issue P @ V, which is one wgmma for FP8 weights and two for INT8."""
+    pending = issue_wgmma(p, stored)
     if not p.dtype.is_fp8():
-        pending = start_dot(gl.full_like(p, -127), stored, pending)
+        pending = issue_wgmma(gl.full_like(p, -127), stored, pending)
     return pending
 
 
 @gluon.jit
-def start_sum(p: gl.tensor, ones: gl.tensor) -> gl.tensor:
-    """As `start_product`, whose second dot is a constant here."""
+def issue_row_sum(p: gl.tensor, ones: gl.tensor) -> gl.tensor:
+    """Issue P @ ones. For INT8, the second wgmma of `issue_pv` is a constant here."""
     if p.dtype.is_fp8():
-        pending = start_dot(p, ones)
+        pending = issue_wgmma(p, ones)
     else:
-        pending = start_dot(p, ones, gl.full([64, 8], -127 * p.shape[1], gl.int32, mma_layout(8)))
+        pending = issue_wgmma(p, ones, gl.full([64, 8], -127 * p.shape[1], gl.int32, mma_layout(8)))
     return pending
 
 
 @gluon.jit
-def decayed(sums: gl.tensor, decay: gl.tensor, added: gl.tensor) -> gl.tensor:
-    return gl.fma(sums, by_row(decay, sums), added.to(gl.float32))
+def rescale_add(sums: gl.tensor, rescale: gl.tensor, added: gl.tensor) -> gl.tensor:
+    """Return `sums * rescale + added`, with one factor for each row."""
+    return gl.fma(sums, as_column(rescale, sums), added.to(gl.float32))
 
 
 @gluon.jit
-def row_totals(totals: gl.tensor, softmax: Softmax) -> gl.tensor:
-    total = gl.sum(totals, 1) * (1 / 8)
-    return gl.convert_layout(total, softmax.total.type.layout, assert_trivial=True)
+def reduce_row_sums(row_sums: gl.tensor, softmax: Softmax) -> gl.tensor:
+    """Reduce the [64, 8] row sums to one for each row."""
+    row_sum = gl.sum(row_sums, 1) * (1 / 8)
+    return gl.convert_layout(row_sum, softmax.row_sum.type.layout, assert_trivial=True)

@@ -13,7 +13,7 @@ import triton.language as tl
 class KeyRange(NamedTuple):
     """A program's keys. Tiles of BLOCK_N keys and positions count from the sequence's first key."""
 
-    start: tl.tensor  # the index of that key in k and v
+    start: tl.tensor  # the index of the sequence's first key in k and v
     first_query: tl.tensor  # the position of the program's first query
     first_tile: tl.tensor  # no query of the program sees an earlier tile
     first_full_tile: tl.tensor
@@ -23,7 +23,7 @@ class KeyRange(NamedTuple):
 
 @triton.jit
 def key_end(queries: tl.tensor, keys: tl.tensor, VISIBILITY: tl.constexpr) -> tl.tensor:
-    """The number of keys up to the last one that any of the first `queries` queries sees."""
+    """Return the number of keys up to the last one that any of the first `queries` queries sees."""
     if VISIBILITY.right is not None:
         reach: tl.constexpr = VISIBILITY.offset + VISIBILITY.right
         keys = tl.minimum(keys, queries + reach if reach >= 0 else tl.maximum(queries + reach, 0))
@@ -39,7 +39,7 @@ def key_range(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> KeyRange:
-    """The keys of the BLOCK_M queries from `first_query` on, in a sequence of `keys` keys."""
+    """Return the keys that the BLOCK_M queries from `first_query` on see, among `keys` keys."""
     first_tile, first_full, end_of_full = 0, 0, keys // BLOCK_N
     if VISIBILITY.right is not None:
         reach: tl.constexpr = VISIBILITY.offset + VISIBILITY.right
@@ -58,7 +58,7 @@ def key_range(
 def visible(
     seen: KeyRange, rows: tl.tensor, columns: tl.tensor, VISIBILITY: tl.constexpr
 ) -> tl.tensor:
-    """Boolean [rows, columns]: which of the keys at `columns` the program's `rows` see."""
+    """Return boolean [rows, columns]: which of the keys at `columns` the program's `rows` see."""
     if VISIBILITY.right is None:
         last = seen.end - 1
     else:

@@ -1,44 +1,48 @@
-"""The table that says how one sequence of one KV head is quantised, channel by channel.
+"""The calibration table, which says how each channel of one sequence of one KV head is quantised.
 
 It has `CALIBRATION_ROWS` rows of `Format.width` floats. The kernels multiply Q by the gain, and
-store `(K - centre) / gain` and `(V - centre) / scale`.
+store `(K - centre) / gain` and `(V - centre) / scale`. This file also has the rules for calibrating
+from a sample.
 """
 
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import TINY, finite
+from torchattn_ops.common.device.numbers import TINY, finite_or_zero
 
 # One row is spare: with 7, the sparse loops on RDNA4 come out longer.
 CALIBRATION_ROWS = tl.constexpr(8)
 K_CENTRE, GAIN, V_CENTRE, V_SCALE = map(tl.constexpr, range(4))
-K_FACTOR, V_FACTOR = tl.constexpr(4), tl.constexpr(5)  # one over the gain, and over the scale
-OVERFLOW = tl.constexpr(6)  # its first entry is NaN if a value was too large for its scale, else 0
+K_FACTOR, V_FACTOR = tl.constexpr(4), tl.constexpr(5)  # 1 / gain and 1 / scale
+OVERFLOW = tl.constexpr(6)  # its first entry is NaN if a value overflowed its scale, else 0
 
 
 @triton.jit
-def calibration_of(ptr: tl.tensor, index: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """`index` counts through the sequences of each KV head of the pass."""
-    return ptr + index.to(tl.int64) * (CALIBRATION_ROWS * FORM.width)
+def calibration_of(ptr: tl.tensor, index: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
+    """Point at one table. `index` counts through the sequences of each KV head of the pass."""
+    return ptr + index.to(tl.int64) * (CALIBRATION_ROWS * FMT.width)
 
 
 @triton.jit
 def load_calibration(
-    ptr: tl.tensor, row: tl.constexpr, channels: tl.tensor, FORM: tl.constexpr
+    ptr: tl.tensor, row: tl.constexpr, channels: tl.tensor, FMT: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(ptr + row * FORM.width + channels)
+    return tl.load(ptr + row * FMT.width + channels)
 
 
 @triton.jit
 def usual_size(sizes: tl.tensor, dim: tl.constexpr) -> tl.tensor:
-    """The geometric mean over the channels, which a few outliers hardly move."""
-    logs = tl.log2(tl.maximum(finite(sizes), TINY))
+    """Return the geometric mean over the channels, which a few outliers hardly move."""
+    logs = tl.log2(tl.maximum(finite_or_zero(sizes), TINY))
     return tl.exp2(tl.sum(tl.where(tl.arange(0, sizes.shape[0]) < dim, logs, 0.0), 0) / dim)
 
 
 @triton.jit
 def trusted_size(q_size: tl.tensor, q_usual: tl.tensor, k_share: tl.tensor) -> tl.tensor:
-    """As in backends/torch/quantise.py. `k_share` is K's usual size over the channel's."""
+    """Put a floor under a channel's sampled size in Q; torch.py, beside this file, says why.
+
+    `k_share` is K's usual size divided by this channel's.
+    """
     return tl.maximum(q_size, q_usual * tl.minimum(tl.maximum(k_share, 1 / 64), 1.0))
 
 
@@ -50,7 +54,7 @@ def trusted_size(q_size: tl.tensor, q_usual: tl.tensor, k_share: tl.tensor) -> t
 
 STEP = tl.constexpr(16)
 FEWEST_KEYS = tl.constexpr(2048)
-_ROOM, _ROOM_OVER_USUAL = tl.constexpr(2.0), tl.constexpr(32.0)
+_HEADROOM, _HEADROOM_OVER_USUAL = tl.constexpr(2.0), tl.constexpr(32.0)
 
 
 @triton.jit
@@ -59,19 +63,19 @@ def is_sampled(length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sampled_rows(places: tl.tensor) -> tl.tensor:
-    """One in each run of STEP, from row 0 on. Its place drifts, so that no period is missed."""
-    return places * STEP + (places + places // STEP) % STEP
+def sampled_rows(positions: tl.tensor) -> tl.tensor:
+    """Return one row in each run of STEP. Its offset drifts, so that no period is missed."""
+    return positions * STEP + (positions + positions // STEP) % STEP
 
 
 @triton.jit
 def range_log(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Of a chunk. Their mean gives the usual range, which a few outliers hardly move."""
-    return tl.log2(tl.maximum(finite(0.5 * high - 0.5 * low), TINY))
+    """Return log2 of half a chunk's range. Its mean over chunks is hardly moved by outliers."""
+    return tl.log2(tl.maximum(finite_or_zero(0.5 * high - 0.5 * low), TINY))
 
 
 @triton.jit
-def with_room(sampled_range: tl.tensor, mean_range_log: tl.tensor) -> tl.tensor:
-    """Little beyond an outlier, because FP8 would then lose the usual values."""
-    roomy = tl.maximum(sampled_range * _ROOM, tl.exp2(mean_range_log) * _ROOM_OVER_USUAL)
+def with_headroom(sampled_range: tl.tensor, mean_range_log: tl.tensor) -> tl.tensor:
+    """Widen V's sampled range, but little past an outlier: FP8 would lose the usual values."""
+    roomy = tl.maximum(sampled_range * _HEADROOM, tl.exp2(mean_range_log) * _HEADROOM_OVER_USUAL)
     return tl.maximum(tl.minimum(roomy, 3e38), sampled_range)

@@ -25,7 +25,7 @@ def fused_prepare_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     live_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
+    rel_weights_ptr: tl.tensor,
     sources_ptr: tl.tensor,
     q_order_ptr: tl.tensor,
     k_order_ptr: tl.tensor,
@@ -55,34 +55,38 @@ def fused_prepare_kernel(
     head_tiles: tl.tensor,
     second_copy: tl.tensor,
     smooth_k: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     MASKED: tl.constexpr,
     Q_MEANS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    """One program for each KV head of an unpacked call, which does that head's programs in turn."""
+    """Do the work of `measure_kernel`, `calibrate_kernel` and `quantise_kernel` in one launch.
+
+    Grid: one program for each KV head of an unpacked call, which runs that head's programs of the
+    three kernels in turn. The tensors and the formulas are theirs.
+    """
     pdl_wait()
     head, seen = tl.program_id(0), key_end(queries, keys, VISIBILITY)
     sizes = sequences, queries, keys
     for role in tl.static_range(3):  # Q, K and V
         for chunk in tl.range(tl.cdiv(seen, CHUNK), num_stages=1):
             _measure(
-                q_ptr, k_ptr, v_ptr, live_ptr, shares_ptr, q_order_ptr, sources_ptr, None, None,
-                None, partials_ptr, means_ptr, q_strides, k_strides, v_strides, first_head,
-                kv_heads, group, *sizes, chunks, head * chunks + chunk, role, FORM, VISIBILITY,
+                q_ptr, k_ptr, v_ptr, live_ptr, rel_weights_ptr, q_order_ptr, sources_ptr, None,
+                None, None, partials_ptr, means_ptr, q_strides, k_strides, v_strides, first_head,
+                kv_heads, group, *sizes, chunks, head * chunks + chunk, role, FMT, VISIBILITY,
                 Q_MEANS, SAMPLES,
             )  # fmt: skip
     tl.debug_barrier()
     _calibrate(
-        partials_ptr, None, None, calibration_ptr, promoted_ptr, *sizes, chunks, smooth_k, FORM,
-        VISIBILITY, SAMPLES, SLICE=FORM.width, CHUNKS_AT_ONCE=2,
+        partials_ptr, None, None, calibration_ptr, promoted_ptr, *sizes, chunks, smooth_k, FMT,
+        VISIBILITY, SAMPLES, SLICE=FMT.width, CHUNKS_AT_ONCE=2,
     )  # fmt: skip
     tl.debug_barrier()
-    for tile in tl.range(tl.cdiv(seen, FORM.tile), num_stages=1):
+    for tile in tl.range(tl.cdiv(seen, FMT.tile), num_stages=1):
         _quantise(
-            k_ptr, v_ptr, live_ptr, shares_ptr, k_order_ptr, None, None, calibration_ptr, k_out_ptr,
-            v_out_ptr, tile_scales_ptr, key_scales_ptr, value_scales_ptr, k_means_ptr, v_means_ptr,
-            k_strides, v_strides, first_head, kv_heads, *sizes, tiles, first_tile, head_tiles,
-            second_copy, head * tiles + tile, FORM, VISIBILITY, MASKED, SAMPLES,
+            k_ptr, v_ptr, live_ptr, rel_weights_ptr, k_order_ptr, None, None, calibration_ptr,
+            k_out_ptr, v_out_ptr, tile_scales_ptr, key_scales_ptr, value_scales_ptr, k_means_ptr,
+            v_means_ptr, k_strides, v_strides, first_head, kv_heads, *sizes, tiles, first_tile,
+            head_tiles, second_copy, head * tiles + tile, FMT, VISIBILITY, MASKED, SAMPLES,
         )  # fmt: skip

@@ -1,6 +1,7 @@
-"""The host side of preparing K and V.
+"""Plan the launches that measure, calibrate and quantise K and V.
 
-A call is served in passes over its KV heads, so that its scratch memory stays bounded.
+A call is served in *passes*, each of which prepares and attends to some of its KV heads, so that
+its scratch memory stays bounded.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ _CHUNK, _PARTIAL_ROWS, _CALIBRATION_ROWS = CHUNK.value, PARTIAL_ROWS.value, CALI
 
 
 class BlockMeans(NamedTuple):
-    """Each is fp32 [heads of the pass, blocks, padded channels], flattened."""
+    """The sparse ops' block means: each is fp32 [heads of the pass, blocks, block_d], flattened."""
 
     q: Buffer
     k: Buffer
@@ -46,18 +47,19 @@ class Operands(NamedTuple):
 
     k: Buffer
     v: Buffer | None
-    tile_scales: Buffer | None = None  # K's; if every tile is masked, only what they would be
-    key_scales: Buffer | None = None  # K's, if there is a mask or a diagonal
+    # K's scale for each tile; if every tile is masked, used only to predict the error.
+    tile_scales: Buffer | None = None
+    key_scales: Buffer | None = None  # K's scale for each key, if there is a mask or a diagonal
     calibration: Buffer | None = None
     means: BlockMeans | None = None
-    value_scales: Buffer | None = None  # for each key; see `Format.scaled_values`
+    value_scales: Buffer | None = None  # V's scale for each key; see `Format.scaled_values`
 
 
 class Preparation:
-    """Measures and quantises K and V, for one variant.
+    """The launches that measure and quantise K and V, for one variant.
 
-    For the sparse ops it also takes block means, and can quantise K's and V's as tiles after the
-    keys'.
+    For the sparse ops it also takes the block means of Q (`q_means`) and of K and V (`kv_means`).
+    With `mean_tiles` it quantises K's and V's means as further tiles, after those of the keys.
     """
 
     def __init__(
@@ -74,8 +76,8 @@ class Preparation:
         self._v_dtype = value_dtype(variant.target, variant.precision)
         if form.fixed_reference:
             self._v_dtype = torch.bfloat16
-        has_cuts = variant.visibility != ALL_KEYS or variant.key_mask
-        self._has_second_copy = has_cuts and not variant.masks_every_tile
+        has_partial_tiles = variant.visibility != ALL_KEYS or variant.key_mask
+        self._has_second_copy = has_partial_tiles and not variant.masks_every_tile
         pattern = variant.pattern
         weighs_means = (
             kv_means and pattern and (pattern.masked or pattern.block_size[1] > SOL_BLOCK)
@@ -86,7 +88,7 @@ class Preparation:
         target = variant.target
         self._slice = calibrated_channels(target)
         constants = {
-            "FORM": form,
+            "FMT": form,
             "VISIBILITY": variant.visibility,
             "MASKED": variant.masks_every_tile,
             "Q_MEANS": q_means,
@@ -96,7 +98,7 @@ class Preparation:
         }
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
-        # With the same warps, its sums have the same order.
+        # With the same warps, the fused kernel's sums have the same order.
         self._fused = Launch(fused.fused_prepare_kernel, target, constants, warps=warps)
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=1)
         tiles = quantise_tiles(target, keys=form.tile, width=form.width)
@@ -107,16 +109,21 @@ class Preparation:
         constants["SAMPLES"] = False
         self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 
-        self._share_of_element = variant.dtype.itemsize * 0.48  # of scratch, for each input element
+        # Bytes of scratch allowed for each input element.
+        self._share_of_element = variant.dtype.itemsize * 0.48
         self._tile_bytes = self._row_bytes = 0
         if form.quantised:
-            k_bytes = form.pad * (1 + self._has_second_copy)
-            key_bytes = k_bytes + form.pad_v * self._v_dtype.itemsize + 4
+            k_bytes = form.block_d * (1 + self._has_second_copy)
+            key_bytes = k_bytes + form.block_dv * self._v_dtype.itemsize + 4
             self._tile_bytes = form.tile * (key_bytes + 4 * self._has_value_scales)
-            self._row_bytes = form.width * 4  # of the partial results, or of a calibration
+            # One row of the partial statistics or of a calibration.
+            self._row_bytes = form.width * 4
 
     def passes(self, problem: Problem, extra_bytes: int = 0) -> list[dict[str, Any]]:
-        """Each pass's scalars, given what a KV head needs beside its quantised K and V."""
+        """Return each pass's scalars.
+
+        A KV head needs `extra_bytes` beside its quantised K and V.
+        """
         form, keys, heads = self._form, problem.keys, problem.batch * problem.kv_heads
         seen = self._variant.visibility.key_end(problem.queries, keys)
         is_sampled = self._samples and seen >= FEWEST_KEYS.value
@@ -126,13 +133,14 @@ class Preparation:
         blocks = cdiv(keys, SOL_BLOCK)
         head_tiles = tiles + cdiv(blocks, form.tile) if self._mean_tiles else tiles
 
-        # The partial results are gone before the tiles are made.
+        # The partial statistics are freed before the tiles are allocated.
         need = max(tiles * self._tile_bytes, chunks * _PARTIAL_ROWS * self._row_bytes)
         need += problem.sequences * _CALIBRATION_ROWS * self._row_bytes + extra_bytes + 1
         tokens = problem.group * problem.queries + keys
         budget = int(heads * (tokens * form.dim + keys * form.dim_v) * self._share_of_element)
         budget = min(max(budget, limits.least_scratch_bytes), limits.most_scratch_bytes)
-        programs = tokens // 16 + (problem.group + 32) * problem.sequences  # no launch has more
+        # An upper bound for one KV head, in any launch.
+        programs = tokens // 16 + (problem.group + 32) * problem.sequences
         most = min(budget // need, limits.programs // programs)
         # The fused kernel has one program for each head, so it suits a few short heads only.
         is_short = max(keys, problem.queries) <= min(limits.fused_tokens, fused.MOST_KEYS)
@@ -168,17 +176,17 @@ class Preparation:
         cu_k: Buffer | None = None,
         q_order: Buffer | None = None,
         k_order: Buffer | None = None,
-        shares: Buffer | None = None,
+        rel_weights: Buffer | None = None,
         sources: Buffer | None = None,
         kinds: Buffer | None = None,
         needed: Buffer | None = None,
-        marks: Buffer | None = None,
+        flags: Buffer | None = None,
         adjust_means: Callable[[BlockMeans], None] | None = None,
     ) -> Operands:
         """Add the launches for the pass that has these scalars.
 
-        `shares`, `sources` and `kinds` are those of `KeyWeights`. The block means of a KV head for
-        which `needed` holds zero are left uninitialised.
+        `rel_weights`, `sources` and `kinds` are fields of the sparse ops' `KeyWeights`. The block
+        means of a KV head for which `needed` holds zero are left uninitialised.
         """
         form, heads = self._form, scalars["head_count"]
         channels = heads * scalars["sequences"] * form.width
@@ -186,7 +194,7 @@ class Preparation:
         if self._kv_means:
             blocks = heads * scalars["blocks"]
             rows = heads * scalars["group"] * cdiv(scalars["queries"], SOL_BLOCK) * self._q_means
-            sizes = rows * form.pad, blocks * form.pad, blocks * form.pad_v
+            sizes = rows * form.block_d, blocks * form.block_d, blocks * form.block_dv
             all_means = plan.scratch(torch.float32, sum(sizes))
             means = BlockMeans(*all_means.split(*sizes))
         if form.quantised:
@@ -200,21 +208,21 @@ class Preparation:
             "live": live,
             "cu_q": cu_q,
             "cu_k": cu_k,
-            "shares": shares,
+            "rel_weights": rel_weights,
             "q_order": q_order,
             "k_order": k_order,
             "needed": needed,
             "means": all_means,
             "calibration": calibration,
-            "promoted": marks,
+            "promoted": flags,
         }
         if calibration and scalars["is_short"] and not adjust_means:
             operands = self._reserve_operands(plan, scalars, calibration, means)
             given.update(self._written(operands), sources=sources or k_order)
-            partials = self._reserve_partials(plan, scalars)
+            partials: Buffer | None = self._reserve_partials(plan, scalars)
             plan.launch(self._fused, heads, scalars, **given, partials=partials)
         else:
-            with plan.scope():  # the partial results are gone before the tiles are made
+            with plan.scope():  # the partial statistics are freed before the tiles are allocated
                 partials = self._reserve_partials(plan, scalars) if calibration else None
                 measured = {**given, "k_order": sources or k_order, "partials": partials}
                 plan.launch(self._measure, 3 * heads * scalars["chunks"], scalars, **measured)
@@ -228,15 +236,16 @@ class Preparation:
             given.update(self._written(operands))
             plan.launch(self._quantise, heads * scalars["tiles"], scalars, **given)
         if means and self._mean_tiles:
-            given.update(dict.fromkeys(("shares", "k_order", "k_means", "v_means")))
+            given.update(dict.fromkeys(("rel_weights", "k_order", "k_means", "v_means")))
             given.update(k=means.k, v=means.v, live=kinds, value_scales=operands.value_scales)
             scalars = self._means_as_keys(scalars)
             plan.launch(self._quantise_means, heads * scalars["tiles"], scalars, **given)
         return operands
 
     def _written(self, operands: Operands) -> dict[str, Buffer | None]:
-        """The buffers that quantising K and V writes, by the kernels' names for them."""
-        means = operands.means if self._samples else None  # otherwise measuring has written them
+        """Return the buffers that `quantise_kernel` writes, by its names for them."""
+        # Without sampling, `measure_kernel` has written the means.
+        means = operands.means if self._samples else None
         return {
             "k_out": operands.k,
             "v_out": operands.v,
@@ -258,8 +267,8 @@ class Preparation:
         keys = tiles * form.tile
         has_key_scales = self._variant.masked or self._variant.visibility != ALL_KEYS
         return Operands(
-            k=plan.scratch(torch.int8, keys + scalars["second_copy"] * form.tile, form.pad),
-            v=plan.scratch(self._v_dtype, tiles * form.pad_v, form.tile),
+            k=plan.scratch(torch.int8, keys + scalars["second_copy"] * form.tile, form.block_d),
+            v=plan.scratch(self._v_dtype, tiles * form.block_dv, form.tile),
             tile_scales=plan.scratch(torch.float32, tiles),
             key_scales=plan.scratch(torch.float32, keys) if has_key_scales else None,
             calibration=calibration,
@@ -268,12 +277,12 @@ class Preparation:
         )
 
     def _means_as_keys(self, scalars: Values) -> Values:
-        """The scalars of a batch of single heads, whose keys and values are the block means."""
-        blocks, pad, pad_v = scalars["blocks"], self._form.pad, self._form.pad_v
+        """Return scalars that present the block means as K and V of a batch of single heads."""
+        blocks, block_d, block_dv = scalars["blocks"], self._form.block_d, self._form.block_dv
         return {
             **scalars,
-            "k_strides": (blocks * pad, 0, pad, 1),
-            "v_strides": (blocks * pad_v, 0, pad_v, 1),
+            "k_strides": (blocks * block_d, 0, block_d, 1),
+            "v_strides": (blocks * block_dv, 0, block_dv, 1),
             "first_head": 0,
             "kv_heads": 1,
             "keys": blocks,

@@ -1,12 +1,12 @@
 """The kernel that rounds K to INT8, and V to INT8, FP8, fp16 or bf16.
 
-For each KV head, K is stored as [rows, pad] and V as [rows / tile, pad_v, tile], so that both
-dots read along their inner dimension. Rows past a sequence's end, and hidden keys, hold zeros.
+For each KV head, K is stored as [keys, block_d] and V as [keys / tile, block_dv, tile], so that
+both dots read along their inner dimension. Rows past a sequence's end, and hidden keys, hold zeros.
 
-K has a scale for each tile, which costs the attention loop nothing. Where a query sees only part
-of a tile, the keys it cannot see must not coarsen the others, so Sage's mask gets a scale for each
-key. A causal call gets both, and so does a mask over keys alone: a second copy of K, `second_copy`
-tiles on, serves the diagonal and the mixed spans.
+K has a scale for each tile, which costs the main loop nothing. Where a query sees only part of a
+tile, the keys it cannot see must not coarsen the others, so under Sage's mask each key has a scale.
+A causal call gets both, and so does a key mask: a second copy of K, `second_copy` tiles further on,
+has a scale for each key and serves the partial tiles.
 
 V has a scale for each channel. With a `value_scales_ptr`, each key's values have one more.
 
@@ -18,23 +18,23 @@ import triton.language as tl
 
 from torchattn_ops.common.device.numbers import (
     dot,
-    finite,
+    finite_or_zero,
     fp8_byte,
     int8_scale,
-    key_in_place,
+    key_at_operand_position,
     round_int8,
-    row_size_bits,
+    row_absmax_bits,
 )
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.rows import (
-    Rows,
+    Matrix,
     Strides,
-    head_rows,
-    in_order,
+    head_matrix,
     live_rows,
     load_rows,
+    tokens_at,
 )
-from torchattn_ops.common.device.sequences import Span, owner_of, spans
+from torchattn_ops.common.device.sequences import Sequence, sequence_bounds, sequence_of_slot
 from torchattn_ops.common.quantise.calibration import (
     K_CENTRE,
     K_FACTOR,
@@ -50,28 +50,32 @@ from torchattn_ops.core.launch import kernel
 
 @triton.jit
 def _read(
-    matrix: Rows,
-    span: Span,
+    matrix: Matrix,
+    seq: Sequence,
     rows: tl.tensor,
     keys: tl.tensor,
     live_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
+    rel_weights_ptr: tl.tensor,
     order_ptr: tl.tensor,
     dim: tl.constexpr,
-    pad: tl.constexpr,
+    block_d: tl.constexpr,
 ) -> tl.tuple:
-    """Those rows of a sequence, and which of them are not hidden."""
-    wanted = live_rows(rows, span.length, live_ptr)
-    tokens = in_order(order_ptr, span.start + rows, keys)
-    read = wanted if shares_ptr is None else rows < keys  # which spares a wait for the shares
-    return load_rows(matrix, tokens, read, tl.arange(0, pad), dim), wanted
+    """Load some rows of a sequence. Also returns which of them exist and are not hidden."""
+    wanted = live_rows(rows, seq.length, live_ptr)
+    tokens = tokens_at(order_ptr, seq.start + rows, keys)
+    # A sparse op reads hidden rows too, so that the load need not wait for the weights.
+    read = wanted if rel_weights_ptr is None else rows < keys
+    return load_rows(matrix, tokens, read, tl.arange(0, block_d), dim), wanted
 
 
 @triton.jit
 def _store_mean(means_ptr: tl.tensor, block: tl.tensor, x: tl.tensor, left: tl.tensor) -> None:
-    """Of a block whose keys all weigh alike. `left` counts the keys from its first on."""
+    """Store the mean of a block whose keys weigh alike.
+
+    `left` counts the keys from its first on.
+    """
     if means_ptr is not None:
-        # By the matrix units, because so many threads share each channel. All the rows are alike.
+        # The sum is a dot, because so many threads share each channel. All its rows are equal.
         sums = dot(tl.full([16, x.shape[0]], 1.0, tl.float32).to(x.dtype), x, None)
         mean = tl.max(sums, 0) * (1 / tl.minimum(left, x.shape[0]))
         tl.store(means_ptr + block * x.shape[1] + tl.arange(0, x.shape[1]), mean)
@@ -87,31 +91,32 @@ def _store_keys(
     key_scales_ptr: tl.tensor,
     tile: tl.tensor,
     second_copy: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> None:
-    places, channels = tl.arange(0, FORM.tile), tl.arange(0, FORM.pad)
-    k = k.to(tl.float32) - load_calibration(calibration_ptr, K_CENTRE, channels, FORM)[None, :]
-    k *= load_calibration(calibration_ptr, K_FACTOR, channels, FORM)[None, :]
+    """Store a tile of K in INT8: with one scale unless MASKED, and per key if asked to."""
+    positions, channels = tl.arange(0, FMT.tile), tl.arange(0, FMT.block_d)
+    k = k.to(tl.float32) - load_calibration(calibration_ptr, K_CENTRE, channels, FMT)[None, :]
+    k *= load_calibration(calibration_ptr, K_FACTOR, channels, FMT)[None, :]
     k = tl.where(wanted[:, None], k, 0.0)
-    sizes = row_size_bits(k)
-    at = places[:, None] * FORM.pad + channels[None, :]
+    sizes = row_absmax_bits(k)
+    at = positions[:, None] * FMT.block_d + channels[None, :]
     scale = int8_scale(tl.max(sizes, 0))
     tl.store(tile_scales_ptr + tile, scale)
     if not MASKED:
-        tl.store(out_ptr + tile * (FORM.tile * FORM.pad) + at, round_int8(k * (1 / scale)))
+        tl.store(out_ptr + tile * (FMT.tile * FMT.block_d) + at, round_int8(k * (1 / scale)))
     if key_scales_ptr is not None:
         scales = int8_scale(sizes)
-        tl.store(key_scales_ptr + tile * FORM.tile + places, scales)
-        out_ptr += (tile + second_copy) * (FORM.tile * FORM.pad)
+        tl.store(key_scales_ptr + tile * FMT.tile + positions, scales)
+        out_ptr += (tile + second_copy) * (FMT.tile * FMT.block_d)
         tl.store(out_ptr + at, round_int8(k * (1 / scales)[:, None]))
 
 
 @triton.jit
-def _keys_of_values(FORM: tl.constexpr) -> tl.tensor:
-    """The key in each place of a tile of V."""
-    places = tl.arange(0, FORM.tile)
-    return key_in_place(places) if FORM.operand_order else places
+def _keys_of_values(FMT: tl.constexpr) -> tl.tensor:
+    """Return the key that is stored at each position of a tile of V."""
+    positions = tl.arange(0, FMT.tile)
+    return key_at_operand_position(positions) if FMT.operand_order else positions
 
 
 @triton.jit
@@ -123,34 +128,36 @@ def _store_values(
     scales_ptr: tl.tensor,
     tile: tl.tensor,
     may_overflow: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
 ) -> None:
-    places, channels = tl.arange(0, FORM.tile), tl.arange(0, FORM.pad_v)
-    v = v.to(tl.float32) - load_calibration(calibration_ptr, V_CENTRE, channels, FORM)[None, :]
-    v *= load_calibration(calibration_ptr, V_FACTOR, channels, FORM)[None, :]
+    """Store a tile of V, transposed. If `may_overflow`, record an overflow in the calibration."""
+    positions, channels = tl.arange(0, FMT.tile), tl.arange(0, FMT.block_dv)
+    v = v.to(tl.float32) - load_calibration(calibration_ptr, V_CENTRE, channels, FMT)[None, :]
+    v *= load_calibration(calibration_ptr, V_FACTOR, channels, FMT)[None, :]
     v = tl.where(wanted[:, None], v, 0.0)
     if may_overflow is not None:
         bits = tl.abs(v).to(tl.int32, bitcast=True)
         # A scale that was rounded down to a power of two leaves values up to twice as large.
-        most: tl.constexpr = 2 * FORM.v_max if FORM.fixed_reference else FORM.v_max
+        most: tl.constexpr = 2 * FMT.v_max if FMT.fixed_reference else FMT.v_max
         overflows = may_overflow & ~(tl.max(bits).to(tl.float32, bitcast=True) <= most)
-        tl.store(calibration_ptr + OVERFLOW * FORM.width, float("nan"), overflows)
+        tl.store(calibration_ptr + OVERFLOW * FMT.width, float("nan"), overflows)
     if scales_ptr is not None:
-        v = finite(v)  # the channel's scale has it, and the other channels must not
-        scales = int8_scale(row_size_bits(v))
-        tl.store(scales_ptr + tile * FORM.tile + _keys_of_values(FORM), scales)
+        # A NaN is already in its channel's scale, and must not reach the other channels.
+        v = finite_or_zero(v)
+        scales = int8_scale(row_absmax_bits(v))
+        tl.store(scales_ptr + tile * FMT.tile + _keys_of_values(FMT), scales)
         v *= (1 / scales)[:, None]
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     if dtype.is_int8():
         rounded = round_int8(v)
-    elif FORM.fp8_by_bits:
+    elif FMT.fp8_by_bits:
         size = fp8_byte(tl.abs(v) * (1 / 256))
         signed = tl.where(v < 0, size | 0x80, size)
         rounded = signed.to(tl.uint8).to(dtype, bitcast=True)
     else:
         rounded = v.to(dtype)
-    out_ptr += tile * (FORM.tile * FORM.pad_v)
-    tl.store(out_ptr + channels[None, :] * FORM.tile + places[:, None], rounded)
+    out_ptr += tile * (FMT.tile * FMT.block_dv)
+    tl.store(out_ptr + channels[None, :] * FMT.tile + positions[:, None], rounded)
 
 
 @kernel(triton.jit, pdl=True)
@@ -158,7 +165,7 @@ def quantise_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     live_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
+    rel_weights_ptr: tl.tensor,
     k_order_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
@@ -182,51 +189,88 @@ def quantise_kernel(
     head_tiles: tl.tensor,
     second_copy: tl.tensor,
     fused_program: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     MASKED: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    """One program for each tile of each KV head, written from `first_tile` of its `head_tiles`.
+    """Quantise K and V by their calibration.
+
+    Grid: one program for each tile of each KV head of the pass. k and v are [B, kv_heads, T, D].
+    Each head has `head_tiles` tiles of output, and this launch writes from `first_tile` on:
+
+    - k_out = round((k - centre) / gain / scale), int8 [tiles, tile, block_d]
+    - v_out = (v - centre) / v_scale, [tiles, block_dv, tile]
+    - tile_scales: fp32 [tiles]; key_scales and value_scales: fp32 [tiles, tile] or None
+    - k_means and v_means: fp32 [heads, blocks, block_d or block_dv] or None
 
     `fused_program` is None in a launch; fused.py gives it in place of a grid.
     """
     if fused_program is None:
         pdl_wait()
-        # Backwards, to begin with what measuring left in the cache and end with what is read first.
+        # Programs run backwards: they begin with what `measure_kernel` left in the cache, and end
+        # with what the attention kernel reads first.
         program = tl.num_programs(0) - 1 - tl.program_id(0)
     else:
         program = fused_program
     local_head, slot = program // tiles, program % tiles
     head = first_head + local_head
-    sequence, first = owner_of(slot, cu_k_ptr, sequences, keys, FORM.tile)
-    _, span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
-    if fused_program is None and first >= span.length:
+    sequence, first = sequence_of_slot(slot, cu_k_ptr, sequences, keys, FMT.tile)
+    _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
+    if fused_program is None and first >= seq.length:
         return
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys
-    if shares_ptr is not None:  # a sparse op's tile is a block
-        live_ptr = shares_ptr + local_head.to(tl.int64) * tiles * FORM.tile
+    if rel_weights_ptr is not None:  # a sparse op's tile is a block
+        live_ptr = rel_weights_ptr + local_head.to(tl.int64) * tiles * FMT.tile
     if k_order_ptr is not None:
-        k_order_ptr += local_head.to(tl.int64) * tiles * FORM.tile
-    calibration_ptr = calibration_of(calibration_ptr, local_head * sequences + sequence, FORM)
+        k_order_ptr += local_head.to(tl.int64) * tiles * FMT.tile
+    calibration_ptr = calibration_of(calibration_ptr, local_head * sequences + sequence, FMT)
     tile = local_head.to(tl.int64) * head_tiles + first_tile + slot
     block = local_head.to(tl.int64) * tiles + slot
     k, k_wanted = _read(
-        head_rows(k_ptr, k_strides, head, kv_heads), span, first + tl.arange(0, FORM.tile), keys,
-        live_ptr, shares_ptr, k_order_ptr, FORM.dim, FORM.pad,
-    )  # fmt: skip
+        head_matrix(k_ptr, k_strides, head, kv_heads),
+        seq,
+        first + tl.arange(0, FMT.tile),
+        keys,
+        live_ptr,
+        rel_weights_ptr,
+        k_order_ptr,
+        FMT.dim,
+        FMT.block_d,
+    )
     v, v_wanted = _read(
-        head_rows(v_ptr, v_strides, head, kv_heads), span, first + _keys_of_values(FORM), keys,
-        live_ptr, shares_ptr, k_order_ptr, FORM.dim_v, FORM.pad_v,
-    )  # fmt: skip
+        head_matrix(v_ptr, v_strides, head, kv_heads),
+        seq,
+        first + _keys_of_values(FMT),
+        keys,
+        live_ptr,
+        rel_weights_ptr,
+        k_order_ptr,
+        FMT.dim_v,
+        FMT.block_dv,
+    )
     _store_mean(k_means_ptr, block, k, keys - first)
     _store_keys(
-        k, k_wanted, calibration_ptr, k_out_ptr, tile_scales_ptr, key_scales_ptr, tile, second_copy,
-        FORM, MASKED,
-    )  # fmt: skip
+        k,
+        k_wanted,
+        calibration_ptr,
+        k_out_ptr,
+        tile_scales_ptr,
+        key_scales_ptr,
+        tile,
+        second_copy,
+        FMT,
+        MASKED,
+    )
     _store_mean(v_means_ptr, block, v, keys - first)
     _store_values(
-        v, v_wanted, calibration_ptr, v_out_ptr, value_scales_ptr, tile,
-        is_sampled(span.length) if SAMPLES else None, FORM,
-    )  # fmt: skip
+        v,
+        v_wanted,
+        calibration_ptr,
+        v_out_ptr,
+        value_scales_ptr,
+        tile,
+        is_sampled(seq.length) if SAMPLES else None,
+        FMT,
+    )

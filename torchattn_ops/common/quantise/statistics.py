@@ -1,7 +1,7 @@
 """Kernels that measure Q, K and V: the calibration for quantising, and Sol's block means.
 
-docs/numerics.md gives the reason for each. The order of every sum is fixed by the
-sequence alone, so a result has the same bits in any batch or pack.
+docs/numerics.md gives the reason for each step. The order of every sum is fixed by the sequence
+alone, so a result has the same bits in any batch or pack.
 """
 
 from typing import NamedTuple
@@ -9,18 +9,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite
+from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite_or_zero
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.rows import (
-    Rows,
+    Matrix,
     Strides,
-    head_rows,
-    in_order,
+    head_matrix,
     live_rows,
     load_rows,
-    moved,
+    offset_by,
+    tokens_at,
 )
-from torchattn_ops.common.device.sequences import Span, first_slot, owner_of, spans
+from torchattn_ops.common.device.sequences import (
+    Sequence,
+    first_slot,
+    sequence_bounds,
+    sequence_of_slot,
+)
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.common.quantise.calibration import (
     GAIN,
@@ -37,25 +42,26 @@ from torchattn_ops.common.quantise.calibration import (
     sampled_rows,
     trusted_size,
     usual_size,
-    with_room,
+    with_headroom,
 )
 from torchattn_ops.core.launch import kernel
 
 CHUNK = tl.constexpr(256)  # tokens that one program measures
-_BLOCK = tl.constexpr(SOL_BLOCK)  # tokens that it takes at a time
+_BLOCK = tl.constexpr(SOL_BLOCK)  # tokens in one iteration
 SAMPLED_CHUNK = tl.constexpr(SOL_BLOCK * STEP.value)
-_Q_SAMPLE = tl.constexpr(32)  # rows of a head of Q that are looked at for each chunk
-_Q_HEADS = tl.constexpr(4)  # of a group, that are looked at for each chunk
-_MOST_SAMPLES = tl.constexpr(64)  # that a chunk takes in search of rows that are not zero
+_Q_SAMPLE = tl.constexpr(32)  # rows in one sample of Q
+_Q_HEADS = tl.constexpr(4)  # heads of a GQA group that each chunk samples
+_MOST_SAMPLES = tl.constexpr(64)  # the most samples that a chunk takes to find nonzero rows
 
-# The rows of a chunk's partial results.
+# The rows of a chunk's partial statistics.
 PARTIAL_ROWS = tl.constexpr(10)
 _K_SUM, _K_LOW, _K_HIGH, _K_WEIGHT, _V_SUM, _V_LOW, _V_HIGH, _Q_SIZE = map(tl.constexpr, range(8))
-_K_USUAL, _Q_USUAL = tl.constexpr(8), tl.constexpr(9)  # these and the weight: one for all channels
+# These two and _K_WEIGHT repeat one number for all channels.
+_K_USUAL, _Q_USUAL = tl.constexpr(8), tl.constexpr(9)
 
 
-class Extent(NamedTuple):
-    """Of each channel over a chunk."""
+class ChannelStats(NamedTuple):
+    """Each channel's statistics over a chunk."""
 
     total: tl.tensor  # the weighted sum
     low: tl.tensor
@@ -70,7 +76,7 @@ def _chunk_size(length: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _by_size(weight: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Large keys weigh less, so that those which a query cannot see do not move the centre."""
+    """Divide a weight by size^2, so that large keys unseen by a query do not move the centre."""
     weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
     size = tl.minimum(tl.maximum(size, 1e-12), 1e12)
     return weight / (size * size)
@@ -78,7 +84,7 @@ def _by_size(weight: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scan(
-    matrix: Rows,
+    matrix: Matrix,
     start: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
@@ -86,109 +92,110 @@ def _scan(
     order_ptr: tl.tensor,
     means_ptr: tl.tensor,
     dim: tl.constexpr,
-    pad: tl.constexpr,
+    block_d: tl.constexpr,
     weighted: tl.constexpr,
     sampled: tl.tensor = None,
-) -> Extent:
+) -> ChannelStats:
     """Measure the tokens [first, end) of the sequence at `start`, and store their block means.
 
-    With both a `live_ptr` and an `order_ptr`, those are the shares and the sources of `KeyWeights`.
-    If `sampled`, one block's worth of them is read.
+    If both `live_ptr` and `order_ptr` are given, they are the `rel_weights` and the `sources` of
+    `KeyWeights`. With `weighted`, large keys count less. If `sampled`, only _BLOCK tokens are read.
     """
     # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
-    kept: tl.constexpr = 1024 // pad if pad < 128 else 8
-    total = tl.zeros([kept, pad], tl.float32)
+    thread_rows: tl.constexpr = 1024 // block_d if block_d < 128 else 8
+    total = tl.zeros([thread_rows, block_d], tl.float32)
     low, high = total - NEG_INF, total + NEG_INF
     weights = tl.zeros([_BLOCK], tl.float32)
-    has_shares: tl.constexpr = live_ptr is not None and order_ptr is not None
-    places, stop = tl.arange(0, _BLOCK), end
+    has_rel_weights: tl.constexpr = live_ptr is not None and order_ptr is not None
+    positions, stop = tl.arange(0, _BLOCK), end
     if sampled is not None:
         tl.static_assert(means_ptr is None)
-        places = tl.where(sampled, sampled_rows(places), places)
+        positions = tl.where(sampled, sampled_rows(positions), positions)
         stop = tl.where(sampled, first + _BLOCK, end)
     for block in range(first, stop, _BLOCK):
-        rows = block + places
+        rows = block + positions
         wanted = live_rows(rows, end, live_ptr)
-        # Repeating the last row spares the low and the high a mask.
-        tokens = start + in_order(order_ptr, tl.minimum(rows, end - 1), end)
-        x = load_rows(matrix, tokens, None, tl.arange(0, pad), dim).to(tl.float32)
+        # Repeating the last row spares the minimum and the maximum a mask.
+        tokens = start + tokens_at(order_ptr, tl.minimum(rows, end - 1), end)
+        x = load_rows(matrix, tokens, None, tl.arange(0, block_d), dim).to(tl.float32)
         weight, lows, highs = wanted.to(tl.float32), x, x
-        if has_shares:
+        if has_rel_weights:
             weight = tl.load(live_ptr + rows, rows < end, 0.0)
             length = tl.sum(weight, 0)
         else:
             length = tl.minimum(end - block, _BLOCK)
         if weighted:
-            x = finite(x)
+            x = finite_or_zero(x)
             lows, highs = x, x
-            if not has_shares:
+            if not has_rel_weights:
                 weight = _by_size(weight, tl.max(tl.abs(x), 1))
-        if live_ptr is not None and not has_shares:
-            lows, highs = (
-                tl.where(wanted[:, None], x, -NEG_INF),
-                tl.where(wanted[:, None], x, NEG_INF),
-            )
+        if live_ptr is not None and not has_rel_weights:
+            lows = tl.where(wanted[:, None], x, -NEG_INF)
+            highs = tl.where(wanted[:, None], x, NEG_INF)
             x = tl.where(wanted[:, None], x, 0.0)
-        block_sum = tl.sum((x * weight[:, None]).reshape(_BLOCK // kept, kept, pad), 0)
-        lows = lows.reshape(_BLOCK // kept, kept, pad)
-        highs = highs.reshape(_BLOCK // kept, kept, pad)
-        if has_shares and weighted:  # queries see whole blocks, so a block's keys weigh alike
+        block_sum = tl.sum(
+            (x * weight[:, None]).reshape(_BLOCK // thread_rows, thread_rows, block_d), 0
+        )
+        lows = lows.reshape(_BLOCK // thread_rows, thread_rows, block_d)
+        highs = highs.reshape(_BLOCK // thread_rows, thread_rows, block_d)
+        if has_rel_weights and weighted:  # queries see whole blocks, so a block's keys weigh alike
             factor = _by_size(1.0, tl.max(tl.max(tl.abs(highs), 0)))
             block_sum, weight = block_sum * factor, weight * factor
-        if has_shares:  # a hidden block has no live key to stand in for the others
+        if has_rel_weights:  # a hidden block has no live key to stand in for the others
             block_sum = tl.where(length == 0, 0.0, block_sum)
             low = tl.where(length == 0, low, tl.minimum(low, tl.min(lows, 0)))
             high = tl.where(length == 0, high, tl.maximum(high, tl.max(highs, 0)))
             length = tl.maximum(length, 1.0)
         total += block_sum
         weights += weight
-        if not has_shares:
+        if not has_rel_weights:
             low = tl.minimum(low, tl.min(lows, 0))
             high = tl.maximum(high, tl.max(highs, 0))
         if means_ptr is not None:
             mean = tl.sum(block_sum, 0) / length
-            tl.store(means_ptr + block // _BLOCK * pad + tl.arange(0, pad), mean)
-    return Extent(
+            tl.store(means_ptr + block // _BLOCK * block_d + tl.arange(0, block_d), mean)
+    return ChannelStats(
         total=tl.sum(total, 0), low=tl.min(low, 0), high=tl.max(high, 0), weight=tl.sum(weights, 0)
     )
 
 
 @triton.jit
 def _query_sizes(
-    matrix: Rows,
+    matrix: Matrix,
     head_stride: tl.tensor,
     heads: tl.tensor,
-    span: Span,
+    seq: Sequence,
     chunk: tl.tensor,
     chunks: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
 ) -> tl.tensor:
-    """Each channel's mean size within its row, in a sample of the chunk's share of the queries.
+    """Return each channel's mean of |q| / max |row|, over a sample of the chunk's queries.
 
-    A trip samples one of `heads` heads. Rows of zeros are made up for by those between them.
+    An iteration samples one of the `heads` heads of a GQA group. If too many rows are zero, further
+    iterations try the rows between them.
     """
-    pad: tl.constexpr = FORM.pad
-    stride = tl.cdiv(span.length, chunks * _Q_SAMPLE)
+    block_d: tl.constexpr = FMT.block_d
+    stride = tl.cdiv(seq.length, chunks * _Q_SAMPLE)
     sample = (chunk * _Q_SAMPLE + tl.arange(0, _Q_SAMPLE)) * stride
     most = tl.minimum(heads.to(tl.int64) * stride, _MOST_SAMPLES)
-    most = tl.where(chunk * _Q_SAMPLE * stride < span.length, most, 0)
-    total, found, trip = tl.zeros([pad], tl.float32), 0, 0
-    while ((found < _Q_SAMPLE // 2) | (trip < tl.minimum(heads, _Q_HEADS))) & (trip < most):
-        sampled = moved(matrix, ((chunk * _Q_HEADS + trip) % heads).to(tl.int64) * head_stride)
-        rows = sample + trip // heads
-        q = load_rows(sampled, span.start + rows, rows < span.length, tl.arange(0, pad), FORM.dim)
-        q = tl.abs(finite(q.to(tl.float32)))
-        peaks = tl.max(q, 1)
-        total += tl.sum(q * (1 / (peaks + TINY))[:, None], 0)
-        found += tl.sum((peaks > 0).to(tl.int32), 0)
-        trip += 1
+    most = tl.where(chunk * _Q_SAMPLE * stride < seq.length, most, 0)
+    total, found, step = tl.zeros([block_d], tl.float32), 0, 0
+    while ((found < _Q_SAMPLE // 2) | (step < tl.minimum(heads, _Q_HEADS))) & (step < most):
+        sampled = offset_by(matrix, ((chunk * _Q_HEADS + step) % heads).to(tl.int64) * head_stride)
+        rows = sample + step // heads
+        q = load_rows(sampled, seq.start + rows, rows < seq.length, tl.arange(0, block_d), FMT.dim)
+        q = tl.abs(finite_or_zero(q.to(tl.float32)))
+        absmax = tl.max(q, 1)
+        total += tl.sum(q * (1 / (absmax + TINY))[:, None], 0)
+        found += tl.sum((absmax > 0).to(tl.int32), 0)
+        step += 1
     return total / tl.maximum(found, 1)
 
 
 @triton.jit
-def _store_partial(ptr: tl.tensor, row: tl.constexpr, x: tl.tensor, FORM: tl.constexpr) -> None:
-    size: tl.constexpr = x.shape[0] if len(x.shape) else FORM.pad
-    tl.store(ptr + row * FORM.width + tl.arange(0, size), x)
+def _store_partial(ptr: tl.tensor, row: tl.constexpr, x: tl.tensor, FMT: tl.constexpr) -> None:
+    size: tl.constexpr = x.shape[0] if len(x.shape) else FMT.block_d
+    tl.store(ptr + row * FMT.width + tl.arange(0, size), x)
 
 
 @kernel(triton.jit, pdl=True)
@@ -197,7 +204,7 @@ def measure_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     live_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
+    rel_weights_ptr: tl.tensor,
     q_order_ptr: tl.tensor,
     k_order_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
@@ -217,15 +224,22 @@ def measure_kernel(
     chunks: tl.tensor,
     fused_program: tl.tensor,
     fused_role: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     Q_MEANS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    """Three programs for each chunk of each KV head: one each for Q, K and V.
+    """Store each chunk's partial statistics and, for a sparse op, its block means.
 
-    Sage hides keys by `live_ptr`, and the sparse ops by `shares_ptr`. `v_ptr` may be None.
-    With SAMPLES, the block means of K and V are left to the kernel that quantises them.
+    Grid: three programs for each chunk of each KV head of the pass, one each for Q, K and V.
+
+    - q, k, v: [B, H, T, D]. v may be None.
+    - live (Sage): [B * kv_heads, keys], zero for a hidden key; rel_weights (sparse ops) likewise.
+    - q_order, k_order: the token at each position, by content; or None.
+    - partials: fp32 [heads * chunks, PARTIAL_ROWS, width] gets sums, minima and maxima by channel.
+    - means: fp32, the block means of Q, then of K, then of V. With SAMPLES, those of K and V are
+      left to `quantise_kernel`.
+
     `fused_program` and `fused_role` are None in a launch; fused.py gives them in place of a grid.
     """
     if fused_program is None:
@@ -238,39 +252,39 @@ def measure_kernel(
         each, program, role = tl.num_programs(0) * chunks, fused_program, fused_role
     local_head = program // chunks
     head = first_head + local_head
-    sequence, first = owner_of(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
-    q_span, k_span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
-    chunk, size = first // CHUNK, _chunk_size(k_span.length, SAMPLES)
-    count = tl.cdiv(k_span.length, size)
-    # Q's block means are of every token, so they keep the smaller chunks.
+    sequence, first = sequence_of_slot(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
+    q_seq, k_seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
+    chunk, size = first // CHUNK, _chunk_size(k_seq.length, SAMPLES)
+    count = tl.cdiv(k_seq.length, size)
+    # Q's block means cover every token, so they keep the smaller chunks even with SAMPLES.
     if fused_program is None and chunk >= count and not (Q_MEANS and role == 0):
         return
     if needed_ptr is not None and tl.load(needed_ptr + head) == 0:
         return
     q_first, first = first, chunk * size
-    start, end = k_span.start, tl.minimum(first + size, k_span.length)
+    start, end = k_seq.start, tl.minimum(first + size, k_seq.length)
     blocks = tl.cdiv(keys, _BLOCK).to(tl.int64)
-    q = head_rows(q_ptr, q_strides, head * group, kv_heads * group)
-    k = head_rows(k_ptr, k_strides, head, kv_heads)
+    q = head_matrix(q_ptr, q_strides, head * group, kv_heads * group)
+    k = head_matrix(k_ptr, k_strides, head, kv_heads)
     if v_ptr is not None:
-        v = head_rows(v_ptr, v_strides, head, kv_heads)
+        v = head_matrix(v_ptr, v_strides, head, kv_heads)
     q_blocks = tl.cdiv(queries, _BLOCK).to(tl.int64) if Q_MEANS else 0
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys
-    if shares_ptr is not None:
-        live_ptr = shares_ptr + local_head * blocks * _BLOCK
+    if rel_weights_ptr is not None:
+        live_ptr = rel_weights_ptr + local_head * blocks * _BLOCK
     if k_order_ptr is not None:
         k_order_ptr += local_head * blocks * _BLOCK
-    if means_ptr is not None:  # those of all the heads of Q, then of K, then of V
+    if means_ptr is not None:  # the means of all Q's heads come first, then K's, then V's
         heads = each // chunks
-        k_means_at = (heads * group * q_blocks + local_head * blocks) * FORM.pad
+        k_means_at = (heads * group * q_blocks + local_head * blocks) * FMT.block_d
         v_means_at = (
-            heads * (group * q_blocks + blocks) * FORM.pad + local_head * blocks * FORM.pad_v
+            heads * (group * q_blocks + blocks) * FMT.block_d + local_head * blocks * FMT.block_dv
         )
     if partials_ptr is not None:
-        partials_ptr += program.to(tl.int64) * (PARTIAL_ROWS * FORM.width)
+        partials_ptr += program.to(tl.int64) * (PARTIAL_ROWS * FMT.width)
     if SAMPLES:
-        sampled = is_sampled(k_span.length)
+        sampled = is_sampled(k_seq.length)
         if live_ptr is not None:  # a sample could miss all the keys that are not hidden
             rows = first + tl.arange(0, SAMPLED_CHUNK)
             live = tl.sum(live_rows(rows, end, live_ptr).to(tl.int32), 0)
@@ -283,40 +297,40 @@ def measure_kernel(
             for member in range(group):
                 row = (local_head * group + member) * q_blocks
                 _scan(
-                    moved(q, tl.cast(member, tl.int64) * q_strides.head), start, q_first,
+                    offset_by(q, tl.cast(member, tl.int64) * q_strides.head), start, q_first,
                     tl.minimum(q_first + CHUNK, queries), None,
                     None if q_order_ptr is None else q_order_ptr + row * _BLOCK,
-                    means_ptr + row * FORM.pad, FORM.dim, FORM.pad, weighted=False,
+                    means_ptr + row * FMT.block_d, FMT.dim, FMT.block_d, weighted=False,
                 )  # fmt: skip
         if partials_ptr is not None and chunk < count:
-            q_size = _query_sizes(q, q_strides.head, group, q_span, chunk, count, FORM)
-            _store_partial(partials_ptr, _Q_SIZE, q_size, FORM)
-            _store_partial(partials_ptr, _Q_USUAL, tl.sum(q_size, 0) / FORM.dim, FORM)
+            q_size = _query_sizes(q, q_strides.head, group, q_seq, chunk, count, FMT)
+            _store_partial(partials_ptr, _Q_SIZE, q_size, FMT)
+            _store_partial(partials_ptr, _Q_USUAL, tl.sum(q_size, 0) / FMT.dim, FMT)
     elif role == 1:
         has_edges: tl.constexpr = VISIBILITY.left is not None or VISIBILITY.right is not None
         some_hidden: tl.constexpr = has_edges or (live_ptr is not None and means_ptr is None)
-        of_k = _scan(
+        k_stats = _scan(
             k, start, first, end, live_ptr, k_order_ptr,
-            None if means_ptr is None or SAMPLES else means_ptr + k_means_at,
-            FORM.dim, FORM.pad, weighted=some_hidden, sampled=sampled,
+            None if means_ptr is None or SAMPLES else means_ptr + k_means_at, FMT.dim, FMT.block_d,
+            weighted=some_hidden, sampled=sampled,
         )  # fmt: skip
         if partials_ptr is not None:
-            _store_partial(partials_ptr, _K_SUM, of_k.total, FORM)
-            _store_partial(partials_ptr, _K_LOW, of_k.low, FORM)
-            _store_partial(partials_ptr, _K_HIGH, of_k.high, FORM)
-            _store_partial(partials_ptr, _K_WEIGHT, of_k.weight, FORM)
-            k_usual = usual_size(0.5 * of_k.high - 0.5 * of_k.low, FORM.dim)
-            _store_partial(partials_ptr, _K_USUAL, k_usual, FORM)
+            _store_partial(partials_ptr, _K_SUM, k_stats.total, FMT)
+            _store_partial(partials_ptr, _K_LOW, k_stats.low, FMT)
+            _store_partial(partials_ptr, _K_HIGH, k_stats.high, FMT)
+            _store_partial(partials_ptr, _K_WEIGHT, k_stats.weight, FMT)
+            k_usual = usual_size(0.5 * k_stats.high - 0.5 * k_stats.low, FMT.dim)
+            _store_partial(partials_ptr, _K_USUAL, k_usual, FMT)
     elif v_ptr is not None:
-        of_v = _scan(
+        v_stats = _scan(
             v, start, first, end, live_ptr, k_order_ptr,
-            None if means_ptr is None or SAMPLES else means_ptr + v_means_at,
-            FORM.dim_v, FORM.pad_v, weighted=False, sampled=sampled,
+            None if means_ptr is None or SAMPLES else means_ptr + v_means_at, FMT.dim_v,
+            FMT.block_dv, weighted=False, sampled=sampled,
         )  # fmt: skip
         if partials_ptr is not None:
-            _store_partial(partials_ptr, _V_SUM, of_v.total, FORM)
-            _store_partial(partials_ptr, _V_LOW, of_v.low, FORM)
-            _store_partial(partials_ptr, _V_HIGH, of_v.high, FORM)
+            _store_partial(partials_ptr, _V_SUM, v_stats.total, FMT)
+            _store_partial(partials_ptr, _V_LOW, v_stats.low, FMT)
+            _store_partial(partials_ptr, _V_HIGH, v_stats.high, FMT)
 
 
 @kernel(triton.jit, pdl=True)
@@ -331,42 +345,50 @@ def calibrate_kernel(
     keys: tl.tensor,
     chunks: tl.tensor,
     smooth_k: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     SAMPLES: tl.constexpr,
     SLICE: tl.constexpr,
     CHUNKS_AT_ONCE: tl.constexpr,
 ) -> None:
-    """One program for each SLICE channels of each sequence of each KV head."""
+    """Reduce the partial statistics to a calibration table for each sequence of each KV head.
+
+    Grid: one program for each SLICE channels of each table. calibration is fp32
+    [heads * sequences, CALIBRATION_ROWS, width], and for each channel:
+
+    - K's centre = mean(K) if `smooth_k`, else 0
+    - gain = sqrt(K's range / Q's size), which balances the two
+    - V's centre is near the middle of its range, and V's scale = max |V - centre| / v_max
+    """
     pdl_wait()
-    problem = (tl.program_id(0) // (FORM.width // SLICE)).to(tl.int64)
-    channels = tl.program_id(0) % (FORM.width // SLICE) * SLICE + tl.arange(0, SLICE)
+    problem = (tl.program_id(0) // (FMT.width // SLICE)).to(tl.int64)
+    channels = tl.program_id(0) % (FMT.width // SLICE) * SLICE + tl.arange(0, SLICE)
     sequence = problem % sequences
-    _, span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
-    slot = problem // sequences * chunks + first_slot(span, sequence, CHUNK)
-    partials_ptr += slot * (PARTIAL_ROWS * FORM.width)
+    _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
+    slot = problem // sequences * chunks + first_slot(seq, sequence, CHUNK)
+    partials_ptr += slot * (PARTIAL_ROWS * FMT.width)
 
     zeros = tl.zeros([CHUNKS_AT_ONCE, SLICE], tl.float32)
     k_sum, k_weight, v_sum, q_size = zeros, zeros, zeros, zeros
     k_usual, q_usual, v_logs, v_chunks = zeros, zeros, zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
     k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
-    count = tl.cdiv(span.length, _chunk_size(span.length, SAMPLES))
+    count = tl.cdiv(seq.length, _chunk_size(seq.length, SAMPLES))
     for first in range(0, count, CHUNKS_AT_ONCE):
         rows = first + tl.arange(0, CHUNKS_AT_ONCE)[:, None]
-        at = partials_ptr + rows * (PARTIAL_ROWS * FORM.width) + channels[None, :]
-        in_k = (rows < count) & (channels < FORM.pad)[None, :]
-        in_v = (rows < count) & (channels < FORM.pad_v)[None, :]
-        k_sum += tl.load(at + _K_SUM * FORM.width, in_k, 0.0)
-        k_weight += tl.load(at + _K_WEIGHT * FORM.width, in_k, 0.0)
-        k_low = tl.minimum(k_low, tl.load(at + _K_LOW * FORM.width, in_k, -NEG_INF))
-        k_high = tl.maximum(k_high, tl.load(at + _K_HIGH * FORM.width, in_k, NEG_INF))
-        q_size = tl.maximum(q_size, tl.load(at + _Q_SIZE * FORM.width, in_k, 0.0))
-        k_usual = tl.maximum(k_usual, tl.load(at + _K_USUAL * FORM.width, in_k, 0.0))
-        q_usual = tl.maximum(q_usual, tl.load(at + _Q_USUAL * FORM.width, in_k, 0.0))
-        v_sum += tl.load(at + _V_SUM * FORM.width, in_v, 0.0)
-        lows = tl.load(at + _V_LOW * FORM.width, in_v, -NEG_INF)
-        highs = tl.load(at + _V_HIGH * FORM.width, in_v, NEG_INF)
+        at = partials_ptr + rows * (PARTIAL_ROWS * FMT.width) + channels[None, :]
+        in_k = (rows < count) & (channels < FMT.block_d)[None, :]
+        in_v = (rows < count) & (channels < FMT.block_dv)[None, :]
+        k_sum += tl.load(at + _K_SUM * FMT.width, in_k, 0.0)
+        k_weight += tl.load(at + _K_WEIGHT * FMT.width, in_k, 0.0)
+        k_low = tl.minimum(k_low, tl.load(at + _K_LOW * FMT.width, in_k, -NEG_INF))
+        k_high = tl.maximum(k_high, tl.load(at + _K_HIGH * FMT.width, in_k, NEG_INF))
+        q_size = tl.maximum(q_size, tl.load(at + _Q_SIZE * FMT.width, in_k, 0.0))
+        k_usual = tl.maximum(k_usual, tl.load(at + _K_USUAL * FMT.width, in_k, 0.0))
+        q_usual = tl.maximum(q_usual, tl.load(at + _Q_USUAL * FMT.width, in_k, 0.0))
+        v_sum += tl.load(at + _V_SUM * FMT.width, in_v, 0.0)
+        lows = tl.load(at + _V_LOW * FMT.width, in_v, -NEG_INF)
+        highs = tl.load(at + _V_HIGH * FMT.width, in_v, NEG_INF)
         v_low, v_high = tl.minimum(v_low, lows), tl.maximum(v_high, highs)
         v_logs += tl.where(lows < highs, range_log(lows, highs), 0.0)
         v_chunks += tl.where(lows < highs, 1.0, 0.0)
@@ -385,22 +407,22 @@ def calibrate_kernel(
     v_centre = tl.maximum(0.5 * low + 0.5 * high, 2 * tl.minimum(high, 0.0))
     v_centre = tl.minimum(v_centre, 2 * tl.maximum(low, 0.0))
     v_range = tl.maximum(high - v_centre, v_centre - low) + tl.abs(v_centre) * 2.0**-18
-    if SAMPLES and is_sampled(span.length):
+    if SAMPLES and is_sampled(seq.length):
         varied = tl.sum(v_chunks, 0)
-        v_range = with_room(v_range, tl.where(varied > 0, tl.sum(v_logs, 0) / varied, NEG_INF))
-    v_scale = (v_range + TINY) / FORM.v_max
-    if FORM.fixed_reference:  # a power of two, so that bf16 is stored as it came
+        v_range = with_headroom(v_range, tl.where(varied > 0, tl.sum(v_logs, 0) / varied, NEG_INF))
+    v_scale = (v_range + TINY) / FMT.v_max
+    if FMT.fixed_reference:  # a power of two, so that bf16 is stored as it came
         v_scale = (v_scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     poison = tl.sum(v_sum, 0)  # minimum and maximum skip a NaN; the sum does not
     v_scale = tl.where(poison != poison, poison, v_scale)
 
-    at = calibration_of(calibration_ptr, problem, FORM) + channels
-    tl.store(at + K_CENTRE * FORM.width, centre)
-    tl.store(at + GAIN * FORM.width, gain)
-    tl.store(at + V_CENTRE * FORM.width, v_centre)
-    tl.store(at + V_SCALE * FORM.width, v_scale)
-    tl.store(at + K_FACTOR * FORM.width, 1 / gain)
-    tl.store(at + V_FACTOR * FORM.width, 1 / v_scale)
-    tl.store(at + OVERFLOW * FORM.width, 0.0)
-    if promoted_ptr is not None:  # see device/promotion.py
+    at = calibration_of(calibration_ptr, problem, FMT) + channels
+    tl.store(at + K_CENTRE * FMT.width, centre)
+    tl.store(at + GAIN * FMT.width, gain)
+    tl.store(at + V_CENTRE * FMT.width, v_centre)
+    tl.store(at + V_SCALE * FMT.width, v_scale)
+    tl.store(at + K_FACTOR * FMT.width, 1 / gain)
+    tl.store(at + V_FACTOR * FMT.width, 1 / v_scale)
+    tl.store(at + OVERFLOW * FMT.width, 0.0)
+    if promoted_ptr is not None:  # clear the "any query is promoted" byte; see device/promotion.py
         tl.store(promoted_ptr, 0, tl.program_id(0) == 0)

@@ -1,4 +1,4 @@
-"""Device functions that Triton's language lacks: three AMD instructions, and long packs."""
+"""Device functions that Triton lacks: three AMD instructions, and a map over long packs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,10 @@ from torchattn_ops.core._compat.triton import release
 
 
 def _intrinsic(name: str, *types: tl.dtype) -> Callable[..., tl.tensor]:
-    """An LLVM intrinsic that gives an int32. Unlike inline assembly, LLVM knows its hazards."""
+    """Wrap an LLVM intrinsic that returns int32.
+
+    Unlike with inline assembly, LLVM knows its hazards.
+    """
 
     @tl.core.extern
     def call(*args: Any, _semantic: Any = None) -> tl.tensor:
@@ -20,7 +23,7 @@ def _intrinsic(name: str, *types: tl.dtype) -> Callable[..., tl.tensor]:
     return call
 
 
-# Two floats become the FP8 bytes of a word's low half, or of its high one.
+# Converts two floats to FP8, into the low or the high half of a word.
 cvt_pk_fp8_f32 = _intrinsic("cvt.pk.fp8.f32", tl.float32, tl.float32, tl.int32, tl.int1)
 # Each byte of the third word chooses one of the second's bytes (0 to 3) or of the first's (4 to 7).
 perm = _intrinsic("perm", tl.int32, tl.int32, tl.int32)
@@ -28,7 +31,7 @@ readfirstlane = _intrinsic("readfirstlane.i32", tl.int32)
 
 
 class _PassingOneTuple:
-    """Stands for the code generator, which before Triton 3.8 cannot call a function of `*args`."""
+    """A proxy for the code generator, which before Triton 3.8 cannot call a function of `*args`."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
@@ -38,7 +41,7 @@ class _PassingOneTuple:
 
 
 def map_packs(function: Any) -> Callable[..., tuple[tl.tensor, ...]]:
-    """`tl.map_elementwise`, for a function that takes all of a pack's scalars in one tuple."""
+    """Return `tl.map_elementwise` for a function that takes a pack's scalars as one tuple."""
 
     @triton.jit
     def spread(*scalars: tl.tensor) -> tl.tuple:
@@ -48,8 +51,11 @@ def map_packs(function: Any) -> Callable[..., tuple[tl.tensor, ...]]:
     def mapped(*tensors: Any, pack: int, _semantic: Any = None, _generator: Any = None) -> Any:
         is_old = release() < (3, 8)
         return tl.map_elementwise(
-            function if is_old else spread, *tensors, pack=int(pack), _semantic=_semantic,
+            function if is_old else spread,
+            *tensors,
+            pack=int(pack),
+            _semantic=_semantic,
             _generator=_PassingOneTuple(_generator) if is_old else _generator,
-        )  # fmt: skip
+        )
 
     return mapped

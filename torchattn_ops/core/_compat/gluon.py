@@ -1,4 +1,4 @@
-"""Gluon for sm90, under one set of names for every release. It is experimental, and they move."""
+"""Gluon for sm90, under one set of names, because its own names move between Triton releases."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ __all__ = [
 
 _PURPOSE = "build the sm90 kernels"
 barrier = require(gl, "barrier", "thread_barrier", to=_PURPOSE)  # renamed in 3.7
-tma_load = require(tma, "async_load", "async_copy_global_to_shared", to=_PURPOSE)  # and in 3.8
+tma_load = require(tma, "async_load", "async_copy_global_to_shared", to=_PURPOSE)  # renamed in 3.8
 async_load = require(async_copy, "async_load", "async_copy_global_to_shared", to=_PURPOSE)
 
 
@@ -48,20 +48,23 @@ def _descriptor_fields(dtype: torch.dtype, tile: tuple[int, ...]) -> dict[str, A
 
 
 def _descriptor(fields: dict[str, Any], **own: Any) -> Any:
-    """The constructor's checks take longer than a launch, so they run once for each tile shape."""
+    """Build a descriptor without its constructor, whose checks take longer than a launch.
+
+    `_descriptor_fields` runs those checks once for each tile shape.
+    """
     descriptor = object.__new__(TensorDescriptor)
     vars(descriptor).update(fields, **own)
     return descriptor
 
 
 def tile_descriptor(tensor: Tensor, tile: tuple[int, ...]) -> Any:
-    """A TMA descriptor for `tma_load`. The tensor and its rows must be aligned to 16 bytes."""
+    """Return a TMA descriptor for `tma_load`. The tensor and its rows must be 16-byte aligned."""
     fields = _descriptor_fields(tensor.dtype, tile)
     return _descriptor(fields, base=tensor, shape=tensor.shape, strides=tensor.stride())
 
 
 class _Address(NamedTuple):
-    """All that a launcher asks of a descriptor's tensor."""
+    """A stand-in for a descriptor's tensor, with all that Triton's launcher reads of it."""
 
     value: int
     dtype: torch.dtype
@@ -73,6 +76,6 @@ class _Address(NamedTuple):
 def descriptor_maker(
     tile: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Callable[[int], Any]:
-    """`tile_descriptor` as a function of the tensor's address alone."""
+    """Return `tile_descriptor` as a function of the tensor's address alone."""
     fields = {**_descriptor_fields(dtype, tile), "shape": shape, "strides": strides}
     return lambda address: _descriptor(fields, base=_Address(address, dtype))

@@ -1,54 +1,84 @@
-"""Sage's kernel for every GPU."""
+"""Sage's portable Triton kernel, which runs on every GPU. forward_sm90.py has Hopper's own."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.int8 import weigh_int8
+from torchattn_ops.common.device.int8 import softmax_step_int8
 from torchattn_ops.common.device.keys import PlainKeys, accumulate, quantised_keys, score_tile
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.promotion import (
     SCALES_AT_ONCE,
+    flags_of,
     is_promoted,
-    marks_of,
     programs_to_check,
     promote,
     typical_key_scale,
 )
-from torchattn_ops.common.device.queries import Place, Queries, load_queries, rows_at, store_output
+from torchattn_ops.common.device.queries import (
+    Queries,
+    WorkTile,
+    load_queries,
+    query_rows,
+    store_output,
+)
 from torchattn_ops.common.device.rdna import uniform
-from torchattn_ops.common.device.rows import Rows, Strides, addresses, from_row, head_rows, moved
+from torchattn_ops.common.device.rows import (
+    Matrix,
+    Strides,
+    addresses,
+    from_row,
+    head_matrix,
+    offset_by,
+)
 from torchattn_ops.common.device.softmax import (
     Softmax,
     empty_softmax,
     log_sum_exp,
-    only_where,
     with_bias,
+    with_mask,
 )
 from torchattn_ops.common.device.visibility import KeyRange, visible
 from torchattn_ops.common.quantise.calibration import K_CENTRE, calibration_of
 from torchattn_ops.core.launch import kernel
-from torchattn_ops.ops.dense.key_mask import SPAN, Spans, span_at, spans_up_to, walk_length
+from torchattn_ops.ops.dense.key_mask import (
+    MASK_BLOCK,
+    MaskBlocks,
+    mask_block_at,
+    mask_blocks_up_to,
+    scheduled_keys,
+)
 from torchattn_ops.ops.dense.program import locate_program, read_mask
 
 
 class Mask(NamedTuple):
-    matrix: Rows  # its channels are keys
+    """A work tile's rows of `attn_mask`."""
+
+    matrix: Matrix  # [queries, keys], from the tile's first query on
     rows: tl.tensor  # the row that each query reads, or one row for them all
     live_ptr: tl.tensor  # for each key, whether some query sees it
 
 
 @triton.jit
 def _key_at(
-    spans: Spans, walked: tl.tensor, BLOCK_N: tl.constexpr, FORM: tl.constexpr, WHOLE: tl.constexpr
+    mask_blocks: MaskBlocks,
+    offset: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    FMT: tl.constexpr,
+    FULL: tl.constexpr,
 ) -> tl.tensor:
-    """The first key of a trip. Without `spans`, a program walks the keys in their order."""
-    if spans is not None:
-        walked = tl.cast(walked, tl.int32)  # the interpreter's loops give Python's ints
-        span = span_at(spans, walked, WHOLE)
-        walked = (uniform(span) if FORM.rdna else span) * SPAN + walked % SPAN // BLOCK_N * BLOCK_N
-    return walked
+    """Return the first key of the iteration that is `offset` keys into the schedule.
+
+    Without `mask_blocks`, the schedule is the keys in their order.
+    """
+    if mask_blocks is not None:
+        offset = tl.cast(offset, tl.int32)  # the interpreter's loops give Python's ints
+        block = mask_block_at(mask_blocks, offset, FULL)
+        offset = (
+            uniform(block) if FMT.rdna else block
+        ) * MASK_BLOCK + offset % MASK_BLOCK // BLOCK_N * BLOCK_N
+    return offset
 
 
 @triton.jit
@@ -62,48 +92,53 @@ def _attend_tile(
     mask: Mask,
     seen: KeyRange,
     first: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LAZY: tl.constexpr,
     UNROUNDED: tl.constexpr,
-    WHOLE: tl.constexpr,
+    FULL: tl.constexpr,
 ) -> tl.tuple:
-    """Attend to BLOCK_N keys from `first` on. `mask` may be None.
+    """Run one iteration, over the BLOCK_N keys from `first` on. `mask` may be None.
 
-    If UNROUNDED, that is kept as the total of the weights before they are rounded.
+    A FULL tile needs no bounds or diagonal. With UNROUNDED, `unrounded` is kept as the row sum of
+    the weights before they are rounded to INT8.
     """
     columns = tl.arange(0, BLOCK_N)
     has_edges: tl.constexpr = VISIBILITY.left is not None or VISIBILITY.right is not None
     if mask is not None:
         # Loaded after the dot, the mask would impose its layout on the whole softmax.
-        tile = moved(mask.matrix, tl.cast(first, tl.int64) * mask.matrix.channel_stride)
-        existing = columns if WHOLE else tl.minimum(columns, seen.end - 1 - first)
-        entries = tl.load(addresses(tile, mask.rows, existing, FORM.wide))
+        tile = offset_by(mask.matrix, tl.cast(first, tl.int64) * mask.matrix.channel_stride)
+        existing = columns if FULL else tl.minimum(columns, seen.end - 1 - first)
+        entries = tl.load(addresses(tile, mask.rows, existing, FMT.use_int64))
     scores, v = score_tile(
-        queries, source, first, FORM, BLOCK_N,
-        end=None if WHOLE else seen.end,
+        queries,
+        source,
+        first,
+        FMT,
+        BLOCK_N,
+        end=None if FULL else seen.end,
         live_ptr=None if mask is None else mask.live_ptr,
-        PER_KEY=mask is not None or (has_edges and not WHOLE),
-    )  # fmt: skip
+        PER_KEY=mask is not None or (has_edges and not FULL),
+    )
     if mask is not None:
         is_visible, bias = read_mask(entries)
-        scores = only_where(
+        scores = with_mask(
             scores if entries.dtype.is_int() else with_bias(scores, bias), is_visible
         )
-    if not WHOLE:
+    if not FULL:
         rows = tl.arange(0, acc.shape[0])
-        scores = only_where(scores, visible(seen, rows, first + columns, VISIBILITY))
+        scores = with_mask(scores, visible(seen, rows, first + columns, VISIBILITY))
     if UNROUNDED:  # the compiler shares all but the sum with `accumulate`
-        before = Softmax(total=unrounded, reference=softmax.reference, peak=softmax.peak)
-        unrounded = weigh_int8(before, scores, FORM)[2].total
-    acc, softmax = accumulate(acc, softmax, scores, v, FORM, LAZY, value_scales_ptr, first)
+        before = Softmax(row_sum=unrounded, reference=softmax.reference, row_max=softmax.row_max)
+        unrounded = softmax_step_int8(before, scores, FMT)[2].row_sum
+    acc, softmax = accumulate(acc, softmax, scores, v, FMT, LAZY, value_scales_ptr, first)
     return acc, softmax, unrounded
 
 
 @triton.jit
 def _attend(
-    place: Place,
+    work: WorkTile,
     seen: KeyRange,
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -114,7 +149,7 @@ def _attend(
     calibration_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
-    spans_ptr: tl.tensor,
+    mask_table_ptr: tl.tensor,
     promoted_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
@@ -129,94 +164,106 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     second_copy: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LAZY: tl.constexpr,
 ) -> None:
-    masks_all: tl.constexpr = mask_ptr is not None and spans_ptr is None
+    """Attend for one work tile: load Q, run the full and the partial tiles, and store.
+
+    The parameters are those of `sage_kernel`, which calls this directly or from its persistent
+    loop.
+    """
+    masks_all: tl.constexpr = mask_ptr is not None and mask_table_ptr is None
     rows = tl.arange(0, BLOCK_M)
-    if FORM.quantised:
-        calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
-        by_tile = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, place.first_tile, FORM, False)
+    if FMT.quantised:
+        calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
+        by_tile = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, work.first_tile, FMT, False)
         if key_scales_ptr is not None:
-            k_copy = k_ptr + second_copy.to(tl.int64) * (FORM.tile * FORM.pad)
-            by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, place.first_tile, FORM, True)
+            k_copy = k_ptr + second_copy.to(tl.int64) * (FMT.tile * FMT.block_d)
+            by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, work.first_tile, FMT, True)
         if value_scales_ptr is not None:
-            value_scales_ptr += place.first_tile.to(tl.int64) * FORM.tile
-        whole_source = by_key if masks_all else by_tile
-        cut_source = by_tile if key_scales_ptr is None else by_key
+            value_scales_ptr += work.first_tile.to(tl.int64) * FMT.tile
+        full_source = by_key if masks_all else by_tile
+        partial_source = by_tile if key_scales_ptr is None else by_key
     else:
-        whole_source = PlainKeys(
-            k=from_row(head_rows(k_ptr, k_strides, place.kv_head, kv_heads), seen.start),
-            v=from_row(head_rows(v_ptr, v_strides, place.kv_head, kv_heads), seen.start),
+        full_source = PlainKeys(
+            k=from_row(head_matrix(k_ptr, k_strides, work.kv_head, kv_heads), seen.start),
+            v=from_row(head_matrix(v_ptr, v_strides, work.kv_head, kv_heads), seen.start),
             order_ptr=None,
         )
-        cut_source = whole_source
+        partial_source = full_source
     if mask_ptr is None:
         mask: tl.constexpr = None
     else:
         mask = Mask(
-            matrix=rows_at(mask_ptr, mask_strides, place),
-            rows=tl.minimum(rows, place.remaining - 1) if masks_all else tl.arange(0, 1),
-            live_ptr=live_ptr + place.kv_head.to(tl.int64) * keys,
+            matrix=query_rows(mask_ptr, mask_strides, work),
+            rows=tl.minimum(rows, work.remaining - 1) if masks_all else tl.arange(0, 1),
+            live_ptr=live_ptr + work.kv_head.to(tl.int64) * keys,
         )
 
     q = load_queries(
-        rows_at(q_ptr, q_strides, place), place.remaining, scale,
-        calibration_ptr + K_CENTRE * FORM.width if FORM.quantised else None, calibration_ptr,
-        FORM, BLOCK_M,
-    )  # fmt: skip
-    if promoted_ptr is not None and FORM.quantised:
-        tiles, run = tl.cdiv(seen.end, FORM.tile), tl.arange(0, SCALES_AT_ONCE)
-        errors = q.noise * typical_key_scale(by_tile.scales_ptr, tiles, run)
-        if promote(marks_of(promoted_ptr, place, queries), rows, errors, promote_above):
-            return
-    pad_v: tl.constexpr = FORM.pad_v
-    softmax, acc = (
-        empty_softmax(tl.zeros([BLOCK_M], tl.float32)),
-        tl.zeros([BLOCK_M, pad_v], tl.float32),
+        query_rows(q_ptr, q_strides, work),
+        work.remaining,
+        scale,
+        calibration_ptr + K_CENTRE * FMT.width if FMT.quantised else None,
+        calibration_ptr,
+        FMT,
+        BLOCK_M,
     )
+    if promoted_ptr is not None and FMT.quantised:
+        tiles, run = tl.cdiv(seen.end, FMT.tile), tl.arange(0, SCALES_AT_ONCE)
+        errors = q.noise * typical_key_scale(by_tile.scales_ptr, tiles, run)
+        if promote(flags_of(promoted_ptr, work, queries), rows, errors, promote_above):
+            return
+    block_dv: tl.constexpr = FMT.block_dv
+    softmax = empty_softmax(tl.zeros([BLOCK_M], tl.float32))
+    acc = tl.zeros([BLOCK_M, block_dv], tl.float32)
     is_int8: tl.constexpr = v_ptr.dtype.element_ty.is_int8()
-    # Beside one large weight, the rounded ones of its tile can add up to a fifth too little.
-    apart: tl.constexpr = is_int8 and not FORM.scaled_values and lse_ptr is not None
-    unrounded = softmax.total
-    if spans_ptr is None:
-        spans: tl.constexpr = None
-        whole, length = seen.end_of_full_tiles * BLOCK_N, seen.end
+    # Beside one large weight, a tile's rounded INT8 weights can add up to as much as a fifth too
+    # little, so the LSE needs the unrounded sum.
+    needs_unrounded: tl.constexpr = is_int8 and not FMT.scaled_values and lse_ptr is not None
+    unrounded = softmax.row_sum
+    if mask_table_ptr is None:
+        mask_blocks: tl.constexpr = None
+        full_end, length = seen.end_of_full_tiles * BLOCK_N, seen.end
     else:
-        spans = spans_up_to(spans_ptr, place.head, keys, seen.end)
-        whole, length = spans.whole * SPAN, walk_length(spans, seen.end)
-    for walked in range(seen.first_full_tile * BLOCK_N, whole, BLOCK_N):
+        mask_blocks = mask_blocks_up_to(mask_table_ptr, work.head, keys, seen.end)
+        full_end, length = mask_blocks.n_full * MASK_BLOCK, scheduled_keys(mask_blocks, seen.end)
+    for offset in range(seen.first_full_tile * BLOCK_N, full_end, BLOCK_N):
         acc, softmax, unrounded = _attend_tile(
-            acc, softmax, unrounded, q, whole_source, value_scales_ptr,
-            mask if masks_all else None, seen, _key_at(spans, walked, BLOCK_N, FORM, WHOLE=True),
-            FORM, VISIBILITY, BLOCK_N, LAZY, UNROUNDED=apart, WHOLE=True,
+            acc, softmax, unrounded, q, full_source, value_scales_ptr, mask if masks_all else None,
+            seen, _key_at(mask_blocks, offset, BLOCK_N, FMT, FULL=True), FMT, VISIBILITY, BLOCK_N,
+            LAZY, UNROUNDED=needs_unrounded, FULL=True,
         )  # fmt: skip
-    # On RDNA a whole tile here would set the kernel's registers, and cost it waves.
-    most: tl.constexpr = 16 if is_int8 else 32 if LAZY or spans_ptr is not None else BLOCK_N
-    some: tl.constexpr = most if most < BLOCK_N and FORM.rdna else BLOCK_N
+    # The partial tiles are narrower on RDNA, where BLOCK_N keys would set the kernel's register
+    # count and cost it occupancy.
+    max_keys: tl.constexpr = (
+        16 if is_int8 else 32 if LAZY or mask_table_ptr is not None else BLOCK_N
+    )
+    partial_n: tl.constexpr = max_keys if max_keys < BLOCK_N and FMT.rdna else BLOCK_N
     # One loop takes the partial tiles on both sides of the full ones.
     leading = (seen.first_full_tile - seen.first_tile) * BLOCK_N
-    for walked in tl.range(whole - leading, length, some, num_stages=1):
-        first = _key_at(spans, walked, some, FORM, WHOLE=False)
+    for offset in tl.range(full_end - leading, length, partial_n, num_stages=1):
+        first = _key_at(mask_blocks, offset, partial_n, FMT, FULL=False)
         if VISIBILITY.left is not None:
-            first -= tl.where(walked < whole, whole - seen.first_full_tile * BLOCK_N, 0)
+            first -= tl.where(offset < full_end, full_end - seen.first_full_tile * BLOCK_N, 0)
         acc, softmax, unrounded = _attend_tile(
-            acc, softmax, unrounded, q, cut_source, value_scales_ptr,
-            mask, seen, first,
-            FORM, VISIBILITY, some, LAZY, UNROUNDED=apart, WHOLE=False,
+            acc, softmax, unrounded, q, partial_source, value_scales_ptr, mask, seen, first, FMT,
+            VISIBILITY, partial_n, LAZY, UNROUNDED=needs_unrounded, FULL=False,
         )  # fmt: skip
 
-    out = rows_at(out_ptr, out_strides, place)
-    store_output(out, place.remaining, acc, softmax.total, calibration_ptr, FORM)
+    out = query_rows(out_ptr, out_strides, work)
+    store_output(out, work.remaining, acc, softmax.row_sum, calibration_ptr, FMT)
     if lse_ptr is not None:
-        lse_ptr += place.head.to(tl.int64) * queries + place.token
-        if apart:
-            softmax = Softmax(total=unrounded, reference=softmax.reference, peak=softmax.peak)
-        lse = log_sum_exp(softmax, FORM.p_offset) + q.centre_logit
-        tl.store(lse_ptr + rows, lse, mask=rows < place.remaining)
+        lse_ptr += work.head.to(tl.int64) * queries + work.token
+        if needs_unrounded:
+            softmax = Softmax(
+                row_sum=unrounded, reference=softmax.reference, row_max=softmax.row_max
+            )
+        lse = log_sum_exp(softmax, FMT.p_offset) + q.centre_logit
+        tl.store(lse_ptr + rows, lse, mask=rows < work.remaining)
 
 
 @kernel(triton.jit, pdl=True)
@@ -230,7 +277,7 @@ def sage_kernel(
     calibration_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
-    spans_ptr: tl.tensor,
+    mask_table_ptr: tl.tensor,
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     promoted_ptr: tl.tensor,
@@ -252,33 +299,49 @@ def sage_kernel(
     head_tiles: tl.tensor,
     second_copy: tl.tensor,
     programs: tl.tensor,
-    FORM: tl.constexpr,
-    STRIDING: tl.constexpr,
+    FMT: tl.constexpr,
+    PERSISTENT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LAZY: tl.constexpr,
 ) -> None:
-    """There is a table of spans if all queries share one row of the mask."""
+    """Compute `out = softmax(scale * q @ k.T + mask) @ v`, and optionally its LSE.
+
+    Grid: one program for each work tile, which is BLOCK_M queries of one query head of the pass.
+    Under GQA, `group` query heads share a KV head. A program loops over its full tiles of BLOCK_N
+    keys, and then over the partial ones.
+
+    - q, out: [B, H, queries, D]; lse: fp32 [B, H, queries] or None.
+    - k, v, their scales and calibration: as `quantise_kernel` wrote them. At precision "full", k
+      and v are the caller's [B, kv_heads, keys, D] and the others are None.
+    - mask: [B, H, queries, keys], and live: [B * kv_heads, keys], zero where no query sees a key;
+      or None. If all queries share one row of the mask, mask_table is as in key_mask.py.
+    - cu_q, cu_k: `cu_seqlens` of packed sequences, or None.
+    - promoted: the promotion flags, or None; see common/device/promotion.py.
+
+    A PERSISTENT launch has fewer programs, which scan all `programs` work tiles for promoted ones.
+    """
     pdl_wait()
-    given = (
+    # Named once, for the two calls of `_attend` below.
+    args = (
         q_ptr, k_ptr, v_ptr, tile_scales_ptr, key_scales_ptr, value_scales_ptr, calibration_ptr,
-        mask_ptr, live_ptr, spans_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides,
+        mask_ptr, live_ptr, mask_table_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides,
         v_strides, mask_strides, out_strides, scale, promote_above, kv_heads, queries, keys,
         second_copy,
     )  # fmt: skip
-    where = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
-    if STRIDING:
+    grid = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
+    if PERSISTENT:
         end = programs_to_check(promoted_ptr, programs)
         for program in tl.range(tl.program_id(0), end, tl.num_programs(0), num_stages=1):
-            place, seen = locate_program(program, *where, FORM, VISIBILITY, BLOCK_M, BLOCK_N)
-            if is_promoted(marks_of(promoted_ptr, place, queries), BLOCK_M):
-                _attend(place, seen, *given, FORM, VISIBILITY, BLOCK_M, BLOCK_N, LAZY)
+            work, seen = locate_program(program, *grid, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
+            if is_promoted(flags_of(promoted_ptr, work, queries), BLOCK_M):
+                _attend(work, seen, *args, FMT, VISIBILITY, BLOCK_M, BLOCK_N, LAZY)
     else:
-        place, seen = locate_program(tl.program_id(0), *where, FORM, VISIBILITY, BLOCK_M, BLOCK_N)
-        if place.remaining <= 0:
+        work, seen = locate_program(tl.program_id(0), *grid, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
+        if work.remaining <= 0:
             return
-        if promoted_ptr is not None and not FORM.quantised:  # noqa: SIM102 (this one is constant)
-            if not is_promoted(marks_of(promoted_ptr, place, queries), BLOCK_M):
+        if promoted_ptr is not None and not FMT.quantised:  # noqa: SIM102 (constexpr)
+            if not is_promoted(flags_of(promoted_ptr, work, queries), BLOCK_M):
                 return
-        _attend(place, seen, *given, FORM, VISIBILITY, BLOCK_M, BLOCK_N, LAZY)
+        _attend(work, seen, *args, FMT, VISIBILITY, BLOCK_M, BLOCK_N, LAZY)

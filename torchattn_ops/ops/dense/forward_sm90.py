@@ -1,25 +1,36 @@
-"""A program has one warpgroup for each 64 queries: one, or two that share K and V."""
+"""Sage's Gluon kernel for Hopper, with TMA loads and wgmma. Its main loops are in sm90/.
+
+With BLOCK_M = 64 a program is one warpgroup, which issues its own TMA loads. With 128 it is
+warp-specialised: two consumer warpgroups share the K and V that a producer warp loads.
+"""
 
 from typing import NamedTuple
 
 from torchattn_ops.common.device import sm90, sm90_8bit
 from torchattn_ops.common.device.pdl import pdl_wait
-from torchattn_ops.common.device.promotion import mark, marks_of, too_large
-from torchattn_ops.common.device.queries import Place
+from torchattn_ops.common.device.promotion import flags_of, set_flags, too_large
+from torchattn_ops.common.device.queries import WorkTile
 from torchattn_ops.common.device.rows import Strides
 from torchattn_ops.common.device.softmax import log_sum_exp
 from torchattn_ops.common.device.visibility import KeyRange
 from torchattn_ops.common.quantise.calibration import calibration_of
 from torchattn_ops.core._compat.gluon import gl, gluon, mbarrier
 from torchattn_ops.core.launch import kernel
-from torchattn_ops.ops.dense.key_mask import key_bias_of, spans_up_to
+from torchattn_ops.ops.dense.key_mask import key_bias_of, mask_blocks_up_to
 from torchattn_ops.ops.dense.program import locate_program
-from torchattn_ops.ops.dense.sm90.mainloop_8bit import attend_in_bytes, overlaps_dots
-from torchattn_ops.ops.dense.sm90.mainloop_16bit import attend_in_halves, is_out_of_range
-from torchattn_ops.ops.dense.sm90.pipeline import Feed, Walk, count_trips, fill, keep_filled
+from torchattn_ops.ops.dense.sm90.mainloop_8bit import attend_8bit, overlaps_wgmmas
+from torchattn_ops.ops.dense.sm90.mainloop_16bit import attend_16bit, is_out_of_range
+from torchattn_ops.ops.dense.sm90.pipeline import (
+    KVPipeline,
+    Schedule,
+    count_iterations,
+    load_stage,
+    producer_loop,
+)
 
 _SCALES_AT_ONCE = gl.constexpr(128)  # more loads would hold up Q's, which a short call notices
-# A barrier that Triton does not use, for two warpgroups and a warp.
+# An OR over the 288 threads of two consumers and the producer, on a barrier that Triton leaves
+# free.
 _ANY = gl.constexpr(
     """{
     .reg .pred mine, any;
@@ -30,7 +41,9 @@ _ANY = gl.constexpr(
 )
 
 
-class _Given(NamedTuple):
+class _Params(NamedTuple):
+    """The kernel's arguments that the consumers need."""
+
     q_ptr: gl.tensor
     calibration_ptr: gl.tensor
     promoted_ptr: gl.tensor
@@ -45,81 +58,96 @@ class _Given(NamedTuple):
 
 @gluon.jit
 def _any_in_program(vote: gl.tensor) -> gl.tensor:
+    """Return whether any partition voted true. All three must call it."""
     return gl.inline_asm_elementwise(_ANY, "=r,r", [vote.to(gl.int32)], gl.int32, False, 1) != 0
 
 
 @gluon.jit
-def _attend(
-    given: _Given,
-    feed: Feed,
+def _consumer(
+    params: _Params,
+    kv: KVPipeline,
     ones: gl.tensor,
-    place: Place,
-    walk: Walk,
-    FORM: gl.constexpr,
+    work: WorkTile,
+    schedule: Schedule,
+    FMT: gl.constexpr,
     VISIBILITY: gl.constexpr,
     FIRST: gl.constexpr,
 ) -> None:
-    """For the program's 64 queries from FIRST on."""
-    ring = feed.ring
-    is_shared: gl.constexpr = feed.freed is not None
-    place = Place(
-        place.head, place.heads, place.kv_head, place.token + FIRST, place.remaining - FIRST,
-        place.first_tile, place.calibration,
-    )  # fmt: skip
-    seen = walk.seen
-    walk = Walk(KeyRange(seen.start, seen.first_query + FIRST, *seen[2:]), *walk[1:])
-    rows = sm90.read_queries(given.q_ptr, given.q_strides, place, FORM)
+    """Run one consumer warpgroup, for the program's 64 queries from FIRST on."""
+    pipe = kv.pipe
+    is_shared: gl.constexpr = kv.empty_barriers is not None
+    work = WorkTile(
+        work.head,
+        work.heads,
+        work.kv_head,
+        work.token + FIRST,
+        work.remaining - FIRST,
+        work.first_tile,
+        work.calibration,
+    )
+    seen = schedule.seen
+    schedule = Schedule(KeyRange(seen.start, seen.first_query + FIRST, *seen[2:]), *schedule[1:])
+    rows = sm90.read_queries(params.q_ptr, params.q_strides, work, FMT)
     if not is_shared:
-        for trip in gl.static_range(gl.constexpr(ring.k.shape[0] - 1)):
-            fill(ring, walk, gl.to_tensor(trip), FORM)
-    if given.promoted_ptr is not None:  # while Q is on its way
-        tiles = gl.cdiv(walk.seen.end, FORM.tile)
-        key_scale = sm90.key_scale(walk.tile_scales_ptr, tiles, _SCALES_AT_ONCE)
-    q = sm90.share_queries(rows, given.scale, given.calibration_ptr, FORM)
-    if given.promoted_ptr is not None:
-        promoted = too_large(q.noise * key_scale, given.promote_above)
+        for iteration in gl.static_range(gl.constexpr(pipe.k.shape[0] - 1)):
+            load_stage(pipe, schedule, gl.to_tensor(iteration), FMT)
+    if params.promoted_ptr is not None:  # the scales load while Q is on its way
+        tiles = gl.cdiv(schedule.seen.end, FMT.tile)
+        key_scale = sm90.key_scale(schedule.tile_scales_ptr, tiles, _SCALES_AT_ONCE)
+    q = sm90.queries_to_shared(rows, params.scale, params.calibration_ptr, FMT)
+    if params.promoted_ptr is not None:
+        promoted = too_large(q.noise * key_scale, params.promote_above)
         if is_shared:
             promoted = _any_in_program(promoted)
-        marks = marks_of(given.promoted_ptr, place, given.queries)
-        if mark(marks, sm90.marked_rows(), promoted):
+        flags = flags_of(params.promoted_ptr, work, params.queries)
+        if set_flags(flags, sm90.flag_rows(), promoted):
             if not is_shared:
-                sm90.drain(ring, walk.trips + walk.lag, ring.k.shape[0] - 1)
+                sm90.drain(pipe, schedule.iterations + schedule.lag, pipe.k.shape[0] - 1)
             return
 
     is_causal: gl.constexpr = VISIBILITY.right is not None
-    more_cuts: gl.constexpr = walk.spans is not None or (
-        is_causal and is_shared and FORM.tile < 128
+    many_partial: gl.constexpr = schedule.mask_blocks is not None or (
+        is_causal and is_shared and FMT.tile < 128
     )
     if ones is None:
-        pieces, total, softmax = attend_in_halves(q, feed, walk, FORM, VISIBILITY, more_cuts)
+        chunks, row_sum, softmax = attend_16bit(q, kv, schedule, FMT, VISIBILITY, many_partial)
     else:
-        pieces, total, softmax = attend_in_bytes(
-            q, feed, ones, walk, FORM, VISIBILITY, given.lse_ptr is not None, more_cuts
+        chunks, row_sum, softmax = attend_8bit(
+            q, kv, ones, schedule, FMT, VISIBILITY, params.lse_ptr is not None, many_partial
         )
 
     sm90.store_output(
-        given.out_ptr, given.out_strides, place, pieces, total, given.calibration_ptr, FORM,
-        BLIND=walk.spans is not None or not FORM.quantised,
-    )  # fmt: skip
-    exist = sm90.score_rows(FORM) < place.remaining
-    if given.lse_ptr is not None:
-        lse_ptr = given.lse_ptr + place.head.to(gl.int64) * given.queries + place.token
-        lse = log_sum_exp(softmax, FORM.p_offset) + q.centre_logit
-        gl.store(lse_ptr + sm90.score_rows(FORM), lse, exist)
-    if FORM.fixed_reference:
-        is_lost = gl.max((is_out_of_range(total, walk) & exist).to(gl.int32), 0) != 0
-        mark(marks, sm90.marked_rows(), is_lost)
+        params.out_ptr,
+        params.out_strides,
+        work,
+        chunks,
+        row_sum,
+        params.calibration_ptr,
+        FMT,
+        MAY_BE_EMPTY=schedule.mask_blocks is not None or not FMT.quantised,
+    )
+    exist = sm90.score_rows(FMT) < work.remaining
+    if params.lse_ptr is not None:
+        lse_ptr = params.lse_ptr + work.head.to(gl.int64) * params.queries + work.token
+        lse = log_sum_exp(softmax, FMT.p_offset) + q.centre_logit
+        gl.store(lse_ptr + sm90.score_rows(FMT), lse, exist)
+    if FMT.fixed_reference:
+        is_lost = gl.max((is_out_of_range(row_sum, schedule) & exist).to(gl.int32), 0) != 0
+        set_flags(flags, sm90.flag_rows(), is_lost)
 
 
 @gluon.jit
-def _fill_shared(feed: Feed, walk: Walk, FORM: gl.constexpr, PROMOTES: gl.constexpr) -> None:
-    stages: gl.constexpr = feed.ring.k.shape[0]
-    for trip in range(stages):
-        fill(feed.ring, walk, trip, FORM)
+def _producer(
+    kv: KVPipeline, schedule: Schedule, FMT: gl.constexpr, PROMOTES: gl.constexpr
+) -> None:
+    """Run the producer warp: load every stage, and go on unless the consumers promote the tile."""
+    stages: gl.constexpr = kv.pipe.k.shape[0]
+    for iteration in range(stages):
+        load_stage(kv.pipe, schedule, iteration, FMT)
     if PROMOTES and _any_in_program(gl.to_tensor(0)):
-        sm90.drain(feed.ring, walk.trips + walk.lag, stages)
+        sm90.drain(kv.pipe, schedule.iterations + schedule.lag, stages)
     else:
-        keep_filled(feed, walk, FORM)
+        producer_loop(kv, schedule, FMT)
 
 
 @kernel(gluon.jit, pdl=True)
@@ -129,7 +157,7 @@ def sage_hopper_kernel(
     key_scales_ptr: gl.tensor,
     calibration_ptr: gl.tensor,
     key_bias_ptr: gl.tensor,
-    spans_ptr: gl.tensor,
+    mask_table_ptr: gl.tensor,
     cu_q_ptr: gl.tensor,
     cu_k_ptr: gl.tensor,
     promoted_ptr: gl.tensor,
@@ -149,64 +177,79 @@ def sage_hopper_kernel(
     keys: gl.tensor,
     head_tiles: gl.tensor,
     second_copy: gl.tensor,
-    FORM: gl.constexpr,
+    FMT: gl.constexpr,
     VISIBILITY: gl.constexpr,
     BLOCK_M: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
+    """Compute `out = softmax(scale * q @ k.T + key_bias) @ v`, and optionally its LSE.
+
+    Grid: one program for each BLOCK_M queries of each query head of the pass. The tensors are those
+    of `sage_kernel`, except that k and v come as TMA descriptors, and that the only mask is a key
+    mask: key_bias, fp32 [B * H, keys padded to MASK_BLOCK], with its mask_table.
+    """
     pdl_wait()
-    place, seen = locate_program(
+    work, seen = locate_program(
         gl.program_id(0), cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys,
-        head_tiles, FORM, VISIBILITY, BLOCK_M, FORM.tile,
+        head_tiles, FMT, VISIBILITY, BLOCK_M, FMT.tile,
     )  # fmt: skip
-    if (place.remaining <= 0) | (seen.end <= 0):  # a pack's output starts as zeros
+    if (work.remaining <= 0) | (seen.end <= 0):  # the output of packed sequences starts as zeros
         return
-    if BLOCK_M > 64 and FORM.quantised:
-        sm90.prefetch_queries(q_ptr, q_strides, place, FORM)
-    if spans_ptr is None:
-        spans: gl.constexpr = None
+    if BLOCK_M > 64 and FMT.quantised:
+        sm90.prefetch_queries(q_ptr, q_strides, work, FMT)
+    if mask_table_ptr is None:
+        mask_blocks: gl.constexpr = None
     else:
-        spans = spans_up_to(spans_ptr, place.head, keys, seen.end)
-    trips, cuts = count_trips(seen, spans, FORM)
-    first_tile = place.first_tile
-    walk = Walk(
+        mask_blocks = mask_blocks_up_to(mask_table_ptr, work.head, keys, seen.end)
+    iterations, n_partial = count_iterations(seen, mask_blocks, FMT)
+    first_tile = work.first_tile
+    schedule = Schedule(
         seen=seen,
-        trips=trips,
-        cuts=cuts,
-        lag=0 if FORM.operand_order and not overlaps_dots(FORM, BLOCK_M > 64) else 1,
+        iterations=iterations,
+        n_partial=n_partial,
+        lag=0 if FMT.operand_order and not overlaps_wgmmas(FMT, BLOCK_M > 64) else 1,
         first_tile=first_tile.to(gl.int32),
         second_copy=second_copy,
         tile_scales_ptr=None if tile_scales_ptr is None else tile_scales_ptr + first_tile,
-        key_scales_ptr=None if key_scales_ptr is None else key_scales_ptr + first_tile * FORM.tile,
-        batch=place.kv_head // kv_heads,
-        kv_head=place.kv_head % kv_heads,
-        key_bias_ptr=None if spans is None else key_bias_of(key_bias_ptr, place.head, keys),
-        spans=spans,
+        key_scales_ptr=None if key_scales_ptr is None else key_scales_ptr + first_tile * FMT.tile,
+        batch=work.kv_head // kv_heads,
+        kv_head=work.kv_head % kv_heads,
+        key_bias_ptr=None if mask_blocks is None else key_bias_of(key_bias_ptr, work.head, keys),
+        mask_blocks=mask_blocks,
     )
-    if FORM.quantised:
-        calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
-    given = _Given(
+    if FMT.quantised:
+        calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
+    params = _Params(
         q_ptr, calibration_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, out_strides, scale,
         promote_above, queries,
     )  # fmt: skip
-    ring = sm90.make_ring(k_desc, v_desc, STAGES)
-    if FORM.operand_order:
-        ones = sm90_8bit.make_ones(ring)
+    pipe = sm90.make_pipeline(k_desc, v_desc, STAGES)
+    if FMT.operand_order:
+        ones = sm90_8bit.make_ones(pipe)
     else:
         ones: gl.constexpr = None  # type: ignore[no-redef]
     if BLOCK_M == 64:
-        _attend(given, Feed(ring=ring, freed=None), ones, place, walk, FORM, VISIBILITY, 0)
+        _consumer(
+            params,
+            KVPipeline(pipe=pipe, empty_barriers=None),
+            ones,
+            work,
+            schedule,
+            FMT,
+            VISIBILITY,
+            0,
+        )
     else:
-        freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+        empty_barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
         for stage in gl.static_range(STAGES):
-            mbarrier.init(freed.index(stage), count=2)
-        feed = Feed(ring=ring, freed=freed)
+            mbarrier.init(empty_barriers.index(stage), count=2)
+        kv = KVPipeline(pipe=pipe, empty_barriers=empty_barriers)
         gl.warp_specialize(
             [
-                (_attend, (given, feed, ones, place, walk, FORM, VISIBILITY, 0)),
-                (_attend, (given, feed, ones, place, walk, FORM, VISIBILITY, 64)),
-                (_fill_shared, (feed, walk, FORM, promoted_ptr is not None)),
+                (_consumer, (params, kv, ones, work, schedule, FMT, VISIBILITY, 0)),
+                (_consumer, (params, kv, ones, work, schedule, FMT, VISIBILITY, 64)),
+                (_producer, (kv, schedule, FMT, promoted_ptr is not None)),
             ],
             [4, 1],
-            [240, 24],  # registers, which leaves the first 240 too
+            [240, 24],  # registers of each thread; the first consumer is left 240 too
         )

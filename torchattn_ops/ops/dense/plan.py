@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.masks import live_keys
-from torchattn_ops.common.problem import Attention, Problem, Variant, broadcast_strides, count_marks
+from torchattn_ops.common.problem import Attention, Problem, Variant, broadcast_strides, count_flags
 from torchattn_ops.common.quantise.plan import Operands, Preparation
 from torchattn_ops.common.visibility import Visibility
 from torchattn_ops.core.arithmetic import cdiv
@@ -17,12 +17,14 @@ from torchattn_ops.core.launch import Launch, Values
 from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.core.target import Target
 from torchattn_ops.ops.dense.forward import sage_kernel
-from torchattn_ops.ops.dense.key_mask import SPAN, TABLE_ROWS, sort_spans_kernel
+from torchattn_ops.ops.dense.key_mask import MASK_BLOCK, TABLE_ROWS, sort_spans_kernel
 from torchattn_ops.ops.dense.spec import SageCall
 
 _promoted_kernel = sage_kernel.renamed("promoted_sage_kernel")
 _Buffers = dict[str, Buffer | None]
-_OPTIONAL: _Buffers = dict.fromkeys(("mask", "live", "spans", "key_bias", "cu_q", "cu_k", "lse"))
+_OPTIONAL: _Buffers = dict.fromkeys(
+    ("mask", "live", "mask_table", "key_bias", "cu_q", "cu_k", "lse")
+)
 
 
 class _Kernels:
@@ -34,7 +36,7 @@ class _Kernels:
             from torchattn_ops.ops.dense.forward_sm90 import sage_hopper_kernel as kernel
         self.attention = Attention(variant, kernel)
         self.preparation = Preparation(variant, self.attention.form)
-        self.sort_spans = Launch(sort_spans_kernel, variant.target, {}, warps=4)
+        self.sort_mask_blocks = Launch(sort_spans_kernel, variant.target, {}, warps=4)
         self.promoted = None
         if variant.promotes and self.attention.form.quantised:
             self.promoted = Attention(variant.for_promoted(), _promoted_kernel)
@@ -54,14 +56,13 @@ def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
 
 
 def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
+    """Plan a call. Each pass prepares K and V, attends, and attends again for promoted queries."""
     problem, plan = _problem(call, target, sm90), Plan(call.op, call.tensors(), target)
     variant, (q, k, v, *others) = problem.variant, plan.inputs
-    kernels, out, marks = (
-        built(_Kernels, variant),
-        problem.add_output(plan),
-        problem.add_marks(plan),
-    )
-    shared = {**_OPTIONAL, "q": q, "out": out, "promoted": marks}
+    kernels = built(_Kernels, variant)
+    out = problem.add_output(plan)
+    flags = problem.add_flags(plan)
+    shared = {**_OPTIONAL, "q": q, "out": out, "promoted": flags}
     if call.with_lse:
         shared["lse"] = plan.output(torch.float32, (problem.batch, problem.heads, problem.queries))
     if variant.masked:
@@ -75,25 +76,25 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
     which_keys: dict[str, Any] = {name: shared[name] for name in ("live", "cu_q", "cu_k")}
     for scalars in kernels.preparation.passes(problem):
         with plan.scope():
-            operands = kernels.preparation.add_to(plan, scalars, q, k, v, marks=marks, **which_keys)
+            operands = kernels.preparation.add_to(plan, scalars, q, k, v, flags=flags, **which_keys)
             _add_attention(plan, problem, kernels.attention, scalars, shared, operands)
         if kernels.promoted:
             _add_attention(plan, problem, kernels.promoted, scalars, shared, Operands(k, v))
-    count_marks(plan, marks)
+    count_flags(plan, flags)
     return plan
 
 
 def plan_promoted_sage(call: SageCall, target: Target, *tensors: Tensor) -> Plan:
     """Plan a launch that overwrites the promoted rows of an unmasked call's result.
 
-    `call` has precision "full". The plan takes q, k, v and then `tensors`: the marks, the output,
-    and the LSE if there is one.
+    `call` has precision "full". The plan takes q, k, v and then `tensors`: the promotion flags, the
+    output, and the LSE if there is one.
     """
     problem = _problem(call, target, sm90=False)
     kernels = built(_Kernels, problem.variant.for_promoted())
     plan = Plan(call.op, (*call.tensors(), *tensors), target)
-    q, k, v, marks, out, *lse = plan.inputs
-    shared = {**_OPTIONAL, "q": q, "out": out, "promoted": marks, "lse": lse[0] if lse else None}
+    q, k, v, flags, out, *lse = plan.inputs
+    shared = {**_OPTIONAL, "q": q, "out": out, "promoted": flags, "lse": lse[0] if lse else None}
     for scalars in kernels.preparation.passes(problem):
         _add_attention(plan, problem, kernels.attention, scalars, shared, Operands(k, v))
     return plan
@@ -113,19 +114,19 @@ def _add_attention(
 
 
 def _add_mask(plan: Plan, problem: Problem, kernels: _Kernels, mask: Buffer) -> _Buffers:
-    """Find the keys that some query sees. For a mask over keys alone, also sort its spans."""
+    """Find the keys that some query sees. For a key mask, also sort its key-mask blocks."""
     variant = problem.variant
     live = plan.scratch(torch.uint8, problem.batch, problem.kv_heads, problem.keys)
     plan.call(_find_live_keys, live, mask, problem.queries, variant.visibility)
     mask = mask._replace(dtype=torch.uint8) if mask.dtype == torch.bool else mask
-    buffers: _Buffers = {"mask": mask, "live": live, "spans": None, "key_bias": None}
+    buffers: _Buffers = {"mask": mask, "live": live, "mask_table": None, "key_bias": None}
     if variant.key_mask:
         heads = problem.batch * problem.heads
-        entries = heads * cdiv(problem.keys, SPAN.value)
-        buffers["spans"] = plan.scratch(torch.int32, entries * TABLE_ROWS.value)
+        entries = heads * cdiv(problem.keys, MASK_BLOCK.value)
+        buffers["mask_table"] = plan.scratch(torch.int32, entries * TABLE_ROWS.value)
         if variant.sm90:
-            buffers["key_bias"] = plan.scratch(torch.float32, entries * SPAN.value)
-        plan.launch(kernels.sort_spans, heads, problem.scalars, **buffers)
+            buffers["key_bias"] = plan.scratch(torch.float32, entries * MASK_BLOCK.value)
+        plan.launch(kernels.sort_mask_blocks, heads, problem.scalars, **buffers)
     return buffers
 
 

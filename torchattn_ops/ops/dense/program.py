@@ -1,11 +1,11 @@
-"""What both of Sage's kernels ask: which queries a program has, and which keys they see."""
+"""What both of Sage's kernels share: finding a program's queries and keys, and reading a mask."""
 
 import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import LOG2E, NEG_INF
-from torchattn_ops.common.device.queries import Place
-from torchattn_ops.common.device.sequences import first_slot, owner_of, spans
+from torchattn_ops.common.device.queries import WorkTile
+from torchattn_ops.common.device.sequences import first_slot, sequence_bounds, sequence_of_slot
 from torchattn_ops.common.device.visibility import key_range
 
 
@@ -21,38 +21,41 @@ def locate_program(
     queries: tl.tensor,
     keys: tl.tensor,
     head_tiles: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
-    """A `Place` and a `KeyRange`. There is a program for each BLOCK_M queries of each head."""
+    """Return a program's `WorkTile` and `KeyRange`.
+
+    Each BLOCK_M queries of a head have a program.
+    """
     slots = tl.cdiv(queries, BLOCK_M) if cu_q_ptr is None else queries // BLOCK_M + sequences
     local_head, slot = program // slots, program % slots
-    if VISIBILITY.right is not None:  # the longest rows start first
+    if VISIBILITY.right is not None:  # the tiles with the most keys start first
         slot = slots - 1 - slot
-    sequence, first = owner_of(slot, cu_q_ptr, sequences, queries, BLOCK_M)
-    q_span, k_span = spans(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
+    sequence, first = sequence_of_slot(slot, cu_q_ptr, sequences, queries, BLOCK_M)
+    q_seq, k_seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
     local_kv = local_head // group
-    place = Place(
+    work = WorkTile(
         head=first_head * group + local_head,
         heads=kv_heads * group,
         kv_head=first_head + local_kv,
-        token=q_span.start + first,
-        remaining=q_span.length - first,
-        first_tile=local_kv.to(tl.int64) * head_tiles + first_slot(k_span, sequence, FORM.tile),
+        token=q_seq.start + first,
+        remaining=q_seq.length - first,
+        first_tile=local_kv.to(tl.int64) * head_tiles + first_slot(k_seq, sequence, FMT.tile),
         calibration=local_kv.to(tl.int64) * sequences + sequence,
     )
-    return place, key_range(k_span.start, k_span.length, first, VISIBILITY, BLOCK_M, BLOCK_N)
+    return work, key_range(k_seq.start, k_seq.length, first, VISIBILITY, BLOCK_M, BLOCK_N)
 
 
 @triton.jit
 def read_mask(entries: tl.tensor) -> tl.tuple:
-    """Of a boolean or an additive mask: which are visible, and their finite bias in log2 units."""
+    """Return which entries of a boolean or additive mask are visible, and their log2 bias."""
     given = entries.to(tl.float32)
     if entries.dtype.is_int():
         is_visible, bias = entries != 0, tl.zeros_like(given)
     else:
-        finite = tl.clamp(given, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
-        is_visible, bias = ~(given == NEG_INF), finite * LOG2E
+        clamped = tl.clamp(given, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
+        is_visible, bias = ~(given == NEG_INF), clamped * LOG2E
     return is_visible, bias

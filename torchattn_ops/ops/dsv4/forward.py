@@ -1,24 +1,30 @@
-"""The DSV4 kernel for every GPU. A program has one task."""
+"""DSV4's portable Triton kernel, which runs on every GPU. program.py defines a *task*."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import LOG2E, TINY, dot, narrowed
-from torchattn_ops.common.device.rows import Rows, load_rows, moved, store_rows
-from torchattn_ops.common.device.softmax import Scores, Softmax, empty_softmax, only_where, weigh
+from torchattn_ops.common.device.numbers import LOG2E, TINY, dot, round_to
+from torchattn_ops.common.device.rows import Matrix, load_rows, offset_by, store_rows
+from torchattn_ops.common.device.softmax import (
+    Scores,
+    Softmax,
+    empty_softmax,
+    softmax_step,
+    with_mask,
+)
 from torchattn_ops.core.launch import kernel
-from torchattn_ops.ops.dsv4.mainloop_amd import attend_in_shares
+from torchattn_ops.ops.dsv4.mainloop_amd import attend_warp_split
 from torchattn_ops.ops.dsv4.pages import PoolStrides
 from torchattn_ops.ops.dsv4.pools import (
     GROUP,
     Pool,
+    concat_groups,
     is_live,
     load_channels,
     load_groups,
     locate_rows,
-    side_by_side,
 )
 from torchattn_ops.ops.dsv4.program import (
     Columns,
@@ -28,27 +34,33 @@ from torchattn_ops.ops.dsv4.program import (
     Results,
     SlotList,
     SlotStrides,
-    conclude_task,
     heads_of,
     live_columns,
     load_slots,
     locate_task,
+    task_epilogue,
 )
 
 
 class Query(NamedTuple):
-    matrix: Rows
-    head: tl.tensor  # the program's rows of it
-    wanted: tl.tensor
-    loaded: tl.tensor  # those rows; None if each trip reads them again, piece by piece
+    """One query's [heads, channels]. Its heads are the rows of the dots, as they share K and V."""
+
+    matrix: Matrix
+    head: tl.tensor  # the program's BLOCK_M heads
+    wanted: tl.tensor  # which of them exist
+    loaded: tl.tensor  # those heads' values; None if each iteration reloads them chunk by chunk
     scale: tl.tensor
 
 
 @triton.jit
-def _add_piece(
-    raw: tl.tensor, q: Query, some: tl.tensor, piece: tl.tensor, SHAPE: tl.constexpr
+def _add_chunk(
+    raw: tl.tensor, q: Query, chunk_channels: tl.tensor, chunk: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    return dot(load_rows(q.matrix, q.head, q.wanted, some, SHAPE.dim, SHAPE.wide), piece.T, raw)
+    return dot(
+        load_rows(q.matrix, q.head, q.wanted, chunk_channels, SHAPE.dim, SHAPE.use_int64),
+        chunk.T,
+        raw,
+    )
 
 
 @triton.jit
@@ -58,23 +70,23 @@ def _score_tile(
     slot: tl.tensor,
     channels: tl.tensor,
     SHAPE: tl.constexpr,
-    FORM: tl.constexpr,
+    POOL: tl.constexpr,
 ) -> tl.tuple:
-    """Q times the rows at these slots, and those rows' `channels`."""
-    live, offsets = is_live(pool, slot), locate_rows(pool, slot, FORM)
+    """Gather the pool's rows at `slot`. Returns Q @ rows.T, and the rows' `channels`."""
+    live, offsets = is_live(pool, slot), locate_rows(pool, slot, POOL)
     raw = tl.zeros([q.head.shape[0], slot.shape[0]], tl.float32)
-    if FORM.fp8 is not None:
-        groups = load_groups(pool, offsets, live, q.matrix.ptr.dtype.element_ty, SHAPE, FORM)
-        rows = side_by_side(groups)
+    if POOL.fp8 is not None:
+        groups = load_groups(pool, offsets, live, q.matrix.ptr.dtype.element_ty, SHAPE, POOL)
+        rows = concat_groups(groups)
         if q.loaded is None:
             for group in tl.static_range(len(groups)):
-                raw = _add_piece(raw, q, tl.arange(0, GROUP) + group * GROUP, groups[group], SHAPE)
+                raw = _add_chunk(raw, q, tl.arange(0, GROUP) + group * GROUP, groups[group], SHAPE)
     else:
         if q.loaded is None:
-            for first in range(0, SHAPE.dim, SHAPE.piece):
-                some = first + tl.arange(0, SHAPE.piece)
-                piece = load_channels(pool, offsets, live, some, SHAPE.dim)
-                raw = _add_piece(raw, q, some, piece, SHAPE)
+            for first in range(0, SHAPE.dim, SHAPE.chunk):
+                chunk_channels = first + tl.arange(0, SHAPE.chunk)
+                chunk = load_channels(pool, offsets, live, chunk_channels, SHAPE.dim)
+                raw = _add_chunk(raw, q, chunk_channels, chunk, SHAPE)
         rows = load_channels(pool, offsets, live, channels, SHAPE.dim)
     if q.loaded is not None:
         raw = dot(q.loaded, rows.T, None)
@@ -90,23 +102,23 @@ def _attend_pool(
     columns: Columns,
     channels: tl.tensor,
     SHAPE: tl.constexpr,
-    SHARES: tl.constexpr,
-    FORM: tl.constexpr,
+    WARP_SPLIT: tl.constexpr,
+    POOL: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
-    """Attend to the columns that name rows of one pool."""
-    if SHARES is not None:
-        acc, softmax = attend_in_shares(
-            acc, softmax, q.loaded, q.scale, pool, columns, SHAPE, SHARES, FORM, BLOCK_N
+    """Run the main loop over a task's columns in one pool."""
+    if WARP_SPLIT is not None:
+        acc, softmax = attend_warp_split(
+            acc, softmax, q.loaded, q.scale, pool, columns, SHAPE, WARP_SPLIT, POOL, BLOCK_N
         )
     else:
         for at in range(columns.first, tl.where(pool.size > 0, columns.end, 0), BLOCK_N):
             slot = load_slots(columns, at + tl.arange(0, BLOCK_N))
-            raw, rows = _score_tile(q, pool, slot, channels, SHAPE, FORM)
+            raw, rows = _score_tile(q, pool, slot, channels, SHAPE, POOL)
             scores = Scores(raw=-raw if SHAPE.negative else raw, scale=q.scale)
-            scores = only_where(scores, is_live(pool, slot)[None, :])
-            weights, decay, softmax = weigh(softmax, scores, rows.dtype.is_fp16(), 0.0)
-            acc = dot(narrowed(weights, rows.dtype), rows, acc * decay[:, None])
+            scores = with_mask(scores, is_live(pool, slot)[None, :])
+            weights, rescale, softmax = softmax_step(softmax, scores, rows.dtype.is_fp16(), 0.0)
+            acc = dot(round_to(weights, rows.dtype), rows, acc * rescale[:, None])
     return acc, softmax
 
 
@@ -147,17 +159,30 @@ def dsv4_kernel(
     window_page_size: tl.tensor,
     cmp_page_size: tl.tensor,
     SHAPE: tl.constexpr,
-    SHARES: tl.constexpr,
+    WARP_SPLIT: tl.constexpr,
     WINDOW: tl.constexpr,
     CMP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`sums_ptr` is the output or, with `states_ptr`, the parts for `merge_kernel`."""
+    """Compute `out = softmax(scale * q @ rows.T) @ rows`, with a sink in the denominator.
+
+    Each query gathers its own `rows` from two pools, the sliding window's and the compressed one
+    (cmp). A row is both key and value, for all heads. Grid: one program for each task.
+
+    - q: [B, length, heads, dim]; sink: [heads] or None.
+    - window, cmp: pools of rows, flat or paged, floating or FP8; WINDOW and CMP say which.
+    - window_slots, cmp_slots: [B, length, columns], the slots of each query's rows. Their counts,
+      [B, length] or None, say how many columns are live.
+    - sums: the output, shaped like q. lse and peak (the highest logit): fp32 [B, length, heads] or
+      None.
+    - With `states_ptr` the columns are split, and sums and states get the partial results that
+      `merge_kernel` takes.
+    """
     grid = Grid(first_query=first_query, length=length, heads=heads, splits=splits)
-    place = locate_task(tl.program_id(0), grid, SHAPE, BLOCK_M)
-    channels = place.first_channel + tl.arange(0, SHAPE.pad)
-    head = place.first_head + tl.arange(0, BLOCK_M)
+    work = locate_task(tl.program_id(0), grid, SHAPE, BLOCK_M)
+    channels = work.first_channel + tl.arange(0, SHAPE.block_d)
+    head = work.first_head + tl.arange(0, BLOCK_M)
     wanted = head < heads
     window_list = SlotList(
         window_slots_ptr, window_slot_strides, window_counts_ptr, window_count_strides, 0, n_window
@@ -165,15 +190,15 @@ def dsv4_kernel(
     cmp_list = SlotList(
         cmp_slots_ptr, cmp_slot_strides, cmp_counts_ptr, cmp_count_strides, first_cmp, n_cmp
     )
-    in_window, in_cmp = live_columns(window_list, cmp_list, place, splits, BLOCK_N)
-    matrix = heads_of(q_ptr, q_strides, place)
-    one_piece: tl.constexpr = SHARES is not None or SHAPE.piece >= SHAPE.dim
+    in_window, in_cmp = live_columns(window_list, cmp_list, work, splits, BLOCK_N)
+    matrix = heads_of(q_ptr, q_strides, work)
+    one_chunk: tl.constexpr = WARP_SPLIT is not None or SHAPE.chunk >= SHAPE.dim
     zeros = tl.zeros([BLOCK_M], tl.float32)
     q = Query(
         matrix=matrix,
         head=head,
         wanted=wanted,
-        loaded=load_rows(matrix, head, wanted, channels, SHAPE.dim) if one_piece else None,
+        loaded=load_rows(matrix, head, wanted, channels, SHAPE.dim) if one_chunk else None,
         scale=zeros + (tl.abs(scale) * LOG2E + TINY),
     )
     acc, softmax = tl.zeros([BLOCK_M, channels.shape[0]], tl.float32), empty_softmax(zeros)
@@ -181,13 +206,15 @@ def dsv4_kernel(
     # A loop for each pool: choosing between two base pointers crashes Triton's AMD compiler.
     window = Pool(window_ptr, window_strides, window_size, window_page_size)
     acc, softmax = _attend_pool(
-        acc, softmax, q, window, in_window, channels, SHAPE, SHARES, WINDOW, BLOCK_N
+        acc, softmax, q, window, in_window, channels, SHAPE, WARP_SPLIT, WINDOW, BLOCK_N
     )
     cmp = Pool(cmp_ptr, cmp_strides, cmp_size, cmp_page_size)
-    acc, softmax = _attend_pool(acc, softmax, q, cmp, in_cmp, channels, SHAPE, SHARES, CMP, BLOCK_N)
+    acc, softmax = _attend_pool(
+        acc, softmax, q, cmp, in_cmp, channels, SHAPE, WARP_SPLIT, CMP, BLOCK_N
+    )
 
     results = Results(sink_ptr, sink_stride, lse_ptr, peak_ptr, states_ptr)
-    factor = conclude_task(softmax, results, place, grid, head)
-    sums = narrowed(acc * factor[:, None], sums_ptr.dtype.element_ty)
-    part = moved(heads_of(sums_ptr, sum_strides, place), place.split * split_stride)
+    factor = task_epilogue(softmax, results, work, grid, head)
+    sums = round_to(acc * factor[:, None], sums_ptr.dtype.element_ty)
+    part = offset_by(heads_of(sums_ptr, sum_strides, work), work.split * split_stride)
     store_rows(part, head, wanted, channels, SHAPE.dim, sums)

@@ -1,8 +1,9 @@
-"""The DSV4 Gluon kernel, for 16-bit q and rows of 512 aligned channels.
+"""DSV4's Gluon kernel for Hopper, for 16-bit q and rows of 512 aligned channels.
 
-A program stays on its multiprocessor and takes task after task, so one task's ends overlap its
-neighbours'. It has four warpgroups. One gathers rows, one scores them for 64 heads and takes the
-softmax, and two sum the weighted rows, each for half of the channels.
+It is persistent: a program stays on its SM and takes task after task, so one task's epilogue
+overlaps the next one's prologue. It has four warpgroups, whose code is in sm90/. The producer
+gathers rows, the QK consumer scores them for 64 heads and takes the softmax, and two PV consumers
+accumulate half of the channels each.
 """
 
 from torchattn_ops.core._compat.gluon import gl, gluon
@@ -17,10 +18,10 @@ from torchattn_ops.ops.dsv4.program import (
     SlotList,
     SlotStrides,
 )
-from torchattn_ops.ops.dsv4.sm90.consumer_pv import Sums, sum_half
-from torchattn_ops.ops.dsv4.sm90.consumer_qk import score
-from torchattn_ops.ops.dsv4.sm90.pipeline import HEADS, make_ring
-from torchattn_ops.ops.dsv4.sm90.producer import Inputs, gather
+from torchattn_ops.ops.dsv4.sm90.consumer_pv import Sums, pv_consumer
+from torchattn_ops.ops.dsv4.sm90.consumer_qk import qk_consumer
+from torchattn_ops.ops.dsv4.sm90.pipeline import BLOCK_M, make_pipeline
+from torchattn_ops.ops.dsv4.sm90.producer import Inputs, producer
 
 
 @kernel(gluon.jit)
@@ -65,9 +66,15 @@ def dsv4_hopper_kernel(
     WINDOW: gl.constexpr,
     CMP: gl.constexpr,
 ) -> None:
-    """The arguments are as for the portable kernel. A split's sums are fp16, with units."""
+    """Compute what `dsv4_kernel` does, from the same tensors.
+
+    Grid: at most one program for each SM.
+
+    If the columns are split, the partial sums are fp16, and units (fp32 [parts, 2]) gets a scale
+    for each half of their channels.
+    """
     fp8: gl.constexpr = WINDOW.fp8 is not None
-    tasks = query_count * splits * gl.cdiv(heads, HEADS)
+    tasks = query_count * splits * gl.cdiv(heads, BLOCK_M)
     grid = Grid(first_query=first_query, length=length, heads=heads, splits=splits)
     inputs = Inputs(
         q_ptr=q_ptr,
@@ -75,23 +82,28 @@ def dsv4_hopper_kernel(
         window=Pool(window_ptr, window_strides, window_size, window_page_size),
         cmp=Pool(cmp_ptr, cmp_strides, cmp_size, cmp_page_size),
         window_list=SlotList(
-            window_slots_ptr, window_slot_strides, window_counts_ptr, window_count_strides,
-            0, n_window,
+            window_slots_ptr,
+            window_slot_strides,
+            window_counts_ptr,
+            window_count_strides,
+            0,
+            n_window,
         ),
         cmp_list=SlotList(
             cmp_slots_ptr, cmp_slot_strides, cmp_counts_ptr, cmp_count_strides, first_cmp, n_cmp
         ),
-    )  # fmt: skip
+    )
     results = Results(sink_ptr, sink_stride, lse_ptr, peak_ptr, states_ptr)
     sums = Sums(ptr=sums_ptr, strides=sum_strides, split_stride=split_stride, units_ptr=units_ptr)
-    ring = make_ring(q_ptr.dtype.element_ty, fp8)
+    pipe = make_pipeline(q_ptr.dtype.element_ty, fp8)
     gl.warp_specialize(
         [
-            (score, (ring, tasks, scale, SHAPE, fp8)),
-            (sum_half, (ring, tasks, grid, sums, results, SHAPE, fp8, 0)),
-            (sum_half, (ring, tasks, grid, sums, results, SHAPE, fp8, 1)),
-            (gather, (ring, tasks, grid, inputs, SHAPE, WINDOW, CMP)),
+            (qk_consumer, (pipe, tasks, scale, SHAPE, fp8)),
+            (pv_consumer, (pipe, tasks, grid, sums, results, SHAPE, fp8, 0)),
+            (pv_consumer, (pipe, tasks, grid, sums, results, SHAPE, fp8, 1)),
+            (producer, (pipe, tasks, grid, inputs, SHAPE, WINDOW, CMP)),
         ],
         [4, 4, 4],
-        [160, 160, 112 if fp8 else 56],  # registers; `score` has the rest of 512
+        # Registers of each thread; `qk_consumer` has the rest of 512.
+        [160, 160, 112 if fp8 else 56],
     )

@@ -22,11 +22,12 @@ from torchattn_ops.ops.dsv4.merge import merge_kernel
 from torchattn_ops.ops.dsv4.pages import DIM, FP8_FORMATS, PoolForm, describe_pool, slot_count
 from torchattn_ops.ops.dsv4.program import Shape
 from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
-from torchattn_ops.ops.dsv4.tiles import dsv4_piece, dsv4_shares
+from torchattn_ops.ops.dsv4.tiles import dsv4_chunk, dsv4_warp_split
 from torchattn_ops.ops.dsv4.write_pages import write_pages_kernel
 
 _SLAB = 512  # the most output channels in one task
-_SM90_TILES = Tiles(rows=64, keys=64, warps=4, registers=128)  # it starts 12 more warps itself
+# The kernel starts 12 more warps itself.
+_SM90_TILES = Tiles(rows=64, keys=64, warps=4, registers=128)
 _PARAMETERS = {  # the kernels' name for each of the op's tensors
     "q": "q",
     "window_pool": "window",
@@ -43,7 +44,7 @@ _OPTIONAL: dict[str, Buffer | None] = dict.fromkeys(
 
 
 class _Variant(NamedTuple):
-    """All that a call's kernels are built from. It has no length, so every length shares them."""
+    """All that a call's kernels are compiled from. It has no length, so all lengths share them."""
 
     target: Target
     sm90: bool
@@ -52,10 +53,11 @@ class _Variant(NamedTuple):
     dim: int
     window: PoolForm
     cmp: PoolForm
-    wide: bool  # see Shape
+    use_int64: bool  # see `Shape` for this and `negative`
     negative: bool
     most_splits: int  # a power of two
-    given: tuple[str, ...]  # the tensors that go in, and the statistics that come out
+    # The names of the tensors that go in, and of the statistics that come out.
+    given: tuple[str, ...]
     assumptions: Hashable
 
 
@@ -63,13 +65,15 @@ class _Kernels:
     """The kernels of one variant, which calls of every length share."""
 
     def __init__(self, variant: _Variant) -> None:
-        target, splits, pad = variant.target, variant.most_splits, min(padded(variant.dim), _SLAB)
+        target = variant.target
+        splits = variant.most_splits
+        block_d = min(padded(variant.dim), _SLAB)
         shape = Shape(
             dim=variant.dim,
-            pad=pad,
-            slabs=cdiv(variant.dim, pad),
-            piece=dsv4_piece(target, variant.dtype, pad),
-            wide=variant.wide,
+            block_d=block_d,
+            slabs=cdiv(variant.dim, block_d),
+            chunk=dsv4_chunk(target, variant.dtype, block_d),
+            use_int64=variant.use_int64,
             negative=variant.negative,
         )
         kernel = dsv4_kernel
@@ -77,7 +81,7 @@ class _Kernels:
             from torchattn_ops.ops.dsv4.forward_sm90 import dsv4_hopper_kernel as kernel
         constants = {
             "SHAPE": shape,
-            "SHARES": dsv4_shares(target, variant.dtype, variant.dim),
+            "WARP_SPLIT": dsv4_warp_split(target, variant.dtype, variant.dim),
             "WINDOW": variant.window,
             "CMP": variant.cmp,
             "SPLITS": max(4, splits),
@@ -87,12 +91,12 @@ class _Kernels:
 
 
 def _count_splits(call: Dsv4Call, target: Target, tiles: Tiles) -> int:
-    """Decode has too few queries to fill the GPU, so it also splits their columns."""
+    """Choose how many programs share a query's columns, so that decode can fill the GPU."""
     batch, length, heads, dim = call.q.shape
     tasks = batch * length * cdiv(heads, tiles.rows) * cdiv(dim, _SLAB)
-    trips = cdiv(call.n_window, tiles.keys) + cdiv(call.columns() - call.n_window, tiles.keys)
-    splits = min(target.compute_units // tasks, trips, limits.dsv4_splits) or 1
-    return cdiv(trips, cdiv(trips, splits))
+    iterations = cdiv(call.n_window, tiles.keys) + cdiv(call.columns() - call.n_window, tiles.keys)
+    splits = min(target.compute_units // tasks, iterations, limits.dsv4_splits) or 1
+    return cdiv(iterations, cdiv(iterations, splits))
 
 
 def _strides(tensor: Tensor | None) -> tuple[int, ...]:
@@ -100,6 +104,7 @@ def _strides(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
+    """Plan a call: the attention kernel and, if the columns are split, the merge."""
     batch, length, heads, dim = shape = tuple(call.q.shape)
     _, _, head_stride, channel_stride = q_strides = call.q.stride()
     queries, slabs = batch * length, cdiv(dim, _SLAB)
@@ -108,7 +113,7 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
     tensors = call.named_tensors()
 
     out_strides = sum_strides = output_strides(shape, q_strides, dim)
-    if splits > 1:  # the attention kernel writes parts in place of the output
+    if splits > 1:  # the attention kernel writes partial sums in place of the output
         row = splits * dim
         sum_strides = (length * heads * row, heads * row, row, 1)
     window, window_strides = describe_pool(call.window_pool, call.window_format)
@@ -143,7 +148,7 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
         dim=dim,
         window=window,
         cmp=cmp,
-        wide=heads * head_stride + dim * channel_stride >= 2**29,
+        use_int64=heads * head_stride + dim * channel_stride >= 2**29,
         negative=call.softmax_scale < 0,
         most_splits=power_of_two(splits),
         given=(*tensors, *call.statistics),
@@ -179,7 +184,7 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
             "first_cmp": first_cmp,
         }
         tasks = len(part) * splits * slabs * cdiv(heads, tiles.rows)
-        # The sm90 kernel is persistent: a program on each multiprocessor takes task after task.
+        # The sm90 kernel is persistent: a program on each SM takes task after task.
         programs = min(tasks, target.compute_units) if sm90 else tasks
         plan.launch(kernels.attend, programs, scalars, **named)
     if splits > 1:
@@ -188,7 +193,7 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
 
 
 class _Fp8Range(NamedTuple):
-    """What the kernel knows of an Fp8Format."""
+    """The fields of an `Fp8Format` that `write_pages_kernel` needs."""
 
     bias: int
     largest: float
@@ -202,7 +207,7 @@ class _WriteVariant(NamedTuple):
 
 
 def _write_launch(variant: _WriteVariant) -> Launch:
-    constants = {"FORM": variant.form, "FP8": variant.fp8}
+    constants = {"POOL": variant.form, "FP8": variant.fp8}
     return Launch(write_pages_kernel, variant.target, constants, warps=1)
 
 

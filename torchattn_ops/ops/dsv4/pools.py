@@ -1,4 +1,4 @@
-"""Find and load the rows of a pool, floating or FP8. `FORM` is its PoolForm."""
+"""Find and load the rows of a pool, floating or FP8. The constant POOL is its `PoolForm`."""
 
 from typing import NamedTuple
 
@@ -16,14 +16,16 @@ SCALE_BYTES = tl.constexpr(pages.SCALE_BYTES)
 
 
 class Pool(NamedTuple):
+    """A cache of KV rows, which are addressed by slot."""
+
     ptr: tl.tensor
     strides: PoolStrides
-    size: tl.tensor  # its slots
+    size: tl.tensor  # the number of slots
     page_size: tl.tensor
 
 
 class Offsets(NamedTuple):
-    """Of some rows, from the start of their pool."""
+    """The offsets of some rows from the start of their pool."""
 
     row: tl.tensor
     scales: tl.tensor  # in FP8 pages only
@@ -35,20 +37,20 @@ def is_live(pool: Pool, slot: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate_rows(pool: Pool, slot: tl.tensor, FORM: tl.constexpr) -> Offsets:
-    """A slot that is out of range gives an offset that must not be used."""
-    if FORM.paged:
+def locate_rows(pool: Pool, slot: tl.tensor, POOL: tl.constexpr) -> Offsets:
+    """Return the offsets of the rows at `slot`. Where `is_live` is false they must not be used."""
+    if POOL.paged:
         unsigned: tl.constexpr = tl.uint32 if pool.size.dtype == tl.int32 else tl.uint64
         slot, page_size = slot.to(unsigned), pool.page_size.to(unsigned)
         page = slot // page_size
         start, row = page.to(tl.int64) * pool.strides.page, (slot - page * page_size).to(tl.int64)
     else:
         start, row = 0, slot.to(tl.int64)
-    if FORM.fp8 is None:
+    if POOL.fp8 is None:
         values = start + row * pool.strides.row
         scales = values
     else:
-        start = tl.multiple_of(start, tl.constexpr(FORM.alignment))
+        start = tl.multiple_of(start, tl.constexpr(POOL.alignment))
         values = start + row * VALUE_BYTES
         scales = start + pool.page_size.to(tl.int64) * VALUE_BYTES + row * SCALE_BYTES
     return Offsets(row=values, scales=scales)
@@ -58,10 +60,10 @@ def locate_rows(pool: Pool, slot: tl.tensor, FORM: tl.constexpr) -> Offsets:
 def load_channels(
     pool: Pool, rows: Offsets, live: tl.tensor, channels: tl.tensor, dim: tl.constexpr
 ) -> tl.tensor:
-    """[rows, channels] of a floating pool; zero past `dim` and in rows that are not live."""
+    """Load [rows, channels] of a floating pool, with zeros past `dim` and where not `live`."""
     channel, wanted = channels[None, :], live[:, None]
     size: tl.constexpr = tl.constexpr(dim)
-    if size % channels.shape[0] != 0 or size & (size - 1) != 0:  # a piece may pass the end
+    if size % channels.shape[0] != 0 or size & (size - 1) != 0:  # a chunk may pass the end
         wanted &= channel < dim
     start = pool.ptr + rows.row[:, None]
     return tl.load(start + channel.to(tl.int64) * pool.strides.channel, wanted, 0.0)
@@ -74,28 +76,28 @@ def load_groups(
     live: tl.tensor,
     dtype: tl.constexpr,
     SHAPE: tl.constexpr,
-    FORM: tl.constexpr,
+    POOL: tl.constexpr,
 ) -> tl.tuple:
-    """Whole rows of any pool, as a [rows, GROUP] in `dtype` for each group of channels.
+    """Load whole rows of any pool, as a [rows, GROUP] tensor in `dtype` for each group of channels.
 
-    Loaded like this, all that a thread holds is of one row, so it works out one address.
+    Loaded like this, all that a thread holds is of one row, so it computes only one address.
     """
-    if FORM.fp8 is None:
+    if POOL.fp8 is None:
         groups: tl.tuple = ()
-        for first in tl.static_range(0, tl.constexpr(SHAPE.pad), GROUP):
+        for first in tl.static_range(0, tl.constexpr(SHAPE.block_d), GROUP):
             groups += (load_channels(pool, rows, live, first + tl.arange(0, GROUP), SHAPE.dim),)
     else:
-        groups = load_fp8_groups(pool.ptr + rows.row, pool.ptr + rows.scales, live, dtype, FORM)
+        groups = load_fp8_groups(pool.ptr + rows.row, pool.ptr + rows.scales, live, dtype, POOL)
     return groups
 
 
 @triton.jit
-def side_by_side(groups: tl.tuple) -> tl.tensor:
-    """One matrix of them all. Nothing moves between threads."""
+def concat_groups(groups: tl.tuple) -> tl.tensor:
+    """Concatenate the groups along their channels. Nothing moves between threads."""
     if len(groups) == 1:
-        whole = groups[0]
+        joined = groups[0]
     else:
-        left = side_by_side(groups[: len(groups) // 2])
-        right = side_by_side(groups[len(groups) // 2 :])
-        whole = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
-    return whole
+        left = concat_groups(groups[: len(groups) // 2])
+        right = concat_groups(groups[len(groups) // 2 :])
+        joined = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+    return joined

@@ -1,15 +1,18 @@
-"""A program is one warpgroup, which attends for one query block and fills its own ring."""
+"""The sparse ops' Gluon kernel for Hopper, with TMA loads and wgmma. Its main loops are in sm90/.
+
+A program is one warpgroup, which attends for one query block and issues its own TMA loads.
+"""
 
 from torchattn_ops.common.device import sm90
 from torchattn_ops.common.device.pdl import pdl_wait
-from torchattn_ops.common.device.promotion import SCALES_AT_ONCE, marks_of, promote
+from torchattn_ops.common.device.promotion import SCALES_AT_ONCE, flags_of, promote
 from torchattn_ops.common.device.rows import Strides
 from torchattn_ops.common.quantise.calibration import calibration_of
 from torchattn_ops.core._compat.gluon import gl, gluon
 from torchattn_ops.core.launch import kernel
 from torchattn_ops.ops.sparse.program import BLOCK, locate_program, order_of
 from torchattn_ops.ops.sparse.sm90 import mainloop_8bit, mainloop_16bit
-from torchattn_ops.ops.sparse.sm90.pipeline import Walk
+from torchattn_ops.ops.sparse.sm90.pipeline import Schedule
 
 
 @kernel(gluon.jit, pdl=True)
@@ -40,62 +43,69 @@ def sol_hopper_kernel(
     first_row: gl.tensor,
     row_count: gl.tensor,
     head_tiles: gl.tensor,
-    FORM: gl.constexpr,
+    FMT: gl.constexpr,
 ) -> None:
-    """The tensors are as for the portable kernel."""
+    """Compute what `sol_kernel` does, for quantised K and V.
+
+    Grid: one program for each row of the `BlockList`. The tensors are those of `sol_kernel`, except
+    that k and v come as TMA descriptors.
+    """
     pdl_wait()
-    where = first_head, kv_heads, group, queries, keys, first_row, row_count, head_tiles
-    place, row = locate_program(gl.program_id(0), *where, BLOCK)
-    key_blocks, whole = gl.cdiv(keys, BLOCK), gl.load(counts_ptr + row.index)
+    grid = first_head, kv_heads, group, queries, keys, first_row, row_count, head_tiles
+    work, row = locate_program(gl.program_id(0), *grid, BLOCK)
+    key_blocks, n_full = gl.cdiv(keys, BLOCK), gl.load(counts_ptr + row.index)
     mean_tiles = 0 if summary_bias_ptr is None else gl.cdiv(key_blocks, BLOCK)
     if key_bias_ptr is not None:
-        key_bias_ptr = order_of(key_bias_ptr, place.calibration, keys)
+        key_bias_ptr = order_of(key_bias_ptr, work.calibration, keys)
     if q_order_ptr is not None:
         q_order_ptr = order_of(q_order_ptr, row.local_head, queries)
-    walk = Walk(
+    schedule = Schedule(
         indices_ptr=indices_ptr + row.start,
         summary_bias_ptr=None if summary_bias_ptr is None else summary_bias_ptr + row.start,
         key_bias_ptr=key_bias_ptr,
         last=(row.last - row.start).to(gl.int32),
-        whole=whole,
+        n_full=n_full,
         keys=keys,
         key_blocks=key_blocks,
         mean_tiles=mean_tiles,
-        trips=whole + mean_tiles + gl.load(weighted_counts_ptr + row.index),
-        first_tile=place.first_tile,
-        tile_scales_ptr=tile_scales_ptr + place.first_tile,
+        iterations=n_full + mean_tiles + gl.load(weighted_counts_ptr + row.index),
+        first_tile=work.first_tile,
+        tile_scales_ptr=tile_scales_ptr + work.first_tile,
     )
 
-    in_pairs: gl.constexpr = FORM.operand_order
-    ring = sm90.make_ring(k_desc, v_desc, STAGES=2, TILES=2 if in_pairs else 1)
+    in_pairs: gl.constexpr = FMT.operand_order
+    pipe = sm90.make_pipeline(k_desc, v_desc, STAGES=2, TILES=2 if in_pairs else 1)
     first = gl.to_tensor(0)
-    rows = sm90.read_queries(q_ptr, q_strides, place, FORM, q_order_ptr)
+    rows = sm90.read_queries(q_ptr, q_strides, work, FMT, q_order_ptr)
     if in_pairs:
-        mainloop_8bit.fill(ring, walk, first, mainloop_8bit.tiles_of(walk, first), walk.trips > 0)
-    else:
-        mainloop_16bit.fill(ring, walk, first)
-    # While Q is on its way.
-    key_scale = sm90.key_scale(walk.tile_scales_ptr, key_blocks, SCALES_AT_ONCE)
-    q = sm90.share_queries(
-        rows, scale, calibration_of(calibration_ptr, place.calibration, FORM), FORM
-    )
-    if promoted_ptr is not None:
-        marks = marks_of(promoted_ptr, place, queries)
-        promoted = promote(marks, sm90.marked_rows(), q.noise * key_scale, promote_above)
-        sm90.leave_if(promoted, ring, walk.trips)
-    if in_pairs:
-        pieces, total, share = mainloop_8bit.attend(
-            q, ring, walk, FORM, summary_shares_ptr is not None
+        mainloop_8bit.load_stage(
+            pipe, schedule, first, mainloop_8bit.tiles_of(schedule, first), schedule.iterations > 0
         )
     else:
-        pieces, total, share = mainloop_16bit.attend(q, ring, walk, FORM)
+        mainloop_16bit.load_stage(pipe, schedule, first)
+    # The scales load while Q is on its way.
+    key_scale = sm90.key_scale(schedule.tile_scales_ptr, key_blocks, SCALES_AT_ONCE)
+    q = sm90.queries_to_shared(
+        rows, scale, calibration_of(calibration_ptr, work.calibration, FMT), FMT
+    )
+    if promoted_ptr is not None:
+        flags = flags_of(promoted_ptr, work, queries)
+        promoted = promote(flags, sm90.flag_rows(), q.noise * key_scale, promote_above)
+        sm90.exit_if(promoted, pipe, schedule.iterations)
+    if in_pairs:
+        chunks, row_sum, share = mainloop_8bit.attend(
+            q, pipe, schedule, FMT, summary_shares_ptr is not None
+        )
+    else:
+        chunks, row_sum, share = mainloop_16bit.attend(q, pipe, schedule, FMT)
 
-    # Found anew, from a number that the compiler does not know, so that the loops hold none of it.
+    # The work tile is located again, from a program id that the compiler does not recognise, so
+    # that the loops keep none of it in registers.
     program = gl.inline_asm_elementwise("mov.u32 $0, %ctaid.x;", "=r", [], gl.int32, False, 1)
-    place, row = locate_program(program, *where, BLOCK)
-    calibration_ptr = calibration_of(calibration_ptr, place.calibration, FORM)
+    work, row = locate_program(program, *grid, BLOCK)
+    calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
     if summary_shares_ptr is not None:
-        gl.store(summary_shares_ptr + row.index.to(gl.int64) * BLOCK + sm90.score_rows(FORM), share)
+        gl.store(summary_shares_ptr + row.index.to(gl.int64) * BLOCK + sm90.score_rows(FMT), share)
     sm90.store_output(
-        out_ptr, out_strides, place, pieces, total, calibration_ptr, FORM, q_order_ptr
+        out_ptr, out_strides, work, chunks, row_sum, calibration_ptr, FMT, q_order_ptr
     )

@@ -1,4 +1,4 @@
-"""One pass of a sparse op: order, weigh and prepare its keys; then list blocks and attend."""
+"""Plan one pass of a sparse op: order, mask and quantise its keys; then list blocks and attend."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.ops.sparse.blocks import paired_means
 from torchattn_ops.ops.sparse.content.plan import Content
 from torchattn_ops.ops.sparse.forward import sol_kernel
-from torchattn_ops.ops.sparse.key_mask import KeyWeights, Weighing
+from torchattn_ops.ops.sparse.key_mask import KeyWeighting, KeyWeights
 from torchattn_ops.ops.sparse.lists.plan import Selection, list_rows, new_list, new_scores
 from torchattn_ops.ops.sparse.program import BlockList
 
@@ -45,14 +45,14 @@ class Kernels:
             kv_means=pattern.summaries or not is_given,
             mean_tiles=pattern.summaries,
         )
-        self.selection, self.weighing = Selection(variant, self.form), Weighing(variant.target)
+        self.selection, self.weighting = Selection(variant, self.form), KeyWeighting(variant.target)
         self.content = Content(variant, self.form) if pattern.by_content else None
         self.pairs_means = pattern.summaries and pattern.block_size[1] > SOL_BLOCK
         self.hides_unlisted = is_given and not pattern.summaries and self.form.quantised
 
 
 class Inputs(NamedTuple):
-    """What every pass of a call reads."""
+    """The buffers that every pass of a call reads."""
 
     q: Buffer
     k: Buffer
@@ -60,7 +60,7 @@ class Inputs(NamedTuple):
     mask: Buffer | None = None  # as `masks.key_bias` gives it
     given_indices: Buffer | None = None  # block_sparse's lists
     given_counts: Buffer | None = None
-    marks: Buffer | None = None  # of the promoted queries
+    flags: Buffer | None = None  # the promotion flags
     needed: Buffer | None = None  # see `Preparation.add_to`
 
 
@@ -79,7 +79,7 @@ class Pass:
             seen = kernels.selection.seen(plan, scalars, **self._lists)
         weights = _NO_WEIGHTS
         if mask or seen or kernels.pairs_means:
-            weights = kernels.weighing.add_to(
+            weights = kernels.weighting.add_to(
                 plan, scalars, mask=mask, k_order=self.k_order, seen=seen
             )
 
@@ -94,10 +94,10 @@ class Pass:
             v,
             q_order=self.q_order,
             k_order=self.k_order,
-            shares=weights.shares,
+            rel_weights=weights.rel_weights,
             sources=weights.sources,
             kinds=weights.kinds,
-            marks=inputs.marks,
+            flags=inputs.flags,
             needed=inputs.needed,
             adjust_means=pair if kernels.pairs_means else None,
         )
@@ -115,8 +115,8 @@ class Pass:
         summaries, selection = kernels.pattern.summaries, kernels.selection
         if kernels.is_given:
             into = new_list(plan, scalars, new_scores(plan, scalars) if summaries else None)
-            of_keys = {"kinds": weights.kinds, "summary_logs": weights.log_lengths}
-            selection.convert(plan, scalars, into, **self._lists, **of_keys)
+            key_tables = {"kinds": weights.kinds, "summary_logs": weights.log_lengths}
+            selection.convert(plan, scalars, into, **self._lists, **key_tables)
             return into
         means, moments, scores = self.operands.means, self.moments, new_scores(plan, scalars)
         assert means and moments
@@ -160,9 +160,9 @@ class Pass:
             "q_order": self.q_order,
             "k_order": self.k_order,
             "key_bias": self.weights.bias,
-            "shares": self.weights.shares,
+            "rel_weights": self.weights.rel_weights,
             "summary_shares": summary_shares,
-            "promoted": inputs.marks,
+            "promoted": inputs.flags,
             "out": out,
         }
         plain = Operands(inputs.k, inputs.v)
@@ -172,7 +172,9 @@ class Pass:
                 attention.add_to(plan, programs, scalars, **shared, **operands._asdict())
         if mean_spreads:
             assert kernels.content and self.spread
-            kernels.content.tilt(plan, scalars, self.spread, **shared, mean_spreads=mean_spreads)
+            kernels.content.correct_output(
+                plan, scalars, self.spread, **shared, mean_spreads=mean_spreads
+            )
 
 
 def _pair_means(k_means: Tensor, v_means: Tensor, log_lengths: Tensor, blocks: int) -> None:

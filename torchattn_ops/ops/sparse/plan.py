@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchattn_ops.common import promotion
 from torchattn_ops.common.masks import key_bias
-from torchattn_ops.common.problem import Pattern, Problem, broadcast_strides, count_marks
+from torchattn_ops.common.problem import Pattern, Problem, broadcast_strides, count_flags
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.core.arithmetic import cdiv, even_parts
 from torchattn_ops.core.cache import built
@@ -25,13 +25,15 @@ from torchattn_ops.ops.sparse.program import BlockList
 from torchattn_ops.ops.sparse.spec import BlockSparseCall, SolBlocksCall, SolCall, SparseCall
 
 _NO_NEIGHBOURS = -(2**24)
-_pattern = functools.cache(Pattern)  # a new length makes a plan, and that should take little time
+_pattern = functools.cache(Pattern)  # cached, because every new length makes a plan
 
 
 class _Sinks(NamedTuple):
-    sink_first: int = 0  # the blocks of keys
+    """The scalars that describe Sol's sinks: ranges of blocks, and by content `blocks.rotation`."""
+
+    sink_first: int = 0  # key blocks that every query attends to exactly
     sink_end: int = 0
-    sink_rows_first: int = 0  # those of queries
+    sink_rows_first: int = 0  # query blocks that attend exactly to every key
     sink_rows_end: int = 0
     query_rotation: int = 0
     key_rotation: int = 0
@@ -41,9 +43,9 @@ _NO_SINKS = _Sinks()._asdict()
 
 
 def _sinks(call: SolCall) -> Values:
-    (queries, keys), of_keys, of_queries = call.lengths(), call.key_sink(), call.query_sink()
-    blocks = *call.blocks_of(of_keys), *call.blocks_of(of_queries)
-    return _Sinks(*blocks, rotation(of_queries, queries), rotation(of_keys, keys))._asdict()
+    (queries, keys), key_sink, query_sink = call.lengths(), call.key_sink(), call.query_sink()
+    blocks = *call.blocks_of(key_sink), *call.blocks_of(query_sink)
+    return _Sinks(*blocks, rotation(query_sink, queries), rotation(key_sink, keys))._asdict()
 
 
 def _sol_problem(call: SolCall, target: Target, sm90: bool) -> Problem:
@@ -62,20 +64,22 @@ def _sol_problem(call: SolCall, target: Target, sm90: bool) -> Problem:
 def _given_problem(call: BlockSparseCall, target: Target, sm90: bool) -> Problem:
     sides = call.block_size[0], call.block_size[1]
     pattern = Pattern("given", call.attn_mask is not None, call.summaries, block_size=sides)
-    of_indices = broadcast_strides(call.block_indices)
-    of_counts = (
+    index_strides = broadcast_strides(call.block_indices)
+    count_strides = (
         (0,) * 4 if call.block_counts is None else broadcast_strides(call.block_counts[..., None])
     )
-    problem = Problem(call, target, sm90, pattern=pattern, more_strides=(of_indices, of_counts))
+    problem = Problem(
+        call, target, sm90, pattern=pattern, more_strides=(index_strides, count_strides)
+    )
     _, _, rows, entries = call.block_indices.shape
     problem.scalars.update(
-        index_strides=of_indices, count_strides=of_counts, given_rows=rows, entries=entries
+        index_strides=index_strides, count_strides=count_strides, given_rows=rows, entries=entries
     )
     return problem
 
 
 def _passes(problem: Problem, kernels: Kernels) -> list[list[Values]]:
-    """The scalars of each pass over KV heads, and within it, of each group of query blocks.
+    """Return the scalars of each pass over KV heads and, within it, of each group of query blocks.
 
     A block list is quadratic in the length, so only one group's list exists at a time.
     """
@@ -126,10 +130,10 @@ def _plan_attention(call: SparseCall, problem: Problem) -> Plan:
         mask=_add_key_bias(plan, problem, kernels),
         given_indices=named.get("block_indices"),
         given_counts=named.get("block_counts"),
-        marks=problem.add_marks(plan),
+        flags=problem.add_flags(plan),
     )
     _add_passes(plan, problem, kernels, inputs, problem.add_output(plan))
-    count_marks(plan, inputs.marks)
+    count_flags(plan, inputs.flags)
     return plan
 
 
@@ -144,23 +148,25 @@ def plan_block_sparse(call: BlockSparseCall, target: Target, sm90: bool) -> Plan
 def plan_promoted_sol(call: SolCall, target: Target, *tensors: Tensor) -> Plan:
     """Plan the launches that overwrite the promoted rows of an unmasked Sol by position.
 
-    `call` has precision "full". The plan takes q, k, v and then `tensors`: the marks and output.
+    `call` has precision "full". The plan takes q, k, v and then `tensors`: the promotion flags and
+    the output.
     """
     problem = _sol_problem(call, target, sm90=False)
     plan = Plan(call.op, (*call.tensors(), *tensors), target)
-    q, k, v, marks, out = plan.inputs
+    q, k, v, flags, out = plan.inputs
     needed = plan.scratch(torch.int8, problem.batch * problem.kv_heads)
-    plan.call(_find_marked_heads, marks, needed)
+    plan.call(_find_promoted_heads, flags, needed)
     kernels = built(Kernels, problem.variant.for_promoted())
-    _add_passes(plan, problem, kernels, Inputs(q, k, v, marks=marks, needed=needed), out)
+    _add_passes(plan, problem, kernels, Inputs(q, k, v, flags=flags, needed=needed), out)
     return plan
 
 
-def _find_marked_heads(marks: Tensor, needed: Tensor) -> None:
-    torch.amax(marks[promotion.FIRST_MARK :].view(len(needed), -1), 1, out=needed)
+def _find_promoted_heads(flags: Tensor, needed: Tensor) -> None:
+    torch.amax(flags[promotion.FIRST_MARK :].view(len(needed), -1), 1, out=needed)
 
 
 def plan_sol_blocks(call: SolBlocksCall, target: Target) -> Plan:
+    """Plan Sol's choice of blocks alone, with no attention kernel."""
     problem, plan = _sol_problem(call, target, sm90=False), Plan(call.op, call.tensors(), target)
     kernels, (q, k) = built(Kernels, problem.variant), plan.inputs[:2]
     inputs = Inputs(q, k, None, _add_key_bias(plan, problem, kernels))
@@ -174,12 +180,14 @@ def plan_sol_blocks(call: SolBlocksCall, target: Target) -> Plan:
                     prepared.list_blocks(scalars, BlockList(indices, counts, None, None))
             if prepared.orders:
                 first, count = groups[0]["first_head"], groups[0]["head_count"]
-                for whole, own, n in zip(orders, prepared.orders, (problem.group, 1), strict=False):
-                    plan.call(_copy_order, whole, own, slice(first * n, (first + count) * n))
+                for result, padded, n in zip(
+                    orders, prepared.orders, (problem.group, 1), strict=False
+                ):
+                    plan.call(_copy_order, result, padded, slice(first * n, (first + count) * n))
     return plan
 
 
-def _copy_order(whole: Tensor, own: Tensor, heads: slice) -> None:
+def _copy_order(result: Tensor, padded: Tensor, heads: slice) -> None:
     """Copy a pass's order, whose rows are padded to whole blocks, to its heads of the result."""
-    rows = whole.flatten(0, 1)[heads]
-    rows.copy_(own.view(len(rows), -1)[:, : rows.shape[1]])
+    rows = result.flatten(0, 1)[heads]
+    rows.copy_(padded.view(len(rows), -1)[:, : rows.shape[1]])

@@ -5,44 +5,48 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.queries import Place
+from torchattn_ops.common.device.queries import WorkTile
 from torchattn_ops.common.qkv import SOL_BLOCK
 
 BLOCK = tl.constexpr(SOL_BLOCK)
-# The kinds of key block. A whole one has 64 keys of weight 1, and a hidden one no weight at all.
-HIDDEN, WHOLE, WEIGHTED = map(tl.constexpr, range(3))
+# The kinds of key block. A full one has 64 keys of weight 1, a hidden one has no weight at all, and
+# any other is weighted.
+HIDDEN, FULL, WEIGHTED = map(tl.constexpr, range(3))
 
 
 class BlockList(NamedTuple):
-    """For each query block, the key blocks that are exact, and what stands for the others.
+    """For each query block, the key blocks that are exact, and the bias of the others' summaries.
 
-    A row of `indices` and of `summary_bias` has `list_width` entries. Without a mask, only the
-    block that the end of the keys cuts can be weighted, and it is counted but not listed.
+    A row of `indices` and of `summary_bias` has `list_width` entries. Without a mask, only a ragged
+    last block can be weighted, and it is counted but not listed.
     """
 
-    indices: tl.tensor  # int32: the whole blocks, and from the row's end backwards the weighted
-    counts: tl.tensor  # int32: how many whole blocks a row has
+    indices: tl.tensor  # int32: the full blocks, and from the row's end backwards the weighted ones
+    counts: tl.tensor  # int32: how many full blocks a row has
     weighted_counts: tl.tensor
-    summary_bias: tl.tensor  # fp32: log2 of the keys that a mean stands for, or -inf; may be None
+    # fp32: log2 of the number of keys that a mean stands for, or -inf; may be None.
+    summary_bias: tl.tensor
 
 
 @triton.jit
 def list_width(blocks: tl.tensor) -> tl.tensor:
-    """The block means are walked in tiles of BLOCK, and a row has an entry for each place."""
+    """Return the length of a list's row: `blocks`, rounded up to whole tiles of BLOCK means."""
     return tl.cdiv(blocks, BLOCK) * BLOCK
 
 
 @triton.jit
 def order_of(order_ptr: tl.tensor, local_head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """A head's row of an order, or of any table with an entry for each place of each block."""
+    """Point at a head's row of an order, or of any table whose rows are padded to whole blocks."""
     return order_ptr + local_head.to(tl.int64) * (tl.cdiv(tokens, BLOCK) * BLOCK)
 
 
 class ListRow(NamedTuple):
-    index: tl.tensor  # in the counts
-    start: tl.tensor  # in the indices and the summary bias
-    last: tl.tensor
-    local_head: tl.tensor  # in the pass
+    """Where a program's row of the `BlockList` lies."""
+
+    index: tl.tensor  # its index in the counts
+    start: tl.tensor  # its first entry in the indices and the summary bias
+    last: tl.tensor  # its last entry
+    local_head: tl.tensor  # its query head, counted within the pass
 
 
 @triton.jit
@@ -58,7 +62,7 @@ def locate_program(
     head_tiles: tl.tensor,
     BLOCK_M: tl.constexpr,
 ) -> tl.tuple:
-    """A `Place`, whose token counts in the queries' order, and its `ListRow`.
+    """Return a program's `WorkTile`, whose `token` is a position in Q's order, and its `ListRow`.
 
     For each head, the list has the query blocks [first_row, first_row + row_count). There is a
     program for each BLOCK_M queries of each.
@@ -69,7 +73,7 @@ def locate_program(
     local_head = row // row_count
     local_kv = local_head // group
     token = (first_row + row % row_count) * BLOCK + part * BLOCK_M
-    place = Place(
+    work = WorkTile(
         head=first_head * group + local_head,
         heads=kv_heads * group,
         kv_head=first_head + local_kv,
@@ -80,4 +84,4 @@ def locate_program(
     )
     width = list_width(tl.cdiv(keys, BLOCK))
     start = row.to(tl.int64) * width
-    return place, ListRow(index=row, start=start, last=start + width - 1, local_head=local_head)
+    return work, ListRow(index=row, start=start, last=start + width - 1, local_head=local_head)

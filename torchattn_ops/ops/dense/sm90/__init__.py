@@ -1,1 +1,1 @@
-"""Sage's Gluon kernel."""
+"""The pipeline and the two main loops of Sage's Gluon kernel."""

@@ -1,126 +1,137 @@
-"""The loop for 8-bit weights.
+"""Sage's Hopper main loop for 8-bit weights, FP8 or INT8.
 
-Where there are registers for it, a trip starts the next one's first dot behind its own second one.
+Where there are registers for it, an iteration issues the next tile's QK^T wgmma behind its own PV.
 """
 
 from typing import NamedTuple
 
-from torchattn_ops.common.device import sm90
-from torchattn_ops.common.device import sm90_8bit as sm90_bytes
+from torchattn_ops.common.device import sm90, sm90_8bit
 from torchattn_ops.common.device.queries import Queries
-from torchattn_ops.common.device.softmax import Softmax, weigh
+from torchattn_ops.common.device.softmax import Softmax, softmax_step
 from torchattn_ops.common.formats import Format
 from torchattn_ops.core._compat.gluon import gl, gluon, hopper
 from torchattn_ops.ops.dense.sm90.pipeline import (
-    Cursor,
-    Feed,
-    Walk,
-    cursor_after,
-    first_cursor,
-    free,
-    raw_scores,
+    KVPipeline,
+    Lookahead,
+    Schedule,
+    first_lookahead,
+    next_lookahead,
+    qk_wgmma,
+    release_stage,
     scores_of,
 )
 
-_WIDEST = gl.constexpr(128)  # piece of the accumulator
+_MAX_CHUNK = gl.constexpr(128)  # channels in one chunk of the accumulator
 
 
 class _State(NamedTuple):
-    pieces: gl.tuple  # of the accumulator
-    totals: gl.tensor
-    softmax: Softmax  # its total is of unrounded weights, and is kept only for an LSE
-    raw: gl.tensor  # this trip's scores, if the one before has made them; else a scalar
-    cursor: Cursor
+    """What the loop carries."""
+
+    chunks: gl.tuple  # the accumulator, in chunks of its channels
+    row_sums: gl.tensor  # [64, 8], of the rounded weights
+    softmax: Softmax  # its `row_sum` adds up unrounded weights, and is kept only for an LSE
+    raw: gl.tensor  # this tile's scores, if the previous iteration computed them; else a scalar
+    lookahead: Lookahead
 
 
 @gluon.constexpr_function
-def overlaps_dots(form: Format, is_shared: bool) -> bool:
-    return is_shared and form.pad_v <= _WIDEST.value
+def overlaps_wgmmas(form: Format, is_shared: bool) -> bool:
+    """Return whether the next tile's QK^T is issued early, which needs 240 registers."""
+    return is_shared and form.block_dv <= _MAX_CHUNK.value
 
 
 @gluon.jit
-def _trip(
+def _iteration(
     state: _State,
     queries: Queries,
-    feed: Feed,
+    kv: KVPipeline,
     ones: gl.tensor,
-    walk: Walk,
-    trip: gl.tensor,
-    FORM: gl.constexpr,
+    schedule: Schedule,
+    iteration: gl.tensor,
+    FMT: gl.constexpr,
     VISIBILITY: gl.constexpr,
     LSE: gl.constexpr,
-    WHOLE: gl.constexpr,
+    FULL: gl.constexpr,
 ) -> _State:
-    ring = feed.ring
-    width: gl.constexpr = state.pieces[0].shape[1]
+    """Attend to one tile. A FULL one needs no mask."""
+    pipe = kv.pipe
+    width: gl.constexpr = state.chunks[0].shape[1]
     overlaps: gl.constexpr = len(state.raw.shape) > 0
-    cursor = cursor_after(state.cursor, walk, trip, FORM)
-    turn = trip + 1 if overlaps else trip  # whose stage has this tile's V
-    sm90.await_stage(ring, turn)
-    raw = state.raw if overlaps else raw_scores(queries, feed, walk, trip, FORM)
-    scores = scores_of(raw, queries, walk, state.cursor, FORM, VISIBILITY, WHOLE)
-    p, softmax = sm90_bytes.weigh(state.softmax, scores, ring.v.dtype)
-    decay = gl.exp2(state.softmax.reference - softmax.reference)
+    lookahead = next_lookahead(state.lookahead, schedule, iteration, FMT)
+    # The iteration whose stage has this tile's V.
+    v_iteration = iteration + 1 if overlaps else iteration
+    sm90.wait_full(pipe, v_iteration)
+    raw = state.raw if overlaps else qk_wgmma(queries, kv, schedule, iteration, FMT)
+    scores = scores_of(raw, queries, schedule, state.lookahead, FMT, VISIBILITY, FULL)
+    p, softmax = sm90_8bit.softmax_step(state.softmax, scores, pipe.v.dtype)
+    rescale = gl.exp2(state.softmax.reference - softmax.reference)
     if LSE:
-        total = weigh(state.softmax, scores, True, FORM.p_offset)[2].total
-        softmax = Softmax(total=total, reference=softmax.reference, peak=softmax.peak)
+        row_sum = softmax_step(state.softmax, scores, True, FMT.p_offset)[2].row_sum
+        softmax = Softmax(row_sum=row_sum, reference=softmax.reference, row_max=softmax.row_max)
 
-    v = ring.v.index(turn % ring.v.shape[0])
-    totals = sm90_bytes.start_sum(p, ones)
-    added = sm90_bytes.start_product(p, v if len(state.pieces) == 1 else v.slice(0, width))
+    v = pipe.v.index(v_iteration % pipe.v.shape[0])
+    row_sums = sm90_8bit.issue_row_sum(p, ones)
+    added = sm90_8bit.issue_pv(p, v if len(state.chunks) == 1 else v.slice(0, width))
     if overlaps:
-        pending = sm90.start_scores(queries, ring, turn)
-    added, totals = hopper.warpgroup_mma_wait(1 if overlaps else 0, deps=[added, totals])
-    totals = sm90_bytes.decayed(state.totals, decay, totals)
-    acc = sm90_bytes.decayed(state.pieces[0], decay, added)
-    if len(state.pieces) == 1:
-        pieces: gl.tuple = (acc,)
+        pending = sm90.issue_qk(queries, pipe, v_iteration)
+    added, row_sums = hopper.warpgroup_mma_wait(1 if overlaps else 0, deps=[added, row_sums])
+    row_sums = sm90_8bit.rescale_add(state.row_sums, rescale, row_sums)
+    acc = sm90_8bit.rescale_add(state.chunks[0], rescale, added)
+    if len(state.chunks) == 1:
+        chunks: gl.tuple = (acc,)
     else:
-        acc = sm90_bytes.worked_out(acc)
-        added = sm90_bytes.start_product(p, v.slice(width, width))
+        acc = sm90_8bit.materialise(acc)
+        added = sm90_8bit.issue_pv(p, v.slice(width, width))
         added = hopper.warpgroup_mma_wait(0, deps=[added])
-        pieces = (acc, sm90_bytes.decayed(state.pieces[1], decay, added))
+        chunks = (acc, sm90_8bit.rescale_add(state.chunks[1], rescale, added))
     next_raw = state.raw
     if overlaps:
         next_raw = hopper.warpgroup_mma_wait(0, deps=[pending])
-    free(feed, turn)
-    return _State(pieces, totals, softmax, next_raw, cursor)
+    release_stage(kv, v_iteration)
+    return _State(chunks, row_sums, softmax, next_raw, lookahead)
 
 
 @gluon.jit
-def attend_in_bytes(
+def attend_8bit(
     queries: Queries,
-    feed: Feed,
+    kv: KVPipeline,
     ones: gl.tensor,
-    walk: Walk,
-    FORM: gl.constexpr,
+    schedule: Schedule,
+    FMT: gl.constexpr,
     VISIBILITY: gl.constexpr,
     LSE: gl.constexpr,
-    MORE_CUTS: gl.constexpr,
+    MANY_PARTIAL: gl.constexpr,
 ) -> gl.tuple:
-    """The accumulator's pieces, their total, and the softmax."""
-    width: gl.constexpr = 64 if feed.freed is None else _WIDEST
-    first, pieces = gl.to_tensor(0), sm90_bytes.no_pieces(FORM, width)
-    cursor = first_cursor(walk, FORM)
+    """Run the main loop. Returns the accumulator's chunks, their row sums, and the `Softmax`.
+
+    MANY_PARTIAL says that there may be more than one partial tile.
+    """
+    width: gl.constexpr = 64 if kv.empty_barriers is None else _MAX_CHUNK
+    first, chunks = gl.to_tensor(0), sm90_8bit.init_acc_chunks(FMT, width)
+    lookahead = first_lookahead(schedule, FMT)
     raw = first
-    if overlaps_dots(FORM, feed.freed is not None):
-        sm90.await_stage(feed.ring, first)
-        raw = raw_scores(queries, feed, walk, first, FORM)
-        free(feed, first)
+    if overlaps_wgmmas(FMT, kv.empty_barriers is not None):
+        sm90.wait_full(kv.pipe, first)
+        raw = qk_wgmma(queries, kv, schedule, first, FMT)
+        release_stage(kv, first)
     state = _State(
-        pieces=pieces,
-        totals=sm90_bytes.no_totals(),
-        softmax=sm90.no_softmax(FORM),
+        chunks=chunks,
+        row_sums=sm90_8bit.init_row_sums(),
+        softmax=sm90.init_softmax(FMT),
         raw=raw,
-        cursor=cursor,
+        lookahead=lookahead,
     )
-    if MORE_CUTS:
-        for trip in range(walk.cuts):
-            state = _trip(
-                state, queries, feed, ones, walk, trip, FORM, VISIBILITY, LSE, WHOLE=False
+    if MANY_PARTIAL:
+        for iteration in range(schedule.n_partial):
+            state = _iteration(
+                state, queries, kv, ones, schedule, iteration, FMT, VISIBILITY, LSE, FULL=False
             )
-    elif walk.cuts > 0:
-        state = _trip(state, queries, feed, ones, walk, first, FORM, VISIBILITY, LSE, WHOLE=False)
-    for trip in range(walk.cuts, walk.trips):
-        state = _trip(state, queries, feed, ones, walk, trip, FORM, VISIBILITY, LSE, WHOLE=True)
-    return state.pieces, sm90_bytes.row_totals(state.totals, state.softmax), state.softmax
+    elif schedule.n_partial > 0:
+        state = _iteration(
+            state, queries, kv, ones, schedule, first, FMT, VISIBILITY, LSE, FULL=False
+        )
+    for iteration in range(schedule.n_partial, schedule.iterations):
+        state = _iteration(
+            state, queries, kv, ones, schedule, iteration, FMT, VISIBILITY, LSE, FULL=True
+        )
+    return state.chunks, sm90_8bit.reduce_row_sums(state.row_sums, state.softmax), state.softmax

@@ -1,11 +1,13 @@
-"""The tiles that a program attends to, and how they reach shared memory.
+"""The schedule of a Sage program on Hopper, its TMA pipeline, and the scores of each tile.
 
-It walks them backwards, so that the cut ones come first.
-For trip t, `fill` copies K of tile t and V of tile `t - lag`. With a lag of one, those are what the
-matrix units take while a warpgroup turns from the one tile to the other.
+The schedule runs backwards over the keys, so that the partial tiles come first.
 
-A program of one warpgroup fills its own ring. Two warpgroups share one, which a warp of its own
-fills as they free its stages.
+For iteration i, `load_stage` loads K of tile i and V of tile `i - lag`. With a lag of one, a stage
+holds the operands of the two wgmmas that are issued together: one tile's QK^T and the previous
+tile's PV.
+
+A program of one warpgroup issues its own loads. Two consumer warpgroups share a pipeline, which a
+producer warp refills as they arrive at its empty barriers.
 """
 
 from typing import NamedTuple
@@ -13,153 +15,176 @@ from typing import NamedTuple
 from torchattn_ops.common.device import sm90
 from torchattn_ops.common.device.numbers import TINY
 from torchattn_ops.common.device.queries import Queries
-from torchattn_ops.common.device.softmax import Scores, only_where, with_bias
+from torchattn_ops.common.device.softmax import Scores, with_bias, with_mask
 from torchattn_ops.common.device.visibility import KeyRange, visible
 from torchattn_ops.core._compat.gluon import barrier, gl, gluon, hopper, mbarrier, tma_load
-from torchattn_ops.ops.dense.key_mask import SPAN, Spans, span_at, walk_length
+from torchattn_ops.ops.dense.key_mask import MASK_BLOCK, MaskBlocks, mask_block_at, scheduled_keys
 
 
-class Walk(NamedTuple):
+class Schedule(NamedTuple):
+    """The tiles of keys that a program visits, and where to find them."""
+
     seen: KeyRange
-    trips: gl.tensor
-    cuts: gl.tensor  # the first so many trips are over tiles that are not whole
-    lag: gl.tensor
-    first_tile: gl.tensor  # in the quantised K and V
-    second_copy: gl.tensor  # how many tiles on the copy of K with a scale for each key lies
+    iterations: gl.tensor
+    n_partial: gl.tensor  # this many iterations, the first ones, are over partial tiles
+    lag: gl.tensor  # 0 or 1: how many tiles V is behind K
+    first_tile: gl.tensor  # the sequence's first tile in the quantised K and V
+    second_copy: gl.tensor  # the distance, in tiles, to the copy of K that has a scale for each key
     tile_scales_ptr: gl.tensor  # from the first tile on; None at "full"
     key_scales_ptr: gl.tensor  # None unless there is a second copy
-    batch: gl.tensor  # where the keys are at "full"
+    batch: gl.tensor  # with `kv_head`, the TMA coordinates at "full"
     kv_head: gl.tensor
-    key_bias_ptr: gl.tensor  # this and the spans are None without a mask
-    spans: Spans
+    key_bias_ptr: gl.tensor  # this and `mask_blocks` are None without a key mask
+    mask_blocks: MaskBlocks
 
 
-class Feed(NamedTuple):
-    ring: sm90.Ring
-    freed: gl.tensor  # a barrier for each stage; None unless the ring is shared
+class KVPipeline(NamedTuple):
+    """The pipeline as a consumer sees it."""
+
+    pipe: sm90.Pipeline
+    empty_barriers: gl.tensor  # one for each stage; None unless there is a producer warp
 
 
 @gluon.jit
-def count_trips(seen: KeyRange, spans: Spans, FORM: gl.constexpr) -> gl.tuple:
-    """All of them, and the cut ones. The loop for 16-bit weights takes its first tile as cut."""
-    if spans is None:
-        trips = gl.cdiv(seen.end, FORM.tile)
-        whole = seen.end_of_full_tiles
-        if not FORM.operand_order:
-            whole = gl.minimum(whole, trips - 1)
+def count_iterations(seen: KeyRange, mask_blocks: MaskBlocks, FMT: gl.constexpr) -> gl.tuple:
+    """Count all the iterations, and the partial ones. The 16-bit loop's first is always partial."""
+    if mask_blocks is None:
+        iterations = gl.cdiv(seen.end, FMT.tile)
+        n_full = seen.end_of_full_tiles
+        if not FMT.operand_order:
+            n_full = gl.minimum(n_full, iterations - 1)
     else:
-        trips = gl.cdiv(walk_length(spans, seen.end), FORM.tile)
-        whole = spans.whole * (SPAN // FORM.tile)
-    return trips, trips - whole
+        iterations = gl.cdiv(scheduled_keys(mask_blocks, seen.end), FMT.tile)
+        n_full = mask_blocks.n_full * (MASK_BLOCK // FMT.tile)
+    return iterations, iterations - n_full
 
 
 @gluon.jit
-def tile_of(walk: Walk, trip: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
-    """Past the last trip, that trip's."""
-    tile = gl.maximum(walk.trips - 1 - trip, 0)
-    if walk.spans is not None:
-        parts: gl.constexpr = SPAN // FORM.tile
-        tile = span_at(walk.spans, tile * FORM.tile) * parts + tile % parts
+def tile_of(schedule: Schedule, iteration: gl.tensor, FMT: gl.constexpr) -> gl.tensor:
+    """Return an iteration's tile. Past the end of the schedule, it is the last iteration's."""
+    tile = gl.maximum(schedule.iterations - 1 - iteration, 0)
+    if schedule.mask_blocks is not None:
+        parts: gl.constexpr = MASK_BLOCK // FMT.tile
+        tile = mask_block_at(schedule.mask_blocks, tile * FMT.tile) * parts + tile % parts
     return tile
 
 
 @gluon.jit
-def fill(ring: sm90.Ring, walk: Walk, trip: gl.tensor, FORM: gl.constexpr) -> None:
-    k_tile, v_tile = tile_of(walk, trip, FORM), tile_of(walk, gl.maximum(trip - walk.lag, 0), FORM)
-    wanted = trip < walk.trips + walk.lag
-    if FORM.quantised:
-        if walk.key_scales_ptr is not None:
-            k_tile += gl.where(trip < walk.cuts, walk.second_copy, 0)
-        sm90.fill(ring, trip, walk.first_tile + k_tile, walk.first_tile + v_tile, wanted)
-    else:  # what lies past the keys or the channels arrives as zeros
-        stage, filled = sm90.expect(ring, trip, wanted)
-        k_at, v_at = k_tile * FORM.tile, v_tile * FORM.tile
-        batch, head = walk.batch, walk.kv_head
-        tma_load(ring.k_desc, [batch, head, k_at, 0], filled, ring.k.index(stage), wanted)
-        tma_load(ring.v_desc, [batch, head, v_at, 0], filled, ring.v.index(stage), wanted)
+def load_stage(
+    pipe: sm90.Pipeline, schedule: Schedule, iteration: gl.tensor, FMT: gl.constexpr
+) -> None:
+    """Issue an iteration's TMA loads, unless it is past the end of the schedule."""
+    k_tile = tile_of(schedule, iteration, FMT)
+    v_tile = tile_of(schedule, gl.maximum(iteration - schedule.lag, 0), FMT)
+    wanted = iteration < schedule.iterations + schedule.lag
+    if FMT.quantised:
+        if schedule.key_scales_ptr is not None:
+            k_tile += gl.where(iteration < schedule.n_partial, schedule.second_copy, 0)
+        sm90.load_stage(
+            pipe, iteration, schedule.first_tile + k_tile, schedule.first_tile + v_tile, wanted
+        )
+    else:  # TMA fills what lies past the keys or the channels with zeros
+        stage, full_barrier = sm90.expect_tma(pipe, iteration, wanted)
+        k_at, v_at = k_tile * FMT.tile, v_tile * FMT.tile
+        batch, head = schedule.batch, schedule.kv_head
+        tma_load(pipe.k_desc, [batch, head, k_at, 0], full_barrier, pipe.k.index(stage), wanted)
+        tma_load(pipe.v_desc, [batch, head, v_at, 0], full_barrier, pipe.v.index(stage), wanted)
 
 
 @gluon.jit
-def fill_ahead(feed: Feed, walk: Walk, trip: gl.tensor, FORM: gl.constexpr) -> None:
-    """During a trip, fill the stage of the one before, unless the ring is shared."""
-    if feed.freed is None:
-        fill(feed.ring, walk, trip + feed.ring.k.shape[0] - 1, FORM)
+def load_ahead(kv: KVPipeline, schedule: Schedule, iteration: gl.tensor, FMT: gl.constexpr) -> None:
+    """Refill the previous iteration's stage, unless a producer warp does that."""
+    if kv.empty_barriers is None:
+        load_stage(kv.pipe, schedule, iteration + kv.pipe.k.shape[0] - 1, FMT)
 
 
 @gluon.jit
-def free(feed: Feed, trip: gl.tensor) -> None:
-    """After the dots that read this trip's stage."""
+def release_stage(kv: KVPipeline, iteration: gl.tensor) -> None:
+    """Release an iteration's stage. Call it once the wgmmas that read the stage have finished."""
     barrier()
-    if feed.freed is not None:
-        mbarrier.arrive(feed.freed.index(trip % feed.ring.k.shape[0]))
+    if kv.empty_barriers is not None:
+        mbarrier.arrive(kv.empty_barriers.index(iteration % kv.pipe.k.shape[0]))
 
 
 @gluon.jit
-def keep_filled(feed: Feed, walk: Walk, FORM: gl.constexpr) -> None:
-    """A shared ring, from where each stage has been filled once."""
-    stages: gl.constexpr = feed.ring.k.shape[0]
-    for trip in range(stages, walk.trips + walk.lag):
-        mbarrier.wait(feed.freed.index(trip % stages), (trip // stages - 1) & 1)
-        fill(feed.ring, walk, trip, FORM)
+def producer_loop(kv: KVPipeline, schedule: Schedule, FMT: gl.constexpr) -> None:
+    """Refill each stage as the consumers release it. Every stage has been loaded once before."""
+    stages: gl.constexpr = kv.pipe.k.shape[0]
+    for iteration in range(stages, schedule.iterations + schedule.lag):
+        mbarrier.wait(kv.empty_barriers.index(iteration % stages), (iteration // stages - 1) & 1)
+        load_stage(kv.pipe, schedule, iteration, FMT)
 
 
-# The first dot, and the scores that its result stands for.
+# The rest of this file computes a tile's scores.
 
 
-class Cursor(NamedTuple):
-    """What a trip needs of the walk. It is loaded a trip early, so that none waits for it."""
+class Lookahead(NamedTuple):
+    """What an iteration needs of the schedule.
+
+    It is loaded one iteration early, to hide latency.
+    """
 
     tile: gl.tensor
-    scale: gl.tensor
+    scale: gl.tensor  # K's scale in that tile
     next_tile: gl.tensor
 
 
 @gluon.jit
-def raw_scores(
-    queries: Queries, feed: Feed, walk: Walk, trip: gl.tensor, FORM: gl.constexpr
+def qk_wgmma(
+    queries: Queries, kv: KVPipeline, schedule: Schedule, iteration: gl.tensor, FMT: gl.constexpr
 ) -> gl.tensor:
-    """The first dot with nothing beside it, once the trip's stage has arrived."""
-    pending = sm90.start_scores(queries, feed.ring, trip)
-    fill_ahead(feed, walk, trip, FORM)
+    """Run the QK^T wgmma and wait for it, with only `load_ahead` in between.
+
+    Call `wait_full` first.
+    """
+    pending = sm90.issue_qk(queries, kv.pipe, iteration)
+    load_ahead(kv, schedule, iteration, FMT)
     return hopper.warpgroup_mma_wait(0, deps=[pending])
 
 
 @gluon.jit
-def _tile_scale(walk: Walk, tile: gl.tensor) -> gl.tensor:
-    return 1.0 if walk.tile_scales_ptr is None else gl.load(walk.tile_scales_ptr + tile)
+def _tile_scale(schedule: Schedule, tile: gl.tensor) -> gl.tensor:
+    return 1.0 if schedule.tile_scales_ptr is None else gl.load(schedule.tile_scales_ptr + tile)
 
 
 @gluon.jit
-def first_cursor(walk: Walk, FORM: gl.constexpr) -> Cursor:
-    tile = tile_of(walk, gl.to_tensor(0), FORM)
-    return Cursor(tile, _tile_scale(walk, tile), tile_of(walk, gl.to_tensor(1), FORM))
+def first_lookahead(schedule: Schedule, FMT: gl.constexpr) -> Lookahead:
+    tile = tile_of(schedule, gl.to_tensor(0), FMT)
+    return Lookahead(tile, _tile_scale(schedule, tile), tile_of(schedule, gl.to_tensor(1), FMT))
 
 
 @gluon.jit
-def cursor_after(cursor: Cursor, walk: Walk, trip: gl.tensor, FORM: gl.constexpr) -> Cursor:
-    tile = cursor.next_tile
-    return Cursor(tile, _tile_scale(walk, tile), tile_of(walk, trip + 2, FORM))
+def next_lookahead(
+    lookahead: Lookahead, schedule: Schedule, iteration: gl.tensor, FMT: gl.constexpr
+) -> Lookahead:
+    tile = lookahead.next_tile
+    return Lookahead(tile, _tile_scale(schedule, tile), tile_of(schedule, iteration + 2, FMT))
 
 
 @gluon.jit
 def scores_of(
     raw: gl.tensor,
     queries: Queries,
-    walk: Walk,
-    cursor: Cursor,
-    FORM: gl.constexpr,
+    schedule: Schedule,
+    lookahead: Lookahead,
+    FMT: gl.constexpr,
     VISIBILITY: gl.constexpr,
-    WHOLE: gl.constexpr,
+    FULL: gl.constexpr,
 ) -> Scores:
-    tile, places = cursor.tile, sm90.score_columns(FORM)
-    if not WHOLE and walk.key_scales_ptr is not None:
-        by_key = gl.load(walk.key_scales_ptr + tile * FORM.tile + places)
+    """Turn a QK^T result into `Scores`: apply the scales and, unless FULL, the masks."""
+    tile, positions = lookahead.tile, sm90.score_columns(FMT)
+    if not FULL and schedule.key_scales_ptr is not None:
+        by_key = gl.load(schedule.key_scales_ptr + tile * FMT.tile + positions)
         scores = Scores(raw=raw.to(gl.float32) * by_key[None, :], scale=queries.scale + TINY)
     else:
-        scores = Scores(raw=raw, scale=queries.scale * cursor.scale + TINY)
-    if not WHOLE and walk.spans is not None:
-        scores = with_bias(scores, gl.load(walk.key_bias_ptr + tile * FORM.tile + places)[None, :])
-    if not WHOLE and (VISIBILITY.right is not None or walk.spans is None):
-        columns = tile * FORM.tile + places
-        scores = only_where(scores, visible(walk.seen, sm90.score_rows(FORM), columns, VISIBILITY))
+        scores = Scores(raw=raw, scale=queries.scale * lookahead.scale + TINY)
+    if not FULL and schedule.mask_blocks is not None:
+        scores = with_bias(
+            scores, gl.load(schedule.key_bias_ptr + tile * FMT.tile + positions)[None, :]
+        )
+    if not FULL and (VISIBILITY.right is not None or schedule.mask_blocks is None):
+        columns = tile * FMT.tile + positions
+        scores = with_mask(
+            scores, visible(schedule.seen, sm90.score_rows(FMT), columns, VISIBILITY)
+        )
     return scores

@@ -1,1 +1,1 @@
-"""The Gluon kernel of DSV4: a file for each of its warpgroups, and for what they share."""
+"""The warpgroups of DSV4's Gluon kernel, and the pipeline between them."""

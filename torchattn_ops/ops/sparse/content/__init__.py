@@ -1,1 +1,1 @@
-"""Sol by content: order the tokens, measure the spread in their blocks, and use it."""
+"""Sol by content: order tokens so that a block holds similar ones, and use the blocks' spread."""

@@ -1,7 +1,9 @@
-"""The kernel that halves each part of an order, along the direction in which it spreads most.
+"""The kernel that bisects each part of an order, along the direction in which it spreads most.
+
+Repeated level by level, that builds a balanced tree whose leaves are the blocks.
 
 Finding the exact median would take a sort. Tokens are put in bins along the direction instead, and
-those of the median's bin are parted in the order that they have. Whatever the features hold, the
+those of the median's bin are divided in the order that they have. Whatever the features hold, the
 result is a permutation.
 """
 
@@ -16,19 +18,21 @@ from torchattn_ops.ops.sparse import blocks
 from torchattn_ops.ops.sparse.content.features import FEATURES, scattered
 from torchattn_ops.ops.sparse.program import BLOCK
 
-_DIGIT = tl.constexpr(32)  # the median's bin is found a digit at a time
+_DIGIT = tl.constexpr(32)  # the radix; the median's bin is found one digit at a time
 _BINS = tl.constexpr(32 * 32)  # the last is for hidden keys
 _PLAIN_ROUNDS = tl.constexpr(blocks.PLAIN_ROUNDS)
 _ROUNDS = tl.constexpr(blocks.PLAIN_ROUNDS + blocks.SIGN_ROUNDS)
 
 
 class Part(NamedTuple):
-    features_ptr: tl.tensor  # of its head, by token
-    order_ptr: tl.tensor  # from its first place on
+    """A range of one head's order: a node of the tree."""
+
+    features_ptr: tl.tensor  # the head's features, indexed by token
+    order_ptr: tl.tensor  # from the part's first position on
     count: tl.tensor
 
 
-class Ruler(NamedTuple):
+class Projection(NamedTuple):
     """A token's bin is `features @ direction - offset`, rounded down."""
 
     direction: tl.tensor
@@ -36,53 +40,58 @@ class Ruler(NamedTuple):
 
 
 @triton.jit
-def _features_at(part: Part, places: tl.tensor) -> tl.tensor:
-    tokens = tl.load(part.order_ptr + tl.minimum(places, part.count - 1))
+def _features_at(part: Part, positions: tl.tensor) -> tl.tensor:
+    tokens = tl.load(part.order_ptr + tl.minimum(positions, part.count - 1))
     at = tokens[:, None] * FEATURES + tl.arange(0, FEATURES)[None, :]
     return tl.load(part.features_ptr + at).to(tl.float32)
 
 
 @triton.jit
-def _find_ruler(part: Part, SAMPLE: tl.constexpr) -> Ruler:
-    """From all of a short part, or from one token of each of SAMPLE stretches of a long one."""
+def _find_projection(part: Part, SAMPLE: tl.constexpr) -> Projection:
+    """Find a part's main direction by power iteration, on all its tokens or on SAMPLE of them."""
     index = tl.arange(0, SAMPLE)
     spread = (index.to(tl.int64) * part.count + scattered(index, part.count)) // SAMPLE
-    places = tl.where(part.count > SAMPLE, spread.to(tl.int32), index)
-    x = _features_at(part, places)
-    counted = (places < part.count) & (tl.max(x, 1) < -NEG_INF)
+    positions = tl.where(part.count > SAMPLE, spread.to(tl.int32), index)
+    x = _features_at(part, positions)
+    counted = (positions < part.count) & (tl.max(x, 1) < -NEG_INF)
     count = tl.maximum(tl.sum(counted.to(tl.float32), 0), 1.0)
     centre = tl.sum(tl.where(counted[:, None], x, 0.0), 0) / count
     x = tl.where(counted[:, None], x - centre[None, :], 0.0)
     along, direction = index.to(tl.float32), centre
-    for trip in range(_ROUNDS):
-        pull = tl.where(trip < _PLAIN_ROUNDS, along, tl.where(along < 0, -1.0, 1.0))
+    for iteration in range(_ROUNDS):
+        pull = tl.where(iteration < _PLAIN_ROUNDS, along, tl.where(along < 0, -1.0, 1.0))
         direction = tl.sum(x * pull[:, None], 0)
         direction *= 1 / (tl.max(tl.abs(direction), 0) + TINY)
         along = tl.sum(x * direction[None, :], 1)
-    # The median is no further from the mean than the mean distance is.
+    # The median is within one mean absolute deviation of the mean, so the bins cover that.
     middle: tl.constexpr = (_BINS - 1) / 2
     direction *= middle / (tl.sum(tl.abs(along), 0) / count + TINY)
-    return Ruler(direction=direction, offset=tl.sum(centre * direction, 0) - middle)
+    return Projection(direction=direction, offset=tl.sum(centre * direction, 0) - middle)
 
 
 @triton.jit
-def _store_bins(part: Part, ruler: Ruler, bins_ptr: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Returns how many tokens have each first digit."""
+def _store_bins(
+    part: Part, projection: Projection, bins_ptr: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Store each token's bin, and return the histogram of the bins' high digits."""
     counts = tl.zeros([_DIGIT], tl.int32)
     for first in range(0, part.count, TILE):
-        places = first + tl.arange(0, TILE)
-        along = tl.sum(_features_at(part, places) * ruler.direction[None, :], 1) - ruler.offset
+        positions = first + tl.arange(0, TILE)
+        along = (
+            tl.sum(_features_at(part, positions) * projection.direction[None, :], 1)
+            - projection.offset
+        )
         is_live = tl.abs(along) < -NEG_INF
         bins = tl.where(is_live, tl.minimum(tl.maximum(along, 0.0), _BINS - 2.0), _BINS - 1.0)
         bins = bins.to(tl.int32)
-        tl.store(bins_ptr + places, bins.to(tl.int16), places < part.count)
-        counts += tl.histogram(bins // _DIGIT, _DIGIT, places < part.count)
+        tl.store(bins_ptr + positions, bins.to(tl.int16), positions < part.count)
+        counts += tl.histogram(bins // _DIGIT, _DIGIT, positions < part.count)
     return counts
 
 
 @triton.jit
 def _find_digit(counts: tl.tensor, wanted: tl.tensor) -> tl.tuple:
-    """The digit at which `wanted` tokens are reached, and how many of its own that takes."""
+    """Return the digit at which `wanted` tokens are reached, and how many of its own it takes."""
     fits = tl.cumsum(counts, 0) <= wanted
     return tl.sum(fits.to(tl.int32), 0), wanted - tl.sum(tl.where(fits, counts, 0), 0)
 
@@ -103,7 +112,12 @@ def halve_kernel(
     SAMPLE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One program for each of the 2^level parts of each order. A sink's blocks are in no part."""
+    """Reorder each part so that its first half holds the tokens below the median projection.
+
+    Grid: one program for each of the 2^level parts of each order, Q's heads first. It reads order
+    and writes new_order, which are laid out as in `features_kernel`; bins is int16 scratch of the
+    same shape. Parts end on block boundaries, and a sink's blocks are in no part.
+    """
     head, node = tl.program_id(0) >> level, (tl.program_id(0) & ((1 << level) - 1)).to(tl.int64)
     q_heads = head_count * group
     tokens = tl.where(head < q_heads, queries, keys)
@@ -118,7 +132,7 @@ def halve_kernel(
     base = (before + tl.maximum(head - q_heads, 0) * tl.cdiv(keys, BLOCK)).to(tl.int64) * BLOCK
     part = Part(features_ptr + base * FEATURES, order_ptr + base + start, end - start)
     bins_ptr, new_order_ptr = bins_ptr + base + start, new_order_ptr + base + start
-    counts = _store_bins(part, _find_ruler(part, SAMPLE), bins_ptr, TILE)
+    counts = _store_bins(part, _find_projection(part, SAMPLE), bins_ptr, TILE)
     tl.debug_barrier()  # other threads read those bins
 
     wanted = middle - start
@@ -126,23 +140,24 @@ def halve_kernel(
     high_digit, quota = _find_digit(counts, wanted)
     counts = tl.zeros_like(counts)
     for first in range(0, part.count, run):
-        places = first + tl.arange(0, run)
-        bins = tl.load(bins_ptr + places, places < part.count, 0).to(tl.int32)
-        has_digit = (bins // _DIGIT == high_digit) & (places < part.count)
+        positions = first + tl.arange(0, run)
+        bins = tl.load(bins_ptr + positions, positions < part.count, 0).to(tl.int32)
+        has_digit = (bins // _DIGIT == high_digit) & (positions < part.count)
         counts += tl.histogram(bins % _DIGIT, _DIGIT, has_digit)
     low_digit, quota = _find_digit(counts, quota)
     cut = high_digit * _DIGIT + low_digit  # the first half takes `quota` tokens of this bin
     lower, tied = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, part.count, run):
-        places = first + tl.arange(0, run)
-        bins = tl.load(bins_ptr + places, places < part.count, _BINS).to(tl.int32)
-        members = tl.load(part.order_ptr + places, places < part.count)
-        marks = (bins < cut).to(tl.int32) + ((bins == cut).to(tl.int32) << 16)  # two counts in one
-        earlier = tl.cumsum(marks, 0) - marks
+        positions = first + tl.arange(0, run)
+        bins = tl.load(bins_ptr + positions, positions < part.count, _BINS).to(tl.int32)
+        members = tl.load(part.order_ptr + positions, positions < part.count)
+        # Two counts in one word, for one cumsum.
+        packed = (bins < cut).to(tl.int32) + ((bins == cut).to(tl.int32) << 16)
+        earlier = tl.cumsum(packed, 0) - packed
         earlier_tied = tied + (earlier >> 16)
         in_first = lower + (earlier & 0xFFFF) + tl.minimum(earlier_tied, quota)
         goes_first = (bins < cut) | ((bins == cut) & (earlier_tied < quota))
-        to = tl.where(goes_first, in_first, wanted + places - in_first)
-        tl.store(new_order_ptr + to, members, places < part.count)
-        total = tl.sum(marks, 0)
+        to = tl.where(goes_first, in_first, wanted + positions - in_first)
+        tl.store(new_order_ptr + to, members, positions < part.count)
+        total = tl.sum(packed, 0)
         lower, tied = lower + (total & 0xFFFF), tied + (total >> 16)

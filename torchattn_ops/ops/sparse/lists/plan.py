@@ -1,4 +1,4 @@
-"""The host side of making a `BlockList`: from Sol's scores, or from the caller's lists."""
+"""Plan the launches that make a `BlockList`: from Sol's scores, or from the caller's lists."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from torchattn_ops.ops.sparse.program import BlockList
 
 
 class Moments(NamedTuple):
-    """Of each channel of K's block means: fp32 [KV heads of the pass, padded channels]."""
+    """The mean and variance of K's block means: fp32 [KV heads of the pass, block_d]."""
 
     centre: Buffer
     variance: Buffer
@@ -30,12 +30,12 @@ class Moments(NamedTuple):
 
 
 def list_width(keys: int) -> int:
-    """As `program.list_width`, for a number of keys."""
+    """Return the length of a list's row for `keys` keys; the host's `program.list_width`."""
     return cdiv(keys, SOL_BLOCK * SOL_BLOCK) * SOL_BLOCK
 
 
 def list_rows(scalars: Values) -> int:
-    """A list has the query blocks [first_row, first_row + row_count) of each head of a pass."""
+    """Count a list's rows: `row_count` query blocks for each query head of the pass."""
     return scalars["head_count"] * scalars["group"] * scalars["row_count"]
 
 
@@ -51,18 +51,18 @@ def new_scores(plan: Plan, scalars: Values) -> Buffer:
 
 
 class Selection:
-    """The launches for one variant."""
+    """The launches that make block lists, for one variant. Each method adds one to a plan."""
 
     def __init__(self, variant: Variant, form: Format) -> None:
         assert variant.pattern is not None
-        target, pattern, self._pad = variant.target, variant.pattern, form.pad
+        target, pattern, self._block_d = variant.target, variant.pattern, form.block_d
         is_plain = variant.op != "sol_blocks" and (variant.promotes or not form.quantised)
         self._plain_dtype = variant.dtype if pattern.summaries and is_plain else None
-        warps, piece = (8, 16) if target.vendor == "amd" else (4, 32)
+        warps, chunk = (8, 16) if target.vendor == "amd" else (4, 32)
         constants = {
-            "PAD": form.pad,
-            "PAD_V": form.pad_v,
-            "PIECE": piece,
+            "BLOCK_D": form.block_d,
+            "BLOCK_DV": form.block_dv,
+            "CHUNK": chunk,
             "RULE": pattern.rule,
             "BY_ROWS": pattern.by_rows,
             "SUMMARIES": pattern.summaries,
@@ -78,7 +78,7 @@ class Selection:
     def moments(
         self, plan: Plan, scalars: Values, means: BlockMeans, kinds: Buffer | None
     ) -> Moments:
-        channels = scalars["head_count"] * self._pad
+        channels = scalars["head_count"] * self._block_d
         plain_k = plain_v = None
         if dtype := self._plain_dtype:
             plain_k, plain_v = (plan.scratch(dtype, *x.layout()[0]) for x in (means.k, means.v))
@@ -100,7 +100,7 @@ class Selection:
         plan.launch(self._select, list_rows(scalars), scalars, **given, **into._asdict())
 
     def seen(self, plan: Plan, scalars: Values, **given: Buffer | None) -> Buffer:
-        """For each block of each KV head of a pass, whether any of the caller's rows lists it."""
+        """Return for each key block of the pass whether any of the caller's rows lists it."""
         heads = scalars["head_count"]
         seen = plan.scratch(torch.int32, heads * scalars["blocks"])
         plan.call(torch.Tensor.zero_, seen)
@@ -110,6 +110,6 @@ class Selection:
 
     def convert(self, plan: Plan, scalars: Values, into: BlockList, **given: Buffer | None) -> None:
         rows = list_rows(scalars)
-        marks = plan.scratch(torch.int8, rows * list_width(scalars["keys"]))
-        plan.call(torch.Tensor.zero_, marks)
-        plan.launch(self._convert, rows, scalars, **given, marks=marks, **into._asdict())
+        listed = plan.scratch(torch.int8, rows * list_width(scalars["keys"]))
+        plan.call(torch.Tensor.zero_, listed)
+        plan.launch(self._convert, rows, scalars, **given, listed=listed, **into._asdict())

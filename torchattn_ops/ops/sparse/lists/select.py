@@ -10,10 +10,10 @@ from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.core.launch import kernel
 from torchattn_ops.ops.sparse import blocks as method
 from torchattn_ops.ops.sparse.lists.record import (
-    RUN,
+    BLOCKS_AT_ONCE,
     KeyBlocks,
+    init_counts,
     kinds_of,
-    no_counts,
     record,
     store_counts,
     summary_logs,
@@ -23,10 +23,12 @@ from torchattn_ops.ops.sparse.program import BLOCK, HIDDEN, BlockList, list_widt
 _LEAST_SPREAD = tl.constexpr(method.LEAST_SPREAD)
 
 
-class Row(NamedTuple):
+class ScoreRow(NamedTuple):
+    """One query block's scores of all the key blocks."""
+
     scores_ptr: tl.tensor
     key_blocks: KeyBlocks
-    logit_spreads_ptr: tl.tensor  # by content; see content/spread.py
+    logit_spreads_ptr: tl.tensor  # None unless by content; see content/summaries.py
 
 
 @triton.jit
@@ -38,26 +40,27 @@ def _log_spreads(spreads_ptr: tl.tensor, key_blocks: KeyBlocks, columns: tl.tens
 
 
 @triton.jit
-def _scores(row: Row, columns: tl.tensor) -> tl.tuple:
-    """The scores, and which blocks are not hidden."""
-    filled = kinds_of(row.key_blocks, columns) != HIDDEN
-    return tl.load(row.scores_ptr + columns, filled, 0.0), filled
+def _scores(row: ScoreRow, columns: tl.tensor) -> tl.tuple:
+    """Load the scores at `columns`. Also returns which of those blocks are not hidden."""
+    live = kinds_of(row.key_blocks, columns) != HIDDEN
+    return tl.load(row.scores_ptr + columns, live, 0.0), live
 
 
 @triton.jit
-def _finish_scores(row: Row, BY_ROWS: tl.constexpr) -> tl.tuple:
-    """Add what content gives each block, and set hidden ones to -inf. Returns their range."""
-    low, high = tl.full([RUN], -NEG_INF, tl.float32), tl.full([RUN], NEG_INF, tl.float32)
+def _finish_scores(row: ScoreRow, BY_ROWS: tl.constexpr) -> tl.tuple:
+    """Add each block's terms by content, and set hidden ones to -inf. Returns the scores' range."""
+    low = tl.full([BLOCKS_AT_ONCE], -NEG_INF, tl.float32)
+    high = tl.full([BLOCKS_AT_ONCE], NEG_INF, tl.float32)
     width = list_width(tl.cdiv(row.key_blocks.keys, BLOCK))
-    for first in range(0, width, RUN):
-        columns = first + tl.arange(0, RUN)
-        scores, filled = _scores(row, columns)
+    for first in range(0, width, BLOCKS_AT_ONCE):
+        columns = first + tl.arange(0, BLOCKS_AT_ONCE)
+        scores, live = _scores(row, columns)
         if row.logit_spreads_ptr is not None:
             scores += 2 * _log_spreads(row.logit_spreads_ptr, row.key_blocks, columns)
             if not BY_ROWS:
                 scores += summary_logs(row.key_blocks, columns)
-        low = tl.minimum(low, tl.where(filled, scores, -NEG_INF))
-        scores = tl.where(filled, scores, NEG_INF)
+        low = tl.minimum(low, tl.where(live, scores, -NEG_INF))
+        scores = tl.where(live, scores, NEG_INF)
         high = tl.maximum(high, scores)
         tl.store(row.scores_ptr + columns, scores, columns < width)
     tl.debug_barrier()  # other threads may read them
@@ -65,22 +68,24 @@ def _finish_scores(row: Row, BY_ROWS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _mean(row: Row, centre: tl.tensor, SQUARE: tl.constexpr) -> tl.tensor:
-    """Of the scores less `centre`, or of the squares of that."""
-    total, count = tl.zeros([RUN], tl.float32), tl.zeros([RUN], tl.float32)
-    for first in range(0, tl.cdiv(row.key_blocks.keys, BLOCK), RUN):
-        scores, filled = _scores(row, first + tl.arange(0, RUN))
-        scores = tl.where(filled, scores - centre, 0.0)
+def _mean(row: ScoreRow, centre: tl.tensor, SQUARE: tl.constexpr) -> tl.tensor:
+    """Return the mean of `scores - centre` over the live blocks, or with SQUARE of its square."""
+    total, count = tl.zeros([BLOCKS_AT_ONCE], tl.float32), tl.zeros([BLOCKS_AT_ONCE], tl.float32)
+    for first in range(0, tl.cdiv(row.key_blocks.keys, BLOCK), BLOCKS_AT_ONCE):
+        scores, live = _scores(row, first + tl.arange(0, BLOCKS_AT_ONCE))
+        scores = tl.where(live, scores - centre, 0.0)
         total += scores * scores if SQUARE else scores
-        count += filled.to(tl.float32)
+        count += live.to(tl.float32)
     return tl.sum(total, 0) / tl.maximum(tl.sum(count, 0), 1.0)
 
 
 @triton.jit
-def _count_above(row: Row, cut: tl.tensor) -> tl.tensor:
-    count, width = tl.zeros([RUN], tl.int32), list_width(tl.cdiv(row.key_blocks.keys, BLOCK))
-    for first in range(0, width, RUN):
-        columns = first + tl.arange(0, RUN)
+def _count_above(row: ScoreRow, cut: tl.tensor) -> tl.tensor:
+    """Count the scores that are above `cut`, or NaN."""
+    count = tl.zeros([BLOCKS_AT_ONCE], tl.int32)
+    width = list_width(tl.cdiv(row.key_blocks.keys, BLOCK))
+    for first in range(0, width, BLOCKS_AT_ONCE):
+        columns = first + tl.arange(0, BLOCKS_AT_ONCE)
         count += (~(tl.load(row.scores_ptr + columns, columns < width, NEG_INF) <= cut)).to(
             tl.int32
         )
@@ -89,57 +94,63 @@ def _count_above(row: Row, cut: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rank_of(score: tl.tensor) -> tl.tensor:
-    """The floats in their order, numbered from zero."""
+    """Map a float to an integer that has the same order, with adjacent floats 1 apart."""
     bits = score.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
 
 
 @triton.jit
 def _score_of(rank: tl.tensor) -> tl.tensor:
+    """Invert `_rank_of`."""
     size = tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
     return tl.where(rank < 0, -size, size)
 
 
 @triton.jit
-def _find_cut(row: Row, kept: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
-    """A score, and how many blocks of that score make `kept` with those above it, or NaN.
+def _find_cut(row: ScoreRow, kept: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
+    """Find the top-`kept` threshold by bisection, and how many blocks that tie with it to take.
 
-    Halving the range of values mostly ends within a few trips. Halving that of ranks always ends.
+    NaN scores count as above it. Bisecting the values mostly ends within a few iterations; after 20
+    it bisects the floats' ranks, which always ends.
     """
     below, cut = _rank_of(tl.maximum(low, LOWEST)) - 1, _rank_of(tl.maximum(high, LOWEST))
-    above, trip = _count_above(row, _score_of(cut)), 0
+    above, iteration = _count_above(row, _score_of(cut)), 0
     while (cut - below > 1) & (above < kept):
         middle = _rank_of(_score_of(below) / 2 + _score_of(cut) / 2)
-        by_value = (trip < 20) & (middle > below) & (middle < cut)
+        by_value = (iteration < 20) & (middle > below) & (middle < cut)
         middle = tl.where(by_value, middle, (below + cut) >> 1)
         count = _count_above(row, _score_of(middle))
         cut, above = tl.where(count <= kept, middle, cut), tl.where(count <= kept, count, above)
-        below, trip = tl.where(count <= kept, below, middle), trip + 1
+        below, iteration = tl.where(count <= kept, below, middle), iteration + 1
     return _score_of(cut), kept - above
 
 
-class Mix(NamedTuple):
-    """Sums over a row's summaries, each weighted by 2^(its score - top)."""
+class SpreadSums(NamedTuple):
+    """Online sums over a row's summaries, each weighted by 2^(its score - top)."""
 
     top: tl.tensor
     total: tl.tensor
-    of_logits: tl.tensor  # the log2 of their spreads
-    of_values: tl.tensor
+    logit_spread: tl.tensor  # the weighted sum of log2 of their logit spreads
+    value_spread: tl.tensor  # likewise for their value spreads
 
 
 @triton.jit
-def _mix_in(
-    mix: Mix, row: Row, value_spreads_ptr: tl.tensor, columns: tl.tensor, scores: tl.tensor
-) -> Mix:
-    top = tl.maximum(mix.top, tl.max(scores, 0))
-    weights, decay = tl.exp2(scores - top), tl.exp2(mix.top - top)
-    of_logits = tl.sum(weights * _log_spreads(row.logit_spreads_ptr, row.key_blocks, columns), 0)
-    of_values = tl.sum(weights * _log_spreads(value_spreads_ptr, row.key_blocks, columns), 0)
-    return Mix(
+def _add_spreads(
+    sums: SpreadSums,
+    row: ScoreRow,
+    value_spreads_ptr: tl.tensor,
+    columns: tl.tensor,
+    scores: tl.tensor,
+) -> SpreadSums:
+    top = tl.maximum(sums.top, tl.max(scores, 0))
+    weights, rescale = tl.exp2(scores - top), tl.exp2(sums.top - top)
+    logit_spread = tl.sum(weights * _log_spreads(row.logit_spreads_ptr, row.key_blocks, columns), 0)
+    value_spread = tl.sum(weights * _log_spreads(value_spreads_ptr, row.key_blocks, columns), 0)
+    return SpreadSums(
         top=top,
-        total=mix.total * decay + tl.sum(weights, 0),
-        of_logits=mix.of_logits * decay + of_logits,
-        of_values=mix.of_values * decay + of_values,
+        total=sums.total * rescale + tl.sum(weights, 0),
+        logit_spread=sums.logit_spread * rescale + logit_spread,
+        value_spread=sums.value_spread * rescale + value_spread,
     )
 
 
@@ -170,27 +181,36 @@ def select_kernel(
     sink_end: tl.tensor,
     sink_rows_first: tl.tensor,
     sink_rows_end: tl.tensor,
-    PAD: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     RULE: tl.constexpr,
     BY_ROWS: tl.constexpr,
     SUMMARIES: tl.constexpr,
 ) -> None:
-    """One program for each row of the list. It writes the summary bias over the row's scores.
+    """List the key blocks that each query block attends to exactly.
 
-    Without `weighted_counts_ptr`, the indices and counts are sol_blocks' results. `reach` is 1 for
-    neighbours, and far below zero for none.
+    Grid: one program for each row of the list. A block is exact if it is a neighbour, in a sink, or
+    scores above the RULE's threshold:
+
+    - "keep": the threshold that leaves `kept` blocks.
+    - "exact": mean + tau * deviation of the row's scores.
+    - "diag": the same, with the deviation estimated from K's variance in each channel.
+
+    scores is fp32 [rows, list_width]; with SUMMARIES it is overwritten by the summary bias. indices
+    and the counts are the `BlockList`'s or, without `weighted_counts_ptr`, sol_blocks' results.
+    mean_spreads is fp32 [rows, 2] for `tilt_kernel`, or None. `reach` is 1 for neighbours, and far
+    below zero for none.
     """
     pdl_wait()
     index, blocks, q_blocks = tl.program_id(0), tl.cdiv(keys, BLOCK), tl.cdiv(queries, BLOCK)
     head, block = index // row_count, first_row + index % row_count
     local_kv, start = (head // group).to(tl.int64), index.to(tl.int64) * list_width(blocks)
     key_blocks = KeyBlocks(keys, local_kv * blocks, kinds_ptr, summary_logs_ptr)
-    row = Row(scores_ptr + start, key_blocks, logit_spreads_ptr)
+    row = ScoreRow(scores_ptr + start, key_blocks, logit_spreads_ptr)
     if weighted_counts_ptr is None:
         at = (first_head * group + head).to(tl.int64) * q_blocks + block
-        own = BlockList(indices_ptr + at * blocks, counts_ptr + at, None, None)
+        list_row = BlockList(indices_ptr + at * blocks, counts_ptr + at, None, None)
     else:
-        own = BlockList(
+        list_row = BlockList(
             indices=indices_ptr + start,
             counts=counts_ptr + index,
             weighted_counts=weighted_counts_ptr + index,
@@ -202,36 +222,36 @@ def select_kernel(
     if RULE == "keep":
         threshold, ties = _find_cut(row, kept, low, high)
     elif RULE == "diag":
-        channels = tl.arange(0, PAD)
-        q = tl.load(q_means_ptr + (head.to(tl.int64) * q_blocks + block) * PAD + channels)
+        channels = tl.arange(0, BLOCK_D)
+        q = tl.load(q_means_ptr + (head.to(tl.int64) * q_blocks + block) * BLOCK_D + channels)
         q *= scale * LOG2E
-        variance = tl.sum(q * q * tl.load(variance_ptr + local_kv * PAD + channels), 0)
+        variance = tl.sum(q * q * tl.load(variance_ptr + local_kv * BLOCK_D + channels), 0)
         threshold = tau * tl.sqrt_rn(variance + 1e-6)
     else:  # by position, the scores' mean is zero already
         centre = 0.0 if logit_spreads_ptr is None else _mean(row, 0.0, SQUARE=False)
         threshold = centre + tau * tl.sqrt_rn(_mean(row, centre, SQUARE=True) + 1e-6)
-    position = keys - queries + block * BLOCK  # of the block's first query
+    position = keys - queries + block * BLOCK  # the position of the block's first query
     near_first, near_last = position // BLOCK - reach, (position + BLOCK - 1) // BLOCK + reach
     is_dense = (block >= sink_rows_first) & (block < sink_rows_end)
 
-    counts, zero = no_counts(), tl.zeros([], tl.float32)
-    mix = Mix(top=zero + LOWEST, total=zero, of_logits=zero, of_values=zero)
-    for first in range(0, list_width(blocks), RUN):
-        columns = first + tl.arange(0, RUN)
-        scores, filled = _scores(row, columns)
-        exact = ~(scores <= threshold)  # or NaN
+    counts, zero = init_counts(), tl.zeros([], tl.float32)
+    sums = SpreadSums(top=zero + LOWEST, total=zero, logit_spread=zero, value_spread=zero)
+    for first in range(0, list_width(blocks), BLOCKS_AT_ONCE):
+        columns = first + tl.arange(0, BLOCKS_AT_ONCE)
+        scores, live = _scores(row, columns)
+        exact = ~(scores <= threshold)  # a NaN score is exact too
         if RULE == "keep":
-            tied = (filled & (scores == threshold)).to(tl.int32)
+            tied = (live & (scores == threshold)).to(tl.int32)
             exact |= (tied != 0) & (tl.cumsum(tied, 0) <= ties)
             ties -= tl.sum(tied, 0)
         exact |= (columns >= near_first) & (columns <= near_last)
         exact |= ((columns >= sink_first) & (columns < sink_end)) | is_dense
         if mean_spreads_ptr is not None:
-            unlisted = tl.where(filled & ~exact, scores, NEG_INF)
-            mix = _mix_in(mix, row, value_spreads_ptr, columns, unlisted)
-        counts = record(own, counts, key_blocks, columns, exact)
-    store_counts(own, counts)
+            unlisted = tl.where(live & ~exact, scores, NEG_INF)
+            sums = _add_spreads(sums, row, value_spreads_ptr, columns, unlisted)
+        counts = record(list_row, counts, key_blocks, columns, exact)
+    store_counts(list_row, counts)
     if mean_spreads_ptr is not None:
-        total = tl.maximum(mix.total, 1.0)
-        tl.store(mean_spreads_ptr + 2 * index, tl.exp2(mix.of_logits / total))
-        tl.store(mean_spreads_ptr + 2 * index + 1, tl.exp2(mix.of_values / total))
+        total = tl.maximum(sums.total, 1.0)
+        tl.store(mean_spreads_ptr + 2 * index, tl.exp2(sums.logit_spread / total))
+        tl.store(mean_spreads_ptr + 2 * index + 1, tl.exp2(sums.value_spread / total))

@@ -1,1 +1,1 @@
-"""The sparse Gluon kernel."""
+"""The schedule and the two main loops of the sparse ops' Gluon kernel."""

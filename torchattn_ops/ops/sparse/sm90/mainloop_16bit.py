@@ -1,58 +1,75 @@
-"""The loop for fp16 values: one tile in a trip."""
+"""The sparse ops' Hopper main loop for fp16 values, with one tile in each iteration."""
 
 from torchattn_ops.common.device import sm90
 from torchattn_ops.common.device.numbers import TINY
 from torchattn_ops.common.device.queries import Queries
-from torchattn_ops.common.device.softmax import Scores, Softmax, earlier_share, weigh, with_bias
+from torchattn_ops.common.device.softmax import (
+    Scores,
+    Softmax,
+    earlier_share,
+    softmax_step,
+    with_bias,
+)
 from torchattn_ops.core._compat.gluon import barrier, gl, gluon, hopper
-from torchattn_ops.ops.sparse.sm90.pipeline import Walk, bias_of, tile_of
+from torchattn_ops.ops.sparse.sm90.pipeline import Schedule, bias_of, tile_of
 
 
 @gluon.jit
-def fill(ring: sm90.Ring, walk: Walk, trip: gl.tensor) -> None:
-    tile = walk.first_tile + tile_of(walk, trip)
-    sm90.fill(ring, trip, tile, tile, trip < walk.trips)
+def load_stage(pipe: sm90.Pipeline, schedule: Schedule, iteration: gl.tensor) -> None:
+    """Issue an iteration's TMA loads, unless it is past the end of the schedule."""
+    tile = schedule.first_tile + tile_of(schedule, iteration)
+    sm90.load_stage(pipe, iteration, tile, tile, iteration < schedule.iterations)
 
 
 @gluon.jit
-def _trip(
+def _iteration(
     acc: gl.tensor,
     softmax: Softmax,
     queries: Queries,
-    ring: sm90.Ring,
-    walk: Walk,
-    trip: gl.tensor,
-    FORM: gl.constexpr,
-    WHOLE: gl.constexpr,
+    pipe: sm90.Pipeline,
+    schedule: Schedule,
+    iteration: gl.tensor,
+    FMT: gl.constexpr,
+    FULL: gl.constexpr,
 ) -> gl.tuple:
-    tile = gl.load(walk.indices_ptr + trip) if WHOLE else tile_of(walk, trip)
-    sm90.await_stage(ring, trip)
-    pending = sm90.start_scores(queries, ring, trip)
-    scale = queries.scale * gl.load(walk.tile_scales_ptr + tile) + TINY
-    if not WHOLE:
-        bias = bias_of(walk, tile, trip < walk.trips, FORM)
-    fill(ring, walk, trip + ring.k.shape[0] - 1)
+    """Attend to one tile. A FULL one needs no bias."""
+    tile = gl.load(schedule.indices_ptr + iteration) if FULL else tile_of(schedule, iteration)
+    sm90.wait_full(pipe, iteration)
+    pending = sm90.issue_qk(queries, pipe, iteration)
+    scale = queries.scale * gl.load(schedule.tile_scales_ptr + tile) + TINY
+    if not FULL:
+        bias = bias_of(schedule, tile, iteration < schedule.iterations, FMT)
+    load_stage(pipe, schedule, iteration + pipe.k.shape[0] - 1)
     scores = Scores(raw=hopper.warpgroup_mma_wait(0, deps=[pending]), scale=scale)
-    if not WHOLE:
+    if not FULL:
         scores = with_bias(scores, bias[None, :])
-    weights, decay, softmax = weigh(softmax, scores, True, FORM.p_offset)
+    weights, rescale, softmax = softmax_step(softmax, scores, True, FMT.p_offset)
     operand: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
-    p = gl.convert_layout(weights.to(ring.v.dtype), operand, assert_trivial=True)
-    acc = hopper.warpgroup_mma(p, sm90.values(ring, trip), acc * sm90.by_row(decay, acc))
-    barrier()  # every warp is done with this stage before the next trip refills it
+    p = gl.convert_layout(weights.to(pipe.v.dtype), operand, assert_trivial=True)
+    acc = hopper.warpgroup_mma(
+        p, sm90.v_operand(pipe, iteration), acc * sm90.as_column(rescale, acc)
+    )
+    barrier()  # every warp is done with this stage before the next iteration refills it
     return acc, softmax
 
 
 @gluon.jit
-def attend(queries: Queries, ring: sm90.Ring, walk: Walk, FORM: gl.constexpr) -> gl.tuple:
-    """The accumulator in pieces, and for each row its total and the means' share of that."""
-    softmax, acc = sm90.no_softmax(FORM), sm90.no_sums(FORM)
-    for trip in range(walk.whole):
-        acc, softmax = _trip(acc, softmax, queries, ring, walk, trip, FORM, WHOLE=True)
-    share = gl.zeros_like(softmax.total)
-    for trip in range(walk.whole, walk.trips):
+def attend(
+    queries: Queries, pipe: sm90.Pipeline, schedule: Schedule, FMT: gl.constexpr
+) -> gl.tuple:
+    """Run the main loop.
+
+    Returns the accumulator's chunks, the row sums, and the means' share of them.
+    """
+    softmax, acc = sm90.init_softmax(FMT), sm90.init_acc(FMT)
+    for iteration in range(schedule.n_full):
+        acc, softmax = _iteration(acc, softmax, queries, pipe, schedule, iteration, FMT, FULL=True)
+    share = gl.zeros_like(softmax.row_sum)
+    for iteration in range(schedule.n_full, schedule.iterations):
         before = softmax
-        acc, softmax = _trip(acc, softmax, queries, ring, walk, trip, FORM, WHOLE=False)
+        acc, softmax = _iteration(acc, softmax, queries, pipe, schedule, iteration, FMT, FULL=False)
         earlier = earlier_share(before, softmax)
-        share = share * earlier + gl.where(trip < walk.whole + walk.mean_tiles, 1 - earlier, 0.0)
-    return (acc,), softmax.total, share
+        share = share * earlier + gl.where(
+            iteration < schedule.n_full + schedule.mean_tiles, 1 - earlier, 0.0
+        )
+    return (acc,), softmax.row_sum, share
