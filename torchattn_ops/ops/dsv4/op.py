@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, plain
+from torchattn_ops.core.eager import call_op
 from torchattn_ops.core.registry import define_op
 from torchattn_ops.core.spec import Dtypes, OpSpec, Splits
 from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
@@ -54,10 +55,20 @@ def sparse_dsv4(
     Returns:
         A tensor like q. A query with no live column gives zeros.
     """
-    return torch.ops.rocmattn.sparse_dsv4.default(
-        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, plain(softmax_scale), cmp_counts,
-        cmp_idxs, window_counts, backend=backend, fp8_format=fp8_format,
-    )  # fmt: skip
+    args = (
+        q,
+        window_pool,
+        cmp_pool,
+        attn_sink,
+        topk_idxs,
+        n_window,
+        plain(softmax_scale),
+        cmp_counts,
+        cmp_idxs,
+        window_counts,
+    )
+    options = dict(backend=backend, fp8_format=fp8_format)
+    return call_op("sparse_dsv4", args, options)
 
 
 def sparse_dsv4_with_lse(
@@ -79,10 +90,20 @@ def sparse_dsv4_with_lse(
 
     It leaves out the sink, and is -inf for a query with no live column.
     """
-    return torch.ops.rocmattn.sparse_dsv4_with_lse.default(
-        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, plain(softmax_scale), cmp_counts,
-        cmp_idxs, window_counts, backend=backend, fp8_format=fp8_format,
-    )  # fmt: skip
+    args = (
+        q,
+        window_pool,
+        cmp_pool,
+        attn_sink,
+        topk_idxs,
+        n_window,
+        plain(softmax_scale),
+        cmp_counts,
+        cmp_idxs,
+        window_counts,
+    )
+    options = dict(backend=backend, fp8_format=fp8_format)
+    return call_op("sparse_dsv4_with_lse", args, options)
 
 
 def write_fp8_pages(
