@@ -99,7 +99,7 @@ def test_the_kernel_is_launched_with_its_tiles(triton_backend, save, monkeypatch
     launch, launched = attention.tiled_launch, []
 
     def noting(kernel, target, constants, tiles, *rest, **named):
-        if constants["FORM"].quantised:  # and not the launch for promoted queries
+        if constants["FMT"].quantised:  # and not the launch for promoted queries
             launched.append(tiles)
         return launch(kernel, target, constants, tiles, *rest, **named)
 
