@@ -26,7 +26,7 @@ CASES = [
     "sage-int8-d128-keymask", "sage-int8_int8-d128-lse", "sage-full-d64-boolmask",
     "sage-full-d128-causal", "sol-int8_fp8-d128-plain", "sol-int8-d128-content",
     "block-int8-d64-summarymask", "block-int8_int8-d64-plain", "dsv4-prefill-plain",
-    "dsv4-batch-ocp-large", "pages-ocp", "guards-d128-lse",
+    "dsv4-batch-ocp-large", "pages-ocp", "guards-d128-lse", "sage-int8-d128-short",
 ]  # fmt: skip
 
 Kernel = dict[str, Any]

@@ -180,7 +180,7 @@ class Problem:
         """Reserve the flags that say which queries are promoted; see device/promotion.py."""
         if not self.variant.promotes:
             return None
-        size = promotion.FIRST_MARK + self.batch * self.heads * self.queries
+        size = promotion.FIRST_FLAG + self.batch * self.heads * self.queries
         flags = plan.scratch(torch.int8, size)
         if promotion_counters:  # a packed row may be in no sequence, so no kernel writes its flag
             plan.call(Tensor.zero_, flags)
@@ -190,7 +190,7 @@ class Problem:
 def count_flags(plan: Plan, flags: Buffer | None) -> None:
     """End a plan with the step that `count_promotions` needs, if that is in use."""
     if flags and promotion_counters:
-        plan.call(promotion.record, flags, promotion.FIRST_MARK)
+        plan.call(promotion.record, flags, promotion.FIRST_FLAG)
 
 
 class Attention:

@@ -19,7 +19,7 @@ from torchattn_ops.core.target import is_capturing
 
 # FP8's limit is higher, because its own error hides a little more from the logits.
 _LIMITS = {"int8": 0.04, "int8_int8": 0.04, "int8_fp8": 0.05}
-FIRST_MARK = 16  # the bytes before the kernels' promotion flags; see device/promotion.py
+FIRST_FLAG = 16  # the bytes before the kernels' promotion flags; see device/promotion.py
 PEAK_TO_RMS = 4  # the assumed ratio of the largest entry in a tile of keys to their RMS
 
 

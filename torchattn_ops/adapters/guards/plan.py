@@ -15,7 +15,7 @@ from torchattn_ops.adapters.guards import Conditioned, Options
 from torchattn_ops.adapters.guards.apply import guard_copy_kernel, guard_restore_kernel
 from torchattn_ops.adapters.guards.maps import MAP_ROWS, MOST_CHUNKS, guard_maps_kernel
 from torchattn_ops.adapters.guards.measure import PARTIAL_ROWS, TILE, guard_measure_kernel
-from torchattn_ops.common.promotion import FIRST_MARK
+from torchattn_ops.common.promotion import FIRST_FLAG
 from torchattn_ops.core.arithmetic import cdiv, padded
 from torchattn_ops.core.cache import built
 from torchattn_ops.core.launch import Kernel, Launch, assumptions
@@ -152,7 +152,7 @@ class KernelGuards:
 
     def attend_promoted(self, call: SageCall | SolCall, flags: Tensor, result: Result) -> None:
         # The kernels read no promotion flag unless the buffer's first byte is set.
-        flags = F.pad(flags.view(-1), (FIRST_MARK, 0), value=1)
+        flags = F.pad(flags.view(-1), (FIRST_FLAG, 0), value=1)
         tensors = flags, *(result if isinstance(result, tuple) else (result,))
         key = "promoted", tensors[1].data_ptr() & 15
         if key not in self._plans:

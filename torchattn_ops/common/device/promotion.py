@@ -18,9 +18,9 @@ from triton.language.target_info import is_cuda
 
 from torchattn_ops.common.device.numbers import INTERPRETED, TINY
 from torchattn_ops.common.device.rdna import uniform
-from torchattn_ops.common.promotion import FIRST_MARK, PEAK_TO_RMS
+from torchattn_ops.common.promotion import FIRST_FLAG, PEAK_TO_RMS
 
-_FIRST_FLAG, _PEAK_TO_RMS = tl.constexpr(FIRST_MARK), tl.constexpr(PEAK_TO_RMS)
+_FIRST_FLAG, _PEAK_TO_RMS = tl.constexpr(FIRST_FLAG), tl.constexpr(PEAK_TO_RMS)
 _FLAG_GROUP = tl.constexpr(64)  # queries that share a flag: the least BLOCK_M of a quantised launch
 SCALES_AT_ONCE = tl.constexpr(512)
 

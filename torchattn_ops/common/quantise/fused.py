@@ -1,7 +1,8 @@
 """One kernel that measures, calibrates and quantises, for calls so short that launches dominate.
 
-It calls the three kernels' own code, and gives the same bits. That is why it stops at two chunks:
-a sum of two numbers does not depend on how the threads share them.
+It calls the three kernels' own code, and gives the same bits. One program does a head's work in
+turn, so on the GPU it takes longer than they do. That is hidden behind the host's time only for a
+few heads of at most one chunk of tokens.
 """
 
 import triton
@@ -11,10 +12,9 @@ from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.rows import Strides
 from torchattn_ops.common.device.visibility import key_end
 from torchattn_ops.common.quantise.rounding import quantise_kernel
-from torchattn_ops.common.quantise.statistics import CHUNK, calibrate_kernel, measure_kernel
+from torchattn_ops.common.quantise.statistics import calibrate_kernel, measure_kernel
 from torchattn_ops.core.launch import kernel
 
-MOST_KEYS = 2 * CHUNK.value
 _measure, _calibrate = measure_kernel.jitted, calibrate_kernel.jitted
 _quantise = quantise_kernel.jitted
 
@@ -70,17 +70,15 @@ def fused_prepare_kernel(
     head, seen = tl.program_id(0), key_end(queries, keys, VISIBILITY)
     sizes = sequences, queries, keys
     for role in tl.static_range(3):  # Q, K and V
-        for chunk in tl.range(tl.cdiv(seen, CHUNK), num_stages=1):
-            _measure(
-                q_ptr, k_ptr, v_ptr, live_ptr, rel_weights_ptr, q_order_ptr, sources_ptr, None,
-                None, None, partials_ptr, means_ptr, q_strides, k_strides, v_strides, first_head,
-                kv_heads, group, *sizes, chunks, head * chunks + chunk, role, FMT, VISIBILITY,
-                Q_MEANS, SAMPLES,
-            )  # fmt: skip
+        _measure(
+            q_ptr, k_ptr, v_ptr, live_ptr, rel_weights_ptr, q_order_ptr, sources_ptr, None, None,
+            None, partials_ptr, means_ptr, q_strides, k_strides, v_strides, first_head, kv_heads,
+            group, *sizes, chunks, role, FMT, VISIBILITY, Q_MEANS, SAMPLES,
+        )  # fmt: skip
     tl.debug_barrier()
     _calibrate(
         partials_ptr, None, None, calibration_ptr, promoted_ptr, *sizes, chunks, smooth_k, FMT,
-        VISIBILITY, SAMPLES, SLICE=FMT.width, CHUNKS_AT_ONCE=2,
+        VISIBILITY, SAMPLES, SLICE=FMT.width, CHUNKS_AT_ONCE=1,
     )  # fmt: skip
     tl.debug_barrier()
     for tile in tl.range(tl.cdiv(seen, FMT.tile), num_stages=1):

@@ -14,8 +14,8 @@ import torch
 from torchattn_ops.common.formats import Format, value_dtype
 from torchattn_ops.common.problem import Problem, Variant
 from torchattn_ops.common.qkv import SOL_BLOCK
-from torchattn_ops.common.quantise import fused
 from torchattn_ops.common.quantise.calibration import CALIBRATION_ROWS, FEWEST_KEYS
+from torchattn_ops.common.quantise.fused import fused_prepare_kernel
 from torchattn_ops.common.quantise.rounding import quantise_kernel
 from torchattn_ops.common.quantise.statistics import (
     CHUNK,
@@ -99,7 +99,7 @@ class Preparation:
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
         # With the same warps, the fused kernel's sums have the same order.
-        self._fused = Launch(fused.fused_prepare_kernel, target, constants, warps=warps)
+        self._fused = Launch(fused_prepare_kernel, target, constants, warps=warps)
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=1)
         tiles = quantise_tiles(target, keys=form.tile, width=form.width)
         warps, registers = tiles.warps, tiles.registers
@@ -142,8 +142,7 @@ class Preparation:
         # An upper bound for one KV head, in any launch.
         programs = tokens // 16 + (problem.group + 32) * problem.sequences
         most = min(budget // need, limits.programs // programs)
-        # The fused kernel has one program for each head, so it suits a few short heads only.
-        is_short = max(keys, problem.queries) <= min(limits.fused_tokens, fused.MOST_KEYS)
+        is_short = max(keys, problem.queries) <= min(limits.fused_tokens, _CHUNK)  # see fused.py
         is_short &= heads <= self._variant.target.compute_units and not problem.packed
         return [
             {

@@ -222,7 +222,6 @@ def measure_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     chunks: tl.tensor,
-    fused_program: tl.tensor,
     fused_role: tl.tensor,
     FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
@@ -240,16 +239,16 @@ def measure_kernel(
     - means: fp32, the block means of Q, then of K, then of V. With SAMPLES, those of K and V are
       left to `quantise_kernel`.
 
-    `fused_program` and `fused_role` are None in a launch; fused.py gives them in place of a grid.
+    `fused_role` is None in a launch. fused.py, whose programs take each role in turn, gives it.
     """
-    if fused_program is None:
+    if fused_role is None:
         pdl_wait()
         each = tl.num_programs(0) // 3
         later = tl.program_id(0) - each  # Q comes first, so that K and V stay in the cache
         program = tl.where(later < 0, tl.program_id(0), later // 2)
         role = tl.where(later < 0, 0, 1 + later % 2)
     else:
-        each, program, role = tl.num_programs(0) * chunks, fused_program, fused_role
+        each, program, role = tl.num_programs(0), tl.program_id(0), fused_role
     local_head = program // chunks
     head = first_head + local_head
     sequence, first = sequence_of_slot(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
@@ -257,7 +256,7 @@ def measure_kernel(
     chunk, size = first // CHUNK, _chunk_size(k_seq.length, SAMPLES)
     count = tl.cdiv(k_seq.length, size)
     # Q's block means cover every token, so they keep the smaller chunks even with SAMPLES.
-    if fused_program is None and chunk >= count and not (Q_MEANS and role == 0):
+    if fused_role is None and chunk >= count and not (Q_MEANS and role == 0):
         return
     if needed_ptr is not None and tl.load(needed_ptr + head) == 0:
         return

@@ -24,10 +24,13 @@ _TOKENS = 1000
 
 
 def _qkv(dim: int, form: str) -> list[torch.Tensor]:
-    """Make views [B, T, H, D] of one fused tensor, which is over 2 GiB for the form "large"."""
+    """Make views [B, T, H, D] of one fused tensor, which is over 2 GiB for the form "large".
+
+    The form "short" has few enough tokens for the fused preparing kernel.
+    """
     tokens = 2**30 // (6 * dim) + 1 if form == "large" else _TOKENS
     fused = torch.empty(1, tokens, 3, 2, dim, dtype=_DTYPES.get(form, torch.bfloat16))
-    return list(fused[:, :_TOKENS].unbind(2))
+    return list(fused[:, : 200 if form == "short" else _TOKENS].unbind(2))
 
 
 def _sage(precision: str, dim: int, form: str) -> object:
@@ -173,6 +176,8 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
     ):
         for precision, dim in itertools.product(precisions, (64, 96, 128, 256)):
             extra = [*forms_at_128, "large"] * (dim == 128)
+            if precision != "full" and name != "block":
+                extra += ["short"] * (dim == 128)
             if precision == "full":  # otherwise the dtype ends at the first load
                 extra += ["fp16"] * (dim == 128) + ["fp32"] * (dim >= 128)
             for form in forms + extra:

@@ -162,7 +162,7 @@ def plan_promoted_sol(call: SolCall, target: Target, *tensors: Tensor) -> Plan:
 
 
 def _find_promoted_heads(flags: Tensor, needed: Tensor) -> None:
-    torch.amax(flags[promotion.FIRST_MARK :].view(len(needed), -1), 1, out=needed)
+    torch.amax(flags[promotion.FIRST_FLAG :].view(len(needed), -1), 1, out=needed)
 
 
 def plan_sol_blocks(call: SolBlocksCall, target: Target) -> Plan:
