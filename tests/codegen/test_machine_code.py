@@ -25,6 +25,7 @@ SAMPLE = {
         "sage-int8*-d128-plain", "sage-int8*-d128-causal", "sage-full-d64-boolmask",
         "sage-int8-d64-varlen", "sol-int8*-d128-plain", "dsv4-prefill-largecmp",
         "dsv4-decode-plain", "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain",
+        "sage-int8_fp8-d128-short",
     ],
     "gfx1101": [
         "sage-int8-d128-causal", "sol-int8-d128-content", "sol-int8_int8-d128-keepmask",

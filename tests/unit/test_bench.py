@@ -281,7 +281,7 @@ def test_a_function_is_compiled_for_any_number_of_shapes():
         return x + torch.compiler.is_compiling()
 
     with torch.compiler.set_stance(force_backend="eager"):
-        assert all(peer_calls.compiled(is_compiled, n)(torch.zeros(n)).all() for n in range(1, 12))
+        assert all(peer_calls.compiled(is_compiled)(torch.zeros(n)).all() for n in range(1, 12))
 
 
 def make_tables(*arguments):

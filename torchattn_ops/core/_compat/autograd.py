@@ -34,7 +34,7 @@ def _plain_key_sets() -> set[int]:
             for device in ("CPU", "CUDA")
             for extra in ([], ["ADInplaceOrView"])
         }
-    except AttributeError:  # every call then takes a second trip through the dispatcher
+    except AttributeError:  # every call then takes a second pass through the dispatcher
         return set()
 
 

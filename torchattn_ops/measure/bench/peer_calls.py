@@ -5,9 +5,8 @@ For Sage q, k and v are [B, H, T, D], and for the sparse ops [B, T, H, D].
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
-from types import FunctionType, ModuleType
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -30,14 +29,13 @@ _FP8_MAX = 448.0
 _FLEX_BLOCK = 128  # the side of FlexAttention's default block
 
 
-@functools.cache
-def compiled(function: Callable[..., Any], purpose: Hashable) -> Callable[..., Any]:
-    """Compile a copy of `function` with static shapes, one for each `purpose`.
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function` for static shapes, in place of what an earlier case compiled.
 
-    Dynamo gives up on a code object at its ninth recompilation, and a sweep has more shapes.
+    Dynamo gives up on a function at its ninth recompilation, and a sweep has more shapes.
     """
-    copy = FunctionType(function.__code__.replace(), function.__globals__)
-    return torch.compile(copy, fullgraph=True, dynamic=False)
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
 
 
 def sageattention(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
@@ -98,7 +96,7 @@ def fa3_fp8(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     flash_attention = _flash_attention(module, case, q.device)
     if target.vendor == "nvidia" and target.arch != "sm90":
         raise Refused(f"it has no FP8 kernel for {target.arch}")
-    to_fp8 = compiled(_to_fp8, (q.shape, q.dtype, q.device))
+    to_fp8 = compiled(_to_fp8)
 
     def attend() -> Tensor:
         values, (of_q, of_k, of_v) = to_fp8(*inputs)
@@ -213,7 +211,7 @@ def flex(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     """Bind FlexAttention, compiled. Making its `BlockMask` is left out of its time."""
     q, sparsity = inputs[0], case.sparsity
     block_mask, tiles = _block_mask(module, case, q), None
-    attend = compiled(_flex_attend, (case, q.dtype, q.device))
+    attend = compiled(_flex_attend)
     if not sparsity:
         return lambda: attend(module.flex_attention, inputs, block_mask, tiles)
     if sparsity.block_size < _FLEX_BLOCK:
