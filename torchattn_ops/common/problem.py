@@ -242,9 +242,9 @@ class Attention:
         self.block_m = tiles.rows
         self._launch = tiled_launch(kernel, target, constants, tiles, tma_tiles)
 
-    def add_to(self, plan: Plan, programs: int, scalars: Values, **buffers: Buffer | None) -> None:
+    def add_to(self, plan: Plan, programs: int, scalars: Values, buffers: Values) -> None:
         """Add the launch to a plan. `programs` counts its work tiles of `block_m` queries."""
         if self._most_programs:
             scalars = {**scalars, "programs": programs}
             programs = min(programs, self._most_programs)
-        plan.launch(self._launch, programs, scalars, **buffers)
+        plan.launch(self._launch, programs, scalars, buffers)

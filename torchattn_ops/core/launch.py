@@ -45,7 +45,7 @@ def _picker(names: list[str]) -> Callable[[Values], tuple[Any, ...]]:
 class Kernel:
     """A kernel whose parameters say by their names what they are. They come in this order:
 
-    - `x_ptr` and then `x_desc`: a tensor, given to `Plan.launch` as `x=`. A pointer may be None.
+    - `x_ptr` and then `x_desc`: a tensor, given to `Plan.launch` under "x". A pointer may be None.
       `x_desc` is a TMA descriptor.
     - `x_stride`, `x_strides`, and sizes: given in one mapping, in which strides are plain tuples.
       No size is compiled into the kernel, so a new length costs no compilation.

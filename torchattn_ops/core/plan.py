@@ -6,8 +6,10 @@ allocates one workspace and the outputs, fills each launch's slots with addresse
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +24,7 @@ from torchattn_ops.core.target import Target, has_several_gpus
 
 
 def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple([math.prod(shape[at + 1 :]) for at in range(len(shape))])
+    return (*itertools.accumulate(shape[:0:-1], operator.mul, initial=1),)[::-1]
 
 
 class Buffer(NamedTuple):
@@ -80,8 +82,8 @@ class _KernelStep(NamedTuple):
         launch, programs, pointers, described, scalars = self
         template = [programs, 1, 1, None, *head, *pointers, *described, *scalars, *launch.constants]
         first = 4 + len(head)
-        slots = [(at, x.base, x.offset) for at, x in enumerate(pointers, first) if x]
-        tma_slots = [
+        slots = [*itertools.compress(enumerate(pointers, first), pointers)]  # those not None
+        tma_slots = described and [
             (first + len(pointers) + n, x.base, _describer(x, launch.tma_tiles[n]))
             for n, x in enumerate(described)
         ]
@@ -91,15 +93,14 @@ class _KernelStep(NamedTuple):
 def _describer(buffer: Buffer, tile: tuple[int, ...]) -> Callable[[int], Any]:
     """A function from the address of the buffer's tensor to the buffer's TMA descriptor."""
     gluon, layout = load("core._compat.gluon"), buffer.layout()
-    last: list[tuple[Any, Any]] = [
-        (None, None)
-    ]  # torch's allocator mostly hands out the same address again
+    last: tuple[Any, Any] = None, None  # torch's allocator mostly hands out one address again
 
     def describe(address: int) -> Any:
-        known, descriptor = last[0]
+        nonlocal last
+        known, descriptor = last
         if known != address:
             descriptor = gluon.descriptor_at(address + buffer.offset, buffer.dtype, *layout, tile)
-            last[0] = address, descriptor
+            last = address, descriptor
         return descriptor
 
     return describe
@@ -137,10 +138,10 @@ class Plan:
         self.workspace_bytes = self.used_bytes = 0
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
         self._op, self._device, self._is_amd = op, examples[0].device, target.vendor == "amd"
-        self._may_switch_device = self._device.type == "cuda" and has_several_gpus()
-        self._empty = allocator(self._device)
+        self._may_switch_device = examples[0].is_cuda and has_several_gpus()
+        self._empty = allocator(examples[0])
         self._is_direct = not target.assumed and not compat.interpreting()
-        self._bound: dict[Hashable, list[_Bound]] = {}
+        self._bound: dict[Hashable, Mapping, list[_Bound]] = {}
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Buffer:
         """Reserve uninitialised workspace, aligned to 256 bytes, until the enclosing scope ends."""
@@ -162,7 +163,7 @@ class Plan:
         return Buffer(len(self.inputs) + len(self._outputs), dtype)
 
     def launch(
-        self, launch: Launch, programs: int, scalars: Values, /, **buffers: Buffer | None
+        self, launch: Launch, programs: int, scalars: Values, buffers: Mapping[str, Buffer | None]
     ) -> None:
         """Add a kernel launch. The kernel takes the scalars and buffers that it has names for."""
         kernel = launch.kernel
@@ -201,7 +202,7 @@ class Plan:
                 continue
             arguments = template.copy()
             arguments[3] = stream
-            for at, base, offset in slots:
+            for at, (base, _, offset, _, _) in slots:
                 arguments[at] = addresses[base] + offset
             for at, base, describe in tma_slots:
                 arguments[at] = describe(addresses[base])

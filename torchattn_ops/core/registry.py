@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchattn_ops.core import watch
 from torchattn_ops.core._compat import autograd, context_parallel, views
@@ -77,6 +78,14 @@ def refuse_context_parallel(spec: OpSpec) -> None:
             "this rank's keys only. Call scaled_dot_product_attention here, or leave "
             "context_parallel and use torchattn_ops.distributed.ulysses_sage or ulysses_sol."
         )
+
+
+def changed(op: str, **options: Any) -> dict[str, Any]:
+    """Keep the options that are not the op's defaults: torch takes a microsecond to parse each."""
+    if is_dynamo_compiling():
+        return options
+    defaults = specs[op].defaults
+    return {name: value for name, value in options.items() if value is not defaults[name]}
 
 
 def define_op(spec: OpSpec) -> OpSpec:

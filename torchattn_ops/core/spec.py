@@ -12,7 +12,6 @@ import inspect
 import json
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,17 +29,15 @@ Result = Tensor | tuple[Tensor, ...]  # an op that writes in place returns an em
 Splits = dict[str, int]  # how a tensor may be sharded: "batch", "heads" or "queries" -> dimension
 Dtypes = list[torch.dtype | None]  # for each positional argument; None leaves it as it is
 
-# For each annotation: its type in a schema, and the Python types that torch passes on unchanged.
-_TYPES: dict[str, tuple[str, set[type]]] = {
-    "Tensor": ("Tensor", {Tensor}),
-    "Tensor | None": ("Tensor?", {Tensor, NoneType}),
-    "bool": ("bool", {bool}),
-    "float": ("float", {float}),
-    "float | None": ("float?", {float, NoneType}),
-    "int": ("SymInt", {int}),
-    "int | None": ("SymInt?", {int, NoneType}),
-    "Sequence[int]": ("SymInt[]", {tuple}),
-    "str": ("str", {str}),
+_SCHEMA_TYPES = {
+    "Tensor": "Tensor",
+    "Tensor | None": "Tensor?",
+    "bool": "bool",
+    "float": "float",
+    "float | None": "float?",
+    "int": "SymInt",
+    "int | None": "SymInt?",
+    "str": "str",
 }
 
 
@@ -66,7 +63,8 @@ class Call(abc.ABC):
         return {name: values[name] for name in self.spec.tensor_names if values[name] is not None}
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(self.named_tensors().values())
+        given = map(vars(self).get, self.spec.tensor_names)
+        return tuple([tensor for tensor in given if tensor is not None])
 
     def with_other_tensors(self) -> Callable[..., Any]:
         """A function that makes this call from other tensors. It keeps none of this call's."""
@@ -154,7 +152,7 @@ class OpSpec:
     function: Callable[..., Any]
     call: type[Call]
     results: tuple[str, ...] = ("out",)  # what it returns; with none, it writes to its first tensor
-    schema_types: Mapping[str, str] = field(default_factory=dict)  # where `_TYPES` is not wanted
+    schema_types: Mapping[str, str] = field(default_factory=dict)  # in place of `_SCHEMA_TYPES`
     fixed: Mapping[str, Any] = field(default_factory=dict)  # fields of `call` that are no argument
     # For DTensor, given an argument's or a result's name, the tensor, and the call's layout.
     splits: Callable[[str, Tensor, str], Splits]
@@ -173,10 +171,6 @@ class OpSpec:
         return tuple(name for name, x in self.parameters.items() if "Tensor" in x.annotation)
 
     @functools.cached_property
-    def _python_types(self) -> dict[str, set[type]]:
-        return {name: _TYPES[x.annotation][1] for name, x in self.parameters.items()}
-
-    @functools.cached_property
     def defaults(self) -> dict[str, Any]:
         given = {name: x.default for name, x in self.parameters.items() if x.default is not x.empty}
         return {**given, **self.fixed, "spec": self}
@@ -190,17 +184,9 @@ class OpSpec:
                 parts.append("*")
             text = json.dumps(x.default) if isinstance(x.default, (str, tuple)) else x.default
             default = "" if x.default is x.empty else f"={text}"
-            ty = self.schema_types.get(name) or _TYPES[x.annotation][0]
+            ty = self.schema_types.get(name) or _SCHEMA_TYPES[x.annotation]
             parts.append(f"{ty} {name}{default}")
         return ", ".join(parts)
-
-    def has_python_types(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether each argument has exactly the type in which torch would pass it on."""
-        types = self._python_types
-        for name, x in (*zip(types, args, strict=False), *kwargs.items()):
-            if type(x) not in types[name] or (type(x) is tuple and {*map(type, x)} != {int}):
-                return False
-        return True
 
     def layout(self, kwargs: Mapping[str, Any]) -> str:
         """The `tensor_layout` of a call with these keyword arguments."""

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
-from torchattn_ops.core import cache
+from torchattn_ops.core import cache, watch
 from torchattn_ops.core._compat.autograd import dispatch_is_direct
 from torchattn_ops.core._compat.sdpa import kernel_settings
+from torchattn_ops.core._compat.torch import is_profiling
 from torchattn_ops.core.dispatch import Replay, add_arguments, circumstances, route_and_run
-from torchattn_ops.core.eager import is_unobserved
 from torchattn_ops.core.registry import autocast_dtype
 from torchattn_ops.core.spec import Dtypes, OpSpec
 from torchattn_ops.core.target import is_capturing
@@ -97,7 +98,7 @@ def serve(
         report_left_to_torch(policy, entry.decision)
         return None
     tensors = call.tensors()
-    if not (may_replay and entry.spec and is_unobserved(tensors)):
+    if not (may_replay and entry.spec and _is_unobserved(tensors)):
         out = attend_in_4d(call, sizes, op)
     elif entry.casts is None:
         out = _replay(entry, tensors, signature)
@@ -113,6 +114,13 @@ def _decide(policy: Policy, call: SdpaCall, context: CallContext) -> _Entry:
     spec = None if decision.sizes.is_needed else _SPECS.get(getattr(decision.op, "func", None))
     casts = spec.autocast(call.tensors(), context.autocast) if spec and context.autocast else None
     return _Entry(decision, kernel_for(call, context.autocast), spec, casts)
+
+
+def _is_unobserved(tensors: Sequence[Tensor]) -> bool:
+    """Whether no mode, tracer, profiler or `probe` would see an op's call on these tensors."""
+    if watch.watchers or is_profiling() or has_torch_function_unary(tensors[0]):
+        return False
+    return dispatch_is_direct(tensors)
 
 
 def _replay(entry: _Entry, tensors: Sequence[Tensor], signature: Hashable) -> Any:
@@ -134,7 +142,7 @@ def _replay_under_autocast(entry: _Entry, tensors: Sequence[Tensor], signature: 
     """Cast as the op's autocast kernel would, and `_replay` with autocast off."""
     pairs = zip(tensors, entry.casts or (), strict=True)
     tensors = [x if dtype is None or dtype is x.dtype else x.to(dtype) for x, dtype in pairs]
-    device_type = "cuda" if tensors[0].is_cuda else "cpu"  # `is_unobserved` admits no other
+    device_type = "cuda" if tensors[0].is_cuda else "cpu"  # `_is_unobserved` admits no other
     torch.set_autocast_enabled(device_type, False)
     try:
         return _replay(entry, tensors, signature)

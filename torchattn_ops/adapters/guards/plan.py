@@ -104,7 +104,7 @@ def _plan_condition(q: Tensor, k: Tensor, v: Tensor, options: Options, target: T
         (guard_maps_kernel, batch * kv_heads),
         (guard_copy_kernel, programs(TILE.value, TILE.value)),
     ):
-        plan.launch(_launch(kernel, target, dim, assumed), count, scalars, **buffers)
+        plan.launch(_launch(kernel, target, dim, assumed), count, scalars, buffers)
     return plan
 
 
@@ -114,13 +114,16 @@ def _plan_restore(values: Tensor, maps: Tensor, out: Tensor, target: Target) -> 
     sizes = {"batch": batch, "heads": heads, "group": heads // maps.shape[1], "queries": queries}
     plan = Plan("an adapter's guards", (values, maps, out), target)
     assumed = assumptions((values, out), strides.values()), out is values
+    buffers = {
+        "values": plan.inputs[0],
+        "maps": plan.inputs[1],
+        "out": None if out is values else plan.inputs[2],
+    }
     plan.launch(
         _launch(guard_restore_kernel, target, dim, assumed),
         batch * heads * cdiv(queries, TILE.value),
         {**strides, **sizes},
-        values=plan.inputs[0],
-        maps=plan.inputs[1],
-        out=None if out is values else plan.inputs[2],
+        buffers,
     )
     return plan
 

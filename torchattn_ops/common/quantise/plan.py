@@ -219,26 +219,26 @@ class Preparation:
             operands = self._reserve_operands(plan, scalars, calibration, means)
             given.update(self._written(operands), sources=sources or k_order)
             partials: Buffer | None = self._reserve_partials(plan, scalars)
-            plan.launch(self._fused, heads, scalars, **given, partials=partials)
+            plan.launch(self._fused, heads, scalars, {**given, "partials": partials})
         else:
             with plan.scope():  # the partial statistics are freed before the tiles are allocated
                 partials = self._reserve_partials(plan, scalars) if calibration else None
                 measured = {**given, "k_order": sources or k_order, "partials": partials}
-                plan.launch(self._measure, 3 * heads * scalars["chunks"], scalars, **measured)
+                plan.launch(self._measure, 3 * heads * scalars["chunks"], scalars, measured)
                 if means and adjust_means:
                     assert not self._samples
                     adjust_means(means)
                 if not calibration:
                     return Operands(k, v, means=means)
-                plan.launch(self._calibrate, channels // self._slice, scalars, **measured)
+                plan.launch(self._calibrate, channels // self._slice, scalars, measured)
             operands = self._reserve_operands(plan, scalars, calibration, means)
             given.update(self._written(operands))
-            plan.launch(self._quantise, heads * scalars["tiles"], scalars, **given)
+            plan.launch(self._quantise, heads * scalars["tiles"], scalars, given)
         if means and self._mean_tiles:
-            given.update(dict.fromkeys(("rel_weights", "k_order", "k_means", "v_means")))
+            given.update(rel_weights=None, k_order=None, k_means=None, v_means=None)
             given.update(k=means.k, v=means.v, live=kinds, value_scales=operands.value_scales)
             scalars = self._means_as_keys(scalars)
-            plan.launch(self._quantise_means, heads * scalars["tiles"], scalars, **given)
+            plan.launch(self._quantise_means, heads * scalars["tiles"], scalars, given)
         return operands
 
     def _written(self, operands: Operands) -> dict[str, Buffer | None]:

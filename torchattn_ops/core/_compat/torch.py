@@ -63,14 +63,15 @@ is_profiling: Callable[[], bool] = find(torch, "_C._autograd._profiler_enabled")
 _empty_on_gpu = find(torch, "_C._dynamo.guards._empty_strided_cuda")
 
 
-def allocator(device: torch.device) -> Callable[..., Tensor]:
-    """`torch.empty_strided(shape, strides, dtype)` on `device`, which must be the current one.
+def allocator(like: Tensor) -> Callable[..., Tensor]:
+    """`torch.empty_strided(shape, strides, dtype)` on `like`'s device, the current one.
 
     On a GPU this is the function that Inductor's code calls, which skips the dispatcher. It does
     not fill new memory with NaN, so it is not used if deterministic algorithms are on.
     """
-    if _empty_on_gpu and device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+    if _empty_on_gpu and like.is_cuda and not torch.are_deterministic_algorithms_enabled():
         return _empty_on_gpu
+    device = like.device
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
 from torchattn_ops.common.qkv import batch_and_heads
 from torchattn_ops.core.checks import plain
-from torchattn_ops.core.eager import call_op
-from torchattn_ops.core.registry import define_op
+from torchattn_ops.core.registry import changed, define_op
 from torchattn_ops.core.spec import OpSpec, Splits
 from torchattn_ops.ops.dense.spec import SageCall
 
@@ -42,7 +42,8 @@ def sage(
     Returns:
         A tensor with q's dtype and order in memory. A row with no visible key is zero.
     """
-    options = dict(
+    options = changed(
+        "sage",
         is_causal=is_causal,
         scale=plain(scale),
         tensor_layout=tensor_layout,
@@ -50,7 +51,7 @@ def sage(
         precision=precision,
         backend=backend,
     )
-    return call_op("sage", (q, k, v, attn_mask), options)
+    return torch.ops.rocmattn.sage.default(q, k, v, attn_mask, **options)
 
 
 def sage_with_lse(
@@ -67,7 +68,8 @@ def sage_with_lse(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`sage`, and each row's log-sum-exp: fp32 [B, H, Tq], -inf where no key is visible."""
-    options = dict(
+    options = changed(
+        "sage_with_lse",
         is_causal=is_causal,
         scale=plain(scale),
         tensor_layout=tensor_layout,
@@ -75,7 +77,7 @@ def sage_with_lse(
         precision=precision,
         backend=backend,
     )
-    result = call_op("sage_with_lse", (q, k, v, attn_mask), options)
+    result = torch.ops.rocmattn.sage_with_lse.default(q, k, v, attn_mask, **options)
     return result[0], result[1]
 
 
@@ -100,14 +102,15 @@ def sage_varlen(
     no sequence are zero. The result does not depend on `max_seqlen_q` and `max_seqlen_k`.
     """
     args = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    options = dict(
+    options = changed(
+        "sage_varlen",
         is_causal=is_causal,
         scale=plain(scale),
         smooth_k=smooth_k,
         precision=precision,
         backend=backend,
     )
-    return call_op("sage_varlen", args, options)
+    return torch.ops.rocmattn.sage_varlen.default(*args, **options)
 
 
 def _varlen_splits(name: str, tensor: Tensor, layout: str) -> Splits:

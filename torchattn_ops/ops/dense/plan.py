@@ -110,7 +110,7 @@ def _add_attention(
 ) -> None:
     heads = scalars["head_count"] * problem.group
     programs = heads * problem.slots(problem.queries, attention.block_m)
-    attention.add_to(plan, programs, scalars, **shared, **operands._asdict())
+    attention.add_to(plan, programs, scalars, {**shared, **operands._asdict()})
 
 
 def _add_mask(plan: Plan, problem: Problem, kernels: _Kernels, mask: Buffer) -> _Buffers:
@@ -126,7 +126,7 @@ def _add_mask(plan: Plan, problem: Problem, kernels: _Kernels, mask: Buffer) -> 
         buffers["mask_table"] = plan.scratch(torch.int32, entries * TABLE_ROWS.value)
         if variant.sm90:
             buffers["key_bias"] = plan.scratch(torch.float32, entries * MASK_BLOCK.value)
-        plan.launch(kernels.sort_mask_blocks, heads, problem.scalars, **buffers)
+        plan.launch(kernels.sort_mask_blocks, heads, problem.scalars, buffers)
     return buffers
 
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, plain
-from torchattn_ops.core.eager import call_op
-from torchattn_ops.core.registry import define_op
+from torchattn_ops.core.registry import changed, define_op
 from torchattn_ops.core.spec import Dtypes, OpSpec, Splits
 from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
 
@@ -55,7 +54,8 @@ def sparse_dsv4(
     Returns:
         A tensor like q. A query with no live column gives zeros.
     """
-    args = (
+    options = changed("sparse_dsv4", backend=backend, fp8_format=fp8_format)
+    return torch.ops.rocmattn.sparse_dsv4.default(
         q,
         window_pool,
         cmp_pool,
@@ -66,9 +66,8 @@ def sparse_dsv4(
         cmp_counts,
         cmp_idxs,
         window_counts,
+        **options,
     )
-    options = dict(backend=backend, fp8_format=fp8_format)
-    return call_op("sparse_dsv4", args, options)
 
 
 def sparse_dsv4_with_lse(
@@ -90,7 +89,8 @@ def sparse_dsv4_with_lse(
 
     It leaves out the sink, and is -inf for a query with no live column.
     """
-    args = (
+    options = changed("sparse_dsv4_with_lse", backend=backend, fp8_format=fp8_format)
+    return torch.ops.rocmattn.sparse_dsv4_with_lse.default(
         q,
         window_pool,
         cmp_pool,
@@ -101,9 +101,8 @@ def sparse_dsv4_with_lse(
         cmp_counts,
         cmp_idxs,
         window_counts,
+        **options,
     )
-    options = dict(backend=backend, fp8_format=fp8_format)
-    return call_op("sparse_dsv4_with_lse", args, options)
 
 
 def write_fp8_pages(

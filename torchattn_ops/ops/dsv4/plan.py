@@ -186,9 +186,9 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
         tasks = len(part) * splits * slabs * cdiv(heads, tiles.rows)
         # The sm90 kernel is persistent: a program on each SM takes task after task.
         programs = min(tasks, target.compute_units) if sm90 else tasks
-        plan.launch(kernels.attend, programs, scalars, **named)
+        plan.launch(kernels.attend, programs, scalars, named)
     if splits > 1:
-        plan.launch(kernels.merge, queries * heads * slabs, scalars, **named)
+        plan.launch(kernels.merge, queries * heads * slabs, scalars, named)
     return plan
 
 
@@ -240,5 +240,6 @@ def plan_write_pages(call: WritePagesCall, target: Target) -> Plan:
     launch = built(_write_launch, variant)
     for part in even_parts(count, limits.programs):
         scalars = {**strides, **sizes, "first_row": part.start}
-        plan.launch(launch, len(part), scalars, pages=plan.inputs[0], rows=rows, slots=slots)
+        buffers = {"pages": plan.inputs[0], "rows": rows, "slots": slots}
+        plan.launch(launch, len(part), scalars, buffers)
     return plan

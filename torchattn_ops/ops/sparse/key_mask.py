@@ -98,5 +98,5 @@ class KeyWeighting:
             kinds=plan.scratch(torch.int32, blocks),
         )
         programs = cdiv(blocks, _BLOCKS.value)
-        plan.launch(self._weigh, programs, scalars, **sources, **weights._asdict())
+        plan.launch(self._weigh, programs, scalars, {**sources, **weights._asdict()})
         return weights

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchattn_ops.common.qkv import batch_and_heads
 from torchattn_ops.core.checks import plain
-from torchattn_ops.core.eager import call_op
-from torchattn_ops.core.registry import define_op
+from torchattn_ops.core.registry import changed, define_op
 from torchattn_ops.core.spec import OpSpec, Splits
 from torchattn_ops.ops.sparse.spec import BlockSparseCall, SolBlocksCall, SolCall
 
@@ -69,7 +69,8 @@ def sol(
         neighbours: by position, a query block's own and adjoining key blocks are exact too.
         summaries: False drops the other blocks. With `keep` and no neighbours, that is SLA.
     """
-    options = dict(
+    options = changed(
+        "sol",
         scale=plain(scale),
         tau=plain(tau),
         thresh_type=thresh_type,
@@ -85,7 +86,7 @@ def sol(
         neighbours=neighbours,
         summaries=summaries,
     )
-    return call_op("sol", (q, k, v, attn_mask), options)
+    return torch.ops.rocmattn.sol.default(q, k, v, attn_mask, **options)
 
 
 def sol_blocks(
@@ -106,7 +107,8 @@ def sol_blocks(
     neighbours: bool = True,
 ) -> Blocks:
     """The key blocks that `sol` makes exact with these arguments, as `block_sparse` takes them."""
-    options = dict(
+    options = changed(
+        "sol_blocks",
         scale=plain(scale),
         tau=plain(tau),
         thresh_type=thresh_type,
@@ -119,7 +121,9 @@ def sol_blocks(
         grouping=grouping,
         neighbours=neighbours,
     )
-    indices, counts, query_order, key_order = call_op("sol_blocks", (q, k, attn_mask), options)
+    indices, counts, query_order, key_order = torch.ops.rocmattn.sol_blocks.default(
+        q, k, attn_mask, **options
+    )
     if grouping == "position":
         return Blocks(indices, counts, None, None)
     return Blocks(indices, counts, query_order, key_order)
@@ -156,7 +160,8 @@ def block_sparse(
         A tensor with q's dtype and order in memory. A row that sees no key is zero.
     """
     args = q, k, v, block_indices, block_counts, attn_mask
-    options = dict(
+    options = changed(
+        "block_sparse",
         block_size=block_size,
         summaries=summaries,
         scale=plain(scale),
@@ -164,7 +169,7 @@ def block_sparse(
         precision=precision,
         backend=backend,
     )
-    return call_op("block_sparse", args, options)
+    return torch.ops.rocmattn.block_sparse.default(*args, **options)
 
 
 def _sol_blocks_splits(name: str, tensor: Tensor, layout: str) -> Splits:

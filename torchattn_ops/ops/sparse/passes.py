@@ -169,7 +169,7 @@ class Pass:
         for attention, operands in ((kernels.attention, self.operands), (kernels.promoted, plain)):
             if attention:
                 programs = rows * SOL_BLOCK // attention.block_m
-                attention.add_to(plan, programs, scalars, **shared, **operands._asdict())
+                attention.add_to(plan, programs, scalars, {**shared, **operands._asdict()})
         if mean_spreads:
             assert kernels.content and self.spread
             kernels.content.correct_output(

@@ -130,14 +130,16 @@ class Content:
             order, spare = (other, final) if levels % 2 else (final, other)
             given = {"q": q, "k": k, "mask": mask, "moments": moments, "bases": bases}
             given.update(features=features, bins=bins)
-            plan.launch(self._covariance, 2 * heads * block_d // STRIP.value, scalars, **given)
-            plan.launch(self._basis, 2 * heads, scalars, **given)
+            plan.launch(self._covariance, 2 * heads * block_d // STRIP.value, scalars, given)
+            plan.launch(self._basis, 2 * heads, scalars, given)
             blocks = tokens // SOL_BLOCK
-            plan.launch(self._features, blocks, scalars, **given, order=order, spare_order=spare)
+            buffers = {**given, "order": order, "spare_order": spare}
+            plan.launch(self._features, blocks, scalars, buffers)
             for level in range(levels):
                 bisect = self._bisection(cdiv(free, 2**level) * SOL_BLOCK)
                 parts, level_scalars = heads * (group + 1) * 2**level, {**scalars, "level": level}
-                plan.launch(bisect, parts, level_scalars, **given, order=order, new_order=spare)
+                buffers = {**given, "order": order, "new_order": spare}
+                plan.launch(bisect, parts, level_scalars, buffers)
                 order, spare = spare, order
         q_order, k_order = final.split(*sizes)
         return Orders(q_order, k_order, moments)
@@ -168,25 +170,23 @@ class Content:
                 slopes = plan.scratch(torch.float32, programs * size)
                 programs *= form.block_dv // self._tiles.slope_columns
             spreads = {"logit_spreads": logits, "value_spreads": values, "slopes": slopes}
-            plan.launch(
-                self._spread,
-                programs,
-                scalars,
-                k=k,
-                v=v if self._with_values else None,
-                k_order=orders.k,
-                rel_weights=weights.rel_weights,
-                log_lengths=weights.log_lengths,
-                k_means=means.k,
-                v_means=means.v,
-                moments=orders.moments,
-                centred=centred,
-                summary_logs=logs,
+            buffers = {
+                "k": k,
+                "v": v if self._with_values else None,
+                "k_order": orders.k,
+                "rel_weights": weights.rel_weights,
+                "log_lengths": weights.log_lengths,
+                "k_means": means.k,
+                "v_means": means.v,
+                "moments": orders.moments,
+                "centred": centred,
+                "summary_logs": logs,
                 **spreads,
-            )
+            }
+            plan.launch(self._spread, programs, scalars, buffers)
             if self._with_values:
                 programs = heads * size // POOLED.value
-                plan.launch(self._pool, programs, scalars, **spreads, slope=slope)
+                plan.launch(self._pool, programs, scalars, {**spreads, "slope": slope})
         return Spread(logs, logits, values, slope, centred)
 
     def rank(self, plan: Plan, scalars: Values, spread: Spread, **given: Buffer | None) -> None:
@@ -194,11 +194,11 @@ class Content:
         heads = scalars["head_count"] * scalars["group"]
         programs = heads * cdiv(scalars["row_count"] * SOL_BLOCK, self._tiles.rank.rows)
         given.update(centred=spread.centred, summary_logs=spread.summary_logs)
-        plan.launch(self._rank, programs, scalars, **given)
+        plan.launch(self._rank, programs, scalars, given)
 
     def correct_output(
         self, plan: Plan, scalars: Values, spread: Spread, **given: Buffer | None
     ) -> None:
         """Add the launch of `tilt_kernel`, after the attention kernels."""
         rows = scalars["head_count"] * scalars["group"] * scalars["row_count"]
-        plan.launch(self._correct_output, rows, scalars, slope=spread.slope, **given)
+        plan.launch(self._correct_output, rows, scalars, {"slope": spread.slope, **given})

@@ -85,7 +85,7 @@ class Selection:
         centre, variance = (plan.scratch(torch.float32, channels) for _ in range(2))
         moments = Moments(centre, variance, plain_k, plain_v)
         given = {"k_means": means.k, "v_means": means.v, "kinds": kinds, **moments._asdict()}
-        plan.launch(self._take_moments, channels // SLICE.value, scalars, **given)
+        plan.launch(self._take_moments, channels // SLICE.value, scalars, given)
         return moments
 
     def score(
@@ -94,10 +94,10 @@ class Selection:
         heads, tile = scalars["head_count"] * scalars["group"], SCORE_TILE.value
         programs = heads * cdiv(scalars["row_count"], tile) * list_width(scalars["keys"]) // tile
         given = {"q_means": means.q, "k_means": means.k, "centre": moments.centre}
-        plan.launch(self._score, programs, scalars, **given, scores=scores)
+        plan.launch(self._score, programs, scalars, {**given, "scores": scores})
 
     def select(self, plan: Plan, scalars: Values, into: BlockList, **given: Buffer | None) -> None:
-        plan.launch(self._select, list_rows(scalars), scalars, **given, **into._asdict())
+        plan.launch(self._select, list_rows(scalars), scalars, {**given, **into._asdict()})
 
     def seen(self, plan: Plan, scalars: Values, **given: Buffer | None) -> Buffer:
         """Return for each key block of the pass whether any of the caller's rows lists it."""
@@ -105,11 +105,11 @@ class Selection:
         seen = plan.scratch(torch.int32, heads * scalars["blocks"])
         plan.call(torch.Tensor.zero_, seen)
         programs = heads * scalars["group"] * scalars["given_rows"]
-        plan.launch(self._mark_seen, programs, scalars, **given, seen=seen)
+        plan.launch(self._mark_seen, programs, scalars, {**given, "seen": seen})
         return seen
 
     def convert(self, plan: Plan, scalars: Values, into: BlockList, **given: Buffer | None) -> None:
         rows = list_rows(scalars)
         listed = plan.scratch(torch.int8, rows * list_width(scalars["keys"]))
         plan.call(torch.Tensor.zero_, listed)
-        plan.launch(self._convert, rows, scalars, **given, listed=listed, **into._asdict())
+        plan.launch(self._convert, rows, scalars, {**given, "listed": listed, **into._asdict()})
