@@ -141,7 +141,7 @@ class Plan:
         self._may_switch_device = examples[0].is_cuda and has_several_gpus()
         self._empty = allocator(examples[0])
         self._is_direct = not target.assumed and not compat.interpreting()
-        self._bound: dict[Hashable, Mapping, list[_Bound]] = {}
+        self._bound: dict[Hashable, list[_Bound]] = {}
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Buffer:
         """Reserve uninitialised workspace, aligned to 256 bytes, until the enclosing scope ends."""
