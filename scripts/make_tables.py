@@ -200,6 +200,15 @@ def models(data: Data) -> str:
 
 
 @block
+def model_gain(data: Data) -> str:
+    sage, sol = (data("step Wan 2.1 1.3B", who=x) for x in ("Sage", "Sol"))
+    return (
+        f"On an NVIDIA H100, one compiled step of Wan 2.1 1.3B is {sage} times as fast with the "
+        f"default quantised attention (Sage), and {sol} times with the lossy sparse one (Sol)."
+    )
+
+
+@block
 def promotion(data: Data) -> str:
     dense, sparse = f"promotion sage {VIDEO}", f"promotion sol {VIDEO} tau=1"
     return (

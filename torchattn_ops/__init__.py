@@ -32,7 +32,7 @@ from torchattn_ops.ops.sparse.patterns import to_block_indices
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.sdpa import patch_sdpa, scaled_dot_product_attention
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArgumentError",
