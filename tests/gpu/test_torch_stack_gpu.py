@@ -60,17 +60,19 @@ def test_nothing_waits_for_the_gpu(op):
     assert torchattn_ops.call_counts() == {(op, "triton"): 2}
 
 
-def test_a_few_kernels_serve_many_lengths(triton_backend, monkeypatch):
+def test_the_first_length_s_kernels_serve_the_others(triton_backend, monkeypatch):
     import triton
 
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["key"])
     )
+    counts = []
     for length in range(1000, 1020):
         triton_backend("sage", *qkv(1, 2, length, 80))
         triton_backend("sol", *qkv(1, length, 2, 80))
-    assert 0 < len(compiled) <= 12
+        counts.append(len(compiled))
+    assert counts[0] > 0 and set(counts) == {counts[0]}
 
 
 class TwoCalls(torch.nn.Module):

@@ -28,7 +28,7 @@ def test_scratch_is_aligned_and_reused_only_after_its_scope():
     plan = Plan("a test", [randn(1)], target_of(DEVICE))
     kept = plan.scratch(torch.float32, 3)
     with plan.scope():
-        first, second = plan.scratch(torch.int8, 250), plan.scratch(torch.int8, 1)
+        first, second = plan.scratch(torch.int8, 300), plan.scratch(torch.int8, 1)
     later = plan.scratch(torch.int16, 2, 5)
     assert [x.offset for x in (kept, first, second, later)] == [0, 256, 768, 256]
     assert plan.workspace_bytes == 1024
@@ -71,12 +71,12 @@ def test_a_repeated_call_reads_its_own_tensors_and_keeps_none(backend, op):
 
 SHORT = {
     "sage": lambda q, k, v: ("sage_with_lse", (q, k, v), {}),
-    "causal": lambda q, k, v: ("sage", (q[:, :, :150], k, v), {"is_causal": True}),
-    "masked": lambda q, k, v: ("sage", (q, k, v, randn(1, 1, 1, 250) > -1), {}),
+    "causal": lambda q, k, v: ("sage", (q[:, :, :300], k, v), {"is_causal": True}),
+    "masked": lambda q, k, v: ("sage", (q, k, v, randn(1, 1, 1, 400) > -1), {}),
     "sol": lambda q, k, v: ("sol", (q, k, v), {}),
     "content": lambda q, k, v: (
         "sol",
-        (q, k, v, randn(1, 1, 1, 250) > -1),
+        (q, k, v, randn(1, 1, 1, 400) > -1),
         {"grouping": "content"},
     ),
 }
@@ -87,14 +87,14 @@ SHORT = {
 def test_fusing_the_preparation_changes_no_bit(triton_backend, case, precision):
     dim = 128 if DEVICE.type == "cuda" else 32
     op, args, options = SHORT[case](
-        randn(1, 2, 250, dim), *(x + 1 for x in qkv(1, 2, 250, dim)[:2])
+        randn(1, 2, 400, dim), *(x + 1 for x in qkv(1, 2, 400, dim)[:2])
     )
     options.update(precision=precision, tensor_layout="HND")
     fused, kernels = triton_backend(op, *args, **options), kernels_in(plan_of(op, *args, **options))
-    with override_limits(fused_tokens=0):
+    with override_limits(fused_keys=0):
         torch.testing.assert_close(triton_backend(op, *args, **options), fused, rtol=0, atol=0)
         apart = kernels_in(plan_of(op, *args, **options))
-    assert "fused_prepare_kernel" in kernels and len(apart) == len(kernels) + 2
+    assert "calibrate_and_quantise_kernel" in kernels and len(apart) == len(kernels) + 1
 
 
 def test_a_kernel_that_may_start_early_waits_first():

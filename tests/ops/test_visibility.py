@@ -7,7 +7,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import DEVICE, assert_close, randn
+from support import DEVICE, assert_close, key_mask, randn
 
 from torchattn_ops import reference
 from torchattn_ops.common.visibility import Visibility
@@ -44,7 +44,7 @@ def test_the_range_and_the_mask_agree(visibility):
 @pytest.mark.parametrize("visibility", VISIBILITIES, ids=str)
 def test_a_backend_attends_to_the_visible_keys(backend, visibility, precision, padded):
     q, k, v = randn(1, 1, 300, 32), randn(1, 1, 440, 32), randn(1, 1, 440, 32)
-    padding = randn(1, 1, 1, 440) > -1 if padded else None
+    padding = key_mask(torch.arange(440) < 400) if padded else None
     call = SAGE.prepare(q, k, v, padding, precision=precision, backend=backend.name)
     served = routing.run(dataclasses.replace(call, visibility=visibility))
     mask = mask_of(visibility, 300, 440)

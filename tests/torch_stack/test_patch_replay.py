@@ -190,3 +190,14 @@ def test_short_calls_of_growing_length_look_nothing_up(monkeypatch, options):
             q, k = randn(1, 2, 1, 16), randn(1, 2, keys, 16)
             assert torch.equal(attend(q, k, k), native_sdpa(q, k, k))
     assert not signatures
+
+
+def test_a_training_call_does_not_decide_the_strides_of_later_inference():
+    """torch runs another kernel, with other strides, for a mask that needs a gradient."""
+    q, k, v = (x.float().transpose(1, 2) for x in qkv(1, 128, 2, 32))
+    bias = randn(1, 2, 128, 128).float()
+    with patch_sdpa(min_tokens=1):
+        attend(q, k, v, bias.clone().requires_grad_())
+        with torch.no_grad():
+            assert attend(q, k, v, bias).stride() == native_sdpa(q, k, v, bias).stride()
+    assert ops_run() == {"sage": 1}

@@ -2,10 +2,12 @@
 
 import logging
 import threading
+import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
+from support import run_python
 
 pytest.importorskip("triton")
 from torchattn_ops.core import launch
@@ -50,3 +52,27 @@ def test_a_long_compilation_says_what_it_is_doing_before_it_ends(monkeypatch, ca
 def test_a_failure_in_a_thread_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         load_together(Launch("sound", lambda: 1), Launch("faulty", lambda: 1 / 0))
+
+
+def test_the_program_s_warning_filters_survive_the_compiler():
+    before = list(warnings.filters)
+    load_together(Launch("kernel", lambda: warnings.simplefilter("ignore", EncodingWarning) or 1))
+    assert warnings.filters == before
+
+
+AFTER_MAIN = """
+import threading, torch, types
+def serve():
+    threading.main_thread().join()
+    from torchattn_ops.core import launch
+    launch.compat.stream_and_hooks = lambda device: (0, False)
+    one = type("Launch", (), {"launchers": {}, "load": lambda *args: "loaded"})()
+    launch.load_together({(one, None): ((), ())}, "sage", torch.device("cpu"))
+    print(one.launchers)
+import torchattn_ops
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_thread_may_compile_after_the_main_one_has_returned():
+    assert "loaded" in run_python("-c", AFTER_MAIN).stdout

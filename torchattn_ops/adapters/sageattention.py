@@ -52,7 +52,7 @@ def _precision_refusal(call: SageCall, precision: str) -> str | None:
 
 def _causal_tile_refusal(call: SageCall) -> str | None:
     """Refuse an odd number of 64-key tiles, at which its causal Triton kernels overread."""
-    if call.is_causal and -call.heads_first(call.k).shape[2] % 128 >= 64:
+    if call.visibility == CAUSAL and -call.heads_first(call.k).shape[2] % 128 >= 64:
         return "its causal kernel reads out of bounds at a length of an odd number of 64-key tiles"
     return None
 
@@ -108,7 +108,8 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
         return "it has no window, and its causal mask starts at the first key"
     if call.v.shape[3] != call.q.shape[3]:
         return "it needs v to have the head dimension of q"
-    if call.is_causal and call.heads_first(call.q).shape[2] != call.heads_first(call.k).shape[2]:
+    queries, keys = call.lengths()
+    if call.visibility == CAUSAL and queries != keys:
         return "its causal mask needs q and k of one length"
     if _is_version_1(module):
         return _version_1_refusal(call, target, named) or size_refusal(call)
@@ -140,8 +141,9 @@ def plan(call: SageCall, target: Target) -> Callable[..., Result]:
     # If the copies follow q's memory order, the package's output can be returned without a copy.
     _, second, third, _ = call.q.stride()
     layout = "HND" if (second >= third) == (call.tensor_layout == "HND") else "NHD"
-    options = Options(layout == "NHD", call.is_causal, call.smooth_k, call.with_lse)
-    keywords: dict[str, Any] = {"tensor_layout": layout, "is_causal": call.is_causal}
+    is_causal = call.visibility == CAUSAL
+    options = Options(layout == "NHD", is_causal, call.smooth_k, call.with_lse)
+    keywords: dict[str, Any] = {"tensor_layout": layout, "is_causal": is_causal}
     keywords["sm_scale"], name = call.scale, "sageattn"
 
     def kernel(q: Tensor, k: Tensor, v: Tensor) -> Result:

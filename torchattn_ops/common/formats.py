@@ -34,6 +34,7 @@ class Format(NamedTuple):
     fp8_by_bits: bool  # convert to FP8 without Triton's cast
     # V's keys are stored in the order of `to_operand_order` (8-bit V on NVIDIA).
     operand_order: bool
+    weights_8bit: bool  # P and V are FP8 or INT8
     narrow_accumulator: bool  # the PV dot keeps only about 14 bits of a sum (FP8 on NVIDIA)
     # In INT8, values that are far smaller than their channel's largest need a scale for each key.
     scaled_values: bool  # V has such scales, because a query may see only the small values
@@ -83,10 +84,10 @@ def format_for(
     tile: int,
     use_int64: bool,
     aligned: bool,
-    partial: bool,
+    some_keys_hidden: bool,
     may_fix_reference: bool,
 ) -> Format:
-    """Choose the `Format`. `partial` says that a query may see only some of the live keys."""
+    """Choose the `Format`. `some_keys_hidden`: a query may see only some of the live keys."""
     fp8, rdna = precision == "int8_fp8", target.family in ("rdna3", "rdna4")
     # Triton casts to FP8 in slow software on RDNA4, and wrongly in its interpreter.
     by_bits = fp8 and (target.family == "rdna4" or interpreting())
@@ -111,9 +112,10 @@ def format_for(
         fixed_reference=fixed_reference,
         rdna=rdna,
         fp8_by_bits=by_bits,
+        weights_8bit=values.itemsize == 1,
         operand_order=values.itemsize == 1 and target.vendor == "nvidia",
         narrow_accumulator=fp8 and target.vendor == "nvidia",
-        scaled_values=values == torch.int8 and partial,
+        scaled_values=values == torch.int8 and some_keys_hidden,
         scaled_means=values == torch.int8,
         values_first=target.family == "hopper",
     )

@@ -104,6 +104,7 @@ class Problem:
         *,
         sequences: int | None = None,
         mask_strides: tuple[int, ...] | None = None,
+        key_mask: bool = False,
         visibility: Visibility = ALL_KEYS,
         pattern: Pattern | None = None,
         more_strides: tuple[tuple[int, ...], ...] = (),
@@ -152,7 +153,7 @@ class Problem:
             dim_v=dim_v,
             visibility=visibility,
             masked=mask_strides is not None,
-            key_mask=bool(mask_strides) and _TOKEN(mask_or_zeros) == 0 and visibility.left is None,
+            key_mask=key_mask,
             pattern=pattern,
             use_int64=max(*map(_TOKEN, all_strides), *map(_CHANNEL, all_strides)) >= 2**20,
             aligned=sm90 and _are_aligned(q, q_strides, out_strides, dim, dim_v),
@@ -224,7 +225,7 @@ class Attention:
             tile=max(64, tiles.keys),
             use_int64=variant.use_int64,
             aligned=variant.aligned,
-            partial=has_edges or variant.masked or skips_blocks,
+            some_keys_hidden=has_edges or variant.masked or skips_blocks,
             may_fix_reference=variant.sm90 and variant.promotes and not variant.pattern,
         )
         tma_tiles: dict[str, tuple[int, ...]]

@@ -14,7 +14,9 @@ from typing import Any
 import triton
 
 from torchattn_ops.core._compat.triton import edit_amd_assembly
+from torchattn_ops.core.locks import new_lock
 
+_editing = new_lock()
 WAIT = "s_waitcnt_depctr 0xfff"
 _PAIR = re.compile(
     r"(?m)^(\ts_waitcnt_depctr (?:0xfff|depctr_va_vdst\(0\))\n)?"
@@ -54,5 +56,7 @@ class Interlocked(triton.KernelInterface):
         self.fn, self.arg_names = fn, fn.arg_names
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        edit_amd_assembly(self.fn.run(*args, grid=grid, warmup=True, **kwargs), with_waits)
-        return self.fn.run(*args, grid=grid, warmup=warmup, **kwargs)
+        compiled = self.fn.run(*args, grid=grid, warmup=True, **kwargs)
+        with _editing:  # two threads may have been given one compiled kernel
+            edit_amd_assembly(compiled, with_waits)
+        return compiled if warmup else self.fn.run(*args, grid=grid, warmup=False, **kwargs)

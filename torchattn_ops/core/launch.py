@@ -8,9 +8,11 @@ import functools
 import inspect
 import operator
 import os
+import threading
 import time
+import warnings
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -189,33 +191,48 @@ def load_together(
 ) -> None:
     """Compile kernels side by side, and put each in its `Launch.launchers` under its key.
 
-    Threads are enough: MLIR, LLVM, ptxas and the C compiler all run without the GIL.
+    Threads are enough: MLIR, LLVM, ptxas and the C compiler all run without the GIL. They are plain
+    ones, because `concurrent.futures` takes no work once the main thread has returned.
     """
+    waiting, errors = deque(wanted), list[BaseException]()
 
-    def load_one(launch: Launch, key: Hashable) -> None:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            launch.launchers[key] = launch.load(*wanted[launch, key])
+    def work() -> None:
+        while not errors:
+            try:
+                launch, key = waiting.pop()  # the attention kernels come last, and take longest
+            except IndexError:
+                return
+            try:
+                with torch.cuda.device(device.index if device.type == "cuda" else -1):
+                    launch.launchers[key] = launch.load(*wanted[launch, key])
+            except BaseException as error:
+                errors.append(error)
 
+    def unfinished() -> str:
+        return ", ".join(sorted({x.kernel.name for x, key in wanted if key not in x.launchers}))
+
+    threads = [threading.Thread(target=work) for _ in range(min(len(wanted), os.cpu_count() or 1))]
     started = time.monotonic()
-    with _lock, _explaining_failures():
-        compat.stream_and_hooks(
-            device.index
-        )  # starts Triton's driver, which threads must not race to
-        pool = futures.ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchattn-ops")
+    # Triton's compiler saves and restores the warning filters, which its threads would mix up.
+    with _lock, _explaining_failures(), warnings.catch_warnings():
+        compat.stream_and_hooks(device.index)  # starts Triton's driver, before threads race to
         try:
-            # The attention kernels come last in a plan, and take longest.
-            jobs = {pool.submit(load_one, *each): each[0].kernel.name for each in [*wanted][::-1]}
-            _, late = futures.wait(jobs, QUIET_SECONDS)
-            if late:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join(max(started + QUIET_SECONDS - time.monotonic(), 0))
+            if late := not errors and unfinished():
                 logger.warning(
                     "torchattn-ops: compiling Triton kernels for %s (%s). Triton caches them on "
                     "disk, so this happens once.",
                     op,
-                    ", ".join(sorted({jobs[job] for job in late})),
+                    late,
                 )
-            for job in jobs:
-                job.result()
+            for thread in threads:
+                thread.join()
         finally:
-            pool.shutdown(cancel_futures=True)
+            waiting.clear()  # after Ctrl-C, start no more
+        if errors:
+            raise errors[0]
     if late:
         logger.warning("torchattn-ops: compiled in %.0f s.", time.monotonic() - started)

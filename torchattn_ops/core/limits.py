@@ -15,7 +15,7 @@ class Limits:
     # Sol's block lists are quadratic in the length, so only this many rows exist at a time.
     list_rows: int = 512
     programs: int = 2**22  # the most in one launch; HIP counts a grid's threads in 32 bits
-    fused_tokens: int = 256  # the longest call whose K and V one launch prepares
+    fused_keys: int = 512  # up to this length, one launch calibrates and quantises
     dsv4_splits: int = 32  # the most programs that share one query's columns
     newest_tested_triton: tuple[int, ...] = NEWEST_TESTED  # see `triton_is_tested`
 

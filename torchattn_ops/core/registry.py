@@ -80,7 +80,7 @@ def refuse_context_parallel(spec: OpSpec) -> None:
         )
 
 
-def changed(op: str, **options: Any) -> dict[str, Any]:
+def non_default_options(op: str, **options: Any) -> dict[str, Any]:
     """Keep the options that are not the op's defaults: torch takes a microsecond to parse each."""
     if is_dynamo_compiling():
         return options

@@ -63,6 +63,9 @@ def signature_of(policy: Policy, call: SdpaCall) -> Hashable | None:
         add_arguments(facts, (q, k, v) if mask is None else (q, k, v, mask))
     except RuntimeError:  # a nested, sparse or torch.func tensor has no strides or no address
         return None
+    # torch's choice of a kernel, which the decision and the strides follow, depends on these.
+    facts += torch.is_grad_enabled(), q.requires_grad, k.requires_grad, v.requires_grad
+    facts.append(mask is not None and mask.requires_grad)
     facts += policy, dropout_p, is_causal, scale, enable_gqa, autocast_dtype(q), kernel_settings()
     return tuple(facts)
 

@@ -42,12 +42,12 @@ def quantised_keys(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    first_tile: tl.tensor,
+    storage_tile: tl.tensor,
     FMT: tl.constexpr,
     PER_KEY: tl.constexpr,
 ) -> QuantisedKeys:
-    """Point at the quantised K and V from `first_tile` on. With PER_KEY each key has a scale."""
-    tile = first_tile.to(tl.int64)
+    """Point at the quantised K and V from `storage_tile` on. With PER_KEY each key has a scale."""
+    tile = storage_tile.to(tl.int64)
     return QuantisedKeys(
         k_ptr=k_ptr + tile * (FMT.tile * FMT.block_d),
         v_ptr=v_ptr + tile * (FMT.tile * FMT.block_dv),

@@ -21,7 +21,8 @@ from torchattn_ops.common.device.rdna import uniform
 from torchattn_ops.common.promotion import FIRST_FLAG, PEAK_TO_RMS
 
 _FIRST_FLAG, _PEAK_TO_RMS = tl.constexpr(FIRST_FLAG), tl.constexpr(PEAK_TO_RMS)
-_FLAG_GROUP = tl.constexpr(64)  # queries that share a flag: the least BLOCK_M of a quantised launch
+# So many consecutive queries always have equal flags: the least BLOCK_M of a quantised launch.
+_FLAG_GROUP = tl.constexpr(64)
 SCALES_AT_ONCE = tl.constexpr(512)
 
 

@@ -39,7 +39,7 @@ class WorkTile(NamedTuple):
     kv_head: tl.tensor  # under GQA, several query heads share one
     token: tl.tensor  # the first query's index in the tensor
     remaining: tl.tensor  # the sequence's queries from that one on; later rows do not exist
-    first_tile: tl.tensor  # where the sequence's quantised K and V begin, in tiles
+    storage_tile: tl.tensor  # where the sequence's quantised K and V begin, in tiles
     calibration: tl.tensor  # the index of its table, for `calibration_of`
 
 

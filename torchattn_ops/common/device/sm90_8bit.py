@@ -88,7 +88,7 @@ def _bytes(subnormals: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def softmax_step(softmax: Softmax, scores: Scores, dtype: gl.constexpr) -> gl.tuple:
+def softmax_step_8bit(softmax: Softmax, scores: Scores, dtype: gl.constexpr) -> gl.tuple:
     """Return a tile's 8-bit weights P, and the new `Softmax` with its `row_sum` unchanged."""
     if dtype.is_fp8():
         slope, shift, after = exp2_coefficients(softmax, scores, True, _MAX_BYTE / 8)
@@ -113,8 +113,8 @@ def _thread_maxima(scores: Scores) -> gl.tensor:
 
 
 @gluon.jit
-def softmax_step_pair(softmax: Softmax, first: Scores, second: Scores) -> gl.tuple:
-    """`softmax_step` in FP8 for two tiles, which share one reference. Returns both tiles' P."""
+def softmax_step_8bit_pair(softmax: Softmax, first: Scores, second: Scores) -> gl.tuple:
+    """`softmax_step_8bit` in FP8 for two tiles with one reference. Returns both tiles' P."""
     max_score = gl.max(gl.maximum(_thread_maxima(first), _thread_maxima(second)), 1)
     max_score = gl.convert_layout(max_score, softmax.row_max.type.layout, assert_trivial=True)
     row_max = gl.maximum(softmax.row_max, max_score)

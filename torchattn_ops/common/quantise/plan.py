@@ -6,6 +6,7 @@ its scratch memory stays bounded.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +16,7 @@ from torchattn_ops.common.formats import Format, value_dtype
 from torchattn_ops.common.problem import Problem, Variant
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.common.quantise.calibration import CALIBRATION_ROWS, FEWEST_KEYS
-from torchattn_ops.common.quantise.fused import fused_prepare_kernel
-from torchattn_ops.common.quantise.rounding import quantise_kernel
+from torchattn_ops.common.quantise.rounding import FUSED_CHUNKS, quantise_kernel
 from torchattn_ops.common.quantise.statistics import (
     CHUNK,
     PARTIAL_ROWS,
@@ -32,6 +32,7 @@ from torchattn_ops.core.limits import limits
 from torchattn_ops.core.plan import Buffer, Plan
 
 _CHUNK, _PARTIAL_ROWS, _CALIBRATION_ROWS = CHUNK.value, PARTIAL_ROWS.value, CALIBRATION_ROWS.value
+_fused_kernel = quantise_kernel.renamed("calibrate_and_quantise_kernel")
 
 
 class BlockMeans(NamedTuple):
@@ -94,18 +95,16 @@ class Preparation:
             "Q_MEANS": q_means,
             "SAMPLES": self._samples,
             "SLICE": self._slice,
-            "CHUNKS_AT_ONCE": 32,
         }
         warps = measure_warps(target, width=form.width, block_means=kv_means)
         self._measure = Launch(measure_kernel, target, constants, warps=warps)
-        # With the same warps, the fused kernel's sums have the same order.
-        self._fused = Launch(fused_prepare_kernel, target, constants, warps=warps)
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=1)
         tiles = quantise_tiles(target, keys=form.tile, width=form.width)
         warps, registers = tiles.warps, tiles.registers
         self._quantise = Launch(
             quantise_kernel, target, constants, warps=warps, registers=registers
         )
+        self._fused = Launch(_fused_kernel, target, constants, warps=warps, registers=registers)
         constants["SAMPLES"] = False
         self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 
@@ -142,8 +141,6 @@ class Preparation:
         # An upper bound for one KV head, in any launch.
         programs = tokens // 16 + (problem.group + 32) * problem.sequences
         most = min(budget // need, limits.programs // programs)
-        is_short = max(keys, problem.queries) <= min(limits.fused_tokens, _CHUNK)  # see fused.py
-        is_short &= heads <= self._variant.target.compute_units and not problem.packed
         return [
             {
                 **problem.scalars,
@@ -154,9 +151,6 @@ class Preparation:
                 "tiles": tiles,
                 "first_tile": 0,
                 "head_tiles": head_tiles,
-                "fused_program": None,
-                "fused_role": None,
-                "is_short": is_short,
                 "second_copy": len(part) * head_tiles if self._has_second_copy else 0,
             }
             for part in even_parts(heads, most or 1)
@@ -215,24 +209,25 @@ class Preparation:
             "calibration": calibration,
             "promoted": flags,
         }
-        if calibration and scalars["is_short"] and not adjust_means:
-            operands = self._reserve_operands(plan, scalars, calibration, means)
-            given.update(self._written(operands), sources=sources or k_order)
-            partials: Buffer | None = self._reserve_partials(plan, scalars)
-            plan.launch(self._fused, heads, scalars, {**given, "partials": partials})
+        is_fused = scalars["keys"] <= min(limits.fused_keys, FUSED_CHUNKS.value * _CHUNK)
+        # Unless the fused kernel needs them, the partial statistics end before the tiles begin.
+        with contextlib.nullcontext() if is_fused else plan.scope():
+            partials = self._reserve_partials(plan, scalars) if calibration else None
+            measured = {**given, "k_order": sources or k_order, "partials": partials}
+            plan.launch(self._measure, 3 * heads * scalars["chunks"], scalars, measured)
+        if means and adjust_means:
+            assert not self._samples
+            adjust_means(means)
+        if not calibration:
+            return Operands(k, v, means=means)
+        if not is_fused:
+            plan.launch(self._calibrate, channels // self._slice, scalars, measured)
+        operands = self._reserve_operands(plan, scalars, calibration, means)
+        given.update(self._written(operands), partials=None, promoted=None)
+        if is_fused:
+            fused = {**given, "partials": partials, "promoted": flags}
+            plan.launch(self._fused, heads * scalars["tiles"], scalars, fused)
         else:
-            with plan.scope():  # the partial statistics are freed before the tiles are allocated
-                partials = self._reserve_partials(plan, scalars) if calibration else None
-                measured = {**given, "k_order": sources or k_order, "partials": partials}
-                plan.launch(self._measure, 3 * heads * scalars["chunks"], scalars, measured)
-                if means and adjust_means:
-                    assert not self._samples
-                    adjust_means(means)
-                if not calibration:
-                    return Operands(k, v, means=means)
-                plan.launch(self._calibrate, channels // self._slice, scalars, measured)
-            operands = self._reserve_operands(plan, scalars, calibration, means)
-            given.update(self._written(operands))
             plan.launch(self._quantise, heads * scalars["tiles"], scalars, given)
         if means and self._mean_tiles:
             given.update(rel_weights=None, k_order=None, k_means=None, v_means=None)

@@ -45,7 +45,12 @@ from torchattn_ops.common.quantise.calibration import (
     is_sampled,
     load_calibration,
 )
+from torchattn_ops.common.quantise.statistics import calibrate
 from torchattn_ops.core.launch import kernel
+
+# The most chunks for which `quantise_kernel` calibrates. A sum of two numbers does not depend on
+# how the threads share them, so the table has the bits that `calibrate_kernel` would give it.
+FUSED_CHUNKS = tl.constexpr(2)
 
 
 @triton.jit
@@ -177,6 +182,8 @@ def quantise_kernel(
     value_scales_ptr: tl.tensor,
     k_means_ptr: tl.tensor,
     v_means_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    promoted_ptr: tl.tensor,
     k_strides: Strides,
     v_strides: Strides,
     first_head: tl.tensor,
@@ -188,7 +195,8 @@ def quantise_kernel(
     first_tile: tl.tensor,
     head_tiles: tl.tensor,
     second_copy: tl.tensor,
-    fused_program: tl.tensor,
+    chunks: tl.tensor,
+    smooth_k: tl.tensor,
     FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     MASKED: tl.constexpr,
@@ -204,20 +212,24 @@ def quantise_kernel(
     - tile_scales: fp32 [tiles]; key_scales and value_scales: fp32 [tiles, tile] or None
     - k_means and v_means: fp32 [heads, blocks, block_d or block_dv] or None
 
-    `fused_program` is None in a launch; fused.py gives it in place of a grid.
+    With `partials_ptr`, each program first calibrates its own sequence, which spares a short call
+    the launch of `calibrate_kernel`. The programs of a sequence all write the same table.
     """
-    if fused_program is None:
-        pdl_wait()
-        # Programs run backwards: they begin with what `measure_kernel` left in the cache, and end
-        # with what the attention kernel reads first.
-        program = tl.num_programs(0) - 1 - tl.program_id(0)
-    else:
-        program = fused_program
+    pdl_wait()
+    # Programs run backwards: they begin with what `measure_kernel` left in the cache, and end with
+    # what the attention kernel reads first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
     local_head, slot = program // tiles, program % tiles
     head = first_head + local_head
     sequence, first = sequence_of_slot(slot, cu_k_ptr, sequences, keys, FMT.tile)
     _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
-    if fused_program is None and first >= seq.length:
+    if partials_ptr is not None:
+        buffers = partials_ptr, calibration_ptr, promoted_ptr
+        problem, channels = local_head.to(tl.int64) * sequences + sequence, tl.arange(0, FMT.width)
+        sizes = sequences, chunks, smooth_k
+        calibrate(*buffers, problem, channels, seq, *sizes, FMT, SAMPLES, FUSED_CHUNKS)
+        tl.debug_barrier()  # other threads read the table
+    if first >= seq.length:
         return
     if live_ptr is not None:
         live_ptr += head.to(tl.int64) * keys

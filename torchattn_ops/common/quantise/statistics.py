@@ -222,7 +222,6 @@ def measure_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     chunks: tl.tensor,
-    fused_role: tl.tensor,
     FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     Q_MEANS: tl.constexpr,
@@ -238,17 +237,12 @@ def measure_kernel(
     - partials: fp32 [heads * chunks, PARTIAL_ROWS, width] gets sums, minima and maxima by channel.
     - means: fp32, the block means of Q, then of K, then of V. With SAMPLES, those of K and V are
       left to `quantise_kernel`.
-
-    `fused_role` is None in a launch. fused.py, whose programs take each role in turn, gives it.
     """
-    if fused_role is None:
-        pdl_wait()
-        each = tl.num_programs(0) // 3
-        later = tl.program_id(0) - each  # Q comes first, so that K and V stay in the cache
-        program = tl.where(later < 0, tl.program_id(0), later // 2)
-        role = tl.where(later < 0, 0, 1 + later % 2)
-    else:
-        each, program, role = tl.num_programs(0), tl.program_id(0), fused_role
+    pdl_wait()
+    each = tl.num_programs(0) // 3
+    later = tl.program_id(0) - each  # Q comes first, so that K and V stay in the cache
+    program = tl.where(later < 0, tl.program_id(0), later // 2)
+    role = tl.where(later < 0, 0, 1 + later % 2)
     local_head = program // chunks
     head = first_head + local_head
     sequence, first = sequence_of_slot(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
@@ -256,7 +250,7 @@ def measure_kernel(
     chunk, size = first // CHUNK, _chunk_size(k_seq.length, SAMPLES)
     count = tl.cdiv(k_seq.length, size)
     # Q's block means cover every token, so they keep the smaller chunks even with SAMPLES.
-    if fused_role is None and chunk >= count and not (Q_MEANS and role == 0):
+    if chunk >= count and not (Q_MEANS and role == 0):
         return
     if needed_ptr is not None and tl.load(needed_ptr + head) == 0:
         return
@@ -332,42 +326,34 @@ def measure_kernel(
             _store_partial(partials_ptr, _V_HIGH, v_stats.high, FMT)
 
 
-@kernel(triton.jit, pdl=True)
-def calibrate_kernel(
+@triton.jit
+def calibrate(
     partials_ptr: tl.tensor,
-    cu_q_ptr: tl.tensor,
-    cu_k_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
     promoted_ptr: tl.tensor,
+    problem: tl.tensor,
+    channels: tl.tensor,
+    seq: Sequence,
     sequences: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
     chunks: tl.tensor,
     smooth_k: tl.tensor,
     FMT: tl.constexpr,
-    VISIBILITY: tl.constexpr,
     SAMPLES: tl.constexpr,
-    SLICE: tl.constexpr,
     CHUNKS_AT_ONCE: tl.constexpr,
 ) -> None:
-    """Reduce the partial statistics to a calibration table for each sequence of each KV head.
+    """Reduce partial statistics to these channels of one calibration table.
 
-    Grid: one program for each SLICE channels of each table. calibration is fp32
-    [heads * sequences, CALIBRATION_ROWS, width], and for each channel:
+    `problem` counts through the sequences of each KV head, and `seq` is that sequence's keys.
 
     - K's centre = mean(K) if `smooth_k`, else 0
     - gain = sqrt(K's range / Q's size), which balances the two
     - V's centre is near the middle of its range, and V's scale = max |V - centre| / v_max
     """
-    pdl_wait()
-    problem = (tl.program_id(0) // (FMT.width // SLICE)).to(tl.int64)
-    channels = tl.program_id(0) % (FMT.width // SLICE) * SLICE + tl.arange(0, SLICE)
     sequence = problem % sequences
-    _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
     slot = problem // sequences * chunks + first_slot(seq, sequence, CHUNK)
     partials_ptr += slot * (PARTIAL_ROWS * FMT.width)
 
-    zeros = tl.zeros([CHUNKS_AT_ONCE, SLICE], tl.float32)
+    zeros = tl.zeros([CHUNKS_AT_ONCE, channels.shape[0]], tl.float32)
     k_sum, k_weight, v_sum, q_size = zeros, zeros, zeros, zeros
     k_usual, q_usual, v_logs, v_chunks = zeros, zeros, zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
@@ -425,3 +411,33 @@ def calibrate_kernel(
     tl.store(at + OVERFLOW * FMT.width, 0.0)
     if promoted_ptr is not None:  # clear the "any query is promoted" byte; see device/promotion.py
         tl.store(promoted_ptr, 0, tl.program_id(0) == 0)
+
+
+@kernel(triton.jit, pdl=True)
+def calibrate_kernel(
+    partials_ptr: tl.tensor,
+    cu_q_ptr: tl.tensor,
+    cu_k_ptr: tl.tensor,
+    calibration_ptr: tl.tensor,
+    promoted_ptr: tl.tensor,
+    sequences: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    chunks: tl.tensor,
+    smooth_k: tl.tensor,
+    FMT: tl.constexpr,
+    VISIBILITY: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """Write a calibration table for each sequence of each KV head; `calibrate` has the formulas.
+
+    Grid: one program for each SLICE channels of each table. calibration is fp32
+    [heads * sequences, CALIBRATION_ROWS, width].
+    """
+    pdl_wait()
+    problem = (tl.program_id(0) // (FMT.width // SLICE)).to(tl.int64)
+    channels = tl.program_id(0) % (FMT.width // SLICE) * SLICE + tl.arange(0, SLICE)
+    _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, problem % sequences, queries, keys, VISIBILITY)
+    buffers = partials_ptr, calibration_ptr, promoted_ptr
+    calibrate(*buffers, problem, channels, seq, sequences, chunks, smooth_k, FMT, SAMPLES, 32)

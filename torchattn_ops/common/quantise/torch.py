@@ -104,16 +104,16 @@ def balance(
     precision: str,
     *,
     smooth: bool,
-    partial: bool,
+    some_keys_hidden: bool,
 ) -> Balance:
     """Centre K, even out each channel's size between Q and K, and decide what to promote.
 
-    `live` is true for the keys that count. `partial` says that a query may see only some of them:
+    `live` is true for the keys that count. With `some_keys_hidden`, a query may see only some:
     large keys then weigh less in the centre, so that they cannot swamp the small ones.
     """
     k = _finite(k)
     weight = torch.ones_like(k[..., :1])
-    if partial:
+    if some_keys_hidden:
         size = k.abs().amax(-1, keepdim=True)
         weight = size.clamp(1e-12, 1e12) ** -2 * (size > 0)  # zeros would outweigh all the rest
     if live is not None:

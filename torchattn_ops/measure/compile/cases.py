@@ -26,7 +26,7 @@ _TOKENS = 1000
 def _qkv(dim: int, form: str) -> list[torch.Tensor]:
     """Make views [B, T, H, D] of one fused tensor, which is over 2 GiB for the form "large".
 
-    The form "short" has few enough tokens for the fused preparing kernel.
+    The form "short" has few enough keys for one launch to calibrate and quantise them.
     """
     tokens = 2**30 // (6 * dim) + 1 if form == "large" else _TOKENS
     fused = torch.empty(1, tokens, 3, 2, dim, dtype=_DTYPES.get(form, torch.bfloat16))

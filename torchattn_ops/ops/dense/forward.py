@@ -179,12 +179,14 @@ def _attend(
     rows = tl.arange(0, BLOCK_M)
     if FMT.quantised:
         calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
-        by_tile = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, work.first_tile, FMT, False)
+        # Full tiles read K with a scale for each tile. Partial ones read a second copy with one
+        # for each key, so that keys which a query cannot see do not coarsen those that it can.
+        by_tile = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, work.storage_tile, FMT, False)
         if key_scales_ptr is not None:
             k_copy = k_ptr + second_copy.to(tl.int64) * (FMT.tile * FMT.block_d)
-            by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, work.first_tile, FMT, True)
+            by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, work.storage_tile, FMT, True)
         if value_scales_ptr is not None:
-            value_scales_ptr += work.first_tile.to(tl.int64) * FMT.tile
+            value_scales_ptr += work.storage_tile.to(tl.int64) * FMT.tile
         full_source = by_key if masks_all else by_tile
         partial_source = by_tile if key_scales_ptr is None else by_key
     else:
@@ -239,11 +241,10 @@ def _attend(
         )  # fmt: skip
     # The partial tiles are narrower on RDNA, where BLOCK_N keys would set the kernel's register
     # count and cost it occupancy.
-    max_keys: tl.constexpr = (
-        16 if is_int8 else 32 if LAZY or mask_table_ptr is not None else BLOCK_N
-    )
-    partial_n: tl.constexpr = max_keys if max_keys < BLOCK_N and FMT.rdna else BLOCK_N
-    # One loop takes the partial tiles on both sides of the full ones.
+    rdna_n: tl.constexpr = 16 if is_int8 else 32 if LAZY or mask_table_ptr is not None else BLOCK_N
+    partial_n: tl.constexpr = rdna_n if rdna_n < BLOCK_N and FMT.rdna else BLOCK_N
+    # One loop takes the partial tiles on both sides of the full ones. Its offsets below `full_end`
+    # stand for those at a window's left edge.
     leading = (seen.first_full_tile - seen.first_tile) * BLOCK_N
     for offset in tl.range(full_end - leading, length, partial_n, num_stages=1):
         first = _key_at(mask_blocks, offset, partial_n, FMT, FULL=False)

@@ -75,20 +75,21 @@ def _consumer(
 ) -> None:
     """Run one consumer warpgroup, for the program's 64 queries from FIRST on."""
     pipe = kv.pipe
-    is_shared: gl.constexpr = kv.empty_barriers is not None
+    warp_specialised: gl.constexpr = kv.empty_barriers is not None
     work = WorkTile(
         work.head,
         work.heads,
         work.kv_head,
         work.token + FIRST,
         work.remaining - FIRST,
-        work.first_tile,
+        work.storage_tile,
         work.calibration,
     )
+    # Shift the diagonal for this warpgroup. The tile bounds remain the program's.
     seen = schedule.seen
     schedule = Schedule(KeyRange(seen.start, seen.first_query + FIRST, *seen[2:]), *schedule[1:])
     rows = sm90.read_queries(params.q_ptr, params.q_strides, work, FMT)
-    if not is_shared:
+    if not warp_specialised:
         for iteration in gl.static_range(gl.constexpr(pipe.k.shape[0] - 1)):
             load_stage(pipe, schedule, gl.to_tensor(iteration), FMT)
     if params.promoted_ptr is not None:  # the scales load while Q is on its way
@@ -97,19 +98,19 @@ def _consumer(
     q = sm90.queries_to_shared(rows, params.scale, params.calibration_ptr, FMT)
     if params.promoted_ptr is not None:
         promoted = too_large(q.noise * key_scale, params.promote_above)
-        if is_shared:
+        if warp_specialised:
             promoted = _any_in_program(promoted)
         flags = flags_of(params.promoted_ptr, work, params.queries)
         if set_flags(flags, sm90.flag_rows(), promoted):
-            if not is_shared:
+            if not warp_specialised:
                 sm90.drain(pipe, schedule.iterations + schedule.lag, pipe.k.shape[0] - 1)
             return
 
     is_causal: gl.constexpr = VISIBILITY.right is not None
     many_partial: gl.constexpr = schedule.mask_blocks is not None or (
-        is_causal and is_shared and FMT.tile < 128
+        is_causal and warp_specialised and FMT.tile < 128
     )
-    if ones is None:
+    if not FMT.weights_8bit:
         chunks, row_sum, softmax = attend_16bit(q, kv, schedule, FMT, VISIBILITY, many_partial)
     else:
         chunks, row_sum, softmax = attend_8bit(
@@ -187,6 +188,10 @@ def sage_hopper_kernel(
     Grid: one program for each BLOCK_M queries of each query head of the pass. The tensors are those
     of `sage_kernel`, except that k and v come as TMA descriptors, and that the only mask is a key
     mask: key_bias, fp32 [B * H, keys padded to MASK_BLOCK], with its mask_table.
+
+    VISIBILITY is all keys or the causal ones, as `SageCall.sm90_refusal` ensures. The schedule and
+    the epilogue count on it: the diagonal starts at key 0, the partial tiles are the last ones, and
+    without a mask every query of a sequence that has keys sees one.
     """
     pdl_wait()
     work, seen = locate_program(
@@ -202,16 +207,16 @@ def sage_hopper_kernel(
     else:
         mask_blocks = mask_blocks_up_to(mask_table_ptr, work.head, keys, seen.end)
     iterations, n_partial = count_iterations(seen, mask_blocks, FMT)
-    first_tile = work.first_tile
+    storage_tile = work.storage_tile
     schedule = Schedule(
         seen=seen,
         iterations=iterations,
         n_partial=n_partial,
-        lag=0 if FMT.operand_order and not overlaps_wgmmas(FMT, BLOCK_M > 64) else 1,
-        first_tile=first_tile.to(gl.int32),
+        lag=0 if FMT.weights_8bit and not overlaps_wgmmas(FMT, BLOCK_M > 64) else 1,
+        storage_tile=storage_tile.to(gl.int32),
         second_copy=second_copy,
-        tile_scales_ptr=None if tile_scales_ptr is None else tile_scales_ptr + first_tile,
-        key_scales_ptr=None if key_scales_ptr is None else key_scales_ptr + first_tile * FMT.tile,
+        tile_scales_ptr=None if tile_scales_ptr is None else tile_scales_ptr + storage_tile,
+        key_scales_ptr=None if key_scales_ptr is None else key_scales_ptr + storage_tile * FMT.tile,
         batch=work.kv_head // kv_heads,
         kv_head=work.kv_head % kv_heads,
         key_bias_ptr=None if mask_blocks is None else key_bias_of(key_bias_ptr, work.head, keys),
@@ -224,7 +229,7 @@ def sage_hopper_kernel(
         promote_above, queries,
     )  # fmt: skip
     pipe = sm90.make_pipeline(k_desc, v_desc, STAGES)
-    if FMT.operand_order:
+    if FMT.weights_8bit:
         ones = sm90_8bit.make_ones(pipe)
     else:
         ones: gl.constexpr = None  # type: ignore[no-redef]

@@ -79,7 +79,7 @@ def key_bias_of(ptr: tl.tensor, head: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 
 @kernel(triton.jit)
-def sort_spans_kernel(
+def sort_mask_blocks_kernel(
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
     mask_table_ptr: tl.tensor,

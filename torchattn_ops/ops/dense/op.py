@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchattn_ops.common.qkv import batch_and_heads
 from torchattn_ops.core.checks import plain
-from torchattn_ops.core.registry import changed, define_op
+from torchattn_ops.core.registry import define_op, non_default_options
 from torchattn_ops.core.spec import OpSpec, Splits
 from torchattn_ops.ops.dense.spec import SageCall
 
@@ -42,7 +42,7 @@ def sage(
     Returns:
         A tensor with q's dtype and order in memory. A row with no visible key is zero.
     """
-    options = changed(
+    options = non_default_options(
         "sage",
         is_causal=is_causal,
         scale=plain(scale),
@@ -68,7 +68,7 @@ def sage_with_lse(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`sage`, and each row's log-sum-exp: fp32 [B, H, Tq], -inf where no key is visible."""
-    options = changed(
+    options = non_default_options(
         "sage_with_lse",
         is_causal=is_causal,
         scale=plain(scale),
@@ -102,7 +102,7 @@ def sage_varlen(
     no sequence are zero. The result does not depend on `max_seqlen_q` and `max_seqlen_k`.
     """
     args = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    options = changed(
+    options = non_default_options(
         "sage_varlen",
         is_causal=is_causal,
         scale=plain(scale),

@@ -17,7 +17,7 @@ from torchattn_ops.core.launch import Launch, Values
 from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.core.target import Target
 from torchattn_ops.ops.dense.forward import sage_kernel
-from torchattn_ops.ops.dense.key_mask import MASK_BLOCK, TABLE_ROWS, sort_spans_kernel
+from torchattn_ops.ops.dense.key_mask import MASK_BLOCK, TABLE_ROWS, sort_mask_blocks_kernel
 from torchattn_ops.ops.dense.spec import SageCall
 
 _promoted_kernel = sage_kernel.renamed("promoted_sage_kernel")
@@ -36,7 +36,7 @@ class _Kernels:
             from torchattn_ops.ops.dense.forward_sm90 import sage_hopper_kernel as kernel
         self.attention = Attention(variant, kernel)
         self.preparation = Preparation(variant, self.attention.form)
-        self.sort_mask_blocks = Launch(sort_spans_kernel, variant.target, {}, warps=4)
+        self.sort_mask_blocks = Launch(sort_mask_blocks_kernel, variant.target, {}, warps=4)
         self.promoted = None
         if variant.promotes and self.attention.form.quantised:
             self.promoted = Attention(variant.for_promoted(), _promoted_kernel)
@@ -49,6 +49,7 @@ def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
         sm90,
         sequences=None if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1,
         mask_strides=None if call.attn_mask is None else broadcast_strides(call.attn_mask),
+        key_mask=call.attn_mask is not None and not call.masks_every_tile(),
         visibility=call.visibility,
     )
     problem.scalars["smooth_k"] = int(call.smooth_k)

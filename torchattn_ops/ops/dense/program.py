@@ -43,7 +43,7 @@ def locate_program(
         kv_head=first_head + local_kv,
         token=q_seq.start + first,
         remaining=q_seq.length - first,
-        first_tile=local_kv.to(tl.int64) * head_tiles + first_slot(k_seq, sequence, FMT.tile),
+        storage_tile=local_kv.to(tl.int64) * head_tiles + first_slot(k_seq, sequence, FMT.tile),
         calibration=local_kv.to(tl.int64) * sequences + sequence,
     )
     return work, key_range(k_seq.start, k_seq.length, first, VISIBILITY, BLOCK_M, BLOCK_N)

@@ -110,6 +110,14 @@ class SageCall(QKVCall):
             if certainly((value < 0) | (value > MAX_TOKENS)):
                 raise ArgumentError(f"{name} must be between 0 and {MAX_TOKENS}, got {value}")
 
+    def masks_every_tile(self) -> bool:
+        """Whether the kernels must read `attn_mask` in every tile.
+
+        They skip it in most tiles of a key mask, but that schedule knows only the causal diagonal.
+        """
+        is_windowed = self.attn_mask is not None and self.visibility not in (ALL_KEYS, CAUSAL)
+        return is_windowed or masks_every_tile(self.attn_mask)
+
     def new_lse(self) -> Tensor:
         batch, first, second, _ = self.q.shape
         shape = (batch, first, second) if self.tensor_layout == "HND" else (batch, second, first)
@@ -149,7 +157,7 @@ class SageCall(QKVCall):
         precision, is_masked = self.precision_on(target), self.attn_mask is not None
         if self.visibility not in (ALL_KEYS, CAUSAL):
             return "they have no window, and a causal mask must start at the first key"
-        if masks_every_tile(self.attn_mask):
+        if self.masks_every_tile():
             return "they take an attn_mask only if all queries share its one row"
         is_plain = self.visibility == ALL_KEYS and not is_masked
         if precision == "int8_int8" and not (is_plain and self.head_dim() <= 128):
@@ -190,6 +198,6 @@ class SageCall(QKVCall):
             self.q.dtype,
             width=padded(self.head_dim()),
             causal=self.visibility != ALL_KEYS,
-            masked=masks_every_tile(self.attn_mask),
+            masked=self.masks_every_tile(),
             packed=self.cu_seqlens is not None,
         )

@@ -93,15 +93,21 @@ def _attend_heads(
         k, v = k.masked_fill(~live, 0), v.masked_fill(~live, 0)
     shift = q.new_zeros(batch, heads, queries)
     visibility, keys = call.visibility, k.shape[2]
-    partial = visibility != ALL_KEYS or mask is not None
+    some_keys_hidden = visibility != ALL_KEYS or mask is not None
     if precision != "full":
         balanced = balance(
-            stacked(q), k, live, call.scale, precision, smooth=call.smooth_k, partial=partial
+            stacked(q),
+            k,
+            live,
+            call.scale,
+            precision,
+            smooth=call.smooth_k,
+            some_keys_hidden=some_keys_hidden,
         )
         shift = unstacked(stacked(q) @ balanced.centre.mT)[..., 0] * call.scale
         q, k = balanced.queries(stacked(q)).view(q.shape), balanced.keys(k)
     if rounding := value_range(v, live, precision):
-        v, v_scales = rounding.values(v, by_key=partial)
+        v, v_scales = rounding.values(v, by_key=some_keys_hidden)
 
     for rows in slices(queries, batch * heads * max(k.shape[2], dim), q.device, least=16):
         seen = visibility.key_range(rows, keys)

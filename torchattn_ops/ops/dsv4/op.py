@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, plain
-from torchattn_ops.core.registry import changed, define_op
+from torchattn_ops.core.registry import define_op, non_default_options
 from torchattn_ops.core.spec import Dtypes, OpSpec, Splits
 from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
 
@@ -54,7 +54,7 @@ def sparse_dsv4(
     Returns:
         A tensor like q. A query with no live column gives zeros.
     """
-    options = changed("sparse_dsv4", backend=backend, fp8_format=fp8_format)
+    options = non_default_options("sparse_dsv4", backend=backend, fp8_format=fp8_format)
     return torch.ops.rocmattn.sparse_dsv4.default(
         q,
         window_pool,
@@ -89,7 +89,7 @@ def sparse_dsv4_with_lse(
 
     It leaves out the sink, and is -inf for a query with no live column.
     """
-    options = changed("sparse_dsv4_with_lse", backend=backend, fp8_format=fp8_format)
+    options = non_default_options("sparse_dsv4_with_lse", backend=backend, fp8_format=fp8_format)
     return torch.ops.rocmattn.sparse_dsv4_with_lse.default(
         q,
         window_pool,

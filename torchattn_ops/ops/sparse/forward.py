@@ -75,8 +75,8 @@ def _attend(
     if FMT.quantised:
         calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
         centre_ptr = calibration_ptr + K_CENTRE * FMT.width
-        exact = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, work.first_tile, FMT, False)
-        first_mean = work.first_tile + key_blocks
+        exact = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, work.storage_tile, FMT, False)
+        first_mean = work.storage_tile + key_blocks
         means = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, first_mean, FMT, False)
     else:
         exact = PlainKeys(
@@ -94,7 +94,7 @@ def _attend(
                 order_ptr=None,
             )
     exact_scales_ptr = (
-        value_scales_ptr + work.first_tile.to(tl.int64) * BLOCK if FMT.scaled_values else None
+        value_scales_ptr + work.storage_tile.to(tl.int64) * BLOCK if FMT.scaled_values else None
     )
     if q_order_ptr is not None:
         q_order_ptr = order_of(q_order_ptr, row.local_head, queries) + work.token

@@ -69,11 +69,11 @@ def sol_hopper_kernel(
         key_blocks=key_blocks,
         mean_tiles=mean_tiles,
         iterations=n_full + mean_tiles + gl.load(weighted_counts_ptr + row.index),
-        first_tile=work.first_tile,
-        tile_scales_ptr=tile_scales_ptr + work.first_tile,
+        storage_tile=work.storage_tile,
+        tile_scales_ptr=tile_scales_ptr + work.storage_tile,
     )
 
-    in_pairs: gl.constexpr = FMT.operand_order
+    in_pairs: gl.constexpr = FMT.weights_8bit
     pipe = sm90.make_pipeline(k_desc, v_desc, STAGES=2, TILES=2 if in_pairs else 1)
     first = gl.to_tensor(0)
     rows = sm90.read_queries(q_ptr, q_strides, work, FMT, q_order_ptr)

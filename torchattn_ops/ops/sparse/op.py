@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchattn_ops.common.qkv import batch_and_heads
 from torchattn_ops.core.checks import plain
-from torchattn_ops.core.registry import changed, define_op
+from torchattn_ops.core.registry import define_op, non_default_options
 from torchattn_ops.core.spec import OpSpec, Splits
 from torchattn_ops.ops.sparse.spec import BlockSparseCall, SolBlocksCall, SolCall
 
@@ -69,7 +69,7 @@ def sol(
         neighbours: by position, a query block's own and adjoining key blocks are exact too.
         summaries: False drops the other blocks. With `keep` and no neighbours, that is SLA.
     """
-    options = changed(
+    options = non_default_options(
         "sol",
         scale=plain(scale),
         tau=plain(tau),
@@ -107,7 +107,7 @@ def sol_blocks(
     neighbours: bool = True,
 ) -> Blocks:
     """The key blocks that `sol` makes exact with these arguments, as `block_sparse` takes them."""
-    options = changed(
+    options = non_default_options(
         "sol_blocks",
         scale=plain(scale),
         tau=plain(tau),
@@ -160,7 +160,7 @@ def block_sparse(
         A tensor with q's dtype and order in memory. A row that sees no key is zero.
     """
     args = q, k, v, block_indices, block_counts, attn_mask
-    options = changed(
+    options = non_default_options(
         "block_sparse",
         block_size=block_size,
         summaries=summaries,

@@ -79,7 +79,7 @@ def locate_program(
         kv_head=first_head + local_kv,
         token=token,
         remaining=queries - token,
-        first_tile=local_kv * head_tiles,
+        storage_tile=local_kv * head_tiles,
         calibration=local_kv,
     )
     width = list_width(tl.cdiv(keys, BLOCK))

@@ -35,9 +35,9 @@ class _State(NamedTuple):
 
 
 @gluon.constexpr_function
-def overlaps_wgmmas(form: Format, is_shared: bool) -> bool:
+def overlaps_wgmmas(form: Format, warp_specialised: bool) -> bool:
     """Return whether the next tile's QK^T is issued early, which needs 240 registers."""
-    return is_shared and form.block_dv <= _MAX_CHUNK.value
+    return warp_specialised and form.block_dv <= _MAX_CHUNK.value
 
 
 @gluon.jit
@@ -63,9 +63,9 @@ def _iteration(
     sm90.wait_full(pipe, v_iteration)
     raw = state.raw if overlaps else qk_wgmma(queries, kv, schedule, iteration, FMT)
     scores = scores_of(raw, queries, schedule, state.lookahead, FMT, VISIBILITY, FULL)
-    p, softmax = sm90_8bit.softmax_step(state.softmax, scores, pipe.v.dtype)
+    p, softmax = sm90_8bit.softmax_step_8bit(state.softmax, scores, pipe.v.dtype)
     rescale = gl.exp2(state.softmax.reference - softmax.reference)
-    if LSE:
+    if LSE:  # it needs the sum of the weights before they are rounded
         row_sum = softmax_step(state.softmax, scores, True, FMT.p_offset)[2].row_sum
         softmax = Softmax(row_sum=row_sum, reference=softmax.reference, row_max=softmax.row_max)
 

@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
     iterations: gl.tensor
     n_partial: gl.tensor  # this many iterations, the first ones, are over partial tiles
     lag: gl.tensor  # 0 or 1: how many tiles V is behind K
-    first_tile: gl.tensor  # the sequence's first tile in the quantised K and V
+    storage_tile: gl.tensor  # the sequence's first tile in the quantised K and V
     second_copy: gl.tensor  # the distance, in tiles, to the copy of K that has a scale for each key
     tile_scales_ptr: gl.tensor  # from the first tile on; None at "full"
     key_scales_ptr: gl.tensor  # None unless there is a second copy
@@ -51,7 +51,7 @@ def count_iterations(seen: KeyRange, mask_blocks: MaskBlocks, FMT: gl.constexpr)
     if mask_blocks is None:
         iterations = gl.cdiv(seen.end, FMT.tile)
         n_full = seen.end_of_full_tiles
-        if not FMT.operand_order:
+        if not FMT.weights_8bit:
             n_full = gl.minimum(n_full, iterations - 1)
     else:
         iterations = gl.cdiv(scheduled_keys(mask_blocks, seen.end), FMT.tile)
@@ -81,7 +81,7 @@ def load_stage(
         if schedule.key_scales_ptr is not None:
             k_tile += gl.where(iteration < schedule.n_partial, schedule.second_copy, 0)
         sm90.load_stage(
-            pipe, iteration, schedule.first_tile + k_tile, schedule.first_tile + v_tile, wanted
+            pipe, iteration, schedule.storage_tile + k_tile, schedule.storage_tile + v_tile, wanted
         )
     else:  # TMA fills what lies past the keys or the channels with zeros
         stage, full_barrier = sm90.expect_tma(pipe, iteration, wanted)

@@ -17,7 +17,7 @@ from torchattn_ops.ops.sparse.sm90.pipeline import Schedule, bias_of, tile_of
 @gluon.jit
 def load_stage(pipe: sm90.Pipeline, schedule: Schedule, iteration: gl.tensor) -> None:
     """Issue an iteration's TMA loads, unless it is past the end of the schedule."""
-    tile = schedule.first_tile + tile_of(schedule, iteration)
+    tile = schedule.storage_tile + tile_of(schedule, iteration)
     sm90.load_stage(pipe, iteration, tile, tile, iteration < schedule.iterations)
 
 

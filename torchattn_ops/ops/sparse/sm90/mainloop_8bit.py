@@ -54,7 +54,7 @@ def load_stage(
     """Issue the TMA loads of a pair's two tiles, into one stage."""
     stage, full_barrier = sm90.expect_tma(pipe, pair, wanted)
     for half in gl.static_range(2):
-        tile = schedule.first_tile + tiles[half]
+        tile = schedule.storage_tile + tiles[half]
         k, v = pipe.k.index(stage).slice(half * BLOCK, BLOCK), pipe.v.index(2 * stage + half)
         tma_load(pipe.k_desc, [tile * BLOCK, 0], full_barrier, k, wanted)
         tma_load(pipe.v_desc, [tile * pipe.v.shape[1], 0], full_barrier, v, wanted)
@@ -102,7 +102,7 @@ def _add(
 
     Returns the new state, the rescale factor, and both tiles' P.
     """
-    p, other_p, softmax = sm90_8bit.softmax_step_pair(state.softmax, first, second)
+    p, other_p, softmax = sm90_8bit.softmax_step_8bit_pair(state.softmax, first, second)
     rescale = gl.exp2(state.softmax.reference - softmax.reference)
     stage = pair % pipe.k.shape[0]
     v, other_v = pipe.v.index(2 * stage), pipe.v.index(2 * stage + 1)

@@ -24,7 +24,7 @@ class Schedule(NamedTuple):
     key_blocks: gl.tensor
     mean_tiles: gl.tensor
     iterations: gl.tensor
-    first_tile: gl.tensor
+    storage_tile: gl.tensor
     tile_scales_ptr: gl.tensor  # from the first tile on
 
 

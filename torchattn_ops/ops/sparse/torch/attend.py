@@ -124,7 +124,13 @@ def attend(
     if precision != "full":
         stacked = tokens.by_kv_head(q)
         balanced = balance(
-            stacked, k, tokens.live(), scale, precision, smooth=True, partial=summaries is None
+            stacked,
+            k,
+            tokens.live(),
+            scale,
+            precision,
+            smooth=True,
+            some_keys_hidden=summaries is None,
         )
         q, keys = balanced.queries(stacked).view(q.shape), [balanced.keys(x) for x in keys]
     if rounding := value_range(v, tokens.live(), precision):
