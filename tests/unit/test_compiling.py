@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 class Launch:
     def __init__(self, name, load):
-        self.kernel, self.launchers = SimpleNamespace(name=name), {}
+        self.kernel, self.launchers = SimpleNamespace(name=name, jitted=None), {}
         self.load = lambda tensors, scalars: load()
 
 
@@ -67,6 +67,7 @@ def serve():
     from torchattn_ops.core import launch
     launch.compat.stream_and_hooks = lambda device: (0, False)
     one = type("Launch", (), {"launchers": {}, "load": lambda *args: "loaded"})()
+    one.kernel = types.SimpleNamespace(name="kernel", jitted=None)
     launch.load_together({(one, None): ((), ())}, "sage", torch.device("cpu"))
     print(one.launchers)
 import torchattn_ops

@@ -216,6 +216,8 @@ def load_together(
     # Triton's compiler saves and restores the warning filters, which its threads would mix up.
     with _lock, _explaining_failures(), warnings.catch_warnings():
         compat.stream_and_hooks(device.index)  # starts Triton's driver, before threads race to
+        for launch, _ in wanted:
+            compat.settle_cache_key(launch.kernel.jitted)
         try:
             for thread in threads:
                 thread.start()

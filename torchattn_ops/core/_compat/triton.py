@@ -108,6 +108,15 @@ def stream_and_hooks(device: int | None) -> tuple[Any, bool]:
 Launcher = tuple[tuple[Callable[..., None], tuple[Any, ...]], ...]
 
 
+def settle_cache_key(jitted: Any) -> None:
+    """Have Triton hash a kernel's source now, before threads compile it.
+
+    The hash depends on which shared functions were hashed before it. In threads that order would
+    vary from run to run, and each run would miss the disk cache.
+    """
+    find(jitted, "cache_key")
+
+
 def direct_launcher(compiled: Any, is_tested: bool) -> Launcher:
     """Load a compiled kernel on the current device."""
     compiled = compiled.result() if hasattr(compiled, "result") else compiled  # in async mode
