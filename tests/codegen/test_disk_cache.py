@@ -18,7 +18,7 @@ launch.compat.stream_and_hooks = lambda device: (0, False)
 
 def load(self, tensors, scalars):
     keys[self.kernel.name] = self.kernel.jitted.cache_key
-    return [(lambda *arguments: None, ())]
+    return [launch.compat.Entry(lambda *arguments: None)]
 
 launch.Launch.load = load
 q = torch.empty(1, 1000, 1, 32, dtype=torch.bfloat16)

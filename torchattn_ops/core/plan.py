@@ -77,31 +77,35 @@ class _KernelStep(NamedTuple):
     def example(self, tensors: Sequence[Tensor]) -> Example:
         return [x and x.tensor(tensors) for x in (*self.pointers, *self.described)], self.scalars
 
-    def bind(self, run: Callable[..., None], head: tuple[Any, ...]) -> _Bound:
-        """Lay out the arguments of `run`, a `compat.Launcher`'s, and note where the slots are."""
+    def bind(self, entry: compat.Entry) -> _Bound:
+        """Lay out the arguments of `entry.run`, and note where the slots are."""
         launch, programs, pointers, described, scalars = self
+        run, head, expand = entry
         template = [programs, 1, 1, None, *head, *pointers, *described, *scalars, *launch.constants]
         first = 4 + len(head)
-        slots = [*itertools.compress(enumerate(pointers, first), pointers)]  # those not None
+        slots = [(at, x.base, x.offset) for at, x in enumerate(pointers, first) if x]
+        # A descriptor may expand to several arguments, so the last is filled in first.
         tma_slots = described and [
-            (first + len(pointers) + n, x.base, _describer(x, launch.tma_tiles[n]))
-            for n, x in enumerate(described)
+            (first + len(pointers) + n, x.base, _describer(x, launch.tma_tiles[n], expand, n))
+            for n, x in reversed([*enumerate(described)])
         ]
         return run, template, slots, tma_slots
 
 
-def _describer(buffer: Buffer, tile: tuple[int, ...]) -> Callable[[int], Any]:
-    """A function from the address of the buffer's tensor to the buffer's TMA descriptor."""
+def _describer(
+    buffer: Buffer, tile: tuple[int, ...], expand: Callable[[Any, int], list[Any]], n: int
+) -> Callable[[int], list[Any]]:
+    """A function from the address of the buffer's tensor to its TMA descriptor's arguments."""
     gluon, layout = load("core._compat.gluon"), buffer.layout()
     last: tuple[Any, Any] = None, None  # torch's allocator mostly hands out one address again
 
-    def describe(address: int) -> Any:
+    def describe(address: int) -> list[Any]:
         nonlocal last
-        known, descriptor = last
+        known, arguments = last
         if known != address:
             descriptor = gluon.descriptor_at(address + buffer.offset, buffer.dtype, *layout, tile)
-            last = address, descriptor
-        return descriptor
+            last = _, arguments = address, expand(descriptor, n)
+        return arguments
 
     return describe
 
@@ -202,10 +206,10 @@ class Plan:
                 continue
             arguments = template.copy()
             arguments[3] = stream
-            for at, (base, _, offset, _, _) in slots:
+            for at, base, offset in slots:
                 arguments[at] = addresses[base] + offset
             for at, base, describe in tma_slots:
-                arguments[at] = describe(addresses[base])
+                arguments[at : at + 1] = describe(addresses[base])
             run(*arguments)
 
     def run_through_triton(self, tensors: list[Tensor]) -> None:
@@ -228,7 +232,7 @@ class Plan:
                 continue
             key = small and tuple([small[x.base] for x in step.pointers if x])
             if launcher := step.launch.launchers.get(key):
-                bound.append(step.bind(*launcher[is_hooked]))
+                bound.append(step.bind(launcher[is_hooked]))
             else:
                 missing[step.launch, key] = step.example(tensors)
         if missing:

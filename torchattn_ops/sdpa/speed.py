@@ -54,16 +54,16 @@ _SM90_DIMS = (64, 80, 96, 128, 256)
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
         "dense": Gain(
-            queries=4096, keys=4096, work=3e10, head_dims=_SM90_DIMS, int8=2, int8_int8=4
+            queries=3072, keys=3072, work=2e10, head_dims=_SM90_DIMS, int8=2, int8_int8=5
         ),
         "key-masked": Gain(
-            queries=4096, keys=4096, work=2.5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=None
+            queries=3072, keys=3072, work=2.5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=None
         ),
         "causal": Gain(
-            queries=6144, keys=6144, work=5e10, head_dims=(64, 128, 256), int8=2, int8_int8=None
+            queries=6144, keys=6144, work=3e10, head_dims=(64, 128, 256), int8=2, int8_int8=None
         ),
         "fp32": Gain(queries=2048, keys=2048, work=5e9, head_dims=_ANY_DIM),
-        "sol": Gain(queries=4096, keys=4096, work=5e10, head_dims=_ANY_DIM),
+        "sol": Gain(queries=3072, keys=3072, work=3e10, head_dims=_ANY_DIM),
         "content": Gain(queries=8192, keys=8192, work=2e11, head_dims=_ANY_DIM),
     },
     "hopper, portable kernels": {

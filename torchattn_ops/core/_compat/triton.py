@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchattn_ops.core._compat.names import find, missing, require
 from torchattn_ops.core._compat.oldest import dotted, release_of
@@ -103,9 +103,19 @@ def stream_and_hooks(device: int | None) -> tuple[Any, bool]:
         return stream, True
 
 
-# Two ways to launch a loaded kernel: without Triton's launch hooks, and with them. Each is
-# (run, head), for `run(*grid, stream, *head, *arguments)` with addresses in place of tensors.
-Launcher = tuple[tuple[Callable[..., None], tuple[Any, ...]], ...]
+class Entry(NamedTuple):
+    """A way to launch a loaded kernel: `run(*grid, stream, *head, *arguments)`.
+
+    It takes addresses in place of tensors, and for the n-th TMA descriptor, the arguments
+    `expand(descriptor, n)`.
+    """
+
+    run: Callable[..., None]
+    head: tuple[Any, ...] = ()
+    expand: Callable[[Any, int], list[Any]] = lambda descriptor, n: [descriptor]
+
+
+Launcher = tuple[Entry, Entry]  # one that skips Triton's launch hooks, and one that calls them
 
 
 def settle_cache_key(jitted: Any) -> None:
@@ -128,8 +138,38 @@ def direct_launcher(compiled: Any, is_tested: bool) -> Launcher:
 
     run, *head = (find(compiled, name) for name in ("run", "function", "packed_metadata"))
     if not is_tested or run is None or None in head:
-        return (by_index, ()), (by_index, ())
-    return (run, (*head, None, None, None)), (by_index, ())
+        return Entry(by_index), Entry(by_index)
+    if release() == (3, 6) and type(run).__name__ == "CudaLauncher":
+        return _cuda_entry(compiled), Entry(by_index)
+    return Entry(run, (*head, None, None, None)), Entry(by_index)
+
+
+def _cuda_entry(compiled: Any) -> Entry:
+    """Triton 3.6's C launcher itself, for a kernel that needs no scratch memory from Triton.
+
+    The Python around it takes 2 us a launch, and 10 more to encode TMA descriptors anew each time.
+    """
+    from triton.backends.nvidia import driver
+
+    run, metadata = compiled.run, compiled.packed_metadata
+    if run.global_scratch_size or run.profile_scratch_size:  # as under Triton's profiler
+        return Entry(run, (compiled.function, metadata, None, None, None))
+    launch, descriptors = run.launch, getattr(compiled.metadata, "tensordesc_meta", None) or []
+    if descriptors:  # `run.launch` then wraps the C function, so load that again from the cache
+        launch = driver.compile_module_from_src(
+            src=driver.make_launcher({}, compiled.src.signature, descriptors),
+            name="__triton_launcher",
+            library_dirs=driver.library_dirs(),
+            include_dirs=driver.include_dirs,
+            libraries=driver.libraries,
+        ).launch
+    modes = run.launch_cooperative_grid, run.launch_pdl
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    return Entry(
+        launch,
+        (compiled.function, *modes, *no_scratch, metadata, *no_hooks),
+        lambda descriptor, n: driver.make_tensordesc_arg(descriptor, descriptors[n]),
+    )
 
 
 def edit_amd_assembly(compiled: Any, edit: Callable[[str], str]) -> None:
