@@ -11,7 +11,7 @@ for name in ("BACKEND", "PORTABLE", "PROMOTE_ABOVE"):
     os.environ.pop(f"TORCHATTN_OPS_{name}", None)
 os.environ["TORCHATTN_OPS_PROFILES"] = "0"  # never the developer's own
 
-from support import DEVICE, Backend, checked_memory, gluon_interpreter, quick_interpreter
+from support import DEVICE, Backend, checked_memory, gluon_interpreter, quick_interpreter, tiers
 from support.hosts import quiet_inference, sol_calls  # noqa: F401 (fixtures)
 
 import torchattn_ops
@@ -26,6 +26,7 @@ if not HAS_GPU:
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
     parser.addoption(
         "--as-hopper",
         action="store_true",
@@ -33,8 +34,13 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    tiers.choose(config)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    tiers.mark_slow(items)
     for item in items:
         if {"triton_backend", "hopper_backend"} & set(item.fixturenames):
             item.add_marker(pytest.mark.kernel)

@@ -104,6 +104,7 @@ def test_steps_are_followed_through_guidance_and_repeated_runs(monkeypatch, wan,
     assert ops_run() == {"sol": 4 * 4, "sage": 4 * 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["wrapped", "in place", "each block", "before enabling"])
 def test_wan_compiles_with_fullgraph_under_the_schedule(monkeypatch, wan, inputs, how):
     attention = SolAttention(**SCHEDULE, reorder="morton3d")

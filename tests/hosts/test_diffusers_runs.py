@@ -222,6 +222,7 @@ def test_rising_time_in_a_model_outside_the_table_warns(monkeypatch):
     assert not tiny.model._forward_pre_hooks
 
 
+@pytest.mark.slow
 def test_a_program_that_never_undoes_is_told_at_its_end():
     program = (
         "import torch; from support import tiny_models as t\n"

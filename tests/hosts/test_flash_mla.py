@@ -266,6 +266,7 @@ def test_an_installed_package_gets_the_calls_that_the_op_cannot_serve(installed,
     assert package.flash_mla_with_kvcache is interface.flash_mla_sparse_fwd is package.cuda.run
 
 
+@pytest.mark.slow
 def test_a_package_beside_the_program_is_shared_too(installed):
     (program := installed.parent / "main.py").write_text(
         "import flash_mla, torch\n"

@@ -108,6 +108,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a pidfd")
 @pytest.mark.parametrize("way", ["run", "install"])
 def test_a_spawned_worker(kernel_file, tmp_path, monkeypatch, way):

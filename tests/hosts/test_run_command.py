@@ -38,6 +38,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_module", [False, True])
 def test_run_command(tmp_path, monkeypatch, as_module):
     (tmp_path / "program.py").write_text(PROGRAM)
@@ -84,6 +85,7 @@ if torch.cuda.is_available():
 """
 
 
+@pytest.mark.slow
 def test_a_program_sets_torch_up_as_comfyui_does(tmp_path):
     (tmp_path / "main.py").write_text(ALLOCATOR)
     done = run_python("-B", "-um", "torchattn_ops", "run", "--counts", tmp_path / "main.py")
@@ -109,6 +111,7 @@ def test_run_command_names_a_missing_program(monkeypatch, capsys, program, messa
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_installed", [False, True])
 def test_aiter_under_the_run_command(tmp_path, is_installed):
     if is_installed:

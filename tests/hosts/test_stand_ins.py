@@ -184,6 +184,7 @@ def test_the_real_package_is_hidden_only_until_the_last_undo(monkeypatch):
     assert not os.path.exists(folder)
 
 
+@pytest.mark.slow
 def test_diffusers_own_sage_backend_finds_the_stand_in():
     if importlib.util.find_spec("diffusers") is None:
         pytest.skip("needs diffusers")

@@ -146,6 +146,7 @@ def test_on_a_gpu_decoding_is_left_to_torch(gains_from_300_tokens, padding, opti
     assert relative_error(ours, expected) < 0.05 if calls else torch.equal(ours, expected)
 
 
+@pytest.mark.slow
 def test_on_a_gpu_the_default_compiles_and_trains(gains_from_300_tokens):
     ids, gradients = torch.randint(3, 50, (1, 320), device=DEVICE), []
     with register_transformers():

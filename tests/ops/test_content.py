@@ -182,6 +182,7 @@ def test_nothing_is_read_past_the_head_dimension(backend, dim):
     assert torch.equal(backend("sol", *(x[..., :dim] for x in wide), **options), out)
 
 
+@pytest.mark.slow
 def test_offsets_past_32_bits(backend):
     storage = torch.empty(2**31 + 96, dtype=torch.bfloat16, device=DEVICE)
     views = [storage.as_strided((1, 3, 1, 32), (0, 2**30, 0, 1), 32 * i) for i in range(3)]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import DEVICE, assert_close, dsv4_inputs, randn
+from support.plans import kernels_in, plan_of
 
 import torchattn_ops
 from torchattn_ops import reference
@@ -20,18 +21,10 @@ def m(request):
         yield 140 if DEVICE.type == "cuda" else 3
 
 
-def test_decode_alone_splits_and_merges(triton_backend, monkeypatch, m):
-    from torchattn_ops.ops.dsv4.merge import merge_kernel
-
-    merged, jitted = [], merge_kernel.jitted
-
-    class Counted:
-        def __getitem__(self, grid):
-            return lambda *args, **kwargs: merged.append(jitted[grid](*args, **kwargs))
-
-    monkeypatch.setattr(merge_kernel, "jitted", Counted())
-    triton_backend.check("sparse_dsv4", *dsv4_inputs(b=1, m=m))
-    assert len(merged) == (m == 1)
+def test_decode_alone_splits_and_merges(triton_backend, m):
+    inputs = dsv4_inputs(b=1, m=m)
+    triton_backend.check("sparse_dsv4", *inputs)
+    assert ("merge_kernel" in kernels_in(plan_of("sparse_dsv4", *inputs))) == (m == 1)
 
 
 def test_the_real_shape(backend, m):

@@ -162,6 +162,7 @@ def test_running_out_of_memory_is_no_failure_of_the_kernels(aiter, monkeypatch):
             on_aiter("sage", *qkv(1, 1, 8, 128))
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_gfx1201_without_spills():
     name = "guards-d128-plain"
     [outcome] = compile_cases("gfx1201", {name: cases_for(parse_target("gfx1201"))[name]})

@@ -50,6 +50,7 @@ def test_a_chip_gets_its_family(arch, family, fp8):
     assert (target.family, target.fp8) == (family, fp8)
 
 
+@pytest.mark.slow
 def test_passes_change_no_bit(triton_backend):
     q, k, v = randn(2, 200, 4, 64), randn(2, 200, 2, 64), randn(2, 200, 2, 64)
     narrow = [x[:, :, :1, :16] for x in (q, k, v)]

@@ -164,6 +164,7 @@ def test_the_writer_in_several_launches(triton_backend):
     assert torch.equal(pages, fp8_pages(rows, page_size=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_a_decode_step_compiles(compiler):
     decode(lambda *inputs: torch.compile(Step(), fullgraph=True, backend=compiler, dynamic=True))

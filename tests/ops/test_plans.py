@@ -6,22 +6,14 @@ import weakref
 import pytest
 import torch
 from support import DEVICE, ROOT, dsv4_inputs, qkv, randn
+from support.plans import kernels_in, plan_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchattn_ops.core.registry import specs
 from torchattn_ops.core.target import target_of
 from torchattn_ops.testing import override_limits
 
 pytest.importorskip("triton")
 from torchattn_ops.core.plan import Plan
-
-
-def plan_of(op, *args, **options):
-    return specs[op].prepare(*args, **options).kernel_plan(target_of(DEVICE), sm90=False)
-
-
-def kernels_in(plan):
-    return [step.launch.kernel.name for step in plan.steps if hasattr(step, "launch")]
 
 
 def test_scratch_is_aligned_and_reused_only_after_its_scope():

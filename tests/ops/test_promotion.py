@@ -142,6 +142,7 @@ def test_each_packed_sequence_is_judged_alone(backend):
     assert counted.promoted == 130
 
 
+@pytest.mark.slow
 def test_a_large_key_far_into_a_long_sequence(backend):
     keys = 66_000 if backend.name == "torch" or DEVICE.type != "cpu" else 33_000
     q, k, v = randn(1, 1, 2, 16), randn(1, 1, keys, 16), randn(1, 1, keys, 16)

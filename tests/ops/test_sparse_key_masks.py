@@ -113,6 +113,7 @@ MASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["eager", "compiled", "backend", "exported"])
 def test_a_key_padding_mask_reaches_sol_from_sdpa(how):
     inputs = randn(2, 3, 100, 16), randn(2, 3, KEYS, 16), randn(2, 3, KEYS, 16)

@@ -25,6 +25,7 @@ for name in sorted(torch._C._dispatch_get_all_op_names()):
 """
 
 
+@pytest.mark.slow
 def test_the_import_registers_every_op_with_its_pinned_schema():
     """A schema may gain optional arguments, or let a tensor be None; no more."""
     assert run_python("-c", SCHEMAS).stdout == (DATA / "schemas.txt").read_text()
@@ -72,6 +73,7 @@ for timestep, scheduled in ((9.0, sage(q, q, q, tensor_layout="NHD")), (8.0, sol
 """
 
 
+@pytest.mark.slow
 @of_each_release("private-ops-*.pt2")
 def test_the_import_alone_loads_a_program_with_private_ops(path):
     run_python("-c", PRIVATE_OPS, path, env=LOOPBACK)

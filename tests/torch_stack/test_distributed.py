@@ -419,6 +419,7 @@ def test_two_ranks(two_ranks, name):
     assert_passed(two_ranks, name)
 
 
+@pytest.mark.slow
 def test_four_ranks(tmp_path):
     assert_passed(run_ranks(tmp_path, 4, ["check_four_ranks"]), "check_four_ranks")
 
@@ -441,6 +442,7 @@ def test_without_a_process_group_ulysses_says_so():
         ulysses_sol(*qkv())
 
 
+@pytest.mark.slow
 def test_everything_else_works_without_torch_distributed():
     script = """
 import sys, torch
@@ -458,6 +460,7 @@ torchattn_ops.distributed.ulysses_sage(q, q, q)
     assert "built without torch.distributed; call sage" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_torchrun_example():
     launch = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
     script = ROOT / "examples" / "two_ranks.py"

@@ -360,6 +360,7 @@ def test_the_backend_leaves_training_to_torch(inductor_options):
     assert call_counts() == {SAGE: 1}
 
 
+@pytest.mark.slow
 def test_the_backend_is_found_without_its_entry_point():
     script = """
 import importlib.metadata, torch, torchattn_ops
@@ -369,6 +370,7 @@ print("rocmattn" in torch.compiler.list_backends())
     assert run_python("-c", script).stdout.strip() == "True"
 
 
+@pytest.mark.slow
 def test_the_export_example():
     printed = run_python(ROOT / "examples" / "export_and_load.py").stdout
     assert "rocmattn.sage.default" in printed

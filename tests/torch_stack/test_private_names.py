@@ -77,6 +77,7 @@ torch.compile(write, backend="aot_eager")(pages)
 """
 
 
+@pytest.mark.slow
 def test_the_ops_need_no_private_name_and_a_compiled_write_says_what_it_lacks():
     done = without(f"{OF_CHECKPOINTS} {OF_TRANSFORMS} {OTHERS}", OPS_ALONE)
     assert done.stdout == "True\n", done.stderr
@@ -92,6 +93,7 @@ with torchattn_ops.patch_sdpa(0):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "stays"),
     [*((name, "True False") for name in OF_CHECKPOINTS.split()), (OF_TRANSFORMS, "True True")],
@@ -128,6 +130,7 @@ with torchattn_ops.patch_sdpa(0, precision="full"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -251,7 +251,7 @@ def test_nothing_is_replaced_on_a_cpu_by_default():
 @pytest.fixture
 def small_gains(monkeypatch):
     """A GPU whose thresholds are small, and whose Triton backend is the torch one."""
-    gain = speed.Gain(queries=32, keys=16, work=4 * 32 * 16 * 64)
+    gain = speed.Gain(queries=32, keys=16, work=4 * 32 * 16 * 64, head_dims=(64, 256))
     monkeypatch.setitem(speed.GAINS, "cdna", {"dense": gain})
     replace_triton(monkeypatch)
     with assume_target("gfx90a"):
@@ -275,6 +275,7 @@ def test_the_default_follows_the_targets_thresholds(small_gains, compiled):
     assert not replaced(keys=15, heads=8)
     assert not replaced(heads=3)
     assert not replaced(dim=72)
+    assert replaced(heads=2, dim=256) and not replaced(heads=1, dim=256)
     assert not replaced(dtype=torch.float32)
     assert not replaced(is_causal=True)
     assert not replaced(attn_mask=randn(32, 16))
@@ -716,6 +717,7 @@ print(dict(torchattn_ops.call_counts()))
 """
 
 
+@pytest.mark.slow
 def test_fullgraph_works_as_the_first_call_of_a_process():
     printed = run_python("-c", FIRST_CALL).stdout
     assert printed.count("too short") == printed.count("not torch.float64") == 1

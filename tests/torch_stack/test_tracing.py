@@ -143,6 +143,7 @@ def test_inference_mode(op):
     assert_close(out, Attention(op)(inputs), **EXACTLY)
 
 
+@pytest.mark.slow
 def test_fullgraph_as_the_first_call_on_a_path_that_warns():
     script = """
 import torch, torchattn_ops

@@ -341,6 +341,7 @@ def test_threads_log_each_route_once_and_lose_no_count(monkeypatch, caplog):
     assert call_counts() == {("sage", "triton"): 20, ("sage", "torch"): 1}
 
 
+@pytest.mark.slow
 def test_a_gpu_without_triton_works_and_says_why_once():
     script = """
 import sys, warnings, torch, torchattn_ops

@@ -269,6 +269,7 @@ def test_bad_calls_name_the_argument(qkv, changes, message):
         attention(**good | changes)
 
 
+@pytest.mark.slow
 def test_fullgraph_works_as_the_first_compile_of_a_process():
     run_python(
         "-c",

@@ -207,6 +207,7 @@ class Sleeper(NamedTuple):
         return {each.name: timed(1.0) for each in self.contenders}
 
 
+@pytest.mark.slow
 def test_a_measurement_goes_on_without_a_contender_that_hangs():
     with Runner(torch.device("cpu"), tuple, timeout=2) as runner:
         entries = tuple(Contender(name, OURS) for name in ("a", "stuck", "b"))
@@ -225,6 +226,7 @@ def sageattn(q, k, v, tensor_layout, is_causal, **others):
 """
 
 
+@pytest.mark.slow
 def test_the_command_saves_a_profile_that_avoids_faulty_routes(tmp_path, monkeypatch, capsys):
     def stages(target, scale):
         cases = case_of("dense", 128), case_of("causal", 128), case_of("dense", 64)

@@ -33,7 +33,7 @@ class Gain(NamedTuple):
 
     queries: int  # enough to repay the passes over K and V
     keys: int  # enough to repay the pass over Q
-    work: float  # B * H * Tq * Tk * D: enough to fill the GPU and hide the launches
+    work: float  # B * H * Tq * Tk * D: enough to fill the GPU and hide the launches, at D <= 128
     head_dims: tuple[int, ...] = (64, 128)  # others are padded, which wastes the gain
     # What multiplies the three minimums at these precisions, unless that is the GPU's "auto".
     # With None the precision never gains.
@@ -304,7 +304,8 @@ def _default_threshold(kind: Kind) -> Threshold | str:
     if taken.backend == "torch":
         return "no GPU kernel can serve the call; `torchattn-ops doctor` says why"
     min_work = _MIN_SAGEATTENTION_WORK if taken.backend == "sageattention" else 0
-    work = max(factor * gain.work, min_work)
+    width = max(1, kind.dims[0] / 128)  # wider heads are more work, but fill the GPU no better
+    work = max(factor * width * gain.work, min_work)
     return Threshold(int(factor * gain.queries), int(factor * gain.keys), int(work))
 
 
