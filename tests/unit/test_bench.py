@@ -167,7 +167,7 @@ def install_fa3(monkeypatch):
             module = types.SimpleNamespace(flash_attn_func=function) if each == name else None
             monkeypatch.setitem(sys.modules, each, module)
 
-    monkeypatch.setattr(peer_calls, "compiled", lambda function, purpose: function)
+    monkeypatch.setattr(peer_calls, "compiled", lambda function: function)
     return install
 
 
