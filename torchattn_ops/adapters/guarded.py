@@ -82,7 +82,7 @@ class GuardedPlan:
     ) -> None:
         """`kernel` takes q, k and v as `options` lays them out, and computes in `precision`."""
         limit = promotion.limit_for(precision) / abs(call.scale) if call.scale else math.inf
-        self._options = options._replace(promote_above=limit)
+        self._options = options._replace(promote_above=limit, may_rotate=isinstance(call, SageCall))
         self._call_with, self._kernel, self._target = call.with_other_tensors(), kernel, target
         heads = call.k.shape[0] * call.k.shape[1 if call.tensor_layout == "HND" else 2]
         self._is_one_pass = heads == 1 or heads * _head_cost(call) <= _ONE_PASS_ELEMENTS
@@ -97,9 +97,8 @@ class GuardedPlan:
                 if self._is_one_pass
                 else self._attend_in_passes(call)
             )
-            if flags is not None:
-                self._guard("attend_promoted", call, flags, result)
-                promotion.record(flags)
+            self._guard("attend_promoted", call, flags, result)
+            promotion.record(flags)
         return result
 
     def _guard(self, step: str, *args: Any) -> Any:
@@ -127,7 +126,7 @@ class GuardedPlan:
 
     def _run_package(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Run the package on guarded copies of one pass's heads.
 
         Returns its output as [B, H, T, D], the maps that restore it, the LSE and the promotion
@@ -143,7 +142,7 @@ class GuardedPlan:
             lse = torch.add(lse, logit_shift, alpha=scale, out=logit_shift)
         return values.transpose(1, 2) if tokens_first else values, maps, lse, flags
 
-    def _attend_in_one_pass(self, call: SageCall | SolCall) -> tuple[Result, Tensor | None]:
+    def _attend_in_one_pass(self, call: SageCall | SolCall) -> tuple[Result, Tensor]:
         q, k, v = map(call.heads_first, (call.q, call.k, call.v))
         values, maps, lse, flags = self._run_package(q, k, v, call.scale)
         out = _as_output(call, values)
@@ -154,13 +153,12 @@ class GuardedPlan:
             self._guard("restore", values, maps, values)
         return out if lse is None else (out, lse), flags
 
-    def _attend_in_passes(self, call: SageCall | SolCall) -> tuple[Result, Tensor | None]:
+    def _attend_in_passes(self, call: SageCall | SolCall) -> tuple[Result, Tensor]:
         result = call.new_result()
         out, lse = result if isinstance(result, tuple) else (result, None)
         q, k, v, out = map(call.heads_first, (call.q, call.k, call.v, out))
         (batch, kv_heads, _, _), cost = k.shape, _head_cost(call)
-        group, promotes = q.shape[1] // kv_heads, self._options.promote_above < math.inf
-        flags = q.new_empty(q.shape[:3], dtype=torch.int8) if promotes else None
+        group, flags = q.shape[1] // kv_heads, q.new_empty(q.shape[:3], dtype=torch.int32)
         for samples, heads in itertools.product(
             _even_slices(batch, _PASS_ELEMENTS // (kv_heads * cost)),
             _even_slices(kv_heads, _PASS_ELEMENTS // cost),
@@ -171,7 +169,6 @@ class GuardedPlan:
             self._guard("restore", values, maps, out[at])
             if lse is not None and part_lse is not None:
                 lse[at] = part_lse
-            if flags is not None and part_flags is not None:
-                flags[at] = part_flags
+            flags[at] = part_flags
             del values  # before the next pass's copies are made
         return result, flags

@@ -11,6 +11,13 @@ from torchattn_ops.core._compat.triton import interpreting
 from torchattn_ops.core.arithmetic import padded
 from torchattn_ops.core.target import Target
 
+ROTATED = 16  # Q and K are rotated within each run of so many channels
+OUTLIER_BINADES = 2.0  # a key this far above the usual size sets neither K's centre nor the gain
+# A row of V is too small for its format at about this share of the usual range. In 8 bits, that
+# also keeps an attention sink with a tiny value from rounding its neighbours' weights away.
+V_FLOOR_8BIT, V_FLOOR_16BIT = 2.0**-9, 2.0**-17
+CENTRING_SLACK = 1.6  # a row of V does not fit if centring makes it this much larger
+
 
 class Format(NamedTuple):
     """The kernels' constant FMT: head dimensions, storage formats and arithmetic choices."""
@@ -23,8 +30,9 @@ class Format(NamedTuple):
     quantised: bool  # false at precision "full"
     tile: int  # keys in one tile of the quantised K and V
     use_int64: bool  # offsets within one tile of the caller's tensors need 64 bits
-    aligned: bool  # q and the output can be read and written in aligned runs of 4 channels
+    aligned: bool  # q and the output can be read and written in aligned runs of 8 channels
     v_max: float  # what a channel's largest value is scaled to
+    v_floor: float  # V_FLOOR_8BIT or V_FLOOR_16BIT
     p_offset: float  # log2 of the weight of a logit that equals the softmax's reference
     headroom: float  # in a lazy loop, how far a tile's highest logit may be above the reference
     footroom: float | None  # how far below the reference it may be; None for any distance
@@ -108,6 +116,7 @@ def format_for(
         use_int64=use_int64,
         aligned=aligned,
         **ranges._asdict(),
+        v_floor=V_FLOOR_8BIT if values.itemsize == 1 else V_FLOOR_16BIT,
         narrow_weights=values.itemsize == 1 or values == torch.float16,
         fixed_reference=fixed_reference,
         rdna=rdna,

@@ -13,6 +13,9 @@ from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL, Visibility
 # An additive mask this far below a row's highest entry hides a key. fp16's lowest value counts.
 _HIDING_GAP = 6e4
 _NO_WEIGHT = 745.0  # a key mask hides a key from this far below: exp gives zero, even in float64
+# Added to a logit in fp32, an entry below _ABSORBS leaves nothing of it. A key mask that is so low
+# throughout becomes ABSORBING, so that, as in SDPA, all its highest keys weigh alike.
+_ABSORBS, ABSORBING = -1e8, -1e30
 
 
 def compact_mask(mask: Tensor) -> Tensor:
@@ -81,5 +84,8 @@ def key_bias(mask: Tensor, batch: int) -> Tensor:
     if mask.dtype == torch.bool:
         return mask.to(torch.float32, memory_format=torch.contiguous_format).log_()
     mask = mask.float()
-    bias = mask - mask.amax(1, keepdim=True)
-    return bias.masked_fill_((bias < -_NO_WEIGHT) | (mask < -_HIDING_GAP), -torch.inf).contiguous()
+    highest = mask.amax(1, keepdim=True)
+    bias = mask - highest
+    is_hidden = (bias < -_NO_WEIGHT) | (mask == -torch.inf)
+    bias.masked_fill_(highest < _ABSORBS, ABSORBING)
+    return bias.masked_fill_(is_hidden, -torch.inf).contiguous()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,12 @@ from torch import Tensor
 from torchattn_ops.common import promotion
 from torchattn_ops.common.formats import format_for
 from torchattn_ops.common.qkv import QKVCall
-from torchattn_ops.common.tiles import attention_offer, sm90_dense_tiles, sm90_sparse_tiles
+from torchattn_ops.common.tiles import (
+    attention_offer,
+    promoted_tiles,
+    sm90_dense_tiles,
+    sm90_sparse_tiles,
+)
 from torchattn_ops.common.visibility import ALL_KEYS, Visibility
 from torchattn_ops.core.arithmetic import padded
 from torchattn_ops.core.counts import promotion_counters
@@ -43,9 +48,9 @@ def broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _are_aligned(q: Tensor, q_strides: Any, out_strides: Any, dim: int, dim_v: int) -> bool:
-    """Return whether q and the output can be accessed in aligned runs of 4 channels."""
+    """Return whether q and the output can be accessed in aligned runs of 8 channels."""
     has_runs = _CHANNEL(q_strides) == _CHANNEL(out_strides) == 1 and q.data_ptr() % 16 == 0
-    return has_runs and math.gcd(*q_strides[:3], *out_strides[:3], dim, dim_v) % 4 == 0
+    return has_runs and math.gcd(*q_strides[:3], *out_strides[:3], dim, dim_v) % 8 == 0
 
 
 class Pattern(NamedTuple):
@@ -68,7 +73,7 @@ class Variant(NamedTuple):
     profile: Profile | None
     dtype: torch.dtype
     precision: str
-    promotes: bool  # the kernel sets promotion flags or, at "full", attends only where they are set
+    promoted: Literal["tiles", "queries"] | None  # what a later launch at "full" attends for
     dim: int
     dim_v: int
     visibility: Visibility
@@ -83,14 +88,10 @@ class Variant(NamedTuple):
     def masks_every_tile(self) -> bool:
         return self.masked and not self.key_mask
 
-    @property
-    def is_for_promoted(self) -> bool:
-        return self.promotes and self.precision == "full"
-
-    def for_promoted(self) -> Variant:
-        """Return the variant of the second launch, which attends at "full" for promoted queries."""
-        profile = profile_for(self.target)
-        return self._replace(precision="full", promotes=True, sm90=False, profile=profile)
+    def for_promoted(self, what: Literal["tiles", "queries"], sm90: bool = False) -> Variant:
+        """Return the variant of a later launch; see device/promotion.py."""
+        profile = None if sm90 else profile_for(self.target)
+        return self._replace(precision="full", promoted=what, sm90=sm90, profile=profile)
 
 
 class Problem:
@@ -125,7 +126,6 @@ class Problem:
             mask_or_zeros := mask_strides or _NO_MASK,
         )
         precision = call.precision_on(target)
-        limit = promotion.limit_for(precision)
         self.scalars: dict[str, Any] = {
             "q_strides": q_strides,
             "k_strides": k_strides,
@@ -133,7 +133,7 @@ class Problem:
             "out_strides": out_strides,
             "mask_strides": mask_or_zeros,
             "scale": call.scale,
-            "promote_above": limit,
+            "promote_above": promotion.limit_for(precision),
             "kv_heads": self.kv_heads,
             "group": self.group,
             "sequences": self.sequences,
@@ -148,7 +148,7 @@ class Problem:
             profile=None if sm90 else profile_for(target),
             dtype=q.dtype,
             precision=precision,
-            promotes=limit < math.inf,
+            promoted=None,
             dim=dim,
             dim_v=dim_v,
             visibility=visibility,
@@ -178,11 +178,11 @@ class Problem:
         return plan.output(self.variant.dtype, self.out_shape, self.out_strides)
 
     def add_flags(self, plan: Plan) -> Buffer | None:
-        """Reserve the flags that say which queries are promoted; see device/promotion.py."""
-        if not self.variant.promotes:
+        """Reserve the flags that say what each query promotes; see device/promotion.py."""
+        if self.variant.precision == "full":
             return None
         size = promotion.FIRST_FLAG + self.batch * self.heads * self.queries
-        flags = plan.scratch(torch.int8, size)
+        flags = plan.scratch(torch.int32, size)
         if promotion_counters:  # a packed row may be in no sequence, so no kernel writes its flag
             plan.call(Tensor.zero_, flags)
         return flags
@@ -197,10 +197,13 @@ def count_flags(plan: Plan, flags: Buffer | None) -> None:
 class Attention:
     """The attention kernel of a variant of Sage or Sol, with its tiles and its operands' format."""
 
-    def __init__(self, variant: Variant, kernel: Kernel) -> None:
+    def __init__(self, variant: Variant, kernel: Kernel, stored_tile: int | None = None) -> None:
+        """`stored_tile` is the quantised launch's `Format.tile`, for the promoted tiles."""
         target, width = variant.target, padded(max(variant.dim, variant.dim_v))
         has_edges = variant.visibility != ALL_KEYS
-        if variant.sm90 and variant.pattern:
+        if variant.promoted == "tiles":
+            tiles = promoted_tiles(target, variant.dtype, width=width)
+        elif variant.sm90 and variant.pattern:
             tiles = sm90_sparse_tiles(width)
         elif variant.sm90:
             tiles = sm90_dense_tiles(variant.precision, width=width)
@@ -222,11 +225,11 @@ class Attention:
             variant.dtype,
             dim=variant.dim,
             dim_v=variant.dim_v,
-            tile=max(64, tiles.keys),
+            tile=stored_tile or max(64, tiles.keys),
             use_int64=variant.use_int64,
             aligned=variant.aligned,
             some_keys_hidden=has_edges or variant.masked or skips_blocks,
-            may_fix_reference=variant.sm90 and variant.promotes and not variant.pattern,
+            may_fix_reference=variant.sm90 and not variant.pattern,
         )
         tma_tiles: dict[str, tuple[int, ...]]
         if form.quantised:
@@ -237,7 +240,8 @@ class Attention:
                 "v": (1, 1, form.tile, form.block_dv),
             }
         # See device/promotion.py. A persistent launch fills the GPU once or twice.
-        is_persistent = variant.is_for_promoted and target.vendor == "nvidia"
+        is_short = variant.promoted == "tiles" or bool(variant.promoted and variant.pattern)
+        is_persistent = is_short and target.vendor == "nvidia"
         self._most_programs = target.compute_units * 16 // tiles.warps if is_persistent else None
         constants = {"FMT": form, "VISIBILITY": variant.visibility, "PERSISTENT": is_persistent}
         self.block_m = tiles.rows

@@ -1,7 +1,9 @@
-"""Promotion: queries whose logits INT8 would blur are computed at precision "full".
+"""Promotion: what 8 bits would get wrong is computed at precision "full".
 
-Each backend predicts the standard deviation of a logit's rounding error, on the device, and
-compares it with the limit here. `logit_errors` in quantise/torch.py defines the prediction.
+Rounding Q and K moves a logit by about its query's *noise* times the noise of its tile of keys. A
+block of 64 or 128 queries promotes each tile for which that product is over the limit, and each
+whose values do not fit their format. If that is more than a few, the queries are promoted whole.
+quantise/torch.py defines both noises, and device/promotion.py says how the kernels share the work.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from torchattn_ops.core import variables
@@ -19,12 +22,20 @@ from torchattn_ops.core.target import is_capturing
 
 # FP8's limit is higher, because its own error hides a little more from the logits.
 _LIMITS = {"int8": 0.04, "int8_int8": 0.04, "int8_fp8": 0.05}
-FIRST_FLAG = 16  # the bytes before the kernels' promotion flags; see device/promotion.py
-PEAK_TO_RMS = 4  # the assumed ratio of the largest entry in a tile of keys to their RMS
+ROW_SLACK = 1.25  # the limit is for a block's mean row; its noisiest may be this much over
+# The first keys of a sequence tend to be attention sinks, whose error reaches every row.
+SINK_FACTOR = 2.0
+ONE_TILE_IN = 8  # past one promoted tile in so many, promoting the queries whole is cheaper
+PEAK_TO_RMS = 4  # the usual ratio of the largest entry in a tile of keys to their RMS
+NORM_SHARE = 0.3  # the usual share of a logit's error variance that grows with the key's norm
+
+# A query's flag is ALL_TILES if it is promoted whole, positive if some tiles are, and otherwise 0.
+ALL_TILES = -1
+FIRST_FLAG = 4  # the words before the kernels' flags
 
 
 def limit_for(precision: str) -> float:
-    """The predicted error above which queries are promoted; infinite if none ever are."""
+    """The predicted error of a logit above which its tile is promoted."""
     if precision == "full":
         return math.inf
     text = variables.value(variables.PROMOTE_ABOVE)
@@ -32,15 +43,15 @@ def limit_for(precision: str) -> float:
         if (limit := float(text or _LIMITS[precision])) >= 0:
             return limit
     raise ArgumentError(
-        f"{variables.PROMOTE_ABOVE} must be a logit's error, such as 0.1, or inf to promote "
-        f"nothing, got {text!r}"
+        f"{variables.PROMOTE_ABOVE} must be a logit's error, such as 0.1, or inf for no "
+        f"limit, got {text!r}"
     )
 
 
 class Promotions:
     """The counter that `count_promotions` yields. A query counts once for each head.
 
-    Reading `promoted` or `share` waits for the device.
+    Reading `promoted`, `partly_promoted` or `share` waits for the device.
     """
 
     def __init__(self) -> None:
@@ -49,11 +60,18 @@ class Promotions:
 
     def _add(self, flags: Tensor) -> None:
         self.queries += flags.numel()
-        self._sums[flags.device] = flags.count_nonzero() + self._sums.get(flags.device, 0)
+        counts = torch.stack([(flags == ALL_TILES).sum(), (flags > 0).sum()])
+        self._sums[flags.device] = counts + self._sums.get(flags.device, 0)
 
     @property
     def promoted(self) -> int:
-        return sum(map(int, self._sums.values()))
+        """The queries that ran at "full" for all their keys."""
+        return sum(int(counts[0]) for counts in self._sums.values())
+
+    @property
+    def partly_promoted(self) -> int:
+        """The other queries that ran at "full" for a few tiles of keys."""
+        return sum(int(counts[1]) for counts in self._sums.values())
 
     @property
     def share(self) -> float:
@@ -62,7 +80,8 @@ class Promotions:
     def __repr__(self) -> str:
         return (
             f"{self.promoted:,} of {self.queries:,} queries ({self.share:.1%}) ran at precision "
-            '"full", because INT8 was too coarse for their logits'
+            f'"full", and {self.partly_promoted:,} did for a few tiles of keys, because 8 bits '
+            "were too coarse"
         )
 
 

@@ -149,6 +149,16 @@ def attention_tiles(
     return list(dict.fromkeys(choices))
 
 
+def promoted_tiles(target: Target, dtype: torch.dtype, *, width: int) -> Tiles:
+    """Return the tiles of the promoted-tiles kernels, whose programs mostly wait for memory."""
+    tiles = attention_tiles(target, "full", dtype, width=width, masked=True, rows=64)[0]
+    if target.vendor == "amd":
+        # Twice the waves halve the accumulator of each, which RDNA has no registers for.
+        is_tight = target.family != "cdna" and width > 64
+        return tiles._replace(keys=16, warps=8 if is_tight else 4, lazy=False)
+    return tiles._replace(stages=1, registers=128 if width <= 64 and tiles.rows == 64 else None)
+
+
 def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
     """Return `measure_kernel`'s warps: few, because a block mean is summed across all threads."""
     threads = (64 if block_means and target.vendor == "nvidia" else 128) * (2 if width > 128 else 1)

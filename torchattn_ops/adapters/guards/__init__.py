@@ -2,7 +2,8 @@
 
 torch.py defines them, and plan.py launches them as Triton kernels. Both have three steps:
 `condition` makes the package's inputs, `restore` maps its output back, and `attend_promoted`
-overwrites the rows that INT8 is too coarse for. This module has what the two share.
+overwrites the rows that 8 bits are too coarse for. A package cannot leave out a tile, so a query
+that would promote any is promoted whole. This module has what the two share.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import math
 from typing import NamedTuple
 
 from torch import Tensor
+
+from torchattn_ops.common.formats import ROTATED
 
 SAMPLED_VALUES = 64  # tokens whose quartiles bound V's centre
 # A channel of V whose size is within these powers of two is safe in fp16, so it is not scaled.
@@ -24,6 +27,7 @@ class Options(NamedTuple):
     is_causal: bool = False
     smooth_k: bool = True
     with_lse: bool = False
+    may_rotate: bool = False  # Sol may not: the package chooses blocks from single channels
     promote_above: float = math.inf  # the promotion limit, divided by abs(softmax scale)
 
     def copy_strides(self, x: Tensor) -> tuple[int, ...]:
@@ -31,6 +35,10 @@ class Options(NamedTuple):
         _, heads, tokens, dim = x.shape
         inner = (dim, heads * dim) if self.tokens_first else (tokens * dim, dim)
         return heads * tokens * dim, *inner, 1
+
+    def rotates(self, dim: int) -> bool:
+        """Whether Q's and K's copies are rotated, which needs whole runs of channels."""
+        return self.may_rotate and dim % ROTATED == 0
 
     def sample_step(self, keys: int) -> int:
         """The distance between V's sampled tokens, chosen so that most queries see them all."""
@@ -46,4 +54,4 @@ class Conditioned(NamedTuple):
     # fp32 [B, KV heads, 2 or more, D or more]: the true output is row 0 + row 1 * the package's.
     maps: Tensor
     logit_shift: Tensor | None  # fp32 [B, H, Tq]: what centring K took from each query's products
-    flags: Tensor | None  # int8 [B, H, Tq]: the promotion flags, not zero for a promoted query
+    flags: Tensor  # int32 [B, H, Tq]: the promotion flags, 0 or ALL_TILES

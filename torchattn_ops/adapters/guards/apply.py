@@ -8,17 +8,22 @@ import triton.language as tl
 from torchattn_ops.adapters.guards.maps import (
     K_CENTRE,
     K_MAP,
-    K_STEP,
+    K_NOISE,
     MAP_ROWS,
     OUT_MAP,
     Q_MAP,
+    V_LEAST,
     V_MAP,
 )
 from torchattn_ops.adapters.guards.measure import TILE
-from torchattn_ops.common.device.numbers import TINY, round_to
-from torchattn_ops.common.device.promotion import logit_noise, too_large
+from torchattn_ops.common.device.numbers import NEG_INF, TINY, round_to
+from torchattn_ops.common.device.promotion import ALL_TILES, block_noise, query_noise, tile_noise
 from torchattn_ops.common.device.rows import Matrix, Strides, head_matrix, load_rows, store_rows
+from torchattn_ops.common.formats import ROTATED
+from torchattn_ops.common.quantise.calibration import rotate, rotation_signs, rows_fit
 from torchattn_ops.core.launch import kernel
+
+_NORMALISER = tl.constexpr(ROTATED**-0.5)
 
 
 class Affine(NamedTuple):
@@ -57,102 +62,119 @@ def _map_tile(
     rows: tl.tensor,
     length: tl.tensor,
     DIMS: tl.constexpr,
-) -> tl.tensor:
-    """Write the mapped `rows` of `source` to `result`. Returns the unmapped tile in fp32."""
+    ROTATES: tl.constexpr = False,
+) -> tl.tuple:
+    """Write the mapped `rows` of `source` to `result`, rotated with ROTATES.
+
+    Returns the tile before and after, in fp32.
+    """
     channels = tl.arange(0, DIMS.block_d)
     x = load_rows(source, rows, rows < length, channels, DIMS.dim).to(tl.float32)
     mapped = tl.fma(x, affine.factor[None, :], affine.shift[None, :])
+    if ROTATES:
+        mapped = rotate(mapped * (rotation_signs(channels) * _NORMALISER)[None, :], channels)
     mapped = round_to(mapped, result.ptr.dtype.element_ty)
     store_rows(result, rows, rows < length, channels, DIMS.dim, mapped)
-    return x
+    return x, tl.where((rows < length)[:, None], mapped.to(tl.float32), 0.0)
 
 
 @triton.jit
-def _product_errors(q: tl.tensor, k_step: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
-    """Predict each row's logit error, if this tile of Q's copy is rounded with one INT8 scale."""
-    absmax = tl.max(tl.abs(q), 1)
-    step = (tl.max(absmax, 0) + TINY) / 127
-    return k_step * tl.where(absmax == 0, 0.0, logit_noise(q / step, step, DIMS.dim))
+def _step_of(x: tl.tensor) -> tl.tensor:
+    """Return the INT8 step of a tile that has one scale."""
+    return (tl.max(tl.abs(x)) + TINY) / 127
+
+
+@triton.jit
+def _noise_of(maps_ptr: tl.tensor, kv_head: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
+    return maps_ptr + (kv_head.to(tl.int64) * MAP_ROWS + K_NOISE) * DIMS.block_d
 
 
 @kernel(triton.jit)
-def guard_copy_kernel(
-    q_ptr: tl.tensor,
+def guard_keys_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     maps_ptr: tl.tensor,
-    q_copy_ptr: tl.tensor,
     k_copy_ptr: tl.tensor,
     v_copy_ptr: tl.tensor,
+    k_strides: Strides,
+    v_strides: Strides,
+    kv_copy_strides: Strides,
+    batch: tl.tensor,
+    kv_heads: tl.tensor,
+    keys: tl.tensor,
+    first_tile_factor: tl.tensor,
+    DIMS: tl.constexpr,
+) -> None:
+    """Write the guarded copies of K and V, and raise each head's K_NOISE to its tiles' noise.
+
+    Grid: one program for each TILE tokens of each head of K, then of V. k, v and their copies are
+    [B, kv_heads, T, D], and maps is fp32 [B, kv_heads, MAP_ROWS, block_d].
+    """
+    # Programs run backwards, to begin with what the measuring kernel left in the cache.
+    program, heads = tl.num_programs(0) - 1 - tl.program_id(0), batch * kv_heads
+    head, tile = program % heads, program // heads % tl.cdiv(keys, TILE)
+    rows = tile * TILE + tl.arange(0, TILE)
+    if program < tl.num_programs(0) // 2:
+        k = head_matrix(k_ptr, k_strides, head, kv_heads)
+        k_copy = head_matrix(k_copy_ptr, kv_copy_strides, head, kv_heads)
+        _, copy = _map_tile(
+            k, k_copy, _affine(maps_ptr, head, K_MAP, DIMS), rows, keys, DIMS, DIMS.rotates
+        )
+        noise = tile_noise(copy, _step_of(copy)) * tl.where(tile == 0, first_tile_factor, 1.0)
+    else:
+        v = head_matrix(v_ptr, v_strides, head, kv_heads)
+        v_copy = head_matrix(v_copy_ptr, kv_copy_strides, head, kv_heads)
+        given, _copy = _map_tile(v, v_copy, _affine(maps_ptr, head, V_MAP, DIMS), rows, keys, DIMS)
+        centred = given - _row_of_maps(maps_ptr, head, OUT_MAP, DIMS)[None, :]
+        least = _row_of_maps(maps_ptr, head, V_LEAST, DIMS)
+        good = rows_fit(given, centred, tl.full(least.shape, 1.0, tl.float32), least)
+        noise = tl.max(tl.where(good | (rows >= keys), 0.0, -NEG_INF), 0)
+    noise = tl.where(noise == noise, noise, -NEG_INF)
+    tl.atomic_max(_noise_of(maps_ptr, head, DIMS), noise, noise > 0, "relaxed")
+
+
+@kernel(triton.jit)
+def guard_queries_kernel(
+    q_ptr: tl.tensor,
+    maps_ptr: tl.tensor,
+    q_copy_ptr: tl.tensor,
     logit_shift_ptr: tl.tensor,
     flags_ptr: tl.tensor,
     q_strides: Strides,
-    k_strides: Strides,
-    v_strides: Strides,
     q_copy_strides: Strides,
-    kv_copy_strides: Strides,
     batch: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
     promote_above: tl.tensor,
     DIMS: tl.constexpr,
 ) -> None:
-    """Write the guarded copies `x_copy = shift + factor * x` of Q, K and V.
+    """Write the guarded copy of Q, and decide which queries are promoted.
 
-    Grid: one program for each TILE tokens of each head of Q, then of K, then of V.
+    Grid: one program for each TILE queries of each head.
 
-    - q, k, v and their copies: [B, H, T, D]; maps: fp32 [B, kv_heads, MAP_ROWS, block_d].
+    - q, q_copy: [B, H, T, D]; maps: as `guard_keys_kernel` left them.
     - logit_shift: fp32 [B, H, queries] or None. It gets `q . k_centre`, to correct the LSE.
-    - flags: int8 [B, H, queries] or None. It gets the promotion flags.
+    - flags: int32 [B, H, queries]. It gets the promotion flags.
     """
-    # Programs run backwards, to begin with what the measuring kernel left in the cache.
-    program, heads = tl.num_programs(0) - 1 - tl.program_id(0), batch * kv_heads
-    q_programs, k_programs = heads * group * tl.cdiv(queries, TILE), heads * tl.cdiv(keys, TILE)
-    if program < q_programs:
-        head = program % (heads * group)
-        rows = program // (heads * group) * TILE + tl.arange(0, TILE)
-        q_map = _affine(maps_ptr, head // group, Q_MAP, DIMS)
-        q = _map_tile(
-            head_matrix(q_ptr, q_strides, head, kv_heads * group),
-            head_matrix(q_copy_ptr, q_copy_strides, head, kv_heads * group),
-            q_map,
-            rows,
-            queries,
-            DIMS,
-        )
-        if logit_shift_ptr is not None:
-            shift = tl.sum(q * _row_of_maps(maps_ptr, head // group, K_CENTRE, DIMS)[None, :], 1)
-            tl.store(logit_shift_ptr + head.to(tl.int64) * queries + rows, shift, rows < queries)
-        if flags_ptr is not None:
-            k_step = tl.load(
-                maps_ptr + ((head // group).to(tl.int64) * MAP_ROWS + K_STEP) * DIMS.block_d
-            )
-            errors = _product_errors(q * q_map.factor[None, :], k_step, DIMS)
-            flags_ptr += head.to(tl.int64) * queries
-            tl.store(flags_ptr + rows, too_large(errors, promote_above).to(tl.int8), rows < queries)
-    else:
-        head = (program - q_programs) % heads
-        rows = (program - q_programs) % k_programs // heads * TILE + tl.arange(0, TILE)
-        if program < q_programs + k_programs:
-            _map_tile(
-                head_matrix(k_ptr, k_strides, head, kv_heads),
-                head_matrix(k_copy_ptr, kv_copy_strides, head, kv_heads),
-                _affine(maps_ptr, head, K_MAP, DIMS),
-                rows,
-                keys,
-                DIMS,
-            )
-        else:
-            _map_tile(
-                head_matrix(v_ptr, v_strides, head, kv_heads),
-                head_matrix(v_copy_ptr, kv_copy_strides, head, kv_heads),
-                _affine(maps_ptr, head, V_MAP, DIMS),
-                rows,
-                keys,
-                DIMS,
-            )
+    heads = batch * kv_heads * group
+    head, first = tl.program_id(0) % heads, tl.program_id(0) // heads * TILE
+    rows, kv_head = first + tl.arange(0, TILE), head // group
+    source = head_matrix(q_ptr, q_strides, head, kv_heads * group)
+    result = head_matrix(q_copy_ptr, q_copy_strides, head, kv_heads * group)
+    q_map = _affine(maps_ptr, kv_head, Q_MAP, DIMS)
+    q, copy = _map_tile(source, result, q_map, rows, queries, DIMS, DIMS.rotates)
+    at = head.to(tl.int64) * queries + rows
+    if logit_shift_ptr is not None:
+        shift = tl.sum(q * _row_of_maps(maps_ptr, kv_head, K_CENTRE, DIMS)[None, :], 1)
+        tl.store(logit_shift_ptr + at, shift, rows < queries)
+    step = _step_of(copy)
+    noises = tl.where(tl.max(tl.abs(copy), 1) == 0, 0.0, query_noise(copy / step, step, DIMS.dim))
+    k_noise = tl.load(_noise_of(maps_ptr, kv_head, DIMS))
+    is_fine = (block_noise(noises, queries - first) * k_noise <= promote_above) & (
+        k_noise < -NEG_INF
+    )
+    tl.store(flags_ptr + at, tl.where(is_fine, 0, ALL_TILES), rows < queries)
 
 
 @kernel(triton.jit)

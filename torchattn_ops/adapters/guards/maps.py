@@ -10,8 +10,6 @@ import triton.language as tl
 
 from torchattn_ops.adapters.guards import GREATEST_PLAIN_SIZE, LEAST_PLAIN_SIZE, SAMPLED_VALUES
 from torchattn_ops.adapters.guards.measure import (
-    K_HIGH,
-    K_LOW,
     K_MEAN,
     K_SQUARES,
     PARTIAL_ROWS,
@@ -22,6 +20,7 @@ from torchattn_ops.adapters.guards.measure import (
 )
 from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite_or_zero, round_to
 from torchattn_ops.common.device.rows import Strides, head_matrix, load_rows
+from torchattn_ops.common.formats import V_FLOOR_8BIT
 from torchattn_ops.common.quantise.calibration import trusted_size, usual_size
 from torchattn_ops.core.launch import kernel
 
@@ -30,9 +29,11 @@ _SAMPLED = tl.constexpr(SAMPLED_VALUES)
 _LEAST_PLAIN, _GREATEST_PLAIN = tl.constexpr(LEAST_PLAIN_SIZE), tl.constexpr(GREATEST_PLAIN_SIZE)
 
 # The rows of a KV head's maps. Each shift has its factor in the next row.
-MAP_ROWS = tl.constexpr(10)
+MAP_ROWS = tl.constexpr(11)
 OUT_MAP, Q_MAP, K_MAP, V_MAP, K_CENTRE = map(tl.constexpr, range(0, 9, 2))
-K_STEP = tl.constexpr(9)  # the typical INT8 scale of K's copy, in every channel
+V_LEAST = tl.constexpr(9)  # as in quantise/calibration.py
+K_NOISE = tl.constexpr(10)  # its first entry: the noisiest tile's, or infinity if one does not fit
+_V_FLOOR = tl.constexpr(V_FLOOR_8BIT / 2)
 
 
 class Chunks(NamedTuple):
@@ -107,17 +108,6 @@ def _gain(q_size: tl.tensor, k_size: tl.tensor, DIMS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _key_step(chunks: Chunks, centre: tl.tensor, gain: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
-    """Return the typical INT8 scale of K's copy: a mean over chunks, as in `logit_errors`."""
-    above = tl.load(chunks.at + K_HIGH * DIMS.block_d) - centre[None, :]
-    below = centre[None, :] - tl.load(chunks.at + K_LOW * DIMS.block_d)
-    real = (chunks.tokens > 0) & (tl.arange(0, DIMS.block_d) < DIMS.dim)[None, :]
-    steps = tl.max(tl.where(real, tl.maximum(above, below) / gain[None, :], 0.0), 1) / 127
-    shares = steps / (tl.max(steps, 0) + TINY)
-    return tl.sum(steps * shares * shares, 0) / (tl.sum(shares * shares, 0) + TINY)
-
-
-@triton.jit
 def _at_most_upper_quartile(
     centre: tl.tensor, sample: tl.tensor, real: tl.tensor, quarter: tl.tensor
 ) -> tl.tensor:
@@ -138,7 +128,7 @@ def _at_most_upper_quartile(
 
 @triton.jit
 def _value_map(chunks: Chunks, sample: tl.tensor, real: tl.tensor, DIMS: tl.constexpr) -> tuple:
-    """Return the centre and size of each channel of V. A value that is not finite gives NaN."""
+    """Return each channel's centre, size and reach in V. A value that is not finite gives NaN."""
     mean = _total(chunks, V_SHARE, DIMS)
     low = tl.min(tl.load(chunks.at + V_LOW * DIMS.block_d), 0)
     high = tl.max(tl.load(chunks.at + V_HIGH * DIMS.block_d), 0)
@@ -151,9 +141,10 @@ def _value_map(chunks: Chunks, sample: tl.tensor, real: tl.tensor, DIMS: tl.cons
     centre = -_at_most_upper_quartile(-centre, -sample, real, quarter)
     grid = _power_of_two_below(tl.maximum(tl.maximum(high - low, tl.abs(centre) / 1024), TINY)) / 64
     centre = (centre / grid + 12582912.0 - 12582912.0) * grid  # 1.5 * 2^23 rounds to an integer
-    size = _power_of_two_below(tl.maximum(high - centre, centre - low))
+    reach = tl.maximum(high - centre, centre - low)
+    size = _power_of_two_below(reach)
     size = tl.where((size >= _LEAST_PLAIN) & (size <= _GREATEST_PLAIN), 1.0, size)
-    return centre + mean * 0.0, size  # minimum and maximum skip a NaN; the sum does not
+    return centre + mean * 0.0, size, reach  # minimum and maximum skip a NaN; the sum does not
 
 
 @triton.jit
@@ -210,11 +201,10 @@ def guard_maps_kernel(
     k_centre = tl.where(smooth_k != 0, mean, 0.0)
     k_size = tl.where(smooth_k != 0, deviation, tl.sqrt(deviation * deviation + mean * mean))
     gain, flag = _gain(q_size, k_size, DIMS), tl.sum(k_size * 0.0, 0)
-    k_step = _key_step(k_chunks, k_centre, gain, DIMS)
 
     rows = tl.arange(0, _SAMPLED) * sample_step
     v = head_matrix(v_ptr, v_strides, head, kv_heads)
-    v_centre, v_size = _value_map(
+    v_centre, v_size, v_reach = _value_map(
         _chunks(partials_ptr, q_programs + k_programs + head, heads, keys, k_chunk, DIMS),
         load_rows(v, rows, rows < keys, channels, DIMS.dim),
         rows < keys,
@@ -229,4 +219,5 @@ def guard_maps_kernel(
     _store_map(at, K_MAP, -k_centre / gain, 1.0 / gain, DIMS)
     _store_map(at, V_MAP, constant.to(tl.float32) - v_centre * inverse, inverse, DIMS)
     tl.store(at + K_CENTRE * DIMS.block_d, k_centre + flag)
-    tl.store(at + K_STEP * DIMS.block_d, k_step)
+    tl.store(at + V_LEAST * DIMS.block_d, v_reach * _V_FLOOR)
+    tl.store(at + K_NOISE * DIMS.block_d, 0.0)

@@ -15,10 +15,10 @@ TILE = tl.constexpr(64)  # tokens in one iteration
 # The rows of a chunk's partial results. They lie in the order of the programs: those of Q, of K
 # and of V, each by chunk and then by head, so that neighbours read neighbouring memory in any
 # layout.
-PARTIAL_ROWS = tl.constexpr(4)
+PARTIAL_ROWS = tl.constexpr(3)
 Q_SQUARES = tl.constexpr(0)
 # K_SQUARES is taken about the chunk's own mean.
-K_MEAN, K_SQUARES, K_LOW, K_HIGH = map(tl.constexpr, range(4))
+K_MEAN, K_SQUARES = map(tl.constexpr, range(2))
 # The chunks' V_SHAREs add up to the head's mean.
 V_SHARE, V_LOW, V_HIGH = map(tl.constexpr, range(3))
 
@@ -64,10 +64,9 @@ def _measure_k(
     pivot = load_rows(k, first + tl.arange(0, 1), None, tl.arange(0, DIMS.block_d), DIMS.dim)
     pivot = tl.sum(pivot.to(tl.float32), 0)
     total = _zeros(DIMS.thread_rows, DIMS.block_d)
-    squares, low, high = total, total - NEG_INF, total + NEG_INF
+    squares = total
     for start in range(first, end, TILE):
         x, real = _tile(k, start, end, DIMS)
-        low, high = tl.minimum(low, tl.min(x, 0)), tl.maximum(high, tl.max(x, 0))
         x = (x - pivot[None, None, :]) * real
         total += tl.sum(x, 0)
         squares += tl.sum(x * x, 0)
@@ -75,8 +74,6 @@ def _measure_k(
     mean = offsets / (end - first)
     tl.store(at + K_MEAN * DIMS.block_d, pivot + mean)
     tl.store(at + K_SQUARES * DIMS.block_d, tl.abs(tl.sum(squares, 0) - offsets * mean))
-    tl.store(at + K_LOW * DIMS.block_d, tl.min(low, 0))
-    tl.store(at + K_HIGH * DIMS.block_d, tl.max(high, 0))
 
 
 @triton.jit

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -12,10 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchattn_ops.adapters.guards import Conditioned, Options
-from torchattn_ops.adapters.guards.apply import guard_copy_kernel, guard_restore_kernel
+from torchattn_ops.adapters.guards.apply import (
+    guard_keys_kernel,
+    guard_queries_kernel,
+    guard_restore_kernel,
+)
 from torchattn_ops.adapters.guards.maps import MAP_ROWS, MOST_CHUNKS, guard_maps_kernel
 from torchattn_ops.adapters.guards.measure import PARTIAL_ROWS, TILE, guard_measure_kernel
-from torchattn_ops.common.promotion import FIRST_FLAG
+from torchattn_ops.common.promotion import FIRST_FLAG, SINK_FACTOR
 from torchattn_ops.core.arithmetic import cdiv, padded
 from torchattn_ops.core.cache import built
 from torchattn_ops.core.launch import Kernel, Launch, assumptions
@@ -34,18 +37,20 @@ class _Dims(NamedTuple):
     dim: int
     block_d: int  # `dim`, rounded up to a power of two
     thread_rows: int  # rows of a tile that four warps hold side by side
+    rotates: bool  # Q's and K's copies are rotated
 
 
 class _Variant(NamedTuple):
     kernel: Kernel
     target: Target
     dim: int
+    rotates: bool
     assumptions: Hashable
 
 
 def _build(variant: _Variant) -> Launch:
     block_d = padded(variant.dim)
-    constants = {"DIMS": _Dims(variant.dim, block_d, thread_rows=1024 // block_d)}
+    constants = {"DIMS": _Dims(variant.dim, block_d, 1024 // block_d, variant.rotates)}
     warps = 4 if variant.kernel is guard_measure_kernel else 8
     return Launch(variant.kernel, variant.target, constants, warps=warps)
 
@@ -55,8 +60,10 @@ def _chunk(tokens: int) -> int:
     return max(_LEAST_CHUNK, cdiv(tokens, MOST_CHUNKS.value * TILE.value) * TILE.value)
 
 
-def _launch(kernel: Kernel, target: Target, dim: int, assumed: Hashable) -> Launch:
-    return built(_build, _Variant(kernel, target, dim, assumed))
+def _launch(
+    kernel: Kernel, target: Target, dim: int, assumed: Hashable, rotates: bool = False
+) -> Launch:
+    return built(_build, _Variant(kernel, target, dim, rotates, assumed))
 
 
 def _plan_condition(q: Tensor, k: Tensor, v: Tensor, options: Options, target: Target) -> Plan:
@@ -81,13 +88,12 @@ def _plan_condition(q: Tensor, k: Tensor, v: Tensor, options: Options, target: T
         "sample_step": options.sample_step(keys),
         "smooth_k": int(options.smooth_k),
         "promote_above": options.promote_above,
+        "first_tile_factor": SINK_FACTOR if options.is_causal else 1.0,
     }
-
-    def programs(q_tokens: int, k_tokens: int) -> int:
-        return batch * (heads * cdiv(queries, q_tokens) + 2 * kv_heads * cdiv(keys, k_tokens))
-
     plan, rows = Plan("an adapter's guards", (q, k, v), target), (batch, heads, queries)
-    chunks, promotes = programs(_chunk(queries), _chunk(keys)), options.promote_above < math.inf
+    chunks = batch * (
+        heads * cdiv(queries, _chunk(queries)) + 2 * kv_heads * cdiv(keys, _chunk(keys))
+    )
     buffers = {
         **dict(zip("qkv", plan.inputs, strict=True)),
         "partials": plan.scratch(torch.float32, chunks * PARTIAL_ROWS.value * padded(dim)),
@@ -95,16 +101,18 @@ def _plan_condition(q: Tensor, k: Tensor, v: Tensor, options: Options, target: T
         "k_copy": plan.output(q.dtype, k.shape, strides["kv_copy_strides"]),
         "v_copy": plan.output(q.dtype, k.shape, strides["kv_copy_strides"]),
         "maps": plan.output(torch.float32, (batch, kv_heads, MAP_ROWS.value, padded(dim))),
+        "flags": plan.output(torch.int32, rows),
         "logit_shift": plan.output(torch.float32, rows) if options.with_lse else None,
-        "flags": plan.output(torch.int8, rows) if promotes else None,
     }
-    assumed = assumptions((q, k, v), strides.values()), options.with_lse, promotes
+    assumed = assumptions((q, k, v), strides.values()), options.with_lse
     for kernel, count in (
         (guard_measure_kernel, chunks),
         (guard_maps_kernel, batch * kv_heads),
-        (guard_copy_kernel, programs(TILE.value, TILE.value)),
+        (guard_keys_kernel, 2 * batch * kv_heads * cdiv(keys, TILE.value)),
+        (guard_queries_kernel, batch * heads * cdiv(queries, TILE.value)),
     ):
-        plan.launch(_launch(kernel, target, dim, assumed), count, scalars, buffers)
+        launch = _launch(kernel, target, dim, assumed, options.rotates(dim))
+        plan.launch(launch, count, scalars, buffers)
     return plan
 
 
@@ -142,9 +150,8 @@ class KernelGuards:
         key = k.shape, q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15
         if key not in self._plans:
             self._plans[key] = _plan_condition(q, k, v, options, self._target)
-        q, k, v, maps, *optional = self._plans[key](q, k, v)
-        logit_shift = optional.pop(0) if options.with_lse else None
-        return Conditioned(q, k, v, maps, logit_shift, optional[0] if optional else None)
+        q, k, v, maps, flags, *logit_shift = self._plans[key](q, k, v)
+        return Conditioned(q, k, v, maps, logit_shift[0] if logit_shift else None, flags)
 
     def restore(self, values: Tensor, maps: Tensor, out: Tensor) -> None:
         alignments = values.data_ptr() & 15, out.data_ptr() & 15
@@ -154,7 +161,7 @@ class KernelGuards:
         self._plans[key](values, maps, out)
 
     def attend_promoted(self, call: SageCall | SolCall, flags: Tensor, result: Result) -> None:
-        # The kernels read no promotion flag unless the buffer's first byte is set.
+        # A persistent kernel reads no promotion flag unless the words before them are set.
         flags = F.pad(flags.view(-1), (FIRST_FLAG, 0), value=1)
         tensors = flags, *(result if isinstance(result, tuple) else (result,))
         key = "promoted", tensors[1].data_ptr() & 15

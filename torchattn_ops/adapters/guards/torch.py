@@ -1,12 +1,11 @@
 """The adapters' guards in plain PyTorch: their definition, and the route without Triton.
 
-The copies are shifted, and scaled by powers of two, in ways that leave attention unchanged.
+The copies are shifted, scaled by powers of two and rotated, in ways that leave attention unchanged.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,16 @@ from torchattn_ops.adapters.guards import (
     Conditioned,
     Options,
 )
-from torchattn_ops.common.quantise.torch import logit_errors, trusted_sizes, usual_size
+from torchattn_ops.common.formats import V_FLOOR_8BIT
+from torchattn_ops.common.promotion import ALL_TILES, SINK_FACTOR
+from torchattn_ops.common.quantise.torch import (
+    query_noises,
+    rotate,
+    tile_noises,
+    trusted_sizes,
+    usual_size,
+    values_fit,
+)
 from torchattn_ops.core.spec import Result
 from torchattn_ops.core.target import is_capturing, target_of
 from torchattn_ops.ops.dense.spec import SageCall
@@ -64,11 +72,12 @@ def _gain(q: Tensor, k_size: Tensor) -> Tensor:
     return _power_of_two_below(median) * _power_of_two_below(ideal / median * 2**0.5)
 
 
-def _value_maps(v: Tensor, options: Options) -> tuple[_Affine, _Affine]:
+def _value_maps(v: Tensor, options: Options) -> tuple[_Affine, _Affine, Tensor]:
     """The map that centres each channel of V and brings it into a safe range, and the map back.
 
     The packages round small softmax weights to zero in the sum of values, but not in the
-    denominator. With V centred, that lost weight goes to the centre rather than to zero.
+    denominator. With V centred, that lost weight goes to the centre rather than to zero. Also
+    returns whether every row of a head fits.
     """
     low, high = (x.float() for x in v.aminmax(dim=2, keepdim=True))
     # Outliers must not drag the mean beyond the quartiles of tokens that most queries see.
@@ -79,34 +88,44 @@ def _value_maps(v: Tensor, options: Options) -> tuple[_Affine, _Affine]:
     # A centre finer than V's own steps would be rounded the same way for every token: a bias.
     grid = _power_of_two_below(torch.maximum(high - low, centre.abs() / 1024).clamp_min(_TINY)) / 64
     centre = (centre / grid).round() * grid
-    size = _power_of_two_below(torch.maximum(high - centre, centre - low))
+    reach = torch.maximum(high - centre, centre - low)
+    fits = values_fit(v, centre, reach * (V_FLOOR_8BIT / 2)).all(2)
+    size = _power_of_two_below(reach)
     size = size.masked_fill((size >= LEAST_PLAIN_SIZE) & (size <= GREATEST_PLAIN_SIZE), 1)
     # A channel of zeros makes the packages divide by zero, so a constant one is sent as ones.
     constant = size < _TINY
     inverse = size.reciprocal().masked_fill(constant, 0)
-    return _Affine(constant.float() - centre * inverse, inverse), _Affine(centre, size)
+    return _Affine(constant.float() - centre * inverse, inverse), _Affine(centre, size), fits
 
 
-def _promotion_flags(q: Tensor, k: Tensor, limit: float) -> Tensor | None:
+def _promotion_flags(q: Tensor, k: Tensor, values_fit: Tensor, options: Options) -> Tensor:
     """Flag the queries to promote, given the copies. A package may share a scale in a tile."""
-    if limit == math.inf:
-        return None
-    key_amax = k.abs().amax(3).float().repeat_interleave(q.shape[1] // k.shape[1], 1)
-    promoted = ~(logit_errors(q.float(), key_amax, by_tile=True) <= limit)
-    return promoted.repeat_interleave(64, 2)[:, :, : q.shape[2]].to(torch.int8)
+    noises = tile_noises(k.float())
+    noises[..., 0] *= SINK_FACTOR if options.is_causal else 1
+    noisiest = noises.amax(2, keepdim=True).where(values_fit, torch.nan)
+    errors = query_noises(q.float(), by_tile=True) * noisiest.repeat_interleave(
+        q.shape[1] // k.shape[1], 1
+    )
+    promoted = ~(errors <= options.promote_above)
+    return promoted.repeat_interleave(64, 2)[:, :, : q.shape[2]].int() * ALL_TILES
 
 
 def condition(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
     """Make a package's inputs from q, k and v, which are [B, H, T, D]."""
 
-    def mapped(x: Tensor, affine: _Affine) -> Tensor:
-        return affine.apply(x, x.new_empty_strided(x.shape, options.copy_strides(x)))
+    def mapped(x: Tensor, affine: _Affine, rotates: bool = False) -> Tensor:
+        copy = x.new_empty_strided(x.shape, options.copy_strides(x))
+        if rotates:
+            return copy.copy_(
+                rotate(affine.apply(x.float(), torch.empty_like(x, dtype=torch.float32)))
+            )
+        return affine.apply(x, copy)
 
     deviation, mean = (x.float() for x in torch.std_mean(k, 2, correction=0, keepdim=True))
     zero = torch.zeros_like(mean)
     centre, k_size = (mean, deviation) if options.smooth_k else (zero, deviation.hypot(mean))
     gain = _gain(q, k_size)
-    into, back = _value_maps(v, options)
+    into, back, fits = _value_maps(v, options)
     # Rounding to INT8 turns a NaN into a number, so a non-finite key must make the output NaN here.
     nan_if_bad = (k_size * 0).sum(3, keepdim=True)
     logit_shift = None
@@ -114,14 +133,16 @@ def condition(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
         logit_shift = (
             q * (centre + nan_if_bad).repeat_interleave(q.shape[1] // k.shape[1], 1)
         ).sum(3)
-    q, k = mapped(q, _Affine(zero, gain)), mapped(k, _Affine(-centre / gain, gain.reciprocal()))
+    rotates = options.rotates(q.shape[3])
+    q = mapped(q, _Affine(zero, gain), rotates)
+    k = mapped(k, _Affine(-centre / gain, gain.reciprocal()), rotates)
     return Conditioned(
         q=q,
         k=k,
         v=mapped(v, into),
         maps=torch.cat([back.shift + nan_if_bad, back.factor], 2),
         logit_shift=logit_shift,
-        flags=_promotion_flags(q, k, options.promote_above),
+        flags=_promotion_flags(q, k, fits, options),
     )
 
 

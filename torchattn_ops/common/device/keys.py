@@ -7,14 +7,21 @@ import triton.language as tl
 
 from torchattn_ops.common.device.int8 import accumulate_int8, accumulate_scaled_int8
 from torchattn_ops.common.device.numbers import TINY, dot, round_to, to_operand_order
+from torchattn_ops.common.device.promotion import scale_and_penalty
 from torchattn_ops.common.device.queries import Queries
-from torchattn_ops.common.device.rdna import fp8_weights, scale_in_pairs, scale_lazily
-from torchattn_ops.common.device.rows import Matrix, from_row, live_rows, load_rows
+from torchattn_ops.common.device.rdna import fp8_weights, scale_in_pairs, scale_lazily, uniform
+from torchattn_ops.common.device.rows import (
+    Matrix,
+    Strides,
+    from_row,
+    head_matrix,
+    live_rows,
+    load_rows,
+)
 from torchattn_ops.common.device.softmax import (
     MAGIC_BITS,
     Scores,
     Softmax,
-    as_float,
     exp2_coefficients,
     lazy_exp2_coefficients,
     softmax_step_with,
@@ -34,24 +41,41 @@ class QuantisedKeys(NamedTuple):
 
     k_ptr: tl.tensor
     v_ptr: tl.tensor
-    scales_ptr: tl.tensor  # K's scales: one for each tile, or one for each key
+    entries_ptr: tl.tensor  # each tile's scale and noise; see promotion.py
+
+
+@triton.jit
+def kv_matrices(
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    k_strides: Strides,
+    v_strides: Strides,
+    head: tl.tensor,
+    kv_heads: tl.tensor,
+    start: tl.tensor,
+) -> tl.tuple:
+    """Point at the caller's K and V of one KV head, from token `start` on."""
+    k, v = (
+        head_matrix(k_ptr, k_strides, head, kv_heads),
+        head_matrix(v_ptr, v_strides, head, kv_heads),
+    )
+    return from_row(k, start), from_row(v, start)
 
 
 @triton.jit
 def quantised_keys(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
+    entries_ptr: tl.tensor,
     storage_tile: tl.tensor,
     FMT: tl.constexpr,
-    PER_KEY: tl.constexpr,
 ) -> QuantisedKeys:
-    """Point at the quantised K and V from `storage_tile` on. With PER_KEY each key has a scale."""
+    """Point at the quantised K and V from `storage_tile` on."""
     tile = storage_tile.to(tl.int64)
     return QuantisedKeys(
         k_ptr=k_ptr + tile * (FMT.tile * FMT.block_d),
         v_ptr=v_ptr + tile * (FMT.tile * FMT.block_dv),
-        scales_ptr=scales_ptr + tile * (FMT.tile if PER_KEY else 1),
+        entries_ptr=entries_ptr + tile,
     )
 
 
@@ -120,7 +144,6 @@ def score_tile(
     BLOCK_N: tl.constexpr,
     end: tl.tensor = None,
     live_ptr: tl.tensor = None,
-    PER_KEY: tl.constexpr = False,
 ) -> tl.tuple:
     """Return the `Scores` of the BLOCK_N keys from `first` on, and their tile of V.
 
@@ -131,6 +154,8 @@ def score_tile(
     if FMT.values_first:
         v = _load_values(source, first, end, live_ptr, rows, FMT)
     if FMT.quantised:
+        entry = tl.load(source.entries_ptr + first // FMT.tile)
+        k_scale, penalty = scale_and_penalty(uniform(entry), queries.cutoff)
         k_ptr = source.k_ptr + tl.cast(first, tl.int64) * FMT.block_d
         k = tl.load(k_ptr + (rows[None, :] * FMT.block_d + channels[:, None]))
         if FMT.rdna:
@@ -138,20 +163,15 @@ def score_tile(
             raw = tl.dot(queries.operand, k, start, out_dtype=tl.int32).to(tl.uint32, bitcast=True)
         else:
             raw = tl.dot(queries.operand, k, out_dtype=tl.int32)
-        if PER_KEY:
-            scales_ptr = source.scales_ptr + tl.multiple_of(tl.cast(first, tl.int64), BLOCK_N)
-            key_scales = tl.load(scales_ptr + rows)
-            raw = as_float(raw) * key_scales[None, :]
-        else:
-            scale *= tl.load(source.scales_ptr + first // FMT.tile)
+        scores = Scores(raw=raw, scale=scale * k_scale + TINY, penalty=penalty)
     else:
         k = _load_plain(
             source.k, source.order_ptr, first, end, live_ptr, rows, channels, FMT.dim, FMT.use_int64
         )
-        raw = dot(queries.operand, k.T, None)
+        scores = Scores(raw=dot(queries.operand, k.T, None), scale=scale + TINY)
     if not FMT.values_first:
         v = _load_values(source, first, end, live_ptr, rows, FMT)
-    return Scores(raw=raw, scale=scale + TINY), v
+    return scores, v
 
 
 @triton.jit

@@ -1,13 +1,20 @@
-"""Promotion flags: how the two launches of a quantised call divide its queries between them.
+"""Promotion on the device: which tiles of keys a work tile leaves to precision "full".
 
-Queries whose logits INT8 would blur are *promoted* to precision "full"; see common/promotion.py.
-There is a flag byte for each query of each head. A program of the quantised launch gives all its
-queries the same flag, and attends only if that is zero. A program of the second launch, at "full",
-attends only if one of its flags is set.
+common/promotion.py gives the rule. Each stored tile has an int32 *entry*, with its noise in the
+high half and K's scale in the low half, both as bf16. Each work tile derives a *cutoff* from its
+queries. Positive floats sort like their bits, so a tile is promoted if `entry > cutoff`.
 
-On NVIDIA, a program that only reads its flags holds an SM for nearly a microsecond. So there the
-second launch is PERSISTENT: a few programs loop over all the work tiles, and all exit at once
-unless the buffer's first byte says that some query is promoted.
+A quantised call has three attention launches, which share an int32 flag for each query:
+
+1. The quantised kernel gives promoted tiles no weight, and stores each row's maximum and sum. Its
+   flag is 0 if it promoted no tile, and otherwise the cutoff. If there are too many, the flag is
+   ALL_TILES and the program ends before its loop.
+2. The promoted-tiles kernel resumes the softmax of the rows that have a cutoff, over those tiles.
+3. The promoted-queries kernel attends from scratch where the flag is ALL_TILES.
+
+A program that only reads its flag still holds an SM for a while. So on NVIDIA the short programs
+of launch 2, and of Sol's launch 3, are persistent: a few loop over all the work tiles, and exit at
+once unless a word before the flags says that there is something to do.
 """
 
 from typing import NamedTuple
@@ -16,14 +23,21 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from torchattn_ops.common.device.numbers import INTERPRETED, TINY
+from torchattn_ops.common import promotion
+from torchattn_ops.common.device.numbers import INTERPRETED, LOG2E, NEG_INF, TINY
 from torchattn_ops.common.device.rdna import uniform
-from torchattn_ops.common.promotion import FIRST_FLAG, PEAK_TO_RMS
+from torchattn_ops.common.device.softmax import Softmax
 
-_FIRST_FLAG, _PEAK_TO_RMS = tl.constexpr(FIRST_FLAG), tl.constexpr(PEAK_TO_RMS)
+ALL_TILES = tl.constexpr(promotion.ALL_TILES)
+ANY_TILES, ANY_QUERIES = tl.constexpr(0), tl.constexpr(1)  # the words before the flags
+ENTRIES_AT_ONCE = tl.constexpr(512)
+NO_TILE = tl.constexpr(2**30)
+_FIRST_FLAG = tl.constexpr(promotion.FIRST_FLAG)
+_PEAK_TO_RMS, _NORM_SHARE = tl.constexpr(promotion.PEAK_TO_RMS), tl.constexpr(promotion.NORM_SHARE)
+_ROW_SLACK, _ONE_TILE_IN = tl.constexpr(promotion.ROW_SLACK), tl.constexpr(promotion.ONE_TILE_IN)
 # So many consecutive queries always have equal flags: the least BLOCK_M of a quantised launch.
 _FLAG_GROUP = tl.constexpr(64)
-SCALES_AT_ONCE = tl.constexpr(512)
+_UNFIT = tl.constexpr(0x7FC00000)  # the entry that is above every cutoff; its scale is 0
 
 
 class PromotionFlags(NamedTuple):
@@ -31,83 +45,190 @@ class PromotionFlags(NamedTuple):
 
     ptr: tl.tensor  # the flag of its first query
     count: tl.tensor  # how many queries exist from that one on
-    any_ptr: tl.tensor  # the byte that is set if any query of the call is promoted
+    header_ptr: tl.tensor
 
 
 @triton.jit
 def flags_of(ptr: tl.tensor, work: tl.tuple, queries: tl.tensor) -> PromotionFlags:
     first = _FIRST_FLAG + work.head.to(tl.int64) * queries + work.token
-    return PromotionFlags(ptr=ptr + first, count=work.remaining, any_ptr=ptr)
+    return PromotionFlags(ptr=ptr + first, count=work.remaining, header_ptr=ptr)
 
 
 @triton.jit
-def logit_noise(steps: tl.tensor, step: tl.tensor, dim: tl.constexpr) -> tl.tensor:
-    """Predict each query's logit error for a key scale of 1. The query is `steps * step`."""
+def query_noise(steps: tl.tensor, step: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    """Predict each query's logit error in a tile whose noise is 1. The query is `steps * step`."""
     return step * tl.sqrt((tl.sum(steps * steps, 1) + dim * (127 / _PEAK_TO_RMS) ** 2) / 12)
 
 
 @triton.jit
-def typical_key_scale(
-    tile_scales_ptr: tl.tensor, tiles: tl.tensor, offsets: tl.tensor
-) -> tl.tensor:
-    """Return the mean of K's tile scales, weighted by their squares.
+def tile_noise(k: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Return the noise of a tile of keys: about its INT8 `step`, unless one has a large norm."""
+    squares = tl.abs(tl.sum(k * k, 1)).to(tl.int32, bitcast=True)  # as integers, NaN is the largest
+    by_norm = tl.max(squares, 0).to(tl.float32, bitcast=True) * (
+        (_PEAK_TO_RMS / 127) ** 2 / k.shape[1]
+    )
+    return tl.sqrt((1 - _NORM_SHARE) * step * step + _NORM_SHARE * by_norm)
 
-    `offsets` is an arange, whose length is the number of scales in one load.
-    """
-    scales = tl.load(tile_scales_ptr + offsets, offsets < tiles, 0.0)
-    squares, cubes = scales * scales, scales * scales * scales
+
+@triton.jit
+def storable_scale(scale: tl.tensor) -> tl.tensor:
+    """Round a scale up to the bf16 that an entry holds."""
+    return ((scale.to(tl.int32, bitcast=True) + 0xFFFF) >> 16 << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def tile_entry(scale: tl.tensor, noise: tl.tensor, fits: tl.tensor) -> tl.tensor:
+    """Pack a tile's entry. All queries promote it if a key is not finite, or unless it `fits`."""
+    packed = noise.to(tl.int32, bitcast=True) >> 16 << 16 | scale.to(tl.int32, bitcast=True) >> 16
+    return tl.where(fits & (scale + noise < -NEG_INF), packed, _UNFIT)
+
+
+@triton.jit
+def scale_and_penalty(entry: tl.tensor, cutoff: tl.tensor) -> tl.tuple:
+    """Return K's scale in a tile, and its `Scores.penalty`."""
+    return (entry << 16).to(tl.float32, bitcast=True), tl.where(entry > cutoff, -NEG_INF, 0.0)
+
+
+@triton.jit
+def block_noise(noise: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Reduce the noise of a work tile's queries, of which only the first `rows` may exist."""
+    mean = tl.sum(noise, 0) / tl.maximum(tl.minimum(rows, noise.shape[0]), 1)
+    return tl.maximum(mean, tl.max(noise, 0) * (1 / _ROW_SLACK))
+
+
+@triton.jit
+def cutoff_for(noise: tl.tensor, rows: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Return the bits of the largest tile noise that keeps these queries' error under `limit`."""
+    cutoff = limit / (block_noise(noise, rows) + TINY)
+    return _uniform_word(tl.where(cutoff > 0, cutoff.to(tl.int32, bitcast=True), 1))
+
+
+@triton.jit
+def highest_entry(entries_ptr: tl.tensor, tiles: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """Return the highest of `tiles` entries. `offsets` is an arange as long as one load."""
+    highest = tl.load(entries_ptr + offsets, offsets < tiles, 0)
     for first in range(offsets.shape[0], tiles, offsets.shape[0]):
-        scales = tl.load(tile_scales_ptr + first + offsets, first + offsets < tiles, 0.0)
-        squares, cubes = squares + scales * scales, cubes + scales * scales * scales
-    return tl.sum(cubes, 0) / (tl.sum(squares, 0) + TINY)
+        more = tl.load(entries_ptr + first + offsets, first + offsets < tiles, 0)
+        highest = tl.maximum(highest, more)
+    return tl.max(highest, 0)
 
 
 @triton.jit
-def _uniform_branch(decision: tl.tensor) -> tl.tensor:
-    """Tell the compiler that all threads agree, or loops after the branch lose the scalar unit."""
-    word = decision.to(tl.int32)
+def flag_for(
+    cutoff: tl.tensor,
+    highest: tl.tensor,
+    entries_ptr: tl.tensor,
+    tiles: tl.tensor,
+    offsets: tl.tensor,
+) -> tl.tensor:
+    """Return a work tile's flag. The last three arguments are those that gave `highest`."""
+    count = 0
+    for first in range(0, _uniform_word(tl.where(highest > cutoff, tiles, 0)), offsets.shape[0]):
+        entries = tl.load(entries_ptr + first + offsets, first + offsets < tiles, 0)
+        count += tl.sum((entries > cutoff).to(tl.int32), 0)
+    is_too_many = (count - 1) * _ONE_TILE_IN > tiles
+    return tl.where(is_too_many, ALL_TILES, tl.where(highest > cutoff, cutoff, 0))
+
+
+@triton.jit
+def _uniform_word(word: tl.tensor) -> tl.tensor:
+    """Tell the compiler that all threads agree, or what depends on it loses the scalar unit."""
     if not INTERPRETED and is_cuda():
-        warp_max: tl.constexpr = "redux.sync.max.u32 $0, $1, -1;"
+        warp_max: tl.constexpr = "redux.sync.max.s32 $0, $1, -1;"
         word = tl.inline_asm_elementwise(warp_max, "=r,r", [word], tl.int32, False, 1)
-    return uniform(word) != 0
+    return uniform(word)
 
 
 @triton.jit
-def too_large(errors: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Return whether the mean of `errors` is above `limit`, or NaN.
-
-    Each error is its own weight in that mean, so rows of padding do not dilute it.
-    """
-    return ~(tl.sum(errors * (errors - limit), 0) <= 0)
-
-
-@triton.jit
-def set_flags(flags: PromotionFlags, rows: tl.tensor, promoted: tl.tensor) -> tl.tensor:
-    """Store `promoted` as the flag of a work tile's queries, and return it for a branch."""
+def set_flags(flags: PromotionFlags, rows: tl.tensor, flag: tl.tensor) -> tl.tensor:
+    """Store the flag of a work tile's queries, and return whether it is ALL_TILES."""
     tl.static_assert(rows.shape[0] % _FLAG_GROUP == 0)
-    tl.store(flags.ptr + rows, promoted.to(tl.int8), rows < flags.count)
-    tl.store(flags.any_ptr, 1, promoted)
-    return _uniform_branch(promoted)
+    tl.store(flags.ptr + rows, flag, rows < flags.count)
+    tl.store(flags.header_ptr + tl.where(flag > 0, ANY_TILES, ANY_QUERIES), 1, flag != 0)
+    return _uniform_word(flag) < 0
 
 
 @triton.jit
 def promote(
-    flags: PromotionFlags, rows: tl.tensor, errors: tl.tensor, limit: tl.tensor
+    flags: PromotionFlags,
+    cutoff: tl.tensor,
+    entries_ptr: tl.tensor,
+    tiles: tl.tensor,
+    BLOCK_M: tl.constexpr,
 ) -> tl.tensor:
-    """Decide from the rows' predicted errors whether to promote them, and `set_flags`."""
-    return set_flags(flags, rows, too_large(errors, limit))
+    """Find a portable kernel's flag from its `tiles` entries, and `set_flags`."""
+    offsets = tl.arange(0, ENTRIES_AT_ONCE)
+    flag = flag_for(cutoff, highest_entry(entries_ptr, tiles, offsets), entries_ptr, tiles, offsets)
+    return set_flags(flags, tl.arange(0, BLOCK_M), flag)
 
 
 @triton.jit
-def programs_to_check(promoted_ptr: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Return the number of work tiles to scan: `programs`, or 0 if nothing was promoted."""
-    return tl.where(_uniform_branch(tl.load(promoted_ptr)), programs, 0)
+def sums_of(ptr: tl.tensor, work: tl.tuple, queries: tl.tensor) -> tl.tensor:
+    """Point at a work tile's rows of the sums, fp32 [query heads of the pass, queries, 2]."""
+    return ptr + (work.local_head.to(tl.int64) * queries + work.token) * 2
 
 
 @triton.jit
-def is_promoted(flags: PromotionFlags, BLOCK_M: tl.constexpr) -> tl.tensor:
-    """Return whether any of a work tile's BLOCK_M queries is promoted."""
-    found = tl.load(flags.ptr, flags.count > 0, 0)
+def store_sums(
+    ptr: tl.tensor, rows: tl.tensor, count: tl.tensor, softmax: Softmax, FMT: tl.constexpr
+) -> None:
+    """Store each row's maximum, and its sum relative to that.
+
+    One LSE would not do: under a mask of `finfo.min` throughout, the maximum would absorb the sum.
+    """
+    row_sum = softmax.row_sum * tl.exp2(softmax.reference - softmax.row_max - FMT.p_offset)
+    tl.store(ptr + 2 * rows, softmax.row_max, rows < count)
+    tl.store(ptr + 2 * rows + 1, tl.where(softmax.row_sum == 0, 0.0, row_sum), rows < count)
+
+
+@triton.jit
+def resume(
+    ptr: tl.tensor, count: tl.tensor, out: tl.tensor, centre_logit: tl.tensor, FMT: tl.constexpr
+) -> tl.tuple:
+    """Rebuild the accumulator and the `Softmax` from the quantised launch's output and sums.
+
+    That launch saw centred keys, and `centre_logit` is what the centre took from its logits.
+    """
+    rows = tl.arange(0, out.shape[0])
+    row_max = tl.load(ptr + 2 * rows, rows < count, 0.0) + centre_logit * LOG2E
+    row_sum = tl.load(ptr + 2 * rows + 1, rows < count, 0.0) * 2.0**FMT.p_offset
+    acc = tl.where((row_sum == 0)[:, None], 0.0, out.to(tl.float32) * row_sum[:, None])
+    return acc, Softmax(row_sum=row_sum, reference=row_max, row_max=row_max)
+
+
+@triton.jit
+def work_tiles_to_check(
+    flags_ptr: tl.tensor, word: tl.constexpr, programs: tl.tensor, PERSISTENT: tl.constexpr
+) -> tl.tuple:
+    """Return the start, end and step of a program's loop over the work tiles.
+
+    A PERSISTENT program has none to check if the header's `word` is clear, and any other has one.
+    """
+    first, end, step = tl.program_id(0), tl.program_id(0) + 1, 1
+    if PERSISTENT:
+        end = tl.where(_uniform_word(tl.load(flags_ptr + word)) != 0, programs, 0)
+        step = tl.num_programs(0)
+    return first, end, step
+
+
+@triton.jit
+def lowest_flag(flags: PromotionFlags, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Return the flag of up to 64 queries; for more, ALL_TILES if any of them has that."""
+    lowest = tl.load(flags.ptr, flags.count > 0, 0)
     for row in tl.static_range(_FLAG_GROUP, BLOCK_M, _FLAG_GROUP):
-        found |= tl.load(flags.ptr + row, row < flags.count, 0)
-    return _uniform_branch(found)
+        lowest = tl.minimum(lowest, tl.load(flags.ptr + row, row < flags.count, 0))
+    return _uniform_word(lowest)
+
+
+@triton.jit
+def promoted_among(
+    entries_ptr: tl.tensor, tiles: tl.tensor, exist: tl.tensor, cutoff: tl.tensor
+) -> tl.tensor:
+    """Keep those of `tiles` that exist and are promoted, and replace the others by NO_TILE."""
+    return tl.where(tl.load(entries_ptr + tiles, exist, 0) > cutoff, tiles, NO_TILE)
+
+
+@triton.jit
+def tile_after(promoted: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Return the next tile in the result of `promoted_among`, or NO_TILE."""
+    return _uniform_word(tl.min(tl.where(promoted > tile, promoted, NO_TILE), 0))

@@ -12,7 +12,7 @@ from torchattn_ops.common.device.numbers import (
     round_to,
     row_absmax_bits,
 )
-from torchattn_ops.common.device.promotion import logit_noise
+from torchattn_ops.common.device.promotion import cutoff_for, query_noise
 from torchattn_ops.common.device.rows import (
     Matrix,
     Strides,
@@ -24,10 +24,10 @@ from torchattn_ops.common.device.rows import (
 )
 from torchattn_ops.common.quantise.calibration import (
     GAIN,
-    OVERFLOW,
     V_CENTRE,
     V_SCALE,
     load_calibration,
+    rotate,
 )
 
 
@@ -36,6 +36,7 @@ class WorkTile(NamedTuple):
 
     head: tl.tensor
     heads: tl.tensor  # query heads in one member of the batch
+    local_head: tl.tensor  # `head`, counted within the pass
     kv_head: tl.tensor  # under GQA, several query heads share one
     token: tl.tensor  # the first query's index in the tensor
     remaining: tl.tensor  # the sequence's queries from that one on; later rows do not exist
@@ -49,7 +50,8 @@ class Queries(NamedTuple):
     operand: tl.tensor  # INT8 or q's dtype; it carries the sign of the softmax scale
     scale: tl.tensor  # from raw scores to logits in log2 units; positive
     centre_logit: tl.tensor  # the natural logit that centring K takes away, for the LSE
-    noise: tl.tensor  # see `logit_noise`
+    noise: tl.tensor  # see `query_noise`
+    cutoff: tl.tensor = 0  # one for the whole tile; see promotion.py
 
 
 @triton.jit
@@ -83,11 +85,11 @@ def prepare_queries(
     else:
         centre_logit = tl.sum(values * k_centre[None, :], 1) * scale
     if FMT.quantised:
-        values *= load_calibration(calibration_ptr, GAIN, channels, FMT)[None, :]
+        gain = load_calibration(calibration_ptr, GAIN, channels, FMT)
+        values = rotate(values * gain[None, :], channels)
         row_scale = int8_scale(row_absmax_bits(values))
         steps = values * (sign / row_scale)[:, None]
-        operand, noise = round_int8(steps), logit_noise(steps, row_scale * tl.abs(scale), FMT.dim)
-        noise += tl.load(calibration_ptr + OVERFLOW * FMT.width)
+        operand, noise = round_int8(steps), query_noise(steps, row_scale * tl.abs(scale), FMT.dim)
     else:
         row_scale = tl.full([q.shape[0]], 1.0, tl.float32)
         operand, noise = (sign * values).to(q.dtype), tl.zeros_like(row_scale)
@@ -131,6 +133,12 @@ def load_queries(
 
 
 @triton.jit
+def with_cutoff(queries: Queries, remaining: tl.tensor, limit: tl.tensor) -> Queries:
+    """Add the cutoff above which these queries promote a tile of keys."""
+    return Queries(*queries[:4], cutoff=cutoff_for(queries.noise, remaining, limit))
+
+
+@triton.jit
 def value_range(calibration_ptr: tl.tensor, channels: tl.tensor, FMT: tl.constexpr) -> tl.tuple:
     """Return V's scale and centre, which turn a mean of stored values back into a mean of V."""
     scale = load_calibration(calibration_ptr, V_SCALE, channels, FMT)
@@ -156,6 +164,21 @@ def normalise_rows(
         if dtype.is_fp16():  # rounded weights can sum to a little more than one
             out = tl.clamp(out, -65504.0, 65504.0, tl.PropagateNan.ALL)
     return round_to(tl.where((row_sum == 0)[:, None], 0.0, out) if MAY_BE_EMPTY else out, dtype)
+
+
+@triton.jit
+def load_output(
+    matrix: Matrix,
+    remaining: tl.tensor,
+    FMT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    order_ptr: tl.tensor = None,
+) -> tl.tensor:
+    """Load the rows that `store_output` stored."""
+    rows, channels = tl.arange(0, BLOCK_M), tl.arange(0, FMT.block_dv)
+    use_int64: tl.constexpr = FMT.use_int64 or order_ptr is not None
+    tokens = tokens_at(order_ptr, rows, remaining)
+    return load_rows(matrix, tokens, rows < remaining, channels, FMT.dim_v, use_int64)
 
 
 @triton.jit

@@ -8,7 +8,6 @@ wgmmas.
 from typing import NamedTuple
 
 from torchattn_ops.common.device.numbers import LOG2E
-from torchattn_ops.common.device.promotion import typical_key_scale
 from torchattn_ops.common.device.queries import (
     Queries,
     WorkTile,
@@ -19,9 +18,11 @@ from torchattn_ops.common.device.queries import (
 )
 from torchattn_ops.common.device.rows import Strides, head_matrix, tokens_at
 from torchattn_ops.common.device.softmax import Softmax, empty_softmax
-from torchattn_ops.common.formats import Format
+from torchattn_ops.common.formats import ROTATED, Format
 from torchattn_ops.common.quantise.calibration import K_CENTRE, load_calibration
 from torchattn_ops.core._compat.gluon import barrier, gl, gluon, hopper, mbarrier, tma_load
+
+_Q_RUN, _OUT_RUN = gl.constexpr(ROTATED), gl.constexpr(4)
 
 
 class Pipeline(NamedTuple):
@@ -41,16 +42,18 @@ def mma_layout(columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def _memory_layout(channels: int) -> gl.DistributedLinearLayout:
-    """Return the layout in which Q is loaded and the output is stored.
+def _memory_layout(channels: int, run: int) -> gl.DistributedLinearLayout:
+    """Return a layout in which a thread has the rows that it has in a wgmma, in runs of channels.
 
-    A thread has the rows that it has in a wgmma, and runs of 4 channels. So a row's four threads
-    cover 32 bytes, and a change of layout needs no shared memory.
+    Q is loaded in runs of ROTATED, so that rotating it exchanges nothing. The output is stored in
+    runs of 4: a row's four threads then cover 32 bytes, and its change of layout needs no shared
+    memory.
     """
-    runs = [[0, 1 << bit] for bit in range(4, channels.bit_length() - 1)]
+    run = min(run, channels // 4)
+    steps = [1 << bit for bit in range(channels.bit_length() - 1)]
     return gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], *runs, [8, 0]],
-        lane_bases=[[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]],
+        reg_bases=[*([0, step] for step in steps if step not in (run, 2 * run)), [8, 0]],
+        lane_bases=[[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]],
         warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
         shape=[64, channels],
@@ -94,8 +97,8 @@ def split_by_thread(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _channels(count: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, count, gl.SliceLayout(0, _memory_layout(count)))
+def _channels(count: gl.constexpr, run: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, count, gl.SliceLayout(0, _memory_layout(count, run)))
 
 
 @gluon.constexpr_function
@@ -160,18 +163,19 @@ def _elements(
     order_ptr: gl.tensor,
     channels: gl.tensor,
     dim: gl.constexpr,
+    run: gl.constexpr,
     FMT: gl.constexpr,
 ) -> gl.tuple:
     """Return the addresses of the warpgroup's rows of q or of the output, and their mask."""
-    layout: gl.constexpr = _memory_layout(channels.shape[0])
+    layout: gl.constexpr = _memory_layout(channels.shape[0], run)
     tokens = work.token + gl.arange(0, 64, gl.SliceLayout(1, layout))
     end, matrix = work.token + work.remaining, head_matrix(ptr, strides, work.head, work.heads)
     rows = tokens_at(order_ptr, tokens, end).to(gl.int64)[:, None] * matrix.row_stride
     at = matrix.ptr + (rows + channels.to(gl.int64)[None, :] * matrix.channel_stride)
     exist = (tokens < end)[:, None] & (channels < dim)[None, :]
     if FMT.aligned:  # Triton can lose the alignment in warp-specialised partitions
-        at = gl.max_contiguous(gl.multiple_of(at, [8, 8]), [1, 4])
-        exist = gl.max_constancy(exist, [1, 4])
+        at = gl.max_contiguous(gl.multiple_of(at, [16, 16]), [1, 8])
+        exist = gl.max_constancy(exist, [1, 8])
     return at, exist
 
 
@@ -194,7 +198,8 @@ def read_queries(
     order_ptr: gl.tensor = None,
 ) -> gl.tensor:
     """Load the warpgroup's [64, block_d] tile of Q into registers."""
-    at, exist = _elements(q_ptr, strides, work, order_ptr, _channels(FMT.block_d), FMT.dim, FMT)
+    channels = _channels(FMT.block_d, _Q_RUN)
+    at, exist = _elements(q_ptr, strides, work, order_ptr, channels, FMT.dim, _Q_RUN, FMT)
     return gl.load(at, exist, 0.0)
 
 
@@ -204,7 +209,7 @@ def queries_to_shared(
 ) -> Queries:
     """Quantise the tile from `read_queries`, and put it in shared memory as a wgmma operand."""
     if FMT.quantised:
-        channels = _channels(FMT.block_d)
+        channels = _channels(FMT.block_d, _Q_RUN)
         k_centre = load_calibration(calibration_ptr, K_CENTRE, channels, FMT)
         queries = prepare_queries(q, scale, k_centre, calibration_ptr, channels, FMT)
     else:
@@ -226,11 +231,10 @@ def queries_to_shared(
 
 
 @gluon.jit
-def key_scale(tile_scales_ptr: gl.tensor, tiles: gl.tensor, AT_ONCE: gl.constexpr) -> gl.tensor:
-    """Return `typical_key_scale`. Each warp reads all the scales, so none waits for another."""
+def entry_offsets(AT_ONCE: gl.constexpr) -> gl.tensor:
+    """Return the offsets of one load of entries. Each warp reads all, so none waits for another."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
-    run = gl.arange(0, AT_ONCE, gl.SliceLayout(0, layout))
-    return typical_key_scale(tile_scales_ptr, tiles, run)
+    return gl.arange(0, AT_ONCE, gl.SliceLayout(0, layout))
 
 
 @gluon.jit
@@ -316,6 +320,6 @@ def store_output(
             out = normalise_rows(chunks[chunk], row_sum, v_scale, v_centre, dtype, MAY_BE_EMPTY)
         else:
             out = normalise_rows(chunks[chunk], row_sum, None, None, dtype, MAY_BE_EMPTY)
-        channels = chunk * width + _channels(width)
-        at, exist = _elements(out_ptr, strides, work, order_ptr, channels, FMT.dim_v, FMT)
-        gl.store(at, gl.convert_layout(out, _memory_layout(width)), exist)
+        channels = chunk * width + _channels(width, _OUT_RUN)
+        at, exist = _elements(out_ptr, strides, work, order_ptr, channels, FMT.dim_v, _OUT_RUN, FMT)
+        gl.store(at, gl.convert_layout(out, _memory_layout(width, _OUT_RUN)), exist)

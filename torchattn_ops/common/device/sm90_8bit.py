@@ -23,7 +23,7 @@ from torchattn_ops.core._compat.gluon import barrier, gl, gluon, hopper
 # The FP8 byte of a tile's largest weight. A byte's value is up to 6% above 2^(byte / 8 - 7), and 4%
 # on average. This one's is also 4% above, so the largest weight gains nothing on the others. Eight
 # bytes higher, the rounding of a huge logit could reach the byte of NaN.
-_MAX_BYTE = gl.constexpr(118)
+_MAX_BYTE, _MAX_FP8_WEIGHT = gl.constexpr(118), gl.constexpr(224)
 _MAX_INT8_LOG = gl.constexpr(math.log2(254))
 _FP8_ONE = gl.constexpr(0x38)
 # Times 2^-24, a byte is a subnormal fp16. Converting to fp16 rounds it, and clamps it at zero.
@@ -109,7 +109,7 @@ def softmax_step_8bit(softmax: Softmax, scores: Scores, dtype: gl.constexpr) -> 
 def _thread_maxima(scores: Scores) -> gl.tensor:
     """Return [64, 4]: the highest logit that each of a row's four threads holds."""
     maxima = gl.max(split_by_thread(scores.raw), 2)
-    return maxima.to(gl.float32) * as_column(scores.scale, maxima)
+    return maxima.to(gl.float32) * as_column(scores.scale, maxima) - scores.penalty
 
 
 @gluon.jit
@@ -123,8 +123,10 @@ def softmax_step_8bit_pair(softmax: Softmax, first: Scores, second: Scores) -> g
     gain = gl.minimum(gl.rsqrt(gl.abs(reference)) * 2.0**9, 1.0)
     gain = gain * gain * _BYTE_PER_LOG
     shift = gl.fma(-reference, gain, _MAX_BYTE / 8 * _BYTE_PER_LOG)[:, None]
-    p = gl.fma(first.raw.to(gl.float32), (first.scale * gain)[:, None], shift)
-    other_p = gl.fma(second.raw.to(gl.float32), (second.scale * gain)[:, None], shift)
+    p = gl.fma(first.raw.to(gl.float32), (first.scale * gain)[:, None], shift - first.penalty)
+    other_p = gl.fma(
+        second.raw.to(gl.float32), (second.scale * gain)[:, None], shift - second.penalty
+    )
     after = Softmax(row_sum=softmax.row_sum, reference=reference, row_max=row_max)
     return _bytes(p, gl.float8e4nv), _bytes(other_p, gl.float8e4nv), after
 
@@ -175,3 +177,10 @@ def reduce_row_sums(row_sums: gl.tensor, softmax: Softmax) -> gl.tensor:
     """Reduce the [64, 8] row sums to one for each row."""
     row_sum = gl.sum(row_sums, 1) * (1 / 8)
     return gl.convert_layout(row_sum, softmax.row_sum.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def with_row_sum(softmax: Softmax, row_sum: gl.tensor, FMT: gl.constexpr) -> Softmax:
+    """Put the sum of the rounded weights into a `Softmax`, in the units that `softmax_step` has."""
+    largest: gl.constexpr = _MAX_FP8_WEIGHT if FMT.narrow_accumulator else -254
+    return Softmax(row_sum * (2.0**FMT.p_offset / largest), softmax.reference, softmax.row_max)

@@ -33,6 +33,7 @@ class Scores(NamedTuple):
 
     raw: tl.tensor  # floats, int32, or as uint32 the bits of the floats MAGIC + score
     scale: tl.tensor  # one for each row, positive
+    penalty: tl.tensor = 0.0  # subtracted from every logit: infinite in a promoted tile
 
 
 @triton.jit
@@ -56,21 +57,21 @@ def as_float(raw: tl.tensor) -> tl.tensor:
 def with_bias(scores: Scores, bias: tl.tensor) -> Scores:
     """Add `bias`, which is in log2 units, to the logits."""
     logits = tl.fma(as_float(scores.raw), scores.scale[:, None], bias)
-    return Scores(raw=logits, scale=scores.scale * 0.0 + 1.0)
+    return Scores(raw=logits, scale=scores.scale * 0.0 + 1.0, penalty=scores.penalty)
 
 
 @triton.jit
 def with_mask(scores: Scores, visible: tl.tensor) -> Scores:
     """Set the scores that are not `visible` to -inf."""
     raw = tl.where(visible, as_float(scores.raw), float("-inf"))
-    return Scores(raw=raw, scale=scores.scale)
+    return Scores(raw=raw, scale=scores.scale, penalty=scores.penalty)
 
 
 @triton.jit
 def _tile_max(scores: Scores, fp8: tl.constexpr = False) -> tl.tuple:
     """Return each row's highest score as an `_operand`, its logit, and the exp2's slope."""
     highest = tl.max(scores.raw, 1)
-    max_score, max_logit = _operand(highest), as_float(highest) * scores.scale
+    max_score, max_logit = _operand(highest), as_float(highest) * scores.scale - scores.penalty
     # A fused multiply-add cancels `max_score * slope` only up to its rounding error, which
     # overflows the exponential once logits reach 2^30. Logits past 2^20 give one key all the weight
     # whatever the slope, so the slope is capped there. Integer scores stay under 2^22.

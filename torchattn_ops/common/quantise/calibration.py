@@ -1,20 +1,28 @@
 """The calibration table, which says how each channel of one sequence of one KV head is quantised.
 
-It has `CALIBRATION_ROWS` rows of `Format.width` floats. The kernels multiply Q by the gain, and
-store `(K - centre) / gain` and `(V - centre) / scale`. This file also has the rules for calibrating
-from a sample.
+It has `CALIBRATION_ROWS` rows of `Format.width` floats. The kernels use `rotate(Q * gain)`, and
+store `rotate((K - centre) / gain)` and `(V - centre) / scale`.
+
+The table comes from a sample. Any centre and gain leave the logits the same, and every tile is
+checked as it is rounded. So a poor sample costs promoted tiles, and never a wrong result.
 """
 
 import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import TINY, finite_or_zero
+from torchattn_ops.common.formats import CENTRING_SLACK, ROTATED
 
 # One row is spare: with 7, the sparse loops on RDNA4 come out longer.
 CALIBRATION_ROWS = tl.constexpr(8)
 K_CENTRE, GAIN, V_CENTRE, V_SCALE = map(tl.constexpr, range(4))
-K_FACTOR, V_FACTOR = tl.constexpr(4), tl.constexpr(5)  # 1 / gain and 1 / scale
-OVERFLOW = tl.constexpr(6)  # its first entry is NaN if a value overflowed its scale, else 0
+K_FACTOR, V_FACTOR = (
+    tl.constexpr(4),
+    tl.constexpr(5),
+)  # 1 / (gain * ROTATED), and 1 / scale
+V_LEAST = tl.constexpr(6)  # a row of V fits if its L1 norm is well above the sum of this row
+
+_STAGES, _CENTRING_SLACK = tl.constexpr(ROTATED.bit_length() - 1), tl.constexpr(CENTRING_SLACK)
 
 
 @triton.jit
@@ -28,6 +36,40 @@ def load_calibration(
     ptr: tl.tensor, row: tl.constexpr, channels: tl.tensor, FMT: tl.constexpr
 ) -> tl.tensor:
     return tl.load(ptr + row * FMT.width + channels)
+
+
+@triton.jit
+def rotate(x: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    """Apply an unnormalised Hadamard transform to each run of ROTATED channels; torch.py says why.
+
+    It takes four additions for each entry where a thread holds a whole run.
+    """
+    rows: tl.constexpr = x.shape[0]
+    width: tl.constexpr = x.shape[1]
+    index = channels[None, :].broadcast_to(rows, width)
+    for bit in tl.static_range(_STAGES):
+        x = x.reshape(rows, width >> (bit + 1), 2, 1 << bit)
+        index = index.reshape(rows, width >> (bit + 1), 2, 1 << bit)
+        total = tl.sum(x, 2)[:, :, None, :]
+        x = tl.where(index & 1 << bit == 0, total, total - 2 * x)
+    return x.reshape(rows, width)
+
+
+@triton.jit
+def rotation_signs(channels: tl.tensor) -> tl.tensor:
+    """Return the signs that go into the gain, with which `rotate` spreads out a constant row."""
+    both = channels & channels >> 2
+    return tl.where((both ^ both >> 1) & 1 == 0, 1.0, -1.0)
+
+
+@triton.jit
+def rows_fit(v: tl.tensor, centred: tl.tensor, unit: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """Return for each row of V that it is not far smaller than `least`, nor than its centre.
+
+    `centred * unit` is V less its centre. A row that is not finite does not fit.
+    """
+    margins = tl.fma(tl.abs(centred), (unit * (-1 / _CENTRING_SLACK))[None, :], tl.abs(v))
+    return tl.sum(margins, 1) >= tl.sum(least, 0)
 
 
 @triton.jit
@@ -46,15 +88,10 @@ def trusted_size(q_size: tl.tensor, q_usual: tl.tensor, k_share: tl.tensor) -> t
     return tl.maximum(q_size, q_usual * tl.minimum(tl.maximum(k_share, 1 / 64), 1.0))
 
 
-# A long sequence is calibrated from a sixteenth of its keys, which spares a pass over them.
-#
-# Any calibration gives right logits, and promotion bounds their error. V's scale gets room for what
-# the sample may have missed. If a value still overflows, its sequence's queries are promoted, so
-# only a call that can promote takes a sample.
-
+# From FEWEST_KEYS on, V is measured in one row of every STEP, which spares a pass over it.
 STEP = tl.constexpr(16)
 FEWEST_KEYS = tl.constexpr(2048)
-_HEADROOM, _HEADROOM_OVER_USUAL = tl.constexpr(2.0), tl.constexpr(32.0)
+_LEAST_ROOM, _MOST_ROOM = tl.constexpr(32.0), tl.constexpr(256.0)
 
 
 @triton.jit
@@ -63,9 +100,9 @@ def is_sampled(length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sampled_rows(positions: tl.tensor) -> tl.tensor:
-    """Return one row in each run of STEP. Its offset drifts, so that no period is missed."""
-    return positions * STEP + (positions + positions // STEP) % STEP
+def sampled_rows(positions: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Return one row in each run of `step`. Its offset drifts, so that no period is missed."""
+    return positions * step + (positions + positions // STEP) % step
 
 
 @triton.jit
@@ -75,7 +112,11 @@ def range_log(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def with_headroom(sampled_range: tl.tensor, mean_range_log: tl.tensor) -> tl.tensor:
-    """Widen V's sampled range, but little past an outlier: FP8 would lose the usual values."""
-    roomy = tl.maximum(sampled_range * _HEADROOM, tl.exp2(mean_range_log) * _HEADROOM_OVER_USUAL)
-    return tl.maximum(tl.minimum(roomy, 3e38), sampled_range)
+def float_range(measured: tl.tensor, usual: tl.tensor, sampled: tl.tensor) -> tl.tensor:
+    """Choose the range of a channel of V in FP8 or 16 bits, given its chunks' `usual` range.
+
+    It has room for what a sample missed, but does not follow a far outlier: that one's tile is
+    promoted, and the other values keep their precision.
+    """
+    roomy = tl.where(sampled, tl.maximum(2 * measured, _LEAST_ROOM * usual), measured)
+    return tl.minimum(roomy, tl.where(usual > 0, tl.minimum(_MOST_ROOM * usual, 3e38), 3e38))

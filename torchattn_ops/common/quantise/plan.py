@@ -25,7 +25,6 @@ from torchattn_ops.common.quantise.statistics import (
     measure_kernel,
 )
 from torchattn_ops.common.tiles import calibrated_channels, measure_warps, quantise_tiles
-from torchattn_ops.common.visibility import ALL_KEYS
 from torchattn_ops.core.arithmetic import cdiv, even_parts
 from torchattn_ops.core.launch import Launch, Values
 from torchattn_ops.core.limits import limits
@@ -48,12 +47,11 @@ class Operands(NamedTuple):
 
     k: Buffer
     v: Buffer | None
-    # K's scale for each tile; if every tile is masked, used only to predict the error.
-    tile_scales: Buffer | None = None
-    key_scales: Buffer | None = None  # K's scale for each key, if there is a mask or a diagonal
+    tile_entries: Buffer | None = None  # each tile's scale and noise; see device/promotion.py
     calibration: Buffer | None = None
     means: BlockMeans | None = None
     value_scales: Buffer | None = None  # V's scale for each key; see `Format.scaled_values`
+    sums: Buffer | None = None  # where it leaves each row's maximum and sum, for promoted tiles
 
 
 class Preparation:
@@ -77,21 +75,19 @@ class Preparation:
         self._v_dtype = value_dtype(variant.target, variant.precision)
         if form.fixed_reference:
             self._v_dtype = torch.bfloat16
-        has_partial_tiles = variant.visibility != ALL_KEYS or variant.key_mask
-        self._has_second_copy = has_partial_tiles and not variant.masks_every_tile
         pattern = variant.pattern
         weighs_means = (
             kv_means and pattern and (pattern.masked or pattern.block_size[1] > SOL_BLOCK)
         )
         has_room = form.quantised and self._v_dtype.is_floating_point
-        self._samples = variant.promotes and has_room and not weighs_means  # see calibration.py
+        self._samples = has_room and not weighs_means  # see calibration.py
         self._has_value_scales = form.scaled_values or (form.scaled_means and mean_tiles)
         target = variant.target
         self._slice = calibrated_channels(target)
         constants = {
             "FMT": form,
             "VISIBILITY": variant.visibility,
-            "MASKED": variant.masks_every_tile,
+            "SINKS": pattern is None,
             "Q_MEANS": q_means,
             "SAMPLES": self._samples,
             "SLICE": self._slice,
@@ -112,8 +108,7 @@ class Preparation:
         self._share_of_element = variant.dtype.itemsize * 0.48
         self._tile_bytes = self._row_bytes = 0
         if form.quantised:
-            k_bytes = form.block_d * (1 + self._has_second_copy)
-            key_bytes = k_bytes + form.block_dv * self._v_dtype.itemsize + 4
+            key_bytes = form.block_d + form.block_dv * self._v_dtype.itemsize + 1
             self._tile_bytes = form.tile * (key_bytes + 4 * self._has_value_scales)
             # One row of the partial statistics or of a calibration.
             self._row_bytes = form.width * 4
@@ -135,6 +130,7 @@ class Preparation:
         # The partial statistics are freed before the tiles are allocated.
         need = max(tiles * self._tile_bytes, chunks * _PARTIAL_ROWS * self._row_bytes)
         need += problem.sequences * _CALIBRATION_ROWS * self._row_bytes + extra_bytes + 1
+        need += 8 * problem.group * problem.queries * form.quantised
         tokens = problem.group * problem.queries + keys
         budget = int(heads * (tokens * form.dim + keys * form.dim_v) * self._share_of_element)
         budget = min(max(budget, limits.least_scratch_bytes), limits.most_scratch_bytes)
@@ -151,7 +147,6 @@ class Preparation:
                 "tiles": tiles,
                 "first_tile": 0,
                 "head_tiles": head_tiles,
-                "second_copy": len(part) * head_tiles if self._has_second_copy else 0,
             }
             for part in even_parts(heads, most or 1)
         ]
@@ -243,8 +238,7 @@ class Preparation:
         return {
             "k_out": operands.k,
             "v_out": operands.v,
-            "tile_scales": operands.tile_scales,
-            "key_scales": operands.key_scales,
+            "tile_entries": operands.tile_entries,
             "value_scales": operands.value_scales if self._form.scaled_values else None,
             "k_means": means.k if means else None,
             "v_means": means.v if means else None,
@@ -258,16 +252,18 @@ class Preparation:
         self, plan: Plan, scalars: Values, calibration: Buffer, means: BlockMeans | None
     ) -> Operands:
         form, tiles = self._form, scalars["head_count"] * scalars["head_tiles"]
-        keys = tiles * form.tile
-        has_key_scales = self._variant.masked or self._variant.visibility != ALL_KEYS
+        keys, rows = (
+            tiles * form.tile,
+            scalars["head_count"] * scalars["group"] * scalars["queries"],
+        )
         return Operands(
-            k=plan.scratch(torch.int8, keys + scalars["second_copy"] * form.tile, form.block_d),
+            k=plan.scratch(torch.int8, keys, form.block_d),
             v=plan.scratch(self._v_dtype, tiles * form.block_dv, form.tile),
-            tile_scales=plan.scratch(torch.float32, tiles),
-            key_scales=plan.scratch(torch.float32, keys) if has_key_scales else None,
+            tile_entries=plan.scratch(torch.int32, tiles),
             calibration=calibration,
             means=means,
             value_scales=plan.scratch(torch.float32, keys) if self._has_value_scales else None,
+            sums=plan.scratch(torch.float32, rows, 2),
         )
 
     def _means_as_keys(self, scalars: Values) -> Values:

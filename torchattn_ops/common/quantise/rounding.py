@@ -3,12 +3,9 @@
 For each KV head, K is stored as [keys, block_d] and V as [keys / tile, block_dv, tile], so that
 both dots read along their inner dimension. Rows past a sequence's end, and hidden keys, hold zeros.
 
-K has a scale for each tile, which costs the main loop nothing. Where a query sees only part of a
-tile, the keys it cannot see must not coarsen the others, so under Sage's mask each key has a scale.
-A causal call gets both, and so does a key mask: a second copy of K, `second_copy` tiles further on,
-has a scale for each key and serves the partial tiles.
-
-V has a scale for each channel. With a `value_scales_ptr`, each key's values have one more.
+K has a scale for each tile, which costs the main loop nothing. V has one for each channel, and with
+a `value_scales_ptr` one more for each key. Each tile's entry says how well it came out, so that the
+attention kernel can promote it; see device/promotion.py.
 
 Q is not stored: each attention program rounds its own rows.
 """
@@ -17,8 +14,8 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import (
+    TINY,
     dot,
-    finite_or_zero,
     fp8_byte,
     int8_scale,
     key_at_operand_position,
@@ -26,6 +23,7 @@ from torchattn_ops.common.device.numbers import (
     row_absmax_bits,
 )
 from torchattn_ops.common.device.pdl import pdl_wait
+from torchattn_ops.common.device.promotion import storable_scale, tile_entry, tile_noise
 from torchattn_ops.common.device.rows import (
     Matrix,
     Strides,
@@ -35,15 +33,18 @@ from torchattn_ops.common.device.rows import (
     tokens_at,
 )
 from torchattn_ops.common.device.sequences import Sequence, sequence_bounds, sequence_of_slot
+from torchattn_ops.common.promotion import SINK_FACTOR
 from torchattn_ops.common.quantise.calibration import (
     K_CENTRE,
     K_FACTOR,
-    OVERFLOW,
     V_CENTRE,
     V_FACTOR,
+    V_LEAST,
+    V_SCALE,
     calibration_of,
-    is_sampled,
     load_calibration,
+    rotate,
+    rows_fit,
 )
 from torchattn_ops.common.quantise.statistics import calibrate
 from torchattn_ops.core.launch import kernel
@@ -51,6 +52,7 @@ from torchattn_ops.core.launch import kernel
 # The most chunks for which `quantise_kernel` calibrates. A sum of two numbers does not depend on
 # how the threads share them, so the table has the bits that `calibrate_kernel` would give it.
 FUSED_CHUNKS = tl.constexpr(2)
+_SINK_FACTOR = tl.constexpr(SINK_FACTOR)
 
 
 @triton.jit
@@ -87,34 +89,36 @@ def _store_mean(means_ptr: tl.tensor, block: tl.tensor, x: tl.tensor, left: tl.t
 
 
 @triton.jit
+def _calibrated(
+    x: tl.tensor,
+    calibration_ptr: tl.tensor,
+    centre_row: tl.constexpr,
+    factor_row: tl.constexpr,
+    FMT: tl.constexpr,
+) -> tl.tensor:
+    """Return `(x - centre) * factor`, by one FMA. It moves the centre by one ulp at most."""
+    channels = tl.arange(0, x.shape[1])
+    factor = load_calibration(calibration_ptr, factor_row, channels, FMT)
+    shift = -load_calibration(calibration_ptr, centre_row, channels, FMT) * factor
+    return tl.fma(x.to(tl.float32), factor[None, :], shift[None, :])
+
+
+@triton.jit
 def _store_keys(
     k: tl.tensor,
     wanted: tl.tensor,
     calibration_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    tile_scales_ptr: tl.tensor,
-    key_scales_ptr: tl.tensor,
-    tile: tl.tensor,
-    second_copy: tl.tensor,
     FMT: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> None:
-    """Store a tile of K in INT8: with one scale unless MASKED, and per key if asked to."""
+) -> tl.tuple:
+    """Store a tile of K in INT8, and return its scale and its noise."""
     positions, channels = tl.arange(0, FMT.tile), tl.arange(0, FMT.block_d)
-    k = k.to(tl.float32) - load_calibration(calibration_ptr, K_CENTRE, channels, FMT)[None, :]
-    k *= load_calibration(calibration_ptr, K_FACTOR, channels, FMT)[None, :]
-    k = tl.where(wanted[:, None], k, 0.0)
-    sizes = row_absmax_bits(k)
+    k = _calibrated(k, calibration_ptr, K_CENTRE, K_FACTOR, FMT)
+    k = rotate(tl.where(wanted[:, None], k, 0.0), channels)
+    scale = storable_scale((tl.max(tl.abs(k)) + TINY) * (1 / 127))
     at = positions[:, None] * FMT.block_d + channels[None, :]
-    scale = int8_scale(tl.max(sizes, 0))
-    tl.store(tile_scales_ptr + tile, scale)
-    if not MASKED:
-        tl.store(out_ptr + tile * (FMT.tile * FMT.block_d) + at, round_int8(k * (1 / scale)))
-    if key_scales_ptr is not None:
-        scales = int8_scale(sizes)
-        tl.store(key_scales_ptr + tile * FMT.tile + positions, scales)
-        out_ptr += (tile + second_copy) * (FMT.tile * FMT.block_d)
-        tl.store(out_ptr + at, round_int8(k * (1 / scales)[:, None]))
+    tl.store(out_ptr + at, round_int8(k * (1 / scale)))
+    return scale, tile_noise(k, scale)
 
 
 @triton.jit
@@ -132,23 +136,21 @@ def _store_values(
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     tile: tl.tensor,
-    may_overflow: tl.tensor,
     FMT: tl.constexpr,
-) -> None:
-    """Store a tile of V, transposed. If `may_overflow`, record an overflow in the calibration."""
+) -> tl.tensor:
+    """Store a tile of V, transposed, and return whether it fits its format.
+
+    It does not if a value overflows, or if a row is far smaller than the usual one or than the
+    centre. Such a row is stored as zeros, since a weight of zero would not cancel a NaN.
+    """
     positions, channels = tl.arange(0, FMT.tile), tl.arange(0, FMT.block_dv)
-    v = v.to(tl.float32) - load_calibration(calibration_ptr, V_CENTRE, channels, FMT)[None, :]
-    v *= load_calibration(calibration_ptr, V_FACTOR, channels, FMT)[None, :]
-    v = tl.where(wanted[:, None], v, 0.0)
-    if may_overflow is not None:
-        bits = tl.abs(v).to(tl.int32, bitcast=True)
-        # A scale that was rounded down to a power of two leaves values up to twice as large.
-        most: tl.constexpr = 2 * FMT.v_max if FMT.fixed_reference else FMT.v_max
-        overflows = may_overflow & ~(tl.max(bits).to(tl.float32, bitcast=True) <= most)
-        tl.store(calibration_ptr + OVERFLOW * FMT.width, float("nan"), overflows)
+    given, v = v.to(tl.float32), _calibrated(v, calibration_ptr, V_CENTRE, V_FACTOR, FMT)
+    unit = load_calibration(calibration_ptr, V_SCALE, channels, FMT)
+    good = rows_fit(given, v, unit, load_calibration(calibration_ptr, V_LEAST, channels, FMT))
+    # A scale that was rounded down to a power of two leaves values up to twice as large.
+    good &= tl.max(tl.abs(v), 1) <= (2 if FMT.fixed_reference else 1.001) * FMT.v_max
+    v = tl.where((wanted & good)[:, None], v, 0.0)
     if scales_ptr is not None:
-        # A NaN is already in its channel's scale, and must not reach the other channels.
-        v = finite_or_zero(v)
         scales = int8_scale(row_absmax_bits(v))
         tl.store(scales_ptr + tile * FMT.tile + _keys_of_values(FMT), scales)
         v *= (1 / scales)[:, None]
@@ -163,6 +165,7 @@ def _store_values(
         rounded = v.to(dtype)
     out_ptr += tile * (FMT.tile * FMT.block_dv)
     tl.store(out_ptr + channels[None, :] * FMT.tile + positions[:, None], rounded)
+    return tl.min((good | ~wanted).to(tl.int32), 0) != 0
 
 
 @kernel(triton.jit, pdl=True)
@@ -177,8 +180,7 @@ def quantise_kernel(
     calibration_ptr: tl.tensor,
     k_out_ptr: tl.tensor,
     v_out_ptr: tl.tensor,
-    tile_scales_ptr: tl.tensor,
-    key_scales_ptr: tl.tensor,
+    tile_entries_ptr: tl.tensor,
     value_scales_ptr: tl.tensor,
     k_means_ptr: tl.tensor,
     v_means_ptr: tl.tensor,
@@ -194,12 +196,11 @@ def quantise_kernel(
     tiles: tl.tensor,
     first_tile: tl.tensor,
     head_tiles: tl.tensor,
-    second_copy: tl.tensor,
     chunks: tl.tensor,
     smooth_k: tl.tensor,
     FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
-    MASKED: tl.constexpr,
+    SINKS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
     """Quantise K and V by their calibration.
@@ -207,10 +208,12 @@ def quantise_kernel(
     Grid: one program for each tile of each KV head of the pass. k and v are [B, kv_heads, T, D].
     Each head has `head_tiles` tiles of output, and this launch writes from `first_tile` on:
 
-    - k_out = round((k - centre) / gain / scale), int8 [tiles, tile, block_d]
+    - k_out = round(rotate((k - centre) / gain) / scale), int8 [tiles, tile, block_d]
     - v_out = (v - centre) / v_scale, [tiles, block_dv, tile]
-    - tile_scales: fp32 [tiles]; key_scales and value_scales: fp32 [tiles, tile] or None
+    - tile_entries: int32 [tiles]; value_scales: fp32 [tiles, tile] or None
     - k_means and v_means: fp32 [heads, blocks, block_d or block_dv] or None
+
+    With SINKS, a tile counts as noisier if it starts a sequence or follows padding.
 
     With `partials_ptr`, each program first calibrates its own sequence, which spares a short call
     the launch of `calibrate_kernel`. The programs of a sequence all write the same table.
@@ -263,26 +266,13 @@ def quantise_kernel(
         FMT.block_dv,
     )
     _store_mean(k_means_ptr, block, k, keys - first)
-    _store_keys(
-        k,
-        k_wanted,
-        calibration_ptr,
-        k_out_ptr,
-        tile_scales_ptr,
-        key_scales_ptr,
-        tile,
-        second_copy,
-        FMT,
-        MASKED,
-    )
+    k_out_ptr += tile * (FMT.tile * FMT.block_d)
+    scale, noise = _store_keys(k, k_wanted, calibration_ptr, k_out_ptr, FMT)
     _store_mean(v_means_ptr, block, v, keys - first)
-    _store_values(
-        v,
-        v_wanted,
-        calibration_ptr,
-        v_out_ptr,
-        value_scales_ptr,
-        tile,
-        is_sampled(seq.length) if SAMPLES else None,
-        FMT,
-    )
+    fits = _store_values(v, v_wanted, calibration_ptr, v_out_ptr, value_scales_ptr, tile, FMT)
+    if SINKS:
+        follows_keys = first > 0
+        if live_ptr is not None:
+            follows_keys = tl.load(live_ptr + first - 1, first > 0, 0) != 0
+        noise *= tl.where(follows_keys, 1.0, _SINK_FACTOR)
+    tl.store(tile_entries_ptr + tile, tile_entry(scale, noise, fits))

@@ -4,12 +4,10 @@ docs/numerics.md gives the reason for each step. The order of every sum is fixed
 alone, so a result has the same bits in any batch or pack.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite_or_zero
+from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite_or_zero, row_absmax_bits
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.rows import (
     Matrix,
@@ -26,23 +24,25 @@ from torchattn_ops.common.device.sequences import (
     sequence_bounds,
     sequence_of_slot,
 )
+from torchattn_ops.common.formats import OUTLIER_BINADES, ROTATED
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.common.quantise.calibration import (
     GAIN,
     K_CENTRE,
     K_FACTOR,
-    OVERFLOW,
     STEP,
     V_CENTRE,
     V_FACTOR,
+    V_LEAST,
     V_SCALE,
     calibration_of,
+    float_range,
     is_sampled,
     range_log,
+    rotation_signs,
     sampled_rows,
     trusted_size,
     usual_size,
-    with_headroom,
 )
 from torchattn_ops.core.launch import kernel
 
@@ -52,34 +52,17 @@ SAMPLED_CHUNK = tl.constexpr(SOL_BLOCK * STEP.value)
 _Q_SAMPLE = tl.constexpr(32)  # rows in one sample of Q
 _Q_HEADS = tl.constexpr(4)  # heads of a GQA group that each chunk samples
 _MOST_SAMPLES = tl.constexpr(64)  # the most samples that a chunk takes to find nonzero rows
+_OUTLIER_BINADES, _ROTATED = tl.constexpr(OUTLIER_BINADES), tl.constexpr(ROTATED)
 
 # The rows of a chunk's partial statistics.
-PARTIAL_ROWS = tl.constexpr(10)
-_K_SUM, _K_LOW, _K_HIGH, _K_WEIGHT, _V_SUM, _V_LOW, _V_HIGH, _Q_SIZE = map(tl.constexpr, range(8))
-# These two and _K_WEIGHT repeat one number for all channels.
-_K_USUAL, _Q_USUAL = tl.constexpr(8), tl.constexpr(9)
-
-
-class ChannelStats(NamedTuple):
-    """Each channel's statistics over a chunk."""
-
-    total: tl.tensor  # the weighted sum
-    low: tl.tensor
-    high: tl.tensor
-    weight: tl.tensor  # the sum of the weights, one for all channels
+PARTIAL_ROWS = tl.constexpr(9)
+_K_SUM, _K_LOW, _K_HIGH, _V_LOW, _V_HIGH, _Q_SIZE = map(tl.constexpr, range(6))
+_K_COUNT, _K_USUAL, _Q_USUAL = map(tl.constexpr, range(6, 9))  # one number for all channels
 
 
 @triton.jit
 def _chunk_size(length: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
     return tl.where(is_sampled(length), SAMPLED_CHUNK, CHUNK) if SAMPLES else CHUNK
-
-
-@triton.jit
-def _by_size(weight: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Divide a weight by size^2, so that large keys unseen by a query do not move the centre."""
-    weight = tl.where(size > 0, weight, 0.0)  # or a key of zeros would outweigh them all
-    size = tl.minimum(tl.maximum(size, 1e-12), 1e12)
-    return weight / (size * size)
 
 
 @triton.jit
@@ -93,24 +76,22 @@ def _scan(
     means_ptr: tl.tensor,
     dim: tl.constexpr,
     block_d: tl.constexpr,
-    weighted: tl.constexpr,
     sampled: tl.tensor = None,
-) -> ChannelStats:
-    """Measure the tokens [first, end) of the sequence at `start`, and store their block means.
+) -> tl.tuple:
+    """Store the block means of the tokens [first, end) of the sequence at `start`.
 
-    If both `live_ptr` and `order_ptr` are given, they are the `rel_weights` and the `sources` of
-    `KeyWeights`. With `weighted`, large keys count less. If `sampled`, only _BLOCK tokens are read.
+    Returns each channel's minimum and maximum. If both `live_ptr` and `order_ptr` are given, they
+    are the `rel_weights` and the `sources` of `KeyWeights`. If `sampled`, it reads _BLOCK rows.
     """
     # Rows that different threads hold stay apart until the end, so the loop exchanges nothing.
     thread_rows: tl.constexpr = 1024 // block_d if block_d < 128 else 8
-    total = tl.zeros([thread_rows, block_d], tl.float32)
-    low, high = total - NEG_INF, total + NEG_INF
-    weights = tl.zeros([_BLOCK], tl.float32)
+    low = tl.full([thread_rows, block_d], -NEG_INF, tl.float32)
+    high = -low
     has_rel_weights: tl.constexpr = live_ptr is not None and order_ptr is not None
     positions, stop = tl.arange(0, _BLOCK), end
     if sampled is not None:
         tl.static_assert(means_ptr is None)
-        positions = tl.where(sampled, sampled_rows(positions), positions)
+        positions = tl.where(sampled, sampled_rows(positions, STEP), positions)
         stop = tl.where(sampled, first + _BLOCK, end)
     for block in range(first, stop, _BLOCK):
         rows = block + positions
@@ -118,45 +99,50 @@ def _scan(
         # Repeating the last row spares the minimum and the maximum a mask.
         tokens = start + tokens_at(order_ptr, tl.minimum(rows, end - 1), end)
         x = load_rows(matrix, tokens, None, tl.arange(0, block_d), dim).to(tl.float32)
-        weight, lows, highs = wanted.to(tl.float32), x, x
-        if has_rel_weights:
-            weight = tl.load(live_ptr + rows, rows < end, 0.0)
-            length = tl.sum(weight, 0)
-        else:
-            length = tl.minimum(end - block, _BLOCK)
-        if weighted:
-            x = finite_or_zero(x)
-            lows, highs = x, x
-            if not has_rel_weights:
-                weight = _by_size(weight, tl.max(tl.abs(x), 1))
+        weight = tl.load(live_ptr + rows, rows < end, 0.0) if has_rel_weights else wanted
+        length = tl.sum(weight, 0) if has_rel_weights else tl.minimum(end - block, _BLOCK)
+        lows, highs = x, x
         if live_ptr is not None and not has_rel_weights:
             lows = tl.where(wanted[:, None], x, -NEG_INF)
             highs = tl.where(wanted[:, None], x, NEG_INF)
-            x = tl.where(wanted[:, None], x, 0.0)
-        block_sum = tl.sum(
-            (x * weight[:, None]).reshape(_BLOCK // thread_rows, thread_rows, block_d), 0
-        )
-        lows = lows.reshape(_BLOCK // thread_rows, thread_rows, block_d)
-        highs = highs.reshape(_BLOCK // thread_rows, thread_rows, block_d)
-        if has_rel_weights and weighted:  # queries see whole blocks, so a block's keys weigh alike
-            factor = _by_size(1.0, tl.max(tl.max(tl.abs(highs), 0)))
-            block_sum, weight = block_sum * factor, weight * factor
-        if has_rel_weights:  # a hidden block has no live key to stand in for the others
-            block_sum = tl.where(length == 0, 0.0, block_sum)
-            low = tl.where(length == 0, low, tl.minimum(low, tl.min(lows, 0)))
-            high = tl.where(length == 0, high, tl.maximum(high, tl.max(highs, 0)))
-            length = tl.maximum(length, 1.0)
-        total += block_sum
-        weights += weight
-        if not has_rel_weights:
-            low = tl.minimum(low, tl.min(lows, 0))
-            high = tl.maximum(high, tl.max(highs, 0))
+        lows = tl.min(lows.reshape(_BLOCK // thread_rows, thread_rows, block_d), 0)
+        highs = tl.max(highs.reshape(_BLOCK // thread_rows, thread_rows, block_d), 0)
+        # A hidden block has no live key to stand in for the others.
+        low = tl.where(length == 0, low, tl.minimum(low, lows))
+        high = tl.where(length == 0, high, tl.maximum(high, highs))
         if means_ptr is not None:
-            mean = tl.sum(block_sum, 0) / length
+            mean = tl.where(length == 0, 0.0, tl.sum(x * weight[:, None], 0) / length)
             tl.store(means_ptr + block // _BLOCK * block_d + tl.arange(0, block_d), mean)
-    return ChannelStats(
-        total=tl.sum(total, 0), low=tl.min(low, 0), high=tl.max(high, 0), weight=tl.sum(weights, 0)
-    )
+    return tl.min(low, 0), tl.max(high, 0)
+
+
+@triton.jit
+def _sample_keys(
+    matrix: Matrix,
+    start: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    live_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    FMT: tl.constexpr,
+) -> None:
+    """Store the partial statistics of _BLOCK of the keys [first, end), less any outliers."""
+    rows = first + sampled_rows(tl.arange(0, _BLOCK), tl.cdiv(end - first, _BLOCK))
+    wanted = live_rows(rows, end, live_ptr)
+    tokens = start + tokens_at(order_ptr, tl.minimum(rows, end - 1), end)
+    k = load_rows(matrix, tokens, None, tl.arange(0, FMT.block_d), FMT.dim).to(tl.float32)
+    sizes = row_absmax_bits(k).to(tl.float32, bitcast=True)
+    wanted &= (sizes > 0) & (sizes < -NEG_INF)
+    logs = tl.where(wanted, tl.log2(sizes), 0.0)
+    wanted &= (logs - _OUTLIER_BINADES) * tl.sum(wanted.to(tl.float32), 0) <= tl.sum(logs, 0)
+    low = tl.min(tl.where(wanted[:, None], k, -NEG_INF), 0)
+    high = tl.max(tl.where(wanted[:, None], k, NEG_INF), 0)
+    _store_partial(partials_ptr, _K_SUM, tl.sum(tl.where(wanted[:, None], k, 0.0), 0), FMT)
+    _store_partial(partials_ptr, _K_LOW, low, FMT)
+    _store_partial(partials_ptr, _K_HIGH, high, FMT)
+    _store_partial(partials_ptr, _K_COUNT, tl.sum(wanted.to(tl.float32), 0), FMT)
+    _store_partial(partials_ptr, _K_USUAL, usual_size(0.5 * high - 0.5 * low, FMT.dim), FMT)
 
 
 @triton.jit
@@ -293,37 +279,25 @@ def measure_kernel(
                     offset_by(q, tl.cast(member, tl.int64) * q_strides.head), start, q_first,
                     tl.minimum(q_first + CHUNK, queries), None,
                     None if q_order_ptr is None else q_order_ptr + row * _BLOCK,
-                    means_ptr + row * FMT.block_d, FMT.dim, FMT.block_d, weighted=False,
+                    means_ptr + row * FMT.block_d, FMT.dim, FMT.block_d,
                 )  # fmt: skip
         if partials_ptr is not None and chunk < count:
             q_size = _query_sizes(q, q_strides.head, group, q_seq, chunk, count, FMT)
             _store_partial(partials_ptr, _Q_SIZE, q_size, FMT)
             _store_partial(partials_ptr, _Q_USUAL, tl.sum(q_size, 0) / FMT.dim, FMT)
     elif role == 1:
-        has_edges: tl.constexpr = VISIBILITY.left is not None or VISIBILITY.right is not None
-        some_hidden: tl.constexpr = has_edges or (live_ptr is not None and means_ptr is None)
-        k_stats = _scan(
-            k, start, first, end, live_ptr, k_order_ptr,
-            None if means_ptr is None or SAMPLES else means_ptr + k_means_at, FMT.dim, FMT.block_d,
-            weighted=some_hidden, sampled=sampled,
-        )  # fmt: skip
+        k_chunk = k, start, first, end, live_ptr, k_order_ptr
+        if means_ptr is not None and not SAMPLES:
+            _scan(*k_chunk, means_ptr + k_means_at, FMT.dim, FMT.block_d)
         if partials_ptr is not None:
-            _store_partial(partials_ptr, _K_SUM, k_stats.total, FMT)
-            _store_partial(partials_ptr, _K_LOW, k_stats.low, FMT)
-            _store_partial(partials_ptr, _K_HIGH, k_stats.high, FMT)
-            _store_partial(partials_ptr, _K_WEIGHT, k_stats.weight, FMT)
-            k_usual = usual_size(0.5 * k_stats.high - 0.5 * k_stats.low, FMT.dim)
-            _store_partial(partials_ptr, _K_USUAL, k_usual, FMT)
+            _sample_keys(*k_chunk, partials_ptr, FMT)
     elif v_ptr is not None:
-        v_stats = _scan(
-            v, start, first, end, live_ptr, k_order_ptr,
-            None if means_ptr is None or SAMPLES else means_ptr + v_means_at, FMT.dim_v,
-            FMT.block_dv, weighted=False, sampled=sampled,
-        )  # fmt: skip
+        v_means_ptr = None if means_ptr is None or SAMPLES else means_ptr + v_means_at
+        v_chunk = v, start, first, end, live_ptr, k_order_ptr
+        low, high = _scan(*v_chunk, v_means_ptr, FMT.dim_v, FMT.block_dv, sampled)
         if partials_ptr is not None:
-            _store_partial(partials_ptr, _V_SUM, v_stats.total, FMT)
-            _store_partial(partials_ptr, _V_LOW, v_stats.low, FMT)
-            _store_partial(partials_ptr, _V_HIGH, v_stats.high, FMT)
+            _store_partial(partials_ptr, _V_LOW, low, FMT)
+            _store_partial(partials_ptr, _V_HIGH, high, FMT)
 
 
 @triton.jit
@@ -354,7 +328,7 @@ def calibrate(
     partials_ptr += slot * (PARTIAL_ROWS * FMT.width)
 
     zeros = tl.zeros([CHUNKS_AT_ONCE, channels.shape[0]], tl.float32)
-    k_sum, k_weight, v_sum, q_size = zeros, zeros, zeros, zeros
+    k_sum, k_count, q_size = zeros, zeros, zeros
     k_usual, q_usual, v_logs, v_chunks = zeros, zeros, zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
     k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
@@ -365,26 +339,25 @@ def calibrate(
         in_k = (rows < count) & (channels < FMT.block_d)[None, :]
         in_v = (rows < count) & (channels < FMT.block_dv)[None, :]
         k_sum += tl.load(at + _K_SUM * FMT.width, in_k, 0.0)
-        k_weight += tl.load(at + _K_WEIGHT * FMT.width, in_k, 0.0)
+        k_count += tl.load(at + _K_COUNT * FMT.width, in_k, 0.0)
         k_low = tl.minimum(k_low, tl.load(at + _K_LOW * FMT.width, in_k, -NEG_INF))
         k_high = tl.maximum(k_high, tl.load(at + _K_HIGH * FMT.width, in_k, NEG_INF))
         q_size = tl.maximum(q_size, tl.load(at + _Q_SIZE * FMT.width, in_k, 0.0))
         k_usual = tl.maximum(k_usual, tl.load(at + _K_USUAL * FMT.width, in_k, 0.0))
         q_usual = tl.maximum(q_usual, tl.load(at + _Q_USUAL * FMT.width, in_k, 0.0))
-        v_sum += tl.load(at + _V_SUM * FMT.width, in_v, 0.0)
         lows = tl.load(at + _V_LOW * FMT.width, in_v, -NEG_INF)
         highs = tl.load(at + _V_HIGH * FMT.width, in_v, NEG_INF)
         v_low, v_high = tl.minimum(v_low, lows), tl.maximum(v_high, highs)
         v_logs += tl.where(lows < highs, range_log(lows, highs), 0.0)
         v_chunks += tl.where(lows < highs, 1.0, 0.0)
 
-    centre = tl.where(smooth_k != 0, tl.sum(k_sum, 0) / (tl.sum(k_weight, 0) + TINY), 0.0)
+    centre = tl.where(smooth_k != 0, tl.sum(k_sum, 0) / (tl.sum(k_count, 0) + TINY), 0.0)
     k_range = tl.maximum(tl.max(k_high, 0) - centre, centre - tl.min(k_low, 0))
-    # Both ranges leave room for Sol's block means, which rounding can take past a constant.
+    # Both ranges leave room for what rounding adds to a constant, in its centre or block means.
     k_range += tl.abs(centre) * 2.0**-20
     k_range = tl.maximum(k_range, TINY)
     q_size = trusted_size(tl.max(q_size, 0), tl.max(q_usual, 0), tl.max(k_usual, 0) / k_range)
-    gain = tl.sqrt(k_range) / tl.sqrt(q_size + 1e-6)
+    gain = tl.sqrt(k_range) / tl.sqrt(q_size + 1e-6) * rotation_signs(channels)
 
     low, high = tl.min(v_low, 0), tl.max(v_high, 0)
     low, high = tl.where(low > high, 0.0, low), tl.where(low > high, 0.0, high)
@@ -392,25 +365,24 @@ def calibrate(
     v_centre = tl.maximum(0.5 * low + 0.5 * high, 2 * tl.minimum(high, 0.0))
     v_centre = tl.minimum(v_centre, 2 * tl.maximum(low, 0.0))
     v_range = tl.maximum(high - v_centre, v_centre - low) + tl.abs(v_centre) * 2.0**-18
-    if SAMPLES and is_sampled(seq.length):
-        varied = tl.sum(v_chunks, 0)
-        v_range = with_headroom(v_range, tl.where(varied > 0, tl.sum(v_logs, 0) / varied, NEG_INF))
+    varied = tl.sum(v_chunks, 0)
+    v_usual = tl.where(varied > 0, tl.exp2(tl.sum(v_logs, 0) / varied), 0.0)
+    if not FMT.scaled_means:  # INT8 has no range to spare
+        v_range = float_range(v_range, v_usual, is_sampled(seq.length) & SAMPLES)
     v_scale = (v_range + TINY) / FMT.v_max
     if FMT.fixed_reference:  # a power of two, so that bf16 is stored as it came
         v_scale = (v_scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    poison = tl.sum(v_sum, 0)  # minimum and maximum skip a NaN; the sum does not
-    v_scale = tl.where(poison != poison, poison, v_scale)
 
     at = calibration_of(calibration_ptr, problem, FMT) + channels
     tl.store(at + K_CENTRE * FMT.width, centre)
     tl.store(at + GAIN * FMT.width, gain)
     tl.store(at + V_CENTRE * FMT.width, v_centre)
     tl.store(at + V_SCALE * FMT.width, v_scale)
-    tl.store(at + K_FACTOR * FMT.width, 1 / gain)
+    tl.store(at + K_FACTOR * FMT.width, 1 / (gain * _ROTATED))
     tl.store(at + V_FACTOR * FMT.width, 1 / v_scale)
-    tl.store(at + OVERFLOW * FMT.width, 0.0)
-    if promoted_ptr is not None:  # clear the "any query is promoted" byte; see device/promotion.py
-        tl.store(promoted_ptr, 0, tl.program_id(0) == 0)
+    tl.store(at + V_LEAST * FMT.width, tl.maximum(v_usual, v_range / 64) * FMT.v_floor)
+    if promoted_ptr is not None:  # clear the words before the flags; see device/promotion.py
+        tl.store(promoted_ptr + tl.arange(0, 2), 0, tl.program_id(0) == 0)
 
 
 @kernel(triton.jit, pdl=True)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchattn_ops.common import promotion
+from torchattn_ops.common.formats import CENTRING_SLACK, OUTLIER_BINADES, ROTATED, V_FLOOR_8BIT
 
 _TINY = 1e-30
 _LARGEST_VALUE = {"int8_int8": 127.0, "int8_fp8": 448.0}
@@ -21,21 +22,48 @@ _TILE = 64
 
 
 class Balance(NamedTuple):
-    """The centre and gain with which Q and K are rounded to INT8.
+    """How Q and K are transformed and rounded to INT8.
 
-    q . k = (q * gain) . ((k - centre) / gain) + q . centre, and softmax ignores the last term.
+    q . k = rotate(q * gain) . rotate((k - centre) / gain) + q . centre, and softmax ignores the
+    last term. In place of each promoted pair, this backend leaves its queries and keys unrounded.
     """
 
     centre: Tensor
     gain: Tensor
-    promoted: Tensor  # boolean [B, KV heads, 1, 1]: the heads that are not rounded
+    promoted: Tensor  # boolean [B, KV heads, 1, 1]: the heads that are left as they are
+    exact_queries: Tensor  # boolean [B, KV heads, rows, 1]
+    exact_keys: Tensor  # boolean [B, KV heads, keys, 1]
 
     def queries(self, q: Tensor) -> Tensor:
-        return torch.where(self.promoted, q, _round_int8(q * self.gain))
+        rotated = rotate(q * self.gain)
+        return _padded(q).where(
+            self.promoted, rotated.where(self.exact_queries, _round_int8(rotated))
+        )
 
-    def keys(self, k: Tensor) -> Tensor:
-        k = k - self.centre
-        return torch.where(self.promoted, k, _round_int8(k / self.gain))
+    def keys(self, k: Tensor, are_means: bool = False) -> Tensor:
+        rotated = rotate((k - self.centre) / self.gain)
+        exact = self.exact_keys.any(2, keepdim=True) if are_means else self.exact_keys
+        return _padded(k).where(self.promoted, rotated.where(exact, _round_int8(rotated)))
+
+
+def _padded(x: Tensor) -> Tensor:
+    return F.pad(x, (0, -x.shape[-1] % ROTATED))
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Rotate each run of 16 channels by signs and a Hadamard transform, padding the last run.
+
+    Real activations have a few large channels in each token, which would take all of INT8's steps.
+    Rotated, they give errors that are about a third smaller.
+    """
+    index = torch.arange(ROTATED, device=x.device)
+    signs, matrix = 1 - 2 * _parity(index & index >> 2 & 3), 1 - 2 * _parity(index[:, None] & index)
+    runs = _padded(x).unflatten(-1, (-1, ROTATED))
+    return (runs @ (signs[:, None] * matrix * ROTATED**-0.5)).flatten(-2)
+
+
+def _parity(x: Tensor) -> Tensor:
+    return (x ^ x >> 1 ^ x >> 2 ^ x >> 3) & 1
 
 
 def _round_int8(x: Tensor) -> Tensor:
@@ -76,24 +104,36 @@ def _round_by_tile(weights: Tensor, top: int, rounded: Callable[[Tensor], Tensor
     return rounded(tiles / step).mul_(step).flatten(-2)[..., : weights.shape[-1]]
 
 
-def logit_errors(q: Tensor, key_amax: Tensor, by_tile: bool = False) -> Tensor:
-    """Predict the standard deviation of INT8's error in q . k, for each 64 rows of q.
+def _each_row(of_tiles: Tensor, rows: int) -> Tensor:
+    return of_tiles.repeat_interleave(_TILE, -1)[..., :rows]
 
-    `q` already has its gain. `key_amax`, [B, KV heads, keys], is the largest magnitude in each key
-    as it will be rounded. Rounding adds step^2 / 12 to the variance of each entry of either
-    operand. The means over rows and over tiles of keys are weighted by size, so that padding does
-    not dilute them. `by_tile` says that the 64 rows share one scale.
+
+def _steps_and_norms(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's INT8 step and its L2 norm, as [..., tiles, 64]."""
+    amax = x.abs().amax(-1) + _TINY
+    return _in_tiles(amax / 127), _in_tiles(amax * (x / amax[..., None]).norm(dim=-1))
+
+
+def query_noises(q: Tensor, by_tile: bool = False) -> Tensor:
+    """Return the noise of each 64 transformed queries. With `by_tile` they share one scale.
+
+    Rounding adds step^2 / 12 to the variance of each entry of either operand. So against keys with
+    a step of 1, and the RMS that is usual for that, q . k is off by a row's noise. A block has its
+    rows' mean, unless one of them is far above that.
     """
-    row_amax = q.abs().amax(-1) + _TINY
-    norms = _in_tiles(row_amax * (q / row_amax[..., None]).norm(dim=-1))
-    row_amax = (
-        _in_tiles(row_amax).amax(-1, keepdim=True) * (norms > 0) if by_tile else _in_tiles(row_amax)
-    )
-    noise = norms.hypot(row_amax * q.shape[-1] ** 0.5 / promotion.PEAK_TO_RMS) / 12**0.5
-    noise = noise.square().sum(-1) / (noise.sum(-1) + _TINY)
-    steps = _in_tiles(key_amax).amax(-1) / 127
-    weights = (steps / (steps.amax(-1, keepdim=True) + _TINY)).square()
-    return noise * ((steps * weights).sum(-1) / (weights.sum(-1) + _TINY))[..., None]
+    steps, norms = _steps_and_norms(q)
+    steps = steps.amax(-1, keepdim=True) * (norms > 0) if by_tile else steps
+    noise = norms.hypot(steps * (q.shape[-1] ** 0.5 * 127 / promotion.PEAK_TO_RMS)) / 12**0.5
+    mean = noise.sum(-1) / _in_tiles(q.new_ones(q.shape[-2])).sum(-1)
+    return torch.maximum(mean, noise.amax(-1) / promotion.ROW_SLACK)
+
+
+def tile_noises(k: Tensor) -> Tensor:
+    """Return the noise of each 64 transformed keys: about their step, unless a norm is large."""
+    step, norm = (x.amax(-1) for x in _steps_and_norms(k))
+    usual_step = norm * (promotion.PEAK_TO_RMS / 127 / k.shape[-1] ** 0.5)
+    share = promotion.NORM_SHARE
+    return torch.hypot(step * (1 - share) ** 0.5, usual_step * share**0.5)
 
 
 def balance(
@@ -104,36 +144,57 @@ def balance(
     precision: str,
     *,
     smooth: bool,
-    some_keys_hidden: bool,
+    sinks: bool,
 ) -> Balance:
     """Centre K, even out each channel's size between Q and K, and decide what to promote.
 
-    `live` is true for the keys that count. With `some_keys_hidden`, a query may see only some:
-    large keys then weigh less in the centre, so that they cannot swamp the small ones.
+    `live` is true for the keys that count. With `sinks`, the first tile counts as noisier.
     """
-    k = _finite(k)
-    weight = torch.ones_like(k[..., :1])
-    if some_keys_hidden:
-        size = k.abs().amax(-1, keepdim=True)
-        weight = size.clamp(1e-12, 1e12) ** -2 * (size > 0)  # zeros would outweigh all the rest
-    if live is not None:
-        weight = weight * live
-    weight = weight / weight.sum(2, keepdim=True).clamp_min(_TINY)
-    centre = (k * weight).sum(2, keepdim=True) * smooth
-    distance = (k - centre).abs_()
-    distance = distance if live is None else distance * live
-    k_range = distance.amax(2, keepdim=True) + _TINY
+    size = k.abs().amax(-1, keepdim=True)
+    counted = (size > 0) & size.isfinite() & (True if live is None else live)
+    logs = size.log2().where(counted, 0)
+    counted &= (logs - OUTLIER_BINADES) * counted.sum(2, keepdim=True) <= logs.sum(2, keepdim=True)
+    count = counted.sum(2, keepdim=True).clamp_min(1)
+    centre = (k.where(counted, 0) / count).sum(2, keepdim=True) * smooth
+    k_range = (k - centre).abs_().where(counted, 0).amax(2, keepdim=True) + _TINY
     k_range += centre.abs() * 2**-20  # rounding can take Sol's block means past a constant
-    q = _finite(q).abs_()
-    row_amax = q.amax(-1, keepdim=True)
-    q_size = (q / (row_amax + _TINY)).sum(2, keepdim=True)
+    sizes = _finite(q).abs_()
+    row_amax = sizes.amax(-1, keepdim=True)
+    q_size = (sizes / (row_amax + _TINY)).sum(2, keepdim=True)
     q_size /= (row_amax > 0).sum(2, keepdim=True).clamp_min(1)
     gain = k_range.sqrt() / (trusted_sizes(q_size, k_range, usual_size(k_range)) + 1e-6).sqrt()
 
-    errors = logit_errors(q.mul_(gain), distance.div_(gain).amax(-1)) * abs(scale)
-    promoted = (errors.nan_to_num(torch.inf) > promotion.limit_for(precision)).any(2)
-    promotion.record(promoted[..., None].expand(q.shape[:3]))
-    return Balance(centre, gain, promoted[..., None, None])
+    centred = (k - centre) / gain
+    of_tiles = tile_noises(rotate(centred if live is None else centred.where(live, 0)))
+    if sinks:
+        first = torch.zeros_like(count[..., 0]) if live is None else live.byte().argmax(2) // _TILE
+        of_tiles.scatter_(2, first, of_tiles.gather(2, first) * promotion.SINK_FACTOR)
+    of_tiles = of_tiles.nan_to_num(torch.inf, torch.inf)
+    of_blocks = query_noises(rotate(_finite(q) * gain)).nan_to_num(torch.inf) * abs(scale)
+    cutoffs = promotion.limit_for(precision) / (of_blocks + _TINY)
+    tiles = of_tiles.shape[2]
+    counts = tiles - torch.searchsorted(of_tiles.sort().values, cutoffs, right=True)
+    promoted = ((counts - 1) * promotion.ONE_TILE_IN > tiles).any(2, keepdim=True)
+    exact_queries = _each_row(counts > 0, q.shape[2])
+    exact_keys = _each_row(of_tiles > cutoffs.amin(2, keepdim=True), k.shape[2])
+    promotion.record(torch.where(promoted, promotion.ALL_TILES, exact_queries.int()))
+    promoted = promoted[..., None]
+    return Balance(
+        centre.masked_fill(promoted, 0),
+        gain,
+        promoted,
+        exact_queries[..., None],
+        exact_keys[..., None],
+    )
+
+
+def values_fit(v: Tensor, centre: Tensor, least: Tensor) -> Tensor:
+    """Return for each row of V whether 8 bits can hold it: [B, KV heads, keys, 1].
+
+    A row does not fit if it is far smaller than the centre, or than `least`, a floor for each
+    channel. A query could see, or attend to, such rows alone.
+    """
+    return (v.abs() - (v - centre).abs() / CENTRING_SLACK - least).sum(-1, keepdim=True) >= 0
 
 
 class ValueRange(NamedTuple):
@@ -147,17 +208,21 @@ class ValueRange(NamedTuple):
         """Return the rounded `v - centre`, and each key's own scale, or zero if it has none.
 
         INT8 would lose values that are far smaller than their channel's largest. `by_key` says that
-        a query's output may consist of such values, so that each key needs a scale.
+        a query's output may consist of such values, so that each key needs a scale. A row that does
+        not fit is left unrounded, and its scale is -1.
         """
         largest = _LARGEST_VALUE[self.precision]
         steps = ((v - self.centre) / self.step).clamp(-largest, largest)
         scales = torch.zeros_like(steps[..., :1])
         if self.precision == "int8_fp8":
-            return _round_fp8(steps) * self.step, scales
-        if not by_key:
-            return steps.round_() * self.step, scales
-        scales = _finite(steps).abs_().amax(-1, keepdim=True).clamp_min(_TINY) / largest
-        return (steps / scales).round_() * scales * self.step, scales
+            steps = _round_fp8(steps)
+        elif by_key:
+            scales = _finite(steps).abs_().amax(-1, keepdim=True).clamp_min(_TINY) / largest
+            steps = (steps / scales).round_() * scales
+        else:
+            steps = steps.round_()
+        fits = values_fit(v, self.centre, self.step * (largest * V_FLOOR_8BIT / 2))
+        return (steps * self.step).where(fits, v - self.centre), scales.where(fits, -1)
 
     def weights(self, weights: Tensor, scales: Tensor) -> Tensor:
         """Round softmax weights relative to the largest in each tile of keys.
@@ -165,12 +230,12 @@ class ValueRange(NamedTuple):
         `scales` is what `values` gave, as a row. A key's scale goes into its weight for the
         rounding. INT8 weights are then divided by their sum, in which such a key counts unrounded.
         """
+        fits, factors = scales >= 0, scales.where(scales > 0, 1)
         if self.precision == "int8_fp8":
-            return _round_by_tile(weights, 256, _round_fp8)
-        has_scale = scales > 0
-        scales = scales.where(has_scale, 1)
-        rounded = _round_by_tile(weights * scales, 127, torch.round).div_(scales)
-        return rounded / weights.where(has_scale, rounded).sum(-1, keepdim=True)
+            return _round_by_tile(weights * fits, 256, _round_fp8).where(fits, weights)
+        rounded = _round_by_tile(weights * (factors * fits), 127, torch.round).div_(factors)
+        rounded = rounded.where(fits, weights)
+        return rounded / weights.where(scales > 0, rounded).sum(-1, keepdim=True)
 
     def restored(self, mixed: Tensor) -> Tensor:
         """Add the centre to a weighted mean of `values`, clamped in case the weights overshoot."""

@@ -158,9 +158,7 @@ def _guards(dim: int, form: str) -> None:
     if form == "transposed":
         q = k = v = torch.empty(1, dim, 2, _TOKENS, dtype=q.dtype).transpose(1, 3)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    options = Options(
-        tokens_first=True, is_causal=False, smooth_k=True, with_lse=form == "lse", promote_above=1.0
-    )
+    options = Options(tokens_first=True, with_lse=form == "lse", may_rotate=True)
     copies = guards.condition(q, k, v, options)
     guards.restore(copies.q, copies.maps, copies.q if form == "plain" else q)
 

@@ -6,15 +6,21 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.int8 import softmax_step_int8
-from torchattn_ops.common.device.keys import PlainKeys, accumulate, quantised_keys, score_tile
+from torchattn_ops.common.device.keys import (
+    PlainKeys,
+    accumulate,
+    kv_matrices,
+    quantised_keys,
+    score_tile,
+)
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.promotion import (
-    SCALES_AT_ONCE,
+    ALL_TILES,
     flags_of,
-    is_promoted,
-    programs_to_check,
+    lowest_flag,
     promote,
-    typical_key_scale,
+    store_sums,
+    sums_of,
 )
 from torchattn_ops.common.device.queries import (
     Queries,
@@ -22,14 +28,13 @@ from torchattn_ops.common.device.queries import (
     load_queries,
     query_rows,
     store_output,
+    with_cutoff,
 )
 from torchattn_ops.common.device.rdna import uniform
 from torchattn_ops.common.device.rows import (
     Matrix,
     Strides,
     addresses,
-    from_row,
-    head_matrix,
     offset_by,
 )
 from torchattn_ops.common.device.softmax import (
@@ -49,7 +54,7 @@ from torchattn_ops.ops.dense.key_mask import (
     mask_blocks_up_to,
     scheduled_keys,
 )
-from torchattn_ops.ops.dense.program import locate_program, read_mask
+from torchattn_ops.ops.dense.program import locate_program, read_mask, store_lse
 
 
 class Mask(NamedTuple):
@@ -82,7 +87,7 @@ def _key_at(
 
 
 @triton.jit
-def _attend_tile(
+def attend_tile(
     acc: tl.tensor,
     softmax: Softmax,
     unrounded: tl.tensor,
@@ -105,7 +110,6 @@ def _attend_tile(
     the weights before they are rounded to INT8.
     """
     columns = tl.arange(0, BLOCK_N)
-    has_edges: tl.constexpr = VISIBILITY.left is not None or VISIBILITY.right is not None
     if mask is not None:
         # Loaded after the dot, the mask would impose its layout on the whole softmax.
         tile = offset_by(mask.matrix, tl.cast(first, tl.int64) * mask.matrix.channel_stride)
@@ -119,7 +123,6 @@ def _attend_tile(
         BLOCK_N,
         end=None if FULL else seen.end,
         live_ptr=None if mask is None else mask.live_ptr,
-        PER_KEY=mask is not None or (has_edges and not FULL),
     )
     if mask is not None:
         is_visible, bias = read_mask(entries)
@@ -137,134 +140,21 @@ def _attend_tile(
 
 
 @triton.jit
-def _attend(
-    work: WorkTile,
-    seen: KeyRange,
-    q_ptr: tl.tensor,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    tile_scales_ptr: tl.tensor,
-    key_scales_ptr: tl.tensor,
-    value_scales_ptr: tl.tensor,
-    calibration_ptr: tl.tensor,
+def mask_of(
     mask_ptr: tl.tensor,
+    strides: Strides,
     live_ptr: tl.tensor,
-    mask_table_ptr: tl.tensor,
-    promoted_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    q_strides: Strides,
-    k_strides: Strides,
-    v_strides: Strides,
-    mask_strides: Strides,
-    out_strides: Strides,
-    scale: tl.tensor,
-    promote_above: tl.tensor,
-    kv_heads: tl.tensor,
-    queries: tl.tensor,
+    work: WorkTile,
     keys: tl.tensor,
-    second_copy: tl.tensor,
-    FMT: tl.constexpr,
-    VISIBILITY: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    LAZY: tl.constexpr,
-) -> None:
-    """Attend for one work tile: load Q, run the full and the partial tiles, and store.
-
-    The parameters are those of `sage_kernel`, which calls this directly or from its persistent
-    loop.
-    """
-    masks_all: tl.constexpr = mask_ptr is not None and mask_table_ptr is None
-    rows = tl.arange(0, BLOCK_M)
-    if FMT.quantised:
-        calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
-        # Full tiles read K with a scale for each tile. Partial ones read a second copy with one
-        # for each key, so that keys which a query cannot see do not coarsen those that it can.
-        by_tile = quantised_keys(k_ptr, v_ptr, tile_scales_ptr, work.storage_tile, FMT, False)
-        if key_scales_ptr is not None:
-            k_copy = k_ptr + second_copy.to(tl.int64) * (FMT.tile * FMT.block_d)
-            by_key = quantised_keys(k_copy, v_ptr, key_scales_ptr, work.storage_tile, FMT, True)
-        if value_scales_ptr is not None:
-            value_scales_ptr += work.storage_tile.to(tl.int64) * FMT.tile
-        full_source = by_key if masks_all else by_tile
-        partial_source = by_tile if key_scales_ptr is None else by_key
-    else:
-        full_source = PlainKeys(
-            k=from_row(head_matrix(k_ptr, k_strides, work.kv_head, kv_heads), seen.start),
-            v=from_row(head_matrix(v_ptr, v_strides, work.kv_head, kv_heads), seen.start),
-            order_ptr=None,
-        )
-        partial_source = full_source
-    if mask_ptr is None:
-        mask: tl.constexpr = None
-    else:
-        mask = Mask(
-            matrix=query_rows(mask_ptr, mask_strides, work),
-            rows=tl.minimum(rows, work.remaining - 1) if masks_all else tl.arange(0, 1),
-            live_ptr=live_ptr + work.kv_head.to(tl.int64) * keys,
-        )
-
-    q = load_queries(
-        query_rows(q_ptr, q_strides, work),
-        work.remaining,
-        scale,
-        calibration_ptr + K_CENTRE * FMT.width if FMT.quantised else None,
-        calibration_ptr,
-        FMT,
-        BLOCK_M,
+    ROWS: tl.constexpr,
+) -> Mask:
+    """Return a work tile's `Mask`, which has BLOCK_M rows, or one for a key mask."""
+    rows = tl.arange(0, ROWS)
+    return Mask(
+        matrix=query_rows(mask_ptr, strides, work),
+        rows=tl.minimum(rows, work.remaining - 1) if ROWS > 1 else rows,
+        live_ptr=live_ptr + work.kv_head.to(tl.int64) * keys,
     )
-    if promoted_ptr is not None and FMT.quantised:
-        tiles, run = tl.cdiv(seen.end, FMT.tile), tl.arange(0, SCALES_AT_ONCE)
-        errors = q.noise * typical_key_scale(by_tile.scales_ptr, tiles, run)
-        if promote(flags_of(promoted_ptr, work, queries), rows, errors, promote_above):
-            return
-    block_dv: tl.constexpr = FMT.block_dv
-    softmax = empty_softmax(tl.zeros([BLOCK_M], tl.float32))
-    acc = tl.zeros([BLOCK_M, block_dv], tl.float32)
-    is_int8: tl.constexpr = v_ptr.dtype.element_ty.is_int8()
-    # Beside one large weight, a tile's rounded INT8 weights can add up to as much as a fifth too
-    # little, so the LSE needs the unrounded sum.
-    needs_unrounded: tl.constexpr = is_int8 and not FMT.scaled_values and lse_ptr is not None
-    unrounded = softmax.row_sum
-    if mask_table_ptr is None:
-        mask_blocks: tl.constexpr = None
-        full_end, length = seen.end_of_full_tiles * BLOCK_N, seen.end
-    else:
-        mask_blocks = mask_blocks_up_to(mask_table_ptr, work.head, keys, seen.end)
-        full_end, length = mask_blocks.n_full * MASK_BLOCK, scheduled_keys(mask_blocks, seen.end)
-    for offset in range(seen.first_full_tile * BLOCK_N, full_end, BLOCK_N):
-        acc, softmax, unrounded = _attend_tile(
-            acc, softmax, unrounded, q, full_source, value_scales_ptr, mask if masks_all else None,
-            seen, _key_at(mask_blocks, offset, BLOCK_N, FMT, FULL=True), FMT, VISIBILITY, BLOCK_N,
-            LAZY, UNROUNDED=needs_unrounded, FULL=True,
-        )  # fmt: skip
-    # The partial tiles are narrower on RDNA, where BLOCK_N keys would set the kernel's register
-    # count and cost it occupancy.
-    rdna_n: tl.constexpr = 16 if is_int8 else 32 if LAZY or mask_table_ptr is not None else BLOCK_N
-    partial_n: tl.constexpr = rdna_n if rdna_n < BLOCK_N and FMT.rdna else BLOCK_N
-    # One loop takes the partial tiles on both sides of the full ones. Its offsets below `full_end`
-    # stand for those at a window's left edge.
-    leading = (seen.first_full_tile - seen.first_tile) * BLOCK_N
-    for offset in tl.range(full_end - leading, length, partial_n, num_stages=1):
-        first = _key_at(mask_blocks, offset, partial_n, FMT, FULL=False)
-        if VISIBILITY.left is not None:
-            first -= tl.where(offset < full_end, full_end - seen.first_full_tile * BLOCK_N, 0)
-        acc, softmax, unrounded = _attend_tile(
-            acc, softmax, unrounded, q, partial_source, value_scales_ptr, mask, seen, first, FMT,
-            VISIBILITY, partial_n, LAZY, UNROUNDED=needs_unrounded, FULL=False,
-        )  # fmt: skip
-
-    out = query_rows(out_ptr, out_strides, work)
-    store_output(out, work.remaining, acc, softmax.row_sum, calibration_ptr, FMT)
-    if lse_ptr is not None:
-        lse_ptr += work.head.to(tl.int64) * queries + work.token
-        if needs_unrounded:
-            softmax = Softmax(
-                row_sum=unrounded, reference=softmax.reference, row_max=softmax.row_max
-            )
-        lse = log_sum_exp(softmax, FMT.p_offset) + q.centre_logit
-        tl.store(lse_ptr + rows, lse, mask=rows < work.remaining)
 
 
 @kernel(triton.jit, pdl=True)
@@ -272,8 +162,7 @@ def sage_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
-    tile_scales_ptr: tl.tensor,
-    key_scales_ptr: tl.tensor,
+    tile_entries_ptr: tl.tensor,
     value_scales_ptr: tl.tensor,
     calibration_ptr: tl.tensor,
     mask_ptr: tl.tensor,
@@ -282,6 +171,7 @@ def sage_kernel(
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     promoted_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     q_strides: Strides,
@@ -298,10 +188,7 @@ def sage_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     head_tiles: tl.tensor,
-    second_copy: tl.tensor,
-    programs: tl.tensor,
     FMT: tl.constexpr,
-    PERSISTENT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -314,35 +201,92 @@ def sage_kernel(
     keys, and then over the partial ones.
 
     - q, out: [B, H, queries, D]; lse: fp32 [B, H, queries] or None.
-    - k, v, their scales and calibration: as `quantise_kernel` wrote them. At precision "full", k
-      and v are the caller's [B, kv_heads, keys, D] and the others are None.
+    - k, v, tile_entries, value_scales and calibration: as `quantise_kernel` wrote them. At
+      "full", k and v are the caller's [B, kv_heads, keys, D].
     - mask: [B, H, queries, keys], and live: [B * kv_heads, keys], zero where no query sees a key;
       or None. If all queries share one row of the mask, mask_table is as in key_mask.py.
     - cu_q, cu_k: `cu_seqlens` of packed sequences, or None.
-    - promoted: the promotion flags, or None; see common/device/promotion.py.
-
-    A PERSISTENT launch has fewer programs, which scan all `programs` work tiles for promoted ones.
+    - promoted and sums: see common/device/promotion.py. Given the flags, a launch at "full" attends
+      only for the promoted queries.
     """
     pdl_wait()
-    # Named once, for the two calls of `_attend` below.
-    args = (
-        q_ptr, k_ptr, v_ptr, tile_scales_ptr, key_scales_ptr, value_scales_ptr, calibration_ptr,
-        mask_ptr, live_ptr, mask_table_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, k_strides,
-        v_strides, mask_strides, out_strides, scale, promote_above, kv_heads, queries, keys,
-        second_copy,
-    )  # fmt: skip
     grid = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
-    if PERSISTENT:
-        end = programs_to_check(promoted_ptr, programs)
-        for program in tl.range(tl.program_id(0), end, tl.num_programs(0), num_stages=1):
-            work, seen = locate_program(program, *grid, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
-            if is_promoted(flags_of(promoted_ptr, work, queries), BLOCK_M):
-                _attend(work, seen, *args, FMT, VISIBILITY, BLOCK_M, BLOCK_N, LAZY)
-    else:
-        work, seen = locate_program(tl.program_id(0), *grid, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
-        if work.remaining <= 0:
+    work, seen = locate_program(tl.program_id(0), *grid, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
+    if work.remaining <= 0:
+        return
+    if promoted_ptr is not None and not FMT.quantised:  # noqa: SIM102 (constexpr)
+        if lowest_flag(flags_of(promoted_ptr, work, queries), BLOCK_M) != ALL_TILES:
             return
-        if promoted_ptr is not None and not FMT.quantised:  # noqa: SIM102 (constexpr)
-            if not is_promoted(flags_of(promoted_ptr, work, queries), BLOCK_M):
-                return
-        _attend(work, seen, *args, FMT, VISIBILITY, BLOCK_M, BLOCK_N, LAZY)
+    masks_all: tl.constexpr = mask_ptr is not None and mask_table_ptr is None
+    rows = tl.arange(0, BLOCK_M)
+    if FMT.quantised:
+        calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
+        if value_scales_ptr is not None:
+            value_scales_ptr += work.storage_tile.to(tl.int64) * FMT.tile
+    if mask_ptr is None:
+        mask: tl.constexpr = None
+    else:
+        mask = mask_of(mask_ptr, mask_strides, live_ptr, work, keys, BLOCK_M if masks_all else 1)
+
+    q = load_queries(
+        query_rows(q_ptr, q_strides, work),
+        work.remaining,
+        scale,
+        calibration_ptr + K_CENTRE * FMT.width if FMT.quantised else None,
+        calibration_ptr,
+        FMT,
+        BLOCK_M,
+    )
+    if FMT.quantised:
+        entries_ptr, tiles = tile_entries_ptr + work.storage_tile, tl.cdiv(seen.end, FMT.tile)
+        q = with_cutoff(q, work.remaining, promote_above)
+        if promote(flags_of(promoted_ptr, work, queries), q.cutoff, entries_ptr, tiles, BLOCK_M):
+            return
+        source = quantised_keys(k_ptr, v_ptr, tile_entries_ptr, work.storage_tile, FMT)
+    else:
+        k, v = kv_matrices(k_ptr, v_ptr, k_strides, v_strides, work.kv_head, kv_heads, seen.start)
+        source = PlainKeys(k, v, order_ptr=None)
+    block_dv: tl.constexpr = FMT.block_dv
+    softmax = empty_softmax(tl.zeros([BLOCK_M], tl.float32))
+    acc = tl.zeros([BLOCK_M, block_dv], tl.float32)
+    is_int8: tl.constexpr = v_ptr.dtype.element_ty.is_int8()
+    # Beside one large weight, a tile's rounded INT8 weights can add up to as much as a fifth too
+    # little, so the LSE needs the unrounded sum.
+    needs_unrounded: tl.constexpr = is_int8 and not FMT.scaled_values and lse_ptr is not None
+    unrounded = softmax.row_sum
+    if mask_table_ptr is None:
+        mask_blocks: tl.constexpr = None
+        full_end, length = seen.end_of_full_tiles * BLOCK_N, seen.end
+    else:
+        mask_blocks = mask_blocks_up_to(mask_table_ptr, work.head, keys, seen.end)
+        full_end, length = mask_blocks.n_full * MASK_BLOCK, scheduled_keys(mask_blocks, seen.end)
+    for offset in range(seen.first_full_tile * BLOCK_N, full_end, BLOCK_N):
+        acc, softmax, unrounded = attend_tile(
+            acc, softmax, unrounded, q, source, value_scales_ptr, mask if masks_all else None,
+            seen, _key_at(mask_blocks, offset, BLOCK_N, FMT, FULL=True), FMT, VISIBILITY, BLOCK_N,
+            LAZY, UNROUNDED=needs_unrounded, FULL=True,
+        )  # fmt: skip
+    # The partial tiles are narrower on RDNA, where BLOCK_N keys would set the kernel's register
+    # count and cost it occupancy.
+    rdna_n: tl.constexpr = 16 if is_int8 else 32 if LAZY or mask_table_ptr is not None else BLOCK_N
+    partial_n: tl.constexpr = rdna_n if rdna_n < BLOCK_N and FMT.rdna else BLOCK_N
+    # One loop takes the partial tiles on both sides of the full ones. Its offsets below `full_end`
+    # stand for those at a window's left edge.
+    leading = (seen.first_full_tile - seen.first_tile) * BLOCK_N
+    for offset in tl.range(full_end - leading, length, partial_n, num_stages=1):
+        first = _key_at(mask_blocks, offset, partial_n, FMT, FULL=False)
+        if VISIBILITY.left is not None:
+            first -= tl.where(offset < full_end, full_end - seen.first_full_tile * BLOCK_N, 0)
+        acc, softmax, unrounded = attend_tile(
+            acc, softmax, unrounded, q, source, value_scales_ptr, mask, seen, first, FMT,
+            VISIBILITY, partial_n, LAZY, UNROUNDED=needs_unrounded, FULL=False,
+        )  # fmt: skip
+
+    out = query_rows(out_ptr, out_strides, work)
+    store_output(out, work.remaining, acc, softmax.row_sum, calibration_ptr, FMT)
+    if needs_unrounded:
+        softmax = Softmax(row_sum=unrounded, reference=softmax.reference, row_max=softmax.row_max)
+    if FMT.quantised:
+        store_sums(sums_of(sums_ptr, work, queries), rows, work.remaining, softmax, FMT)
+    if lse_ptr is not None:
+        store_lse(lse_ptr, work, queries, rows, log_sum_exp(softmax, FMT.p_offset) + q.centre_logit)

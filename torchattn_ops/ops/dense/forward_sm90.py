@@ -8,8 +8,17 @@ from typing import NamedTuple
 
 from torchattn_ops.common.device import sm90, sm90_8bit
 from torchattn_ops.common.device.pdl import pdl_wait
-from torchattn_ops.common.device.promotion import flags_of, set_flags, too_large
-from torchattn_ops.common.device.queries import WorkTile
+from torchattn_ops.common.device.promotion import (
+    ALL_TILES,
+    flag_for,
+    flags_of,
+    highest_entry,
+    lowest_flag,
+    set_flags,
+    store_sums,
+    sums_of,
+)
+from torchattn_ops.common.device.queries import WorkTile, with_cutoff
 from torchattn_ops.common.device.rows import Strides
 from torchattn_ops.common.device.softmax import log_sum_exp
 from torchattn_ops.common.device.visibility import KeyRange
@@ -17,7 +26,7 @@ from torchattn_ops.common.quantise.calibration import calibration_of
 from torchattn_ops.core._compat.gluon import gl, gluon, mbarrier
 from torchattn_ops.core.launch import kernel
 from torchattn_ops.ops.dense.key_mask import key_bias_of, mask_blocks_up_to
-from torchattn_ops.ops.dense.program import locate_program
+from torchattn_ops.ops.dense.program import locate_program, store_lse
 from torchattn_ops.ops.dense.sm90.mainloop_8bit import attend_8bit, overlaps_wgmmas
 from torchattn_ops.ops.dense.sm90.mainloop_16bit import attend_16bit, is_out_of_range
 from torchattn_ops.ops.dense.sm90.pipeline import (
@@ -28,7 +37,7 @@ from torchattn_ops.ops.dense.sm90.pipeline import (
     producer_loop,
 )
 
-_SCALES_AT_ONCE = gl.constexpr(128)  # more loads would hold up Q's, which a short call notices
+_ENTRIES_AT_ONCE = gl.constexpr(128)  # more loads would hold up Q's, which a short call notices
 # An OR over the 288 threads of two consumers and the producer, on a barrier that Triton leaves
 # free.
 _ANY = gl.constexpr(
@@ -47,6 +56,7 @@ class _Params(NamedTuple):
     q_ptr: gl.tensor
     calibration_ptr: gl.tensor
     promoted_ptr: gl.tensor
+    sums_ptr: gl.tensor
     out_ptr: gl.tensor
     lse_ptr: gl.tensor
     q_strides: Strides
@@ -79,6 +89,7 @@ def _consumer(
     work = WorkTile(
         work.head,
         work.heads,
+        work.local_head,
         work.kv_head,
         work.token + FIRST,
         work.remaining - FIRST,
@@ -92,16 +103,17 @@ def _consumer(
     if not warp_specialised:
         for iteration in gl.static_range(gl.constexpr(pipe.k.shape[0] - 1)):
             load_stage(pipe, schedule, gl.to_tensor(iteration), FMT)
-    if params.promoted_ptr is not None:  # the scales load while Q is on its way
-        tiles = gl.cdiv(schedule.seen.end, FMT.tile)
-        key_scale = sm90.key_scale(schedule.tile_scales_ptr, tiles, _SCALES_AT_ONCE)
+    if FMT.quantised:  # the entries load while Q is on its way
+        tiles, offsets = gl.cdiv(seen.end, FMT.tile), sm90.entry_offsets(_ENTRIES_AT_ONCE)
+        highest = highest_entry(schedule.entries_ptr, tiles, offsets)
     q = sm90.queries_to_shared(rows, params.scale, params.calibration_ptr, FMT)
-    if params.promoted_ptr is not None:
-        promoted = too_large(q.noise * key_scale, params.promote_above)
+    if FMT.quantised:
+        q = with_cutoff(q, work.remaining, params.promote_above)
+        flag = flag_for(q.cutoff, highest, schedule.entries_ptr, tiles, offsets)
         if warp_specialised:
-            promoted = _any_in_program(promoted)
+            flag = gl.where(_any_in_program(flag == ALL_TILES), ALL_TILES, flag)
         flags = flags_of(params.promoted_ptr, work, params.queries)
-        if set_flags(flags, sm90.flag_rows(), promoted):
+        if set_flags(flags, sm90.flag_rows(), flag):
             if not warp_specialised:
                 sm90.drain(pipe, schedule.iterations + schedule.lag, pipe.k.shape[0] - 1)
             return
@@ -127,25 +139,26 @@ def _consumer(
         FMT,
         MAY_BE_EMPTY=schedule.mask_blocks is not None or not FMT.quantised,
     )
-    exist = sm90.score_rows(FMT) < work.remaining
+    own_rows = sm90.score_rows(FMT)
+    if FMT.quantised:
+        sums = sums_of(params.sums_ptr, work, params.queries)
+        store_sums(sums, own_rows, work.remaining, softmax, FMT)
     if params.lse_ptr is not None:
-        lse_ptr = params.lse_ptr + work.head.to(gl.int64) * params.queries + work.token
         lse = log_sum_exp(softmax, FMT.p_offset) + q.centre_logit
-        gl.store(lse_ptr + sm90.score_rows(FMT), lse, exist)
+        store_lse(params.lse_ptr, work, params.queries, own_rows, lse)
     if FMT.fixed_reference:
-        is_lost = gl.max((is_out_of_range(row_sum, schedule) & exist).to(gl.int32), 0) != 0
-        set_flags(flags, sm90.flag_rows(), is_lost)
+        is_lost = is_out_of_range(row_sum, schedule) & (own_rows < work.remaining)
+        if gl.max(is_lost.to(gl.int32), 0) != 0:
+            set_flags(flags, sm90.flag_rows(), gl.to_tensor(ALL_TILES))
 
 
 @gluon.jit
-def _producer(
-    kv: KVPipeline, schedule: Schedule, FMT: gl.constexpr, PROMOTES: gl.constexpr
-) -> None:
-    """Run the producer warp: load every stage, and go on unless the consumers promote the tile."""
+def _producer(kv: KVPipeline, schedule: Schedule, FMT: gl.constexpr) -> None:
+    """Run the producer warp: load every stage, and go on unless the queries are promoted."""
     stages: gl.constexpr = kv.pipe.k.shape[0]
     for iteration in range(stages):
         load_stage(kv.pipe, schedule, iteration, FMT)
-    if PROMOTES and _any_in_program(gl.to_tensor(0)):
+    if FMT.quantised and _any_in_program(gl.to_tensor(0)):
         sm90.drain(kv.pipe, schedule.iterations + schedule.lag, stages)
     else:
         producer_loop(kv, schedule, FMT)
@@ -154,14 +167,14 @@ def _producer(
 @kernel(gluon.jit, pdl=True)
 def sage_hopper_kernel(
     q_ptr: gl.tensor,
-    tile_scales_ptr: gl.tensor,
-    key_scales_ptr: gl.tensor,
+    tile_entries_ptr: gl.tensor,
     calibration_ptr: gl.tensor,
     key_bias_ptr: gl.tensor,
     mask_table_ptr: gl.tensor,
     cu_q_ptr: gl.tensor,
     cu_k_ptr: gl.tensor,
     promoted_ptr: gl.tensor,
+    sums_ptr: gl.tensor,
     out_ptr: gl.tensor,
     lse_ptr: gl.tensor,
     k_desc: gl.tensor,
@@ -177,7 +190,6 @@ def sage_hopper_kernel(
     queries: gl.tensor,
     keys: gl.tensor,
     head_tiles: gl.tensor,
-    second_copy: gl.tensor,
     FMT: gl.constexpr,
     VISIBILITY: gl.constexpr,
     BLOCK_M: gl.constexpr,
@@ -200,6 +212,9 @@ def sage_hopper_kernel(
     )  # fmt: skip
     if (work.remaining <= 0) | (seen.end <= 0):  # the output of packed sequences starts as zeros
         return
+    if promoted_ptr is not None and not FMT.quantised:  # noqa: SIM102 (constexpr)
+        if lowest_flag(flags_of(promoted_ptr, work, queries), BLOCK_M) != ALL_TILES:
+            return
     if BLOCK_M > 64 and FMT.quantised:
         sm90.prefetch_queries(q_ptr, q_strides, work, FMT)
     if mask_table_ptr is None:
@@ -214,9 +229,7 @@ def sage_hopper_kernel(
         n_partial=n_partial,
         lag=0 if FMT.weights_8bit and not overlaps_wgmmas(FMT, BLOCK_M > 64) else 1,
         storage_tile=storage_tile.to(gl.int32),
-        second_copy=second_copy,
-        tile_scales_ptr=None if tile_scales_ptr is None else tile_scales_ptr + storage_tile,
-        key_scales_ptr=None if key_scales_ptr is None else key_scales_ptr + storage_tile * FMT.tile,
+        entries_ptr=tile_entries_ptr + storage_tile if FMT.quantised else None,
         batch=work.kv_head // kv_heads,
         kv_head=work.kv_head % kv_heads,
         key_bias_ptr=None if mask_blocks is None else key_bias_of(key_bias_ptr, work.head, keys),
@@ -225,8 +238,8 @@ def sage_hopper_kernel(
     if FMT.quantised:
         calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
     params = _Params(
-        q_ptr, calibration_ptr, promoted_ptr, out_ptr, lse_ptr, q_strides, out_strides, scale,
-        promote_above, queries,
+        q_ptr, calibration_ptr, promoted_ptr, sums_ptr, out_ptr, lse_ptr, q_strides, out_strides,
+        scale, promote_above, queries,
     )  # fmt: skip
     pipe = sm90.make_pipeline(k_desc, v_desc, STAGES)
     if FMT.weights_8bit:
@@ -253,7 +266,7 @@ def sage_hopper_kernel(
             [
                 (_consumer, (params, kv, ones, work, schedule, FMT, VISIBILITY, 0)),
                 (_consumer, (params, kv, ones, work, schedule, FMT, VISIBILITY, 64)),
-                (_producer, (kv, schedule, FMT, promoted_ptr is not None)),
+                (_producer, (kv, schedule, FMT)),
             ],
             [4, 1],
             [240, 24],  # registers of each thread; the first consumer is left 240 too

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -18,28 +20,35 @@ from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.core.target import Target
 from torchattn_ops.ops.dense.forward import sage_kernel
 from torchattn_ops.ops.dense.key_mask import MASK_BLOCK, TABLE_ROWS, sort_mask_blocks_kernel
+from torchattn_ops.ops.dense.promoted_tiles import promoted_sage_tiles_kernel
 from torchattn_ops.ops.dense.spec import SageCall
 
-_promoted_kernel = sage_kernel.renamed("promoted_sage_kernel")
 _Buffers = dict[str, Buffer | None]
 _OPTIONAL: _Buffers = dict.fromkeys(
     ("mask", "live", "mask_table", "key_bias", "cu_q", "cu_k", "lse")
 )
 
 
+def _attention(variant: Variant) -> Attention:
+    kernel = sage_kernel
+    if variant.sm90:
+        from torchattn_ops.ops.dense.forward_sm90 import sage_hopper_kernel as kernel
+    return Attention(
+        variant, kernel.renamed(f"promoted_{kernel.name}") if variant.promoted else kernel
+    )
+
+
 class _Kernels:
     """The kernels of one variant, which calls of every length share."""
 
     def __init__(self, variant: Variant) -> None:
-        kernel = _promoted_kernel if variant.is_for_promoted else sage_kernel
-        if variant.sm90:
-            from torchattn_ops.ops.dense.forward_sm90 import sage_hopper_kernel as kernel
-        self.attention = Attention(variant, kernel)
-        self.preparation = Preparation(variant, self.attention.form)
+        self.attention = _attention(variant)
+        form = self.attention.form
+        self.preparation = Preparation(variant, form)
         self.sort_mask_blocks = Launch(sort_mask_blocks_kernel, variant.target, {}, warps=4)
-        self.promoted = None
-        if variant.promotes and self.attention.form.quantised:
-            self.promoted = Attention(variant.for_promoted(), _promoted_kernel)
+        if form.quantised:
+            tiles = variant.for_promoted("tiles")
+            self.promoted_tiles = Attention(tiles, promoted_sage_tiles_kernel, form.tile)
 
 
 def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
@@ -57,7 +66,7 @@ def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
 
 
 def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
-    """Plan a call. Each pass prepares K and V, attends, and attends again for promoted queries."""
+    """Plan a call. Each pass prepares K and V, attends, and then attends for what it promoted."""
     problem, plan = _problem(call, target, sm90), Plan(call.op, call.tensors(), target)
     variant, (q, k, v, *others) = problem.variant, plan.inputs
     kernels = built(_Kernels, variant)
@@ -71,16 +80,22 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
     elif problem.packed:
         shared["cu_q"], shared["cu_k"] = (_add_bounds(plan, problem, bounds) for bounds in others)
         plan.call(Tensor.zero_, out)  # some rows may belong to no sequence
-    if sm90 and variant.precision == "full":
-        k = problem.for_tma(k, "k_strides", variant.dim)
-        v = problem.for_tma(v, "v_strides", variant.dim_v)
+    full_is_sm90 = sm90 and not dataclasses.replace(call, precision="full").sm90_refusal(target)
+    plain = Operands(k, v)
+    if full_is_sm90:
+        k_tma = problem.for_tma(k, "k_strides", variant.dim)
+        plain = Operands(k_tma, problem.for_tma(v, "v_strides", variant.dim_v))
     which_keys: dict[str, Any] = {name: shared[name] for name in ("live", "cu_q", "cu_k")}
     for scalars in kernels.preparation.passes(problem):
+        add = functools.partial(_add_attention, plan, problem, scalars, shared)
+        if not flags:
+            add(kernels.attention, plain)
+            continue
         with plan.scope():
             operands = kernels.preparation.add_to(plan, scalars, q, k, v, flags=flags, **which_keys)
-            _add_attention(plan, problem, kernels.attention, scalars, shared, operands)
-        if kernels.promoted:
-            _add_attention(plan, problem, kernels.promoted, scalars, shared, Operands(k, v))
+            add(kernels.attention, operands)
+            add(kernels.promoted_tiles, operands._replace(k=k, v=v))
+        add(built(_Kernels, variant.for_promoted("queries", full_is_sm90)).attention, plain)
     count_flags(plan, flags)
     return plan
 
@@ -92,21 +107,21 @@ def plan_promoted_sage(call: SageCall, target: Target, *tensors: Tensor) -> Plan
     output, and the LSE if there is one.
     """
     problem = _problem(call, target, sm90=False)
-    kernels = built(_Kernels, problem.variant.for_promoted())
+    kernels = built(_Kernels, problem.variant.for_promoted("queries"))
     plan = Plan(call.op, (*call.tensors(), *tensors), target)
     q, k, v, flags, out, *lse = plan.inputs
     shared = {**_OPTIONAL, "q": q, "out": out, "promoted": flags, "lse": lse[0] if lse else None}
     for scalars in kernels.preparation.passes(problem):
-        _add_attention(plan, problem, kernels.attention, scalars, shared, Operands(k, v))
+        _add_attention(plan, problem, scalars, shared, kernels.attention, Operands(k, v))
     return plan
 
 
 def _add_attention(
     plan: Plan,
     problem: Problem,
-    attention: Attention,
     scalars: Values,
     shared: _Buffers,
+    attention: Attention,
     operands: Operands,
 ) -> None:
     heads = scalars["head_count"] * problem.group

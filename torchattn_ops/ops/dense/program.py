@@ -1,4 +1,4 @@
-"""What both of Sage's kernels share: finding a program's queries and keys, and reading a mask."""
+"""What Sage's kernels share: finding a program's queries and keys, its LSE, and reading a mask."""
 
 import triton
 import triton.language as tl
@@ -40,6 +40,7 @@ def locate_program(
     work = WorkTile(
         head=first_head * group + local_head,
         heads=kv_heads * group,
+        local_head=local_head,
         kv_head=first_head + local_kv,
         token=q_seq.start + first,
         remaining=q_seq.length - first,
@@ -47,6 +48,16 @@ def locate_program(
         calibration=local_kv.to(tl.int64) * sequences + sequence,
     )
     return work, key_range(k_seq.start, k_seq.length, first, VISIBILITY, BLOCK_M, BLOCK_N)
+
+
+@triton.jit
+def store_lse(
+    ptr: tl.tensor, work: WorkTile, queries: tl.tensor, rows: tl.tensor, lse: tl.tensor
+) -> None:
+    """Store a work tile's rows of the LSE, which is fp32 [B, H, queries]."""
+    tl.store(
+        ptr + (work.head.to(tl.int64) * queries + work.token) + rows, lse, rows < work.remaining
+    )
 
 
 @triton.jit

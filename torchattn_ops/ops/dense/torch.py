@@ -96,16 +96,10 @@ def _attend_heads(
     some_keys_hidden = visibility != ALL_KEYS or mask is not None
     if precision != "full":
         balanced = balance(
-            stacked(q),
-            k,
-            live,
-            call.scale,
-            precision,
-            smooth=call.smooth_k,
-            some_keys_hidden=some_keys_hidden,
+            stacked(q), k, live, call.scale, precision, smooth=call.smooth_k, sinks=True
         )
         shift = unstacked(stacked(q) @ balanced.centre.mT)[..., 0] * call.scale
-        q, k = balanced.queries(stacked(q)).view(q.shape), balanced.keys(k)
+        q, k = unstacked(balanced.queries(stacked(q))), balanced.keys(k)
     if rounding := value_range(v, live, precision):
         v, v_scales = rounding.values(v, by_key=some_keys_hidden)
 

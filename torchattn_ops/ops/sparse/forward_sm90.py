@@ -5,7 +5,16 @@ A program is one warpgroup, which attends for one query block and issues its own
 
 from torchattn_ops.common.device import sm90
 from torchattn_ops.common.device.pdl import pdl_wait
-from torchattn_ops.common.device.promotion import SCALES_AT_ONCE, flags_of, promote
+from torchattn_ops.common.device.promotion import (
+    ENTRIES_AT_ONCE,
+    flag_for,
+    flags_of,
+    highest_entry,
+    set_flags,
+    store_sums,
+    sums_of,
+)
+from torchattn_ops.common.device.queries import with_cutoff
 from torchattn_ops.common.device.rows import Strides
 from torchattn_ops.common.quantise.calibration import calibration_of
 from torchattn_ops.core._compat.gluon import gl, gluon
@@ -18,7 +27,7 @@ from torchattn_ops.ops.sparse.sm90.pipeline import Schedule
 @kernel(gluon.jit, pdl=True)
 def sol_hopper_kernel(
     q_ptr: gl.tensor,
-    tile_scales_ptr: gl.tensor,
+    tile_entries_ptr: gl.tensor,
     calibration_ptr: gl.tensor,
     q_order_ptr: gl.tensor,
     key_bias_ptr: gl.tensor,
@@ -28,6 +37,7 @@ def sol_hopper_kernel(
     summary_bias_ptr: gl.tensor,
     summary_shares_ptr: gl.tensor,
     promoted_ptr: gl.tensor,
+    sums_ptr: gl.tensor,
     out_ptr: gl.tensor,
     k_desc: gl.tensor,
     v_desc: gl.tensor,
@@ -58,7 +68,7 @@ def sol_hopper_kernel(
     if key_bias_ptr is not None:
         key_bias_ptr = order_of(key_bias_ptr, work.calibration, keys)
     if q_order_ptr is not None:
-        q_order_ptr = order_of(q_order_ptr, row.local_head, queries)
+        q_order_ptr = order_of(q_order_ptr, work.local_head, queries)
     schedule = Schedule(
         indices_ptr=indices_ptr + row.start,
         summary_bias_ptr=None if summary_bias_ptr is None else summary_bias_ptr + row.start,
@@ -70,7 +80,7 @@ def sol_hopper_kernel(
         mean_tiles=mean_tiles,
         iterations=n_full + mean_tiles + gl.load(weighted_counts_ptr + row.index),
         storage_tile=work.storage_tile,
-        tile_scales_ptr=tile_scales_ptr + work.storage_tile,
+        entries_ptr=tile_entries_ptr + work.storage_tile,
     )
 
     in_pairs: gl.constexpr = FMT.weights_8bit
@@ -83,21 +93,21 @@ def sol_hopper_kernel(
         )
     else:
         mainloop_16bit.load_stage(pipe, schedule, first)
-    # The scales load while Q is on its way.
-    key_scale = sm90.key_scale(schedule.tile_scales_ptr, key_blocks, SCALES_AT_ONCE)
+    # The entries load while Q is on its way.
+    entries = schedule.entries_ptr, head_tiles, sm90.entry_offsets(ENTRIES_AT_ONCE)
+    highest = highest_entry(*entries)
     q = sm90.queries_to_shared(
         rows, scale, calibration_of(calibration_ptr, work.calibration, FMT), FMT
     )
-    if promoted_ptr is not None:
-        flags = flags_of(promoted_ptr, work, queries)
-        promoted = promote(flags, sm90.flag_rows(), q.noise * key_scale, promote_above)
-        sm90.exit_if(promoted, pipe, schedule.iterations)
+    q, flags = with_cutoff(q, work.remaining, promote_above), flags_of(promoted_ptr, work, queries)
+    is_promoted = set_flags(flags, sm90.flag_rows(), flag_for(q.cutoff, highest, *entries))
+    sm90.exit_if(is_promoted, pipe, schedule.iterations)
     if in_pairs:
-        chunks, row_sum, share = mainloop_8bit.attend(
+        chunks, row_sum, softmax, share = mainloop_8bit.attend(
             q, pipe, schedule, FMT, summary_shares_ptr is not None
         )
     else:
-        chunks, row_sum, share = mainloop_16bit.attend(q, pipe, schedule, FMT)
+        chunks, row_sum, softmax, share = mainloop_16bit.attend(q, pipe, schedule, FMT)
 
     # The work tile is located again, from a program id that the compiler does not recognise, so
     # that the loops keep none of it in registers.
@@ -106,6 +116,7 @@ def sol_hopper_kernel(
     calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
     if summary_shares_ptr is not None:
         gl.store(summary_shares_ptr + row.index.to(gl.int64) * BLOCK + sm90.score_rows(FMT), share)
+    store_sums(sums_of(sums_ptr, work, queries), sm90.score_rows(FMT), work.remaining, softmax, FMT)
     sm90.store_output(
         out_ptr, out_strides, work, chunks, row_sum, calibration_ptr, FMT, q_order_ptr
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchattn_ops.common.problem import Attention, Variant
 from torchattn_ops.common.qkv import SOL_BLOCK
-from torchattn_ops.common.quantise.plan import BlockMeans, Operands, Preparation
+from torchattn_ops.common.quantise.plan import BlockMeans, Preparation
 from torchattn_ops.core.launch import Values
 from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.ops.sparse.blocks import paired_means
@@ -19,6 +19,7 @@ from torchattn_ops.ops.sparse.forward import sol_kernel
 from torchattn_ops.ops.sparse.key_mask import KeyWeighting, KeyWeights
 from torchattn_ops.ops.sparse.lists.plan import Selection, list_rows, new_list, new_scores
 from torchattn_ops.ops.sparse.program import BlockList
+from torchattn_ops.ops.sparse.promoted_tiles import promoted_sol_tiles_kernel
 
 _NO_WEIGHTS = KeyWeights()
 _promoted_kernel = sol_kernel.renamed("promoted_sol_kernel")
@@ -30,13 +31,16 @@ class Kernels:
     def __init__(self, variant: Variant) -> None:
         assert variant.pattern is not None
         self.pattern = pattern = variant.pattern
-        kernel = _promoted_kernel if variant.is_for_promoted else sol_kernel
+        kernel = _promoted_kernel if variant.promoted else sol_kernel
         if variant.sm90:
             from torchattn_ops.ops.sparse.forward_sm90 import sol_hopper_kernel as kernel
         self.attention = Attention(variant, kernel)
-        self.form, self.promoted = self.attention.form, None
-        if variant.promotes and self.form.quantised:
-            self.promoted = Attention(variant.for_promoted(), _promoted_kernel)
+        self.form, self.promoted = self.attention.form, list[Attention]()
+        if self.form.quantised:
+            self.promoted = [
+                Attention(variant.for_promoted("tiles"), promoted_sol_tiles_kernel),
+                Attention(variant.for_promoted("queries"), _promoted_kernel),
+            ]
         self.is_given = is_given = pattern.rule == "given"
         self.preparation = Preparation(
             variant,
@@ -165,11 +169,10 @@ class Pass:
             "promoted": inputs.flags,
             "out": out,
         }
-        plain = Operands(inputs.k, inputs.v)
-        for attention, operands in ((kernels.attention, self.operands), (kernels.promoted, plain)):
-            if attention:
-                programs = rows * SOL_BLOCK // attention.block_m
-                attention.add_to(plan, programs, scalars, {**shared, **operands._asdict()})
+        buffers = {**shared, **self.operands._asdict()}
+        for attention in (kernels.attention, *kernels.promoted):
+            attention.add_to(plan, rows * SOL_BLOCK // attention.block_m, scalars, buffers)
+            buffers = {**buffers, "k": inputs.k, "v": inputs.v}  # the later launches are at "full"
         if mean_spreads:
             assert kernels.content and self.spread
             kernels.content.correct_output(

@@ -154,15 +154,15 @@ def plan_promoted_sol(call: SolCall, target: Target, *tensors: Tensor) -> Plan:
     problem = _sol_problem(call, target, sm90=False)
     plan = Plan(call.op, (*call.tensors(), *tensors), target)
     q, k, v, flags, out = plan.inputs
-    needed = plan.scratch(torch.int8, problem.batch * problem.kv_heads)
+    needed = plan.scratch(torch.int32, problem.batch * problem.kv_heads)
     plan.call(_find_promoted_heads, flags, needed)
-    kernels = built(Kernels, problem.variant.for_promoted())
+    kernels = built(Kernels, problem.variant.for_promoted("queries"))
     _add_passes(plan, problem, kernels, Inputs(q, k, v, flags=flags, needed=needed), out)
     return plan
 
 
 def _find_promoted_heads(flags: Tensor, needed: Tensor) -> None:
-    torch.amax(flags[promotion.FIRST_FLAG :].view(len(needed), -1), 1, out=needed)
+    torch.amin(flags[promotion.FIRST_FLAG :].view(len(needed), -1), 1, out=needed)
 
 
 def plan_sol_blocks(call: SolBlocksCall, target: Target) -> Plan:

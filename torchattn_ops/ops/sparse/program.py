@@ -46,7 +46,6 @@ class ListRow(NamedTuple):
     index: tl.tensor  # its index in the counts
     start: tl.tensor  # its first entry in the indices and the summary bias
     last: tl.tensor  # its last entry
-    local_head: tl.tensor  # its query head, counted within the pass
 
 
 @triton.jit
@@ -76,6 +75,7 @@ def locate_program(
     work = WorkTile(
         head=first_head * group + local_head,
         heads=kv_heads * group,
+        local_head=local_head,
         kv_head=first_head + local_kv,
         token=token,
         remaining=queries - token,
@@ -84,4 +84,4 @@ def locate_program(
     )
     width = list_width(tl.cdiv(keys, BLOCK))
     start = row.to(tl.int64) * width
-    return work, ListRow(index=row, start=start, last=start + width - 1, local_head=local_head)
+    return work, ListRow(index=row, start=start, last=start + width - 1)

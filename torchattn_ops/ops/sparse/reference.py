@@ -16,7 +16,7 @@ def _key_weights(mask: Tensor | None, k: Tensor) -> Tensor:
     if mask is None or mask.dtype == torch.bool:
         weights = torch.ones_like(k[..., 0]) if mask is None else mask[:, 0].double()
     else:
-        mask = mask[:, 0].double().masked_fill(mask[:, 0] < -6e4, -math.inf)
+        mask = mask[:, 0].double()
         weights = (mask - mask.amax(2, keepdim=True).nan_to_num(neginf=0.0)).exp()
     return weights.expand(k.shape[:3])
 
@@ -58,6 +58,8 @@ def _sparse_inputs(
     q, k, v = heads_first(q, k, v, layout)
     weights = _key_weights(mask, k)
     k, v = (x.masked_fill(weights[..., None] == 0, 0) for x in (k, v))
+    if mask is not None and mask.dtype != torch.bool:  # as in SDPA, it can absorb the logits
+        q = q * (mask.double().amax(3, keepdim=True) >= -1e8)
     return q * (q.shape[-1] ** -0.5 if scale is None else scale), k, v, weights
 
 

@@ -51,9 +51,9 @@ def _softmax_step(
 ) -> _PendingTile:
     """Take a tile's softmax step. MASKED says that the scores have a key mask's bias."""
     if FMT.fixed_reference:
-        logs = scores.raw.to(gl.float32) * scores.scale[:, None]
+        logs = scores.raw.to(gl.float32) * scores.scale[:, None] - scores.penalty
         if MASKED:
-            logs = gl.where((logs < _MIN_LOG) & (scores.raw > NEG_INF), _MIN_LOG, logs)
+            logs = gl.where((logs < _MIN_LOG) & (logs > NEG_INF), _MIN_LOG, logs)
         weights, rescale, after = gl.exp2(logs), softmax.reference, softmax
         thread_sums += _thread_sums(weights)
     else:
@@ -159,7 +159,10 @@ def attend_16bit(
     row_sum = gl.convert_layout(
         gl.sum(previous.thread_sums, 1), softmax.row_sum.type.layout, assert_trivial=True
     )
-    return (acc,), row_sum, Softmax(row_sum, previous.softmax.reference, previous.softmax.row_max)
+    row_max = previous.softmax.row_max
+    if FMT.fixed_reference:  # no maximum was taken, and this bounds it
+        row_max = gl.maximum(gl.log2(row_sum), row_max)
+    return (acc,), row_sum, Softmax(row_sum, previous.softmax.reference, row_max)
 
 
 @gluon.jit

@@ -134,4 +134,6 @@ def attend_8bit(
         state = _iteration(
             state, queries, kv, ones, schedule, iteration, FMT, VISIBILITY, LSE, FULL=True
         )
-    return state.chunks, sm90_8bit.reduce_row_sums(state.row_sums, state.softmax), state.softmax
+    row_sum = sm90_8bit.reduce_row_sums(state.row_sums, state.softmax)
+    softmax = state.softmax if LSE else sm90_8bit.with_row_sum(state.softmax, row_sum, FMT)
+    return state.chunks, row_sum, softmax

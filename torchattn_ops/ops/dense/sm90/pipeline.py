@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from torchattn_ops.common.device import sm90
 from torchattn_ops.common.device.numbers import TINY
+from torchattn_ops.common.device.promotion import scale_and_penalty
 from torchattn_ops.common.device.queries import Queries
 from torchattn_ops.common.device.softmax import Scores, with_bias, with_mask
 from torchattn_ops.common.device.visibility import KeyRange, visible
@@ -29,9 +30,7 @@ class Schedule(NamedTuple):
     n_partial: gl.tensor  # this many iterations, the first ones, are over partial tiles
     lag: gl.tensor  # 0 or 1: how many tiles V is behind K
     storage_tile: gl.tensor  # the sequence's first tile in the quantised K and V
-    second_copy: gl.tensor  # the distance, in tiles, to the copy of K that has a scale for each key
-    tile_scales_ptr: gl.tensor  # from the first tile on; None at "full"
-    key_scales_ptr: gl.tensor  # None unless there is a second copy
+    entries_ptr: gl.tensor  # the tiles' entries, from the first on; None at "full"
     batch: gl.tensor  # with `kv_head`, the TMA coordinates at "full"
     kv_head: gl.tensor
     key_bias_ptr: gl.tensor  # this and `mask_blocks` are None without a key mask
@@ -78,8 +77,6 @@ def load_stage(
     v_tile = tile_of(schedule, gl.maximum(iteration - schedule.lag, 0), FMT)
     wanted = iteration < schedule.iterations + schedule.lag
     if FMT.quantised:
-        if schedule.key_scales_ptr is not None:
-            k_tile += gl.where(iteration < schedule.n_partial, schedule.second_copy, 0)
         sm90.load_stage(
             pipe, iteration, schedule.storage_tile + k_tile, schedule.storage_tile + v_tile, wanted
         )
@@ -125,7 +122,7 @@ class Lookahead(NamedTuple):
     """
 
     tile: gl.tensor
-    scale: gl.tensor  # K's scale in that tile
+    entry: gl.tensor  # that tile's entry, which has K's scale
     next_tile: gl.tensor
 
 
@@ -143,14 +140,14 @@ def qk_wgmma(
 
 
 @gluon.jit
-def _tile_scale(schedule: Schedule, tile: gl.tensor) -> gl.tensor:
-    return 1.0 if schedule.tile_scales_ptr is None else gl.load(schedule.tile_scales_ptr + tile)
+def _entry(schedule: Schedule, tile: gl.tensor) -> gl.tensor:
+    return 0 if schedule.entries_ptr is None else gl.load(schedule.entries_ptr + tile)
 
 
 @gluon.jit
 def first_lookahead(schedule: Schedule, FMT: gl.constexpr) -> Lookahead:
     tile = tile_of(schedule, gl.to_tensor(0), FMT)
-    return Lookahead(tile, _tile_scale(schedule, tile), tile_of(schedule, gl.to_tensor(1), FMT))
+    return Lookahead(tile, _entry(schedule, tile), tile_of(schedule, gl.to_tensor(1), FMT))
 
 
 @gluon.jit
@@ -158,7 +155,7 @@ def next_lookahead(
     lookahead: Lookahead, schedule: Schedule, iteration: gl.tensor, FMT: gl.constexpr
 ) -> Lookahead:
     tile = lookahead.next_tile
-    return Lookahead(tile, _tile_scale(schedule, tile), tile_of(schedule, iteration + 2, FMT))
+    return Lookahead(tile, _entry(schedule, tile), tile_of(schedule, iteration + 2, FMT))
 
 
 @gluon.jit
@@ -173,11 +170,11 @@ def scores_of(
 ) -> Scores:
     """Turn a QK^T result into `Scores`: apply the scales and, unless FULL, the masks."""
     tile, positions = lookahead.tile, sm90.score_columns(FMT)
-    if not FULL and schedule.key_scales_ptr is not None:
-        by_key = gl.load(schedule.key_scales_ptr + tile * FMT.tile + positions)
-        scores = Scores(raw=raw.to(gl.float32) * by_key[None, :], scale=queries.scale + TINY)
+    if FMT.quantised:
+        k_scale, penalty = scale_and_penalty(lookahead.entry, queries.cutoff)
+        scores = Scores(raw=raw, scale=queries.scale * k_scale + TINY, penalty=penalty)
     else:
-        scores = Scores(raw=raw, scale=queries.scale * lookahead.scale + TINY)
+        scores = Scores(raw=raw, scale=queries.scale + TINY)
     if not FULL and schedule.mask_blocks is not None:
         scores = with_bias(
             scores, gl.load(schedule.key_bias_ptr + tile * FMT.tile + positions)[None, :]

@@ -56,8 +56,8 @@ class Selection:
     def __init__(self, variant: Variant, form: Format) -> None:
         assert variant.pattern is not None
         target, pattern, self._block_d = variant.target, variant.pattern, form.block_d
-        is_plain = variant.op != "sol_blocks" and (variant.promotes or not form.quantised)
-        self._plain_dtype = variant.dtype if pattern.summaries and is_plain else None
+        attends = variant.op != "sol_blocks"
+        self._plain_dtype = variant.dtype if pattern.summaries and attends else None
         warps, chunk = (8, 16) if target.vendor == "amd" else (4, 32)
         constants = {
             "BLOCK_D": form.block_d,

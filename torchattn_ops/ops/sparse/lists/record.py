@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import NEG_INF
+from torchattn_ops.common.masks import ABSORBING
 from torchattn_ops.ops.sparse.program import BLOCK, FULL, HIDDEN, WEIGHTED, BlockList, list_width
 
 BLOCKS_AT_ONCE = tl.constexpr(256)  # key blocks in one iteration
+_ABSORBED = tl.constexpr(ABSORBING / 2)
 
 
 class KeyBlocks(NamedTuple):
@@ -65,7 +67,10 @@ def record(
     """
     kinds, width = kinds_of(key_blocks, columns), list_width(tl.cdiv(key_blocks.keys, BLOCK))
     if row.summary_bias is not None:
-        bias = tl.where(exact, NEG_INF, summary_logs(key_blocks, columns))
+        logs = summary_logs(key_blocks, columns)
+        if key_blocks.kinds_ptr is not None:  # such a mask would absorb a summary's length too
+            exact |= logs < _ABSORBED
+        bias = tl.where(exact, NEG_INF, logs)
         tl.store(row.summary_bias + columns, bias, columns < width)
     apart: tl.constexpr = row.weighted_counts is not None
     full = (exact & (kinds == FULL if apart else kinds != HIDDEN)).to(tl.int32)

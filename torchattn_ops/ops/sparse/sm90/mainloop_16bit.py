@@ -2,6 +2,7 @@
 
 from torchattn_ops.common.device import sm90
 from torchattn_ops.common.device.numbers import TINY
+from torchattn_ops.common.device.promotion import scale_and_penalty
 from torchattn_ops.common.device.queries import Queries
 from torchattn_ops.common.device.softmax import (
     Scores,
@@ -36,11 +37,12 @@ def _iteration(
     tile = gl.load(schedule.indices_ptr + iteration) if FULL else tile_of(schedule, iteration)
     sm90.wait_full(pipe, iteration)
     pending = sm90.issue_qk(queries, pipe, iteration)
-    scale = queries.scale * gl.load(schedule.tile_scales_ptr + tile) + TINY
+    k_scale, penalty = scale_and_penalty(gl.load(schedule.entries_ptr + tile), queries.cutoff)
+    scale = queries.scale * k_scale + TINY
     if not FULL:
         bias = bias_of(schedule, tile, iteration < schedule.iterations, FMT)
     load_stage(pipe, schedule, iteration + pipe.k.shape[0] - 1)
-    scores = Scores(raw=hopper.warpgroup_mma_wait(0, deps=[pending]), scale=scale)
+    scores = Scores(raw=hopper.warpgroup_mma_wait(0, deps=[pending]), scale=scale, penalty=penalty)
     if not FULL:
         scores = with_bias(scores, bias[None, :])
     weights, rescale, softmax = softmax_step(softmax, scores, True, FMT.p_offset)
@@ -59,7 +61,7 @@ def attend(
 ) -> gl.tuple:
     """Run the main loop.
 
-    Returns the accumulator's chunks, the row sums, and the means' share of them.
+    Returns the accumulator's chunks, the row sums, the `Softmax`, and the means' share of the sums.
     """
     softmax, acc = sm90.init_softmax(FMT), sm90.init_acc(FMT)
     for iteration in range(schedule.n_full):
@@ -72,4 +74,4 @@ def attend(
         share = share * earlier + gl.where(
             iteration < schedule.n_full + schedule.mean_tiles, 1 - earlier, 0.0
         )
-    return (acc,), softmax.row_sum, share
+    return (acc,), softmax.row_sum, softmax, share

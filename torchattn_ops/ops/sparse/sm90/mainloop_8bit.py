@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchattn_ops.common.device import sm90, sm90_8bit
 from torchattn_ops.common.device.numbers import TINY
+from torchattn_ops.common.device.promotion import scale_and_penalty
 from torchattn_ops.common.device.queries import Queries
 from torchattn_ops.common.device.softmax import Scores, Softmax, with_bias
 from torchattn_ops.core._compat.gluon import barrier, gl, gluon, hopper, tma_load
@@ -31,7 +32,7 @@ class _State(NamedTuple):
 class _Lookahead(NamedTuple):
     """What is loaded one iteration early, to hide its latency."""
 
-    scales: gl.tuple  # K's scales in this pair's tiles
+    entries: gl.tuple  # the entries of this pair's tiles, which have K's scales
     tiles: gl.tuple  # the next pair's tiles
 
 
@@ -41,10 +42,8 @@ def tiles_of(schedule: Schedule, pair: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _scales_of(schedule: Schedule, tiles: gl.tuple) -> gl.tuple:
-    return gl.load(schedule.tile_scales_ptr + tiles[0]), gl.load(
-        schedule.tile_scales_ptr + tiles[1]
-    )
+def _entries_of(schedule: Schedule, tiles: gl.tuple) -> gl.tuple:
+    return gl.load(schedule.entries_ptr + tiles[0]), gl.load(schedule.entries_ptr + tiles[1])
 
 
 @gluon.jit
@@ -74,13 +73,17 @@ def _score(
     pending = sm90.issue_qk(queries, pipe, pair)
     barrier()  # every warp is done with the other stage
     load_stage(pipe, schedule, pair + 1, ahead.tiles, has_next)
-    scales = queries.scale * ahead.scales[0] + TINY, queries.scale * ahead.scales[1] + TINY
-    ahead = _Lookahead(scales=_scales_of(schedule, ahead.tiles), tiles=tiles_of(schedule, pair + 2))
+    scale, penalty = scale_and_penalty(ahead.entries[0], queries.cutoff)
+    other_scale, other_penalty = scale_and_penalty(ahead.entries[1], queries.cutoff)
+    scales = queries.scale * scale + TINY, queries.scale * other_scale + TINY
+    ahead = _Lookahead(
+        entries=_entries_of(schedule, ahead.tiles), tiles=tiles_of(schedule, pair + 2)
+    )
     both = hopper.warpgroup_mma_wait(0, deps=[pending])
     first, second = gl.split(both.reshape(64, 2, BLOCK).permute(0, 2, 1))
     first = gl.convert_layout(first, sm90.mma_layout(BLOCK), assert_trivial=True)
     second = gl.convert_layout(second, sm90.mma_layout(BLOCK), assert_trivial=True)
-    return Scores(raw=first, scale=scales[0]), Scores(raw=second, scale=scales[1]), ahead
+    return Scores(first, scales[0], penalty), Scores(second, scales[1], other_penalty), ahead
 
 
 @gluon.jit
@@ -142,7 +145,7 @@ def attend(
     """
     zero = gl.to_tensor(0)
     ahead = _Lookahead(
-        scales=_scales_of(schedule, tiles_of(schedule, zero)), tiles=tiles_of(schedule, zero + 1)
+        entries=_entries_of(schedule, tiles_of(schedule, zero)), tiles=tiles_of(schedule, zero + 1)
     )
     ones = sm90_8bit.make_ones(pipe)
     state = _State(
@@ -178,5 +181,6 @@ def attend(
     return (
         state.chunks,
         row_sum,
+        sm90_8bit.with_row_sum(state.softmax, row_sum, FMT),
         sm90_8bit.reduce_row_sums(mean_sums, state.softmax) / (row_sum + TINY),
     )

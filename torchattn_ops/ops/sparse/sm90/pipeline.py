@@ -25,7 +25,7 @@ class Schedule(NamedTuple):
     mean_tiles: gl.tensor
     iterations: gl.tensor
     storage_tile: gl.tensor
-    tile_scales_ptr: gl.tensor  # from the first tile on
+    entries_ptr: gl.tensor  # the tiles' entries, from the first on
 
 
 @gluon.jit

@@ -123,16 +123,9 @@ def attend(
     keys, values = ([k], [v]) if summaries is None else ([k, summaries.k], [v, summaries.v])
     if precision != "full":
         stacked = tokens.by_kv_head(q)
-        balanced = balance(
-            stacked,
-            k,
-            tokens.live(),
-            scale,
-            precision,
-            smooth=True,
-            some_keys_hidden=summaries is None,
-        )
-        q, keys = balanced.queries(stacked).view(q.shape), [balanced.keys(x) for x in keys]
+        balanced = balance(stacked, k, tokens.live(), scale, precision, smooth=True, sinks=False)
+        q = balanced.queries(stacked).view(*q.shape[:3], -1)
+        keys = [balanced.keys(x, are_means=x is not k) for x in keys]
     if rounding := value_range(v, tokens.live(), precision):
         rounded = [rounding.values(v, by_key=summaries is None)]
         rounded += [rounding.values(means, by_key=True) for means in values[1:]]
@@ -152,11 +145,13 @@ def attend(
     for rows in slices(q_blocks.shape[2], batch * heads * max(blocks, SOL_BLOCK * dim), device):
         exact, of_rows = exact_in(rows).flatten(0, 2), q_blocks[:, :, rows].flatten(0, 2)
         table = tables.repeat_interleave(rows.stop - rows.start)
+        if summary_bias is not None:  # such a mask would absorb a summary's length too
+            exact = exact | (summary_bias[table].nan_to_num(neginf=0.0) < masks.ABSORBING / 2)
         result = q.new_empty(len(of_rows), SOL_BLOCK, out.shape[-1])
         for part, width in _by_width(exact, SOL_BLOCK * max(dim, SOL_BLOCK), tiles - blocks):
             chosen, bias = _tiles_and_bias(exact[part], width, table[part], key_bias, summary_bias)
             chosen = (chosen + table[part, None] * tiles).flatten()
-            gathered = key_tiles.index_select(0, chosen).view(len(part), -1, dim)
+            gathered = key_tiles.index_select(0, chosen).view(len(part), -1, q.shape[3])
             weights = torch.baddbmm(bias[:, None], of_rows[part], gathered.mT).softmax(-1)
             result[part, :, -2] = weights[..., width * SOL_BLOCK :].sum(-1)
             result[part, :, -1] = bias.isneginf().all(1, keepdim=True).float()
