@@ -9,6 +9,7 @@ from statistics import median
 
 import torch
 
+from torchattn_ops.core import cache
 from torchattn_ops.measure.cases import (
     DSV4_DIM,
     DSV4_HEADS,
@@ -69,6 +70,7 @@ def host_rows(device: torch.device, dtype: torch.dtype) -> list[HostRow]:
         slots = torch.zeros(*case.shape[:2], length, dtype=torch.int32, device=device)
         return contender.bind(case, (q, pool, pool, sink, slots))
 
+    cache.forget()  # or the lengths of an earlier run would not be new
     for contender, case in calls.values():
         with contender.in_force(case):
             for length in _WARM_UP:
