@@ -1,7 +1,7 @@
 """Fast attention as `torch.ops.rocmattn.*`. Importing this package registers the ops."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from torchattn_ops.core._compat.oldest import check_torch
 
@@ -32,6 +32,9 @@ from torchattn_ops.ops.sparse.patterns import to_block_indices
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.sdpa import patch_sdpa, scaled_dot_product_attention
 
+if TYPE_CHECKING:
+    from torchattn_ops.measure.activations import capture_activations
+
 __version__ = "0.3.0"
 
 __all__ = [
@@ -43,6 +46,7 @@ __all__ = [
     "SolAttention",
     "block_sparse",
     "call_counts",
+    "capture_activations",
     "count_promotions",
     "distributed",
     "explain",
@@ -64,7 +68,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "capture_activations":
+        return importlib.import_module(".measure.activations", __name__).capture_activations
     if name == "integrations":
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -26,6 +26,7 @@ def example(monkeypatch, capsys):
             assert not end.code
         return capsys.readouterr().out
 
+    monkeypatch.syspath_prepend(ROOT / "examples")  # as Python does for a script
     torch.compiler.reset()
     yield run
     torch.set_default_device(None)
@@ -113,6 +114,17 @@ def test_language_model(example):
     assert abs(percent) < 1
     assert ops_run() == {"sage": 3 * 30}
     assert output.count("The capital of France is Paris") == 2
+
+
+def test_capture_activations_of_a_language_model(example, tmp_path):
+    model, file = fetch("EleutherAI/pythia-160m"), tmp_path / "text.pt"
+    output = example("capture_activations.py", file, "--model", model, "--tokens", 64)
+    assert "12 heads, 64 tokens" in output and torch.load(file, weights_only=True)["is_causal"]
+
+
+def test_capture_activations_of_vjepa2(example, vjepa2, tmp_path):
+    options = "--model", vjepa2, "--frames", 2, "--layers", 3
+    assert "3 heads, 256 tokens" in example("capture_activations.py", tmp_path / "v.pt", *options)
 
 
 @pytest.mark.parametrize("model", ["h3", "hunyuan"])
