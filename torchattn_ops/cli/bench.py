@@ -20,15 +20,18 @@ from torchattn_ops.cli.arguments import (
     count,
     finite,
     output,
+    positive,
     share,
     sizes,
 )
 from torchattn_ops.core.checks import BACKEND_CHOICES, PRECISIONS
+from torchattn_ops.measure import activations
 from torchattn_ops.measure.bench import command, peers, record
 from torchattn_ops.measure.bench.command import (
     DEFAULT_LISTED,
     DEFAULT_TAUS,
     DEFAULTS,
+    SWEEP_INPUTS,
     SWEEP_TAUS,
     Defaults,
     Group,
@@ -84,7 +87,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     several("--padding-at", "where those keys are (default: end)", choices=PADDING_PLACES)
     several("--precision", "default: auto", choices=PRECISIONS)
     several("--backend", "default: auto, and triton if auto is a package", choices=BACKEND_CHOICES)
-    several("--lengths", "the token counts of --sweep", type=sizes("T"), metavar="T")
+    several(
+        "--activations",
+        "time on these files' q, k and v, beside random ones; see capture_activations",
+        metavar="FILE",
+    )
+    several(
+        "--lengths",
+        "the token counts of --sweep, or those to repeat --activations to (default: "
+        f"{DEFAULTS['cuda'].captured_length} on a GPU, the file's own on a CPU)",
+        type=sizes("T"),
+        metavar="T",
+    )
     several(
         "--peers",
         "default: those installed, but flex only for block_sparse on a GPU",
@@ -93,7 +107,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--causal", action="store_true", help="make every sage call causal")
     add("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
-    add("--inputs", choices=INPUT_KINDS, help="random normal (default), or in related runs")
+    add(
+        "--inputs",
+        choices=INPUT_KINDS,
+        help="random normal (default), in related runs, or normal with q and k times 3",
+    )
+    add("--heads", type=positive, metavar="N", help="repeat the heads of --activations to N")
     add_device_option(parser)
     add("--no-peers", action="store_true", help="leave out other installed kernels")
     add("--sweep", action="store_true", help="vary the length, and Sol's tau, around each shape")
@@ -157,12 +176,36 @@ def _groups(op: str, args: argparse.Namespace, dtype: torch.dtype) -> Iterator[G
         for length in lengths:
             yield _group(replace(case, shape=(shape[0], length, shape[2]), sweep="length"), args)
         if op == "sol":
-            for kind in (args.inputs,) if args.inputs else INPUT_KINDS:
+            for kind in (args.inputs,) if args.inputs else SWEEP_INPUTS:
                 yield _group(replace(case, inputs=kind, sweep="tau"), args, SWEEP_TAUS)
 
 
+def _captured_groups(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[Group]:
+    """Read the files of --activations. Raises ValueError, with a message for the user."""
+    for name in ("shape", "inputs", "causal", "sweep", "host", "dsv4_shape", "dsv4_pools"):
+        if getattr(args, name):
+            raise ValueError(f"takes its calls from the files; drop --{name.replace('_', '-')}")
+    if "sparse_dsv4" in (ops := _chosen_ops(args)):
+        raise ValueError("has no inputs for sparse_dsv4; drop it from --ops")
+    paths = list(dict.fromkeys(map(Path, args.activations)))
+    if len({path.name for path in paths}) < len(paths):
+        raise ValueError("names each row after its file, and two files have one name; rename one")
+    for path in paths:
+        try:
+            found = activations.load(path, dtype)
+        except ValueError as error:
+            raise ValueError(f"{path} {error}") from None
+        if found.is_causal and "sage" not in ops:
+            raise ValueError(f"{path} is causal, and only sage has such calls; pass --ops sage")
+        batch, heads, tokens, dim = found.qkv[0].shape
+        lengths = args.lengths or [(DEFAULTS[args.device.type].captured_length or tokens,)]
+        for op, (length,) in itertools.product(["sage"] if found.is_causal else ops, lengths):
+            case = Case(op, (args.heads or heads, length, dim), found.is_causal, "captured")
+            yield _group(replace(case, batch=batch, dtype=dtype, activations=found), args)
+
+
 def _chosen_ops(args: argparse.Namespace) -> list[str]:
-    shaped = ["sage", "sol"] * bool(args.shape or args.sweep)
+    shaped = ["sage", "sol"] * bool(args.shape or args.sweep or args.activations)
     shaped += ["sparse_dsv4"] * bool(args.dsv4_shape or args.dsv4_pools)
     return list(dict.fromkeys(args.ops or shaped or _OPS))
 
@@ -174,17 +217,23 @@ def _refuse(message: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     """Exits with 1 if one of our own calls failed. A peer's failure is only reported."""
-    if args.lengths and not args.sweep:
-        return _refuse("--lengths needs --sweep; or use --shape")
+    if args.lengths and not (args.sweep or args.activations):
+        return _refuse("--lengths needs --sweep or --activations; or use --shape")
+    if args.heads and not args.activations:
+        return _refuse("--heads needs --activations; or use --shape")
     if args.padding_at and not any(args.padding or ()):
         return _refuse("--padding-at needs a number of keys; add one, such as --padding 440")
     if args.peers and args.no_peers:
         return _refuse("--peers contradicts --no-peers; pass one of them")
     if args.record == "-":
         return _refuse("--record needs a file; --json prints the rows")
-    # The file is for publishing, so its own path stays out of the command that it records.
+    # The file is for publishing, so local paths stay out of the command that it records.
     words = (x for x in args.argv if x != args.record and not x.startswith("--rec"))
-    line = shlex.join(["torchattn-ops", *words])
+    files = {x: Path(x).name for x in args.activations or ()}
+    parts = (word.partition("=") if word.startswith("--") else ("", "", word) for word in words)
+    line = shlex.join(
+        ["torchattn-ops", *(flag + sign + files.get(x, x) for flag, sign, x in parts)]
+    )
     outputs = command.Outputs(args.json, args.record and Path(args.record), line)
     if outputs.record:
         try:
@@ -199,14 +248,21 @@ def run(args: argparse.Namespace) -> int:
         budget_ms=args.budget_ms,
     )
     dtype = _DTYPES.get(args.dtype, DEFAULTS[args.device.type].dtype)
-    if args.host:
+    if args.activations:
+        try:
+            groups = list(_captured_groups(args, dtype))
+        except ValueError as error:
+            return _refuse(f"--activations {error}")
+    elif args.host:
         command.bench_host(settings, dtype, outputs)
         return 0
-    groups = [group for op in _chosen_ops(args) for group in _groups(op, args, dtype)]
+    else:
+        groups = [group for op in _chosen_ops(args) for group in _groups(op, args, dtype)]
     if not groups:
         return _refuse("--shape: only sage has causal calls; drop ',causal', or pass --ops sage")
     if not any(command.may_fit(group[0], args.device) for group in groups):
         first = groups[0][0]
         flag = "--dsv4-shape" if first.is_dsv4 else "--shape"
+        flag = "--heads and --lengths give" if first.activations else flag
         return _refuse(f"{flag} {first} on {args.device}: {command.TOO_LARGE}")
     return 0 if command.bench(groups, settings, outputs) else 1

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.measure.activations import Activations
 from torchattn_ops.ops.dsv4.pages import ROW_BYTES
 from torchattn_ops.ops.dsv4.torch import write_rows
 
 DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COMPRESSED = 64, 512, 128, 512
 DSV4_ARGUMENTS = (DSV4_WINDOW, DSV4_DIM**-0.5)  # those that follow the tensors
 _POOL_ROWS, _PAGE_SIZE = 16384, 64
-INPUT_KINDS = ("normal", "clustered")
+INPUT_KINDS = ("normal", "clustered", "sharp")
+_SHARPNESS = 3  # "sharp" multiplies q and k by it
 PADDING_PLACES = ("end", "middle")
 
 Shape = tuple[int, ...]
@@ -75,7 +77,7 @@ class Case:
     op: str
     shape: Shape  # (H, T, D); for sparse_dsv4, (b, m) or (b, m, heads, compressed columns)
     causal: bool = False
-    inputs: str = "normal"  # one of INPUT_KINDS, or "fp8" for DSV4's normal rows in FP8 pages
+    inputs: str = "normal"  # one of INPUT_KINDS, "captured", or "fp8" for DSV4's rows in FP8 pages
     sweep: str | None = None  # the quantity that this case's sweep varies
     batch: int = 1  # not for sparse_dsv4
     dtype: torch.dtype = torch.bfloat16
@@ -84,6 +86,16 @@ class Case:
     query_mask: bool = False  # a random mask with a row for each query, in place of padding
     other_keys: int | None = None  # the number of keys, if it is not T
     sdpa_layout: bool = False  # [B, H, T, D] for Sol too; Sage always has that layout
+    activations: Activations | None = None  # the source of "captured" inputs
+
+    @property
+    def scale(self) -> float | None:
+        return self.activations.scale if self.activations else None
+
+    @property
+    def is_beside_random(self) -> bool:
+        """Whether the benchmark also times the call on random inputs, and counts promotions."""
+        return self.inputs in ("captured", "sharp")
 
     @property
     def is_dsv4(self) -> bool:
@@ -127,7 +139,12 @@ class Case:
         """A lower bound on the memory of the inputs and the output."""
         heads, queries, keys, dim = self.sizes
         others = queries * keys if self.is_dsv4 else 2 * heads * keys * dim
-        return self.batch * (2 * heads * queries * dim + others) * self.dtype.itemsize
+        copies = self.batch * (1 + self.is_beside_random)
+        return copies * (2 * heads * queries * dim + others) * self.dtype.itemsize
+
+    def on_random(self) -> Case:
+        """The same call on random normal inputs, with the default scale, which suits them."""
+        return replace(self, inputs="normal", activations=None)
 
     def dense(self) -> Case:
         """The same call with exact attention to every key that its mask shows."""
@@ -153,6 +170,8 @@ class Case:
         options: dict[str, Any] = {"is_causal": True} if self.causal else {}
         if (mask := self.mask(inputs[0].device)) is not None:
             options["attn_mask"] = mask
+        if self.scale is not None:
+            options["scale"] = self.scale
         if precision not in (None, "auto"):
             options["precision"] = precision
         if self.sparsity is None:
@@ -164,7 +183,8 @@ class Case:
         return [*inputs, self.sparsity.block_indices(inputs[0])], options
 
     def __str__(self) -> str:
-        notes = ["causal"] * self.causal + [self.inputs] * (self.inputs != "normal")
+        source = self.activations.name if self.activations else self.inputs
+        notes = ["causal"] * self.causal + [source] * (self.inputs != "normal")
         sizes = (self.batch,) * (self.batch > 1) + self.shape
         return " ".join([",".join(map(str, sizes)), *notes])
 
@@ -198,7 +218,12 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
             normal(heads).float(),
             integers(_POOL_ROWS, *case.shape[:2], keys),
         )
+    if case.activations:
+        captured = case.activations.repeated(heads, queries, device)
+        return tuple((x if case.heads_first else x.transpose(1, 2)).contiguous() for x in captured)
     qkv = [normal(case.batch, tokens, heads, dim) for tokens in (queries, keys, keys)]
+    if case.inputs == "sharp":
+        qkv[:2] = [x * _SHARPNESS for x in qkv[:2]]
     if case.inputs == "clustered":
         # Each run of 200 tokens is about one of 32 subjects, and attends mostly to that subject.
         subject = integers(32, keys // 200 + 1).repeat_interleave(200)[:keys]

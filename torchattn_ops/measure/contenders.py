@@ -67,6 +67,8 @@ class Contender:
     def bind(self, case: Case, inputs: Inputs) -> Attend:
         """Make the call, which keeps alive whatever it needs in memory."""
         if self.bind_peer:
+            if case.scale is not None:
+                raise Refused("the benchmark calls it only with the default scale")
             return self.bind_peer(case, inputs)
         if self.role == OURS:
             args, options = self.arguments(case, inputs)
@@ -74,7 +76,8 @@ class Contender:
         if self.role == BASELINE:
             return _bind_baseline(case, inputs)
         (q, k, v), mask, causal = inputs, case.mask(inputs[0].device), case.causal
-        return lambda: F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+        scale = case.scale
+        return lambda: F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
 
 def baseline(case: Case) -> Contender:
@@ -102,12 +105,13 @@ def _bind_baseline(case: Case, inputs: Inputs) -> Attend:
         sdpa = _math_in_pieces
     elif is_causal and mask is not None:  # SDPA takes one or the other
         mask, is_causal = mask.expand(1, 1, *case.sizes[1:3]).tril(), False
-    attend = functools.partial(sdpa, *_heads_first(case, inputs), mask, is_causal=is_causal)
+    qkv = _heads_first(case, inputs)
+    attend = functools.partial(sdpa, *qkv, mask, is_causal=is_causal, scale=case.scale)
     return attend if case.heads_first else lambda: attend().transpose(1, 2)
 
 
 def _math_in_pieces(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, is_causal: bool
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
     """Run SDPA's math kernel in bounded memory, on one head and some queries at a time.
 
@@ -122,7 +126,8 @@ def _math_in_pieces(
                 mask = q.new_ones(q[0, 0, some].shape[0], k.shape[2], dtype=torch.bool).tril(first)
                 mask = mask if keys is None else mask & keys
             for head in range(q.shape[1]):
-                out[:, head, some] = native_sdpa(q[:, head, some], k[:, head], v[:, head], mask)
+                piece = q[:, head, some], k[:, head], v[:, head]
+                out[:, head, some] = native_sdpa(*piece, mask, scale=scale)
     return out
 
 

@@ -68,9 +68,9 @@ def _listed_rows(
 ) -> Tensor:
     """Compute `reference.block_sparse` for some rows of one head, in memory linear in T.
 
-    k and v are [T, D], and `listed` has those rows' key blocks, or -1.
+    q has been scaled, k and v are [T, D], and `listed` has those rows' key blocks, or -1.
     """
-    q, k, v = q.double() * q.shape[1] ** -0.5, k.double()[visible], v.double()[visible]
+    k, v = k.double()[visible], v.double()[visible]
     block = visible.nonzero()[:, 0] // side
     lengths = block.bincount(minlength=math.ceil(len(visible) / side)).double()
     kc, vc = (
@@ -139,7 +139,7 @@ class Validator:
         if case.sparsity and self.whole:
             args, options = case.arguments(self._inputs)
             return self._sample(case, definition(case.op, args, options, rows.device), rows)
-        mask, keys = case.mask(rows.device), case.sizes[2]
+        mask, keys, scale = case.mask(rows.device), case.sizes[2], case.scale
         heads = zip(*(self._heads(case, x) for x in self._inputs), strict=True)
         if sparsity := case.sparsity:
             visible = rows.new_ones(keys, dtype=torch.bool) if mask is None else mask.flatten()
@@ -148,9 +148,12 @@ class Validator:
             for (number, q), (_, k), (_, v) in heads:
                 if given is None:  # Sol's blocks are those that the `torch` backend selects
                     one_head = q[None, :, None], k[None, :, None], mask
-                    blocks = ops.sol_blocks(*one_head, **sparsity.options(), backend="torch")
+                    blocks = ops.sol_blocks(
+                        *one_head, **sparsity.options(), scale=scale, backend="torch"
+                    )
                 listed = (blocks.indices[0, 0] if given is None else given[number])[rows // side]
-                parts.append(_listed_rows(q[rows], k, v, listed, visible, side, is_sol))
+                scaled = q[rows].double() * (q.shape[1] ** -0.5 if scale is None else scale)
+                parts.append(_listed_rows(scaled, k, v, listed, visible, side, is_sol))
             return torch.stack(parts)
         if mask is not None and case.query_mask:
             mask = mask[:, :, rows]
@@ -158,7 +161,9 @@ class Validator:
             earlier = rows[:, None] >= torch.arange(keys, device=rows.device)
             mask = earlier if mask is None else earlier & mask
         parts = [
-            reference.sage(q[None, None, rows], k[None, None], v[None, None], mask)[0, 0]
+            reference.sage(q[None, None, rows], k[None, None], v[None, None], mask, scale=scale)[
+                0, 0
+            ]
             for (_, q), (_, k), (_, v) in heads
         ]
         return torch.stack(parts)

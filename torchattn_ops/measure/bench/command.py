@@ -37,10 +37,12 @@ class Defaults:
     sparse_dsv4: tuple[Shape, ...]
     sweep_shape: Shape
     sweep_lengths: tuple[int, ...]
+    captured_length: int | None  # None is the file's own
 
 
 DEFAULT_TAUS = (1.0, 1.5)
 DEFAULT_LISTED = 0.15
+SWEEP_INPUTS = ("normal", "clustered")
 SWEEP_TAUS = (-1.0, 0.0, 0.5, 1.0, 1.5, 2.0, 2.5)
 DEFAULTS = {
     "cuda": Defaults(
@@ -51,6 +53,7 @@ DEFAULTS = {
         sparse_dsv4=((1, 4096), (128, 1), (32, 1), (1, 1)),
         sweep_shape=(12, 32760, 128),
         sweep_lengths=(1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072),
+        captured_length=32768,
     ),
     "cpu": Defaults(
         dtype=torch.float32,
@@ -60,6 +63,7 @@ DEFAULTS = {
         sparse_dsv4=((1, 16), (1, 1)),
         sweep_shape=(1, 4096, 64),
         sweep_lengths=(512, 1024, 2048, 4096, 8192),
+        captured_length=None,
     ),
 }
 

@@ -12,6 +12,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.promotion import count_promotions
+from torchattn_ops.core import variables
 from torchattn_ops.core.backends import PACKAGES
 from torchattn_ops.core.counts import call_counts
 from torchattn_ops.core.errors import describe, is_out_of_memory
@@ -72,6 +74,11 @@ class Row:
     rounds_ms: list[float] = field(default_factory=list)
     over_peers: dict[str, float] = field(default_factory=dict)  # our speed, by the peer's name
     over_unmasked: float | None = None  # its speed over the same call's without the mask
+    portable: bool = False  # the environment asked for the portable kernels, and Triton served
+    # Of our rows on captured or sharp inputs:
+    over_random: float | None = None  # its speed over the same call's on random inputs
+    random_speedup: float | None = None  # that call's speed over the baseline on those inputs
+    promoted: float | None = None  # the share of the queries
 
 
 class Entry(NamedTuple):
@@ -90,8 +97,8 @@ class Bound(NamedTuple):
 class BoundCalls:
     """Keeps calls ready to be made: all at once, or one at a time if memory is short."""
 
-    def __init__(self, inputs: Inputs, graph_replay: bool) -> None:
-        self._inputs, self._graph_replay = inputs, graph_replay
+    def __init__(self, inputs_of: Callable[[Case], Inputs], graph_replay: bool) -> None:
+        self._inputs_of, self._graph_replay = inputs_of, graph_replay
         self._present: dict[Entry, Bound] = {}
         self._is_crowded = False
 
@@ -116,7 +123,7 @@ class BoundCalls:
         return result
 
     def _bind(self, who: Entry) -> Bound:
-        attend = who.contender.bind(who.case, self._inputs)
+        attend = who.contender.bind(who.case, self._inputs_of(who.case))
         attend()
         if self._graph_replay:
             return Bound(attend, *timer.captured(attend))
@@ -146,14 +153,16 @@ def baseline_case(case: Case) -> Case:
 
 
 class _Measurement:
-    """The rows of the contenders that take turns on one set of inputs."""
+    """The rows of the contenders that take turns on one set of inputs, or on two."""
 
     def __init__(self, first: Case, settings: Settings) -> None:
         self.rows: dict[Entry, Row] = {}
-        self._settings, self._inputs = settings, make_inputs(first, settings.device)
-        self._validator = Validator(self._inputs)
+        self._settings = settings
+        sources = (first, first.on_random()) if first.is_beside_random else (first,)
+        self._inputs = inputs = {x.inputs: make_inputs(x, settings.device) for x in sources}
+        self._validators = {kind: Validator(tensors) for kind, tensors in inputs.items()}
         self._graph_replay = first.is_decode and settings.device.type == "cuda"
-        self._calls = BoundCalls(self._inputs, self._graph_replay)
+        self._calls = BoundCalls(lambda case: inputs[case.inputs], self._graph_replay)
 
     def _try(self, who: Entry, job: Callable[[Bound], _T]) -> _T | None:
         try:
@@ -168,21 +177,28 @@ class _Measurement:
         if (who := Entry(contender, case)) not in self.rows:
             self.rows[who] = _new_row(who, self._graph_replay)
             if contender.role == BASELINE and not case.is_dsv4:
-                self.rows[who].sdpa_kernel = sdpa_kernel_of(case, self._inputs)
+                self.rows[who].sdpa_kernel = sdpa_kernel_of(case, self._inputs[case.inputs])
             self._try(who, lambda bound: self._check(self.rows[who], bound))
+            if case.is_beside_random and contender.role != PEER:
+                self.add(contender, case.on_random())
         return self.rows[who]
 
     def _check(self, row: Row, bound: Bound) -> None:
-        case, before = row.case, call_counts()
+        case, validator, before = row.case, self._validators[row.case.inputs], call_counts()
         out, extra_bytes = timer.with_extra_bytes(bound.attend, self._settings.device)
         if row.role == OURS:
             [(_, row.backend)] = call_counts() - before
+            row.portable = row.backend == "triton" and variables.is_on(variables.PORTABLE)
+            if case.is_beside_random:
+                with count_promotions() as promotions:  # in a call of its own: counting takes time
+                    bound.attend()
+                row.promoted = promotions.share
         if bound.replayed is not None:
             out = bound.replayed
-        if not math.isfinite(dense_error := self._validator.error(case.dense(), out)):
+        if not math.isfinite(dense_error := validator.error(case.dense(), out)):
             raise Unusable(NOT_FINITE)
-        if self._validator.has_definition(case):
-            row.error = self._validator.error(case, out)
+        if validator.has_definition(case):
+            row.error = validator.error(case, out)
         row.dense_error, row.extra_bytes = dense_error if case.sparsity else None, extra_bytes
 
     def time(self) -> None:
@@ -206,7 +222,7 @@ def _identity(contender: Contender) -> tuple[str | None, ...]:
 
 
 def _compare(rows: dict[Entry, Row]) -> None:
-    """Fill in each row's speed over its baseline, over the peers, and over its unmasked call."""
+    """Fill in each row's speed over its baseline, the peers, and its unmasked or random call."""
     for (contender, case), row in rows.items():
         for (other, other_case), theirs in rows.items():
             if (speed := timer.speed_over(row.rounds_ms, theirs.rounds_ms)) is None:
@@ -218,12 +234,18 @@ def _compare(rows: dict[Entry, Row]) -> None:
             is_same = _identity(other) == _identity(contender)
             if row.padding and is_same and other_case == case.unmasked():
                 row.over_unmasked = speed
+    for (contender, case), row in rows.items():
+        if case.is_beside_random and contender.role == OURS:
+            twin = rows[Entry(contender, case.on_random())]
+            row.over_random = timer.speed_over(row.rounds_ms, twin.rounds_ms)
+            row.random_speedup = twin.speedup
 
 
 def measure(cases: Sequence[Case], settings: Settings) -> list[Row]:
     """Measure cases that differ only in sparsity and padding.
 
     For each case come its baseline's row, if that is a new one, then ours, then the peers'.
+    A call on random inputs that is timed only for comparison gets a row only if it fails.
     """
     measurement = _Measurement(cases[0], settings)
     for case in cases:
@@ -237,4 +259,4 @@ def measure(cases: Sequence[Case], settings: Settings) -> list[Row]:
             measurement.add(peer, case)
     measurement.time()
     _compare(measurement.rows)
-    return list(measurement.rows.values())
+    return [x for x in measurement.rows.values() if x.case.inputs == cases[0].inputs or x.failure]

@@ -25,6 +25,7 @@ from torchattn_ops.measure.contenders import OURS, PEER
 FORMAT = 1
 Json = dict[str, Any]
 _FIGURES = ("ms", "speedup", "over_unmasked", "tops", "error", "dense_error", "extra_bytes")
+_BESIDE_RANDOM = ("over_random", "random_speedup", "promoted")
 
 
 def _dtype_note(dtype: torch.dtype) -> str:
@@ -47,9 +48,9 @@ def _case_name(case: Case) -> str:
 
 
 def _contender_name(row: Row) -> str:
-    """Name a contender without its version, as in "ours", "ours int8" or "fa3 FP8"."""
+    """Name a contender without its version, as in "ours", "ours int8 portable" or "fa3 FP8"."""
     if row.role == OURS:
-        words = "ours", row.precision, row.backend
+        words = "ours", row.precision, row.backend, "portable" * row.portable
         return " ".join(word for word in words if word and word not in ("auto", "triton"))
     name = re.sub(r" \d\S*", "", row.name)
     return re.sub(r"^(fa3_fwd|flash_attn_3)", "fa3", name)
@@ -64,7 +65,7 @@ def from_rows(rows: Sequence[Row]) -> Iterator[Json]:
         if row.ms is None:
             continue
         found: Json = {"case": _case_name(row.case), "contender": _contender_name(row)}
-        found |= {name: getattr(row, name) for name in (*_FIGURES, "sdpa_kernel")}
+        found |= {name: getattr(row, name) for name in (*_FIGURES, *_BESIDE_RANDOM, "sdpa_kernel")}
         if row.role == PEER:
             ours = {
                 _contender_name(x): x

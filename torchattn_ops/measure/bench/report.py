@@ -24,6 +24,10 @@ _NOTES = {
     "sparse_dsv4": "Shapes are b,m or b,m,h,columns. "
     "On a GPU, decode (m of 1 or 2) is timed as a graph replay.",
 }
+_RANDOM_NOTE = (
+    "'on random' is the speed over SDPA on random inputs, and 'vs random' ours over our own there. "
+    "'promoted' queries ran at precision full."
+)
 
 
 def as_json(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
@@ -31,7 +35,8 @@ def as_json(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
     for row in rows:
         fields = dict(vars(row))
         case = fields.pop("case")
-        results.append({name: getattr(case, name) for name in _CASE_FIELDS} | fields)
+        source = {"activations": case.activations and case.activations.name, "scale": case.scale}
+        results.append({name: getattr(case, name) for name in _CASE_FIELDS} | source | fields)
     return json.dumps({"environment": environment, "results": results}, indent=1, allow_nan=False)
 
 
@@ -45,7 +50,7 @@ def _label(row: Row) -> str:
     if row.role != "ours":
         return f"{row.name}: {row.sdpa_kernel}" if row.sdpa_kernel else row.name
     precision = "" if row.precision in (None, "auto") else f" {row.precision}"
-    return f"ours: {row.backend}{precision}"
+    return f"ours: {row.backend}{precision}{' portable' * row.portable}"
 
 
 def _show(value: float | None, form: str) -> str:
@@ -67,6 +72,9 @@ def _figures(row: Row) -> dict[str, str]:
     return {
         "ms": "n/a" if row.refused else "failed" if row.failure else _show(row.ms, "{:.4g}"),
         "speed": _show(row.speedup, "{:.2f}x"),
+        "on random": _show(row.random_speedup, "{:.2f}x"),
+        "vs random": _show(row.over_random, "{:.2f}x"),
+        "promoted": _show(row.promoted, "{:.1%}"),
         "vs no mask": _show(row.over_unmasked, "{:.2f}x"),
         "TOPS": _show(row.tops, "{:.0f}" if (row.tops or 0) >= 100 else "{:.3g}"),
         "error": _show(row.error, "{:.2g}"),
@@ -100,7 +108,7 @@ def _table(title: str, rows: Sequence[Row], figures: Callable[[Row], dict[str, s
 def print_tables(environment: Mapping[str, str], rows: Sequence[Row]) -> None:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
-        console.width = 140
+        console.width = 180 if any(row.over_random for row in rows) else 140
     console.print(
         f"{_heading(environment)}\nThe whole call, by {environment['timer']}. Contenders take "
         "turns: a time is the median of the rounds, and a speed that of the rounds' ratios.\n"
@@ -112,6 +120,8 @@ def print_tables(environment: Mapping[str, str], rows: Sequence[Row]) -> None:
         if compared := [row for row in of_op if row.over_peers]:
             console.print(_table(f"{op}: our speed over each peer's", compared, _over_peers))
         console.print(_NOTES[op] + "\n", style="dim")
+    if any(row.over_random for row in rows):
+        console.print(_RANDOM_NOTE, style="dim")
     if any((row.sdpa_kernel or "").startswith(MATH) for row in rows):
         console.print(math_note(environment), style="yellow", soft_wrap=True)
     for line in dict.fromkeys(
