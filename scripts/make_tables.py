@@ -15,6 +15,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,6 +31,13 @@ SAGE_SHAPES = (
     "24,4096,128",
 )
 VIDEO = "12,32760,128"
+SOURCES = {  # the files of `bench --activations`, and a value of `--inputs`
+    "smollm2.pt": "SmolLM2",
+    "vjepa2.pt": "V-JEPA 2",
+    "pythia.pt": "Pythia's worst heads",
+    "sharp": "random, q and k times 3",
+}
+QUANTISED = ("`auto`", "ours"), ("`int8`", "ours int8")
 BLOCKS: dict[str, Callable[["Data"], str]] = {}
 
 
@@ -208,15 +216,43 @@ def model_gain(data: Data) -> str:
     )
 
 
+def _beside_random(data: Data, source: str) -> list[tuple[str, str]]:
+    """The shape and name of each Sage case on these inputs. With none, a blank one stands in."""
+    names = dict.fromkeys(case for case, _ in data.rows)
+    found = (re.fullmatch(rf"sage ([\d,]+(?: causal)?) {re.escape(source)}", x) for x in names)
+    return [(x[1], x[0]) for x in found if x] or [("", "")]
+
+
 @block
-def promotion(data: Data) -> str:
-    dense, sparse = f"promotion sage {VIDEO}", f"promotion sol {VIDEO} tau=1"
-    return (
-        f"At {VIDEO} with every query promoted, Sage takes {data(dense, 'all_promoted')} times as "
-        f"long, and Sol {data(sparse, 'all_promoted')}. With promotion off they take "
-        f"{data(dense, 'promotion_off')} and {data(sparse, 'promotion_off')}, as sampled "
-        "calibration relies on it."
-    )
+def activations(data: Data) -> str:
+    def share(case: str, who: str) -> str:
+        promoted = data.rows.get((case, who), {}).get("promoted")
+        return "" if promoted is None else f"{promoted:.1%}"
+
+    rows = []
+    for source, label in SOURCES.items():
+        for (shape, case), (precision, who) in product(_beside_random(data, source), QUANTISED):
+            figures = product(
+                (who, f"{who} portable"), ("speedup", "random_speedup", "over_random")
+            )
+            speeds = (data(case, figure, contender) for contender, figure in figures)
+            rows.append([label, shape, precision, share(case, who), *speeds])
+    columns = "over SDPA | on random | kept"
+    header = f"inputs | H,T,D | precision | promoted | Hopper: {columns} | portable: {columns}"
+    return table(header, rows)
+
+
+@block
+def activations_in_short(data: Data) -> str:
+    rows = []
+    for source, label in SOURCES.items():
+        if source != "sharp":
+            _, case = _beside_random(data, source)[-1]
+            figures = product(QUANTISED, ("speedup", "random_speedup"))
+            rows.append([label, *(data(case, figure, who) for (_, who), figure in figures)])
+    if not any(cell for row in rows for cell in row[1:]):
+        return "No speeds on real activations have been recorded."
+    return table("Sage, times SDPA | `auto` | on random inputs | `int8` | on random inputs", rows)
 
 
 @block
