@@ -82,8 +82,8 @@ def test_contenders_are_bound_together_only_if_they_fit(room, binds):
         alive.add(scratch := torch.zeros(1))
         return lambda: scratch
 
-    calls = BoundCalls(lambda case: (), graph_replay=False)
-    for who in [Entry(Contender(name, "peer", bind_peer=bind), None) for name in "abc"] * 3:
+    calls, case = BoundCalls(lambda _: (), graph_replay=False), Case("sage", (1, 1, 1))
+    for who in [Entry(Contender(name, "peer", bind_peer=bind), case) for name in "abc"] * 3:
         assert calls.use(who, lambda call: call.attend()) == 0
     assert (len(bound), len(alive)) == (binds, 3 if room == 3 else 1)
 
