@@ -12,7 +12,9 @@ from torchattn_ops.core.arithmetic import padded
 from torchattn_ops.core.target import Target
 
 ROTATED = 16  # Q and K are rotated within each run of so many channels
-OUTLIER_BINADES = 2.0  # a key this far above the usual size sets neither K's centre nor the gain
+# A lone key so many times larger than the rest sets neither K's centre nor the gain. Its tile is
+# promoted instead.
+OUTLIER_FACTOR = 4
 # A row of V is too small for its format at about this share of the usual range. In 8 bits, that
 # also keeps an attention sink with a tiny value from rounding its neighbours' weights away.
 V_FLOOR_8BIT, V_FLOOR_16BIT = 2.0**-9, 2.0**-17

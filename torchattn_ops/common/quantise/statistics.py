@@ -24,7 +24,7 @@ from torchattn_ops.common.device.sequences import (
     sequence_bounds,
     sequence_of_slot,
 )
-from torchattn_ops.common.formats import OUTLIER_BINADES, ROTATED
+from torchattn_ops.common.formats import OUTLIER_FACTOR, ROTATED
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.common.quantise.calibration import (
     GAIN,
@@ -52,7 +52,7 @@ SAMPLED_CHUNK = tl.constexpr(SOL_BLOCK * STEP.value)
 _Q_SAMPLE = tl.constexpr(32)  # rows in one sample of Q
 _Q_HEADS = tl.constexpr(4)  # heads of a GQA group that each chunk samples
 _MOST_SAMPLES = tl.constexpr(64)  # the most samples that a chunk takes to find nonzero rows
-_OUTLIER_BINADES, _ROTATED = tl.constexpr(OUTLIER_BINADES), tl.constexpr(ROTATED)
+_OUTLIER_FACTOR, _ROTATED = tl.constexpr(OUTLIER_FACTOR), tl.constexpr(ROTATED)
 
 # The rows of a chunk's partial statistics.
 PARTIAL_ROWS = tl.constexpr(9)
@@ -127,21 +127,23 @@ def _sample_keys(
     partials_ptr: tl.tensor,
     FMT: tl.constexpr,
 ) -> None:
-    """Store the partial statistics of _BLOCK of the keys [first, end), less any outliers."""
+    """Store the partial statistics of _BLOCK of the keys [first, end), less a lone outlier."""
     rows = first + sampled_rows(tl.arange(0, _BLOCK), tl.cdiv(end - first, _BLOCK))
     wanted = live_rows(rows, end, live_ptr)
     tokens = start + tokens_at(order_ptr, tl.minimum(rows, end - 1), end)
     k = load_rows(matrix, tokens, None, tl.arange(0, FMT.block_d), FMT.dim).to(tl.float32)
     sizes = row_absmax_bits(k).to(tl.float32, bitcast=True)
     wanted &= (sizes > 0) & (sizes < -NEG_INF)
-    logs = tl.where(wanted, tl.log2(sizes), 0.0)
-    wanted &= (logs - _OUTLIER_BINADES) * tl.sum(wanted.to(tl.float32), 0) <= tl.sum(logs, 0)
+    is_large = wanted & (sizes * _OUTLIER_FACTOR > tl.max(tl.where(wanted, sizes, 0.0), 0))
+    counts = tl.sum(wanted.to(tl.int32) + (is_large.to(tl.int32) << 8), 0)  # both in one sum
+    is_lone = (counts >> 8 == 1) & (counts & 0xFF > 1)
+    wanted &= ~(is_large & is_lone)
     low = tl.min(tl.where(wanted[:, None], k, -NEG_INF), 0)
     high = tl.max(tl.where(wanted[:, None], k, NEG_INF), 0)
     _store_partial(partials_ptr, _K_SUM, tl.sum(tl.where(wanted[:, None], k, 0.0), 0), FMT)
     _store_partial(partials_ptr, _K_LOW, low, FMT)
     _store_partial(partials_ptr, _K_HIGH, high, FMT)
-    _store_partial(partials_ptr, _K_COUNT, tl.sum(wanted.to(tl.float32), 0), FMT)
+    _store_partial(partials_ptr, _K_COUNT, ((counts & 0xFF) - is_lone).to(tl.float32), FMT)
     _store_partial(partials_ptr, _K_USUAL, usual_size(0.5 * high - 0.5 * low, FMT.dim), FMT)
 
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchattn_ops.common import promotion
-from torchattn_ops.common.formats import CENTRING_SLACK, OUTLIER_BINADES, ROTATED, V_FLOOR_8BIT
+from torchattn_ops.common.formats import CENTRING_SLACK, OUTLIER_FACTOR, ROTATED, V_FLOOR_8BIT
 
 _TINY = 1e-30
 _LARGEST_VALUE = {"int8_int8": 127.0, "int8_fp8": 448.0}
@@ -152,8 +152,9 @@ def balance(
     """
     size = k.abs().amax(-1, keepdim=True)
     counted = (size > 0) & size.isfinite() & (True if live is None else live)
-    logs = size.log2().where(counted, 0)
-    counted &= (logs - OUTLIER_BINADES) * counted.sum(2, keepdim=True) <= logs.sum(2, keepdim=True)
+    is_large = counted & (size * OUTLIER_FACTOR > size.where(counted, 0).amax(2, keepdim=True))
+    large, others = (x.sum(2, keepdim=True) for x in (is_large, counted & ~is_large))
+    counted &= ~is_large | ((large - 1) * promotion.ONE_TILE_IN * _TILE >= others)  # they are many
     count = counted.sum(2, keepdim=True).clamp_min(1)
     centre = (k.where(counted, 0) / count).sum(2, keepdim=True) * smooth
     k_range = (k - centre).abs_().where(counted, 0).amax(2, keepdim=True) + _TINY
