@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Hashable
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common import promotion
-from torchattn_ops.common.formats import format_for
+from torchattn_ops.common.formats import Format, format_for
 from torchattn_ops.common.qkv import QKVCall
 from torchattn_ops.common.tiles import (
     attention_offer,
     promoted_tiles,
     sm90_dense_tiles,
+    sm90_restart_tiles,
     sm90_sparse_tiles,
 )
 from torchattn_ops.common.visibility import ALL_KEYS, Visibility
@@ -83,15 +85,16 @@ class Variant(NamedTuple):
     use_int64: bool  # see `Format` for this and `aligned`
     aligned: bool
     assumptions: Hashable
+    restarts: bool = False  # the Gluon kernel itself attends at "full" for promoted queries
 
     @property
     def masks_every_tile(self) -> bool:
         return self.masked and not self.key_mask
 
-    def for_promoted(self, what: Literal["tiles", "queries"], sm90: bool = False) -> Variant:
+    def for_promoted(self, what: Literal["tiles", "queries"]) -> Variant:
         """Return the variant of a later launch; see device/promotion.py."""
-        profile = None if sm90 else profile_for(self.target)
-        return self._replace(precision="full", promoted=what, sm90=sm90, profile=profile)
+        profile = profile_for(self.target)
+        return self._replace(precision="full", promoted=what, sm90=False, profile=profile)
 
 
 class Problem:
@@ -194,6 +197,13 @@ def count_flags(plan: Plan, flags: Buffer | None) -> None:
         plan.call(promotion.record, flags, promotion.FIRST_FLAG)
 
 
+def _tma_tiles(form: Format) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shapes of one TMA copy from K and from V."""
+    if form.quantised:
+        return (form.tile, form.block_d), (form.block_dv, form.tile)
+    return (1, 1, form.tile, form.block_d), (1, 1, form.tile, form.block_dv)
+
+
 class Attention:
     """The attention kernel of a variant of Sage or Sol, with its tiles and its operands' format."""
 
@@ -219,31 +229,28 @@ class Attention:
                 packed=variant.op == "sage_varlen",
             ).tiles(variant.profile)
         skips_blocks = variant.pattern is not None and not variant.pattern.summaries
-        self.form = form = format_for(
+        form_of = functools.partial(
+            format_for,
             target,
-            variant.precision,
-            variant.dtype,
+            dtype=variant.dtype,
             dim=variant.dim,
             dim_v=variant.dim_v,
-            tile=stored_tile or max(64, tiles.keys),
             use_int64=variant.use_int64,
             aligned=variant.aligned,
             some_keys_hidden=has_edges or variant.masked or skips_blocks,
             may_fix_reference=variant.sm90 and not variant.pattern,
         )
-        tma_tiles: dict[str, tuple[int, ...]]
-        if form.quantised:
-            tma_tiles = {"k": (form.tile, form.block_d), "v": (form.block_dv, form.tile)}
-        else:
-            tma_tiles = {
-                "k": (1, 1, form.tile, form.block_d),
-                "v": (1, 1, form.tile, form.block_dv),
-            }
+        self.form = form = form_of(variant.precision, tile=stored_tile or max(64, tiles.keys))
+        restart = sm90_restart_tiles(tiles, width=width)
+        plain = form_of("full", tile=restart.keys) if variant.restarts else None
+        shapes = *_tma_tiles(form), *_tma_tiles(plain or form)
+        tma_tiles = dict(zip(("k", "v", "plain_k", "plain_v"), shapes, strict=True))
         # See device/promotion.py. A persistent launch fills the GPU once or twice.
         is_short = variant.promoted == "tiles" or bool(variant.promoted and variant.pattern)
         is_persistent = is_short and target.vendor == "nvidia"
         self._most_programs = target.compute_units * 16 // tiles.warps if is_persistent else None
         constants = {"FMT": form, "VISIBILITY": variant.visibility, "PERSISTENT": is_persistent}
+        constants.update(PLAIN_FMT=plain, PLAIN_STAGES=restart.stages)
         self.block_m = tiles.rows
         self._launch = tiled_launch(kernel, target, constants, tiles, tma_tiles)
 

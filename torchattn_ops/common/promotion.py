@@ -31,6 +31,7 @@ NORM_SHARE = 0.3  # the usual share of a logit's error variance that grows with 
 
 # A query's flag is ALL_TILES if it is promoted whole, positive if some tiles are, and otherwise 0.
 ALL_TILES = -1
+LEAST_CUTOFF = 1  # the positive flag under which every tile is promoted
 FIRST_FLAG = 4  # the words before the kernels' flags
 
 
@@ -60,7 +61,9 @@ class Promotions:
 
     def _add(self, flags: Tensor) -> None:
         self.queries += flags.numel()
-        counts = torch.stack([(flags == ALL_TILES).sum(), (flags > 0).sum()])
+        counts = torch.stack(
+            [((flags != 0) & (flags <= LEAST_CUTOFF)).sum(), (flags > LEAST_CUTOFF).sum()]
+        )
         self._sums[flags.device] = counts + self._sums.get(flags.device, 0)
 
     @property

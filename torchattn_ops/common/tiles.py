@@ -56,6 +56,16 @@ def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
     return Tiles(rows=128, keys=keys, warps=4, stages=stages)
 
 
+def sm90_restart_tiles(quantised: Tiles, *, width: int) -> Tiles:
+    """Return the tiles with which a program of Sage's Gluon kernel starts again at "full".
+
+    Where programs share an SM, they take no more shared memory than the `quantised` ones.
+    """
+    if quantised.rows == 128:
+        return sm90_dense_tiles("full", width=width)
+    return quantised._replace(keys=64 if width <= 64 else 32, stages=2)
+
+
 def _lazy_loop_spills(precision: str, keys: int, rows: int) -> bool:
     """Whether this Triton spills in the lazy-rescale loop, on RDNA3 at head dimension 128."""
     if precision == "full":
@@ -114,7 +124,9 @@ def _nvidia_tiles(
         square = Tiles(rows=128, keys=128, warps=8, stages=2)
         if width == 128 and (precision == "full" or release() >= (3, 9)):  # there `capped` spills
             return [square._replace(stages=3), capped._replace(registers=None), small]
-        return [square, capped, small] if precision == "full" else [capped, square, small]
+        if precision == "full":
+            return [small._replace(stages=3, registers=128), square, capped, small]
+        return [capped, square, small]
     if family == "hopper" and precision == "full" and width <= 64 and not masked:
         small = small._replace(registers=168)
     return [
@@ -159,10 +171,12 @@ def promoted_tiles(target: Target, dtype: torch.dtype, *, width: int) -> Tiles:
     return tiles._replace(stages=1, registers=128 if width <= 64 and tiles.rows == 64 else None)
 
 
-def measure_warps(target: Target, *, width: int, block_means: bool) -> int:
-    """Return `measure_kernel`'s warps: few, because a block mean is summed across all threads."""
-    threads = (64 if block_means and target.vendor == "nvidia" else 128) * (2 if width > 128 else 1)
-    return threads // (64 if target.family == "cdna" else 32)
+def measure_tiles(target: Target, *, width: int, block_means: bool) -> Tiles:
+    """Return `measure_kernel`'s tiles: few warps, because a block mean is summed across them."""
+    is_nvidia = target.vendor == "nvidia"
+    threads = (64 if block_means and is_nvidia else 128) * (2 if width > 128 else 1)
+    warps = threads // (64 if target.family == "cdna" else 32)
+    return Tiles(rows=64, keys=64, warps=warps, registers=168 if is_nvidia else None)
 
 
 def calibrated_channels(target: Target) -> int:

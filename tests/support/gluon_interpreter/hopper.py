@@ -50,6 +50,9 @@ class Barrier:
         self.phase, self.expected, self.copies = 0, 0, []
         Program.running.barriers.append(self)
 
+    def invalidate(self):
+        assert not self.copies, "a barrier is given up before its copies have landed"
+
     def expect(self, size, wanted=True):
         if wanted:
             self.expected += int(size)

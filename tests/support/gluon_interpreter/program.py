@@ -44,21 +44,24 @@ class Program:
         self._turns.extend(others)
         for thread in others:
             thread.start()
-        self._partition(*partitions[0])
+        result = self._partition(*partitions[0])
         for thread in others:
             thread.join()
         self._turns.append(threading.current_thread())
         if self._errors:
             raise self._errors[0]
+        return result
 
     def _partition(self, function, arguments):
+        result = None
         try:
             self._await_turn()
-            function(*arguments)
+            result = function(*arguments)
         except BaseException as error:
             self._errors.append(error)
         self._stalls = 0
         self._pass_turn(self._turns.popleft)
+        return result
 
     def _pass_turn(self, change, *arguments):
         with self._turn_passed:

@@ -191,10 +191,8 @@ def _accumulate_floats(
         coefficients = exp2_coefficients(
             softmax, scores, fp8 or v.dtype.is_fp16(), FMT.p_offset, fp8=fp8
         )
-    # These run lengths let the most additions dual-issue on RDNA.
-    run: tl.constexpr = v.shape[0] // 2 if FMT.fp8_by_bits and v.shape[0] > 32 else 16
     weights, rescale, softmax = softmax_step_with(
-        softmax, scores, coefficients, run if FMT.rdna else 0
+        softmax, scores, coefficients, 16 if FMT.rdna else 0
     )
     if FMT.fp8_by_bits:
         p = fp8_weights(weights).to(v.dtype, bitcast=True)

@@ -10,7 +10,8 @@ A quantised call has three attention launches, which share an int32 flag for eac
    flag is 0 if it promoted no tile, and otherwise the cutoff. If there are too many, the flag is
    ALL_TILES and the program ends before its loop.
 2. The promoted-tiles kernel resumes the softmax of the rows that have a cutoff, over those tiles.
-3. The promoted-queries kernel attends from scratch where the flag is ALL_TILES.
+3. The promoted-queries kernel attends from scratch where the flag is ALL_TILES. Sage's Gluon
+   kernel mostly does that itself.
 
 A program that only reads its flag still holds an SM for a while. So on NVIDIA the short programs
 of launch 2, and of Sol's launch 3, are persistent: a few loop over all the work tiles, and exit at
@@ -28,7 +29,7 @@ from torchattn_ops.common.device.numbers import INTERPRETED, LOG2E, NEG_INF, TIN
 from torchattn_ops.common.device.rdna import uniform
 from torchattn_ops.common.device.softmax import Softmax
 
-ALL_TILES = tl.constexpr(promotion.ALL_TILES)
+ALL_TILES, LEAST_CUTOFF = tl.constexpr(promotion.ALL_TILES), tl.constexpr(promotion.LEAST_CUTOFF)
 ANY_TILES, ANY_QUERIES = tl.constexpr(0), tl.constexpr(1)  # the words before the flags
 ENTRIES_AT_ONCE = tl.constexpr(512)
 NO_TILE = tl.constexpr(2**30)
@@ -100,7 +101,7 @@ def block_noise(noise: tl.tensor, rows: tl.tensor) -> tl.tensor:
 def cutoff_for(noise: tl.tensor, rows: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """Return the bits of the largest tile noise that keeps these queries' error under `limit`."""
     cutoff = limit / (block_noise(noise, rows) + TINY)
-    return _uniform_word(tl.where(cutoff > 0, cutoff.to(tl.int32, bitcast=True), 1))
+    return _uniform_word(tl.where(cutoff > 0, cutoff.to(tl.int32, bitcast=True), LEAST_CUTOFF))
 
 
 @triton.jit

@@ -256,6 +256,15 @@ def exit_if(condition: gl.tensor, pipe: Pipeline, iterations: gl.tensor) -> None
 
 
 @gluon.jit
+def fresh_program_id() -> gl.tensor:
+    """Return the program id in a way that the compiler does not recognise.
+
+    A work tile that is located again from it has taken no registers in the loops before.
+    """
+    return gl.inline_asm_elementwise("mov.u32 $0, %ctaid.x;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def init_softmax(FMT: gl.constexpr) -> Softmax:
     return empty_softmax(gl.zeros([64], gl.float32, gl.SliceLayout(1, _score_layout(FMT))))
 

@@ -24,7 +24,7 @@ from torchattn_ops.common.quantise.statistics import (
     calibrate_kernel,
     measure_kernel,
 )
-from torchattn_ops.common.tiles import calibrated_channels, measure_warps, quantise_tiles
+from torchattn_ops.common.tiles import calibrated_channels, measure_tiles, quantise_tiles
 from torchattn_ops.core.arithmetic import cdiv, even_parts
 from torchattn_ops.core.launch import Launch, Values
 from torchattn_ops.core.limits import limits
@@ -92,8 +92,10 @@ class Preparation:
             "SAMPLES": self._samples,
             "SLICE": self._slice,
         }
-        warps = measure_warps(target, width=form.width, block_means=kv_means)
-        self._measure = Launch(measure_kernel, target, constants, warps=warps)
+        tiles = measure_tiles(target, width=form.width, block_means=kv_means)
+        self._measure = Launch(
+            measure_kernel, target, constants, warps=tiles.warps, registers=tiles.registers
+        )
         self._calibrate = Launch(calibrate_kernel, target, constants, warps=1)
         tiles = quantise_tiles(target, keys=form.tile, width=form.width)
         warps, registers = tiles.warps, tiles.registers

@@ -228,8 +228,11 @@ def measure_kernel(
     """
     pdl_wait()
     each = tl.num_programs(0) // 3
-    later = tl.program_id(0) - each  # Q comes first, so that K and V stay in the cache
-    program = tl.where(later < 0, tl.program_id(0), later // 2)
+    # Q comes first, so that K and V stay in the cache. If they are sampled it comes last, so that
+    # its reads hide their latency.
+    index = tl.num_programs(0) - 1 - tl.program_id(0) if SAMPLES else tl.program_id(0)
+    later = index - each
+    program = tl.where(later < 0, index, later // 2)
     role = tl.where(later < 0, 0, 1 + later % 2)
     local_head = program // chunks
     head = first_head + local_head

@@ -178,7 +178,11 @@ def balance(
     promoted = ((counts - 1) * promotion.ONE_TILE_IN > tiles).any(2, keepdim=True)
     exact_queries = _each_row(counts > 0, q.shape[2])
     exact_keys = _each_row(of_tiles > cutoffs.amin(2, keepdim=True), k.shape[2])
-    promotion.record(torch.where(promoted, promotion.ALL_TILES, exact_queries.int()))
+    promotion.record(
+        torch.where(
+            promoted, promotion.ALL_TILES, exact_queries.int() * (promotion.LEAST_CUTOFF + 1)
+        )
+    )
     promoted = promoted[..., None]
     return Balance(
         centre.masked_fill(promoted, 0),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from typing import Any
 
 import torch
@@ -23,32 +21,29 @@ from torchattn_ops.ops.dense.key_mask import MASK_BLOCK, TABLE_ROWS, sort_mask_b
 from torchattn_ops.ops.dense.promoted_tiles import promoted_sage_tiles_kernel
 from torchattn_ops.ops.dense.spec import SageCall
 
+_promoted_kernel = sage_kernel.renamed("promoted_sage_kernel")
 _Buffers = dict[str, Buffer | None]
 _OPTIONAL: _Buffers = dict.fromkeys(
     ("mask", "live", "mask_table", "key_bias", "cu_q", "cu_k", "lse")
 )
 
 
-def _attention(variant: Variant) -> Attention:
-    kernel = sage_kernel
-    if variant.sm90:
-        from torchattn_ops.ops.dense.forward_sm90 import sage_hopper_kernel as kernel
-    return Attention(
-        variant, kernel.renamed(f"promoted_{kernel.name}") if variant.promoted else kernel
-    )
-
-
 class _Kernels:
     """The kernels of one variant, which calls of every length share."""
 
     def __init__(self, variant: Variant) -> None:
-        self.attention = _attention(variant)
-        form = self.attention.form
+        kernel = _promoted_kernel if variant.promoted else sage_kernel
+        if variant.sm90:
+            from torchattn_ops.ops.dense.forward_sm90 import sage_hopper_kernel as kernel
+        self.attention = Attention(variant, kernel)
+        form, self.promoted = self.attention.form, list[Attention]()
         self.preparation = Preparation(variant, form)
         self.sort_mask_blocks = Launch(sort_mask_blocks_kernel, variant.target, {}, warps=4)
         if form.quantised:
             tiles = variant.for_promoted("tiles")
-            self.promoted_tiles = Attention(tiles, promoted_sage_tiles_kernel, form.tile)
+            self.promoted.append(Attention(tiles, promoted_sage_tiles_kernel, form.tile))
+        if form.quantised and not variant.restarts:
+            self.promoted.append(Attention(variant.for_promoted("queries"), _promoted_kernel))
 
 
 def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
@@ -62,6 +57,8 @@ def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
         visibility=call.visibility,
     )
     problem.scalars["smooth_k"] = int(call.smooth_k)
+    if sm90 and problem.variant.precision != "full" and not call.sm90_refusal_at_full():
+        problem.variant = problem.variant._replace(restarts=True)
     return problem
 
 
@@ -80,22 +77,19 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
     elif problem.packed:
         shared["cu_q"], shared["cu_k"] = (_add_bounds(plan, problem, bounds) for bounds in others)
         plan.call(Tensor.zero_, out)  # some rows may belong to no sequence
-    full_is_sm90 = sm90 and not dataclasses.replace(call, precision="full").sm90_refusal(target)
-    plain = Operands(k, v)
-    if full_is_sm90:
-        k_tma = problem.for_tma(k, "k_strides", variant.dim)
-        plain = Operands(k_tma, problem.for_tma(v, "v_strides", variant.dim_v))
+    if sm90 and (variant.restarts or variant.precision == "full"):
+        k = problem.for_tma(k, "k_strides", variant.dim)
+        v = problem.for_tma(v, "v_strides", variant.dim_v)
     which_keys: dict[str, Any] = {name: shared[name] for name in ("live", "cu_q", "cu_k")}
     for scalars in kernels.preparation.passes(problem):
-        add = functools.partial(_add_attention, plan, problem, scalars, shared)
-        if not flags:
-            add(kernels.attention, plain)
-            continue
         with plan.scope():
             operands = kernels.preparation.add_to(plan, scalars, q, k, v, flags=flags, **which_keys)
-            add(kernels.attention, operands)
-            add(kernels.promoted_tiles, operands._replace(k=k, v=v))
-        add(built(_Kernels, variant.for_promoted("queries", full_is_sm90)).attention, plain)
+            # A descriptor cannot be None, so one that is not used repeats another.
+            plain_k, plain_v = (k, v) if variant.restarts else operands[:2]
+            buffers = {**shared, **operands._asdict(), "plain_k": plain_k, "plain_v": plain_v}
+            for attention in (kernels.attention, *kernels.promoted):
+                _add_attention(plan, problem, attention, scalars, buffers)
+                buffers = {**buffers, "k": k, "v": v}  # the later launches are at "full"
     count_flags(plan, flags)
     return plan
 
@@ -112,21 +106,22 @@ def plan_promoted_sage(call: SageCall, target: Target, *tensors: Tensor) -> Plan
     q, k, v, flags, out, *lse = plan.inputs
     shared = {**_OPTIONAL, "q": q, "out": out, "promoted": flags, "lse": lse[0] if lse else None}
     for scalars in kernels.preparation.passes(problem):
-        _add_attention(plan, problem, scalars, shared, kernels.attention, Operands(k, v))
+        _add_attention(
+            plan, problem, kernels.attention, scalars, {**shared, **Operands(k, v)._asdict()}
+        )
     return plan
 
 
 def _add_attention(
     plan: Plan,
     problem: Problem,
-    scalars: Values,
-    shared: _Buffers,
     attention: Attention,
-    operands: Operands,
+    scalars: Values,
+    buffers: _Buffers,
 ) -> None:
     heads = scalars["head_count"] * problem.group
     programs = heads * problem.slots(problem.queries, attention.block_m)
-    attention.add_to(plan, programs, scalars, {**shared, **operands._asdict()})
+    attention.add_to(plan, programs, scalars, buffers)
 
 
 def _add_mask(plan: Plan, problem: Problem, kernels: _Kernels, mask: Buffer) -> _Buffers:

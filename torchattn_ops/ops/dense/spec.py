@@ -164,9 +164,11 @@ class SageCall(QKVCall):
             return (
                 "at 'int8_int8' they take no mask, no is_causal, and a head dimension of up to 128"
             )
-        if precision != "full":
-            return None
-        if is_masked or self.cu_seqlens is not None:  # they would read NaN in the padding
+        return self.sm90_refusal_at_full() if precision == "full" else None
+
+    def sm90_refusal_at_full(self) -> str | None:
+        """Why the Gluon kernel cannot read the caller's own k and v, if it cannot."""
+        if self.attn_mask is not None or self.cu_seqlens is not None:  # padding may hold NaN
             return "at 'full' they take no attn_mask and no packed sequences"
         if not (_suits_tma(self.k) and _suits_tma(self.v)):
             return (

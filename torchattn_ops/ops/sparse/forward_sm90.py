@@ -109,10 +109,7 @@ def sol_hopper_kernel(
     else:
         chunks, row_sum, softmax, share = mainloop_16bit.attend(q, pipe, schedule, FMT)
 
-    # The work tile is located again, from a program id that the compiler does not recognise, so
-    # that the loops keep none of it in registers.
-    program = gl.inline_asm_elementwise("mov.u32 $0, %ctaid.x;", "=r", [], gl.int32, False, 1)
-    work, row = locate_program(program, *grid, BLOCK)
+    work, row = locate_program(sm90.fresh_program_id(), *grid, BLOCK)
     calibration_ptr = calibration_of(calibration_ptr, work.calibration, FMT)
     if summary_shares_ptr is not None:
         gl.store(summary_shares_ptr + row.index.to(gl.int64) * BLOCK + sm90.score_rows(FMT), share)
