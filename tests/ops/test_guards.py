@@ -166,5 +166,5 @@ def test_running_out_of_memory_is_no_failure_of_the_kernels(aiter, monkeypatch):
 def test_the_kernels_compile_for_gfx1201_without_spills():
     name = "guards-d128-plain"
     [outcome] = compile_cases("gfx1201", {name: cases_for(parse_target("gfx1201"))[name]})
-    assert outcome.error is None and len(outcome.kernels) == 4, outcome
+    assert outcome.error is None and len(outcome.kernels) == 5, outcome
     assert all(kernel.stages == 1 and kernel.code.spills == 0 for kernel in outcome.kernels)

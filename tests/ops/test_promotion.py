@@ -148,7 +148,7 @@ def test_a_large_key_far_into_a_long_sequence(backend):
     q, k, v = randn(1, 1, 2, 16), randn(1, 1, keys, 16), randn(1, 1, keys, 16)
     k[:, :, -9] = 300
     counted = backend.promotions("sage", q, k, v, precision="int8")
-    assert counted.share == 1
+    assert (counted.promoted, counted.partly_promoted) == (0, 2)
 
 
 def test_the_variable_moves_the_limit(backend, monkeypatch):
@@ -243,9 +243,9 @@ def test_promotion_around_sageattention(guards, monkeypatch):
 
 
 def test_the_count_says_why():
-    q, k, v = inputs(offset, 1, 1, 64, 64)
+    q, k, v = inputs(offset, 1, 1, 128, 64)
     with count_promotions() as counted:
         torchattn_ops.sage(q, k, v, precision="int8")
         torchattn_ops.sage(q, k * 0, v, precision="int8")
     torchattn_ops.sage(q, k, v, precision="int8")
-    assert str(counted).startswith("64 of 128 queries (50.0%)") and "too coarse" in str(counted)
+    assert str(counted).startswith("128 of 256 queries (50.0%)") and "too coarse" in str(counted)

@@ -18,21 +18,28 @@ def inputs(queries=64):
 
 @sampling_precision
 @pytest.mark.parametrize(
-    ("key", "value", "share"),
-    [(MISSED, 30, 0), (MISSED, -300, 1), (SAMPLED, -300, 0), (KEYS - 1, 300, 0)],
+    ("key", "value", "partly"),
+    [
+        (MISSED, 30, 0),
+        (MISSED, -300, 64),
+        (SAMPLED, -300, 0),
+        (SAMPLED, 1e6, 64),
+        (KEYS - 1, 300, 0),
+    ],
 )
-def test_a_value_past_the_room_promotes(triton_backend, precision, key, value, share):
+def test_a_value_past_the_room_promotes_its_tile(triton_backend, precision, key, value, partly):
     q, k, v = inputs()
     v[..., key, 3] = value
-    assert triton_backend.promotions("sage", q, k, v, precision=precision).share == share
+    counted = triton_backend.promotions("sage", q, k, v, precision=precision)
+    assert (counted.promoted, counted.partly_promoted) == (0, partly)
 
 
 @sampling_precision
-def test_without_promotion_every_key_is_measured(triton_backend, monkeypatch, precision):
+def test_values_are_checked_whatever_the_limit(triton_backend, monkeypatch, precision):
     monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")
     q, k, v = inputs()
     v[..., MISSED, 3] = 1e4
-    assert triton_backend.promotions("sage", q, k, v, precision=precision).share == 0
+    assert triton_backend.promotions("sage", q, k, v, precision=precision).partly_promoted == 64
 
 
 @sampling_precision
@@ -73,11 +80,12 @@ def test_a_sampled_outlier_leaves_fp8_its_range_for_the_other_values(triton_back
 
 
 @sampling_precision
-@pytest.mark.parametrize(("value", "share"), [(0, 0), (300, 1)])
-def test_sol_takes_its_means_from_every_key(triton_backend, precision, value, share):
+@pytest.mark.parametrize(("value", "partly"), [(0, 0), (300, 64)])
+def test_sol_takes_its_means_from_every_key(triton_backend, precision, value, partly):
     q, k, v = (x.transpose(1, 2) for x in inputs())
     v[:, MISSED, :, 3] = value
-    assert triton_backend.promotions("sol", q, k, v, precision=precision).share == share
+    counted = triton_backend.promotions("sol", q, k, v, precision=precision)
+    assert (counted.promoted, counted.partly_promoted) == (0, partly)
 
 
 @sampling_precision

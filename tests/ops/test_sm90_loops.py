@@ -15,9 +15,9 @@ def inputs(dim, queries=70, keys=KEYS):
 
 
 def unpromoted(backend, *args, **options):
-    """Check a call, and that none of it was promoted: the portable kernel would redo that."""
+    """Check a call, and that none of it was promoted, which another loop would serve."""
     counted = backend.promotions(*args, **options)
-    assert counted.promoted == 0
+    assert counted.promoted == counted.partly_promoted == 0
 
 
 @pytest.mark.parametrize(
@@ -65,10 +65,10 @@ def test_rows_that_see_no_key_are_zero(hopper_backend, precision):
     assert not out[:, :, :30].any()
 
 
-def test_a_large_key_past_the_first_load_of_scales_promotes(hopper_backend):
+def test_a_large_key_past_the_first_load_of_entries_is_promoted(hopper_backend):
     q, k, v = inputs(16, queries=2, keys=16_500)
     k[:, :, -9] = 300
-    assert hopper_backend.promotions("sage", q, k, v, precision="int8_fp8").share == 1
+    assert hopper_backend.promotions("sage", q, k, v, precision="int8_fp8").partly_promoted == 2
 
 
 @quantised
@@ -97,6 +97,24 @@ def test_warpgroups_that_share_a_pipeline_are_promoted_together(
     q[:, :, rows] *= 30
     counted = hopper_backend.promotions("sage", q, k, v, precision="int8_fp8")
     assert counted.promoted == promoted
+
+
+@pytest.mark.parametrize(
+    ("precision", "dim", "is_causal"),
+    [(precision, dim, True) for precision in ("int8", "int8_fp8") for dim in (64, 128, 256)]
+    + [("int8_int8", 128, False)],
+)
+def test_a_program_starts_again_at_full(hopper_backend, precision, dim, is_causal):
+    q, k, v = inputs(dim, queries=384, keys=400)
+    q[:, :, 256:] *= 30
+    counted = hopper_backend.promotions("sage", q, k, v, is_causal=is_causal, precision=precision)
+    assert counted.promoted == 128
+
+
+def test_keys_that_tma_cannot_read_are_promoted_by_the_portable_kernel(hopper_backend):
+    q, k, v = inputs(64, keys=300)
+    k = k.mT.contiguous().mT
+    assert hopper_backend.promotions("sage", q * 30, k, v, precision="int8").share == 1
 
 
 @quantised

@@ -59,10 +59,14 @@ def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
 def sm90_restart_tiles(quantised: Tiles, *, width: int) -> Tiles:
     """Return the tiles with which a program of Sage's Gluon kernel starts again at "full".
 
-    Where programs share an SM, they take no more shared memory than the `quantised` ones.
+    Where programs share an SM, they leave room for as many as the `quantised` ones do.
     """
     if quantised.rows == 128:
         return sm90_dense_tiles("full", width=width)
+    if (
+        quantised.keys == 64
+    ):  # with more keys, ptxas would serialise every wgmma for want of registers
+        return quantised._replace(keys=32, stages=4)
     return quantised._replace(keys=64 if width <= 64 else 32, stages=2)
 
 

@@ -141,15 +141,19 @@ def _store_values(
     """Store a tile of V, transposed, and return whether it fits its format.
 
     It does not if a value overflows, or if a row is far smaller than the usual one or than the
-    centre. Such a row is stored as zeros, since a weight of zero would not cancel a NaN.
+    centre. What overflows is clamped, since a weight of zero would not cancel an infinity.
     """
     positions, channels = tl.arange(0, FMT.tile), tl.arange(0, FMT.block_dv)
     given, v = v.to(tl.float32), _calibrated(v, calibration_ptr, V_CENTRE, V_FACTOR, FMT)
     unit = load_calibration(calibration_ptr, V_SCALE, channels, FMT)
     good = rows_fit(given, v, unit, load_calibration(calibration_ptr, V_LEAST, channels, FMT))
     # A scale that was rounded down to a power of two leaves values up to twice as large.
-    good &= tl.max(tl.abs(v), 1) <= (2 if FMT.fixed_reference else 1.001) * FMT.v_max
-    v = tl.where((wanted & good)[:, None], v, 0.0)
+    most: tl.constexpr = (2 if FMT.fixed_reference else 1.001) * FMT.v_max
+    good &= tl.max(tl.abs(v), 1) <= most
+    # Were the stored values to depend on `good`, they would be transposed byte by byte.
+    if not FMT.narrow_accumulator:  # NVIDIA's cast to FP8 saturates by itself
+        v = tl.minimum(tl.maximum(v, -most), most)
+    v = tl.where(wanted[:, None], v, 0.0)
     if scales_ptr is not None:
         scales = int8_scale(row_absmax_bits(v))
         tl.store(scales_ptr + tile * FMT.tile + _keys_of_values(FMT), scales)

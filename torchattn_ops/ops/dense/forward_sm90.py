@@ -94,10 +94,9 @@ def _attend_and_store(
     VISIBILITY: gl.constexpr,
 ) -> None:
     """Run a consumer's main loop and epilogue."""
-    is_causal: gl.constexpr = VISIBILITY.right is not None
-    many_partial: gl.constexpr = schedule.mask_blocks is not None or (
-        is_causal and kv.empty_barriers is not None and FMT.tile < 128
-    )
+    block_m: gl.constexpr = 64 if kv.empty_barriers is None else 128
+    has_wide_diagonal: gl.constexpr = VISIBILITY.right is not None and FMT.tile < block_m
+    many_partial: gl.constexpr = schedule.mask_blocks is not None or has_wide_diagonal
     if not FMT.weights_8bit:
         chunks, row_sum, softmax = attend_16bit(q, kv, schedule, FMT, VISIBILITY, many_partial)
     else:
