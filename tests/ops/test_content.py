@@ -13,6 +13,8 @@ from torchattn_ops.reference import relative_error
 
 BY_ROWS = {"grouping": "content", "keep": 0.3}
 NHD = {"tensor_layout": "NHD"}
+# So many keys that several programs share the first halving.
+LONG = 70_000 if DEVICE.type == "cuda" else 4300
 
 
 def is_permutation(order):
@@ -77,6 +79,29 @@ def test_tokens_are_split_along_their_widest_direction(backend):
     assert abs(side[order[0, 0, :64]].sum() - 32) >= 30
 
 
+def test_the_direction_is_not_that_of_one_feature(backend):
+    """Two groups differ a little in every channel, so that no single channel tells them apart."""
+    side = (torch.randperm(256) % 2).to(DEVICE)
+    k = randn(1, 256, 1, 16) + (side[:, None, None] * 2 - 1) * randn(16).sign() * 0.5
+    order = backend("sol_blocks", randn(1, 256, 1, 16), k, **BY_ROWS).key_order
+    assert abs(side[order[0, 0, :128]].sum() - 64) >= 56
+
+
+@pytest.mark.parametrize("hidden", [0.0, 0.2])
+def test_a_long_order_is_split_at_its_median(backend, hidden):
+    """The keys lie on a line, behind a sink of one block."""
+    place, live = randn(LONG, dtype=torch.float32), (torch.rand(LONG) >= hidden).to(DEVICE)
+    k = (place[:, None] * randn(16) + 3).bfloat16()[None, :, None]
+    options = {"sink_tokens": 64, "sink_start": 0, "grouping": "content"}
+    mask = key_mask(live) if hidden else None
+    order = backend("sol_blocks", randn(1, 64, 1, 16), k, mask, **options).key_order.flatten()
+    assert is_permutation(order) and order[:64].tolist() == [*range(64)]
+    order, half = order[64:], (LONG - 1) // 128 * 64
+    assert live[order[: live[64:].sum() // 64 * 64]].all()
+    ends = (place[64:].mul(sign).where(live[64:], math.inf).argsort()[:half] for sign in (1, -1))
+    assert max(torch.isin(order[:half], end + 64).sum() for end in ends) >= 0.985 * half
+
+
 def test_blocks_are_ranked_by_their_shares_in_each_querys_softmax(backend):
     """Every subject's keys spread alike, so nothing else tells the blocks apart."""
     subjects, spread = randn(8, 1, 16, dtype=torch.float32), randn(64, 16) / 100
@@ -91,7 +116,8 @@ def test_blocks_are_ranked_by_their_shares_in_each_querys_softmax(backend):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "fill"), [(1, None), (65, None), (321, 0.0), (321, math.nan), (2100, None)]
+    ("tokens", "fill"),
+    [(1, None), (65, None), (321, 0.0), (321, math.nan), (2100, None), (LONG, 0.0)],
 )
 def test_the_orders_are_permutations_whatever_the_input(backend, tokens, fill):
     q, k, _ = qkv(1, tokens, 1, 16)

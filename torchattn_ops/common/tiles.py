@@ -202,31 +202,51 @@ class ContentTiles(NamedTuple):
     chunk: int  # channels in one dot with a basis or a slope
     slope_columns: int  # columns of the slope that one program sums
     rank: Tiles  # for `rank_kernel`
-    spread_stages: int = 1
+    spread: Tiles = Tiles(rows=SOL_BLOCK, keys=SOL_BLOCK, warps=8)  # for `spread_kernel`
+    sample: Tiles = Tiles(rows=64, keys=64, warps=8)  # for `covariance_kernel`
 
 
-def content_tiles(target: Target, block_d: int, block_dv: int) -> ContentTiles:
-    """Return the tiles for Sol by content."""
+def content_tiles(target: Target, block_d: int, block_dv: int, itemsize: int) -> ContentTiles:
+    """Return the tiles for Sol by content, on inputs of `itemsize` bytes."""
     columns = min(block_dv, 128 * 128 // block_d)
     if target.vendor == "amd":
         keys = 16 if target.family == "rdna3" else 32
         if target.family == "rdna3" and block_d > 64 and release() == (3, 8):  # more would spill
             columns = min(columns, 64)
-        return ContentTiles(8, 32, columns, Tiles(rows=64, keys=keys, warps=4))
+        warps = 16 if max(block_d, block_dv) > 128 and target.family != "cdna" else 8
+        spread = Tiles(rows=SOL_BLOCK, keys=SOL_BLOCK, warps=warps)
+        return ContentTiles(8, 32, columns, Tiles(rows=64, keys=keys, warps=4), spread)
     if max(block_d, block_dv) > 128:
         return ContentTiles(8, min(block_d, 64), columns, Tiles(rows=64, keys=64, warps=4))
-    return ContentTiles(4, block_d, columns, Tiles(rows=128, keys=64, warps=4, stages=2), 3)
+    # Keys are loaded through their order, so it takes five stages to load one iteration ahead.
+    keys, stages = (128, 5) if target.family == "hopper" and itemsize == 2 else (64, 3)
+    return ContentTiles(
+        warps=4,
+        chunk=block_d,
+        slope_columns=columns,
+        rank=Tiles(rows=128, keys=64, warps=4, stages=2),
+        spread=Tiles(rows=keys, keys=keys, warps=8, stages=stages),
+        sample=Tiles(rows=256, keys=256, warps=16),
+    )
+
+
+MOST_HALVED = 4096  # the longest part of an order that one program halves
+HALVING_PIECE = 1024  # the tokens of a longer part that one program bins or moves
 
 
 def halving_tiles(target: Target, tokens: int) -> Tiles:
-    """Return `halve_kernel`'s tiles for parts of at most `tokens` tokens.
+    """Return the tiles that halve parts of at most `tokens` tokens.
 
-    `rows` is the size of the sample, and `keys` the tokens that one iteration projects.
+    `rows` is the sample that gives the direction, and `keys` the tokens that give the median.
     """
-    sample = 128 if tokens <= 128 else 256 if tokens <= 4096 else 512
-    keys = sample if tokens <= 2048 else 2 * sample
-    threads = keys // (2 if target.vendor == "amd" else 4)
-    return Tiles(rows=sample, keys=keys, warps=threads // (64 if target.family == "cdna" else 32))
+    lanes = 64 if target.family == "cdna" else 32
+    if tokens > MOST_HALVED:
+        return Tiles(rows=256, keys=512, warps=512 // (2 * lanes))
+    keys = 1 << (tokens - 1).bit_length()
+    warps = max(keys // (lanes * (4 if target.vendor == "amd" else 8)), 1)
+    # Programs mostly wait, so more of them should fit on a multiprocessor.
+    registers = {2: 168, 4: 168, 8: 128}.get(warps) if target.vendor == "nvidia" else None
+    return Tiles(rows=min(keys, 256), keys=keys, warps=warps, registers=registers)
 
 
 SHARED_QUERIES = {"sage": 128, "sparse": SOL_BLOCK}  # the most queries that attend to the same keys

@@ -13,7 +13,7 @@ FEATURES = 16  # dimensions in which tokens are compared
 SAMPLE = 256  # tokens from which the features are found
 OUTLIER_BITS = 3  # the sample omits tokens this many powers of two above the median size
 GOLDEN = 2654435761  # 2^32 over the golden ratio: sampling by it aligns with no video grid
-PLAIN_ROUNDS, SIGN_ROUNDS = 4, 4  # power iterations that find the direction of a halving
+ROUNDS = 4  # iterations that find the direction of a halving
 MOST_LIFT = 8.0  # the most that the spread of a block's keys adds to its summary's logit
 LEAST_SPREAD, MOST_SPREAD = 1e-9, 1e18  # outside this range, a block counts as having no spread
 

@@ -53,9 +53,8 @@ class Side(NamedTuple):
 
 
 @triton.jit
-def _sample(side: Side, first: tl.tensor, channels: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
-    """Load BLOCK tokens of the sample, from `first` on. Also returns which are not hidden."""
-    index = first + tl.arange(0, BLOCK)
+def _sample(side: Side, index: tl.tensor, channels: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """Load the tokens of the sample at `index`. Also returns which are not hidden."""
     tokens = scattered(index, side.tokens)
     counted = tokens >= 0
     if side.mask_ptr is not None:
@@ -65,42 +64,45 @@ def _sample(side: Side, first: tl.tensor, channels: tl.tensor, DIM: tl.constexpr
 
 
 @triton.jit
-def _largest_binade(side: Side, FMT: tl.constexpr) -> tl.tensor:
+def _largest_binade(side: Side, FMT: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
     """Return the highest exponent that a sampled token may have without being an outlier."""
     counts = tl.zeros([256], tl.int32)
-    for first in range(0, _SAMPLE, BLOCK):
-        binades = row_absmax_bits(_sample(side, first, tl.arange(0, FMT.block_d), FMT.dim)[0]) >> 23
+    for first in range(0, _SAMPLE, ROWS):
+        x, _ = _sample(side, first + tl.arange(0, ROWS), tl.arange(0, FMT.block_d), FMT.dim)
+        binades = row_absmax_bits(x) >> 23
         counts += tl.histogram(binades, 256, binades > 0)
     return tl.sum((2 * tl.cumsum(counts, 0) < tl.sum(counts, 0)).to(tl.int32), 0) + _OUTLIER_BITS
 
 
 @triton.jit
 def _counted(
-    side: Side, first: tl.tensor, own: tl.tensor, largest: tl.tensor, FMT: tl.constexpr
+    side: Side, index: tl.tensor, own: tl.tensor, largest: tl.tensor, FMT: tl.constexpr
 ) -> tl.tuple:
-    """Return BLOCK sampled tokens, their `own` channels, and 1 unless hidden or an outlier."""
-    x, is_live = _sample(side, first, tl.arange(0, FMT.block_d), FMT.dim)
+    """Return some sampled tokens, their `own` channels, and 1 unless hidden or an outlier."""
+    x, is_live = _sample(side, index, tl.arange(0, FMT.block_d), FMT.dim)
     weight = (is_live & (row_absmax_bits(x) >> 23 <= largest)).to(tl.float32)
-    return x, _sample(side, first, own, FMT.dim)[0], weight[:, None]
+    return x, _sample(side, index, own, FMT.dim)[0], weight[:, None]
 
 
 @triton.jit
-def _store_strip(side: Side, strip: tl.tensor, table_ptr: tl.tensor, FMT: tl.constexpr) -> None:
+def _store_strip(
+    side: Side, strip: tl.tensor, table_ptr: tl.tensor, FMT: tl.constexpr, ROWS: tl.constexpr
+) -> None:
     """Store STRIP rows of a side's covariance, and those channels' means."""
     block_d: tl.constexpr = FMT.block_d
     channels, own = tl.arange(0, block_d), strip * STRIP + tl.arange(0, STRIP)
     mean, own_mean = tl.zeros([block_d], tl.float32), tl.zeros([STRIP], tl.float32)
-    count, largest = tl.zeros([], tl.float32), _largest_binade(side, FMT)
-    for first in range(0, _SAMPLE, BLOCK):
-        x, y, weight = _counted(side, first, own, largest, FMT)
+    count, largest = tl.zeros([], tl.float32), _largest_binade(side, FMT, ROWS)
+    for first in range(0, _SAMPLE, ROWS):
+        x, y, weight = _counted(side, first + tl.arange(0, ROWS), own, largest, FMT)
         mean += tl.sum(x * weight, 0)
         own_mean += tl.sum(y * weight, 0)
         count += tl.sum(weight)
     count = tl.maximum(count, 1.0)
     mean, own_mean = mean / count, own_mean / count
     covariance = tl.zeros([STRIP, block_d], tl.float32)
-    for first in range(0, _SAMPLE, BLOCK):
-        x, y, weight = _counted(side, first, own, largest, FMT)
+    for first in range(0, _SAMPLE, ROWS):
+        x, y, weight = _counted(side, first + tl.arange(0, ROWS), own, largest, FMT)
         x, y = (x - mean[None, :]) * weight, y - own_mean[None, :]
         covariance = dot(round_to(y, tl.bfloat16).T, round_to(x, tl.bfloat16), covariance)
     tl.store(table_ptr + own[:, None] * block_d + channels[None, :], covariance / count)
@@ -121,12 +123,13 @@ def covariance_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     FMT: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
     """Estimate the mean and the covariance of Q and of K, from a sample of their tokens.
 
     Grid: one program for each STRIP channels of each side of each KV head of the pass. q and k are
     [B, H, T, D], mask is fp32 [B, keys] or None, and moments is fp32
-    [heads, 2, block_d + 1, block_d].
+    [heads, 2, block_d + 1, block_d]. An iteration takes ROWS tokens of the sample.
     """
     strips: tl.constexpr = FMT.block_d // STRIP
     local_head, side = tl.program_id(0) // strips // 2, tl.program_id(0) // strips % 2
@@ -134,11 +137,11 @@ def covariance_kernel(
     table_ptr = moments_of(moments_ptr, local_head, side, FMT.block_d)
     if side == Q_SIDE:
         q = head_matrix(q_ptr, q_strides, head * group, kv_heads * group)
-        _store_strip(Side(q, q_strides.head, group, queries, None), strip, table_ptr, FMT)
+        _store_strip(Side(q, q_strides.head, group, queries, None), strip, table_ptr, FMT, ROWS)
     else:
         k = head_matrix(k_ptr, k_strides, head, kv_heads)
         row_ptr = None if mask_ptr is None else mask_ptr + (head // kv_heads).to(tl.int64) * keys
-        _store_strip(Side(k, 0, 1, keys, row_ptr), strip, table_ptr, FMT)
+        _store_strip(Side(k, 0, 1, keys, row_ptr), strip, table_ptr, FMT, ROWS)
 
 
 @kernel(triton.jit)

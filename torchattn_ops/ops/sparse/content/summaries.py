@@ -29,15 +29,32 @@ _MOST_LIFT, _MOST_SPREAD = tl.constexpr(blocks.MOST_LIFT), tl.constexpr(blocks.M
 
 
 @triton.jit
-def _deviations(x: tl.tensor, rel_weights: tl.tensor, mean: tl.tensor) -> tl.tensor:
-    return tl.where((rel_weights > 0)[:, None], x.to(tl.float32) - mean[None, :], 0.0)
+def _rows_at(
+    table_ptr: tl.tensor, at: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Point at some columns of a table that has a row of WIDTH entries for each block."""
+    return table_ptr + at[:, None] * WIDTH + columns[None, :]
 
 
 @triton.jit
-def _deviation(squares: tl.tensor, rel_weights: tl.tensor) -> tl.tensor:
-    """Return the root of the weighted sum of squares, or 0 if it is huge or NaN."""
-    deviation = tl.sqrt(tl.sum(tl.sum(squares, 1) * rel_weights, 0))
+def _deviations(rows: tl.tensor, roots: tl.tensor, means: tl.tensor) -> tl.tensor:
+    """Return [blocks, BLOCK, channels]: each row less its mean, times the root of its weight."""
+    x = rows.reshape(means.shape[0], BLOCK, means.shape[1]).to(tl.float32)
+    return (x - means[:, None, :]) * roots[:, :, None]
+
+
+@triton.jit
+def _deviation(squares: tl.tensor) -> tl.tensor:
+    """Return the root of each block's sum of squares, or 0 if it is huge or NaN."""
+    deviation = tl.sqrt(tl.sum(squares.reshape(squares.shape[0], BLOCK * squares.shape[2]), 1))
     return tl.where(deviation < _MOST_SPREAD, deviation, 0.0)
+
+
+@triton.jit
+def _operand(x: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    """Return the blocks' rows in bf16, one block after another, or zeros unless `counted`."""
+    x = round_to(tl.where(counted[:, None, None], x, 0.0), tl.bfloat16)
+    return x.reshape(x.shape[0] * BLOCK, x.shape[2])
 
 
 @kernel(triton.jit)
@@ -65,17 +82,18 @@ def spread_kernel(
     FMT: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
+    TOGETHER: tl.constexpr,
 ) -> None:
     """Measure each block's spreads, and sum the slope over the blocks.
 
-    Grid: for each KV head, `lanes` programs for each CHUNK of the slope's columns. A program takes
-    every `lanes`-th block. With dk and dv the block's keys and values less their means, it writes:
+    Grid: for each KV head, `lanes` programs for each CHUNK of the slope's columns. The lanes take
+    turns at TOGETHER blocks. With dk and dv a block's keys and values less their means, they write:
 
     - logit_spreads = scale * sqrt(mean(dk^2) . mean(q^2)), and value_spreads = sqrt(mean(|dv|^2)).
     - summary_logs = log2(keys in the block) + the lift, which is about logit_spread^2 / 2 nats,
       because a block's mean weight is above the weight of its mean. All three are fp32
       [heads, blocks].
-    - slopes: fp32 [heads, lanes, block_d, block_dv], the sum of mean(dk.T @ dv) over both spreads.
+    - slopes: bf16 [heads, lanes, block_d, block_dv], the sum of mean(dk.T @ dv) over both spreads.
     - centred: bf16 [heads, blocks, block_d], K's block means less the head's mean; or None.
 
     Without `v_ptr`, only the keys are measured.
@@ -91,49 +109,57 @@ def spread_kernel(
     k = head_matrix(k_ptr, k_strides, first_head + local_head, kv_heads)
     order_ptr = order_of(k_order_ptr, local_head, keys)
     slope = tl.zeros([block_d, CHUNK], tl.float32)
-    for block in tl.range(program % lanes, blocks, lanes, num_stages=STAGES):
+    for first in tl.range(program % lanes * TOGETHER, blocks, lanes * TOGETHER, num_stages=STAGES):
+        block, offsets = first + tl.arange(0, TOGETHER), tl.arange(0, BLOCK)
+        exists, block = block < blocks, tl.minimum(block, blocks - 1)
         at = local_head.to(tl.int64) * blocks + block
-        positions = tl.arange(0, BLOCK) + block * BLOCK
+        positions = first * BLOCK + tl.arange(0, TOGETHER * BLOCK)
         tokens = tl.load(order_ptr + tl.minimum(positions, keys - 1))
-        k_rows = load_rows(k, tokens, None, channels, FMT.dim)
-        k_mean = tl.load(k_means_ptr + at * block_d + channels)
-        if v_ptr is not None:
-            v = head_matrix(v_ptr, v_strides, first_head + local_head, kv_heads)
-            v_rows = load_rows(v, tokens, None, tl.arange(0, FMT.block_dv), FMT.dim_v)
-            v_mean = tl.load(v_means_ptr + at * FMT.block_dv + tl.arange(0, FMT.block_dv))
         if rel_weights_ptr is None:
             length = tl.minimum(keys - block * BLOCK, BLOCK).to(tl.float32)
-            rel_weights, log_length = tl.where(positions < keys, 1 / length, 0.0), tl.log2(length)
+            roots = tl.where(offsets[None, :] < length[:, None], tl.rsqrt(length)[:, None], 0.0)
+            log_length = tl.log2(length)
+            seen = None  # the rows past the end repeat the last key
         else:
-            rel_weights = tl.load(rel_weights_ptr + at * BLOCK + tl.arange(0, BLOCK))
-            rel_weights *= 1 / tl.maximum(tl.sum(rel_weights, 0), 1.0)
+            rel_weights = tl.load(_rows_at(rel_weights_ptr, at, offsets, BLOCK))
+            roots = tl.sqrt(rel_weights / tl.maximum(tl.sum(rel_weights, 1), 1.0)[:, None])
             log_length = tl.load(log_lengths_ptr + at)
-        dk = _deviations(k_rows, rel_weights, k_mean)
-        logit_spread = _deviation(dk * dk * power[None, :], rel_weights)
+            seen = (rel_weights > 0).reshape(TOGETHER * BLOCK)
+        k_rows = load_rows(k, tokens, seen, channels, FMT.dim)
+        k_mean = tl.load(_rows_at(k_means_ptr, at, channels, block_d))
+        if v_ptr is not None:
+            v = head_matrix(v_ptr, v_strides, first_head + local_head, kv_heads)
+            v_rows = load_rows(v, tokens, seen, tl.arange(0, FMT.block_dv), FMT.dim_v)
+            v_mean = tl.load(_rows_at(v_means_ptr, at, tl.arange(0, FMT.block_dv), FMT.block_dv))
+        dk = _deviations(k_rows, roots, k_mean)
+        logit_spread = _deviation(dk * dk * power[None, None, :])
+        dk = _operand(dk, logit_spread > LEAST_SPREAD)
         half = logit_spread * logit_spread / 2
-        tl.store(summary_logs_ptr + at, log_length + half / (1 + half / _MOST_LIFT) * LOG2E)
-        tl.store(logit_spreads_ptr + at, logit_spread)
+        tl.store(summary_logs_ptr + at, log_length + half / (1 + half / _MOST_LIFT) * LOG2E, exists)
+        tl.store(logit_spreads_ptr + at, logit_spread, exists)
         if centred_ptr is not None:
             centre = tl.load(
                 moments_of(moments_ptr, local_head, K_SIDE, block_d) + block_d * block_d + channels
             )
-            tl.store(centred_ptr + at * block_d + channels, round_to(k_mean - centre, tl.bfloat16))
+            centred = round_to(k_mean - centre[None, :], tl.bfloat16)
+            tl.store(_rows_at(centred_ptr, at, channels, block_d), centred, exists[:, None])
         if v_ptr is not None:
-            dv = _deviations(v_rows, rel_weights, v_mean)
-            value_spread = _deviation(dv * dv, rel_weights)
-            tl.store(value_spreads_ptr + at, value_spread)
+            dv = _deviations(v_rows, roots, v_mean)
+            value_spread = _deviation(dv * dv)
+            tl.store(value_spreads_ptr + at, value_spread, exists)
             if chunks > 1:
-                v_piece = load_rows(v, tokens, None, columns, FMT.dim_v)
-                dv = _deviations(
-                    v_piece, rel_weights, tl.load(v_means_ptr + at * FMT.block_dv + columns)
-                )
-            counted = (logit_spread > LEAST_SPREAD) & (value_spread > LEAST_SPREAD)
-            dk = tl.where(counted, dk * (rel_weights / logit_spread)[:, None], 0.0)
-            dv = tl.where(counted, dv * (1 / value_spread), 0.0)
-            slope = dot(round_to(dk, tl.bfloat16).T, round_to(dv, tl.bfloat16), slope)
+                v_piece = load_rows(v, tokens, seen, columns, FMT.dim_v)
+                piece_mean = tl.load(_rows_at(v_means_ptr, at, columns, FMT.block_dv))
+                dv = _deviations(v_piece, roots, piece_mean)
+            counted = exists & (logit_spread > LEAST_SPREAD) & (value_spread > LEAST_SPREAD)
+            dv *= (1 / (logit_spread * value_spread))[:, None, None]
+            slope = dot(dk.T, _operand(dv, counted), slope)
     if v_ptr is not None:
         slopes_ptr += program.to(tl.int64) * (block_d * FMT.block_dv)
-        tl.store(slopes_ptr + channels[:, None] * FMT.block_dv + columns[None, :], slope)
+        tl.store(
+            slopes_ptr + channels[:, None] * FMT.block_dv + columns[None, :],
+            round_to(slope, tl.bfloat16),
+        )
 
 
 @kernel(triton.jit)
@@ -165,7 +191,10 @@ def pool_kernel(
     for first in range(0, lanes, 8):
         some = first + tl.arange(0, 8)[:, None]
         total += tl.sum(
-            tl.load(slopes_ptr + (head * lanes + some) * size + entries, some < lanes, 0.0), 0
+            tl.load(slopes_ptr + (head * lanes + some) * size + entries, some < lanes, 0.0).to(
+                tl.float32
+            ),
+            0,
         )
     mean = total / tl.maximum(tl.sum(counted, 0), 1.0)
     tl.store(slope_ptr + head * size + entries, round_to(mean, tl.bfloat16))

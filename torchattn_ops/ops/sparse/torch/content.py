@@ -5,8 +5,10 @@
    grid; tokens over about eight times the median size are left out. A pivoted Cholesky factor of
    the other side's moments turns each token into 16 features.
 2. Halving. The tokens are split at the median along their widest direction, again and again, down
-   to 64. That direction comes from four power iterations, and four on the signs alone, which suit
-   a split at the median better. The sink's blocks go first and are not split. Hidden keys go last.
+   to 64. Each of the 16 features is a first guess at that direction. A round divides the tokens at
+   their mean along each guess, and takes the gap between the two groups as the next one. After four
+   rounds the widest gap wins. That suits a split at the median better than the principal axis does.
+   The sink's blocks go first and are not split. Hidden keys go last.
 3. Summaries. Let s be the standard deviation of a typical query's logits within a block. Its keys
    outweigh as many copies of their mean, so the summary's logit gains s^2 / (2 + s^2 / 8). The
    weight within a block also leans towards the keys that are like the query. One slope for each KV
@@ -15,8 +17,8 @@
    because a tight block is served well by its summary. From keep=0.15 on, the logit gives way to
    the norm of the block's shares in the 64 queries' softmaxes, which repays its cost there.
 
-The Triton kernels find directions from samples and medians from 1,024 bins, so their orders differ
-from these. ../reference.py has steps 3 and 4 in float64.
+The Triton kernels find medians from bins and directions from 256 tokens, in two rounds if a part is
+short, so their orders differ from these. ../reference.py has steps 3 and 4 in float64.
 """
 
 from __future__ import annotations
@@ -34,9 +36,8 @@ from torchattn_ops.ops.sparse.blocks import (
     MOST_LIFT,
     MOST_SPREAD,
     OUTLIER_BITS,
-    PLAIN_ROUNDS,
+    ROUNDS,
     SAMPLE,
-    SIGN_ROUNDS,
     rotation,
 )
 from torchattn_ops.ops.sparse.spec import SolCall
@@ -139,11 +140,12 @@ def _along_widest(x: Tensor, counted: Tensor) -> Tensor:
     """Project [..., n, FEATURES] onto the direction that splits them best, giving [..., n]."""
     weight = counted[..., None].float()
     x = (x - (x * weight).sum(-2, keepdim=True) / weight.sum(-2, keepdim=True)) * weight
-    along = torch.arange(x.shape[-2], device=x.device, dtype=x.dtype)[:, None]
-    for iteration in range(PLAIN_ROUNDS + SIGN_ROUNDS):
-        direction = x.mT @ (along if iteration < PLAIN_ROUNDS else along.sign())
-        along = x @ (direction / direction.abs().amax(-2, keepdim=True))
-    return along[..., 0].nan_to_num(0.0)
+    along = x  # a column for each trial direction, at first the features themselves
+    for _ in range(ROUNDS):
+        gaps = (along > 0).to(x.dtype).mT @ x / x.shape[-2]
+        along = x @ gaps.mT
+    widest = gaps.square().sum(-1, keepdim=True).argmax(-2, keepdim=True)
+    return along.take_along_dim(widest, -1)[..., 0].nan_to_num(0.0)
 
 
 class Spread:
