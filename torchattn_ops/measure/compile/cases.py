@@ -26,11 +26,13 @@ _TOKENS = 1000
 def _qkv(dim: int, form: str) -> list[torch.Tensor]:
     """Make views [B, T, H, D] of one fused tensor, which is over 2 GiB for the form "large".
 
-    The form "short" has few enough keys for one launch to calibrate and quantise them.
+    The form "short" has few enough keys for one launch to calibrate and quantise them, and
+    "content" so many that several programs share the first halving.
     """
-    tokens = 2**30 // (6 * dim) + 1 if form == "large" else _TOKENS
+    used = {"short": 200, "content": 5000}.get(form, _TOKENS)
+    tokens = 2**30 // (6 * dim) + 1 if form == "large" else max(used, _TOKENS)
     fused = torch.empty(1, tokens, 3, 2, dim, dtype=_DTYPES.get(form, torch.bfloat16))
-    return list(fused[:, : 200 if form == "short" else _TOKENS].unbind(2))
+    return list(fused[:, :used].unbind(2))
 
 
 def _sage(precision: str, dim: int, form: str) -> object:
