@@ -38,7 +38,7 @@ def test_hard_inputs(aiter, case):
     before = [x.clone() for x in inputs]
     on_aiter.check("sage", *inputs, precision="int8_fp8")
     assert all(map(torch.equal, inputs, before))
-    expected = plain.condition(*inputs, USUAL)
+    expected = plain.condition(*inputs, USUAL._replace(may_rotate=True))
     for name, copy in zip(("query", "key", "value"), expected[:3], strict=True):
         assert_same(aiter.calls[0][name].transpose(1, 2), copy)
 
@@ -79,7 +79,7 @@ def test_what_is_not_finite_shows_and_stays_in_its_head(aiter):
     out = on_aiter("sage", q, k, v)
     expected = torch.zeros_like(out, dtype=torch.bool)
     expected[0, 0] = expected[0, 1, :, 4] = expected[0, 1, :, 9] = True
-    assert torch.equal(out.isnan(), expected)
+    assert torch.equal(~out.isfinite(), expected)
     assert torch.equal(out[:, 2:], on_aiter("sage", q[:, 2:], k[:, 2:], v[:, 2:]))
 
 

@@ -1,6 +1,7 @@
 """Values that break quantised attention kernels, each with its right result."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -20,8 +21,19 @@ def promotion(request, precision, monkeypatch):
         if precision == "full":
             pytest.skip("nothing is promoted at this precision")
         monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")
-    elif precision == "int8_int8" and DEVICE.type == "cpu":
+    elif (
+        precision == "int8_int8"
+        and DEVICE.type == "cpu"
+        and "with_promotion" not in request.fixturenames
+    ):
         pytest.skip("it promotes the queries that int8 does, and the interpreter is slow")
+
+
+@pytest.fixture
+def with_promotion(promotion, monkeypatch):
+    """For inputs on which a tile's one scale is too coarse, which only promotion mends."""
+    if "TORCHATTN_OPS_PROMOTE_ABOVE" in os.environ:
+        pytest.skip("needs promotion")
 
 
 def inputs(op="sage", dtype=torch.bfloat16):
@@ -159,7 +171,7 @@ def test_hidden_keys_may_hold_nan(backend, precision, kind):
 
 
 @pytest.mark.parametrize("how", ["causal", "mask"])
-def test_keys_that_only_other_queries_see_set_no_scale(backend, precision, how):
+def test_keys_that_only_other_queries_see_set_no_scale(backend, precision, how, with_promotion):
     q, k, v = inputs()
     k[:, :, 70:] = v[:, :, 70:] = 1e4
     own_side = (COLUMNS < 70)[:, None] == (COLUMNS < 70)
@@ -243,7 +255,7 @@ def test_block_means_with_a_large_offset(backend, precision):
     backend.check("sol", q, k + 100, v, precision=precision, **HND)
 
 
-def test_a_key_of_zeros_does_not_undo_the_smoothing(backend, precision):
+def test_a_key_of_zeros_does_not_undo_the_smoothing(backend, precision, with_promotion):
     q, k, v = inputs()
     k += 30
     k[:, :, -1] = 0

@@ -187,7 +187,8 @@ UNEVEN_QUERIES = {
     [(name, False) for name in UNEVEN_QUERIES] + [("two", True), ("scattered eight", True)],
 )
 def test_rows_that_a_sample_of_q_could_miss(backend, queries, loud):
-    (q, rows), (k, v, _) = UNEVEN_QUERIES[queries](), qkv(1, 1, 128, 64)
+    (q, rows), (k, v, _) = UNEVEN_QUERIES[queries](), qkv(4 if loud else 1, 1, 128, 64)
+    q = q.repeat(len(k), 1, 1, 1)  # so few rows need several draws of the keys
     if loud:  # only a gain that has seen these rows can even this channel out
         q[..., 5], k[..., 5] = q[..., 5] * 64, k[..., 5] / 64
     with count_promotions() as counted:

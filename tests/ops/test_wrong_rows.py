@@ -44,12 +44,20 @@ def with_large_queries():
     return q, k, v
 
 
+def with_one_channel():
+    """Rotated, it gives 16 entries of one size."""
+    q, k, v = randn(1, 1, 64, 128) * 0, randn(1, 1, 1024, 128) * 0, randn(1, 1, 1024, 128)
+    q[..., 0], k[..., 0] = 11, torch.rand(1024) * 80 - 40
+    return q, k, v
+
+
 HAZARDS = {
     "a sink that the sample misses": lambda: with_a_sink(2048, 129, offset=5),
     "the same with a small value": lambda: with_a_sink(2048, 129, value=-1, offset=5),
     "small weights beside a sink": lambda: with_a_sink(77, 0, 1.4),
     "smaller weights beside a later sink": lambda: with_a_sink(300, 200, 2.0),
     "a large key": lambda: with_a_large_key(2048, 12),
+    "one channel": with_one_channel,
     "large queries": with_large_queries,
 }
 

@@ -205,7 +205,7 @@ def test_version_1_serves_fp32_without_smoothing(install):
     module = install(1)
     q, k, v = qkv(1, 2, 128, 64, dtype=torch.float32)
     Package(1, "int8").check(q, k + 0.5, v, smooth_k=False)
-    assert module.calls[0]["k"].mean() > 0.25
+    assert module.calls[0]["k"].mean(2).square().mean().sqrt() > 0.25  # rotated, not centred
 
 
 def test_our_own_stand_in_is_never_taken_for_the_package(install, monkeypatch, tmp_path):

@@ -12,6 +12,7 @@ from torchattn_ops.core.arithmetic import padded
 from torchattn_ops.core.target import Target
 
 ROTATED = 16  # Q and K are rotated within each run of so many channels
+STRETCH = 2.0**-8  # the rotated channel i of a run is multiplied by 1 + i * STRETCH in Q
 # A lone key so many times larger than the rest sets neither K's centre nor the gain. Its tile is
 # promoted instead.
 OUTLIER_FACTOR = 4

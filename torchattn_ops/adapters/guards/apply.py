@@ -63,6 +63,7 @@ def _map_tile(
     length: tl.tensor,
     DIMS: tl.constexpr,
     ROTATES: tl.constexpr = False,
+    KEYS: tl.constexpr = False,
 ) -> tl.tuple:
     """Write the mapped `rows` of `source` to `result`, rotated with ROTATES.
 
@@ -72,7 +73,7 @@ def _map_tile(
     x = load_rows(source, rows, rows < length, channels, DIMS.dim).to(tl.float32)
     mapped = tl.fma(x, affine.factor[None, :], affine.shift[None, :])
     if ROTATES:
-        mapped = rotate(mapped * (rotation_signs(channels) * _NORMALISER)[None, :], channels)
+        mapped = rotate(mapped * (rotation_signs(channels) * _NORMALISER)[None, :], channels, KEYS)
     mapped = round_to(mapped, result.ptr.dtype.element_ty)
     store_rows(result, rows, rows < length, channels, DIMS.dim, mapped)
     return x, tl.where((rows < length)[:, None], mapped.to(tl.float32), 0.0)
@@ -118,7 +119,14 @@ def guard_keys_kernel(
         k = head_matrix(k_ptr, k_strides, head, kv_heads)
         k_copy = head_matrix(k_copy_ptr, kv_copy_strides, head, kv_heads)
         _, copy = _map_tile(
-            k, k_copy, _affine(maps_ptr, head, K_MAP, DIMS), rows, keys, DIMS, DIMS.rotates
+            k,
+            k_copy,
+            _affine(maps_ptr, head, K_MAP, DIMS),
+            rows,
+            keys,
+            DIMS,
+            DIMS.rotates,
+            KEYS=True,
         )
         noise = tile_noise(copy, _step_of(copy)) * tl.where(tile == 0, first_tile_factor, 1.0)
     else:

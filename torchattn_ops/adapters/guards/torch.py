@@ -113,13 +113,13 @@ def _promotion_flags(q: Tensor, k: Tensor, values_fit: Tensor, options: Options)
 def condition(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
     """Make a package's inputs from q, k and v, which are [B, H, T, D]."""
 
-    def mapped(x: Tensor, affine: _Affine, rotates: bool = False) -> Tensor:
+    def mapped(x: Tensor, affine: _Affine, rotates: bool = False, keys: bool = False) -> Tensor:
         copy = x.new_empty_strided(x.shape, options.copy_strides(x))
-        if rotates:
-            return copy.copy_(
-                rotate(affine.apply(x.float(), torch.empty_like(x, dtype=torch.float32)))
-            )
-        return affine.apply(x, copy)
+        if not rotates:
+            return affine.apply(x, copy)
+        return copy.copy_(
+            rotate(affine.apply(x.float(), torch.empty_like(x, dtype=torch.float32)), keys)
+        )
 
     deviation, mean = (x.float() for x in torch.std_mean(k, 2, correction=0, keepdim=True))
     zero = torch.zeros_like(mean)
@@ -135,7 +135,7 @@ def condition(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Conditioned:
         ).sum(3)
     rotates = options.rotates(q.shape[3])
     q = mapped(q, _Affine(zero, gain), rotates)
-    k = mapped(k, _Affine(-centre / gain, gain.reciprocal()), rotates)
+    k = mapped(k, _Affine(-centre / gain, gain.reciprocal()), rotates, keys=True)
     return Conditioned(
         q=q,
         k=k,

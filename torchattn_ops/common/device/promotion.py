@@ -1,7 +1,7 @@
 """Promotion on the device: which tiles of keys a work tile leaves to precision "full".
 
-common/promotion.py gives the rule. Each stored tile has an int32 *entry*, with its noise in the
-high half and K's scale in the low half, both as bf16. Each work tile derives a *cutoff* from its
+common/promotion.py gives the rule. Each stored tile has an int32 *entry*, with the leading 13
+bits of its noise, and then 19 of K's scale. Each work tile derives a *cutoff* from its
 queries. Positive floats sort like their bits, so a tile is promoted if `entry > cutoff`.
 
 A quantised call has three attention launches, which share an int32 flag for each query:
@@ -72,22 +72,19 @@ def tile_noise(k: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def storable_scale(scale: tl.tensor) -> tl.tensor:
-    """Round a scale up to the bf16 that an entry holds."""
-    return ((scale.to(tl.int32, bitcast=True) + 0xFFFF) >> 16 << 16).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def tile_entry(scale: tl.tensor, noise: tl.tensor, fits: tl.tensor) -> tl.tensor:
     """Pack a tile's entry. All queries promote it if a key is not finite, or unless it `fits`."""
-    packed = noise.to(tl.int32, bitcast=True) >> 16 << 16 | scale.to(tl.int32, bitcast=True) >> 16
+    scale_bits = (scale.to(tl.int32, bitcast=True) + 0x800) >> 12  # rounded to the nearest
+    packed = noise.to(tl.int32, bitcast=True) >> 19 << 19 | scale_bits
     return tl.where(fits & (scale + noise < -NEG_INF), packed, _UNFIT)
 
 
 @triton.jit
 def scale_and_penalty(entry: tl.tensor, cutoff: tl.tensor) -> tl.tuple:
     """Return K's scale in a tile, and its `Scores.penalty`."""
-    return (entry << 16).to(tl.float32, bitcast=True), tl.where(entry > cutoff, -NEG_INF, 0.0)
+    return tl.abs((entry << 12).to(tl.float32, bitcast=True)), tl.where(
+        entry > cutoff, -NEG_INF, 0.0
+    )
 
 
 @triton.jit

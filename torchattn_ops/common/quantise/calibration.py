@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import TINY, finite_or_zero
-from torchattn_ops.common.formats import CENTRING_SLACK, ROTATED
+from torchattn_ops.common.formats import CENTRING_SLACK, ROTATED, STRETCH
 
 # One row is spare: with 7, the sparse loops on RDNA4 come out longer.
 CALIBRATION_ROWS = tl.constexpr(8)
@@ -23,6 +23,7 @@ K_FACTOR, V_FACTOR = (
 V_LEAST = tl.constexpr(6)  # a row of V fits if its L1 norm is well above the sum of this row
 
 _STAGES, _CENTRING_SLACK = tl.constexpr(ROTATED.bit_length() - 1), tl.constexpr(CENTRING_SLACK)
+_STRETCH, _IN_RUN = tl.constexpr(STRETCH), tl.constexpr(ROTATED - 1)
 
 
 @triton.jit
@@ -39,7 +40,7 @@ def load_calibration(
 
 
 @triton.jit
-def rotate(x: tl.tensor, channels: tl.tensor) -> tl.tensor:
+def rotate(x: tl.tensor, channels: tl.tensor, KEYS: tl.constexpr = False) -> tl.tensor:
     """Apply an unnormalised Hadamard transform to each run of ROTATED channels; torch.py says why.
 
     It takes four additions for each entry where a thread holds a whole run.
@@ -52,7 +53,8 @@ def rotate(x: tl.tensor, channels: tl.tensor) -> tl.tensor:
         index = index.reshape(rows, width >> (bit + 1), 2, 1 << bit)
         total = tl.sum(x, 2)[:, :, None, :]
         x = tl.where(index & 1 << bit == 0, total, total - 2 * x)
-    return x.reshape(rows, width)
+    stretch = 1 + _STRETCH * (index & _IN_RUN).to(tl.float32)
+    return (x * (tl.div_rn(1.0, stretch) if KEYS else stretch)).reshape(rows, width)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ from torchattn_ops.common.device.numbers import (
     row_absmax_bits,
 )
 from torchattn_ops.common.device.pdl import pdl_wait
-from torchattn_ops.common.device.promotion import storable_scale, tile_entry, tile_noise
+from torchattn_ops.common.device.promotion import tile_entry, tile_noise
 from torchattn_ops.common.device.rows import (
     Matrix,
     Strides,
@@ -114,8 +114,8 @@ def _store_keys(
     """Store a tile of K in INT8, and return its scale and its noise."""
     positions, channels = tl.arange(0, FMT.tile), tl.arange(0, FMT.block_d)
     k = _calibrated(k, calibration_ptr, K_CENTRE, K_FACTOR, FMT)
-    k = rotate(tl.where(wanted[:, None], k, 0.0), channels)
-    scale = storable_scale((tl.max(tl.abs(k)) + TINY) * (1 / 127))
+    k = rotate(tl.where(wanted[:, None], k, 0.0), channels, KEYS=True)
+    scale = (tl.max(tl.abs(k)) + TINY) * (1 / 127)
     at = positions[:, None] * FMT.block_d + channels[None, :]
     tl.store(out_ptr + at, round_int8(k * (1 / scale)))
     return scale, tile_noise(k, scale)

@@ -133,7 +133,7 @@ def _sample_keys(
     tokens = start + tokens_at(order_ptr, tl.minimum(rows, end - 1), end)
     k = load_rows(matrix, tokens, None, tl.arange(0, FMT.block_d), FMT.dim).to(tl.float32)
     sizes = row_absmax_bits(k).to(tl.float32, bitcast=True)
-    wanted &= (sizes > 0) & (sizes < -NEG_INF)
+    wanted &= sizes < -NEG_INF
     is_large = wanted & (sizes * _OUTLIER_FACTOR > tl.max(tl.where(wanted, sizes, 0.0), 0))
     counts = tl.sum(wanted.to(tl.int32) + (is_large.to(tl.int32) << 8), 0)  # both in one sum
     is_lone = (counts >> 8 == 1) & (counts & 0xFF > 1)

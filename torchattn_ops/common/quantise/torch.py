@@ -14,7 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchattn_ops.common import promotion
-from torchattn_ops.common.formats import CENTRING_SLACK, OUTLIER_FACTOR, ROTATED, V_FLOOR_8BIT
+from torchattn_ops.common.formats import (
+    CENTRING_SLACK,
+    OUTLIER_FACTOR,
+    ROTATED,
+    STRETCH,
+    V_FLOOR_8BIT,
+)
 
 _TINY = 1e-30
 _LARGEST_VALUE = {"int8_int8": 127.0, "int8_fp8": 448.0}
@@ -41,7 +47,7 @@ class Balance(NamedTuple):
         )
 
     def keys(self, k: Tensor, are_means: bool = False) -> Tensor:
-        rotated = rotate((k - self.centre) / self.gain)
+        rotated = rotate((k - self.centre) / self.gain, keys=True)
         exact = self.exact_keys.any(2, keepdim=True) if are_means else self.exact_keys
         return _padded(k).where(self.promoted, rotated.where(exact, _round_int8(rotated)))
 
@@ -50,16 +56,18 @@ def _padded(x: Tensor) -> Tensor:
     return F.pad(x, (0, -x.shape[-1] % ROTATED))
 
 
-def rotate(x: Tensor) -> Tensor:
+def rotate(x: Tensor, keys: bool = False) -> Tensor:
     """Rotate each run of 16 channels by signs and a Hadamard transform, padding the last run.
 
     Real activations have a few large channels in each token, which would take all of INT8's steps.
-    Rotated, they give errors that are about a third smaller.
+    Rotated, they give errors that are about a third smaller. A lone channel would come out as 16
+    equal entries, whose rounding errors add up, so each is stretched a little in Q and shrunk in K.
     """
     index = torch.arange(ROTATED, device=x.device)
     signs, matrix = 1 - 2 * _parity(index & index >> 2 & 3), 1 - 2 * _parity(index[:, None] & index)
     runs = _padded(x).unflatten(-1, (-1, ROTATED))
-    return (runs @ (signs[:, None] * matrix * ROTATED**-0.5)).flatten(-2)
+    stretch = (1 + STRETCH * index) ** (-1 if keys else 1)
+    return (runs @ (signs[:, None] * matrix * ROTATED**-0.5) * stretch).flatten(-2)
 
 
 def _parity(x: Tensor) -> Tensor:
@@ -151,7 +159,7 @@ def balance(
     `live` is true for the keys that count. With `sinks`, the first tile counts as noisier.
     """
     size = k.abs().amax(-1, keepdim=True)
-    counted = (size > 0) & size.isfinite() & (True if live is None else live)
+    counted = size.isfinite() & (True if live is None else live)
     is_large = counted & (size * OUTLIER_FACTOR > size.where(counted, 0).amax(2, keepdim=True))
     large, others = (x.sum(2, keepdim=True) for x in (is_large, counted & ~is_large))
     counted &= ~is_large | ((large - 1) * promotion.ONE_TILE_IN * _TILE >= others)  # they are many
@@ -166,7 +174,7 @@ def balance(
     gain = k_range.sqrt() / (trusted_sizes(q_size, k_range, usual_size(k_range)) + 1e-6).sqrt()
 
     centred = (k - centre) / gain
-    of_tiles = tile_noises(rotate(centred if live is None else centred.where(live, 0)))
+    of_tiles = tile_noises(rotate(centred if live is None else centred.where(live, 0), keys=True))
     if sinks:
         first = torch.zeros_like(count[..., 0]) if live is None else live.byte().argmax(2) // _TILE
         of_tiles.scatter_(2, first, of_tiles.gather(2, first) * promotion.SINK_FACTOR)

@@ -89,7 +89,8 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
             buffers = {**shared, **operands._asdict(), "plain_k": plain_k, "plain_v": plain_v}
             for attention in (kernels.attention, *kernels.promoted):
                 _add_attention(plan, problem, attention, scalars, buffers)
-                buffers = {**buffers, "k": k, "v": v}  # the later launches are at "full"
+                # The later launches are at "full".
+                buffers = {**buffers, "k": k, "v": v, "value_scales": None}
     count_flags(plan, flags)
     return plan
 
