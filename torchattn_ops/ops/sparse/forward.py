@@ -146,14 +146,13 @@ def _attend(
         means = quantised_keys(k_ptr, v_ptr, tile_entries_ptr, first_mean, FMT)
     else:
         order_ptr = None if k_order_ptr is None else order_of(k_order_ptr, local_kv, keys)
-        kv = kv_matrices(k_ptr, v_ptr, k_strides, v_strides, work.kv_head, kv_heads, 0)
-        exact = PlainKeys(*kv, order_ptr)
+        k_rows, v_rows = kv_matrices(k_ptr, v_ptr, k_strides, v_strides, work.kv_head, kv_heads, 0)
+        exact = PlainKeys(k_rows, v_rows, order_ptr)
         centre_ptr = means_centre_ptr
         if summary_bias_ptr is not None:
             centre_ptr += local_kv.to(tl.int64) * FMT.block_d
-            means = PlainKeys(
-                *mean_matrices(k_means_ptr, v_means_ptr, local_kv, key_blocks, FMT), None
-            )
+            k_means, v_means = mean_matrices(k_means_ptr, v_means_ptr, local_kv, key_blocks, FMT)
+            means = PlainKeys(k_means, v_means, order_ptr=None)
     exact_scales_ptr = (
         value_scales_ptr + work.storage_tile.to(tl.int64) * BLOCK if FMT.scaled_values else None
     )

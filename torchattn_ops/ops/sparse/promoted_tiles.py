@@ -122,8 +122,10 @@ def promoted_sol_tiles_kernel(
             before_blocks = softmax
             masked: tl.constexpr = key_bias_ptr is not None
             key_order_ptr = None if by_position else order_of(k_order_ptr, local_kv, keys)
-            kv = kv_matrices(k_ptr, v_ptr, k_strides, v_strides, work.kv_head, kv_heads, 0)
-            exact = PlainKeys(*kv, key_order_ptr)
+            k_rows, v_rows = kv_matrices(
+                k_ptr, v_ptr, k_strides, v_strides, work.kv_head, kv_heads, 0
+            )
+            exact = PlainKeys(k_rows, v_rows, key_order_ptr)
             weights_ptr = order_of(key_bias_ptr, local_kv, keys) if masked else None
             live_ptr = order_of(rel_weights_ptr, local_kv, keys) if masked else None
             n_full = tl.load(counts_ptr + row.index)
@@ -146,9 +148,8 @@ def promoted_sol_tiles_kernel(
             before_means = softmax
             if summary_bias_ptr is not None:
                 centre_ptr = means_centre_ptr + local_kv.to(tl.int64) * FMT.block_d
-                means = PlainKeys(
-                    *mean_matrices(k_means_ptr, v_means_ptr, local_kv, blocks, FMT), None
-                )
+                k_means, v_means = mean_matrices(k_means_ptr, v_means_ptr, local_kv, blocks, FMT)
+                means = PlainKeys(k_means, v_means, order_ptr=None)
                 bias_ptr = summary_bias_ptr + row.start
                 for tile in range(blocks, head_tiles):
                     if tl.load(entries_ptr + tile) > cutoff:
