@@ -14,8 +14,9 @@ from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL, Visibility
 _HIDING_GAP = 6e4
 _NO_WEIGHT = 745.0  # a key mask hides a key from this far below: exp gives zero, even in float64
 # Added to a logit in fp32, an entry below _ABSORBS leaves nothing of it. A key mask that is so low
-# throughout becomes ABSORBING, so that, as in SDPA, all its highest keys weigh alike.
-_ABSORBS, ABSORBING = -1e8, -1e30
+# throughout becomes ABSORBING, so that, as in SDPA, all its highest keys weigh alike. It is a
+# power of two, so that its products are exact, whether or not the compiler fuses them.
+_ABSORBS, ABSORBING = -1e8, -(2.0**100)
 
 
 def compact_mask(mask: Tensor) -> Tensor:

@@ -107,7 +107,17 @@ def _amd_tiles(
     fewer_rows = default._replace(rows=64, warps=4)
     if lazy_spills and precision == "int8" and causal_or_packed and release() == (3, 8):
         return [other_keys, other_loop, default, fewer_rows]  # with 64 keys, both loops spill
-    return [default, other_loop, other_keys, fewer_rows]
+    choices = [default, other_loop, other_keys, fewer_rows]
+    if (
+        family == "rdna4"
+        and width <= 64
+        and rows == 128
+        and not masked
+        and precision in ("int8", "int8_fp8")
+    ):
+        # Each wave uses a fragment of K for two groups of 16 queries. Elsewhere that spills.
+        choices.append(Tiles(rows=128, keys=64, warps=4))
+    return choices
 
 
 def _nvidia_tiles(
