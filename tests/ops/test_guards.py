@@ -75,12 +75,13 @@ def test_offsets_past_32_bits():
 
 def test_what_is_not_finite_shows_and_stays_in_its_head(aiter):
     q, k, v = qkv(1, 3, 40, 128)
+    clean = on_aiter("sage", q, k, v)
     k[0, 0, 5, 3], v[0, 1, 6, 4], v[0, 1, 7, 9] = torch.nan, torch.nan, torch.inf
     out = on_aiter("sage", q, k, v)
     expected = torch.zeros_like(out, dtype=torch.bool)
     expected[0, 0] = expected[0, 1, :, 4] = expected[0, 1, :, 9] = True
     assert torch.equal(~out.isfinite(), expected)
-    assert torch.equal(out[:, 2:], on_aiter("sage", q[:, 2:], k[:, 2:], v[:, 2:]))
+    assert torch.equal(out[:, 2:], clean[:, 2:])
 
 
 def test_only_the_heads_that_need_it_are_mapped_back():
