@@ -32,7 +32,6 @@ from torchattn_ops.common.device.softmax import Softmax
 ALL_TILES, LEAST_CUTOFF = tl.constexpr(promotion.ALL_TILES), tl.constexpr(promotion.LEAST_CUTOFF)
 ANY_TILES, ANY_QUERIES = tl.constexpr(0), tl.constexpr(1)  # the words before the flags
 ENTRIES_AT_ONCE = tl.constexpr(512)
-NO_TILE = tl.constexpr(2**30)
 _FIRST_FLAG = tl.constexpr(promotion.FIRST_FLAG)
 _PEAK_TO_RMS, _NORM_SHARE = tl.constexpr(promotion.PEAK_TO_RMS), tl.constexpr(promotion.NORM_SHARE)
 _ROW_SLACK, _ONE_TILE_IN = tl.constexpr(promotion.ROW_SLACK), tl.constexpr(promotion.ONE_TILE_IN)
@@ -221,12 +220,17 @@ def lowest_flag(flags: PromotionFlags, BLOCK_M: tl.constexpr) -> tl.tensor:
 @triton.jit
 def promoted_among(
     entries_ptr: tl.tensor, tiles: tl.tensor, exist: tl.tensor, cutoff: tl.tensor
-) -> tl.tensor:
-    """Keep those of `tiles` that exist and are promoted, and replace the others by NO_TILE."""
-    return tl.where(tl.load(entries_ptr + tiles, exist, 0) > cutoff, tiles, NO_TILE)
+) -> tl.tuple:
+    """Keep those of `tiles` that exist and are promoted, for `tile_after`, and count them.
+
+    Loop over that count. LLVM turns a `while` on `tile_after` into divergent control flow on AMD.
+    """
+    is_promoted = tl.load(entries_ptr + tiles, exist, 0) > cutoff
+    count = _uniform_word(tl.sum(is_promoted.to(tl.int32), 0))
+    return tl.where(is_promoted, tiles, -1), count
 
 
 @triton.jit
 def tile_after(promoted: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """Return the next tile in the result of `promoted_among`, or NO_TILE."""
-    return _uniform_word(tl.min(tl.where(promoted > tile, promoted, NO_TILE), 0))
+    """Return the next tile that `promoted_among` kept. Start from -1."""
+    return _uniform_word(tl.min(tl.where(promoted > tile, promoted, 2**30), 0))

@@ -8,7 +8,6 @@ from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.promotion import (
     ANY_TILES,
     ENTRIES_AT_ONCE,
-    NO_TILE,
     flags_of,
     lowest_flag,
     promoted_among,
@@ -93,16 +92,16 @@ def promoted_sage_tiles_kernel(
             entries_ptr, count = tile_entries_ptr + work.storage_tile, tl.cdiv(seen.end, FMT.tile)
             for first_tile in range(0, count, ENTRIES_AT_ONCE):
                 tiles = first_tile + tl.arange(0, ENTRIES_AT_ONCE)
-                promoted = promoted_among(entries_ptr, tiles, tiles < count, cutoff)
-                tile = tile_after(promoted, -1)
-                while tile != NO_TILE:
+                promoted, found = promoted_among(entries_ptr, tiles, tiles < count, cutoff)
+                tile = -1
+                for _step in range(found):
+                    tile = tile_after(promoted, tile)
                     stop = tl.minimum((tile + 1) * FMT.tile, seen.end)
                     for first in tl.range(tile * FMT.tile, stop, BLOCK_N, disable_licm=True):
                         acc, softmax, _ = attend_tile(
                             acc, softmax, softmax.row_sum, q, source, None, mask, seen, first, FMT,
                             VISIBILITY, BLOCK_N, LAZY=False, UNROUNDED=False, FULL=False,
                         )  # fmt: skip
-                    tile = tile_after(promoted, tile)
             store_output(out, work.remaining, acc, softmax.row_sum, None, FMT)
             if lse_ptr is not None:
                 lse = log_sum_exp(softmax, FMT.p_offset)

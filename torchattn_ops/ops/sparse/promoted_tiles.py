@@ -7,7 +7,6 @@ from torchattn_ops.common.device.keys import PlainKeys, accumulate, kv_matrices
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.promotion import (
     ANY_TILES,
-    NO_TILE,
     flags_of,
     lowest_flag,
     promoted_among,
@@ -133,9 +132,10 @@ def promoted_sol_tiles_kernel(
             for place in range(0, count, _AT_ONCE):
                 at = place + tl.arange(0, _AT_ONCE)
                 listed = _listed(indices_ptr, row, n_full, at, at < count, blocks, masked)
-                promoted = promoted_among(entries_ptr, listed, at < count, cutoff)
-                block = tile_after(promoted, -1)
-                while block != NO_TILE:
+                promoted, found = promoted_among(entries_ptr, listed, at < count, cutoff)
+                block = -1
+                for _step in range(found):
+                    block = tile_after(promoted, block)
                     for first in tl.range(
                         block * BLOCK, (block + 1) * BLOCK, BLOCK_N, disable_licm=True
                     ):
@@ -143,7 +143,6 @@ def promoted_sol_tiles_kernel(
                             q, exact, weights_ptr, live_ptr, first, keys, FMT, BLOCK_N
                         )
                         acc, softmax = accumulate(acc, softmax, scores, v, FMT, LAZY=False)
-                    block = tile_after(promoted, block)
 
             before_means = softmax
             if summary_bias_ptr is not None:
