@@ -45,10 +45,9 @@ def sm90_dense_tiles(precision: str, *, width: int) -> Tiles:
     """
     if precision == "int8_int8" and width > 64:
         return Tiles(rows=64, keys=128, warps=4, stages=2, registers=168)
-    if precision == "int8" and width <= 64:
-        return Tiles(rows=64, keys=64, warps=4, stages=3, registers=96)
     if precision != "full" and width <= 64:
-        return Tiles(rows=64, keys=128, warps=4, stages=3, registers=128)
+        stages = 2 if precision == "int8" else 3  # so that four programs share an SM
+        return Tiles(rows=64, keys=128, warps=4, stages=stages, registers=128)
     keys = 64 if width > 128 and precision != "int8_fp8" else 128
     q_bytes, v_bytes = 2 if precision == "full" else 1, 1 if precision == "int8_fp8" else 2
     room = _SM90_TILE_BYTES - 128 * width * q_bytes
@@ -63,10 +62,6 @@ def sm90_restart_tiles(quantised: Tiles, *, width: int) -> Tiles:
     """
     if quantised.rows == 128:
         return sm90_dense_tiles("full", width=width)
-    if (
-        quantised.keys == 64
-    ):  # with more keys, ptxas would serialise every wgmma for want of registers
-        return quantised._replace(keys=32, stages=4)
     return quantised._replace(keys=64 if width <= 64 else 32, stages=2)
 
 

@@ -304,7 +304,7 @@ def _default_threshold(kind: Kind) -> Threshold | str:
     if taken.backend == "torch":
         return "no GPU kernel can serve the call; `torchattn-ops doctor` says why"
     min_work = _MIN_SAGEATTENTION_WORK if taken.backend == "sageattention" else 0
-    width = max(1, kind.dims[0] / 128)  # wider heads are more work, but fill the GPU no better
+    width = max(1, kind.dims[0] / 128) ** 2  # wider heads are more work, but fill the GPU no better
     work = max(factor * width * gain.work, min_work)
     return Threshold(int(factor * gain.queries), int(factor * gain.keys), int(work))
 

@@ -117,14 +117,18 @@ def flag_for(
     entries_ptr: tl.tensor,
     tiles: tl.tensor,
     offsets: tl.tensor,
+    merges: tl.tensor = 1,
 ) -> tl.tensor:
-    """Return a work tile's flag. The last three arguments are those that gave `highest`."""
+    """Return a work tile's flag. `highest` came from the three arguments after it.
+
+    If `merges` is 0, the promoted-tiles kernel will not run, so one tile is too many.
+    """
     count = 0
     for first in range(0, _uniform_word(tl.where(highest > cutoff, tiles, 0)), offsets.shape[0]):
         entries = tl.load(entries_ptr + first + offsets, first + offsets < tiles, 0)
         count += tl.sum((entries > cutoff).to(tl.int32), 0)
-    is_too_many = (count - 1) * _ONE_TILE_IN > tiles
-    return tl.where(is_too_many, ALL_TILES, tl.where(highest > cutoff, cutoff, 0))
+    is_too_many = ((count - 1) * _ONE_TILE_IN > tiles) | (merges == 0)
+    return tl.where(highest > cutoff, tl.where(is_too_many, ALL_TILES, cutoff), 0)
 
 
 @triton.jit
@@ -152,10 +156,12 @@ def promote(
     entries_ptr: tl.tensor,
     tiles: tl.tensor,
     BLOCK_M: tl.constexpr,
+    merges: tl.tensor = 1,
 ) -> tl.tensor:
     """Find a portable kernel's flag from its `tiles` entries, and `set_flags`."""
     offsets = tl.arange(0, ENTRIES_AT_ONCE)
-    flag = flag_for(cutoff, highest_entry(entries_ptr, tiles, offsets), entries_ptr, tiles, offsets)
+    highest = highest_entry(entries_ptr, tiles, offsets)
+    flag = flag_for(cutoff, highest, entries_ptr, tiles, offsets, merges)
     return set_flags(flags, tl.arange(0, BLOCK_M), flag)
 
 

@@ -107,7 +107,7 @@ class Preparation:
         self._quantise_means = Launch(quantise_kernel, target, constants, warps=warps)
 
         # Bytes of scratch allowed for each input element.
-        self._share_of_element = variant.dtype.itemsize * 0.48
+        self._share_of_element = variant.dtype.itemsize * 0.495
         self._tile_bytes = self._row_bytes = 0
         if form.quantised:
             key_bytes = form.block_d + form.block_dv * self._v_dtype.itemsize + 1

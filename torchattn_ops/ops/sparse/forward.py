@@ -36,7 +36,7 @@ from torchattn_ops.common.device.softmax import earlier_share, empty_softmax, wi
 from torchattn_ops.common.quantise.calibration import K_CENTRE, calibration_of
 from torchattn_ops.core._compat.triton import release
 from torchattn_ops.core.launch import kernel
-from torchattn_ops.ops.sparse.program import BLOCK, ListRow, locate_program, order_of
+from torchattn_ops.ops.sparse.program import BLOCK, FEW_KEYS, ListRow, locate_program, order_of
 
 _FROM_3_9 = tl.constexpr(release() >= (3, 9))
 
@@ -174,7 +174,7 @@ def _attend(
             with_cutoff(q, work.remaining, promote_above),
             flags_of(promoted_ptr, work, queries),
         )
-        if promote(flags, q.cutoff, exact.entries_ptr, head_tiles, BLOCK_M):
+        if promote(flags, q.cutoff, exact.entries_ptr, head_tiles, BLOCK_M, keys > FEW_KEYS):
             return
     acc = tl.zeros([BLOCK_M, block_dv], tl.float32)
     softmax = empty_softmax(tl.zeros([BLOCK_M], tl.float32))

@@ -19,7 +19,7 @@ from torchattn_ops.common.device.rows import Strides
 from torchattn_ops.common.quantise.calibration import calibration_of
 from torchattn_ops.core._compat.gluon import gl, gluon
 from torchattn_ops.core.launch import kernel
-from torchattn_ops.ops.sparse.program import BLOCK, locate_program, order_of
+from torchattn_ops.ops.sparse.program import BLOCK, FEW_KEYS, locate_program, order_of
 from torchattn_ops.ops.sparse.sm90 import mainloop_8bit, mainloop_16bit
 from torchattn_ops.ops.sparse.sm90.pipeline import Schedule
 
@@ -100,7 +100,9 @@ def sol_hopper_kernel(
         rows, scale, calibration_of(calibration_ptr, work.calibration, FMT), FMT
     )
     q, flags = with_cutoff(q, work.remaining, promote_above), flags_of(promoted_ptr, work, queries)
-    is_promoted = set_flags(flags, sm90.flag_rows(), flag_for(q.cutoff, highest, *entries))
+    is_promoted = set_flags(
+        flags, sm90.flag_rows(), flag_for(q.cutoff, highest, *entries, keys > FEW_KEYS)
+    )
     sm90.exit_if(is_promoted, pipe, schedule.iterations)
     if in_pairs:
         chunks, row_sum, softmax, share = mainloop_8bit.attend(

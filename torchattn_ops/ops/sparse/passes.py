@@ -18,7 +18,7 @@ from torchattn_ops.ops.sparse.content.plan import Content
 from torchattn_ops.ops.sparse.forward import sol_kernel
 from torchattn_ops.ops.sparse.key_mask import KeyWeighting, KeyWeights
 from torchattn_ops.ops.sparse.lists.plan import Selection, list_rows, new_list, new_scores
-from torchattn_ops.ops.sparse.program import BlockList
+from torchattn_ops.ops.sparse.program import FEW_KEYS, BlockList
 from torchattn_ops.ops.sparse.promoted_tiles import promoted_sol_tiles_kernel
 
 _NO_WEIGHTS = KeyWeights()
@@ -170,7 +170,8 @@ class Pass:
             "out": out,
         }
         buffers = {**shared, **self.operands._asdict()}
-        for attention in (kernels.attention, *kernels.promoted):
+        promoted = kernels.promoted if scalars["keys"] > FEW_KEYS.value else kernels.promoted[1:]
+        for attention in (kernels.attention, *promoted):
             attention.add_to(plan, rows * SOL_BLOCK // attention.block_m, scalars, buffers)
             buffers = {**buffers, "k": inputs.k, "v": inputs.v}  # the later launches are at "full"
         if mean_spreads:

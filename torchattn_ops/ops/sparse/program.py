@@ -9,6 +9,8 @@ from torchattn_ops.common.device.queries import WorkTile
 from torchattn_ops.common.qkv import SOL_BLOCK
 
 BLOCK = tl.constexpr(SOL_BLOCK)
+# Up to so many keys, promoting the queries whole costs less than launching for promoted tiles.
+FEW_KEYS = tl.constexpr(512)
 # The kinds of key block. A full one has 64 keys of weight 1, a hidden one has no weight at all, and
 # any other is weighted.
 HIDDEN, FULL, WEIGHTED = map(tl.constexpr, range(3))
