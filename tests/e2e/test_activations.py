@@ -8,14 +8,13 @@ import torch
 from support import DEVICE
 from support.hosts import fetch
 
-from torchattn_ops import explain, reference
+from torchattn_ops import reference
 from torchattn_ops.reference import relative_error
 from torchattn_ops.sdpa.patch import Binding
 
 MODELS = ["EleutherAI/pythia-160m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 LIMIT = {"int8": 0.04, "int8_int8": 0.04, "int8_fp8": 0.055}
 ROW_LIMIT = 0.15  # the worst row gives most of its weight to a sink, whose value is tiny
-KNOWN_MISS = MODELS[2], "sm90", "int8_fp8"
 # Triton's interpreter is too slow for every layer. Without promotion, these are the worst.
 INTERPRETED = dict(zip(MODELS, [8, 3, 7], strict=True))
 
@@ -41,7 +40,7 @@ def layers(name):
 
 @pytest.mark.parametrize("precision", LIMIT)
 @pytest.mark.parametrize("name", MODELS)
-def test_no_layer_is_far_off(backend, name, precision):
+def test_no_head_or_row_is_far_off(backend, name, precision):
     calls = layers(name)
     if backend.name == "triton" and DEVICE.type == "cpu":
         calls = [calls[INTERPRETED[name]]]
@@ -51,11 +50,8 @@ def test_no_layer_is_far_off(backend, name, precision):
         options = {"is_causal": True, "scale": call.scale}
         out = backend("sage", *inputs, precision=precision, **options)
         expected = reference.sage(*inputs, **options)
-        errors.append(relative_error(out, expected))
-        row_errors.append(reference.row_error(out, expected))
-    print(f"{name}, {backend.name}, {precision}: the worst layer is {max(errors):.3f} off")
-    assert max(errors) <= LIMIT[precision]
-    kernels = explain("sage", *inputs, backend=backend.name, precision=precision, **options).kernels
-    if (name, kernels, precision) == KNOWN_MISS and ROW_LIMIT < max(row_errors) < 0.16:
-        pytest.xfail("one row is 0.152 off, as docs/numerics.md says")
-    assert max(row_errors) <= ROW_LIMIT
+        for head in zip(out.unbind(1), expected.unbind(1), strict=True):
+            errors.append(relative_error(*head))
+            row_errors.append(reference.row_error(*head))
+    print(f"{name}, {backend.name}, {precision}: the worst head is {max(errors):.3f} off")
+    assert max(errors) <= LIMIT[precision] and max(row_errors) <= ROW_LIMIT
