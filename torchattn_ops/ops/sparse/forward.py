@@ -232,11 +232,11 @@ def _attend(
         at = row.index.to(tl.int64) * BLOCK + work.token % BLOCK + tl.arange(0, BLOCK_M)
         share = tl.exp2(means_logit - softmax.reference) / (softmax.row_sum + TINY)
         tl.store(summary_shares_ptr + at, tl.minimum(share, 1.0))
+    out = query_rows(out_ptr, out_strides, work, q_order_ptr is None)
+    store_output(out, work.remaining, acc, softmax.row_sum, calibration_ptr, FMT, q_order_ptr)
     if FMT.quantised:
         rows = tl.arange(0, BLOCK_M)
         store_sums(sums_of(sums_ptr, work, queries), rows, work.remaining, softmax, FMT)
-    out = query_rows(out_ptr, out_strides, work, q_order_ptr is None)
-    store_output(out, work.remaining, acc, softmax.row_sum, calibration_ptr, FMT, q_order_ptr)
 
 
 @kernel(triton.jit, pdl=True)
