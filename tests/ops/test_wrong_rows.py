@@ -126,6 +126,17 @@ def test_values_that_a_row_does_not_see(backend, first, channels, factor, how, p
     assert_right(out[:, :, first:], expected[:, :, first:], precision)
 
 
+@pytest.mark.parametrize("keys", [40, 200])
+@pytest.mark.parametrize("size", [1e12, 3e38])
+def test_keys_that_a_row_does_not_see(backend, size, keys):
+    """They are too many to be left out of K's centre."""
+    q, k, v = qkv(1, 1, keys, 64)
+    expected = reference.sage(*(x[:, :, :-8] for x in (q, k, v)), is_causal=True)
+    k[:, :, -8:] = size
+    out = backend("sage", q, k, v, is_causal=True, precision="int8")
+    assert_right(out[:, :, :-8], expected, "int8")
+
+
 def test_values_that_a_packages_row_does_not_see(monkeypatch):
     q, k, v = qkv(1, 1, 256, 64)
     v[:, :, 128:] *= 1e5

@@ -127,7 +127,7 @@ def flag_for(
     for first in range(0, _uniform_word(tl.where(highest > cutoff, tiles, 0)), offsets.shape[0]):
         entries = tl.load(entries_ptr + first + offsets, first + offsets < tiles, 0)
         count += tl.sum((entries > cutoff).to(tl.int32), 0)
-    is_too_many = ((count - 1) * _ONE_TILE_IN > tiles) | (merges == 0)
+    is_too_many = ((count - 1) * _ONE_TILE_IN > tiles) | (count == tiles) | (merges == 0)
     return tl.where(highest > cutoff, tl.where(is_too_many, ALL_TILES, cutoff), 0)
 
 
@@ -192,9 +192,9 @@ def resume(
 
     That launch saw centred keys, and `centre_logit` is what the centre took from its logits.
     """
-    rows = tl.arange(0, out.shape[0])
-    row_max = tl.load(ptr + 2 * rows, rows < count, 0.0) + centre_logit * LOG2E
-    row_sum = tl.load(ptr + 2 * rows + 1, rows < count, 0.0) * 2.0**FMT.p_offset
+    at, exist = ptr + 2 * tl.arange(0, out.shape[0]), tl.arange(0, out.shape[0]) < count
+    row_sum = tl.load(at + 1, exist, 0.0) * 2.0**FMT.p_offset
+    row_max = tl.load(at, exist, 0.0) + tl.where(row_sum == 0, 0.0, centre_logit * LOG2E)
     acc = tl.where((row_sum == 0)[:, None], 0.0, out.to(tl.float32) * row_sum[:, None])
     return acc, Softmax(row_sum=row_sum, reference=row_max, row_max=row_max)
 

@@ -60,7 +60,7 @@ def rotate(x: Tensor, keys: bool = False) -> Tensor:
     """Rotate each run of 16 channels by signs and a Hadamard transform, padding the last run.
 
     Real activations have a few large channels in each token, which would take all of INT8's steps.
-    Rotated, they give errors that are about a third smaller. A lone channel would come out as 16
+    Rotated, they give about a quarter less error. A lone channel would come out as 16
     equal entries, whose rounding errors add up, so each is stretched a little in Q and shrunk in K.
     """
     index = torch.arange(ROTATED, device=x.device)
@@ -183,7 +183,8 @@ def balance(
     cutoffs = promotion.limit_for(precision) / (of_blocks + _TINY)
     tiles = of_tiles.shape[2]
     counts = tiles - torch.searchsorted(of_tiles.sort().values, cutoffs, right=True)
-    promoted = ((counts - 1) * promotion.ONE_TILE_IN > tiles).any(2, keepdim=True)
+    is_too_many = ((counts - 1) * promotion.ONE_TILE_IN > tiles) | (counts == tiles)
+    promoted = is_too_many.any(2, keepdim=True)
     exact_queries = _each_row(counts > 0, q.shape[2])
     exact_keys = _each_row(of_tiles > cutoffs.amin(2, keepdim=True), k.shape[2])
     promotion.record(
