@@ -275,7 +275,7 @@ def test_the_default_follows_the_targets_thresholds(small_gains, compiled):
     assert not replaced(keys=15, heads=8)
     assert not replaced(heads=3)
     assert not replaced(dim=72)
-    assert replaced(heads=2, dim=256) and not replaced(heads=1, dim=256)
+    assert replaced(heads=4, dim=256) and not replaced(heads=3, dim=256)
     assert not replaced(dtype=torch.float32)
     assert not replaced(is_causal=True)
     assert not replaced(attn_mask=randn(32, 16))

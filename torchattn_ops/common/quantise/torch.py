@@ -20,6 +20,7 @@ from torchattn_ops.common.formats import (
     ROTATED,
     STRETCH,
     V_FLOOR_8BIT,
+    V_FLOOR_16BIT,
 )
 
 _TINY = 1e-30
@@ -147,6 +148,7 @@ def tile_noises(k: Tensor) -> Tensor:
 def balance(
     q: Tensor,
     k: Tensor,
+    v: Tensor,
     live: Tensor | None,
     scale: float,
     precision: str,
@@ -193,6 +195,10 @@ def balance(
         )
     )
     promoted = promoted[..., None]
+    # The kernels also promote the tile of a value that is next to zero, such as a sink's.
+    unfit = ~values_fit(v, v.new_zeros(()), v.abs().mean(2, keepdim=True) * V_FLOOR_16BIT)[..., 0]
+    unfit = unfit if live is None else unfit & live[..., 0]
+    exact_queries, exact_keys = exact_queries | unfit.any(2, keepdim=True), exact_keys | unfit
     return Balance(
         centre.masked_fill(promoted, 0),
         gain,

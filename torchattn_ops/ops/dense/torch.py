@@ -96,7 +96,7 @@ def _attend_heads(
     some_keys_hidden = visibility != ALL_KEYS or mask is not None
     if precision != "full":
         balanced = balance(
-            stacked(q), k, live, call.scale, precision, smooth=call.smooth_k, sinks=True
+            stacked(q), k, v, live, call.scale, precision, smooth=call.smooth_k, sinks=True
         )
         shift = unstacked(stacked(q) @ balanced.centre.mT)[..., 0] * call.scale
         q, k = unstacked(balanced.queries(stacked(q))), balanced.keys(k)

@@ -123,7 +123,7 @@ def attend(
     keys, values = ([k], [v]) if summaries is None else ([k, summaries.k], [v, summaries.v])
     if precision != "full":
         stacked = tokens.by_kv_head(q)
-        balanced = balance(stacked, k, tokens.live(), scale, precision, smooth=True, sinks=False)
+        balanced = balance(stacked, k, v, tokens.live(), scale, precision, smooth=True, sinks=False)
         q = balanced.queries(stacked).view(*q.shape[:3], -1)
         keys = [balanced.keys(x, are_means=x is not k) for x in keys]
     if rounding := value_range(v, tokens.live(), precision):
