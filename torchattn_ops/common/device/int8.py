@@ -99,8 +99,10 @@ def accumulate_scaled_int8(
     """
     coefficients = exp2_coefficients(softmax, scores, True, FMT.p_offset)
     weights, rescale, softmax = softmax_step_with(
-        softmax, scores, coefficients, 16 if FMT.rdna else 0
+        softmax, scores, coefficients, 8 if FMT.rdna else 0
     )
+    if FMT.rdna:  # in this order, and in runs of 8, the most additions dual-issue
+        softmax = Softmax(materialise(softmax.row_sum), softmax.reference, softmax.row_max)
     weights *= v_scales[None, :]
     step = (tl.max(weights, 1) + TINY) * (1 / 127)
     biased = tl.fma(weights, in_pairs(1 / step, weights) if FMT.rdna else 1 / step[:, None], MAGIC)
