@@ -100,6 +100,8 @@ def _amd_tiles(
     other_keys = default._replace(keys=32 if keys == 64 else 2 * keys)
     other_loop = default._replace(lazy=may_be_lazy and lazy_spills)
     fewer_rows = default._replace(rows=64, warps=4)
+    if is_rdna3_d128 and precision == "int8" and causal_or_packed and release() >= (3, 9):
+        return [other_keys, other_loop, default, fewer_rows]  # 64 keys would cost two waves
     if lazy_spills and precision == "int8" and causal_or_packed and release() == (3, 8):
         return [other_keys, other_loop, default, fewer_rows]  # with 64 keys, both loops spill
     choices = [default, other_loop, other_keys, fewer_rows]

@@ -287,6 +287,8 @@ def sage_kernel(
     if needs_unrounded:
         softmax = Softmax(row_sum=unrounded, reference=softmax.reference, row_max=softmax.row_max)
     if FMT.quantised:
+        if FMT.rdna:  # this gather moves nothing, but shortens the main loop on Triton 3.8
+            rows = tl.gather(rows, rows, 0)
         store_sums(sums_of(sums_ptr, work, queries), rows, work.remaining, softmax, FMT)
     if lse_ptr is not None:
         store_lse(lse_ptr, work, queries, rows, log_sum_exp(softmax, FMT.p_offset) + q.centre_logit)
