@@ -67,7 +67,7 @@ def tile_noise(k: tl.tensor, step: tl.tensor) -> tl.tensor:
     by_norm = tl.max(squares, 0).to(tl.float32, bitcast=True) * (
         (_PEAK_TO_RMS / 127) ** 2 / k.shape[1]
     )
-    return tl.sqrt((1 - _NORM_SHARE) * step * step + _NORM_SHARE * by_norm)
+    return tl.sqrt(step * (1 - _NORM_SHARE) * step + by_norm * _NORM_SHARE)
 
 
 @triton.jit

@@ -387,7 +387,7 @@ def calibrate(
     tl.store(at + V_FACTOR * FMT.width, 1 / v_scale)
     tl.store(at + V_LEAST * FMT.width, tl.maximum(v_usual, v_range / 64) * FMT.v_floor)
     if promoted_ptr is not None:  # clear the words before the flags; see device/promotion.py
-        tl.store(promoted_ptr + tl.arange(0, 2), 0, tl.program_id(0) == 0)
+        tl.store(promoted_ptr + tl.arange(0, 2), 0, tl.full([2], tl.program_id(0), tl.int32) == 0)
 
 
 @kernel(triton.jit, pdl=True)
