@@ -98,3 +98,59 @@ def test_a_kernel_that_may_start_early_waits_first():
     ]
     early = [kernel for kernel in kernels if "pdl=True" in kernel.partition("\n")[0]]
     assert early and early == [kernel for kernel in kernels if "pdl_wait()" in kernel]
+
+
+def with_promotions(queries=130, keys=700):
+    """One tile of keys is promoted, and the last queries are promoted whole."""
+    q, k, v = randn(1, 1, queries, 32), *qkv(1, 1, keys, 32)[:2]
+    k[:, :, 200] *= 30
+    q[:, :, 128:] *= 30
+    return q, k, v
+
+
+def packed(*bounds):
+    q, k, v = (x[0].transpose(0, 1) for x in with_promotions(300))
+    return q, k, v, *(torch.tensor(each, device=DEVICE) for each in bounds), 300, 700
+
+
+HND = {"tensor_layout": "HND"}
+ON_USED_MEMORY = {
+    "a sequence with no keys": lambda: ("sage_varlen", packed([0, 64, 128], [0, 700, 700]), {}),
+    "rows in no sequence": lambda: ("sage_varlen", packed([5, 5, 70], [0, 9, 600]), {}),
+    "causal": lambda: ("sage_with_lse", with_promotions(400, 400), {"is_causal": True}),
+    "no visible key": lambda: (
+        "sage_with_lse",
+        (*with_promotions(), torch.arange(700, device=DEVICE) >= 150),
+        {"is_causal": True},
+    ),
+    "sol": lambda: ("sol", with_promotions(), {"keep": 0.3, **HND}),
+    "content": lambda: ("sol", with_promotions(), {"keep": 0.3, "grouping": "content", **HND}),
+    "an empty list": lambda: (
+        "block_sparse",
+        (*with_promotions(), torch.tensor([[[[3, 1], [-1, -1], [0, 3]]]], device=DEVICE)),
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("kernels", ["hopper_backend", "triton_backend"])
+@pytest.mark.parametrize("case", ON_USED_MEMORY)
+@pytest.mark.kernel
+def test_what_the_workspace_held_changes_no_bit(request, monkeypatch, case, kernels):
+    """The second word is NaN in every float format, and a positive flag or index."""
+    backend, (op, args, options) = request.getfixturevalue(kernels), ON_USED_MEMORY[case]()
+    words = [0, 0x7FC07FC0, 1]
+
+    def allocator(example):
+        def empty(shape, strides, dtype):
+            x = example.new_empty_strided(shape, strides, dtype=dtype)
+            if dtype == torch.uint8:
+                x.view(torch.int32).fill_(words.pop())
+            return x
+
+        return empty
+
+    monkeypatch.setattr("torchattn_ops.core.plan.allocator", allocator)
+    *others, clean = (backend(op, *args, **options) for _ in range(3))
+    assert not words
+    torch.testing.assert_close(others, [clean, clean], rtol=0, atol=0)

@@ -71,7 +71,7 @@ def promoted_sage_tiles_kernel(
     for program in tl.range(own, end, step, disable_licm=True):
         work, seen = locate_program(program, *grid, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
         cutoff = lowest_flag(flags_of(promoted_ptr, work, queries), BLOCK_M)
-        if cutoff > 0:
+        if (cutoff > 0) & (seen.end > 0):  # without keys, the Gluon kernel writes no flag
             centre_ptr = (
                 calibration_of(calibration_ptr, work.calibration, FMT) + K_CENTRE * FMT.width
             )
