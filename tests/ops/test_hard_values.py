@@ -253,7 +253,9 @@ def test_a_constant_channel_whose_block_means_round(backend, precision, place, v
     )
     is_known = (precision, place, value) == ("int8_int8", 2, 0.1)
     if is_known and 0.02 < reference.relative_error(out, expected) < 0.021:
-        pytest.xfail("0.0208 off: on so few keys, the rotation adds up to a tenth of the error")
+        pytest.xfail(
+            "0.0208 off: in one row, a key with half the weight coarsens its tile's weights"
+        )
     assert_close(out, expected, precision)
 
 

@@ -20,7 +20,8 @@ from torchattn_ops.common.device.numbers import NEG_INF, TINY, round_to
 from torchattn_ops.common.device.promotion import ALL_TILES, block_noise, query_noise, tile_noise
 from torchattn_ops.common.device.rows import Matrix, Strides, head_matrix, load_rows, store_rows
 from torchattn_ops.common.formats import ROTATED
-from torchattn_ops.common.quantise.calibration import rotate, rotation_signs, rows_fit
+from torchattn_ops.common.quantise.calibration import rows_fit
+from torchattn_ops.common.quantise.rotation import rotate, rotation_signs
 from torchattn_ops.core.launch import kernel
 
 _NORMALISER = tl.constexpr(ROTATED**-0.5)

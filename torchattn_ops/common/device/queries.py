@@ -27,8 +27,8 @@ from torchattn_ops.common.quantise.calibration import (
     V_CENTRE,
     V_SCALE,
     load_calibration,
-    rotate,
 )
+from torchattn_ops.common.quantise.rotation import rotate
 
 
 class WorkTile(NamedTuple):

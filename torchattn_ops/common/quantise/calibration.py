@@ -11,19 +11,16 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import TINY, finite_or_zero
-from torchattn_ops.common.formats import CENTRING_SLACK, ROTATED, STRETCH
+from torchattn_ops.common.formats import CENTRING_SLACK
 
 # One row is spare: with 7, the sparse loops on RDNA4 come out longer.
 CALIBRATION_ROWS = tl.constexpr(8)
 K_CENTRE, GAIN, V_CENTRE, V_SCALE = map(tl.constexpr, range(4))
-K_FACTOR, V_FACTOR = (
-    tl.constexpr(4),
-    tl.constexpr(5),
-)  # 1 / (gain * ROTATED), and 1 / scale
+K_FACTOR = tl.constexpr(4)  # 1 / (gain * ROTATED)
+V_FACTOR = tl.constexpr(5)  # 1 / scale
 V_LEAST = tl.constexpr(6)  # a row of V fits if its L1 norm is well above the sum of this row
 
-_STAGES, _CENTRING_SLACK = tl.constexpr(ROTATED.bit_length() - 1), tl.constexpr(CENTRING_SLACK)
-_STRETCH, _IN_RUN = tl.constexpr(STRETCH), tl.constexpr(ROTATED - 1)
+_CENTRING_SLACK = tl.constexpr(CENTRING_SLACK)
 
 
 @triton.jit
@@ -37,31 +34,6 @@ def load_calibration(
     ptr: tl.tensor, row: tl.constexpr, channels: tl.tensor, FMT: tl.constexpr
 ) -> tl.tensor:
     return tl.load(ptr + row * FMT.width + channels)
-
-
-@triton.jit
-def rotate(x: tl.tensor, channels: tl.tensor, KEYS: tl.constexpr = False) -> tl.tensor:
-    """Apply an unnormalised Hadamard transform to each run of ROTATED channels; torch.py says why.
-
-    It takes four additions for each entry where a thread holds a whole run.
-    """
-    rows: tl.constexpr = x.shape[0]
-    width: tl.constexpr = x.shape[1]
-    index = channels[None, :].broadcast_to(rows, width)
-    for bit in tl.static_range(_STAGES):
-        x = x.reshape(rows, width >> (bit + 1), 2, 1 << bit)
-        index = index.reshape(rows, width >> (bit + 1), 2, 1 << bit)
-        total = tl.sum(x, 2)[:, :, None, :]
-        x = tl.where(index & 1 << bit == 0, total, total - 2 * x)
-    stretch = 1 + _STRETCH * (index & _IN_RUN).to(tl.float32)
-    return (x * (tl.div_rn(1.0, stretch) if KEYS else stretch)).reshape(rows, width)
-
-
-@triton.jit
-def rotation_signs(channels: tl.tensor) -> tl.tensor:
-    """Return the signs that go into the gain, with which `rotate` spreads out a constant row."""
-    both = channels & channels >> 2
-    return tl.where((both ^ both >> 1) & 1 == 0, 1.0, -1.0)
 
 
 @triton.jit

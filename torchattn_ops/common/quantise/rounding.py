@@ -43,9 +43,9 @@ from torchattn_ops.common.quantise.calibration import (
     V_SCALE,
     calibration_of,
     load_calibration,
-    rotate,
     rows_fit,
 )
+from torchattn_ops.common.quantise.rotation import rotate
 from torchattn_ops.common.quantise.statistics import calibrate
 from torchattn_ops.core.launch import kernel
 

@@ -39,11 +39,11 @@ from torchattn_ops.common.quantise.calibration import (
     float_range,
     is_sampled,
     range_log,
-    rotation_signs,
     sampled_rows,
     trusted_size,
     usual_size,
 )
+from torchattn_ops.common.quantise.rotation import rotation_signs
 from torchattn_ops.core.launch import kernel
 
 CHUNK = tl.constexpr(256)  # tokens that one program measures
