@@ -62,6 +62,16 @@ def test_auto_takes_version_2_only(package):
         assert "only by name" in route.refused["sageattention"]
 
 
+def test_auto_gives_it_a_causal_call_only_without_triton(install, monkeypatch):
+    pytest.importorskip("triton")
+    install(2)
+    route = torchattn_ops.explain("sage", *qkv(1, 2, 128, 64), is_causal=True)
+    assert route.backend == "triton" and "attention sink" in route.refused["sageattention"]
+    monkeypatch.setattr("torchattn_ops.adapters.sageattention.unavailable", lambda: "no Triton")
+    route = torchattn_ops.explain("sage", *qkv(1, 2, 128, 64), is_causal=True)
+    assert route.backend == "sageattention"
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("dim", "is_causal"), [(64, True), (96, False), (128, False)])
 def test_grouped_heads_and_scale(package, dtype, dim, is_causal):

@@ -222,14 +222,14 @@ __version__ = "2.2.0"
 def sageattn(q, k, v, tensor_layout, is_causal, **others):
     if q.shape[3] == 64:
         os.abort()
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v)  # wrong if it is causal
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v if q.shape[3] == 128 else -v)
 """
 
 
 @pytest.mark.slow
 def test_the_command_saves_a_profile_that_avoids_faulty_routes(tmp_path, monkeypatch, capsys):
     def stages(target, scale):
-        cases = case_of("dense", 128), case_of("causal", 128), case_of("dense", 64)
+        cases = case_of("dense", 128), case_of("dense", 32), case_of("dense", 64)
         return [[tasks.RouteTask(scale, case, target) for case in cases]]
 
     put_on_path(monkeypatch, tmp_path, "sageattention", RIVAL)
@@ -239,10 +239,9 @@ def test_the_command_saves_a_profile_that_avoids_faulty_routes(tmp_path, monkeyp
     with assume_target("sm89"):
         assert main(["tune", "--jobs", "1"]) == 0
         [path] = (tmp_path / "new").iterdir()
-        causal = explain("sage", *qkv(1, 1, 8, 128), is_causal=True)
-        narrow = explain("sage", *qkv(1, 1, 8, 64))
+        wrong, crashed = (explain("sage", *qkv(1, 1, 8, dim)) for dim in (32, 64))
     store.forget()
-    assert (causal.backend, narrow.backend, narrow.profile) == ("triton", "triton", str(path))
+    assert (wrong.backend, crashed.backend, crashed.profile) == ("triton", "triton", str(path))
     record = json.loads(path.read_text())["record"]
     assert [fault["what"].partition(":")[0] for fault in record["faults"]] == ["wrong", "crashed"]
     assert {"sageattention", "portable"} < set(

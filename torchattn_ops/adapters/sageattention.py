@@ -14,6 +14,7 @@ from torchattn_ops.adapters import optional
 from torchattn_ops.adapters.guarded import GuardedPlan, size_refusal
 from torchattn_ops.adapters.guards import Options
 from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL
+from torchattn_ops.core._compat.triton import unavailable
 from torchattn_ops.core.spec import Call, Result
 from torchattn_ops.core.target import Target, is_capturing
 from torchattn_ops.ops.dense.spec import SageCall
@@ -71,7 +72,7 @@ def _version_1_refusal(call: SageCall, target: Target, named: bool) -> str | Non
     return _precision_refusal(call, "int8") or _causal_tile_refusal(call)
 
 
-def _version_2_refusal(call: SageCall, target: Target) -> str | None:
+def _version_2_refusal(call: SageCall, target: Target, named: bool) -> str | None:
     if target.arch not in _PRECISIONS:
         return f"it has no kernel for {target.arch}"
     if call.q.dtype == torch.float32:
@@ -86,6 +87,11 @@ def _version_2_refusal(call: SageCall, target: Target) -> str | None:
         return "it launches on the default stream, which a CUDA graph capture would miss"
     if target.arch == "sm86" and (reason := _causal_tile_refusal(call)):
         return reason
+    if call.visibility == CAUSAL and not named and not unavailable():
+        return (
+            "it takes causal calls only by name: it cannot leave out the tile of a language "
+            "model's attention sink, so nearly every query would be computed again at 'full'"
+        )
     return _precision_refusal(call, _PRECISIONS[target.arch])
 
 
@@ -113,7 +119,7 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
         return "its causal mask needs q and k of one length"
     if _is_version_1(module):
         return _version_1_refusal(call, target, named) or size_refusal(call)
-    return _version_2_refusal(call, target) or size_refusal(call)
+    return _version_2_refusal(call, target, named) or size_refusal(call)
 
 
 def _on_default_stream(device: torch.device, attend: Callable[[], Result]) -> Result:

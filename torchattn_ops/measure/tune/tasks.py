@@ -101,7 +101,8 @@ class RouteTask(Task):
         key = checked_call(cases[0], precision).tuning_key(target)
         assert key is not None
         self._kind, self.title = key[0], f"route of {key[0]}"
-        names = [x.name for x in candidates(specs[case.op].packages, target, None) if x != TORCH]
+        packages = () if case.causal else specs[case.op].packages  # "auto" gives them no such call
+        names = [x.name for x in candidates(packages, target, None) if x != TORCH]
         self.contenders = tuple(
             Contender(name, OURS, precision, name if name in PACKAGES else "triton", route=name)
             for name in names
