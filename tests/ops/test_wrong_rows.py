@@ -51,6 +51,13 @@ def with_one_channel():
     return q, k, v
 
 
+def with_a_large_channel_of_values(keys, first):
+    """A row's error is then that of one number, which no other channel evens out."""
+    q, k, v = randn(1, 1, 2048, 64), *qkv(1, 1, keys, 64)[:2]
+    v[:, :, first:, 2] *= 100
+    return q, k, v
+
+
 HAZARDS = {
     "a sink that the sample misses": lambda: with_a_sink(2048, 129, offset=5),
     "the same with a small value": lambda: with_a_sink(2048, 129, value=-1, offset=5),
@@ -71,18 +78,35 @@ def test_each_hazard(backend, hazard, op, precision):
     assert_right(out, reference.sage(*inputs), precision)
 
 
+AROUND_A_PACKAGE = {**HAZARDS, "a large channel": lambda: with_a_large_channel_of_values(640, 0)}
+
+
 @pytest.mark.parametrize("guards", ["kernels", "plain"])
-@pytest.mark.parametrize("hazard", HAZARDS)
+@pytest.mark.parametrize("hazard", AROUND_A_PACKAGE)
 def test_each_hazard_around_a_package(monkeypatch, hazard, guards):
     if guards == "plain":
         replace_guard_kernels(monkeypatch)
     else:
         pytest.importorskip("triton")
-    inputs = HAZARDS[hazard]()
+    inputs = AROUND_A_PACKAGE[hazard]()
     install_sageattention(monkeypatch, 2)
     with assume_target("sm89"):
         out = Backend("sageattention")("sage", *inputs)
     assert_right(out, reference.sage(*inputs), "int8_fp8")
+
+
+@pytest.mark.parametrize(("keys", "first"), [(256, 0), (600, 300)])
+def test_a_large_channel_of_values(backend, keys, first):
+    inputs = with_a_large_channel_of_values(keys, first)
+    assert_right(
+        backend("sage", *inputs, precision="int8_fp8"), reference.sage(*inputs), "int8_fp8"
+    )
+
+
+def test_one_large_value_is_no_large_channel(triton_backend):
+    q, k, v = randn(1, 1, 64, 32), *qkv(1, 1, 600, 32)[:2]
+    v[:, :, 300, 2] = 100
+    assert triton_backend.promotions("sage", q, k, v, precision="int8_fp8").promoted == 0
 
 
 @pytest.mark.slow

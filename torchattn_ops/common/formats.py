@@ -20,6 +20,9 @@ OUTLIER_FACTOR = 4
 # also keeps an attention sink with a tiny value from rounding its neighbours' weights away.
 V_FLOOR_8BIT, V_FLOOR_16BIT = 2.0**-9, 2.0**-17
 CENTRING_SLACK = 1.6  # a row of V does not fit if centring makes it this much larger
+# With more of V's variance in one channel, a row's error is that of a single number. No other
+# channel evens it out, so in FP8 some rows would be a fifth off.
+DOMINANT_SHARE = 0.5
 
 
 class Format(NamedTuple):
@@ -46,6 +49,7 @@ class Format(NamedTuple):
     # V's keys are stored in the order of `to_operand_order` (8-bit V on NVIDIA).
     operand_order: bool
     weights_8bit: bool  # P and V are FP8 or INT8
+    fp8: bool  # they are FP8
     narrow_accumulator: bool  # the PV dot keeps only about 14 bits of a sum (FP8 on NVIDIA)
     # In INT8, values that are far smaller than their channel's largest need a scale for each key.
     scaled_values: bool  # V has such scales, because a query may see only the small values
@@ -123,6 +127,7 @@ def format_for(
         narrow_weights=values.itemsize == 1 or values == torch.float16,
         fixed_reference=fixed_reference,
         rdna=rdna,
+        fp8=fp8,
         fp8_by_bits=by_bits,
         weights_8bit=values.itemsize == 1,
         operand_order=values.itemsize == 1 and target.vendor == "nvidia",

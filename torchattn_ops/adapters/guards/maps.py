@@ -21,7 +21,7 @@ from torchattn_ops.adapters.guards.measure import (
 from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite_or_zero, round_to
 from torchattn_ops.common.device.rows import Strides, head_matrix, load_rows
 from torchattn_ops.common.formats import V_FLOOR_8BIT
-from torchattn_ops.common.quantise.calibration import trusted_size, usual_size
+from torchattn_ops.common.quantise.calibration import has_dominant_channel, trusted_size, usual_size
 from torchattn_ops.core.launch import kernel
 
 MOST_CHUNKS = tl.constexpr(64)  # the most chunks that one head is measured in
@@ -220,4 +220,4 @@ def guard_maps_kernel(
     _store_map(at, V_MAP, constant.to(tl.float32) - v_centre * inverse, inverse, DIMS)
     tl.store(at + K_CENTRE * DIMS.block_d, k_centre + flag)
     tl.store(at + V_LEAST * DIMS.block_d, v_reach * _V_FLOOR)
-    tl.store(at + K_NOISE * DIMS.block_d, 0.0)
+    tl.store(at + K_NOISE * DIMS.block_d, tl.where(has_dominant_channel(v_reach), -NEG_INF, 0.0))

@@ -21,6 +21,7 @@ from torchattn_ops.adapters.guards import (
 from torchattn_ops.common.formats import V_FLOOR_8BIT
 from torchattn_ops.common.promotion import ALL_TILES, SINK_FACTOR
 from torchattn_ops.common.quantise.torch import (
+    has_dominant_channel,
     query_noises,
     rotate,
     tile_noises,
@@ -89,7 +90,7 @@ def _value_maps(v: Tensor, options: Options) -> tuple[_Affine, _Affine, Tensor]:
     grid = _power_of_two_below(torch.maximum(high - low, centre.abs() / 1024).clamp_min(_TINY)) / 64
     centre = (centre / grid).round() * grid
     reach = torch.maximum(high - centre, centre - low)
-    fits = values_fit(v, centre, reach * (V_FLOOR_8BIT / 2)).all(2)
+    fits = (values_fit(v, centre, reach * (V_FLOOR_8BIT / 2)) & ~has_dominant_channel(reach)).all(2)
     size = _power_of_two_below(reach)
     size = size.masked_fill((size >= LEAST_PLAIN_SIZE) & (size <= GREATEST_PLAIN_SIZE), 1)
     # A channel of zeros makes the packages divide by zero, so a constant one is sent as ones.

@@ -111,6 +111,12 @@ def highest_entry(entries_ptr: tl.tensor, tiles: tl.tensor, offsets: tl.tensor) 
 
 
 @triton.jit
+def is_too_many(count: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """Return whether promoting `count` of so many tiles would cost more than promoting all."""
+    return ((count - 1) * _ONE_TILE_IN > tiles) | (count == tiles)
+
+
+@triton.jit
 def flag_for(
     cutoff: tl.tensor,
     highest: tl.tensor,
@@ -127,8 +133,8 @@ def flag_for(
     for first in range(0, _uniform_word(tl.where(highest > cutoff, tiles, 0)), offsets.shape[0]):
         entries = tl.load(entries_ptr + first + offsets, first + offsets < tiles, 0)
         count += tl.sum((entries > cutoff).to(tl.int32), 0)
-    is_too_many = ((count - 1) * _ONE_TILE_IN > tiles) | (count == tiles) | (merges == 0)
-    return tl.where(highest > cutoff, tl.where(is_too_many, ALL_TILES, cutoff), 0)
+    is_whole = is_too_many(count, tiles) | (merges == 0)
+    return tl.where(highest > cutoff, tl.where(is_whole, ALL_TILES, cutoff), 0)
 
 
 @triton.jit

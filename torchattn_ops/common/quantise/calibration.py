@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import TINY, finite_or_zero
-from torchattn_ops.common.formats import CENTRING_SLACK
+from torchattn_ops.common.formats import CENTRING_SLACK, DOMINANT_SHARE
 
 # One row is spare: with 7, the sparse loops on RDNA4 come out longer.
 CALIBRATION_ROWS = tl.constexpr(8)
@@ -20,7 +20,7 @@ K_FACTOR = tl.constexpr(4)  # 1 / (gain * ROTATED)
 V_FACTOR = tl.constexpr(5)  # 1 / scale
 V_LEAST = tl.constexpr(6)  # a row of V fits if its L1 norm is well above the sum of this row
 
-_CENTRING_SLACK = tl.constexpr(CENTRING_SLACK)
+_CENTRING_SLACK, _DOMINANT_SHARE = tl.constexpr(CENTRING_SLACK), tl.constexpr(DOMINANT_SHARE)
 
 
 @triton.jit
@@ -44,6 +44,13 @@ def rows_fit(v: tl.tensor, centred: tl.tensor, unit: tl.tensor, least: tl.tensor
     """
     margins = tl.fma(tl.abs(centred), (unit * (-1 / _CENTRING_SLACK))[None, :], tl.abs(v))
     return tl.sum(margins, 1) >= tl.sum(least, 0)
+
+
+@triton.jit
+def has_dominant_channel(sizes: tl.tensor) -> tl.tensor:
+    """Return whether one channel of V has most of the variance, given each channel's size."""
+    shares = sizes * (1 / tl.max(sizes, 0))
+    return tl.sum(shares * shares, 0) * _DOMINANT_SHARE < 1
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite_or_zero, row_absmax_bits
 from torchattn_ops.common.device.pdl import pdl_wait
+from torchattn_ops.common.device.promotion import is_too_many
 from torchattn_ops.common.device.rows import (
     Matrix,
     Strides,
@@ -37,6 +38,7 @@ from torchattn_ops.common.quantise.calibration import (
     V_SCALE,
     calibration_of,
     float_range,
+    has_dominant_channel,
     is_sampled,
     range_log,
     sampled_rows,
@@ -55,9 +57,10 @@ _MOST_SAMPLES = tl.constexpr(64)  # the most samples that a chunk takes to find 
 _OUTLIER_FACTOR, _ROTATED = tl.constexpr(OUTLIER_FACTOR), tl.constexpr(ROTATED)
 
 # The rows of a chunk's partial statistics.
-PARTIAL_ROWS = tl.constexpr(9)
+PARTIAL_ROWS = tl.constexpr(10)
 _K_SUM, _K_LOW, _K_HIGH, _V_LOW, _V_HIGH, _Q_SIZE = map(tl.constexpr, range(6))
-_K_COUNT, _K_USUAL, _Q_USUAL = map(tl.constexpr, range(6, 9))  # one number for all channels
+# These hold one number for all channels.
+_K_COUNT, _K_USUAL, _Q_USUAL, _V_DOMINATED = map(tl.constexpr, range(6, 10))
 
 
 @triton.jit
@@ -182,7 +185,7 @@ def _query_sizes(
 
 @triton.jit
 def _store_partial(ptr: tl.tensor, row: tl.constexpr, x: tl.tensor, FMT: tl.constexpr) -> None:
-    size: tl.constexpr = x.shape[0] if len(x.shape) else FMT.block_d
+    size: tl.constexpr = x.shape[0] if len(x.shape) else FMT.width
     tl.store(ptr + row * FMT.width + tl.arange(0, size), x)
 
 
@@ -303,6 +306,9 @@ def measure_kernel(
         if partials_ptr is not None:
             _store_partial(partials_ptr, _V_LOW, low, FMT)
             _store_partial(partials_ptr, _V_HIGH, high, FMT)
+            if FMT.fp8:
+                dominated = has_dominant_channel(tl.maximum(0.5 * high - 0.5 * low, 0.0))
+                _store_partial(partials_ptr, _V_DOMINATED, tl.where(dominated, 1.0, 0.0), FMT)
 
 
 @triton.jit
@@ -334,7 +340,7 @@ def calibrate(
 
     zeros = tl.zeros([CHUNKS_AT_ONCE, channels.shape[0]], tl.float32)
     k_sum, k_count, q_size = zeros, zeros, zeros
-    k_usual, q_usual, v_logs, v_chunks = zeros, zeros, zeros, zeros
+    k_usual, q_usual, v_logs, v_chunks, v_dominated = zeros, zeros, zeros, zeros, zeros
     k_low, v_low = zeros - NEG_INF, zeros - NEG_INF
     k_high, v_high = zeros + NEG_INF, zeros + NEG_INF
     count = tl.cdiv(seq.length, _chunk_size(seq.length, SAMPLES))
@@ -355,6 +361,8 @@ def calibrate(
         v_low, v_high = tl.minimum(v_low, lows), tl.maximum(v_high, highs)
         v_logs += tl.where(lows < highs, range_log(lows, highs), 0.0)
         v_chunks += tl.where(lows < highs, 1.0, 0.0)
+        if FMT.fp8:
+            v_dominated += tl.load(at + _V_DOMINATED * FMT.width, in_v, 0.0)
 
     centre = tl.where(smooth_k != 0, tl.sum(k_sum, 0) / (tl.sum(k_count, 0) + TINY), 0.0)
     k_range = tl.maximum(tl.max(k_high, 0) - centre, centre - tl.min(k_low, 0))
@@ -377,6 +385,10 @@ def calibrate(
     v_scale = (v_range + TINY) / FMT.v_max
     if FMT.fixed_reference:  # a power of two, so that bf16 is stored as it came
         v_scale = (v_scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    v_least = tl.maximum(v_usual, v_range / 64) * FMT.v_floor
+    if FMT.fp8:  # no row fits if one channel dominates more than a few chunks
+        dominated = tl.sum(v_dominated, 0)
+        v_least = tl.where(is_too_many(dominated, count), -NEG_INF, v_least)
 
     at = calibration_of(calibration_ptr, problem, FMT) + channels
     tl.store(at + K_CENTRE * FMT.width, centre)
@@ -385,7 +397,7 @@ def calibrate(
     tl.store(at + V_SCALE * FMT.width, v_scale)
     tl.store(at + K_FACTOR * FMT.width, 1 / (gain * _ROTATED))
     tl.store(at + V_FACTOR * FMT.width, 1 / v_scale)
-    tl.store(at + V_LEAST * FMT.width, tl.maximum(v_usual, v_range / 64) * FMT.v_floor)
+    tl.store(at + V_LEAST * FMT.width, v_least)
     if promoted_ptr is not None:  # clear the words before the flags; see device/promotion.py
         tl.store(promoted_ptr + tl.arange(0, 2), 0, tl.full([2], tl.program_id(0), tl.int32) == 0)
 

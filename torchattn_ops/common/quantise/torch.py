@@ -16,6 +16,7 @@ from torch import Tensor
 from torchattn_ops.common import promotion
 from torchattn_ops.common.formats import (
     CENTRING_SLACK,
+    DOMINANT_SHARE,
     OUTLIER_FACTOR,
     ROTATED,
     STRETCH,
@@ -217,6 +218,12 @@ def values_fit(v: Tensor, centre: Tensor, least: Tensor) -> Tensor:
     return (v.abs() - (v - centre).abs() / CENTRING_SLACK - least).sum(-1, keepdim=True) >= 0
 
 
+def has_dominant_channel(sizes: Tensor) -> Tensor:
+    """Return whether one channel of V has most of the variance, given each channel's size."""
+    shares = sizes / sizes.amax(-1, keepdim=True)
+    return shares.square().sum(-1, keepdim=True) * DOMINANT_SHARE < 1
+
+
 class ValueRange(NamedTuple):
     """V's quantisation: v = centre + step * (an 8-bit number), for each channel."""
 
@@ -242,6 +249,8 @@ class ValueRange(NamedTuple):
         else:
             steps = steps.round_()
         fits = values_fit(v, self.centre, self.step * (largest * V_FLOOR_8BIT / 2))
+        if self.precision == "int8_fp8":
+            fits &= ~has_dominant_channel(self.step)
         return (steps * self.step).where(fits, v - self.centre), scales.where(fits, -1)
 
     def weights(self, weights: Tensor, scales: Tensor) -> Tensor:
