@@ -211,7 +211,7 @@ def models(data: Data) -> str:
 def model_gain(data: Data) -> str:
     sage, sol = (data("step Wan 2.1 1.3B", who=x) for x in ("Sage", "Sol"))
     return (
-        f"On an NVIDIA H100, one compiled step of Wan 2.1 1.3B is {sage} times as fast with the "
+        f"One compiled step of Wan 2.1 1.3B is {sage} times as fast with the "
         f"default quantised attention (Sage), and {sol} times with the lossy sparse one (Sol)."
     )
 
@@ -354,9 +354,9 @@ def rewritten(page: str, data: Data) -> str:
         text = BLOCKS[match[1]](data)
         gap = "\n\n" if text.endswith("|") else " "
         if data.carried_over == {True}:
-            text = text.replace(CARRIED, "") + f"{gap}(Release 0.2.0.)"
+            text = text.replace(CARRIED, "") + f"{gap}(Release 0.2.0, on an H100.)"
         elif True in data.carried_over:
-            text += f"{gap}({CARRIED}Release 0.2.0.)"
+            text += f"{gap}({CARRIED}Release 0.2.0, on an H100.)"
         return f"<!--{match[1]}-->\n\n{text}\n\n<!--end-->"
 
     return re.sub(r"(?s)<!--(?!end)(\w+)-->.*?<!--end-->", fill, page)

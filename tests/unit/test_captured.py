@@ -84,15 +84,35 @@ def test_only_the_main_self_attention_is_saved(file):
 
 
 def test_a_failed_capture_leaves_the_old_file(file):
-    file.write_text("old")
-    with pytest.raises(RuntimeError, match="saw no self-attention"), capture_activations(file):
+    old = saved(file).read_bytes()
+    with pytest.raises(RuntimeError, match="saw no call"), capture_activations(file):
         pass
+    with pytest.raises(RuntimeError, match="1 with padding"), capture_activations(file):
+        F.scaled_dot_product_attention(*qkv(), torch.arange(40)[None] < 30)
     with pytest.raises(ZeroDivisionError), capture_activations(file):
         F.scaled_dot_product_attention(*qkv()).sum().item() / 0
     for path, heads in ((file / "x.pt", 1), (file.parent, 1), (file, 0)):
         with pytest.raises(ArgumentError), capture_activations(path, heads):
             pass
-    assert file.read_text() == "old" and F.scaled_dot_product_attention is native_sdpa
+    assert file.read_bytes() == old and F.scaled_dot_product_attention is native_sdpa
+
+
+def test_the_most_work_counts_the_heads(file):
+    with pytest.warns(UserWarning, match="with 40 tokens"), capture_activations(saved(file)):
+        F.scaled_dot_product_attention(*qkv(40, 8, 8))
+        F.scaled_dot_product_attention(*qkv(80, 1, 1))
+
+
+def test_no_other_file_is_overwritten(file, capsys):
+    torch.save({"weight": torch.ones(3)}, file)
+    with pytest.raises(ArgumentError, match="no capture"), capture_activations(file):
+        F.scaled_dot_product_attention(*qkv())
+    assert "weight" in torch.load(file, weights_only=True)
+    old = saved(file).read_bytes()
+    for flag in ("--activations", "--record"):
+        assert main(f"{QUICK} {flag} {file} --json {file.parent}/./{file.name}".split()) == 2
+        assert "would overwrite" in capsys.readouterr().err
+    assert file.read_bytes() == old
 
 
 def test_heads_and_tokens_are_repeated(file):
@@ -171,6 +191,7 @@ def test_the_portable_kernels_are_recorded_apart(triton_backend, tmp_path, monke
         (lambda x: saved(x, q=torch.zeros(2, 40, 16)), "", "[B, H, T, D]"),
         (lambda x: saved(x, q=torch.zeros(2, 2, 41, 16)), "", "[B, H, T, D]"),
         (lambda x: saved(x, 0), "", "not empty"),
+        (lambda x: saved(x, 1), "", "more heads than tokens"),
         (lambda x: saved(x, q=torch.full((2, 2, 40, 16), 1e6)), "--dtype fp16", "not finite"),
         (lambda x: saved(x, is_causal="no"), "", "True or False"),
         (lambda x: saved(x, scale="0.1"), "", "finite number"),

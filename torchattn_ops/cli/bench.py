@@ -227,6 +227,11 @@ def run(args: argparse.Namespace) -> int:
         return _refuse("--peers contradicts --no-peers; pass one of them")
     if args.record == "-":
         return _refuse("--record needs a file; --json prints the rows")
+    if args.inputs and _chosen_ops(args) == ["sparse_dsv4"]:
+        return _refuse("--inputs is not for sparse_dsv4; drop it, or see --dsv4-pools")
+    others = (Path(x).resolve() for x in (args.record, *(args.activations or ())) if x)
+    if args.json and Path(args.json).resolve() in others:
+        return _refuse("--json would overwrite the file of --record or --activations; name another")
     # The file is for publishing, so local paths stay out of the command that it records.
     words = (x for x in args.argv if x != args.record and not x.startswith("--rec"))
     files = {x: Path(x).name for x in args.activations or ()}

@@ -65,6 +65,8 @@ class _Recorder:
     def __init__(self, heads: int) -> None:
         self._heads, self._random, self._lock = heads, random.Random(0), threading.Lock()
         self._calls: Counter[_Kind] = Counter()
+        self._work: Counter[_Kind] = Counter()
+        self._left_out: Counter[str] = Counter()  # by what the calls have
         self._kept: dict[_Kind, dict[int, list[Tensor]]] = defaultdict(dict)  # by call number
 
     def see(self, call: SdpaCall) -> None:
@@ -78,16 +80,21 @@ class _Recorder:
         self, call: SdpaCall, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
     ) -> Tensor:
         tokens, dim = q.shape[2:]
-        if q.numel() and q.shape[2:] == k.shape[2:] == v.shape[2:]:
-            is_causal = _is_causal(mask, bool(call.is_causal), tokens)
+        if not q.numel() or tokens != k.shape[2]:
+            self._left_out["no queries, or another number of keys"] += 1
+        elif dim != v.shape[3]:
+            self._left_out["another head dimension in v"] += 1
+        elif (is_causal := _is_causal(mask, bool(call.is_causal), tokens)) is None:
+            self._left_out["padding or a bias"] += 1
+        else:
             scale = dim**-0.5 if call.scale is None else float(plain(call.scale))
-            if is_causal is not None:
-                self._keep(_Kind(tokens, dim, is_causal, scale), q, k, v)
+            self._keep(_Kind(tokens, dim, is_causal, scale), q, k, v)
         return q[:, :, :0]  # nothing reads it
 
     def _keep(self, kind: _Kind, q: Tensor, k: Tensor, v: Tensor) -> None:
         number, kept = self._calls[kind], self._kept[kind]
         self._calls[kind] += 1
+        self._work[kind] += q.numel() * kind.tokens
         if number >= self._heads:  # reservoir sampling
             if (place := self._random.randrange(number + 1)) >= self._heads:
                 return
@@ -99,13 +106,20 @@ class _Recorder:
 
     def contents(self) -> dict[str, Any]:
         """The file for the kind of call that had the most work."""
+        if self._left_out and not self._calls:
+            found = "; ".join(f"{count} with {what}" for what, count in self._left_out.items())
+            raise RuntimeError(
+                f"capture_activations saved nothing: it could use none of its calls ({found}). "
+                "Run self-attention on one unpadded sample, or torch.save a dict of q, k and v"
+            )
         if not self._calls:
             raise RuntimeError(
-                "capture_activations saw no self-attention without padding or a bias, and saved "
-                "nothing. The model must call F.scaled_dot_product_attention inside the block: in "
-                'transformers, pass attn_implementation="sdpa"'
+                "capture_activations saved nothing: it saw no call of "
+                "F.scaled_dot_product_attention. In transformers, pass "
+                'attn_implementation="sdpa". It cannot see a name that was imported before the '
+                "block, nn.MultiheadAttention's fast path, or calls of torchattn_ops's own ops"
             )
-        kind = max(self._calls, key=lambda x: self._calls[x] * x.tokens**2 * x.dim)
+        kind = max(self._work, key=self._work.__getitem__)
         if others := self._calls.total() - self._calls[kind]:
             warnings.warn(
                 f"capture_activations saves the calls with {kind}, and leaves out {others} others",
@@ -125,7 +139,8 @@ def capture_activations(path: str | os.PathLike[str], heads: int = 24) -> Iterat
     scale, those with the most work are saved. Compiled code runs eagerly meanwhile.
 
     Args:
-        path: the file, which is written when the block ends without an error.
+        path: the file, which is written when the block ends without an error. It may replace an
+            earlier capture, but nothing else.
         heads: the most that it holds. With more calls than this, they are drawn from all of them.
     """
     if type(heads) is not int or heads < 1:
@@ -133,6 +148,8 @@ def capture_activations(path: str | os.PathLike[str], heads: int = 24) -> Iterat
     path = Path(path).absolute()
     if path.is_dir() or not path.parent.is_dir():
         raise ArgumentError(f"path must be a file in a folder that exists, got {str(path)!r}")
+    if path.exists() and path.stat().st_size and not _is_capture(path):
+        raise ArgumentError(f"path {str(path)!r} exists and is no capture; name another file")
     recorder = _Recorder(heads)
     with contextlib.ExitStack() as stack:
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent)), "draft.pt")
@@ -182,6 +199,13 @@ def _read(path: Path) -> dict[str, Any]:
     return whole
 
 
+def _is_capture(path: Path) -> bool:
+    try:
+        return _read(path).keys() >= set("qkv")
+    except ValueError:
+        return False
+
+
 def load(path: Path, dtype: torch.dtype) -> Activations:
     """Read a file. A ValueError says what is wrong, in words that follow the file's name."""
     whole = _read(path)
@@ -202,6 +226,11 @@ def load(path: Path, dtype: torch.dtype) -> Activations:
         raise ValueError(
             f"has q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; save them all as "
             "[B, H, T, D], not empty, where the H of k and v may be a divisor of q's"
+        )
+    if q.shape[1] > q.shape[2] and "format" not in whole:
+        raise ValueError(
+            f"has more heads than tokens in q {list(q.shape)}; transpose [B, T, H, D] to "
+            "[B, H, T, D], or capture a longer input"
         )
     if not all(x.isfinite().all() for x in (q, k, v)):
         raise ValueError(
