@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.attention import Attention, WorkTiles
 from torchattn_ops.common.masks import live_keys
-from torchattn_ops.common.problem import Attention, Problem, Variant, broadcast_strides, count_flags
+from torchattn_ops.common.problem import Problem, Variant, broadcast_strides, count_flags
 from torchattn_ops.common.quantise.plan import Operands, Preparation
 from torchattn_ops.common.visibility import Visibility
 from torchattn_ops.core.arithmetic import cdiv
@@ -32,18 +33,14 @@ class _Kernels:
     """The kernels of one variant, which calls of every length share."""
 
     def __init__(self, variant: Variant) -> None:
-        kernel = _promoted_kernel if variant.promoted else sage_kernel
+        kernel = sage_kernel
         if variant.sm90:
             from torchattn_ops.ops.dense.forward_sm90 import sage_hopper_kernel as kernel
-        self.attention = Attention(variant, kernel)
-        form, self.promoted = self.attention.form, list[Attention]()
-        self.preparation = Preparation(variant, form)
+        self.attention = Attention(
+            variant, kernel, for_tiles=promoted_sage_tiles_kernel, for_queries=_promoted_kernel
+        )
+        self.preparation = Preparation(variant, self.attention.form)
         self.sort_mask_blocks = Launch(sort_mask_blocks_kernel, variant.target, {}, warps=4)
-        if form.quantised:
-            tiles = variant.for_promoted("tiles")
-            self.promoted.append(Attention(tiles, promoted_sage_tiles_kernel, form.tile))
-        if form.quantised and not variant.restarts:
-            self.promoted.append(Attention(variant.for_promoted("queries"), _promoted_kernel))
 
 
 def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
@@ -87,10 +84,7 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
             # A descriptor cannot be None, so one that is not used repeats another.
             plain_k, plain_v = (k, v) if variant.restarts else operands[:2]
             buffers = {**shared, **operands._asdict(), "plain_k": plain_k, "plain_v": plain_v}
-            for attention in (kernels.attention, *kernels.promoted):
-                _add_attention(plan, problem, attention, scalars, buffers)
-                # The later launches are at "full".
-                buffers = {**buffers, "k": k, "v": v, "value_scales": None}
+            kernels.attention.add_to(plan, _work_tiles(problem, scalars), scalars, buffers, k, v)
     count_flags(plan, flags)
     return plan
 
@@ -106,23 +100,15 @@ def plan_promoted_sage(call: SageCall, target: Target, *tensors: Tensor) -> Plan
     plan = Plan(call.op, (*call.tensors(), *tensors), target)
     q, k, v, flags, out, *lse = plan.inputs
     shared = {**_OPTIONAL, "q": q, "out": out, "promoted": flags, "lse": lse[0] if lse else None}
+    buffers = {**shared, **Operands(k, v)._asdict()}
     for scalars in kernels.preparation.passes(problem):
-        _add_attention(
-            plan, problem, kernels.attention, scalars, {**shared, **Operands(k, v)._asdict()}
-        )
+        kernels.attention.add_to(plan, _work_tiles(problem, scalars), scalars, buffers, k, v)
     return plan
 
 
-def _add_attention(
-    plan: Plan,
-    problem: Problem,
-    attention: Attention,
-    scalars: Values,
-    buffers: _Buffers,
-) -> None:
+def _work_tiles(problem: Problem, scalars: Values) -> WorkTiles:
     heads = scalars["head_count"] * problem.group
-    programs = heads * problem.slots(problem.queries, attention.block_m)
-    attention.add_to(plan, programs, scalars, buffers)
+    return lambda block_m: heads * problem.slots(problem.queries, block_m)
 
 
 def _add_mask(plan: Plan, problem: Problem, kernels: _Kernels, mask: Buffer) -> _Buffers:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchattn_ops.common.problem import Attention, Variant
+from torchattn_ops.common.attention import Attention
+from torchattn_ops.common.problem import Variant
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.common.quantise.plan import BlockMeans, Preparation
 from torchattn_ops.core.launch import Values
@@ -31,16 +32,13 @@ class Kernels:
     def __init__(self, variant: Variant) -> None:
         assert variant.pattern is not None
         self.pattern = pattern = variant.pattern
-        kernel = _promoted_kernel if variant.promoted else sol_kernel
+        kernel = sol_kernel
         if variant.sm90:
             from torchattn_ops.ops.sparse.forward_sm90 import sol_hopper_kernel as kernel
-        self.attention = Attention(variant, kernel)
-        self.form, self.promoted = self.attention.form, list[Attention]()
-        if self.form.quantised:
-            self.promoted = [
-                Attention(variant.for_promoted("tiles"), promoted_sol_tiles_kernel),
-                Attention(variant.for_promoted("queries"), _promoted_kernel),
-            ]
+        self.attention = Attention(
+            variant, kernel, for_tiles=promoted_sol_tiles_kernel, for_queries=_promoted_kernel
+        )
+        self.form = self.attention.form
         self.is_given = is_given = pattern.rule == "given"
         self.preparation = Preparation(
             variant,
@@ -170,10 +168,16 @@ class Pass:
             "out": out,
         }
         buffers = {**shared, **self.operands._asdict()}
-        promoted = kernels.promoted if scalars["keys"] > FEW_KEYS.value else kernels.promoted[1:]
-        for attention in (kernels.attention, *promoted):
-            attention.add_to(plan, rows * SOL_BLOCK // attention.block_m, scalars, buffers)
-            buffers = {**buffers, "k": inputs.k, "v": inputs.v}  # the later launches are at "full"
+        merges = scalars["keys"] > FEW_KEYS.value
+        kernels.attention.add_to(
+            plan,
+            lambda block_m: rows * SOL_BLOCK // block_m,
+            scalars,
+            buffers,
+            inputs.k,
+            inputs.v,
+            merges,
+        )
         if mean_spreads:
             assert kernels.content and self.spread
             kernels.content.correct_output(

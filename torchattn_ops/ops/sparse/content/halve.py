@@ -219,17 +219,8 @@ def halve_kernel(
     new_order has the layout of order.
     """
     pdl_wait()
-    part = _find_part(
-        features_ptr,
-        order_ptr,
-        tl.program_id(0),
-        level,
-        q_heads,
-        queries,
-        keys,
-        sink_rows_end,
-        sink_end,
-    )
+    sizes = q_heads, queries, keys, sink_rows_end, sink_end
+    part = _find_part(features_ptr, order_ptr, tl.program_id(0), level, *sizes)
     if part.count <= 0:
         return
     positions = tl.arange(0, TILE)
@@ -267,17 +258,8 @@ def direction_kernel(
     direction and then its offset.
     """
     pdl_wait()
-    part = _find_part(
-        features_ptr,
-        order_ptr,
-        tl.program_id(0),
-        level,
-        q_heads,
-        queries,
-        keys,
-        sink_rows_end,
-        sink_end,
-    )
+    sizes = q_heads, queries, keys, sink_rows_end, sink_end
+    part = _find_part(features_ptr, order_ptr, tl.program_id(0), level, *sizes)
     if part.count <= 0:
         return
     positions, sampled = _sample(part, TILE), tl.minimum(part.count, TILE)
@@ -285,9 +267,7 @@ def direction_kernel(
     projection = _find_direction(part, _sample(part, SAMPLE), ROUNDS, MASKED)
     bins, scale = _fine_bins(_along(x, projection), positions < part.count)
     rank = (part.half / part.count * sampled).to(tl.int32)
-    margin = (2 * tl.sqrt(sampled.to(tl.float32))).to(
-        tl.int32
-    )  # four times the sample's usual error
+    margin = (2 * tl.sqrt(sampled.to(tl.float32))).to(tl.int32)  # four standard errors
     low, _ = _fine_bin_at(bins, rank - margin)
     high, _ = _fine_bin_at(bins, rank + margin)
     zoom = (BINS - 3.0) / (high + 1 - low)  # bins 0 and BINS - 2 take the tokens outside
@@ -318,9 +298,8 @@ def bin_kernel(
     order. histograms is int16 [blocks, BINS], with a row for each piece from the part's first on.
     """
     index, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
-    part = _find_part(
-        features_ptr, order_ptr, index, level, q_heads, queries, keys, sink_rows_end, sink_end
-    )
+    sizes = q_heads, queries, keys, sink_rows_end, sink_end
+    part = _find_part(features_ptr, order_ptr, index, level, *sizes)
     if piece * TILE >= part.count:
         return
     positions = piece * TILE + tl.arange(0, TILE)
@@ -356,9 +335,8 @@ def split_kernel(
     """
     pdl_wait()
     index, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
-    part = _find_part(
-        features_ptr, order_ptr, index, level, q_heads, queries, keys, sink_rows_end, sink_end
-    )
+    sizes = q_heads, queries, keys, sink_rows_end, sink_end
+    part = _find_part(features_ptr, order_ptr, index, level, *sizes)
     if piece * TILE >= part.count:
         return
     positions, each_bin = piece * TILE + tl.arange(0, TILE), tl.arange(0, BINS)
