@@ -112,7 +112,8 @@ def test_one_large_value_is_no_large_channel(triton_backend):
 @pytest.mark.slow
 @default_precision
 def test_a_large_key_costs_its_tile_at_any_length(backend, precision):
-    inputs = with_a_large_key(33_000 if DEVICE.type == "cpu" else 131_072, 20)
+    q, k, v = with_a_large_key(33_024 if DEVICE.type == "cpu" else 131_072, 20)
+    inputs = q, k.roll(-384, 2), v  # beyond the tiles whose entries one load takes
     with count_promotions() as counted:
         assert_right(
             backend("sage", *inputs, precision=precision), reference.sage(*inputs), precision
@@ -247,3 +248,35 @@ def test_promoted_tiles_in_causal_packed_sequences(triton_backend, precision):
     args = q, k, v, cu, cu, 420, 420
     counted = triton_backend.promotions("sage_varlen", *args, is_causal=True, precision=precision)
     assert counted.promoted == 0 and 2 * 290 <= counted.partly_promoted <= 2 * 292
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_causal_queries_start_again_at_full_on_hopper(hopper_backend, dim):
+    """The new start can have narrower tiles, and then several lie on the diagonal."""
+    q, k, v = qkv(1, 1, 260, dim)
+    counted = hopper_backend.promotions(
+        "sage", q * 3, k * 3, v, is_causal=True, precision="int8_fp8"
+    )
+    assert counted.promoted == 260
+
+
+@pytest.mark.parametrize(("at", "expected"), [(0, 64), (300, 0)])
+def test_the_first_tile_has_a_lower_limit(backend, at, expected):
+    q, k, v = randn(1, 1, 64, 64), *qkv(1, 1, 1024, 64)[:2]
+    k[:, :, at : at + 32] *= 2.5
+    assert backend.promotions("sage", q, k, v, precision="int8").partly_promoted == expected
+
+
+def test_one_noisy_query_is_not_averaged_away(backend):
+    q, k, v = randn(1, 1, 64, 64), *qkv(1, 1, 256, 64)[:2]
+    q[:, :, 9] *= 8
+    assert backend.promotions("sage", q, k, v, precision="int8").promoted == 64
+
+
+def test_promoted_summaries_are_corrected_too(triton_backend):
+    """By content, the correction grows with the summaries' share, and with how v follows k."""
+    q, k = randn(1, 1, 128, 32), randn(1, 1, 1100, 32)
+    v = k.clone()
+    v[:, :, -3], k[:, :, -3], q[..., 0] = 1e5, -30 * F.one_hot(torch.tensor(0), 32), 3
+    options = {"keep": 0.2, "grouping": "content", "precision": "int8_fp8", **HND}
+    assert triton_backend.promotions("sol", q, k, v, **options).partly_promoted == 128
