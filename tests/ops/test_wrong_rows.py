@@ -280,3 +280,11 @@ def test_promoted_summaries_are_corrected_too(triton_backend):
     v[:, :, -3], k[:, :, -3], q[..., 0] = 1e5, -30 * F.one_hot(torch.tensor(0), 32), 3
     options = {"keep": 0.2, "grouping": "content", "precision": "int8_fp8", **HND}
     assert triton_backend.promotions("sol", q, k, v, **options).partly_promoted == 128
+
+
+def test_a_large_channel_of_values_before_padding(triton_backend):
+    """The chunks of padding do not count as chunks in which no channel dominates."""
+    q, k, v = with_a_large_channel_of_values(600, 0)
+    mask = key_mask(torch.arange(600) < 200)
+    counted = triton_backend.promotions("sage", q[:, :, :64], k, v, mask, precision="int8_fp8")
+    assert counted.promoted == 64

@@ -386,9 +386,9 @@ def calibrate(
     if FMT.fixed_reference:  # a power of two, so that bf16 is stored as it came
         v_scale = (v_scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     v_least = tl.maximum(v_usual, v_range / 64) * FMT.v_floor
-    if FMT.fp8:  # no row fits if one channel dominates more than a few chunks
-        dominated = tl.sum(v_dominated, 0)
-        v_least = tl.where(is_too_many(dominated, count), -NEG_INF, v_least)
+    if FMT.fp8:  # no row fits if one channel dominates more than a few of the live chunks
+        is_dominated = is_too_many(tl.sum(v_dominated, 0), tl.where(varied > 0, varied, count))
+        v_least = tl.where(is_dominated, -NEG_INF, v_least)
 
     at = calibration_of(calibration_ptr, problem, FMT) + channels
     tl.store(at + K_CENTRE * FMT.width, centre)
