@@ -89,7 +89,7 @@ def test_it_is_for_one_chip_and_can_be_turned_off(save, rivals, monkeypatch):
 
 
 def test_the_kernel_is_launched_with_its_tiles(triton_backend, save, monkeypatch):
-    from torchattn_ops.common import problem as attention
+    from torchattn_ops.common import attention
     from torchattn_ops.common.tiles import attention_offer
 
     offer = attention_offer(
