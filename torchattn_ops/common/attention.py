@@ -113,7 +113,8 @@ class Attention:
     ) -> None:
         """Add the launches to a plan. The later ones are at "full", on the caller's `k` and `v`.
 
-        Unless it `merges`, the first kernel must promote no single tiles.
+        `merges=False` leaves out the launch for promoted tiles. The first kernel must then promote
+        its queries whole or not at all.
         """
         self._first.add_to(plan, work_tiles, scalars, buffers)
         plain = {**buffers, "k": k, "v": v, "value_scales": None}

@@ -18,7 +18,8 @@ CALIBRATION_ROWS = tl.constexpr(8)
 K_CENTRE, GAIN, V_CENTRE, V_SCALE = map(tl.constexpr, range(4))
 K_FACTOR = tl.constexpr(4)  # 1 / (gain * ROTATED)
 V_FACTOR = tl.constexpr(5)  # 1 / scale
-V_LEAST = tl.constexpr(6)  # a row of V fits if its L1 norm is well above the sum of this row
+# A row of V fits if its L1 norm is well above the sum of this row. Infinity promotes every tile.
+V_LEAST = tl.constexpr(6)
 
 _CENTRING_SLACK, _DOMINANT_SHARE = tl.constexpr(CENTRING_SLACK), tl.constexpr(DOMINANT_SHARE)
 
