@@ -31,29 +31,37 @@ def assert_text_is_the_sink(tiny, sol_calls, spare=0):
     run(tiny)
     calls = sol_calls[:]
     run(tiny, **{name: tree_map(torch.randn_like, tiny.arguments[name]) for name in tiny.prompts})
-    first, changed = calls[0], sol_calls[len(calls)]
-    text = (first.k != changed.k).any(3).any(2).any(0).nonzero()[:, 0].tolist()
     if not tiny.prompts:
         assert not any(call.sink_tokens for call in calls)
         return
+    joint = next(index for index, call in enumerate(calls) if call.sink_tokens)  # 1 in Flux 3
+    first, changed = calls[joint], sol_calls[len(calls) + joint]
+    assert all(torch.equal(calls[at].k, sol_calls[len(calls) + at].k) for at in range(joint))
+    text = (first.k != changed.k).any(3).any(2).any(0).nonzero()[:, 0].tolist()
     sink = range(first.sink_start, first.sink_start + first.sink_tokens)
-    assert set(text) <= set(sink) and len(sink) <= len(text) + spare and first.exact_sink_queries
+    assert set(text) <= set(sink) and len(sink) <= len(text) + spare
     image = first.k.shape[1] - len(sink)
-    for call in calls:  # as many image tokens in every layer, and the text at the same end
+    for call in calls[joint:]:  # as many image tokens in every layer, and the text at the same end
+        assert call.exact_sink_queries or not call.sink_tokens or call.q.shape[1] == image
         assert call.k.shape[1] - call.sink_tokens == image
         assert not call.sink_tokens or call.sink_start == first.sink_start
 
 
-# Tokens in the sink that are no text: Z-Image's padding, and H3's keyframe.
-SPARE = {"z_image": 26, "z_image_of_two_sizes": 58, "z_image_omni": 50, "minimax_h3_keyframe": 64}
+# Tokens in the sink that are no text: padding, a keyframe, registers and a reference image.
+SPARE = {
+    "z_image": 26, "z_image_of_two_sizes": 58, "z_image_omni": 50, "minimax_h3_keyframe": 64,
+    "aura_flow": 8, "qwen_image_2_1_edit": 80,
+}  # fmt: skip
+RISING = ("minimax", "z_", "lumina")
 
 
 @every_model
 def test_sol_takes_the_main_stream_and_keeps_its_text_exact(make, sol_calls):
     tiny = make()
-    with enable_diffusers(tiny.model, sol=True) as handle:
+    with enable_diffusers(tiny.model, {"tau": 1.0}) as handle:
         assert run(tiny).isfinite().all()
-        assert ops_run() == +Counter(sol=tiny.sparse, sage=tiny.dense)
+        sparse, dense = tiny.in_pieces
+        assert ops_run() == +Counter(sol=tiny.sparse + sparse, sage=tiny.dense + dense)
         assert handle.calls["sol", ""] == tiny.sparse
         assert handle.calls["sage", "not the main stream"] == tiny.dense
         assert len(handle.layers) == tiny.layers
@@ -84,33 +92,43 @@ def test_masks_and_orders_leave_the_model_as_it_is(make, sol_calls, monkeypatch)
     setting = {"keep": 1, "precision": "full", "reorder": "morton3d" if tiny.grid else "none"}
     with enable_diffusers(tiny.model, setting):
         assert relative_error(run(tiny), exact) < (1e-4 if exact.is_cpu else 1e-3)
-        assert len(sol_calls) == tiny.sparse and grids == {tiny.grid} - {None}
+        assert len(sol_calls) == tiny.sparse + tiny.in_pieces[0] and grids == {tiny.grid} - {None}
         sol_calls.clear()
         assert_text_is_the_sink(tiny, sol_calls, SPARE.get(make.__name__, 0))
 
 
-@pytest.mark.parametrize("make", [tiny_models.flux, tiny_models.minimax_h3_keyframe])
-def test_the_first_block_of_sorted_tokens_is_a_cube(make, sol_calls):
-    tiny = make()
+# The number of tokens that follow the grid.
+AFTER_GRID = {
+    "flux": 0, "minimax_h3_keyframe": 0, "helios": 0, "minimax_h3_image": 0, "lumina_2": 0,
+    "aura_flow": 0, "framepack": 75, "ernie": 70, "hidream": 150,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", AFTER_GRID)
+def test_the_first_block_of_sorted_tokens_is_a_cube(name, sol_calls):
+    tiny = getattr(tiny_models, name)()
     for reorder in ("none", "morton3d"):
         with enable_diffusers(tiny.model, {"reorder": reorder}):
             run(tiny)
-    plain, cubes = sol_calls[0].k[0, -320:], sol_calls[2].k[0, :64]
+    plain, cubes = sol_calls[0].k[0, -320 - AFTER_GRID[name] :][:320], sol_calls[2].k[0, :64]
     frames, side = (4, 4) if tiny.grid[0] > 1 else (1, 8)
     cube = plain.unflatten(0, tiny.grid)[:frames, :side, :side].flatten(0, 2)
     assert torch.equal(cubes.sort(0).values, cube.sort(0).values)
 
 
 @every_model
-def test_the_direction_of_time(make):
+def test_the_direction_of_time_with_grouping_by_content(make):
     tiny = make()
-    name = "t" if "t" in tiny.arguments else "timestep"
-    factors = (0.2, 0.6, 1.0) if make.__name__.startswith(("minimax", "z_")) else (1.0, 0.6, 0.2)
-    with enable_diffusers(tiny.model, {"dense_steps": 2}) as handle:
-        for step, factor in 2 * list(enumerate(factors)):
-            run(tiny, **{name: tiny.arguments[name] * factor})
+    (name,) = {"t", "timestep", "timesteps"} & set(tiny.arguments)
+    early, late = (0.2, 1.0) if make.__name__.startswith(RISING) else (1.0, 0.2)
+    setting = {"grouping": "content", "keep": 0.2, "dense_steps": 1}
+    with enable_diffusers(tiny.model, setting) as handle:
+        for step, factor in [(0, early), (1, late), (0, early)]:
+            assert run(tiny, **{name: tiny.arguments[name] * factor}).isfinite().all()
             assert handle.step == step
-    assert ops_run()["sol"] == 2 * tiny.sparse
+        handle.runs.end(is_complete=False)
+    assert handle.calls["sage", "dense_steps"] == 2 * tiny.sparse
+    assert ops_run()["sol"] == tiny.sparse + tiny.in_pieces[0]
 
 
 @pytest.mark.parametrize("setting", [{}, {"dense_steps": 1}], ids=str)

@@ -45,11 +45,11 @@ def note_masks(monkeypatch):
 
 @pytest.fixture
 def sol_calls(monkeypatch):
-    """The keys and options of each call that a schedule makes of `sol`."""
+    """The queries, keys and options of each call that a schedule makes of `sol`."""
     calls = []
 
     def sol(q, k, v, mask, **options):
-        calls.append(types.SimpleNamespace(k=k, mask=mask, **options))
+        calls.append(types.SimpleNamespace(q=q, k=k, mask=mask, **options))
         return torchattn_ops.sol(q, k, v, mask, **options)
 
     monkeypatch.setattr("torchattn_ops.schedule.attention.sol", sol)

@@ -17,7 +17,7 @@ from torchattn_ops.core._compat.torch import allow_more_graphs
 from torchattn_ops.core.checks import plain
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
-from torchattn_ops.integrations.diffusers import sites
+from torchattn_ops.integrations.diffusers import reasons, sites
 from torchattn_ops.integrations.diffusers.runs import ProgressBar, Runs
 from torchattn_ops.integrations.diffusers.structure import (
     TIMESTEP_NAMES,
@@ -110,6 +110,10 @@ class DiffusersHandle(Handle):
 
 def _denoisers(target: Any) -> list[nn.Module]:
     models = denoisers_of(target)
+    for model in models:
+        why = reasons.why_no_row(model)
+        if why and not any(attention_modules(model)):
+            raise ArgumentError(f"target has no attention processors to enable: {why}")
     if not models or not all(any(attention_modules(model)) for model in models):
         raise ArgumentError(
             "target must be a diffusers pipeline with a transformer or unet, or such a model; "
@@ -145,8 +149,10 @@ def _check(structure: Structure, schedule: SolAttention) -> None:
 
 def _assumptions(structure: Structure) -> str:
     lists = dict.fromkeys(layer.rpartition(".")[0] for layer in structure.layers)
+    why = f", as {structure.why_unknown}" if structure.why_unknown else ""
     return (
-        f"{structure.name} is not in the table of models. Sol assumes that all self-attention in "
+        f"{structure.name} is not in the table of models{why}. "
+        "Sol assumes that all self-attention in "
         f"{' and '.join(lists)} is the main stream, that it holds no text or audio, and that the "
         "timestep falls. If not, call register_diffusers_model."
     )
@@ -212,7 +218,7 @@ def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttent
             continue
         own = by_layer[structure.main[module][0]] if by_layer and module in structure.main else None
         sites.attach(handle, module, sites.Site(structure, handle.runs, module, own))
-        if getattr(module.processor, ATTENTION_BACKEND, None) is not None:
+        if not structure.bypass and getattr(module.processor, ATTENTION_BACKEND, None) is not None:
             handle.set_item(vars(module.processor), ATTENTION_BACKEND, None)
 
 

@@ -1,108 +1,19 @@
-"""The table of diffusers models: their layers, and where the text and the image lie in a sequence.
-
-The functions of a row take the model's config and the arguments of its `forward`.
-"""
+"""The table of diffusers models: their layers, their text and their time."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from torchattn_ops.core.checks import check_choice
 from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.integrations.diffusers import layouts
+from torchattn_ops.integrations.diffusers.layouts import GridOf, Text
 
-Arguments = Mapping[str, Any]
-Grid = tuple[int, ...] | None
-Text = Callable[[Any, Arguments], tuple[int, int | None] | None]
-GridOf = Callable[[Any, Arguments], Grid]
-_Z_IMAGE_MULTIPLE = 32  # Z-Image pads each caption and each image to this
-
-
-def _in_patches(sizes: Any, patch: Any) -> Grid:
-    return tuple([size // side for size, side in zip(sizes, patch)])  # noqa: B905 (for Dynamo)
-
-
-def latent_grid(config: Any, arguments: Arguments) -> Grid:
-    """Return the token grid of latents [B, C, frames, height, width] or [B, C, height, width]."""
-    patch, sizes = config.patch_size, (1, *arguments["hidden_states"].shape[2:])[-3:]
-    if isinstance(patch, int):
-        patch = (getattr(config, "patch_size_t", None) or 1, patch, patch)
-    return _in_patches(sizes, patch)
-
-
-def _cogvideox_grid(config: Any, arguments: Arguments) -> Grid:
-    _, frames, _, *sides = arguments["hidden_states"].shape
-    return _in_patches((frames, *sides), (config.patch_size_t or 1, *[config.patch_size] * 2))
-
-
-def _unet_grid(config: Any, arguments: Arguments) -> Grid:
-    return (1, *arguments["sample"].shape[2:])
-
-
-def _ltx_grid(config: Any, arguments: Arguments) -> Grid:
-    sizes = [arguments.get(name) for name in ("num_frames", "height", "width")]
-    patch = (config.patch_size_t, config.patch_size, config.patch_size)
-    return None if None in sizes else _in_patches(sizes, patch)
-
-
-def _qwen_grid(config: Any, arguments: Arguments) -> Grid:
-    """Return the grid of the generated image. The images that Qwen edits come after it."""
-    shape = arguments["img_shapes"]
-    while isinstance(shape[0], (list, tuple)):
-        shape = shape[0]
-    return tuple(shape)
-
-
-def _grid_of(positions: Tensor) -> Grid:
-    """Infer a grid from each token's (frame, row, column). This synchronises with the device."""
-    rows, columns = (len(positions[:, axis].unique()) for axis in (1, 2))
-    frames, rest = divmod(len(positions), rows * columns)
-    return None if rest else (frames, rows, columns)
-
-
-def _flux_grid(config: Any, arguments: Arguments) -> Grid:
-    """Return the grid of the generated image. Reference images have other frame numbers."""
-    ids = arguments["img_ids"]
-    ids = ids[0] if ids.ndim == 3 else ids
-    return _grid_of(ids[ids[:, 0] == ids[0, 0]])
-
-
-def _h3_text(config: Any, arguments: Arguments) -> tuple[int, int]:
-    """Return the range of all that precedes the video: text, keyframes, references, then audio."""
-    audio = arguments["audio_indices"]
-    return 0, (audio.max().item() + 1 if audio.shape[0] else arguments["text_indices"].shape[0])
-
-
-def _h3_grid(config: Any, arguments: Arguments) -> Grid:
-    return _grid_of(arguments["position_ids"][_h3_text(config, arguments)[1] :])
-
-
-def _z_image_grids(arguments: Arguments) -> list[Any]:
-    patch = (arguments.get("f_patch_size", 1), *[arguments.get("patch_size", 2)] * 2)
-    return [_in_patches(image.shape[1:], patch) for image in arguments["x"]]
-
-
-def _z_image_padded(tokens: int) -> int:
-    return tokens + -tokens % _Z_IMAGE_MULTIPLE
-
-
-def _z_image_text(config: Any, arguments: Arguments) -> tuple[int, int | None]:
-    """Return a range that holds every sample's text. In omni mode a sample is a list of parts."""
-    if isinstance(arguments["x"][0], list):
-        lengths = [[len(part) for part in parts] for parts in arguments["cap_feats"]]
-        return 0, max(sum(map(_z_image_padded, parts)) for parts in lengths)
-    return min([_z_image_padded(math.prod(grid)) for grid in _z_image_grids(arguments)]), None
-
-
-def _z_image_grid(config: Any, arguments: Arguments) -> Grid:
-    if isinstance(arguments["x"][0], list):
-        return None
-    first, *others = _z_image_grids(arguments)
-    return first if all(other == first for other in others) else None
+KEYS_ONLY = "keys only"  # as `text`: it is the keys that precede the queries' own
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,58 +23,145 @@ class Model:
     layers: tuple[str, ...] = ("transformer_blocks",)
     attention: tuple[str, ...] = ("attn",)
     text: str | Text | None = None
-    grid: GridOf | None = latent_grid
+    grid: GridOf | None = layouts.latent_grid
     time: str = "falling"
     timestep: str | None = None
-    without_text: tuple[str, ...] = ()  # the names in `attention` that attend to the image alone
-    has_square_mask: bool = False  # it hides padding as keys and as queries, in [B, 1, T, T]
+    without_text: tuple[str, ...] = ()  # the main stream's attention to the image alone, by name
+    pads_square: str | None = None  # a processor that hides padded keys and queries: [B, 1, T, T]
     has_levels: bool = False  # deeper layers halve the grid
+    has_history: bool = False  # earlier frames or reference images precede the grid
 
 
 _TWO_LISTS = ("transformer_blocks", "single_transformer_blocks")
-_FLUX = Model(layers=_TWO_LISTS, text="first", grid=_flux_grid)
-_LTX = Model(attention=("attn1",), grid=_ltx_grid)
+_ATTN1 = ("attn1",)
+_NO_TEXT = Model(attention=_ATTN1)
+_TEXT_FIRST = Model(attention=_ATTN1, text="first")
+_COGVIDEOX = Model(attention=_ATTN1, text="first", grid=layouts.frames_first_grid)
+_FLUX = Model(layers=_TWO_LISTS, text="first", grid=layouts.flux_grid)
+_HUNYUAN = Model(layers=_TWO_LISTS, text="last")
+_JOY = Model(layers=("double_blocks",), text="last", grid=None)
+_LTX = Model(attention=_ATTN1, grid=layouts.ltx_grid)
+_WAN = Model(layers=("blocks",), attention=_ATTN1)
 _UNET_LAYERS = tuple(
     f"{part}.attentions.*.transformer_blocks"
     for part in ("down_blocks.*", "mid_block", "up_blocks.*")
 )
 
 MODELS: dict[str, Model] = {
-    "CogVideoXTransformer3DModel": Model(attention=("attn1",), text="first", grid=_cogvideox_grid),
+    "AllegroTransformer3DModel": _NO_TEXT,
+    "AnyFlowTransformer3DModel": dataclasses.replace(_WAN, grid=layouts.frames_first_grid),
+    "AuraFlowTransformer2DModel": Model(
+        layers=("joint_transformer_blocks", "single_transformer_blocks"),
+        text=layouts.aura_flow_text,
+    ),
+    "BriaFibo2Transformer2DModel": Model(
+        layers=("layers",), attention=("attention",), text=layouts.after_the_latents
+    ),
+    "BriaFiboTransformer2DModel": _FLUX,
+    "BriaTransformer2DModel": _FLUX,
+    "ChromaTransformer2DModel": _FLUX,
+    "ChronoEditTransformer3DModel": _WAN,
+    "CogVideoXTransformer3DModel": _COGVIDEOX,
+    "CogView3PlusTransformer2DModel": _TEXT_FIRST,
+    "CogView4Transformer2DModel": _TEXT_FIRST,
+    "ConsisIDTransformer3DModel": _COGVIDEOX,
+    "CosmosTransformer3DModel": _NO_TEXT,
+    "DiTTransformer2DModel": _NO_TEXT,
+    "EasyAnimateTransformer3DModel": _TEXT_FIRST,
+    "ErnieImageTransformer2DModel": Model(
+        layers=("layers",), attention=("self_attention",), text=layouts.after_the_latents
+    ),
     "Flux2Transformer2DModel": _FLUX,
+    "Flux3Transformer2DModel": dataclasses.replace(
+        _FLUX,
+        layers=("mode_blocks.image", "single_transformer_blocks"),
+        without_text=("mode_blocks.*",),
+    ),
     "FluxTransformer2DModel": _FLUX,
-    "HunyuanVideo15Transformer3DModel": Model(text="last", has_square_mask=True),
-    "HunyuanVideoTransformer3DModel": Model(layers=_TWO_LISTS, text="last"),
+    "GlmImageTransformer2DModel": _TEXT_FIRST,
+    "HeliosTransformer3DModel": dataclasses.replace(_WAN, has_history=True),
+    "HiDreamImageTransformer2DModel": Model(
+        layers=("double_stream_blocks", "single_stream_blocks"),
+        attention=_ATTN1,
+        text=layouts.hidream_text,
+        grid=layouts.hidream_grid,
+    ),
+    "HunyuanDiT2DModel": _WAN,
+    "HunyuanImageTransformer2DModel": _HUNYUAN,
+    "HunyuanVideo15Transformer3DModel": Model(
+        text="last", pads_square="HunyuanVideo15AttnProcessor2_0"
+    ),
+    "HunyuanVideoFramepackTransformer3DModel": dataclasses.replace(_HUNYUAN, has_history=True),
+    "HunyuanVideoTransformer3DModel": _HUNYUAN,
+    "JoyImageEditPlusTransformer3DModel": _JOY,
+    "JoyImageEditTransformer3DModel": _JOY,
+    "Kandinsky5Transformer3DModel": Model(
+        layers=("visual_transformer_blocks",),
+        attention=("self_attention",),
+        grid=layouts.channels_last_grid,
+    ),
+    "Kandinsky6Transformer3DModel": Model(
+        layers=("visual_transformer_blocks",),
+        attention=("video_dec_block.self_attention",),
+        grid=layouts.channels_last_grid,
+    ),
+    "Krea2Transformer2DModel": Model(text="first", grid=layouts.last_image_grid),
     "LTX2VideoTransformer3DModel": _LTX,
     "LTXVideoTransformer3DModel": _LTX,
-    "MiniMaxH3Transformer3DModel": Model(text=_h3_text, grid=_h3_grid, time="rising"),
-    "MochiTransformer3DModel": Model(attention=("attn1",), text="last"),
-    "QwenImageTransformer2DModel": Model(text="first", grid=_qwen_grid),
+    "LatteTransformer3DModel": Model(attention=_ATTN1, grid=None),
+    "LongCatImageTransformer2DModel": _FLUX,
+    "Lumina2Transformer2DModel": Model(
+        layers=("layers",), text=layouts.before_the_latents, grid=layouts.lumina_grid, time="rising"
+    ),
+    "LuminaNextDiT2DModel": Model(layers=("layers",), attention=_ATTN1, time="rising"),
+    "MiniMaxH3ImageTransformer2DModel": Model(
+        text="first", grid=layouts.last_image_grid, time="rising", has_history=True
+    ),
+    "MiniMaxH3Transformer3DModel": Model(text=layouts.h3_text, grid=layouts.h3_grid, time="rising"),
+    "MochiTransformer3DModel": Model(attention=_ATTN1, text="last"),
+    "MotifVideoTransformer3DModel": _HUNYUAN,
+    "OvisImageTransformer2DModel": _FLUX,
+    "PAN2Transformer3DModel": Model(text="last"),
+    "PRXTransformer2DModel": Model(
+        layers=("blocks",), attention=("attention",), text=KEYS_ONLY, grid=None
+    ),
+    "PixArtTransformer2DModel": _NO_TEXT,
+    "QwenImage21Transformer2DModel": Model(text=KEYS_ONLY, grid=None),
+    "QwenImageTransformer2DModel": Model(text="first", grid=layouts.qwen_grid),
     "SD3Transformer2DModel": Model(
         attention=("attn", "attn2"), text="last", without_text=("attn2",)
     ),
+    "SkyReelsV2Transformer3DModel": _WAN,
     "UNet2DConditionModel": Model(
-        layers=_UNET_LAYERS, attention=("attn1",), grid=_unet_grid, has_levels=True
+        layers=_UNET_LAYERS, attention=_ATTN1, grid=layouts.unet_grid, has_levels=True
     ),
-    "WanTransformer3DModel": Model(layers=("blocks",), attention=("attn1",)),
-    "WanVACETransformer3DModel": Model(layers=("blocks", "vace_blocks"), attention=("attn1",)),
+    "WanAnimateTransformer3DModel": _WAN,
+    "WanTransformer3DModel": _WAN,
+    "WanVACETransformer3DModel": Model(layers=("blocks", "vace_blocks"), attention=_ATTN1),
     "ZImageTransformer2DModel": Model(
         layers=("layers",),
         attention=("attention",),
-        text=_z_image_text,
-        grid=_z_image_grid,
+        text=layouts.z_image_text,
+        grid=layouts.z_image_grid,
         time="rising",
     ),
 }
-registered: dict[str, Model] = {}  # rows from `register_diffusers_model`, which win over `MODELS`
+# Rows from `register_diffusers_model`, by class or by its name. They win over `MODELS`.
+registered: dict[type | str, Model] = {}
+
+
+def name_in_diffusers(kind: type) -> str:
+    """Return the name of a class that diffusers defines, or "" for any other, however named."""
+    return kind.__name__ if kind.__module__.startswith("diffusers.") else ""
 
 
 def row_of(model: nn.Module) -> Model | None:
     """Find the row of the model's class or of its nearest base class; None if there is none."""
-    rows = MODELS | registered
-    return next(
-        (rows[base.__name__] for base in type(model).__mro__ if base.__name__ in rows), None
-    )
+    for base in type(model).__mro__:
+        row = registered.get(base) or registered.get(base.__name__)
+        if row := row or MODELS.get(name_in_diffusers(base)):
+            return row
+    return None
 
 
 def _names(argument: str, value: Any) -> tuple[str, ...]:
@@ -182,19 +180,23 @@ def register_diffusers_model(
     grid: GridOf | None = None,
     time: str = "falling",
     timestep: str | None = None,
+    like: str | None = None,
 ) -> None:
     """Describe a model to `enable_diffusers` and `probe`, before they are called.
 
     Args:
-        model: its class, an instance, or the class's name.
+        model: its class or an instance; or a name, which stands for every class so named.
+            Subclasses share the description.
         layers: the names of its lists of main blocks, in the order of their numbers.
         attention: the names of the main stream's attention within a block. Both take wildcards.
         text: None if that attention sees no text; "first" or "last" if `encoder_hidden_states`
-            is joined on at that end; or a function that gives (first token, end or None).
+            is joined on at that end; or a function that gives (first token, end or None), in which
+            a negative number counts from the last token, as in a slice.
         grid: a function that gives the tokens' (frames, height, width), for `reorder="morton3d"`.
             Both functions take the model's config and the arguments of its `forward`, by name.
         time: whether its timestep is "falling" or "rising" during a run.
         timestep: that argument's name, if it is not `timestep`, `timesteps` or `t`.
+        like: in place of all those, the name of the class in diffusers that it is a copy of.
     """
     if isinstance(model, nn.Module):
         model = type(model)
@@ -205,7 +207,7 @@ def register_diffusers_model(
     if grid is not None and not callable(grid):
         raise ArgumentError(f"grid must be None or a function of (config, arguments), got {grid!r}")
     check_choice("time", time, ("falling", "rising"))
-    registered[model if isinstance(model, str) else model.__name__] = Model(
+    row = Model(
         layers=_names("layers", layers),
         attention=_names("attention", attention),
         text=text,
@@ -213,3 +215,12 @@ def register_diffusers_model(
         time=time,
         timestep=timestep,
     )
+    if like is not None:
+        if not isinstance(like, str) or like not in MODELS:
+            raise ArgumentError(f"like must be one of {', '.join(MODELS)}; got {like!r}")
+        if row != Model(attention=("*",), grid=None):
+            raise ArgumentError("like must come alone; leave it out, or else the other keywords")
+        row = dataclasses.replace(MODELS[like])
+    for kind in [each for each in registered if isinstance(each, type) and each.__name__ == model]:
+        del registered[kind]
+    registered[model] = row

@@ -10,6 +10,7 @@ and out, and torch's hooks do not run after Ctrl-C.
 
 from __future__ import annotations
 
+import json
 import threading
 from collections import Counter
 from typing import Any
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from torchattn_ops.core._compat.libraries import is_context_parallel, may_be_cached
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.reports import warn_once
+from torchattn_ops.integrations.diffusers import pieces
 from torchattn_ops.integrations.diffusers.runs import Runs
 from torchattn_ops.integrations.diffusers.structure import (
     Inputs,
@@ -67,6 +69,7 @@ class Site:
     ) -> None:
         self.structure, self.runs, self.parameters = structure, runs, Parameters(module)
         self.schedule = schedule  # its layer's setting; None if the layer is always dense
+        self.setting = json.dumps(schedule and schedule.to_config())  # Dynamo cannot trace `dumps`
         self.is_main = module in structure.main
         self.sees_text = self.is_main and structure.main[module][1]
 
@@ -76,7 +79,10 @@ class Site:
 
     def after(self, module: Any) -> None:
         """Report a call of the module that never reached our SDPA, or whose text has moved."""
-        if not _thread.running.served:
+        if not _thread.running.served and (why := self.structure.bypass):
+            self.runs.tally.add(NATIVE, why)
+            warn_once(f"{self.structure.name} runs without torchattn_ops: {why}")
+        elif not _thread.running.served:
             is_cached = may_be_cached(module)
             why = "cached or skipped" if is_cached else "another backend"
             self.runs.tally.add(NATIVE, why)
@@ -95,7 +101,7 @@ class Site:
         runs, given = self.runs, call
         call = with_plain_numbers(call)
         if self.is_main:
-            mask = self.structure.key_mask(call.attn_mask)
+            mask = self.structure.key_mask(_thread.running.inputs, call.attn_mask)
             call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
         sizes = sizes_or_refusal(call, surroundings := present(call))
         if isinstance(sizes, str):
@@ -128,9 +134,10 @@ class Site:
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: Any
     ) -> Tensor:
-        runs, schedule = self.runs, self.schedule
-        if schedule is None:
-            why = "" if not runs.wants_sol else DENSE_LAYER if self.is_main else NOT_MAIN
+        runs, schedule, inputs = self.runs, self.schedule, _thread.running.inputs
+        is_main = self.is_main and not self.structure.is_prefix(inputs, k.shape[1])
+        if schedule is None or not is_main:
+            why = "" if not runs.wants_sol else DENSE_LAYER if is_main else NOT_MAIN
             runs.tally.add(dense_route(runs.attention), why)
             return runs.attention.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
         keys, sequence, sees_text = k.shape[1], _thread.running.sequence, self.sees_text
@@ -141,11 +148,15 @@ class Site:
                 runs.tally.add(dense_route(schedule), _OUTSIDE)
                 return schedule.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
             sequence, sees_text = SequenceInfo(), False
-        place = self.structure.place(sequence, _thread.running.inputs, sees_text, keys)
+        place = self.structure.place(sequence, inputs, sees_text, q.shape[1], keys)
         _warn_if_sink_misses_text(schedule, place, keys)
         why_dense = schedule.obstacle(
             q, k, 1, mask, is_causal, place.grid, place.grid_start, place.text
         )
+        in_pieces = None
+        if why_dense is not None and not is_causal:
+            in_pieces = pieces.plan(self.setting, schedule, q, k, mask, place)
+            why_dense = why_dense if in_pieces is None else None
         by_step = schedule.follows_steps and torch.compiler.is_compiling()
         if why_dense is None and not by_step:
             why_dense = schedule.why_step_is_dense(runs.step, runs.num_steps)
@@ -153,6 +164,8 @@ class Site:
             runs.tally.add(schedule.method, "but for its dense steps" if by_step else "")
         else:
             runs.tally.add(dense_route(schedule), why_dense)
+        if in_pieces is not None:
+            return in_pieces(q, k, v, mask, runs.step, runs.num_steps, scale)
         return schedule(
             q,
             k,
@@ -213,7 +226,7 @@ def _note_calls(kind: Any) -> Handle:
         site, running = getattr(self, _SITE, None), _thread.running
         if site is None or running.site is site:  # a base class may note its calls too
             return call(self, args, kwargs)
-        running.inputs = inputs_of(site.parameters.bind(args, kwargs))
+        running.inputs = inputs_of(self, site.parameters.bind(args, kwargs))
         running.served, running.site = False, site
         try:
             output = call(self, args, kwargs)

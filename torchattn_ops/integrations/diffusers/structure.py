@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from torchattn_ops.core._compat.torch import uncompiled
-from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core._compat.tracing import certainly, holds
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.integrations.diffusers import models
+from torchattn_ops.integrations.diffusers import layouts, models, reasons
 
 TIMESTEP_NAMES = ("timestep", "timesteps", "t")
 
@@ -35,7 +35,7 @@ class SequenceInfo(NamedTuple):
     text_length: int | None = None
     text_start: int | None = None  # from a row's function. Dynamo would specialise on a tuple.
     text_end: int | None = None
-    grid: models.Grid = None
+    grid: layouts.Grid = None
 
     def keep_symbolic(self) -> None:
         """Mark the text's bounds as dynamic, so that a new length of prompt does not recompile."""
@@ -52,14 +52,16 @@ class Inputs(NamedTuple):
 
     tokens: int = 0
     context: int | None = None
+    processor: str = ""  # the name of its processor's class, if diffusers defines that
 
 
 class Place(NamedTuple):
     """Where a call's text and image lie, as `SolAttention`'s arguments of the same names."""
 
     text: tuple[int, int] | None
-    grid: models.Grid
+    grid: layouts.Grid
     grid_start: int | None
+    is_keys_only: bool = False  # none of the queries is text
 
 
 def _named_modules(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -95,14 +97,15 @@ def denoisers_of(target: Any) -> list[nn.Module]:
     return list(dict.fromkeys(_unwrapped(each) for each in found if isinstance(each, nn.Module)))
 
 
-def inputs_of(arguments: models.Arguments) -> Inputs:
+def inputs_of(module: Any, arguments: layouts.Arguments) -> Inputs:
+    processor = models.name_in_diffusers(type(module.processor))
     states, context = arguments.get("hidden_states"), arguments.get("encoder_hidden_states")
     if not isinstance(states, Tensor):
-        return Inputs()
+        return Inputs(0, None, processor)
     length = states.shape[2] * states.shape[3] if states.ndim == 4 else states.shape[-2]
     if context is None or context is states:
-        return Inputs(length)
-    return Inputs(length, context.shape[-2] if isinstance(context, Tensor) else 0)
+        return Inputs(length, None, processor)
+    return Inputs(length, context.shape[-2] if isinstance(context, Tensor) else 0, processor)
 
 
 def looks_like_cross(inputs: Inputs, queries: int, keys: int) -> bool:
@@ -111,6 +114,10 @@ def looks_like_cross(inputs: Inputs, queries: int, keys: int) -> bool:
     A call with a context is joint attention if it has more queries than the module has tokens.
     """
     return queries != keys or (inputs.context is not None and queries <= inputs.tokens)
+
+
+def _from_start(token: int, keys: int) -> int:
+    return token + keys if holds(token < 0) else token
 
 
 def _blocks(model: nn.Module, patterns: tuple[str, ...]) -> dict[str, nn.Module]:
@@ -132,7 +139,7 @@ def _guessed_row(model: nn.Module) -> models.Model:
     return models.Model(
         layers=tuple(name for name, _ in model.named_children()),
         attention=("*",),
-        grid=models.latent_grid if has_grid else None,
+        grid=layouts.latent_grid if has_grid else None,
     )
 
 
@@ -147,12 +154,14 @@ class Structure:
         if row is not None and not is_users and not _blocks(model, row.layers):
             row = None  # a UNet can be built of other blocks
         self.is_known, self.row = row is not None, row or _guessed_row(model)
+        self.bypass = reasons.bypass_of(model)  # why its self-attention is not SDPA, if it is not
+        self.why_unknown = None if self.is_known else reasons.why_no_row(model)
         blocks = _blocks(model, self.row.layers)
         self.layers = list(blocks)
         has_text = self.row.text is not None
         self.main: dict[nn.Module, tuple[int, bool]] = {  # module -> (layer, whether it sees text)
-            module: (layer, has_text and not _is_among(name, self.row.without_text))
-            for layer, block in enumerate(blocks.values())
+            module: (layer, has_text and not _is_among(f"{path}.{name}", self.row.without_text))
+            for layer, (path, block) in enumerate(blocks.items())
             for name, module in attention_modules(block)
             if _is_among(name, self.row.attention)
         }
@@ -165,7 +174,7 @@ class Structure:
         names = TIMESTEP_NAMES if self.row.timestep is None else (self.row.timestep,)
         self.timestep = next((name for name in names if name in self.parameters.names), None)
 
-    def sequence(self, arguments: models.Arguments, with_grid: bool) -> SequenceInfo:
+    def sequence(self, arguments: layouts.Arguments, with_grid: bool) -> SequenceInfo:
         """Read the text's range, and the grid if asked for, from the arguments of the model."""
         row, prompt = self.row, arguments.get("encoder_hidden_states")
         text = row.text(self.config, arguments) if callable(row.text) else None
@@ -181,32 +190,47 @@ class Structure:
 
         A wildcard may have matched a cross-attention module, and an IP-Adapter adds such calls.
         """
+        if self.row.text == models.KEYS_ONLY:
+            return queries > keys
         if "*" in self.row.attention or (inputs.context is not None and not sees_text):
             return looks_like_cross(inputs, queries, keys)
         lacks_text = inputs.context is not None and queries <= inputs.tokens
         return queries > keys or (lacks_text and queries != keys)
 
-    def key_mask(self, mask: Tensor | None) -> Tensor | None:
-        """Reduce a square padding mask to its first row: the padded queries' output is not read."""
-        is_square = self.row.has_square_mask and mask is not None and mask.ndim == 4
-        return mask[:, :, :1] if is_square and mask is not None else mask
+    def is_prefix(self, inputs: Inputs, keys: int) -> bool:
+        """Whether a call from a module in `main` serves only what precedes the generated image."""
+        return self.row.text == models.KEYS_ONLY and keys < inputs.tokens
 
-    def place(self, sequence: SequenceInfo, inputs: Inputs, sees_text: bool, keys: int) -> Place:
+    def key_mask(self, inputs: Inputs, mask: Tensor | None) -> Tensor | None:
+        """Reduce a square padding mask to its first row: the padded queries' output is not read."""
+        is_square = inputs.processor == self.row.pads_square
+        return mask[:, :, :1] if is_square and mask is not None and mask.ndim == 4 else mask
+
+    def place(
+        self, sequence: SequenceInfo, inputs: Inputs, sees_text: bool, queries: int, keys: int
+    ) -> Place:
         """Locate the text and the grid within one attention call's keys."""
         sequence.keep_symbolic()
+        if self.row.text == models.KEYS_ONLY:
+            return Place((0, keys - queries), None, None, True)
         text = self._text(sequence, inputs, keys) if sees_text else None
         grid = sequence.grid
         while self.row.has_levels and grid is not None and math.prod(grid) > keys:
             grid = (grid[0], (grid[1] + 1) // 2, (grid[2] + 1) // 2)
         if not self.is_known:
             return Place(text, grid, None)
-        return Place(text, grid, text[1] if text is not None and certainly(text[0] == 0) else 0)
+        is_first = text is not None and certainly(text[0] == 0)
+        if self.row.has_history and grid is not None:
+            end = keys if text is None or is_first else text[0]
+            return Place(text, grid, end - math.prod(grid))
+        return Place(text, grid, text[1] if text is not None and is_first else 0)
 
     def _text(self, sequence: SequenceInfo, inputs: Inputs, keys: int) -> tuple[int, int] | None:
         if callable(self.row.text):
-            if sequence.text_start is None:
+            first, end = sequence.text_start, sequence.text_end
+            if first is None:
                 return None
-            return sequence.text_start, keys if sequence.text_end is None else sequence.text_end
+            return _from_start(first, keys), keys if end is None else _from_start(end, keys)
         if self.row.text == "last" and inputs.context is not None:  # Mochi drops its padding
             return inputs.tokens, keys
         length = sequence.text_length if inputs.context is None else inputs.context

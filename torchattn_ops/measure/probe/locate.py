@@ -40,7 +40,7 @@ class Located(NamedTuple):
 
 def _is_of_diffusers(module: nn.Module) -> bool:
     names = [base.__name__ for base in type(module).__mro__]
-    return "ModelMixin" in names or any(name in models.registered for name in names)
+    return "ModelMixin" in names or models.row_of(module) is not None
 
 
 class Locator:
@@ -101,18 +101,19 @@ class Locator:
         return Located(name, number, seen)
 
     def _in_diffusers(self, outer: _ModuleCall, seen: Seen) -> Located | None:
-        model, keys = uncompiled(outer.module), seen.k.shape[2]
+        model, queries, keys = uncompiled(outer.module), seen.q.shape[2], seen.k.shape[2]
         if model not in self._structures:
             self._structures[model] = Structure(model)
         structure = self._structures[model]
         inner = next((each for each in self._stack.running if each.module in structure.main), None)
         if inner is None:
             return None
-        inputs = inputs_of(Parameters(inner.module).bind(inner.args, inner.kwargs))
+        inputs = inputs_of(inner.module, Parameters(inner.module).bind(inner.args, inner.kwargs))
         layer, sees_text = structure.main[inner.module]
-        if structure.is_cross(inputs, sees_text, seen.q.shape[2], keys):
+        is_cross = structure.is_cross(inputs, sees_text, queries, keys)
+        if is_cross or structure.is_prefix(inputs, keys):
             return None
         sequence = structure.sequence(structure.parameters.bind(outer.args, outer.kwargs), False)
-        text = structure.place(sequence, inputs, sees_text, keys).text
-        seen = seen._replace(mask=structure.key_mask(seen.mask), text=text)
+        text = structure.place(sequence, inputs, sees_text, queries, keys).text
+        seen = seen._replace(mask=structure.key_mask(inputs, seen.mask), text=text)
         return Located(structure.name, layer, seen, len(structure.layers))
