@@ -7,8 +7,9 @@ import pytest
 import torch
 from support.hosts import ops_run
 
-diffusers = pytest.importorskip("diffusers")
+pytest.importorskip("diffusers")
 
+import diffusers
 from support import tiny_models
 from support.tiny_models import LATENT, TEXT, Tiny, make, run, usual
 
@@ -39,7 +40,12 @@ def test_every_transformer_has_a_row_or_a_reason():
     assert not lacking, f"neither a row nor a reason: {', '.join(lacking)}"
 
 
-NEEDED = {"in_channels": 32, "cross_attention_dim": 32}
+# For the settings without which a class cannot be built.
+NEEDED = {
+    "in_channels": 32,
+    "cross_attention_dim": 32,
+    "rope_scaling": {"short_factor": [1.0], "long_factor": [1.0]},
+}
 
 
 @pytest.mark.parametrize("name", REASONS)

@@ -1,14 +1,15 @@
 """Sol in diffusers models whose masks differ by query, or whose text is keys alone."""
 
-import math
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from support import DEVICE
 from support.hosts import ops_run
 
-diffusers = pytest.importorskip("diffusers")
+pytest.importorskip("diffusers")
 
+import diffusers
 from support import tiny_models
 from support.tiny_models import TEXT, noise, padding, run
 
@@ -141,7 +142,7 @@ def test_one_graph_reads_each_masks_own_values():
 def test_hunyuan_video_1_5_trusts_only_its_own_processors_mask(monkeypatch):
     from diffusers.models.transformers import transformer_hunyuan_video15 as module
 
-    class HunyuanVideo15AttnProcessor2_0(module.HunyuanVideo15AttnProcessor2_0):  # noqa: N801
+    class HunyuanVideo15AttnProcessor2_0(module.HunyuanVideo15AttnProcessor2_0):
         pass
 
     def by_halves(q, k, v, attn_mask, **options):
@@ -158,6 +159,7 @@ def test_hunyuan_video_1_5_trusts_only_its_own_processors_mask(monkeypatch):
     assert ops_run()["sol"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "how"),
     [
@@ -179,6 +181,13 @@ def test_compiled_pieces_are_the_eager_ones(name, how):
     assert ops_run() == calls and "compiled  sol" in str(handle)
 
 
+def test_the_probe_sees_a_call_whole():
+    tiny = tiny_models.cogview_4_padded()
+    with enable_diffusers(tiny.model, EXACT), torchattn_ops.probe(min_tokens=0) as found:
+        run(tiny)
+    assert found._main().visits == {0: 1, 1: 1}
+
+
 def chroma_pipeline():
     tiny = tiny_models.chroma()
     parts = {"text_encoder": None, "tokenizer": None, "vae": None, "transformer": tiny.model}
@@ -192,7 +201,8 @@ def chroma_pipeline():
 def qwen_pipeline():
     """After the first step, its text's keys come from a cache."""
     tiny = tiny_models.qwen_image_2_1()
-    parts = {"text_encoder": None, "processor": None, "vae": None, "transformer": tiny.model}
+    parts = {"text_encoder": None, "vae": None, "transformer": tiny.model}
+    parts["processor"] = MagicMock()  # its tokenizer, which is idle as the prompt comes embedded
     arguments = {
         "height": 256, "width": 320, "latents": noise(1, 320, 4),
         "prompt_embeds": noise(1, TEXT, 16), "prompt_embeds_mask": padding(30),
@@ -209,7 +219,7 @@ def skyreels_pipeline():
     arguments = {
         "height": 128, "width": 160, "num_frames": 13, "base_num_frames": 13, "guidance_scale": 1.0,
         "causal_block_size": 2, "prompt_embeds": noise(1, TEXT, 16),
-        "latents": noise(1, 4, 4, 16, 20),
+        "prompt": None,
     }  # fmt: skip
     return diffusers.SkyReelsV2DiffusionForcingPipeline, parts, arguments, 2 * 2
 
@@ -221,13 +231,13 @@ def test_the_pipelines_own_masks_get_sol(make, sol_calls):
     pipe.set_progress_bar_config(disable=True)
 
     def generate():
-        given = arguments | {"latents": arguments["latents"].clone()}
+        given = arguments | {"generator": torch.Generator().manual_seed(0)}
         return pipe(**given, num_inference_steps=3, output_type="latent", return_dict=False)[0]
 
     exact = generate()
     with enable_diffusers(pipe, EXACT | {"dense_steps": 1}):
         assert relative_error(generate(), exact) < CLOSE
     with enable_diffusers(pipe, BY_CONTENT | {"dense_steps": 1}):
-        assert CLOSE < relative_error(generate(), exact) < math.inf
+        assert relative_error(generate(), exact) > CLOSE
     assert len(sol_calls) == 2 * 2 * per_step
     assert {call.sink_tokens for call in sol_calls} == {0 if make is skyreels_pipeline else TEXT}

@@ -512,7 +512,8 @@ def framepack():
         "indices_latents": times(7, 8, 9, 10, 11),
         "latents_clean": noise(2, 4, 1, 16, 16), "indices_latents_clean": times(6),
         "latents_history_2x": noise(2, 4, 2, 16, 16), "indices_latents_history_2x": times(4, 5),
-        "latents_history_4x": noise(2, 4, 4, 16, 16), "indices_latents_history_4x": times(0, 1, 2, 3),
+        "latents_history_4x": noise(2, 4, 4, 16, 16),
+        "indices_latents_history_4x": times(0, 1, 2, 3),
     }  # fmt: skip
     return Tiny(model, usual(4, 5, 16, 16) | more, (*PROMPT, "image_embeds"), dense=1)
 
@@ -523,7 +524,8 @@ def hunyuan_image():
         num_single_layers=1, text_embed_2_dim=8,
     )  # fmt: skip
     more = PADDED | {
-        "encoder_hidden_states_2": noise(2, 6, 8), "encoder_attention_mask_2": padding(6, 2, width=6),
+        "encoder_hidden_states_2": noise(2, 6, 8),
+        "encoder_attention_mask_2": padding(6, 2, width=6),
     }  # fmt: skip
     prompts = (*PROMPT, "encoder_hidden_states_2")
     return Tiny(model, usual(4, 16, 20) | more, prompts, IMAGE, dense=1)
@@ -617,8 +619,8 @@ def glm_image():
 
 def consis_id():
     model = make(
-        "ConsisIDTransformer3DModel", **LATENT, time_embed_dim=8, text_embed_dim=16, sample_width=16,
-        sample_height=16, sample_frames=17, max_text_seq_length=TEXT,
+        "ConsisIDTransformer3DModel", **LATENT, time_embed_dim=8, text_embed_dim=16,
+        sample_width=16, sample_height=16, sample_frames=17, max_text_seq_length=TEXT,
     )  # fmt: skip
     return Tiny(model, usual(5, 4, 16, 16), PROMPT)
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchattn_ops.core import watch
 from torchattn_ops.core._compat.libraries import is_context_parallel, may_be_cached
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.reports import warn_once
@@ -165,6 +166,9 @@ class Site:
         else:
             runs.tally.add(dense_route(schedule), why_dense)
         if in_pieces is not None:
+            if watch.watchers:  # they see the model's call, and not its pieces
+                seen = watch.Seen(q, k, v, mask, is_causal, scale, "NHD", None, place.text)
+                in_pieces = watch.after_showing(seen, in_pieces)
             return in_pieces(q, k, v, mask, runs.step, runs.num_steps, scale)
         return schedule(
             q,
