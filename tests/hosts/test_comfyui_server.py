@@ -101,7 +101,16 @@ def test_it_starts_before_torch_and_finds_the_nodes(server):
     assert server.ask("/workflow_templates") == {"torchattn-ops-nodes": ["wan_sol"]}
 
 
-@pytest.mark.parametrize("kind", ["wan", "flux", "hunyuan", "qwen", "ltx", "z_image", "sd3"])
+# The length of each model's main stream, and its tokens that are text.
+STREAMS = {
+    "wan": (320, 0), "flux": (390, 70), "hunyuan": (390, 70), "qwen": (390, 70), "ltx": (320, 0),
+    "z_image": (416, 96), "sd3": (390, 70), "sd15": (320, 0), "sdxl": (320, 0), "cosmos": (320, 0),
+    "predict2": (320, 0), "anima": (320, 0), "kandinsky": (320, 0), "hidream": (408, 88),
+    "hidream_edit": (408, 88), "aura": (398, 78), "omnigen": (390, 70), "hunyuan3d": (390, 70),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", STREAMS)
 def test_each_model_follows_the_schedule_and_keeps_its_text_exact(server, kind):
     exact = server.run(kind)["values"]
     node = ours(start_percent=0.3, end_percent=0.7, dense_blocks="-2")  # steps 2 and 3 of 5
@@ -110,15 +119,16 @@ def test_each_model_follows_the_schedule_and_keeps_its_text_exact(server, kind):
     for line in ("4 sol", "4 sage before start_percent", "2 sage after end_percent"):
         assert line in " ".join(found["log"].split())
     assert found["log"].count("attention calls of this run") == 1
+    assert "not a model that we know" not in found["log"] and "not kept exact" not in found["log"]
 
     everything = ours(method="sol by content", keep_percent=100, precision="full")
     assert relative_error(server.run(kind, everything)["values"], exact) < 1e-4
     found = server.run(kind, everything, seed=1)
     assert {call["masked"] for call in found["sol"]} == {kind in ("hunyuan", "qwen")}
     (sink,) = {(call["sink_start"] or 0, call["sink_tokens"]) for call in found["sol"]}
-    text = found["changed"]
-    assert text == list(range(sink[0], sum(sink)))
-    assert bool(sink[1]) == (kind not in ("wan", "ltx"))
+    registers = 8 if kind == "aura" else 0  # they do not change with the prompt
+    assert found["changed"] == list(range(sink[0] + registers, sum(sink)))
+    assert {(call["tokens"], sink[1]) for call in found["sol"]} == {STREAMS[kind]}
 
 
 def test_the_precision_reaches_sage(server):
@@ -146,6 +156,22 @@ def test_it_chains_with_another_attention_node(server, is_first):
     assert found["others"] == STEPS * (1 + LAYERS)  # the dense block, and cross-attention
 
 
+@pytest.mark.parametrize("chains", [True, False])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_our_dense_node_gets_what_another_authors_sparse_one_declines(server, is_first, chains):
+    nodes = [ours(method="sage"), ("other_sparse", {"chains": chains})]
+    found = server.run("wan", *(nodes if is_first else nodes[::-1]))
+    assert found["ops"] == {"sage": STEPS} and found["others"] == STEPS * 2
+    assert "10 host taken by another attention node" in " ".join(found["log"].split())
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_our_dense_node_gets_what_our_sparse_one_declines(server, is_first):
+    nodes = [ours(method="sage"), ours(dense_blocks="0", dense_attention="comfyui")]
+    found = server.run("wan", *(nodes if is_first else nodes[::-1]))
+    assert found["ops"] == {"sage": STEPS, "sol": STEPS * 2}
+
+
 def test_a_later_node_may_shift_the_schedule(server):
     nodes = ours(start_percent=0.5), ("ModelSamplingSD3", {"shift": 1.0})
     assert server.run("wan", *nodes)["ops"] == {"sage": 3 * LAYERS, "sol": 2 * LAYERS}
@@ -155,11 +181,14 @@ def test_a_skipped_block_keeps_its_number(server):
     skip = {"double_layers": "0", "single_layers": "", "scale": 3, "rescaling_scale": 0}
     skip = "SkipLayerGuidanceDiT", skip | {"start_percent": 0, "end_percent": 1}
     assert server.run("ltx", ours(dense_blocks="-1"), skip)["ops"]["sol"] == STEPS * (2 + 1)
+    skip[1].update(double_layers="", single_layers="0")
+    assert server.run("aura", ours(dense_blocks="-1"), skip)["ops"]["sol"] == STEPS * (2 + 1)
 
 
-def test_the_later_of_two_of_our_nodes_wins(server):
-    found = server.run("wan", ours(), ours(method="sage"))
-    assert found["ops"] == {"sage": 15} and found["log"].count("calls of this run") == 1
+def test_the_later_of_two_of_our_sparse_nodes_wins(server):
+    found = server.run("wan", ours(), ours(method="sla"))
+    assert [call["summaries"] for call in found["sol"]] == [False] * 15
+    assert found["log"].count("calls of this run") == 1
 
 
 def test_a_run_without_sol_says_why(server):

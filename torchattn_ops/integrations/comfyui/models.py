@@ -1,8 +1,7 @@
-"""Which layer a ComfyUI attention call is in, and where its text lies."""
+"""What is known of ComfyUI's diffusion models: their blocks, and where their text lies."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,51 +10,109 @@ Options = Mapping[str, Any]  # `transformer_options`
 Inputs = Mapping[str, Any]  # `apply_model`'s arguments: x, context and the model's other conditions
 TokenRange = tuple[int, int]  # (first, end)
 
-_BLOCK_LISTS = (
-    "double_blocks", "single_blocks", "blocks", "transformer_blocks", "joint_blocks", "layers",
-)  # fmt: skip
+_DOUBLE_AND_SINGLE = "double_blocks single_blocks"
+_USUAL_BLOCKS = f"{_DOUBLE_AND_SINGLE} blocks transformer_blocks joint_blocks layers"
 
 
-def _prompt_first(model: Any, inputs: Inputs, tokens: int) -> TokenRange:
+def _prompt_tokens(inputs: Inputs) -> int:
     parts = (inputs.get(name) for name in ("context", "txt_byt5", "clip_fea"))
-    length = sum(part.shape[1] for part in parts if part is not None)
-    return 0, length + getattr(model, "register_length", 0)
+    return sum(part.shape[1] for part in parts if part is not None)
 
 
-def _image_tokens(model: Any, inputs: Inputs) -> int:
-    *frames, height, width = inputs["x"].shape[2:]
-    patch = model.patch_size
+def _patches(model: Any, *side_by_side: Any) -> int:
+    *frames, height, _ = side_by_side[0].shape[2:]
+    width, patch = sum(x.shape[-1] for x in side_by_side if x is not None), model.patch_size
     return math.prod(frames) * math.ceil(height / patch) * math.ceil(width / patch)
 
 
+def _prompt_first(model: Any, inputs: Inputs, tokens: int) -> TokenRange:
+    return 0, _prompt_tokens(inputs) + getattr(model, "register_length", 0)
+
+
 def _all_before_the_image(model: Any, inputs: Inputs, tokens: int) -> TokenRange:
-    return 0, tokens - _image_tokens(model, inputs)
+    return 0, tokens - _patches(model, inputs["x"])
 
 
 def _all_after_the_image(model: Any, inputs: Inputs, tokens: int) -> TokenRange:
-    return _image_tokens(model, inputs), tokens
+    return _patches(model, inputs["x"], inputs.get("image_cond")), tokens
+
+
+def before_the_video(layout: Any) -> TokenRange:
+    return 0, min(first for first, _, kind in layout.segments if kind == "video")
+
+
+def _as_in_the_payload(model: Any, inputs: Inputs, tokens: int) -> TokenRange | None:
+    """Read MiniMax-H3's layout. The model makes another if this one is for another length."""
+    layout = (inputs.get("minimax_payload") or {}).get("layout")
+    return before_the_video(layout) if layout is not None and layout.seq_len == tokens else None
+
+
+def _prompt_and_all_images(model: Any, inputs: Inputs) -> int:
+    images = inputs["x"], *(inputs.get("ref_latents") or ())
+    return _prompt_tokens(inputs) + sum(_patches(model, image) for image in images)
+
+
+def _at_the_finest_level(unet: Any) -> int:
+    """Count a UNet's longest self-attentions. It widens as it shrinks, so they are narrowest."""
+    widths = [
+        part.in_channels
+        for part in unet.modules()
+        for block in getattr(part, "transformer_blocks", ())
+        if not block.disable_self_attn
+    ]
+    return widths.count(min(widths, default=0))
 
 
 class Row(NamedTuple):
-    """What is known of one kind of model. `text` finds its text tokens, if attention is joint."""
+    """One kind of model. A model has this row if it has both the class and the lists of blocks."""
 
-    text: Callable[[Any, Inputs, int], TokenRange] | None = None
-    numbers_its_blocks: bool = True  # it sets `block_index`, so a call without one is a refiner's
+    class_name: str  # of the model's class, or of one of its bases
+    blocks: str  # the attributes that hold the main stream's blocks, in the order in which they run
+    # Finds the text, if attention is joint.
+    text: Callable[[Any, Inputs, int], TokenRange | None] | None = None
+    numbers_its_blocks: bool = False  # it sets `block_index`, so a call without one is a refiner's
+    length: Callable[[Any, Inputs], int] | None = None  # the main stream's, to tell a refiner's by
+    layers: Callable[[Any], int] | None = None  # counts them, if the lists hold other blocks too
 
 
-# The key is the name of the diffusion model's class, or of one of its base classes.
 MODELS = {
-    "AsymmDiTJoint": Row(_all_after_the_image, numbers_its_blocks=False),  # Mochi
-    "Chroma": Row(_prompt_first),
-    "Flux": Row(_prompt_first),
-    "HunyuanVideo": Row(_prompt_first),
-    "LTXVModel": Row(numbers_its_blocks=False),
-    "MMDiT": Row(_prompt_first, numbers_its_blocks=False),  # SD3
-    "MiniMaxH3Model": Row(numbers_its_blocks=False),  # it gives its layout in the options
-    "NextDiT": Row(_all_before_the_image),  # Lumina and Z-Image
-    "QwenImageTransformer2DModel": Row(_prompt_first),
-    "WanModel": Row(),
+    "AuraFlow": Row("MMDiT", "double_layers single_layers", _all_before_the_image),
+    "Chroma": Row("Chroma", _DOUBLE_AND_SINGLE, _prompt_first, numbers_its_blocks=True),
+    "Cosmos": Row("GeneralDIT", "blocks"),
+    "Cosmos Predict2 and Anima": Row("MiniTrainDIT", "blocks"),
+    "Flux": Row("Flux", _DOUBLE_AND_SINGLE, _prompt_first, numbers_its_blocks=True),
+    "HiDream": Row(
+        "HiDreamImageTransformer2DModel",
+        "double_stream_blocks single_stream_blocks",
+        _all_after_the_image,
+    ),
+    "Hunyuan3D 2": Row("Hunyuan3Dv2", _DOUBLE_AND_SINGLE, _prompt_first),
+    "HunyuanVideo": Row("HunyuanVideo", _DOUBLE_AND_SINGLE, _prompt_first, numbers_its_blocks=True),
+    "Kandinsky 5": Row("Kandinsky5", "visual_transformer_blocks", numbers_its_blocks=True),
+    "LTX": Row("LTXVModel", "transformer_blocks"),
+    "Lumina and Z-Image": Row("NextDiT", "layers", _all_before_the_image, numbers_its_blocks=True),
+    "MiniMax-H3": Row("MiniMaxH3Model", "blocks", _as_in_the_payload),
+    "Mochi": Row("AsymmDiTJoint", "blocks", _all_after_the_image),
+    "OmniGen2": Row(
+        "OmniGen2Transformer2DModel", "layers", _prompt_first, length=_prompt_and_all_images
+    ),
+    "Qwen-Image": Row(
+        "QwenImageTransformer2DModel", "transformer_blocks", _prompt_first, numbers_its_blocks=True
+    ),
+    "SD and SDXL": Row("UNetModel", "input_blocks output_blocks", layers=_at_the_finest_level),
+    "SD3": Row("MMDiT", "joint_blocks", _prompt_first),
+    "Wan": Row("WanModel", "blocks", numbers_its_blocks=True),
 }
+
+
+def _row_of(module: Any) -> Row | None:
+    rows = (
+        row
+        for base in type(module).__mro__
+        for row in MODELS.values()
+        if row.class_name == base.__name__ and all(hasattr(module, x) for x in row.blocks.split())
+    )
+    return next(rows, None)
 
 
 class Model:
@@ -63,71 +120,9 @@ class Model:
 
     def __init__(self, diffusion_model: Any) -> None:
         self.module, self.name = diffusion_model, type(diffusion_model).__name__
-        names = [base.__name__ for base in type(diffusion_model).__mro__ if base.__name__ in MODELS]
-        self.is_known = bool(names)
-        self.row = MODELS[names[0]] if names else Row(numbers_its_blocks=False)
-        sizes = {name: len(getattr(diffusion_model, name, None) or ()) for name in _BLOCK_LISTS}
-        self.num_layers, self.double_blocks = sum(sizes.values()) or None, sizes["double_blocks"]
-
-
-class ModelCall:
-    """Follows the attention calls within one call of the diffusion model.
-
-    Without the model's `inputs`, the text is found only if `transformer_options` says where it is.
-    """
-
-    def __init__(self, model: Model, inputs: Inputs | None = None) -> None:
-        self._model, self._inputs = model, inputs
-        self._longest = self._next = 0
-        self._has_block_number = False
-
-    def with_numbered_blocks(self, options: Options) -> dict[str, Any]:
-        """Copy the options, wrapping each block that another node has replaced to note its number.
-
-        Such a block may skip its attention, which would upset a count of the attention calls.
-        """
-        patches = options.get("patches_replace") or {}
-        if self._model.row.numbers_its_blocks or self._model.double_blocks or "dit" not in patches:
-            return dict(options)
-        blocks = {
-            key: functools.partial(self._as_block, key[1], patch)
-            if isinstance(key, tuple) and key[0] == "double_block"
-            else patch
-            for key, patch in patches["dit"].items()
-        }
-        return {**options, "patches_replace": {**patches, "dit": blocks}}
-
-    def _as_block(self, number: int, patch: Callable[..., Any], *args: Any) -> Any:
-        self._next, self._has_block_number = number, True
-        result = patch(*args)
-        self._next = number + 1
-        return result
-
-    def layer_of(self, options: Options, tokens: int) -> int | None:
-        """Return a self-attention call's layer, or None if it is not in the main stream.
-
-        The main stream is the longest sequence so far.
-        """
-        layout, index = options.get("minimax_h3_layout"), options.get("block_index")
-        if "block" in options:  # a UNet's index starts again in each of its parts
-            index = None
-        if tokens < (self._longest if layout is None else layout.seq_len):
-            return None
-        if index is None and self._model.row.numbers_its_blocks and self._inputs is not None:
-            return None
-        counted = self._next if tokens == self._longest or self._has_block_number else 0
-        self._longest, self._next = tokens, counted + 1
-        if index is None:
-            return counted
-        return index + (self._model.double_blocks if options.get("block_type") == "single" else 0)
-
-    def text_of(self, options: Options, tokens: int) -> TokenRange | None:
-        """Return the range of the text and audio tokens in a call of the main stream, if known."""
-        row, text = self._model.row, None
-        if (layout := options.get("minimax_h3_layout")) is not None:
-            text = 0, min(first for first, _, kind in layout.segments if kind == "video")
-        elif "img_slice" in options:
-            text = 0, options["img_slice"][0]
-        elif row.text is not None and self._inputs is not None:
-            text = row.text(self._model.module, self._inputs, tokens)
-        return text if text is not None and 0 <= text[0] < text[1] <= tokens else None
+        row = _row_of(diffusion_model)
+        self.is_known, self.row = row is not None, row or Row(self.name, _USUAL_BLOCKS)
+        sizes = {x: len(getattr(diffusion_model, x, None) or ()) for x in self.row.blocks.split()}
+        layers = self.row.layers(diffusion_model) if self.row.layers else sum(sizes.values())
+        self.num_layers = layers or None
+        self.double_blocks = sum(size for name, size in sizes.items() if name.startswith("double"))

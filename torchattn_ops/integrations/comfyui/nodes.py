@@ -63,8 +63,8 @@ def _wrap(patcher: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> Non
 
 def _install(patcher: Any, patch: Patch) -> None:
     patch.put_on_top(patcher.model_options.setdefault("transformer_options", {}))
-    _wrap(patcher, _AROUND_RUN, KEY, patch.around_run)
-    _wrap(patcher, _AROUND_MODEL, KEY, patch.around_model)
+    _wrap(patcher, _AROUND_RUN, patch.key, patch.around_run)
+    _wrap(patcher, _AROUND_MODEL, patch.key, patch.around_model)
 
 
 class AttentionNode:
@@ -132,7 +132,7 @@ class AttentionNode:
             "dense_attention": _choice(
                 DENSE_CHOICES,
                 "What the dense steps and blocks of a sparse method run on. sage: faster, and 1 to "
-                "4% off. comfyui: an earlier attention node, or else ComfyUI's own attention.",
+                "4% off. comfyui: another attention node, or else ComfyUI's own attention.",
             ),
             "precision": _choice(
                 PRECISIONS,

@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchattn_ops.core import watch
 from torchattn_ops.core.counts import call_counts
 from torchattn_ops.core.reports import logger
-from torchattn_ops.integrations.comfyui.models import Model, ModelCall, Options, TokenRange
+from torchattn_ops.integrations.comfyui.chain import Attention, Chain
+from torchattn_ops.integrations.comfyui.model_call import ModelCall
+from torchattn_ops.integrations.comfyui.models import Model, Options, TokenRange
+from torchattn_ops.integrations.comfyui.preferences import Preferences
 from torchattn_ops.integrations.tally import (
     DENSE_LAYER,
     NATIVE,
@@ -32,16 +33,8 @@ from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
 from torchattn_ops.sdpa.tracing import trusts_strides
 
 OVERRIDE = "optimized_attention_override"
-KEY = "torchattn_ops"  # names our wrappers, and our entry in `transformer_options`
-
-Override = Callable[..., Tensor]
-
-
-class _Nesting(threading.local):
-    is_inside = False  # an override that gets a declined call may call ours again
-
-
-_nesting = _Nesting()
+# These name a node's wrappers, and its entry in `transformer_options`.
+KEY, DENSE_KEY = "torchattn_ops", "torchattn_ops_dense"
 
 
 class _Step(NamedTuple):
@@ -83,8 +76,20 @@ class Patch:
     serves_dense: bool = True
     tally: Tally = dataclasses.field(default_factory=Tally)
     _text: TokenRange | None = None  # the exact text of the latest sparse call, for the log
-    _on_top: Override | None = None
+    _calls_without_text: int = 0  # sparse ones, in a model that has text in its main stream
     _layers: dict[int, SolAttention | None] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.preferences = Preferences(self.model.module)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.setting is not None and self.setting.method == "sage"
+
+    @property
+    def key(self) -> str:
+        """A model has at most one node of ours under each key."""
+        return DENSE_KEY if self.is_dense else KEY
 
     def find_sigmas(self, sampling: Any) -> None:
         """Convert `percents` to noise levels. 0 has no bound, as a sampler may start above it."""
@@ -92,17 +97,13 @@ class Patch:
         self.sigmas = lowest, highest if self.percents[0] else math.inf
 
     def put_on_top(self, options: dict[str, Any]) -> None:
-        """Install our override in the options. Calls that it declines go to the previous one."""
-        previous = options.get(OVERRIDE)
-        if hasattr(previous, "rocmattn_previous"):
-            previous = previous.rocmattn_previous  # type: ignore[union-attr]
-        if self._on_top is None or vars(self._on_top)["rocmattn_previous"] is not previous:
-            self._on_top = self._override(previous)
-        options[OVERRIDE] = self._on_top
+        """Install our override in the options. It includes the one that was there."""
+        options[OVERRIDE] = Chain.joined(options.get(OVERRIDE), self)
 
     def around_run(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wrap a sampler's whole run, and log its attention calls at the end."""
-        self.tally, self._text, before = Tally(), None, call_counts()
+        self.tally, self._text, self._calls_without_text = Tally(), None, 0
+        before = call_counts()
         result = executor(*args, **kwargs)
         if self.setting is not None:
             self._report(self.setting, {backend for _, backend in call_counts() - before})
@@ -124,7 +125,8 @@ class Patch:
         options = call.with_numbered_blocks(transformer_options or {})
         if sampling := getattr(getattr(executor, "class_obj", None), "model_sampling", None):
             self.find_sigmas(sampling)  # a later node may have shifted the schedule
-        options[KEY] = _Step(call, self._why_step_is_dense(options))
+        options[self.key] = _Step(call, self._why_step_is_dense(options))
+        self.preferences.follow()
         self.put_on_top(options)
         return executor(x, t, c_concat, c_crossattn, control, options, **others)
 
@@ -151,61 +153,56 @@ class Patch:
             )
         return self._layers[layer]
 
-    def _override(self, previous: Override | None) -> Override:
-        @torch.compiler.disable
-        def override(
-            func: Override,
-            q: Tensor,
-            k: Tensor,
-            v: Tensor,
-            heads: int,
-            mask: Tensor | None = None,
-            attn_precision: Any = None,
-            skip_reshape: bool = False,
-            skip_output_reshape: bool = False,
-            **keywords: Any,
-        ) -> Tensor:
-            given = {"mask": mask, "attn_precision": attn_precision, **keywords}
-            given.update(skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape)
-            fallback = func if previous is None else functools.partial(previous, func)
-            decline = functools.partial(fallback, q, k, v, heads, **given)
-            if _nesting.is_inside:
-                return decline()
-            _nesting.is_inside = True
-            try:
-                call = _as_sdpa_call((q, k, v), heads, mask, skip_reshape, keywords)
-                return self._serve(call, keywords, decline, skip_output_reshape)
-            finally:
-                _nesting.is_inside = False
-
-        vars(override)["rocmattn_previous"] = previous
-        return override
-
-    def _serve(
-        self, call: SdpaCall, keywords: Options, decline: Override, keeps_heads: bool
+    def attend(
+        self,
+        func: Attention,
+        q: Any,
+        k: Any,
+        v: Any,
+        heads: int,
+        mask: Tensor | None = None,
+        attn_precision: Any = None,
+        skip_reshape: bool = False,
+        skip_output_reshape: bool = False,
+        **keywords: Any,
     ) -> Tensor:
+        """Serve a call, or pass it to `func`. q, k and v are tensors, or ComfyUI's containers."""
+        keywords.update(mask=mask, attn_precision=attn_precision)
+        keywords.update(skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape)
+        decline = functools.partial(func, q, k, v, heads, **keywords)
+        return self._plan((q, k, v), heads, keywords, decline)()
+
+    def _plan(
+        self, qkv: tuple[Any, ...], heads: int, keywords: Options, decline: Callable[[], Tensor]
+    ) -> Callable[[], Tensor]:
+        """Return what runs the call. Once this has returned, `decline` may free q, k and v."""
+        containers = () if isinstance(qkv[0], Tensor) else qkv
+        tensors = tuple(each.peek() for each in containers) or qkv
+        call = _as_sdpa_call(tensors, heads, keywords["mask"], keywords["skip_reshape"], keywords)
         options, tokens = keywords.get("transformer_options") or {}, call.query.shape[-2]
-        step = options.get(KEY) or _Step(ModelCall(self.model), self._why_step_is_dense(options))
-        layer = step.call.layer_of(options, tokens) if tokens == call.key.shape[-2] else None
+        step = options.get(self.key)
+        step = step or _Step(ModelCall(self.model), self._why_step_is_dense(options))
+        layer = step.call.layer_of(options, tokens, heads) if tokens == call.key.shape[-2] else None
         text = None if layer is None else step.call.text_of(options, tokens)
 
-        def serve() -> Tensor:
-            sizes = self._why_declined(call, keywords) or sizes_or_refusal(call, present(call))
-            if isinstance(sizes, str):
-                self.tally.add(NATIVE, sizes)
-                return decline()
-            attend = self._choose(call, step, layer, text, options.get("grid_sizes"))
-            if attend is None:
-                return decline()
-            out = attend_in_4d(call, sizes, attend)
-            return out if keeps_heads else out.transpose(1, 2).flatten(2)
+        run = decline
+        sizes = self._why_declined(call, keywords) or sizes_or_refusal(call, present(call))
+        if isinstance(sizes, str):
+            self.tally.add(NATIVE, sizes)
+        elif attend := self._choose(call, step, layer, text, options.get("grid_sizes")):
+            for each in containers:
+                each.take()
+
+            def run() -> Tensor:
+                out = attend_in_4d(call, sizes, attend)
+                return out if keywords["skip_output_reshape"] else out.transpose(1, 2).flatten(2)
 
         if not watch.watchers:
-            return serve()
+            return run
         seen = watch.Seen(
             *call[:4], call.is_causal, call.scale, "HND", layer, text, layer is not None
         )
-        return watch.after_showing(seen, serve)()
+        return watch.after_showing(seen, run)
 
     def _why_declined(self, call: SdpaCall, keywords: Options) -> str | None:
         if self.setting is None:
@@ -220,7 +217,7 @@ class Patch:
 
     def _choose(
         self, call: SdpaCall, step: _Step, layer: int | None, text: TokenRange | None, grid: Any
-    ) -> Override | None:
+    ) -> Callable[..., Tensor] | None:
         """Choose the function that attends on [B, H, T, D]; None leaves the call to ComfyUI."""
         assert self.setting is not None
         options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}
@@ -237,6 +234,8 @@ class Patch:
         if own is not None and why_dense is None:
             self.tally.add(own.method)
             self._text = text if own.keeps_text_exact else None
+            if own.keeps_text_exact and text is None and self.model.row.text is not None:
+                self._calls_without_text += 1
             return functools.partial(
                 own, **options, tensor_layout="HND", text=text, grid=grid, grid_start=0
             )
@@ -255,12 +254,20 @@ class Patch:
                 f"{self.model.name} is not a model that we know: its longest self-attention was "
                 "taken for the main stream, and text is exact only if it says where that lies."
             )
-        logger.info("torchattn-ops, attention calls of this run:\n%s", "\n".join(lines))
+        title = f"torchattn-ops ({setting.method}), attention calls of this run:"
+        logger.info("%s\n%s", title, "\n".join(lines))
+        if self._calls_without_text:
+            logger.warning(
+                "torchattn-ops: %s attends to text and picture together, but we could not find the "
+                "text in %d sparse calls, so it was not kept exact. If the result strays from the "
+                "prompt, use the method sage, or give sink_tokens in a setting_file.",
+                self.model.name,
+                self._calls_without_text,
+            )
         last = max(map(int, setting.dense_layers), default=0)
         if self.model.num_layers is None and self._layers and last > max(self._layers):
             message = "torchattn-ops: dense_blocks has %d, but the blocks are numbered 0 to %d"
             logger.warning(message, last, max(self._layers))
-        is_sage = setting.method == "sage"
-        if not (any(route != NATIVE for route, _ in calls) if is_sage else has_sparse(calls)):
+        if not (any(route != NATIVE for route, _ in calls) if self.is_dense else has_sparse(calls)):
             why = reasons(calls) or "this model's attention takes no override"
             logger.warning("torchattn-ops: %s was asked for but never ran: %s", setting.method, why)
