@@ -19,6 +19,7 @@ def ints(*shape):
 
 
 X, PACKED = t(2, 4, 8, 16), t(8, 4, 16)
+LARGE_BLOCKS = {"block_size": (128, 64), "keep": 0.5, "neighbours": False}
 GOOD = {
     "sage": {"q": X, "k": X, "v": X},
     "sol": {"q": X, "k": X, "v": X},
@@ -67,6 +68,12 @@ BAD = [
     ("sol", {"attn_mask": ints(1, 1, 1, 4)}, "attn_mask must have dtype"),
     ("sol", {"keep": 0.0}, "keep is the share"),
     ("sol", {"grouping": "cubes"}, "grouping must be one of"),
+    ("sol", {"keep_rounding": "floor"}, "keep_rounding must be one of"),
+    ("sol", {"block_size": (256, 64)}, "each 64 or 128"),
+    ("sol", LARGE_BLOCKS, "only for SLA"),
+    ("sol_blocks", {**LARGE_BLOCKS, "keep": None}, "only for SLA"),
+    ("sol_blocks", {**LARGE_BLOCKS, "neighbours": True}, "only for SLA"),
+    ("sol_blocks", {**LARGE_BLOCKS, "grouping": "content"}, "only for SLA"),
     ("sol_blocks", {"keep": 20.0}, "at most 1, got 20"),
     ("sol_blocks", {"attn_mask": t(1, 8, 1, 4)}, "attn_mask must be over keys alone"),
     ("block_sparse", {"block_size": (32, 64)}, "each 64 or 128"),

@@ -25,6 +25,8 @@ _SOL_OPTIONS = {
     "grouping": (str,),
     "neighbours": (bool,),
     "summaries": (bool,),
+    "block_size": (tuple, list),
+    "keep_rounding": (str,),
 }
 
 
@@ -79,6 +81,8 @@ def _sol_keywords(sol: bool | Mapping[str, Any]) -> dict[str, Any]:
             raise ArgumentError(f"sol[{name!r}] must be of type {wanted}, got {value!r}")
     longest = torch.empty(1, MAX_TOKENS, 1, 1, dtype=torch.float32, device="meta")
     SOL.prepare(longest, longest, longest, **sol)
+    if "block_size" in sol:  # JSON gives a list, and a policy must be hashable
+        sol["block_size"] = tuple(map(int, sol["block_size"]))
     return sol
 
 

@@ -67,6 +67,7 @@ _SOL_FORMS: dict[str, dict[str, Any]] = {
     "exact": {"thresh_type": "exact"},
     "keepmask": {"keep": 0.1},
     "sla": {"keep": 0.1, "neighbours": False, "summaries": False},
+    "slapairs": {"keep": 0.1, "neighbours": False, "summaries": False, "block_size": (128, 128)},
     "content": {"keep": 0.2, "grouping": "content"},
     "contentmask": {"grouping": "content"},
 }
@@ -78,7 +79,8 @@ def _sol(precision: str, dim: int, form: str) -> object:
 
 
 def _sol_blocks(form: str) -> object:
-    return ops.sol_blocks(*_qkv(128, form)[:2], **_SOL_FORMS.get(form, {}), backend="triton")
+    options = {key: value for key, value in _SOL_FORMS.get(form, {}).items() if key != "summaries"}
+    return ops.sol_blocks(*_qkv(128, form)[:2], **options, backend="triton")
 
 
 def _block_sparse(precision: str, dim: int, form: str) -> object:
@@ -182,7 +184,8 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
                 extra += ["fp16"] * (dim == 128) + ["fp32"] * (dim >= 128)
             for form in forms + extra:
                 cases[f"{name}-{precision}-d{dim}-{form}"] = partial(call, precision, dim, form)
-    for form in ("plain", "content"):
+    cases["sol-int8-d128-slapairs"] = partial(_sol, "int8", 128, "slapairs")
+    for form in ("plain", "content", "slapairs"):
         cases[f"lists-d128-{form}"] = partial(_sol_blocks, form)
     cases["sage-int8-d256-fp32"] = partial(_sage, "int8", 256, "fp32")
     for phase, dsv4_forms in _DSV4_FORMS.items():

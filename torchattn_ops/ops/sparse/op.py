@@ -16,7 +16,7 @@ from torchattn_ops.ops.sparse.spec import BlockSparseCall, SolBlocksCall, SolCal
 
 
 class Blocks(NamedTuple):
-    """What `sol_blocks` returns. Block i holds the tokens `order[..., 64 * i : 64 * (i + 1)]`."""
+    """What `sol_blocks` returns. By content, block i holds `order[..., 64 * i : 64 * (i + 1)]`."""
 
     indices: Tensor  # int32 [B, H, query blocks, key blocks]: the exact ones, rising, and then -1
     counts: Tensor  # int32 [B, H, query blocks]
@@ -44,6 +44,8 @@ def sol(
     grouping: str = "position",
     neighbours: bool = True,
     summaries: bool = True,
+    block_size: Sequence[int] = (64, 64),
+    keep_rounding: str = "up",
 ) -> Tensor:
     """Sol-Attn: lossy, block-sparse, non-causal self-attention.
 
@@ -68,6 +70,8 @@ def sol(
             which loses far less on real models.
         neighbours: by position, a query block's own and adjoining key blocks are exact too.
         summaries: False drops the other blocks. With `keep` and no neighbours, that is SLA.
+        block_size: for SLA by position, the queries and the keys in a block; each is 64 or 128.
+        keep_rounding: "up" or "down", to a whole number of blocks. Other SLA kernels round down.
     """
     options = non_default_options(
         "sol",
@@ -85,6 +89,8 @@ def sol(
         grouping=grouping,
         neighbours=neighbours,
         summaries=summaries,
+        block_size=block_size,
+        keep_rounding=keep_rounding,
     )
     return torch.ops.rocmattn.sol.default(q, k, v, attn_mask, **options)
 
@@ -105,6 +111,8 @@ def sol_blocks(
     keep: float | None = None,
     grouping: str = "position",
     neighbours: bool = True,
+    block_size: Sequence[int] = (64, 64),
+    keep_rounding: str = "up",
 ) -> Blocks:
     """The key blocks that `sol` makes exact with these arguments, as `block_sparse` takes them."""
     options = non_default_options(
@@ -120,6 +128,8 @@ def sol_blocks(
         keep=plain(keep),
         grouping=grouping,
         neighbours=neighbours,
+        block_size=block_size,
+        keep_rounding=keep_rounding,
     )
     indices, counts, query_order, key_order = torch.ops.rocmattn.sol_blocks.default(
         q, k, attn_mask, **options
@@ -189,7 +199,7 @@ SOL = define_op(
         name="sol",
         function=sol,
         call=SolCall,
-        schema_types={"kv_splits": "int"},
+        schema_types={"kv_splits": "int", "block_size": "int[2]"},
         splits=batch_and_heads,
         packages=("aiter",),
         stands_for_sdpa=True,
@@ -201,6 +211,7 @@ define_op(
         function=sol_blocks,
         call=SolBlocksCall,
         results=Blocks._fields,
+        schema_types={"block_size": "int[2]"},
         fixed={"v": None, "precision": "full", "summaries": False, "kv_splits": 1},
         splits=_sol_blocks_splits,
         packages=("aiter",),

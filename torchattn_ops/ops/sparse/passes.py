@@ -40,16 +40,17 @@ class Kernels:
         )
         self.form = self.attention.form
         self.is_given = is_given = pattern.rule == "given"
+        has_means = pattern.summaries or not is_given
         self.preparation = Preparation(
             variant,
             self.form,
             q_means=not is_given,
-            kv_means=pattern.summaries or not is_given,
+            kv_means=has_means,
             mean_tiles=pattern.summaries,
         )
         self.selection, self.weighting = Selection(variant, self.form), KeyWeighting(variant.target)
         self.content = Content(variant, self.form) if pattern.by_content else None
-        self.pairs_means = pattern.summaries and pattern.block_size[1] > SOL_BLOCK
+        self.pairs_means = has_means and pattern.block_size[1] > SOL_BLOCK
         self.hides_unlisted = is_given and not pattern.summaries and self.form.quantised
 
 
@@ -86,7 +87,8 @@ class Pass:
             )
 
         def pair(means: BlockMeans) -> None:
-            plan.call(_pair_means, means.k, means.v, weights.log_lengths, scalars["blocks"])
+            used = (means.k, means.v) if kernels.pattern.summaries else (means.k,)
+            plan.call(_pair_means, scalars["blocks"], weights.log_lengths, *used)
 
         self.operands = kernels.preparation.add_to(
             plan,
@@ -185,9 +187,9 @@ class Pass:
             )
 
 
-def _pair_means(k_means: Tensor, v_means: Tensor, log_lengths: Tensor, blocks: int) -> None:
-    """Make two blocks of 64 keys share one summary, for key blocks of 128."""
+def _pair_means(blocks: int, log_lengths: Tensor, *means: Tensor) -> None:
+    """Make two blocks of 64 keys share one mean, for key blocks of 128."""
     lengths = log_lengths.view(-1, blocks) * math.log(2)
-    for flat in (k_means, v_means):
+    for flat in means:
         rows = flat.view(*lengths.shape, -1)
         rows.copy_(paired_means(rows, lengths))

@@ -44,15 +44,14 @@ _NO_SINKS = _Sinks()._asdict()
 
 def _sinks(call: SolCall) -> Values:
     (queries, keys), key_sink, query_sink = call.lengths(), call.key_sink(), call.query_sink()
-    blocks = *call.blocks_of(key_sink), *call.blocks_of(query_sink)
+    blocks = *call.sink_blocks(), *call.sink_rows()
     return _Sinks(*blocks, rotation(query_sink, queries), rotation(key_sink, keys))._asdict()
 
 
 def _sol_problem(call: SolCall, target: Target, sm90: bool) -> Problem:
     rule = "keep" if call.keep is not None else "exact" if call.by_content else call.thresh_type
-    pattern = _pattern(
-        rule, call.attn_mask is not None, call.summaries, call.by_content, call.scores_by_rows()
-    )
+    masked, by_rows = call.attn_mask is not None, call.scores_by_rows()
+    pattern = _pattern(rule, masked, call.summaries, call.by_content, by_rows, call.block_size)
     problem = Problem(call, target, sm90, pattern=pattern)
     scalars: dict[str, Any] = problem.scalars
     scalars.update(_sinks(call) if call.sink_tokens else _NO_SINKS)

@@ -88,6 +88,8 @@ def sol(
     grouping: str = "position",
     neighbours: bool = True,
     summaries: bool = True,
+    block_size: Sequence[int] = (64, 64),
+    keep_rounding: str = "up",
     blocks: Sequence[Tensor] | None = None,
 ) -> Tensor:
     """Sol-Attn.
@@ -119,10 +121,18 @@ def sol(
         tensor_layout=tensor_layout,
         keep=keep,
         neighbours=neighbours,
+        block_size=block_size,
+        keep_rounding=keep_rounding,
     )
     indices = torch.arange(exact.shape[3], device=q.device).where(exact, -1)
     tensors = q, k, v, indices, None, attn_mask
-    return block_sparse(*tensors, summaries=summaries, scale=scale, tensor_layout=tensor_layout)
+    return block_sparse(
+        *tensors,
+        block_size=block_size,
+        summaries=summaries,
+        scale=scale,
+        tensor_layout=tensor_layout,
+    )
 
 
 def sol_blocks(
@@ -139,17 +149,21 @@ def sol_blocks(
     tensor_layout: str = "NHD",
     keep: float | None = None,
     neighbours: bool = True,
+    block_size: Sequence[int] = (64, 64),
+    keep_rounding: str = "up",
 ) -> Tensor:
     """Sol's choice by position, as a boolean map [B, H, query blocks, key blocks]."""
     q, k, _, weights = _sparse_inputs(q, k, k, attn_mask, scale, tensor_layout)
-    qc, kc = _means(q, torch.ones_like(q[..., 0])) * math.log2(math.e), _means(k, weights)
-    filled = (_sums(weights) > 0)[:, :, None]
+    down, across = block_size
+    qc = _means(q, torch.ones_like(q[..., 0]), down) * math.log2(math.e)
+    kc, filled = _means(k, weights, across), (_sums(weights, across) > 0)[:, :, None]
     even = filled.double() / filled.sum(3, keepdim=True).clamp_min(1)
     kc = kc - even @ kc
     score = qc @ kc.mT
     if keep is not None:
         place = score.where(filled, -math.inf).argsort(descending=True, stable=True).argsort()
-        exact = place < max(1, math.ceil(round(keep * kc.shape[2], 9)))
+        kept = keep * kc.shape[2]
+        exact = place < max(1, math.ceil(round(kept, 9)) if keep_rounding == "up" else int(kept))
     else:
         by_channel = qc.square() @ (even @ kc.square()).mT
         variance = by_channel if thresh_type == "diag" else score.square() @ even.mT
@@ -160,7 +174,7 @@ def sol_blocks(
     forced = in_sink | (in_sink[stands_at, None] & exact_sink_queries)
     if neighbours:
         forced |= (stands_at[:, None] // 64 - token // 64).abs() <= 1
-    return (exact | (_sums(_sums(forced[None, None]).mT).mT > 0)) & filled
+    return (exact | (_sums(_sums(forced[None, None], down).mT, across).mT > 0)) & filled
 
 
 def block_sparse(

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 THRESH_TYPES = ("diag", "exact")
 KV_SPLITS = (1, 2, 4)
 GROUPINGS = ("position", "content")
+KEEP_ROUNDINGS = ("up", "down")
 BLOCK_SIDES = (64, 128)
 # By content, letting each query score the blocks costs what 2% more exact blocks do, and takes 15%
 # off the error. Those blocks would take off as much below this share.
@@ -75,12 +76,22 @@ class SparseCall(QKVCall):
     precision_on_cpu: ClassVar[str] = "full"
 
     summaries: bool
+    block_size: Sequence[int]  # of queries and of keys
 
     @property
     def by_content(self) -> bool:
         return False
 
+    @property
+    def has_large_blocks(self) -> bool:
+        return max(self.block_size) > SOL_BLOCK
+
     def check(self) -> None:
+        self.block_size = tuple(self.block_size)
+        if len(self.block_size) != 2 or any(side not in BLOCK_SIDES for side in self.block_size):
+            raise ArgumentError(
+                f"block_size must be (queries, keys), each 64 or 128, got {self.block_size}"
+            )
         check_choice("tensor_layout", self.tensor_layout, ("HND", "NHD"))
         check_qkv(self.q, self.k, self.v, self.tensor_layout, self.precision, self.backend)
         if self.attn_mask is not None:
@@ -113,6 +124,7 @@ class SolCall(SparseCall):
     sink_start: int  # `check` replaces None with the default
     exact_sink_queries: bool
     keep: float | None
+    keep_rounding: str
     grouping: str
     neighbours: bool  # `check` turns it off by content
 
@@ -124,6 +136,7 @@ class SolCall(SparseCall):
         check_choice("thresh_type", self.thresh_type, THRESH_TYPES)
         check_choice("kv_splits", self.kv_splits, KV_SPLITS)
         check_choice("grouping", self.grouping, GROUPINGS)
+        check_choice("keep_rounding", self.keep_rounding, KEEP_ROUNDINGS)
         check_finite("tau", self.tau)
         if isinstance(self.keep, (int, float)) and not 0 < self.keep <= 1:
             raise ArgumentError(
@@ -131,6 +144,13 @@ class SolCall(SparseCall):
                 f"got {self.keep}"
             )
         super().check()
+        if self.has_large_blocks and (
+            self.keep is None or self.by_content or self.neighbours or self.summaries
+        ):
+            raise ArgumentError(
+                f"block_size={self.block_size} is only for SLA: pass keep, neighbours=False and, "
+                "to sol, summaries=False, with grouping='position'. Or leave block_size out."
+            )
         queries, keys = self.lengths()
         if certainly(queries > keys):
             raise ArgumentError(
@@ -146,9 +166,14 @@ class SolCall(SparseCall):
         self.sink_start, self.neighbours = start, self.neighbours and not self.by_content
 
     def kept_blocks(self) -> int:
-        """`ceil(keep * key blocks)`. The margin is for products such as 0.07 * 100 > 7."""
+        """`keep * key blocks`, rounded.
+
+        Upwards, a margin allows for products such as 0.07 * 100 > 7. Downwards there is none, as in
+        the kernels that SLA's models are trained with: (1 - 0.8) * 10 gives them 1 block.
+        """
         assert self.keep is not None
-        return max(1, math.ceil(self.keep * count_blocks(self.lengths()[1]) - 1e-9))
+        blocks = self.keep * count_blocks(self.lengths()[1], self.block_size[1])
+        return max(1, math.ceil(blocks - 1e-9) if self.keep_rounding == "up" else int(blocks))
 
     def scores_by_rows(self) -> bool:
         """Whether each query scores the key blocks, rather than the mean of its query block."""
@@ -167,15 +192,22 @@ class SolCall(SparseCall):
         first, end = (max(at - (keys - queries), 0) for at in self.key_sink())
         return (first, end) if self.exact_sink_queries else (0, 0)
 
-    def blocks_of(self, sink: tuple[int, int]) -> tuple[int, int]:
-        """The half-open range of the blocks that hold a sink. By content, the sink comes first."""
+    def _blocks_of(self, sink: tuple[int, int], side: int) -> tuple[int, int]:
+        """The blocks of `side` tokens that hold a sink, as a half-open range of blocks of 64.
+
+        By content, the sink comes first.
+        """
         first, end = sink
         if self.by_content or first == end:
             return 0, count_blocks(end - first)
-        return first // SOL_BLOCK, count_blocks(end)
+        parts = side // SOL_BLOCK
+        return first // side * parts, count_blocks(end, side) * parts
 
     def sink_blocks(self) -> tuple[int, int]:
-        return self.blocks_of(self.key_sink())
+        return self._blocks_of(self.key_sink(), self.block_size[1])
+
+    def sink_rows(self) -> tuple[int, int]:
+        return self._blocks_of(self.query_sink(), self.block_size[0])
 
     def kind(self) -> Hashable:
         return super().kind(), self.keep is None, self.by_content
@@ -215,9 +247,9 @@ class SolBlocksCall(SolCall):
         (batch, heads, queries, _), (_, kv_heads, keys, _) = (
             self.heads_first(x).shape for x in (self.q, self.k)
         )
-        rows = batch, heads, count_blocks(queries)
+        rows = batch, heads, count_blocks(queries, self.block_size[0])
         return [
-            ((*rows, count_blocks(keys)), torch.int32),
+            ((*rows, count_blocks(keys, self.block_size[1])), torch.int32),
             (rows, torch.int32),
             ((batch, heads, queries if self.by_content else 0), torch.int64),
             ((batch, kv_heads, keys if self.by_content else 0), torch.int64),
@@ -247,14 +279,8 @@ class SolBlocksCall(SolCall):
 class BlockSparseCall(SparseCall):
     block_indices: Tensor  # [B or 1, H or 1, query blocks, n]
     block_counts: Tensor | None
-    block_size: Sequence[int]  # of queries and of keys
 
     def check(self) -> None:
-        self.block_size = tuple(self.block_size)
-        if len(self.block_size) != 2 or any(side not in BLOCK_SIDES for side in self.block_size):
-            raise ArgumentError(
-                f"block_size must be (queries, keys), each 64 or 128, got {self.block_size}"
-            )
         super().check()
         q, head = self.q, 1 if self.tensor_layout == "HND" else 2
         rows = q.shape[0], q.shape[head], count_blocks(self.lengths()[0], self.block_size[0])

@@ -59,11 +59,17 @@ def init_counts() -> Counts:
 
 @triton.jit
 def record(
-    row: BlockList, counts: Counts, key_blocks: KeyBlocks, columns: tl.tensor, exact: tl.tensor
+    row: BlockList,
+    counts: Counts,
+    key_blocks: KeyBlocks,
+    columns: tl.tensor,
+    exact: tl.tensor,
+    ACROSS: tl.constexpr = 1,
 ) -> Counts:
     """Append the `exact` blocks among `columns` to a row, and write the others' summary bias.
 
-    Without `row.weighted_counts`, full and weighted blocks are listed together.
+    Without `row.weighted_counts`, full and weighted blocks are listed together, and numbered in
+    units of ACROSS blocks.
     """
     kinds, width = kinds_of(key_blocks, columns), list_width(tl.cdiv(key_blocks.keys, BLOCK))
     if row.summary_bias is not None:
@@ -75,7 +81,8 @@ def record(
     apart: tl.constexpr = row.weighted_counts is not None
     full = (exact & (kinds == FULL if apart else kinds != HIDDEN)).to(tl.int32)
     weighted = (exact & (kinds == WEIGHTED)).to(tl.int32)
-    tl.store(row.indices + counts.full + tl.cumsum(full, 0) - 1, columns, full != 0)
+    numbers = columns if apart else columns // ACROSS
+    tl.store(row.indices + counts.full + tl.cumsum(full, 0) - 1, numbers, full != 0)
     if apart and key_blocks.kinds_ptr is not None:
         back = width - counts.weighted - tl.cumsum(weighted, 0)
         tl.store(row.indices + back, columns, weighted != 0)

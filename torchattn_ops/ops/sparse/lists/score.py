@@ -76,6 +76,26 @@ def moments_kernel(
             tl.store(plain_v_ptr + start + entries, mean, entries < share)
 
 
+@triton.jit
+def _query_means(
+    q_means_ptr: tl.tensor,
+    rows: tl.tensor,
+    queries: tl.tensor,
+    BLOCK_D: tl.constexpr,
+    DOWN: tl.constexpr,
+) -> tl.tensor:
+    """Load the means of the query blocks `rows`. If DOWN is 2, each pair gets its common mean."""
+    if DOWN == 1:
+        means = tl.load(q_means_ptr + rows * BLOCK_D)
+    else:
+        first = rows // 2 * 2
+        length = tl.minimum(queries - first * BLOCK, 2 * BLOCK)
+        second_share = tl.maximum(length - BLOCK, 0).to(tl.float32) / length.to(tl.float32)
+        second = tl.load(q_means_ptr + (first + 1) * BLOCK_D, length > BLOCK, 0.0)
+        means = tl.load(q_means_ptr + first * BLOCK_D) * (1 - second_share) + second * second_share
+    return means
+
+
 @kernel(triton.jit, pdl=True)
 def score_kernel(
     q_means_ptr: tl.tensor,
@@ -90,12 +110,14 @@ def score_kernel(
     row_count: tl.tensor,
     BLOCK_D: tl.constexpr,
     CHUNK: tl.constexpr,
+    DOWN: tl.constexpr,
 ) -> None:
     """Compute `scores = scale * log2(e) * q_means @ (k_means - centre).T`, so each row has mean 0.
 
     Grid: one program for each SCORE_TILE x SCORE_TILE scores of each query head, for `row_count`
     query blocks from `first_row`. scores is fp32 [heads * row_count, list_width]. A score near the
-    threshold decides a whole block, so the dot is in fp32.
+    threshold decides a whole block, so the dot is in fp32. For blocks of 128 queries DOWN is 2, and
+    their two rows are equal.
     """
     pdl_wait()
     tl.static_assert(SCORE_TILE == BLOCK)  # so that the tiles of a row fill `list_width`
@@ -104,13 +126,14 @@ def score_kernel(
     head = tl.program_id(0) // (across * down)
     local = tl.program_id(0) // across % down * SCORE_TILE + tl.arange(0, SCORE_TILE)
     columns = tl.program_id(0) % across * SCORE_TILE + tl.arange(0, SCORE_TILE)
-    q_means_ptr += (head.to(tl.int64) * tl.cdiv(queries, BLOCK) + first_row) * BLOCK_D
+    q_means_ptr += head.to(tl.int64) * tl.cdiv(queries, BLOCK) * BLOCK_D
+    rows = first_row + tl.minimum(local, row_count - 1)[:, None]
     k_means_ptr += (head // group).to(tl.int64) * blocks * BLOCK_D
     centre_ptr += (head // group).to(tl.int64) * BLOCK_D
     scores = tl.zeros([SCORE_TILE, SCORE_TILE], tl.float32)
     for chunk in range(0, BLOCK_D, CHUNK):
         channels = chunk + tl.arange(0, CHUNK)[None, :]
-        q = tl.load(q_means_ptr + (tl.minimum(local, row_count - 1)[:, None] * BLOCK_D + channels))
+        q = _query_means(q_means_ptr + channels, rows, queries, BLOCK_D, DOWN)
         k = tl.load(k_means_ptr + (tl.minimum(columns, blocks - 1)[:, None] * BLOCK_D + channels))
         scores = dot(q, (k - tl.load(centre_ptr + channels)).T, scores)
     scores = tl.where((columns < blocks)[None, :], scores * (scale * LOG2E), 0.0)

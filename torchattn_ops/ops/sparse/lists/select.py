@@ -47,14 +47,23 @@ def _scores(row: ScoreRow, columns: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _finish_scores(row: ScoreRow, BY_ROWS: tl.constexpr) -> tl.tuple:
-    """Add each block's terms by content, and set hidden ones to -inf. Returns the scores' range."""
+def _leads(row: ScoreRow, columns: tl.tensor, live: tl.tensor, ACROSS: tl.constexpr) -> tl.tensor:
+    """Return which blocks are ranked: the live ones, or if ACROSS is 2 the first such of a pair."""
+    if ACROSS == 2:
+        live &= (columns % 2 == 0) | (kinds_of(row.key_blocks, columns ^ 1) == HIDDEN)
+    return live
+
+
+@triton.jit
+def _finish_scores(row: ScoreRow, BY_ROWS: tl.constexpr, ACROSS: tl.constexpr) -> tl.tuple:
+    """Add the terms by content, and set unranked blocks to -inf. Returns the scores' range."""
     low = tl.full([BLOCKS_AT_ONCE], -NEG_INF, tl.float32)
     high = tl.full([BLOCKS_AT_ONCE], NEG_INF, tl.float32)
     width = list_width(tl.cdiv(row.key_blocks.keys, BLOCK))
     for first in range(0, width, BLOCKS_AT_ONCE):
         columns = first + tl.arange(0, BLOCKS_AT_ONCE)
         scores, live = _scores(row, columns)
+        live = _leads(row, columns, live, ACROSS)
         if row.logit_spreads_ptr is not None:
             scores += 2 * _log_spreads(row.logit_spreads_ptr, row.key_blocks, columns)
             if not BY_ROWS:
@@ -185,6 +194,8 @@ def select_kernel(
     RULE: tl.constexpr,
     BY_ROWS: tl.constexpr,
     SUMMARIES: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
 ) -> None:
     """List the key blocks that each query block attends to exactly.
 
@@ -199,6 +210,9 @@ def select_kernel(
     and the counts are the `BlockList`'s or, without `weighted_counts_ptr`, sol_blocks' results.
     mean_spreads is fp32 [rows, 2] for `tilt_kernel`, or None. `reach` is 1 for neighbours, and far
     below zero for none.
+
+    SLA's larger blocks are DOWN x ACROSS of ours, which have equal scores and are chosen together.
+    `kept` and sol_blocks' results count the larger ones.
     """
     pdl_wait()
     index, blocks, q_blocks = tl.program_id(0), tl.cdiv(keys, BLOCK), tl.cdiv(queries, BLOCK)
@@ -207,8 +221,13 @@ def select_kernel(
     key_blocks = KeyBlocks(keys, local_kv * blocks, kinds_ptr, summary_logs_ptr)
     row = ScoreRow(scores_ptr + start, key_blocks, logit_spreads_ptr)
     if weighted_counts_ptr is None:
-        at = (first_head * group + head).to(tl.int64) * q_blocks + block
-        list_row = BlockList(indices_ptr + at * blocks, counts_ptr + at, None, None)
+        if DOWN == 2:  # noqa: SIM102 (known when compiling)
+            if block % 2 == 1:
+                return
+        at = (first_head * group + head).to(tl.int64) * tl.cdiv(q_blocks, DOWN) + block // DOWN
+        list_row = BlockList(
+            indices_ptr + at * tl.cdiv(blocks, ACROSS), counts_ptr + at, None, None
+        )
     else:
         list_row = BlockList(
             indices=indices_ptr + start,
@@ -218,7 +237,7 @@ def select_kernel(
         )
 
     if RULE == "keep" or logit_spreads_ptr is not None:
-        low, high = _finish_scores(row, BY_ROWS)
+        low, high = _finish_scores(row, BY_ROWS, ACROSS)
     if RULE == "keep":
         threshold, ties = _find_cut(row, kept, low, high)
     elif RULE == "diag":
@@ -239,17 +258,23 @@ def select_kernel(
     for first in range(0, list_width(blocks), BLOCKS_AT_ONCE):
         columns = first + tl.arange(0, BLOCKS_AT_ONCE)
         scores, live = _scores(row, columns)
+        leads = _leads(row, columns, live, ACROSS)
+        if ACROSS == 2:
+            scores = tl.load(row.scores_ptr + tl.where(leads, columns, columns ^ 1), live, 0.0)
         exact = ~(scores <= threshold)  # a NaN score is exact too
         if RULE == "keep":
-            tied = (live & (scores == threshold)).to(tl.int32)
-            exact |= (tied != 0) & (tl.cumsum(tied, 0) <= ties)
+            is_tied = live & (scores == threshold)
+            tied = (is_tied & leads).to(tl.int32)
+            exact |= is_tied & (tl.cumsum(tied, 0) <= ties)
             ties -= tl.sum(tied, 0)
         exact |= (columns >= near_first) & (columns <= near_last)
         exact |= ((columns >= sink_first) & (columns < sink_end)) | is_dense
         if mean_spreads_ptr is not None:
             unlisted = tl.where(live & ~exact, scores, NEG_INF)
             sums = _add_spreads(sums, row, value_spreads_ptr, columns, unlisted)
-        counts = record(list_row, counts, key_blocks, columns, exact)
+        if ACROSS == 2 and weighted_counts_ptr is None:
+            exact &= leads
+        counts = record(list_row, counts, key_blocks, columns, exact, ACROSS)
     store_counts(list_row, counts)
     if mean_spreads_ptr is not None:
         total = tl.maximum(sums.total, 1.0)

@@ -45,9 +45,9 @@ def _scores_of_means(
 
 
 def _choose(
-    call: SolCall, scores: Tensor, variance: Tensor | None, rows: slice, filled: Tensor
+    call: SolCall, scores: Tensor, variance: Tensor | None, forced: Tensor, filled: Tensor
 ) -> Tensor:
-    """Choose the exact blocks by `keep` or `tau`, and add those that are forced or score NaN.
+    """Choose the exact blocks by `keep` or `tau`, and add those that are `forced` or score NaN.
 
     If `variance` is None, it is measured from the scores.
     """
@@ -59,15 +59,15 @@ def _choose(
             scores = scores - _mean(scores, filled)
             variance = _mean(scores.square(), filled)
         exact = ~(scores <= call.tau * (variance + 1e-6).sqrt())
-    return (exact | _forced(call, rows, scores.device)) & filled
+    return (exact | forced) & filled
 
 
-def _forced(call: SolCall, rows: slice, device: torch.device) -> Tensor:
+def _forced(call: SolCall, rows: slice) -> Tensor:
     """The blocks that are exact whatever their score, [rows, key blocks]: sinks and neighbours."""
-    queries, keys = call.lengths()
+    (queries, keys), device = call.lengths(), call.q.device
     row = torch.arange(*rows.indices(count_blocks(queries)), device=device)[:, None]
     block = torch.arange(count_blocks(keys), device=device)
-    (first, end), (first_row, end_row) = call.sink_blocks(), call.blocks_of(call.query_sink())
+    (first, end), (first_row, end_row) = call.sink_blocks(), call.sink_rows()
     forced = ((block >= first) & (block < end)) | ((row >= first_row) & (row < end_row))
     if call.neighbours:
         position = keys - queries + row * SOL_BLOCK  # of the block's first query
@@ -95,7 +95,33 @@ class _ByPosition:
     def exact(self, rows: slice) -> Tensor:
         call, filled = self.call, self.filled
         scores, variance = _scores_of_means(call, self.q_means[:, :, rows], self.k_means, filled)
-        return _choose(call, scores, variance if call.thresh_type == "diag" else None, rows, filled)
+        estimate = variance if call.thresh_type == "diag" else None
+        return _choose(call, scores, estimate, _forced(call, rows), filled)
+
+
+class _InLargeBlocks(_ByPosition):
+    """SLA's choice among blocks with 128 queries or keys, each of which is two or four of ours."""
+
+    def __init__(self, call: SolCall, tokens: Tokens) -> None:
+        super().__init__(call, tokens)
+        self._down, self._across = (side // SOL_BLOCK for side in call.block_size)
+        self.q_means, self._large_filled = block_means(tokens.q, call.block_size[0]), self.filled
+        if self._across == 2:
+            self.k_means = paired_means(self.k_means, self.summary_bias)[:, :, ::2]
+            self._large_filled = in_blocks(self.filled.mT, 2).any(3).mT
+
+    def large(self, rows: slice) -> Tensor:
+        """Choose for a slice of the large query blocks, among the large key blocks."""
+        call, filled, down = self.call, self._large_filled, self._down
+        scores, _ = _scores_of_means(call, self.q_means[:, :, rows], self.k_means, filled)
+        forced = _forced(call, slice(rows.start * down, rows.stop * down, down))
+        return _choose(call, scores, None, forced[:, :: self._across], filled)
+
+    def exact(self, rows: slice) -> Tensor:
+        first, odd = divmod(rows.start, self._down)
+        large = self.large(slice(first, count_blocks(rows.stop, self._down)))
+        exact = large.repeat_interleave(self._down, 2).repeat_interleave(self._across, 3)
+        return exact[:, :, odd : odd + rows.stop - rows.start, : self.filled.shape[3]] & self.filled
 
 
 class _ByContent(_ByPosition):
@@ -123,19 +149,25 @@ class _ByContent(_ByPosition):
 
     def exact(self, rows: slice) -> Tensor:
         scores = torch.cat([self._scores(part) for part in self.row_slices(rows)], 2)
-        return _choose(self.call, scores, None, rows, self.filled)
+        return _choose(self.call, scores, None, _forced(self.call, rows), self.filled)
 
     def tilt(self, rows: slice) -> Tensor:
         scores = self._scores(rows)
-        exact = _choose(self.call, scores, None, rows, self.filled)
+        exact = _choose(self.call, scores, None, _forced(self.call, rows), self.filled)
         scores = scores.masked_fill(exact | ~self.filled, -torch.inf) / _LOG2E
         return self._spread.tilt(self._q[:, :, rows], scores).flatten(2, 3)
+
+
+def _blocks(call: SolCall, tokens: Tokens) -> _ByPosition:
+    if call.has_large_blocks:
+        return _InLargeBlocks(call, tokens)
+    return (_ByContent if call.by_content else _ByPosition)(call, tokens)
 
 
 def sol(call: SolCall, precision: str) -> Tensor:
     result = call.new_output()
     for this_pass in passes(call):
-        blocks = (_ByContent if call.by_content else _ByPosition)(call, this_pass.tokens)
+        blocks = _blocks(call, this_pass.tokens)
         tokens, summaries = blocks.tokens, None
         if call.summaries:
             summaries = Summaries(blocks.k_means, tokens.means(tokens.v), blocks.summary_bias)
@@ -153,9 +185,10 @@ def sol(call: SolCall, precision: str) -> Tensor:
 def sol_blocks(call: SolBlocksCall) -> tuple[Tensor, ...]:
     indices, counts, query_order, key_order = result = call.new_result()
     for this_pass in passes(call):
-        blocks = (_ByContent if call.by_content else _ByPosition)(call, this_pass.tokens)
+        blocks = _blocks(call, this_pass.tokens)
+        choose = blocks.large if isinstance(blocks, _InLargeBlocks) else blocks.exact
         for rows in blocks.row_slices():
-            listed, numbers = blocks.exact(rows).byte().sort(descending=True, stable=True)
+            listed, numbers = choose(rows).byte().sort(descending=True, stable=True)
             indices[(*this_pass.heads, rows)] = numbers.masked_fill_(listed == 0, -1)
             counts[(*this_pass.heads, rows)] = listed.sum(3)
         if isinstance(blocks, _ByContent):

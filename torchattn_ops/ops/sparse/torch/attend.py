@@ -94,16 +94,16 @@ def passes(call: SparseCall) -> Iterator[Pass]:
         yield Pass(at, (b, h), tokens if bias is None else tokens.hiding(bias[b, None]))
 
 
-def in_blocks(x: Tensor) -> Tensor:
-    """Reshape [..., T, D] to [..., blocks, 64, D], padding with zeros."""
-    return F.pad(x, (0, 0, 0, -x.shape[-2] % SOL_BLOCK)).unflatten(-2, (-1, SOL_BLOCK))
+def in_blocks(x: Tensor, size: int = SOL_BLOCK) -> Tensor:
+    """Reshape [..., T, D] to [..., blocks, size, D], padding with zeros."""
+    return F.pad(x, (0, 0, 0, -x.shape[-2] % size)).unflatten(-2, (-1, size))
 
 
-def block_means(x: Tensor) -> Tensor:
+def block_means(x: Tensor, size: int = SOL_BLOCK) -> Tensor:
     """Average each block of [..., T, D], giving [..., blocks, D]."""
     tokens = x.shape[-2]
-    lengths = (tokens - torch.arange(0, tokens, SOL_BLOCK, device=x.device)).clamp_max(SOL_BLOCK)
-    return in_blocks(x).sum(-2) / lengths[:, None]
+    lengths = (tokens - torch.arange(0, tokens, size, device=x.device)).clamp_max(size)
+    return in_blocks(x, size).sum(-2) / lengths[:, None]
 
 
 class Summaries(NamedTuple):
