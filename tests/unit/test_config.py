@@ -69,6 +69,8 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, how):
         ("dense_layers", "0, -3 - -1", (-3, -2, -1, 0)),
         ("dense_layers", [-1, "-2"], (-2, -1)),
         ("keep", "0.2", 0.2),
+        ("block_size", " [64, 64.0]", (64, 64)),
+        ("block_size", "64x64", (64, 64)),
         (
             "keep",
             {"Default": ".1", "-1": 1, "0-1,4": None},
@@ -111,6 +113,8 @@ BAD_VALUES = {
     ],
     "method": ["radial", None],
     "grouping": ["cubes"],
+    "block_size": [128, [128], [256, 64], "128", [True, 64], None],
+    "keep_rounding": ["floor"],
     "dense_last_steps": [-1, 1.5, "-5%"],
     "num_layers": [0, -1],
     "thresh_type": ["full", None],

@@ -66,6 +66,7 @@ class SolAttention(Setting):
             "sage" for dense attention throughout.
         tau, keep: as for `sol`, or one for each range of layers: `{"0-3": 0.3, "default": 0.1}`.
         grouping, thresh_type, kv_splits, sink_tokens, sink_start, exact_sink_queries: as for `sol`.
+        block_size, keep_rounding: as for `sol`. Blocks of 128 need `method="sla"`.
         exact_text: keep a call's `text` tokens exact, unless `sink_tokens` is set.
         dense_steps, dense_last_steps: how many denoising steps are dense, at the start and the end.
             A number below 1 is a share of the run, rounded up.

@@ -13,16 +13,14 @@ from torch import Tensor
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.schedule.config import (
-    DEFAULT,
-    EVERY_LAYER,
     KEYS,
     SOL_DEFAULTS,
-    ByLayer,
     Config,
     SettingKeys,
     parse_setting,
     read_setting,
 )
+from torchattn_ops.schedule.values import DEFAULT, EVERY_LAYER, ByLayer
 
 _S = TypeVar("_S", bound="Setting")
 SLA_KEEP = 0.15
@@ -119,6 +117,12 @@ class Setting(SettingKeys):
             object.__setattr__(self, name, value)
         if self.grouping == "content" and self.reorder != "none":
             raise ArgumentError("grouping='content' makes its own order; set reorder='none'")
+        has_large_blocks = self.block_size != SOL_DEFAULTS["block_size"]
+        if has_large_blocks and (self.method == "sol" or self.grouping == "content"):
+            raise ArgumentError(
+                f"block_size={self.block_size} needs method='sla' and grouping='position'; "
+                "otherwise set block_size=(64, 64)"
+            )
         object.__setattr__(self, "_json", json.dumps(self.to_config()))
 
     def _fields(self) -> dict[str, Any]:
@@ -126,7 +130,7 @@ class Setting(SettingKeys):
 
     @classmethod
     def from_config(cls: type[_S], config: Config, **overrides: Any) -> _S:
-        """Read a dict or JSON file: a `sol_attn_setting`, or a whole LightX2V config."""
+        """Read a dict or JSON file: a setting, or a whole LightX2V config for Sol or SLA."""
         return cls(**read_setting(config, overrides))
 
     def to_config(self) -> dict[str, Any]:
