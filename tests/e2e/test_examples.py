@@ -1,15 +1,19 @@
 """The programs in examples/ run, and print what they should."""
 
+import json
+import math
 import re
 import runpy
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from support import DEVICE, ROOT, run_python
 from support.hosts import fetch, ops_run
 
+from torchattn_ops.integrations import enable_diffusers
 from torchattn_ops.reference import TOLERANCE
 
 
@@ -156,6 +160,81 @@ def test_wan_compiled_from_a_checkpoint(example, tmp_path):
     )  # fmt: skip
     assert "randomly initialised" not in output
     assert row(output, "sol")[1] == {"sage": 7, "sol": 2}
+
+
+def compared(output, name):
+    """The PSNR and the call counts of one of compare_pipeline.py's columns."""
+    return float(output.split(f"\n{name}: ")[1].split()[0]), row(output, f"{name}:")[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*not in the table of models")
+def test_compare_pipeline_on_a_pretrained_image_model(example, tmp_path):
+    pytest.importorskip("diffusers")
+    model = fetch("google/ddpm-cifar10-32", "diffusion_pytorch_model.safetensors")
+    output = example(
+        "compare_pipeline.py", model, "--pipeline", "DDIMPipeline", "--dtype", "float32",
+        "--steps", 3, "--runs", 1, "--sol", 0.25, "--picture", tmp_path / "pictures.png",
+    )  # fmt: skip
+    (dense, dense_calls), (sparse, calls) = (compared(output, x) for x in ("Sage", "sol=0.25"))
+    assert dense_calls == {"sage": 3 * 6} and calls["sol"] > 0
+    assert 20 < sparse < dense < math.inf and dense > 50
+    assert "3  sage   not the main stream" in output
+
+
+def tiny_wan_pipeline():
+    diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "cat": 1}, unk_token="<pad>"))
+    text = transformers.UMT5Config(vocab_size=2, d_model=16, d_kv=8, d_ff=8, num_layers=1)
+    return diffusers.WanPipeline(
+        tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>"),
+        text_encoder=transformers.UMT5EncoderModel(text).eval(),
+        vae=diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
+        transformer=diffusers.WanTransformer3DModel(
+            num_attention_heads=1, num_layers=2, ffn_dim=16, text_dim=16
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+    )
+
+
+def test_compare_pipeline_on_a_video_model(example, tmp_path):
+    pipe = tiny_wan_pipeline()
+    pipe.save_pretrained(tmp_path / "wan")
+    pipe = type(pipe).from_pretrained(tmp_path / "wan")  # loaded weights can round differently
+    setting, picture = tmp_path / "sla.json", tmp_path / "frames.png"
+    setting.write_text('{"dynamic_sparse_attn_setting": {"operator": "fa4"}}')
+    call = {"height": 128, "width": 192, "num_frames": 5, "guidance_scale": 1}
+    output = example(
+        "compare_pipeline.py", tmp_path / "wan", "--prompt", "cat", "--steps", 2, "--seed", 7,
+        "--call", json.dumps(call), "--sol", setting, "--dtype", "float32",
+        "--rows", 3, "--picture", picture,
+    )  # fmt: skip
+    assert compared(output, "plain") == (math.inf, {})
+    psnr, counts = compared(output, f"sol={setting}")
+    assert counts == {"sol": 2 * 2} and "4  sla" in output  # without the warm-up's
+
+    def video():
+        seeded = torch.Generator().manual_seed(7)
+        return pipe.to(DEVICE)("cat", num_inference_steps=2, generator=seeded, **call).frames[0]
+
+    plain = video()
+    with enable_diffusers(pipe, setting):
+        sparse = video()
+    assert psnr == pytest.approx(-10 * math.log10(np.square(sparse - plain).mean()), abs=0.06)
+    sheet = np.asarray(pytest.importorskip("PIL.Image").open(picture))
+    labels, cells = sheet[: -3 * 132], sheet[-3 * 132 :].reshape(3, 132, 4, 196, 3)
+    for column, frames in ((0, plain), (3, sparse)):
+        assert np.array_equal(cells[:, :128, column, :192], (frames[::2] * 255).round())
+    assert labels.min() < 64
+
+
+@pytest.mark.parametrize("mistake", ["--sol=20", "--sol=nowhere.json", "--call=[1]", "--runs=0"])
+def test_compare_pipeline_names_a_mistake_before_it_loads(example, capsys, tmp_path, mistake):
+    pytest.importorskip("diffusers")
+    with pytest.raises(AssertionError, match="SystemExit"):
+        example("compare_pipeline.py", tmp_path, mistake)
+    assert f"error: {mistake.split('=')[0]} " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("dim", [512, 64], ids=["fp8", "bf16"])

@@ -65,11 +65,11 @@ def quiet_inference():
     assert torch.nn.functional.scaled_dot_product_attention is native_sdpa
 
 
-def fetch(model):
+def fetch(model, weights="model.safetensors"):
     pytest.importorskip("transformers")
     from huggingface_hub import snapshot_download
 
     try:
-        return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        return snapshot_download(model, allow_patterns=["*.json", "*.txt", weights])
     except OSError as error:
         pytest.skip(f"cannot fetch {model}: {error}")
