@@ -85,12 +85,13 @@ def test_sol_is_block_sparse_over_sol_blocks(backend, precision, size):
     assert_close(out, expected, precision)
 
 
-def test_a_block_may_straddle_two_groups_of_rows(triton_backend):
+def test_a_block_may_straddle_two_groups_of_rows(backend, monkeypatch):
+    monkeypatch.setattr("torchattn_ops.common.chunks.budget", lambda device: 3 * 64 * 16)
     q, k, v = qkv(1, 330, 2, 16)
     options = {"block_size": (128, 128), **SLA}
     with override_limits(most_scratch_bytes=1, list_rows=3):
-        chosen(triton_backend, q, k, **options)
-        triton_backend.check("sol", q, k, v, summaries=False, precision="full", **options)
+        chosen(backend, q, k, **options)
+        backend.check("sol", q, k, v, summaries=False, precision="full", **options)
 
 
 def test_more_pairs_than_one_iteration_takes(backend):
