@@ -32,6 +32,7 @@ parser.add_argument("--steps", type=int)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--call", default="{}", help='more for the pipeline, as {"height": 480}')
 parser.add_argument("--sol", action="append", default=[], help="a keep, JSON or a file; repeatable")
+parser.add_argument("--min-tokens", type=int, help="0 takes even the calls that would not gain")
 parser.add_argument("--pipeline", default="DiffusionPipeline", help="the class that loads it")
 parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"))
 parser.add_argument("--offload", action="store_true", help="keep idle models off the GPU")
@@ -53,11 +54,10 @@ except (ValueError, TypeError):
     parser.error(f'--call must be a JSON object such as {{"height": 480}}, got {args.call}')
 settings: dict[str, Any] = {"plain": None, "Sage": False, "sol=True": True}
 for text in args.sol:
-    config = text
-    with contextlib.suppress(ValueError):
-        config = {"keep": float(text)}
     try:
-        settings[f"sol={text}"] = torchattn_ops.SolAttention.from_config(config)
+        is_keep = text.replace(".", "", 1).isdigit()
+        setting = torchattn_ops.SolAttention.from_config({"keep": text} if is_keep else text)
+        settings[f"sol={text}"] = float(text) if is_keep else setting
     except (torchattn_ops.ArgumentError, OSError) as error:
         parser.error(f"--sol must be a keep such as 0.2, a JSON setting or its file: {error}")
 
@@ -111,7 +111,8 @@ exact, plain_seconds, columns = None, None, {}
 for name, sol in settings.items():
     for _ in range(args.runs):
         torchattn_ops.reset_call_counts()
-        with contextlib.nullcontext() if sol is None else enable_diffusers(pipe, sol) as handle:
+        handle = None if sol is None else enable_diffusers(pipe, sol, min_tokens=args.min_tokens)
+        with handle or contextlib.nullcontext():
             pictures, seconds = generate()
         exact = pictures if exact is None else exact
     plain_seconds = plain_seconds or seconds

@@ -54,6 +54,13 @@ def fresh_state():
     reports.forget()
 
 
+@pytest.fixture(autouse=True)
+def every_call_is_taken(monkeypatch):
+    """Tiny models gain nothing, so on a GPU the integrations are to take calls as on a CPU."""
+    if HAS_GPU:
+        monkeypatch.setattr("torchattn_ops.integrations.gain._is_on_cpu", lambda call: True)
+
+
 @contextlib.contextmanager
 def using(name, as_hopper=False):
     with contextlib.ExitStack() as stack:

@@ -131,12 +131,18 @@ def test_capture_activations_of_vjepa2(example, vjepa2, tmp_path):
     assert "3 heads, 256 tokens" in example("capture_activations.py", tmp_path / "v.pt", *options)
 
 
-@pytest.mark.parametrize("model", ["h3", "hunyuan"])
-def test_joint_step(example, model):
+STEP_CALLS = {
+    "sdxl": {"sol": 11}, "flux-512": {"sol": 3}, "z-image": {"sol": 3, "sage": 4},
+    "qwen-image": {"sol": 3}, "wan": {"sol": 3}, "h3": {"sol": 3, "sage": 2},
+    "hunyuan": {"sol": 3, "sage": 2},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("model", STEP_CALLS)
+def test_model_step(example, model):
     pytest.importorskip("diffusers")
-    output = example("joint_step.py", model, "--turns", 1)
-    assert row(output, "Sol, tau 1.0")[1] == {"sol": 3, "sage": 2}
-    assert "2  sage   not the main stream" in output
+    output = example("model_step.py", model, "--turns", 1, "--min-tokens", 0)
+    assert row(output, "sol=True")[1] == STEP_CALLS[model] and "dense_steps" in output
 
 
 def test_wan(example):

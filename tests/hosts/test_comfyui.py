@@ -80,9 +80,13 @@ def test_a_control_that_a_workflow_lacks_has_its_default():
         return model.wrappers["apply_model"].__self__
 
     default = patch()
-    assert default.setting == SolAttention(tau=1.3) and default.serves_dense
-    assert (default.min_tokens, default.percents) == (12288, (0.2, 1.0))
-    chosen = patch(method="sol by content", dense_blocks="-1", dense_attention="comfyui")
+    assert default.setting == SolAttention(tau=1.3, keep=0.2, grouping="content")
+    assert (default.min_tokens, default.percents, default.serves_dense) == (None, (0.2, 1.0), True)
+    saved = patch(method="sol by position", keep_percent=15.0, min_tokens=12288)
+    assert (saved.setting, saved.min_tokens) == (SolAttention(tau=1.3), 12288)
+    turbo = patch(method="sla for turbo LoRAs").setting
+    assert (turbo.method, turbo.block_size, turbo.keep_rounding) == ("sla", (128, 64), "down")
+    chosen = patch(keep_percent=15.0, dense_blocks="-1", dense_attention="comfyui")
     assert chosen.setting == SolAttention(tau=1.3, keep=0.15, grouping="content", dense_layers=[-1])
     assert not chosen.serves_dense
     with pytest.raises(ArgumentError, match="dense_blocks has layer -4"):

@@ -194,7 +194,7 @@ def test_a_unet_with_classic_processors_and_a_mask():
 def test_cross_attention_without_a_flag_stays_exact(wan, inputs):
     for block in wan.blocks:
         block.attn2.is_cross_attention = False
-    with enable_diffusers(wan, True):
+    with enable_diffusers(wan, {}):
         forward(wan, inputs)
     assert ops_run() == {"sol": 3}
 
@@ -227,7 +227,7 @@ def test_other_models_threads_and_calls_are_untouched(wan, inputs):
 
 def test_handles_end_in_any_order(wan, inputs):
     other = make_wan()
-    first, second = enable_diffusers(wan), enable_diffusers(other, True)
+    first, second = enable_diffusers(wan), enable_diffusers(other, {})
     forward(wan, inputs)
     first.undo()
     forward(wan, inputs), forward(other, inputs)
@@ -236,10 +236,10 @@ def test_handles_end_in_any_order(wan, inputs):
 
 
 def test_together_with_patch_sdpa(wan, inputs):
-    with torchattn_ops.patch_sdpa(min_tokens=0), enable_diffusers(wan, True):
+    with torchattn_ops.patch_sdpa(min_tokens=0), enable_diffusers(wan, {}):
         forward(wan, inputs)
     assert ops_run() == {"sol": 3, "sage": 3}
-    with enable_diffusers(wan, True), torchattn_ops.patch_sdpa(min_tokens=0):
+    with enable_diffusers(wan, {}), torchattn_ops.patch_sdpa(min_tokens=0):
         forward(wan, inputs)
     assert ops_run() == {"sol": 6, "sage": 6}
 
@@ -293,9 +293,9 @@ def test_bad_arguments_change_nothing(wan, monkeypatch):
     with pytest.raises(ArgumentError, match="precision"):
         enable_diffusers(wan, precision="int4")
     with pytest.raises(ArgumentError, match="list of blocks"):
-        enable_diffusers(wan.blocks[0], True)
+        enable_diffusers(wan.blocks[0], {})
     with enable_diffusers(wan), pytest.raises(ArgumentError, match="already enabled"):
-        enable_diffusers(wan, True)
+        enable_diffusers(wan, {})
     monkeypatch.setattr(models, "MODELS", {})
     wan.register_to_config(patch_size=2)
     with pytest.raises(ArgumentError, match="reorder='none'"):

@@ -184,7 +184,7 @@ def test_flux_2_with_cached_keys_runs_on_sage():
     arguments = tiny.arguments | {"return_dict": False}
     _, cache = tiny.model(**arguments, kv_cache_mode="extract", num_ref_tokens=90)
     exact = run(tiny, kv_cache=cache, kv_cache_mode="cached")
-    with pytest.warns(FallbackWarning, match="cached keys"), enable_diffusers(tiny.model, True):
+    with pytest.warns(FallbackWarning, match="cached keys"), enable_diffusers(tiny.model, {}):
         assert relative_error(run(tiny, kv_cache=cache, kv_cache_mode="cached"), exact) < 0.01
     assert ops_run() == {"sage": 2}
 
@@ -198,7 +198,7 @@ def unknown(monkeypatch):
 def test_a_model_outside_the_table_says_what_is_assumed(unknown, sol_calls):
     tiny = tiny_models.z_image()
     with pytest.warns(FallbackWarning, match="noise_refiner and context_refiner and layers is"):
-        handle = enable_diffusers(tiny.model, sol=True)
+        handle = enable_diffusers(tiny.model, sol={})
     with handle:
         run(tiny)
     assert "not in the table" in str(handle)
@@ -217,7 +217,7 @@ def test_a_model_outside_the_table_says_what_is_assumed(unknown, sol_calls):
 def test_a_user_adds_a_model(unknown, sol_calls, make, row):
     tiny = make()
     register_diffusers_model(tiny.model, **row)
-    with enable_diffusers(tiny.model, sol=True):
+    with enable_diffusers(tiny.model, sol={}):
         assert_text_is_the_sink(tiny, sol_calls)
     assert ops_run()["sol"] == 2 * tiny.sparse
 
@@ -229,4 +229,4 @@ def test_a_bad_row_is_named(unknown):
     tiny = tiny_models.wan()
     register_diffusers_model(type(tiny.model), layers="bocks")
     with pytest.raises(ArgumentError, match=r"'bocks'.* which has blocks\.0\.attn1"):
-        enable_diffusers(tiny.model, sol=True)
+        enable_diffusers(tiny.model, sol={})

@@ -316,7 +316,7 @@ def test_other_features_start_and_end_in_any_order(feature):
         exact, _ = sol_calls()
         if first == "theirs":
             start(tiny.model)
-        handle = enable_diffusers(tiny.model, sol=True)
+        handle = enable_diffusers(tiny.model, sol={})
         if first == "ours":
             start(tiny.model)
         NOW[0] = 999
@@ -343,7 +343,7 @@ def test_a_saved_or_copied_model_is_a_plain_one():
         file.seek(0)
         for other in (torch.load(file, weights_only=False), copy.deepcopy(tiny.model)):
             assert torch.equal(run(tiny._replace(model=other)), exact)
-            with enable_diffusers(other, sol=True):
+            with enable_diffusers(other, sol={}):
                 run(tiny._replace(model=other))
         run(tiny)
     assert ops_run() == {"sol": 5, "sage": 1}
@@ -352,7 +352,7 @@ def test_a_saved_or_copied_model_is_a_plain_one():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_saved_pipeline_is_a_plain_one():
     pipe, _ = unet_pipeline("DDIM")
-    with enable_diffusers(pipe, sol=True):
+    with enable_diffusers(pipe, sol={}):
         saved = pickle.dumps(pipe)
     assert b"torchattn_ops" not in saved
     assert len(pickle.loads(saved).progress_bar(total=3)) == 3

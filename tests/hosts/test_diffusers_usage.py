@@ -43,7 +43,7 @@ def h3_prompt(length):
 def test_a_new_length_of_prompt_needs_no_new_graph(make, prompt, how):
     tiny, counter, graphs = make(), CompileCounter(), []
     prompts = [prompt(length) for length in (20, 35, 50, 90)]
-    with enable_diffusers(tiny.model, sol=True):
+    with enable_diffusers(tiny.model, sol={}):
         expected = [run(tiny, **each) for each in prompts]
         getattr(tiny.model, how)(backend=counter, fullgraph=True)
         for each, wanted in zip(prompts, expected, strict=True):
@@ -73,7 +73,7 @@ def test_threads_have_their_own_text():
         if other.ident is None:
             other.start(), other.join()
 
-    with enable_diffusers(tiny.model, sol=True):
+    with enable_diffusers(tiny.model, sol={}):
         expected, outs = [short(), long()], []
         tiny.model.single_transformer_blocks[0].register_forward_pre_hook(interleave)
         outs.append(long())
@@ -93,7 +93,7 @@ class Wrapper(torch.nn.Module):
 def test_blocks_that_were_wrapped_before(wrap):
     tiny = tiny_models.wan()
     tiny.model.blocks = torch.nn.ModuleList(map(wrap, tiny.model.blocks))
-    with enable_diffusers(tiny.model, sol=True):
+    with enable_diffusers(tiny.model, sol={}):
         run(tiny)
     assert ops_run() == {"sol": 2}
 
@@ -101,14 +101,14 @@ def test_blocks_that_were_wrapped_before(wrap):
 def test_a_model_under_pefts_wrapper(sol_calls):
     peft, tiny = pytest.importorskip("peft"), tiny_models.flux()
     model = peft.get_peft_model(tiny.model, peft.LoraConfig(r=2, target_modules=["to_q"]))
-    with enable_diffusers(model, sol=True):
+    with enable_diffusers(model, sol={}):
         run(tiny._replace(model=model))
     assert [call.sink_tokens for call in sol_calls] == [tiny_models.TEXT] * 2
 
 
 def test_a_direct_forward_is_dense_if_the_text_is_needed():
     tiny = tiny_models.flux()
-    with enable_diffusers(tiny.model, sol=True):
+    with enable_diffusers(tiny.model, sol={}):
         run(tiny)
         with pytest.warns(FallbackWarning, match="call the model, not its forward"):
             tiny.model.forward(**tiny.arguments | flux_prompt(9))

@@ -121,7 +121,7 @@ def test_diffusers_layers_and_text_are_those_of_the_table(name, setting, sol_cal
     from support import tiny_models
 
     tiny = getattr(tiny_models, name)()
-    with enable_diffusers(tiny.model, True):
+    with enable_diffusers(tiny.model, {}):
         tiny_models.run(tiny)
     sink = sol_calls[0].sink_start, sol_calls[0].sink_tokens
     sol_calls.clear()

@@ -321,7 +321,7 @@ def test_a_checkpointed_diffusers_model_gets_torchs_gradients(wan, reentrant):
 
     wan.model.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=reentrant))
     expected = found()
-    with enable_diffusers(wan.model, sol=True):
+    with enable_diffusers(wan.model, sol={}):
         torch.testing.assert_close(found(), expected, atol=1e-6, rtol=1e-5)
         assert served() == 0
         with torch.no_grad():

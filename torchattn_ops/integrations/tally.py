@@ -10,8 +10,6 @@ import torch
 
 from torchattn_ops.core._compat.tracing import run_while_tracing
 from torchattn_ops.core.reports import table
-from torchattn_ops.schedule import SolAttention
-from torchattn_ops.schedule.config import SAGE_DENSE_BACKENDS
 
 NATIVE = "host"  # the route of a call that is left to the library's own attention
 SPARSE_ROUTES = ("sol", "sla")
@@ -21,8 +19,9 @@ DENSE_LAYER = "a dense layer"
 _tallies: weakref.WeakValueDictionary[str, Tally] = weakref.WeakValueDictionary()
 
 
-def dense_route(setting: SolAttention) -> str:
-    return "sage" if setting.dense_backend in SAGE_DENSE_BACKENDS else "sdpa"
+def joined(*reasons: str) -> str:
+    """Join the reasons for a call's route, without empty or repeated ones."""
+    return "; ".join(dict.fromkeys([reason for reason in reasons if reason]))
 
 
 @run_while_tracing

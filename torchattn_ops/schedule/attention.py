@@ -16,6 +16,7 @@ from torchattn_ops.core._compat.torch import is_exporting, native_sdpa
 from torchattn_ops.core._compat.tracing import certainly, holds
 from torchattn_ops.core.checks import check_choice
 from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.registry import autocast_dtype
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.ops.dense.op import sage
 from torchattn_ops.ops.sparse import from_sdpa
@@ -23,6 +24,8 @@ from torchattn_ops.ops.sparse.op import sol
 from torchattn_ops.schedule.config import KEYS, SAGE_DENSE_BACKENDS, SOL_DEFAULTS
 from torchattn_ops.schedule.morton import morton_order_for, sorted_start
 from torchattn_ops.schedule.setting import Setting, check_step_tensor
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.native import has_fused_kernel
 
 _SOL_KEYS = tuple(key for key in KEYS if key in SOL_DEFAULTS)
 
@@ -73,7 +76,8 @@ class SolAttention(Setting):
         dense_layers: layers that are always dense, as numbers or a string such as "0-1,38,-1".
         num_steps, num_layers: for shares, last steps and negative layers, if calls do not say.
         dense_backend: "sage_attn2" and "aiter_sage_attn" run dense calls on `sage`;
-            "flash_attn3" and "torch_sdpa" run them on torch's exact SDPA.
+            "flash_attn3" and "torch_sdpa" run them on torch's exact SDPA, or at "full" where that
+            has no fused kernel and no gradient is needed.
         reorder: "morton3d" sorts the tokens into cubes for Sol, and the output back. A sink
             within the grid then counts sorted tokens.
         strict: raise for a call that Sol cannot serve (causal, decoding, with a mask that is not
@@ -245,7 +249,10 @@ class SolAttention(Setting):
             mask = mask if mask.ndim > 1 else mask.expand(1, -1)
         if watch.watchers:
             watch.show(watch.Seen(q, k, v, mask, is_causal, scale))
-        if q.shape[1] == k.shape[1]:
+        call = SdpaCall(q, k, v, mask, 0.0, is_causal, scale, holds(q.shape[1] != k.shape[1]))
+        if not (torch.is_grad_enabled() or has_fused_kernel(call, autocast_dtype(q))):
+            out = sage(q, k, v, mask, is_causal=is_causal, scale=scale, precision="full")
+        elif not call.enable_gqa:
             out = native_sdpa(q, k, v, mask, is_causal=is_causal, scale=scale)
         else:
             out = native_sdpa(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)

@@ -24,6 +24,8 @@ _Keep = float | Mapping[str, float | None] | ByLayer | None
 
 SOL_DEFAULTS = {name: x.default for name, x in SOL.parameters.items() if x.kind is x.KEYWORD_ONLY}
 VERSION = 2  # written to setting files. A file without a version is 1, which has fewer keys.
+# What `enable_diffusers(sol=True)` and a new ComfyUI node mean; docs/sparse.md has the figures.
+RECOMMENDED: dict[str, Any] = {"grouping": "content", "keep": 0.2, "dense_steps": 0.2}
 SAGE_DENSE_BACKENDS = ("sage_attn2", "aiter_sage_attn")
 EXACT_DENSE_BACKENDS = ("flash_attn3", "torch_sdpa")
 

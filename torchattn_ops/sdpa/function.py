@@ -88,13 +88,14 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
         is_eager = not is_dynamo_compiling()
         has_mode = (not is_eager or has_torch_function_unary(query)) and has_foreign_mode()
         # A short call takes torch only microseconds, so it is handed over in the fewest steps.
-        if (
+        is_plain = (
             is_eager
             and not has_mode
             and type(query) is type(key) is type(value) is Tensor
             and (attn_mask is None or type(attn_mask) is Tensor)
             and not watch.watchers
-        ):
+        )
+        if is_plain and (rules.min_work or rules.min_tokens):
             try:
                 queries, keys, work = query.shape[-2], key.shape[-2], rules.min_work
                 if not work:
@@ -132,7 +133,9 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
             if is_outermost and bound is not native_sdpa:
                 return _offer_to_mode(bound, call)
         policy = rules.policy
-        return _leave_to_torch(fallback, call) if policy is None else attend(policy, fallback, call)
+        if policy is not None:
+            return attend(policy, fallback, call)
+        return (_leave_ordinary_to_torch if is_plain else _leave_to_torch)(fallback, call)
 
     scaled_dot_product_attention.__qualname__ = "scaled_dot_product_attention"
     scaled_dot_product_attention.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]

@@ -17,10 +17,13 @@ from torchattn_ops.integrations.comfyui.models import Model
 from torchattn_ops.integrations.comfyui.override import KEY, Patch
 from torchattn_ops.measure.probe import probe
 from torchattn_ops.schedule import SolAttention
+from torchattn_ops.schedule.config import RECOMMENDED
 
 CATEGORY = "model/patch"
 BY_POSITION, BY_CONTENT = "sol by position", "sol by content"
-METHODS = (BY_POSITION, BY_CONTENT, "sla", "sage")
+TURBO = "sla for turbo LoRAs"
+METHODS = (BY_CONTENT, BY_POSITION, "sla", TURBO, "sage")
+_TURBO_BLOCKS: dict[str, Any] = {"block_size": (128, 64), "keep_rounding": "down"}
 DENSE_CHOICES = ("sage", "comfyui")
 
 # The values of ComfyUI's `WrappersMP`.
@@ -81,10 +84,11 @@ class AttentionNode:
             "model": ("MODEL", {"tooltip": "The diffusion model, after any LoRA."}),
             "method": _choice(
                 METHODS,
-                "sol by position: the fastest and the lossiest; it uses tau. sol by content: about "
-                "a third of that error at the same sparsity, for up to 1.6 times its time; it uses "
-                "keep_percent. sla: only for LoRAs that were distilled with it; it uses "
-                "keep_percent. sage: dense, 1 to 4% off, and the smallest gain.",
+                "sol by content: recommended; it uses keep_percent. sol by position: up to 1.6 "
+                "times as fast at the same sparsity, with about three times the error; it uses "
+                "tau. sla: only for LoRAs that were distilled with it; it uses keep_percent. The "
+                "turbo LoRAs' choice is for 128 queries at a time. sage: dense, 1 to 4% off, and "
+                "the smallest gain.",
             ),
             "tau": _number(
                 1.3,
@@ -93,13 +97,13 @@ class AttentionNode:
                 "exact at 1.0, 10% at 1.3 and 7% at 1.5.",
             ),
             "keep_percent": _number(
-                15.0,
+                100 * RECOMMENDED["keep"],
                 (0.5, 100.0, 0.5),
                 "For sol by content and sla: the share of the blocks that is exact. Time grows "
                 "with it, and error falls. SLA's turbo LoRAs expect 15.",
             ),
             "start_percent": _number(
-                0.2,
+                RECOMMENDED["dense_steps"],
                 (0.0, 1.0, 0.01),
                 "Attention is dense before this point of the noise schedule, while the layout is "
                 "settled. Those steps gain little. Use 0 with an SLA LoRA.",
@@ -110,10 +114,11 @@ class AttentionNode:
                 "Attention is dense again after this point, at the cost of those steps' gain.",
             ),
             "min_tokens": _number(
-                12288,
-                (0, 2**20, 256),
-                "Shorter calls are left to ComfyUI, as they gain little. A 1024 x 1024 picture has "
-                "about 4,096 tokens, and 5 seconds of 480p Wan video 32,760.",
+                -1,
+                (-1, 2**20, 1),
+                "-1 leaves to ComfyUI the calls that would not be faster on this GPU. Otherwise "
+                "shorter calls are left to it. A 1024 x 1024 picture has about 4,096 tokens, and 5 "
+                "seconds of 480p Wan video 32,760.",
             ),
             "dense_blocks": _control(
                 "STRING",
@@ -176,7 +181,7 @@ class AttentionNode:
         patch = Patch(
             model=known,
             setting=setting,
-            min_tokens=controls.min_tokens,
+            min_tokens=None if controls.min_tokens < 0 else controls.min_tokens,
             percents=(start, end),
             serves_dense=controls.dense_attention == "sage" or setting.method == "sage",
         )
@@ -199,6 +204,7 @@ def _setting_of(controls: SimpleNamespace, model: Model) -> SolAttention:
             dense_layers=controls.dense_blocks,
             exact_text=controls.exact_text,
             precision=controls.precision,
+            **(_TURBO_BLOCKS if controls.method == TURBO else {}),
         )
         return _check_layers(setting, model)
     except ArgumentError as error:

@@ -10,26 +10,27 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchattn_ops.core import watch
+from torchattn_ops.core import cache, watch
 from torchattn_ops.core.counts import call_counts
 from torchattn_ops.core.reports import logger
 from torchattn_ops.integrations.comfyui.chain import Attention, Chain
 from torchattn_ops.integrations.comfyui.model_call import ModelCall
 from torchattn_ops.integrations.comfyui.models import Model, Options, TokenRange
 from torchattn_ops.integrations.comfyui.preferences import Preferences
+from torchattn_ops.integrations.gain import Dense, Rule, outline
 from torchattn_ops.integrations.tally import (
     DENSE_LAYER,
     NATIVE,
     NOT_MAIN,
     Tally,
-    dense_route,
     has_sparse,
+    joined,
     reasons,
 )
 from torchattn_ops.ops.sparse import from_sdpa
 from torchattn_ops.schedule import SolAttention
-from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d
-from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
+from torchattn_ops.sdpa.call import Broadcast, SdpaCall, attend_in_4d
+from torchattn_ops.sdpa.refusal import CallContext, present, sizes_or_refusal
 from torchattn_ops.sdpa.tracing import trusts_strides
 
 OVERRIDE = "optimized_attention_override"
@@ -42,6 +43,14 @@ class _Step(NamedTuple):
 
     call: ModelCall
     why_dense: str | None
+
+
+class _Gains(NamedTuple):
+    """What the `Rule` says of a call."""
+
+    dense: Dense
+    why_not_sparse: str | None
+    nothing: str  # why neither gains, in any step or layer; or ""
 
 
 def _as_sdpa_call(
@@ -72,7 +81,7 @@ class Patch:
     setting: SolAttention | None = None
     percents: tuple[float, float] = (0.0, 1.0)  # the part of the noise schedule that may be sparse
     sigmas: tuple[float, float] = (0.0, math.inf)
-    min_tokens: int = 0
+    min_tokens: int | None = 0  # None follows the `Rule`
     serves_dense: bool = True
     tally: Tally = dataclasses.field(default_factory=Tally)
     _text: TokenRange | None = None  # the exact text of the latest sparse call, for the log
@@ -81,6 +90,7 @@ class Patch:
 
     def __post_init__(self) -> None:
         self.preferences = Preferences(self.model.module)
+        self._rule = Rule(self.setting or SolAttention(), self.min_tokens)
 
     @property
     def is_dense(self) -> bool:
@@ -178,18 +188,28 @@ class Patch:
         """Return what runs the call. Once this has returned, `decline` may free q, k and v."""
         containers = () if isinstance(qkv[0], Tensor) else qkv
         tensors = tuple(each.peek() for each in containers) or qkv
-        call = _as_sdpa_call(tensors, heads, keywords["mask"], keywords["skip_reshape"], keywords)
-        options, tokens = keywords.get("transformer_options") or {}, call.query.shape[-2]
+        mask, has_heads = keywords["mask"], keywords["skip_reshape"]
+        tokens, keys = (x.shape[-2 if has_heads else 1] for x in tensors[:2])
+        options = keywords.get("transformer_options") or {}
         step = options.get(self.key)
         step = step or _Step(ModelCall(self.model), self._why_step_is_dense(options))
-        layer = step.call.layer_of(options, tokens, heads) if tokens == call.key.shape[-2] else None
-        text = None if layer is None else step.call.text_of(options, tokens)
+        layer = step.call.layer_of(options, tokens, heads) if tokens == keys else None
+        key = self._rule, heads, outline(tensors[0], tensors[1], mask)
+        why = self._why_declined(tokens, keys, keywords) or cache.find(key)
+        if why and not watch.watchers:
+            self.tally.add(NATIVE, why)
+            return decline
 
-        run = decline
-        sizes = self._why_declined(call, keywords) or sizes_or_refusal(call, present(call))
+        call = _as_sdpa_call(tensors, heads, mask, has_heads, keywords)
+        text = None if layer is None else step.call.text_of(options, tokens)
+        run, context = decline, present(call)
+        sizes = why or sizes_or_refusal(call, context)
         if isinstance(sizes, str):
             self.tally.add(NATIVE, sizes)
-        elif attend := self._choose(call, step, layer, text, options.get("grid_sizes")):
+        elif (gains := self._gains(call, sizes, context)).nothing:
+            cache.keep(key, gains.nothing)
+            self.tally.add(NATIVE, gains.nothing)
+        elif attend := self._choose(call, gains, step, layer, text, options.get("grid_sizes")):
             for each in containers:
                 each.take()
 
@@ -204,19 +224,31 @@ class Patch:
         )
         return watch.after_showing(seen, run)
 
-    def _why_declined(self, call: SdpaCall, keywords: Options) -> str | None:
+    def _why_declined(self, tokens: int, keys: int, keywords: Options) -> str | None:
         if self.setting is None:
             return "only probed"
         if keywords.get("low_precision_attention") is False:
             return "the model asks for full precision"
-        if call.query.shape[-2] != call.key.shape[-2]:
+        if tokens != keys:
             return "cross-attention"
-        if call.query.shape[-2] < self.min_tokens:
-            return f"{call.query.shape[-2]} tokens, fewer than min_tokens"
+        if tokens < (self.min_tokens or 0):
+            return f"{tokens} tokens, fewer than min_tokens"
         return None
 
+    def _gains(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> _Gains:
+        dense = self._rule.dense(call, sizes, context) if self.serves_dense else Dense(None)
+        why = "" if self.is_dense else self._rule.why_not_sparse(call, sizes, context)
+        is_useless = why is not None and dense.precision is None
+        return _Gains(dense, why, joined(why or "", dense.reason) if is_useless else "")
+
     def _choose(
-        self, call: SdpaCall, step: _Step, layer: int | None, text: TokenRange | None, grid: Any
+        self,
+        call: SdpaCall,
+        gains: _Gains,
+        step: _Step,
+        layer: int | None,
+        text: TokenRange | None,
+        grid: Any,
     ) -> Callable[..., Tensor] | None:
         """Choose the function that attends on [B, H, T, D]; None leaves the call to ComfyUI."""
         assert self.setting is not None
@@ -228,7 +260,8 @@ class Patch:
             why_dense = NOT_MAIN if why_dense and layer is None else why_dense
         else:
             grid = None if grid is None else tuple(map(int, grid))
-            why_dense = step.why_dense or own.obstacle(
+            why_dense = gains.why_not_sparse or step.why_dense
+            why_dense = why_dense or own.obstacle(
                 call.query, call.key, 2, call.attn_mask, call.is_causal, grid, 0, text
             )
         if own is not None and why_dense is None:
@@ -239,9 +272,15 @@ class Patch:
             return functools.partial(
                 own, **options, tensor_layout="HND", text=text, grid=grid, grid_start=0
             )
-        self.tally.add(dense_route(self.setting) if self.serves_dense else NATIVE, why_dense or "")
-        dense = functools.partial(self.setting.dense, **options, tensor_layout="HND")
-        return dense if self.serves_dense else None
+        dense = gains.dense
+        if dense.precision is not None:
+            self.tally.add("sage", joined(why_dense or "", dense.reason))
+            return self._rule.sage(dense, call)
+        if self.serves_dense and not dense.reason:  # the setting asks for exact dense attention
+            self.tally.add("sdpa", why_dense or "")
+            return functools.partial(self.setting.dense, **options, tensor_layout="HND")
+        self.tally.add(NATIVE, joined(why_dense or "", dense.reason))
+        return None
 
     def _report(self, setting: SolAttention, backends: set[str]) -> None:
         calls, lines = self.tally.calls, [str(self.tally)]

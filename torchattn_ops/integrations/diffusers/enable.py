@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import atexit
 import functools
+import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,17 +18,20 @@ from torchattn_ops.core._compat.torch import allow_more_graphs
 from torchattn_ops.core.checks import plain
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
-from torchattn_ops.integrations.diffusers import reasons, sites
+from torchattn_ops.integrations.diffusers import modules, reasons, sites
 from torchattn_ops.integrations.diffusers.runs import ProgressBar, Runs
 from torchattn_ops.integrations.diffusers.structure import (
     TIMESTEP_NAMES,
     Structure,
+    all_attention,
     attention_modules,
     denoisers_of,
+    other_parts,
 )
+from torchattn_ops.integrations.gain import Rule
 from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.schedule import SolAttention
-from torchattn_ops.schedule.config import Config
+from torchattn_ops.schedule.config import RECOMMENDED, Config
 from torchattn_ops.sdpa.patch import Binding
 
 
@@ -43,7 +47,7 @@ class _ProgressBarMethod:
         total = args[1] if args[1:] else kwargs.get("total")
         scheduler = getattr(self._pipeline, "scheduler", None)
         for model in denoisers_of(self._pipeline):
-            if sites.runs_of(model) is None and any(attention_modules(model)):
+            if modules.runs_of(model) is None and any(attention_modules(model)):
                 warn_once(
                     f"this pipeline's {type(model).__name__} runs without torchattn_ops, as it was "
                     "put in after enable_diffusers; undo, and enable the pipeline again"
@@ -87,9 +91,12 @@ class DiffusersHandle(Handle):
         self.runs.begin(num_steps)
 
     def follow(self, pipeline: Any) -> None:
-        """Follow the steps of another pipeline with the same model, such as `from_pipe` makes."""
+        """Take in another pipeline with the same model, such as `from_pipe` makes.
+
+        Its steps are followed, and its ControlNets, text encoders and VAE are served too.
+        """
         models = [] if isinstance(pipeline, nn.Module) else denoisers_of(pipeline)
-        if not any(sites.runs_of(model) is self.runs for model in models):
+        if not any(modules.runs_of(model) is self.runs for model in models):
             raise ArgumentError(
                 "pipeline must be one whose transformer or unet this handle has enabled; "
                 "for any other, call enable_diffusers"
@@ -98,6 +105,12 @@ class DiffusersHandle(Handle):
             self.set_item(
                 vars(owner), "progress_bar", _ProgressBarMethod(owner, pipeline, self.runs)
             )
+        for name, part in other_parts(pipeline):
+            if "controlnet" in name:
+                _attach(self, part, Structure(part), [], name)
+            else:
+                for module in all_attention(part):
+                    modules.attach(self, module, sites.Site(self.runs, name))
 
     def __exit__(self, *exception: Any) -> None:
         if exception[0] is not None:
@@ -119,7 +132,7 @@ def _denoisers(target: Any) -> list[nn.Module]:
             "target must be a diffusers pipeline with a transformer or unet, or such a model; "
             f"found no attention processors in this {type(target).__name__}"
         )
-    if any(map(sites.runs_of, models)):
+    if any(map(modules.runs_of, models)):
         raise ArgumentError(
             "target is already enabled; call undo() on the earlier handle first, or, for a second "
             "pipeline with the same model, that handle's follow(pipeline)"
@@ -171,11 +184,12 @@ def _before_model(
         if timestep is None:
             raise ArgumentError(f"dense_steps needs {structure.timestep}, but it was not given")
         runs.count(-timestep if structure.row.time == "rising" else timestep)
-    sites.set_sequence(structure.sequence(arguments, runs.attention.reorder != "none"))
+    with_grid = runs.attention.reorder != "none"
+    modules.thread.running.sequence = structure.sequence(arguments, with_grid)
 
 
 def _after_model(*_: Any) -> None:
-    sites.set_sequence(None)
+    modules.thread.running.sequence = None
 
 
 def _state_without_hooks(model: nn.Module, ours: set[int]) -> dict[str, Any]:
@@ -213,13 +227,52 @@ def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttent
         by_layer = [by_layer[by_layer.index(own)] for own in by_layer]  # equal ones share a graph
         handle.on_undo(allow_more_graphs(len(set(by_layer))))
         _hook(handle, model, structure)
-    for _, module in attention_modules(model):
-        if getattr(module, "is_cross_attention", False):
+    _attach(handle, model, structure, by_layer)
+
+
+def _attach(
+    handle: DiffusersHandle,
+    model: nn.Module,
+    structure: Structure,
+    by_layer: list[SolAttention | None],
+    part: str = "",
+) -> None:
+    """Give each attention module of a denoiser, or of the ControlNet `part`, its site."""
+    runs = handle.runs
+    for module in all_attention(model):
+        if not hasattr(module, "processor") or getattr(module, "is_cross_attention", False):
+            name = sites.CROSS if hasattr(module, "processor") else type(module).__name__
+            modules.attach(handle, module, sites.Site(runs, part or name, is_denoisers=not part))
             continue
         own = by_layer[structure.main[module][0]] if by_layer and module in structure.main else None
-        sites.attach(handle, module, sites.Site(structure, handle.runs, module, own))
+        modules.attach(handle, module, sites.SelfAttention(structure, runs, module, own, part))
         if not structure.bypass and getattr(module.processor, ATTENTION_BACKEND, None) is not None:
             handle.set_item(vars(module.processor), ATTENTION_BACKEND, None)
+
+
+def _schedule_of(sol: Any, models: list[nn.Module], **given: Any) -> tuple[SolAttention, bool]:
+    """Read `sol`. Also returns whether it stands for the recommended setting."""
+    if isinstance(sol, SolAttention):
+        sol = sol.to_config()
+    elif not isinstance(sol, (Mapping, str, os.PathLike)):
+        sol = plain(sol)
+        if sol is not False and not (isinstance(sol, (int, float)) and 0 < sol <= 1):
+            raise ArgumentError(
+                "sol must be True, False, the share of blocks to keep (above 0 and at most 1), or "
+                f"a setting as a dict, a file or a SolAttention; got {sol!r}"
+            )
+    if sol is False or not isinstance(sol, (int, float)):
+        return SolAttention.from_config({} if sol is False else sol, **given), False
+    if sol is not True:
+        given["keep"] = sol
+    for structure in map(Structure, models):
+        if structure.timestep is None:
+            given["dense_steps"] = 0
+            warn_once(
+                f"no step is dense, as {structure.name}.forward has no timestep that we know; "
+                "name it in register_diffusers_model"
+            )
+    return SolAttention.from_config(RECOMMENDED, **given), True
 
 
 def _drop_compiled_graphs() -> None:
@@ -230,31 +283,35 @@ def _drop_compiled_graphs() -> None:
 
 def enable_diffusers(
     target: Any,
-    sol: bool | Config | SolAttention = False,
+    sol: bool | float | Config | SolAttention = False,
     *,
     precision: str | None = None,
     backend: str | None = None,
+    min_tokens: int | None = None,
 ) -> DiffusersHandle:
     """Run the self-attention of a pipeline's denoiser, or of such a model, on Sage or Sol.
 
     Sol takes the main stream only, and keeps its text and audio exact. Cross-attention, text
-    encoders and the VAE are left as they are. This call and its undo both clear torch.compile's
-    graphs in memory.
+    encoders and the VAE stay exact, and get linear memory where torch has no fused kernel. This
+    call and its undo both clear torch.compile's graphs in memory.
 
     Args:
         target: a pipeline, modular or not, or a transformer or UNet; compiled or not.
-        sol: False for Sage. Otherwise Sol's schedule: True for the defaults, a `SolAttention`,
-            or what `SolAttention.from_config` takes.
+        sol: False for Sage. True for the setting that we recommend: grouping by content with
+            `keep=0.2`, and dense for the first fifth of a run, or for its first step if its length
+            is unknown. A number replaces that `keep`. Or a `SolAttention`, or what
+            `SolAttention.from_config` takes.
         precision, backend: as for `sage`; they override the schedule's.
+        min_tokens: take the calls with at least this many queries and keys. None takes a GPU's call
+            only where that is expected to be faster, as `patch_sdpa` does, and every call on a CPU.
     """
-    if isinstance(sol, SolAttention):
-        sol = sol.to_config()
     options = {"precision": precision, "backend": backend}
     given = {name: value for name, value in options.items() if value is not None}
-    schedule = SolAttention.from_config({} if isinstance(sol, bool) else sol, **given)
     models = _denoisers(target)
+    schedule, is_default = _schedule_of(sol, models, **given)
     by_step = SolAttention.from_config(schedule.to_config(), dense_layers=())
-    handle = DiffusersHandle(Runs(by_step, wants_sol=sol is not False and by_step.method != "sage"))
+    wants_sol = plain(sol) is not False and by_step.method != "sage"
+    handle = DiffusersHandle(Runs(by_step, Rule(by_step, min_tokens), wants_sol, is_default))
     atexit.register(handle.runs.end)
     handle.on_undo(handle.runs.end)  # last of all, as its warning may raise
     handle.on_undo(functools.partial(atexit.unregister, handle.runs.end))
@@ -264,7 +321,7 @@ def enable_diffusers(
             _enable_model(handle, model, schedule)
         if not isinstance(target, nn.Module):
             handle.follow(target)
-        handle.on_undo(Binding(interceptor=sites.serve).undo)
+        handle.on_undo(Binding(interceptor=modules.serve).undo)
     except BaseException:
         handle.undo()
         raise

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from torchattn_ops.core.errors import ArgumentError, FallbackWarning
 from torchattn_ops.core.reports import warn_once
+from torchattn_ops.integrations.gain import Rule
 from torchattn_ops.integrations.tally import Tally, has_sparse, reasons
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.schedule.steps import StepCounter
@@ -25,14 +26,23 @@ from torchattn_ops.schedule.steps import StepCounter
 class Runs:
     """The current run's step and call counts. The models of one handle share it, as in Wan 2.2."""
 
-    def __init__(self, attention: SolAttention, wants_sol: bool) -> None:
-        self.attention, self.wants_sol = attention, wants_sol
+    def __init__(
+        self, attention: SolAttention, rule: Rule, wants_sol: bool, is_default: bool
+    ) -> None:
+        """`is_default` says that the dense steps are ours, so the user need not give a length."""
+        self.attention, self.rule = attention, rule
+        self.wants_sol, self.is_default = wants_sol, is_default
         self.tally, self.counter = Tally(), StepCounter()
         self.step = torch.zeros((), dtype=torch.int64, device="cpu")  # the latest model call's step
         self.num_steps: int | None = None
         self.owner: object = None  # the progress bar that began this run
         self._earlier: Counter[tuple[str, str]] = Counter()  # the calls of runs that have ended
         self._has_ended = False
+
+    @property
+    def length(self) -> int | None:
+        """The run's length for the setting. If unknown, 1 makes only the first step dense."""
+        return self.num_steps or (1 if self.is_default else None)
 
     def begin(self, num_steps: int | None) -> None:
         self.end()
@@ -42,7 +52,7 @@ class Runs:
 
     def count(self, timestep: Any) -> None:
         """Update the step before each call of a model. `timestep` must fall during a run."""
-        if self.attention.needs_num_steps and not (self.num_steps or self.attention.num_steps):
+        if self.attention.needs_num_steps and not (self.length or self.attention.num_steps):
             raise ArgumentError(
                 "dense_last_steps, and dense_steps as a share, need the run's length: call "
                 "handle.follow(pipeline) if the run is of a pipeline that was not the target, call "
@@ -92,7 +102,7 @@ class Runs:
 
     def _has_only_dense_steps(self, last: int) -> bool:
         why = self.attention.why_step_is_dense
-        return all(why(step, self.num_steps) for step in range(last + 1))
+        return all(why(step, self.length) for step in range(last + 1))
 
 
 def _steps_of(scheduler: Any) -> int:

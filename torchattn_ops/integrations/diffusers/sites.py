@@ -1,28 +1,22 @@
-"""Serve the SDPA calls that come from inside a model's attention modules.
-
-Attention processors differ from model to model, but all end in `F.scaled_dot_product_attention`.
-So each attention module notes when it is running, and our SDPA function hands us the calls that
-come from inside one. Every other call passes through.
-
-That is done in the class's `__call__`, because caches and offloading swap a module's `forward` in
-and out, and torch's hooks do not run after Ctrl-C.
-"""
+"""Serve one attention module's SDPA calls: on Sol, on Sage, or by leaving them to torch."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
-import threading
-from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchattn_ops.core import watch
+from torchattn_ops.core import cache, watch
 from torchattn_ops.core._compat.libraries import is_context_parallel, may_be_cached
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.integrations.diffusers import pieces
+from torchattn_ops.integrations.diffusers.modules import thread
 from torchattn_ops.integrations.diffusers.runs import Runs
 from torchattn_ops.integrations.diffusers.structure import (
     Inputs,
@@ -33,95 +27,145 @@ from torchattn_ops.integrations.diffusers.structure import (
     inputs_of,
     looks_like_cross,
 )
-from torchattn_ops.integrations.handle import Handle
-from torchattn_ops.integrations.tally import DENSE_LAYER, NATIVE, NOT_MAIN, dense_route
+from torchattn_ops.integrations.gain import Dense, outline
+from torchattn_ops.integrations.tally import DENSE_LAYER, NATIVE, NOT_MAIN, joined
 from torchattn_ops.schedule import SolAttention
-from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d, with_plain_numbers
+from torchattn_ops.sdpa.call import Broadcast, SdpaCall, attend_in_4d, with_plain_numbers
 from torchattn_ops.sdpa.native import laid_out_like_torchs
-from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
+from torchattn_ops.sdpa.refusal import CallContext, present, sizes_or_refusal
 
-_SITE = "_rocmattn_site"
+CROSS = "cross-attention"
 _OUTSIDE = "a call outside model(...), which alone shows the text, the grid and the step"
 
 
-class _Running:
-    """The model and the attention module that a thread is in."""
-
-    def __init__(self) -> None:
-        self.sequence: SequenceInfo | None = None  # None outside a call of the model
-        self.site: Site | None = None
-        self.inputs = Inputs()
-        self.served = False
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.running = _Running()  # compiled code loses what it writes to a `local` itself
-
-
-_thread = _Thread()
-
-
 class Site:
-    """Serves one attention module. It holds no layer number, so compiled blocks share a graph."""
+    """Serves a module that stays exact, such as a VAE's, where torch has no fused kernel for it.
 
-    def __init__(
-        self, structure: Structure, runs: Runs, module: nn.Module, schedule: SolAttention | None
-    ) -> None:
-        self.structure, self.runs, self.parameters = structure, runs, Parameters(module)
-        self.schedule = schedule  # its layer's setting; None if the layer is always dense
-        self.setting = json.dumps(schedule and schedule.to_config())  # Dynamo cannot trace `dumps`
-        self.is_main = module in structure.main
-        self.sees_text = self.is_main and structure.main[module][1]
+    `part` names it in the report.
+    """
+
+    def __init__(self, runs: Runs, part: str, is_denoisers: bool = False) -> None:
+        self.runs, self.part, self.is_denoisers = runs, part, is_denoisers
+        self._kind: Hashable = runs.rule  # sites of one kind leave the same calls to torch
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as None, so that a saved or copied module is a plain one."""
         return type(None), ()
 
-    def after(self, module: Any) -> None:
-        """Report a call of the module that never reached our SDPA, or whose text has moved."""
-        if not _thread.running.served and (why := self.structure.bypass):
-            self.runs.tally.add(NATIVE, why)
-            warn_once(f"{self.structure.name} runs without torchattn_ops: {why}")
-        elif not _thread.running.served:
-            is_cached = may_be_cached(module)
-            why = "cached or skipped" if is_cached else "another backend"
-            self.runs.tally.add(NATIVE, why)
-            if not is_cached:
-                warn_once(
-                    f"{type(module.processor).__name__} runs without torchattn_ops: its attention "
-                    "did not reach our F.scaled_dot_product_attention. It may use another "
-                    "attention backend, or another library has since replaced that function."
-                )
-        elif self.sees_text and self.schedule is not None and is_context_parallel(module):
-            warn_once("context parallelism moves the text tokens, so Sol may not keep them exact")
+    def report_bypass(self, module: Any) -> None:
+        """Report a call of the module that never reached our SDPA."""
 
     def attend(self, call: SdpaCall) -> Tensor | None:
         """Run the call on Sage or Sol, or return None to leave it to torch."""
-        _thread.running.served = True
-        runs, given = self.runs, call
+        q, k, v, mask = call[:4]
+        if torch.compiler.is_compiling() or not (type(q) is type(k) is type(v) is Tensor):
+            out = self._serve(call)
+        else:
+            key = self._kind, outline(q, k, mask)
+            if (out := cache.find(key)) is None and isinstance(out := self._serve(call), str):
+                cache.keep(key, out)
+        if not isinstance(out, str):
+            return out
+        if out:
+            self.runs.tally.add(NATIVE, out)
+        return None
+
+    def _serve(self, call: SdpaCall) -> Tensor | str | None:
+        """`attend`, but if no call like this gains, return what to report of each: maybe ""."""
+        given, call = call, with_plain_numbers(call)
+        sizes = sizes_or_refusal(call, context := present(call))
+        if isinstance(sizes, str):
+            return None
+        dense = self.runs.rule.exact(call, sizes, context, "")
+        if dense.precision is None:
+            return ""
+        out = self._run_dense(dense, self.part, call, sizes)
+        return laid_out_like_torchs(out, given, context.autocast)
+
+    def _run_dense(self, dense: Dense, why: str, call: SdpaCall, sizes: Broadcast) -> Tensor:
+        self.runs.tally.add("sage", joined(why, dense.reason))
+        return attend_in_4d(call, sizes, self.runs.rule.sage(dense, call))
+
+
+class SelfAttention(Site):
+    """Serves a self-attention module. It has no layer number, so compiled blocks share a graph.
+
+    `schedule` is its layer's setting, or None if it is always dense. `part` is empty in a denoiser.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        runs: Runs,
+        module: nn.Module,
+        schedule: SolAttention | None,
+        part: str = "",
+    ) -> None:
+        super().__init__(runs, part, is_denoisers=not part)
+        self.structure, self.parameters, self.schedule = structure, Parameters(module), schedule
+        self.is_main = module in structure.main
+        self.sees_text = self.is_main and structure.main[module][1]
+        self._kind = runs.rule, part, self.is_main, schedule is None
+        if schedule is not None:
+            # The setting for calls whose dense steps would not gain from Sage, and both as JSON.
+            self._exact = dataclasses.replace(schedule, dense_backend="torch_sdpa")
+            self._json = [json.dumps(each.to_config()) for each in (schedule, self._exact)]
+
+    def report_bypass(self, module: Any) -> None:
+        if why := self.structure.bypass:
+            self.runs.tally.add(NATIVE, why)
+            warn_once(f"{self.structure.name} runs without torchattn_ops: {why}")
+        elif may_be_cached(module):
+            self.runs.tally.add(NATIVE, "cached or skipped")
+        else:
+            self.runs.tally.add(NATIVE, "another backend")
+            warn_once(
+                f"{type(module.processor).__name__} runs without torchattn_ops: its attention "
+                "did not reach our F.scaled_dot_product_attention. It may use another "
+                "attention backend, or another library has since replaced that function."
+            )
+
+    def _serve(self, call: SdpaCall) -> Tensor | str | None:
+        module, args, kwargs = thread.running.entered
+        given, inputs = call, inputs_of(module, self.parameters.bind(args, kwargs))
         call = with_plain_numbers(call)
         if self.is_main:
-            mask = self.structure.key_mask(_thread.running.inputs, call.attn_mask)
+            mask = self.structure.key_mask(inputs, call.attn_mask)
             call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
-        sizes = sizes_or_refusal(call, surroundings := present(call))
+        sizes = sizes_or_refusal(call, context := present(call))
         if isinstance(sizes, str):
             warn_once(f"diffusers attention is left to torch: {sizes}")
-            runs.tally.add(NATIVE, sizes)
+            self.runs.tally.add(NATIVE, sizes)
             return None
-        if self._is_cross(call.query.shape[-2], call.key.shape[-2]):
-            runs.tally.add(NATIVE, "cross-attention")
-            return None
+        if self._is_cross(inputs, call.query.shape[-2], call.key.shape[-2]):
+            dense = self.runs.rule.exact(call, sizes, context, "")
+            if dense.precision is None:  # not remembered: self-attention may have these shapes
+                self.runs.tally.add(NATIVE, CROSS)
+                return None
+            out: Tensor | str = self._run_dense(dense, CROSS, call, sizes)
+        else:
+            out = self._serve_self_attention(module, inputs, call, sizes, context)
+        return out if isinstance(out, str) else laid_out_like_torchs(out, given, context.autocast)
 
-        def tokens_first(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-            return self._attend(q, k, v, mask, call.is_causal, call.scale).transpose(1, 2)
+    def _serve_self_attention(
+        self, module: Any, inputs: Inputs, call: SdpaCall, sizes: Broadcast, context: CallContext
+    ) -> Tensor | str:
+        runs = self.runs
+        dense = runs.rule.dense(call, sizes, context)
+        if self.schedule is not None:
+            why = runs.rule.why_not_sparse(call, sizes, context)
+        else:
+            why = self.part or (DENSE_LAYER if self.is_main else NOT_MAIN) * runs.wants_sol
+        if why is not None and dense.precision is None:
+            return joined(why, dense.reason)
+        if why is not None:
+            return self._run_dense(dense, why, call, sizes)
+        if self.sees_text and is_context_parallel(module):
+            warn_once("context parallelism moves the text tokens, so Sol may not keep them exact")
+        attend = functools.partial(self._follow_schedule, dense, inputs, call.is_causal, call.scale)
+        return attend_in_4d(call, sizes, functools.partial(_tokens_first, attend))
 
-        out = attend_in_4d(call, sizes, tokens_first)
-        return laid_out_like_torchs(out, given, surroundings.autocast)
-
-    def _is_cross(self, queries: int, keys: int) -> bool:
-        inputs = _thread.running.inputs
+    def _is_cross(self, inputs: Inputs, queries: int, keys: int) -> bool:
         if not self.is_main:
             return looks_like_cross(inputs, queries, keys)
         is_cross = self.structure.is_cross(inputs, self.sees_text, queries, keys)
@@ -132,22 +176,33 @@ class Site:
             )
         return is_cross
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: Any
+    def _follow_schedule(
+        self,
+        dense: Dense,
+        inputs: Inputs,
+        is_causal: bool,
+        scale: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
     ) -> Tensor:
-        runs, schedule, inputs = self.runs, self.schedule, _thread.running.inputs
-        is_main = self.is_main and not self.structure.is_prefix(inputs, k.shape[1])
-        if schedule is None or not is_main:
-            why = "" if not runs.wants_sol else DENSE_LAYER if is_main else NOT_MAIN
-            runs.tally.add(dense_route(runs.attention), why)
-            return runs.attention.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
-        keys, sequence, sees_text = k.shape[1], _thread.running.sequence, self.sees_text
-        if sequence is None:
+        """Attend on [B, T, H, D], for a call on which Sol would gain."""
+        assert self.schedule is not None
+        runs, keys, is_exact = self.runs, k.shape[1], dense.precision != self.schedule.precision
+        schedule = self._exact if is_exact else self.schedule
+        sequence, sees_text = thread.running.sequence, self.sees_text
+        route = "sdpa" if dense.precision is None else "sage"
+        why_dense = NOT_MAIN if self.structure.is_prefix(inputs, keys) else None
+        if sequence is None and why_dense is None:
             needs_text = sees_text and schedule.keeps_text_exact
             if needs_text or schedule.follows_steps or schedule.reorder != "none":
                 warn_once(f"Sol cannot serve {_OUTSIDE}; call the model, not its forward or blocks")
-                runs.tally.add(dense_route(schedule), _OUTSIDE)
-                return schedule.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
+                why_dense = _OUTSIDE
+        if why_dense is not None:
+            runs.tally.add(route, joined(why_dense, dense.reason))
+            return schedule.dense(q, k, v, mask, is_causal=is_causal, scale=scale)
+        if sequence is None:
             sequence, sees_text = SequenceInfo(), False
         place = self.structure.place(sequence, inputs, sees_text, q.shape[1], keys)
         _warn_if_sink_misses_text(schedule, place, keys)
@@ -156,20 +211,20 @@ class Site:
         )
         in_pieces = None
         if why_dense is not None and not is_causal:
-            in_pieces = pieces.plan(self.setting, schedule, q, k, mask, place)
+            in_pieces = pieces.plan(self._json[is_exact], schedule, q, k, mask, place)
             why_dense = why_dense if in_pieces is None else None
         by_step = schedule.follows_steps and torch.compiler.is_compiling()
         if why_dense is None and not by_step:
-            why_dense = schedule.why_step_is_dense(runs.step, runs.num_steps)
+            why_dense = schedule.why_step_is_dense(runs.step, runs.length)
         if why_dense is None:
             runs.tally.add(schedule.method, "but for its dense steps" if by_step else "")
         else:
-            runs.tally.add(dense_route(schedule), why_dense)
+            runs.tally.add(route, joined(why_dense, dense.reason))
         if in_pieces is not None:
             if watch.watchers:  # they see the model's call, and not its pieces
                 seen = watch.Seen(q, k, v, mask, is_causal, scale, "NHD", None, place.text)
                 in_pieces = watch.after_showing(seen, in_pieces)
-            return in_pieces(q, k, v, mask, runs.step, runs.num_steps, scale)
+            return in_pieces(q, k, v, mask, runs.step, runs.length, scale)
         return schedule(
             q,
             k,
@@ -178,11 +233,17 @@ class Site:
             is_causal=is_causal,
             scale=scale,
             step=runs.step,
-            num_steps=runs.num_steps,
+            num_steps=runs.length,
             text=place.text,
             grid=place.grid,
             grid_start=place.grid_start,
         )
+
+
+def _tokens_first(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
 
 
 def _warn_if_sink_misses_text(schedule: SolAttention, place: Place, keys: int) -> None:
@@ -194,68 +255,3 @@ def _warn_if_sink_misses_text(schedule: SolAttention, place: Place, keys: int) -
             "the setting's sink holds none of this model's text, which is therefore approximated; "
             "leave out sink_tokens to keep the text exact wherever it lies"
         )
-
-
-def set_sequence(sequence: SequenceInfo | None) -> None:
-    """Record the tokens of the model call that this thread is in; None when the call ends."""
-    _thread.running.sequence = sequence
-
-
-def serve(call: SdpaCall) -> Tensor | None:
-    """Run an SDPA call that comes from an enabled attention module. Return None for any other."""
-    site = _thread.running.site
-    return None if site is None else site.attend(call)
-
-
-def runs_of(model: nn.Module) -> Runs | None:
-    """Return the `Runs` of the handle that has enabled this model, or None if none has."""
-    found = (vars(module).get(_SITE) for module in model.modules())
-    return next((site.runs for site in found if site is not None), None)
-
-
-_sites_of_class: Counter[type] = Counter()
-_class_changes: dict[type, Handle] = {}
-
-
-def _note_calls(kind: Any) -> Handle:
-    """Wrap a class's `__call__`, so that the thread records which of its modules is running."""
-    own = vars(kind).get("__call__")
-
-    def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if own is not None:
-            return own(module, *args, **kwargs)
-        return super(kind, module).__call__(*args, **kwargs)
-
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        site, running = getattr(self, _SITE, None), _thread.running
-        if site is None or running.site is site:  # a base class may note its calls too
-            return call(self, args, kwargs)
-        running.inputs = inputs_of(self, site.parameters.bind(args, kwargs))
-        running.served, running.site = False, site
-        try:
-            output = call(self, args, kwargs)
-        finally:
-            running.site = None
-        site.after(self)
-        return output
-
-    changes = Handle()
-    changes.set_attribute(kind, "__call__", __call__)
-    return changes
-
-
-def attach(handle: Handle, module: nn.Module, site: Site) -> None:
-    """Give a module its site, until the handle is undone."""
-    kind = type(module)
-    if not _sites_of_class[kind]:
-        _class_changes[kind] = _note_calls(kind)
-    _sites_of_class[kind] += 1
-    vars(module)[_SITE] = site
-
-    def detach() -> None:
-        vars(module).pop(_SITE, None)
-        _sites_of_class[kind] -= 1
-        if not _sites_of_class[kind]:
-            _class_changes.pop(kind).undo()
-
-    handle.on_undo(detach)

@@ -88,13 +88,33 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return next((each for each in known if len(list(attention_modules(each))) == count), model)
 
 
+def _is_denoiser(name: str) -> bool:
+    return "transformer" in name or name == "unet"
+
+
 def denoisers_of(target: Any) -> list[nn.Module]:
     """List a pipeline's transformers or UNet, or the target itself if it is a model."""
     if isinstance(target, nn.Module):
         return [_unwrapped(target)]
     parts = getattr(target, "components", {})
-    found = (parts[name] for name in parts if "transformer" in name or name == "unet")
+    found = (parts[name] for name in parts if _is_denoiser(name))
     return list(dict.fromkeys(_unwrapped(each) for each in found if isinstance(each, nn.Module)))
+
+
+def other_parts(pipeline: Any) -> list[tuple[str, nn.Module]]:
+    """List a pipeline's models that are not denoisers, with their names."""
+    parts = getattr(pipeline, "components", {}).items()
+    return [(name, x) for name, x in parts if isinstance(x, nn.Module) and not _is_denoiser(name)]
+
+
+def all_attention(model: nn.Module) -> Iterator[Any]:
+    """Yield `attention_modules`, and those without a processor, as in text encoders and VAEs."""
+    for _, each in _named_modules(model):
+        kind = type(each)
+        is_named = "Attention" in kind.__name__ or "Attn" in kind.__name__
+        is_own = not kind.__module__.startswith("torch.") and "Processor" not in kind.__name__
+        if hasattr(each, "processor") or (is_named and is_own):
+            yield each
 
 
 def inputs_of(module: Any, arguments: layouts.Arguments) -> Inputs:
