@@ -6,9 +6,11 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchattn_ops.core._compat.sdpa import kernel_settings
+from torchattn_ops.core.dispatch import remembered
 from torchattn_ops.core.target import target_of
 from torchattn_ops.ops.dense.op import sage
 from torchattn_ops.schedule import SolAttention
@@ -29,6 +31,11 @@ class Dense(NamedTuple):
     reason: str = ""  # for the report, if the call is not run as the setting says
 
 
+class Verdict(NamedTuple):
+    dense: Dense
+    why_not_sparse: str | None  # None if Sol would gain, and "" if the setting has none
+
+
 class Rule:
     """Decides for one setting. With `min_tokens`, lengths alone decide, on any device.
 
@@ -40,6 +47,7 @@ class Rule:
         options: dict[str, Any] = {"precision": setting.precision, "backend": setting.backend}
         self._policy = make_policy(min_tokens, sol={"grouping": setting.grouping}, **options)
         self._exact = make_policy(precision="full")
+        self._is_sparse = setting.method != "sage"
         self._quantises = setting.dense_backend in SAGE_DENSE_BACKENDS
 
     def _gain(
@@ -51,19 +59,27 @@ class Rule:
         precision, reason = expected_gain(op, policy, call, sizes, context)
         return precision, "the call is shorter than min_tokens" if policy.min_tokens else reason
 
-    def why_not_sparse(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> str | None:
-        """Why Sol should not take a call that it could serve, or None if it should."""
-        precision, reason = self._gain("sol", SdpaCall(*call[:3]), sizes, context)
-        return reason if precision is None else None
+    def judge(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> Verdict:
+        """Decide for a self-attention call that the ops could serve."""
+        q, k, v, mask = call[:4]
+        if not is_eager(call):
+            return self._judge(call, sizes, context)
+        strides = q.stride(), v.shape, None if mask is None else mask.stride()
+        facts = self, outline(q, k, mask), q.device, strides, call.is_causal, context
+        return remembered(Rule._judge, facts, q.device, self, call, sizes, context)
 
-    def dense(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> Dense:
-        """Choose for dense self-attention."""
+    def _judge(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> Verdict:
+        why_not_sparse: str | None = ""
+        if self._is_sparse:
+            unmasked = SdpaCall(call.query, call.key, call.value)
+            precision, reason = self._gain("sol", unmasked, sizes, context)
+            why_not_sparse = reason if precision is None else None
         reason = ""
         if self._quantises:
             precision, reason = self._gain("sage", call, sizes, context)
             if precision == self._policy.precision:
-                return Dense(precision)
-        return self.exact(call, sizes, context, reason)
+                return Verdict(Dense(precision), why_not_sparse)
+        return Verdict(self.exact(call, sizes, context, reason), why_not_sparse)
 
     def exact(self, call: SdpaCall, sizes: Broadcast, context: CallContext, reason: str) -> Dense:
         """Choose for a call that is not to be quantised. `reason` says why it is not."""
@@ -78,6 +94,12 @@ class Rule:
         backend = "auto" if dense.reason else self._policy.backend  # a named one may lack "full"
         options: dict[str, Any] = {"is_causal": call.is_causal, "scale": call.scale}
         return functools.partial(sage, **options, precision=dense.precision, backend=backend)
+
+
+def is_eager(call: SdpaCall) -> bool:
+    """Whether the call is on real tensors, so that a decision about it can be remembered."""
+    is_plain = type(call.query) is type(call.key) is type(call.value) is Tensor
+    return is_plain and not torch.compiler.is_compiling()
 
 
 def outline(q: Tensor, k: Tensor, mask: Tensor | None) -> Hashable:

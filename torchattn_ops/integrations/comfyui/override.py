@@ -17,7 +17,7 @@ from torchattn_ops.integrations.comfyui.chain import Attention, Chain
 from torchattn_ops.integrations.comfyui.model_call import ModelCall
 from torchattn_ops.integrations.comfyui.models import Model, Options, TokenRange
 from torchattn_ops.integrations.comfyui.preferences import Preferences
-from torchattn_ops.integrations.gain import Dense, Rule, outline
+from torchattn_ops.integrations.gain import Dense, Rule, Verdict, outline
 from torchattn_ops.integrations.tally import (
     DENSE_LAYER,
     NATIVE,
@@ -29,8 +29,8 @@ from torchattn_ops.integrations.tally import (
 )
 from torchattn_ops.ops.sparse import from_sdpa
 from torchattn_ops.schedule import SolAttention
-from torchattn_ops.sdpa.call import Broadcast, SdpaCall, attend_in_4d
-from torchattn_ops.sdpa.refusal import CallContext, present, sizes_or_refusal
+from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d
+from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
 from torchattn_ops.sdpa.tracing import trusts_strides
 
 OVERRIDE = "optimized_attention_override"
@@ -43,14 +43,6 @@ class _Step(NamedTuple):
 
     call: ModelCall
     why_dense: str | None
-
-
-class _Gains(NamedTuple):
-    """What the `Rule` says of a call."""
-
-    dense: Dense
-    why_not_sparse: str | None
-    nothing: str  # why neither gains, in any step or layer; or ""
 
 
 def _as_sdpa_call(
@@ -206,10 +198,10 @@ class Patch:
         sizes = why or sizes_or_refusal(call, context)
         if isinstance(sizes, str):
             self.tally.add(NATIVE, sizes)
-        elif (gains := self._gains(call, sizes, context)).nothing:
-            cache.keep(key, gains.nothing)
-            self.tally.add(NATIVE, gains.nothing)
-        elif attend := self._choose(call, gains, step, layer, text, options.get("grid_sizes")):
+        elif why := self._why_nothing_gains(verdict := self._rule.judge(call, sizes, context)):
+            cache.keep(key, why)
+            self.tally.add(NATIVE, why)
+        elif attend := self._choose(call, verdict, step, layer, text, options.get("grid_sizes")):
             for each in containers:
                 each.take()
 
@@ -235,16 +227,16 @@ class Patch:
             return f"{tokens} tokens, fewer than min_tokens"
         return None
 
-    def _gains(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> _Gains:
-        dense = self._rule.dense(call, sizes, context) if self.serves_dense else Dense(None)
-        why = "" if self.is_dense else self._rule.why_not_sparse(call, sizes, context)
-        is_useless = why is not None and dense.precision is None
-        return _Gains(dense, why, joined(why or "", dense.reason) if is_useless else "")
+    def _why_nothing_gains(self, verdict: Verdict) -> str:
+        """Why such a call is ComfyUI's in every step and layer, or "" if it is not."""
+        dense = verdict.dense if self.serves_dense else Dense(None)
+        is_useless = verdict.why_not_sparse is not None and dense.precision is None
+        return joined(verdict.why_not_sparse or "", dense.reason) if is_useless else ""
 
     def _choose(
         self,
         call: SdpaCall,
-        gains: _Gains,
+        verdict: Verdict,
         step: _Step,
         layer: int | None,
         text: TokenRange | None,
@@ -260,7 +252,7 @@ class Patch:
             why_dense = NOT_MAIN if why_dense and layer is None else why_dense
         else:
             grid = None if grid is None else tuple(map(int, grid))
-            why_dense = gains.why_not_sparse or step.why_dense
+            why_dense = verdict.why_not_sparse or step.why_dense
             why_dense = why_dense or own.obstacle(
                 call.query, call.key, 2, call.attn_mask, call.is_causal, grid, 0, text
             )
@@ -272,7 +264,7 @@ class Patch:
             return functools.partial(
                 own, **options, tensor_layout="HND", text=text, grid=grid, grid_start=0
             )
-        dense = gains.dense
+        dense = verdict.dense if self.serves_dense else Dense(None)
         if dense.precision is not None:
             self.tally.add("sage", joined(why_dense or "", dense.reason))
             return self._rule.sage(dense, call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import functools
 import os
 import sys
@@ -311,7 +312,8 @@ def enable_diffusers(
     schedule, is_default = _schedule_of(sol, models, **given)
     by_step = SolAttention.from_config(schedule.to_config(), dense_layers=())
     wants_sol = plain(sol) is not False and by_step.method != "sage"
-    handle = DiffusersHandle(Runs(by_step, Rule(by_step, min_tokens), wants_sol, is_default))
+    rule = Rule(by_step if wants_sol else dataclasses.replace(by_step, method="sage"), min_tokens)
+    handle = DiffusersHandle(Runs(by_step, rule, wants_sol, is_default))
     atexit.register(handle.runs.end)
     handle.on_undo(handle.runs.end)  # last of all, as its warning may raise
     handle.on_undo(functools.partial(atexit.unregister, handle.runs.end))

@@ -27,7 +27,7 @@ from torchattn_ops.integrations.diffusers.structure import (
     inputs_of,
     looks_like_cross,
 )
-from torchattn_ops.integrations.gain import Dense, outline
+from torchattn_ops.integrations.gain import Dense, is_eager, outline
 from torchattn_ops.integrations.tally import DENSE_LAYER, NATIVE, NOT_MAIN, joined
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.sdpa.call import Broadcast, SdpaCall, attend_in_4d, with_plain_numbers
@@ -57,11 +57,10 @@ class Site:
 
     def attend(self, call: SdpaCall) -> Tensor | None:
         """Run the call on Sage or Sol, or return None to leave it to torch."""
-        q, k, v, mask = call[:4]
-        if torch.compiler.is_compiling() or not (type(q) is type(k) is type(v) is Tensor):
+        if not is_eager(call):
             out = self._serve(call)
         else:
-            key = self._kind, outline(q, k, mask)
+            key = self._kind, outline(call.query, call.key, call.attn_mask)
             if (out := cache.find(key)) is None and isinstance(out := self._serve(call), str):
                 cache.keep(key, out)
         if not isinstance(out, str):
@@ -151,10 +150,8 @@ class SelfAttention(Site):
         self, module: Any, inputs: Inputs, call: SdpaCall, sizes: Broadcast, context: CallContext
     ) -> Tensor | str:
         runs = self.runs
-        dense = runs.rule.dense(call, sizes, context)
-        if self.schedule is not None:
-            why = runs.rule.why_not_sparse(call, sizes, context)
-        else:
+        dense, why = runs.rule.judge(call, sizes, context)
+        if self.schedule is None:
             why = self.part or (DENSE_LAYER if self.is_main else NOT_MAIN) * runs.wants_sol
         if why is not None and dense.precision is None:
             return joined(why, dense.reason)
