@@ -1,8 +1,10 @@
 """Which calls `enable_diffusers` and the ComfyUI node take, and what `sol=True` means."""
 
 import copy
+import gc
 import types
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -236,6 +238,30 @@ def test_with_a_fused_kernel_only_the_denoisers_and_controlnets_self_attention_i
     assert handle.calls == {("sage", ""): 2 * 8, ("sage", "controlnet"): 2 * 4}
 
 
+def test_a_part_that_is_put_in_later_is_served_and_the_old_one_is_freed():
+    pipe, other = controlnet_pipeline(), controlnet_pipeline()
+    with sdpa_kernel(SDPBackend.MATH), enable_diffusers(pipe, True) as handle:
+        generate(pipe)
+        old = [weakref.ref(x) for x in (*pipe.vae.parameters(), *pipe.controlnet.parameters())]
+        pipe.vae, pipe.controlnet = other.vae, other.controlnet
+        with Unfused() as unfused:
+            generate(pipe)  # and the calls between two runs are not taken for a run without Sol
+        gc.collect()
+        assert unfused.count == 0 and not any(each() is not None for each in old)
+    assert handle.calls["sol", ""] == 2 * 8
+
+
+@pytest.mark.parametrize("min_tokens", [0, 10**6])
+def test_a_call_that_is_left_alone_keeps_the_users_attention_backend(min_tokens):
+    tiny = tiny_models.wan()
+    plain = steps(tiny, 500.0)
+    for block in tiny.model.blocks:
+        block.attn1.set_attention_backend("_native_math")
+    with enable_diffusers(tiny.model, min_tokens=min_tokens), Unfused() as unfused:
+        assert relative_error(steps(tiny, 500.0), plain) < (1e-5 if min_tokens else 0.02)
+    assert (unfused.count, ops_run().total()) == ((2, 0) if min_tokens else (0, 2))
+
+
 def test_a_vae_whose_attention_has_no_processor():
     vae = diffusers.AutoencoderKLWan(base_dim=8, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
     model, latents = tiny_models.wan().model, tiny_models.noise(1, 16, 1, 4, 4)
@@ -267,7 +293,9 @@ def test_a_settings_exact_dense_attention_has_linear_memory_too():
     dense = SolAttention(dense_backend="torch_sdpa").dense
     with sdpa_kernel(SDPBackend.MATH):
         out = dense(q, k, v, tensor_layout="HND")
-        assert ops_run() == {"sage": 1}
-        with torch.enable_grad():  # the ops have no backward
+        with torch.enable_grad():
+            dense(q, k, v, tensor_layout="HND")
+            dense(q.double(), k.double(), v.double())  # the ops take neither this, nor gradients
             dense(q.requires_grad_(), k, v, tensor_layout="HND").sum().backward()
+    assert ops_run() == {"sage": 2}
     assert_close(out, torchattn_ops.reference.sage(q.detach(), k, v), "full")

@@ -16,7 +16,6 @@ from torchattn_ops.core._compat.torch import is_exporting, native_sdpa
 from torchattn_ops.core._compat.tracing import certainly, holds
 from torchattn_ops.core.checks import check_choice
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.core.registry import autocast_dtype
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.ops.dense.op import sage
 from torchattn_ops.ops.sparse import from_sdpa
@@ -26,6 +25,7 @@ from torchattn_ops.schedule.morton import morton_order_for, sorted_start
 from torchattn_ops.schedule.setting import Setting, check_step_tensor
 from torchattn_ops.sdpa.call import SdpaCall
 from torchattn_ops.sdpa.native import has_fused_kernel
+from torchattn_ops.sdpa.refusal import present, sizes_or_refusal
 
 _SOL_KEYS = tuple(key for key in KEYS if key in SOL_DEFAULTS)
 
@@ -250,7 +250,10 @@ class SolAttention(Setting):
         if watch.watchers:
             watch.show(watch.Seen(q, k, v, mask, is_causal, scale))
         call = SdpaCall(q, k, v, mask, 0.0, is_causal, scale, holds(q.shape[1] != k.shape[1]))
-        if not (torch.is_grad_enabled() or has_fused_kernel(call, autocast_dtype(q))):
+        sizes = sizes_or_refusal(call, context := present(call))
+        if not (
+            isinstance(sizes, str) or sizes.is_needed or has_fused_kernel(call, context.autocast)
+        ):
             out = sage(q, k, v, mask, is_causal=is_causal, scale=scale, precision="full")
         elif not call.enable_gqa:
             out = native_sdpa(q, k, v, mask, is_causal=is_causal, scale=scale)

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from torch import Tensor
+
 from torchattn_ops.core._compat.names import require
 
 # On a diffusers processor; None means SDPA. If it is renamed, a processor with a backend of its
@@ -58,3 +60,11 @@ def check_freetoken_kernel(module: Any, ours: Callable[..., Any]) -> None:
             f"this FreeToken's {ours.__name__} takes {theirs}, and torchattn-ops knows {known}. "
             "Upgrade torchattn-ops, or set TORCHATTN_OPS_NO_STAND_IN=freetoken to keep its kernel."
         )
+
+
+def with_diffusers_backend(backend: Any, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
+    """Run SDPA's positional arguments on one of diffusers' attention backends."""
+    from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+    tokens_first = (x.transpose(1, 2) for x in (q, k, v))
+    return dispatch_attention_fn(*tokens_first, *others, backend=backend).transpose(1, 2)

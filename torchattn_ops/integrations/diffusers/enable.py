@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -39,9 +40,9 @@ from torchattn_ops.sdpa.patch import Binding
 class _ProgressBarMethod:
     """Replaces the `progress_bar` method of a pipeline, or of a modular pipeline's loop."""
 
-    def __init__(self, owner: Any, pipeline: Any, runs: Runs) -> None:
+    def __init__(self, owner: Any, pipeline: Any, handle: DiffusersHandle) -> None:
         self._owner, self._open = owner, owner.progress_bar
-        self._pipeline, self._runs = pipeline, runs
+        self._pipeline, self._handle = pipeline, handle
 
     def __call__(self, *args: Any, **kwargs: Any) -> ProgressBar:
         items = args[0] if args else kwargs.get("iterable")
@@ -53,7 +54,8 @@ class _ProgressBarMethod:
                     f"this pipeline's {type(model).__name__} runs without torchattn_ops, as it was "
                     "put in after enable_diffusers; undo, and enable the pipeline again"
                 )
-        return ProgressBar(self._open(*args, **kwargs), self._runs, scheduler, items, total)
+        self._handle._attach_parts(self._pipeline)  # some may have been put in since
+        return ProgressBar(self._open(*args, **kwargs), self._handle.runs, scheduler, items, total)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as the original method, so that a copy of the pipeline is a plain one."""
@@ -73,6 +75,7 @@ class DiffusersHandle(Handle):
         self.layers: list[str] = []  # the blocks that `dense_layers` numbers, in the first model
         self.notes: list[str] = []  # what was assumed of models that are not in the table
         self.runs = runs
+        self._parts: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that are not denoisers
 
     @property
     def step(self) -> int:
@@ -103,10 +106,14 @@ class DiffusersHandle(Handle):
                 "for any other, call enable_diffusers"
             )
         for owner in _owners_of_bars(pipeline):
-            self.set_item(
-                vars(owner), "progress_bar", _ProgressBarMethod(owner, pipeline, self.runs)
-            )
+            self.set_item(vars(owner), "progress_bar", _ProgressBarMethod(owner, pipeline, self))
+        self._attach_parts(pipeline)
+
+    def _attach_parts(self, pipeline: Any) -> None:
         for name, part in other_parts(pipeline):
+            if part in self._parts:
+                continue
+            self._parts.add(part)
             if "controlnet" in name:
                 _attach(self, part, Structure(part), [], name)
             else:
@@ -239,16 +246,24 @@ def _attach(
     part: str = "",
 ) -> None:
     """Give each attention module of a denoiser, or of the ControlNet `part`, its site."""
-    runs = handle.runs
-    for module in all_attention(model):
-        if not hasattr(module, "processor") or getattr(module, "is_cross_attention", False):
-            name = sites.CROSS if hasattr(module, "processor") else type(module).__name__
-            modules.attach(handle, module, sites.Site(runs, part or name, is_denoisers=not part))
-            continue
-        own = by_layer[structure.main[module][0]] if by_layer and module in structure.main else None
-        modules.attach(handle, module, sites.SelfAttention(structure, runs, module, own, part))
-        if not structure.bypass and getattr(module.processor, ATTENTION_BACKEND, None) is not None:
-            handle.set_item(vars(module.processor), ATTENTION_BACKEND, None)
+    runs, found = handle.runs, []
+    processors = {each: getattr(each, "processor", None) for each in all_attention(model)}
+    backends = {each: getattr(processors[each], ATTENTION_BACKEND, None) for each in processors}
+    for module, processor in processors.items():
+        if processor is None or getattr(module, "is_cross_attention", False):
+            name = type(module).__name__ if processor is None else sites.CROSS
+            site = sites.Site(runs, part or name, is_denoisers=not part)
+        else:
+            is_sparse = by_layer and module in structure.main
+            own = by_layer[structure.main[module][0]] if is_sparse else None
+            site = sites.SelfAttention(structure, runs, module, own, part)
+            if not structure.bypass and getattr(processor, ATTENTION_BACKEND, None) is not None:
+                handle.set_item(vars(processor), ATTENTION_BACKEND, None)  # so that it calls SDPA
+        modules.attach(handle, module, site)
+        found.append((site, module))
+    for site, module in found:  # modules can share a processor
+        if getattr(processors[module], ATTENTION_BACKEND, None) is None:
+            site.backend = backends[module]
 
 
 def _schedule_of(sol: Any, models: list[nn.Module], **given: Any) -> tuple[SolAttention, bool]:

@@ -11,11 +11,13 @@ and out, and torch's hooks do not run after Ctrl-C.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from torchattn_ops.core._compat.libraries import with_diffusers_backend
 from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.sdpa.call import SdpaCall
 
@@ -50,8 +52,15 @@ def serve(call: SdpaCall) -> Tensor | None:
     running = thread.running
     if running.site is None:
         return None
-    running.served = True
-    return running.site.attend(call)
+    running.served, site = True, running.site
+    out = site.attend(call)
+    if out is not None or site.backend is None:
+        return out
+    running.site = None  # the module's own backend may call SDPA too
+    try:
+        return with_diffusers_backend(site.backend, *call)
+    finally:
+        running.site = site
 
 
 def runs_of(model: nn.Module) -> Runs | None:
@@ -62,7 +71,6 @@ def runs_of(model: nn.Module) -> Runs | None:
 
 _sites_of_class: Counter[type] = Counter()
 _class_changes: dict[type, Handle] = {}
-_sites: dict[nn.Module, list[Site]] = {}  # pipelines can share a VAE, say, and each attach to it
 
 
 def _note_calls(kind: Any) -> Handle:
@@ -95,19 +103,21 @@ def _note_calls(kind: Any) -> Handle:
 
 def attach(handle: Handle, module: nn.Module, site: Site) -> None:
     """Give a module a site, until the handle is undone. Of several, a denoiser's serves."""
-    kind, sites = type(module), _sites.setdefault(module, [])
+    kind, earlier = type(module), vars(module).get(_SITE)
     if not _sites_of_class[kind]:
         _class_changes[kind] = _note_calls(kind)
     _sites_of_class[kind] += 1
-    sites.insert(0 if site.is_denoisers else len(sites), site)
-    vars(module)[_SITE] = sites[0]
+    site.rivals = [] if earlier is None else earlier.rivals
+    site.rivals.insert(0 if site.is_denoisers else len(site.rivals), site)
+    vars(module)[_SITE] = site.rivals[0]
+    weak = weakref.ref(module), weakref.ref(site)  # a part that the pipeline drops must be freed
 
     def detach() -> None:
-        sites.remove(site)
-        if sites:
-            vars(module)[_SITE] = sites[0]
-        else:
-            del _sites[module], vars(module)[_SITE]
+        if (module := weak[0]()) is not None and (site := weak[1]()) is not None:
+            site.rivals.remove(site)
+            del vars(module)[_SITE]
+            if site.rivals:
+                vars(module)[_SITE] = site.rivals[0]
         _sites_of_class[kind] -= 1
         if not _sites_of_class[kind]:
             _class_changes.pop(kind).undo()

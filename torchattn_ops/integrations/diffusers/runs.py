@@ -18,7 +18,7 @@ from torch import Tensor
 from torchattn_ops.core.errors import ArgumentError, FallbackWarning
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.integrations.gain import Rule
-from torchattn_ops.integrations.tally import Tally, has_sparse, reasons
+from torchattn_ops.integrations.tally import NATIVE, Tally, has_sparse, reasons
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.schedule.steps import StepCounter
 
@@ -35,6 +35,7 @@ class Runs:
         self.tally, self.counter = Tally(), StepCounter()
         self.step = torch.zeros((), dtype=torch.int64, device="cpu")  # the latest model call's step
         self.num_steps: int | None = None
+        self.parts: set[str] = set()  # how the report names what Sol is not meant for
         self.owner: object = None  # the progress bar that began this run
         self._earlier: Counter[tuple[str, str]] = Counter()  # the calls of runs that have ended
         self._has_ended = False
@@ -69,6 +70,9 @@ class Runs:
     def end(self, *, is_complete: bool = True, last_step: int | None = None) -> None:
         """Warn if the run's length was misjudged, or if a complete run had no sparse call."""
         calls, self._earlier = self.tally.calls - self._earlier, self.tally.calls.copy()
+        for route, reason in list(calls):  # text encoders and decoders also run between the runs
+            if route != NATIVE and reason.split("; ")[0] in self.parts:
+                del calls[route, reason]
         has_ended, self._has_ended = self._has_ended, True
         step = self.counter.step if last_step is None else last_step
         told = self.num_steps or self.attention.num_steps

@@ -46,6 +46,9 @@ class Site:
 
     def __init__(self, runs: Runs, part: str, is_denoisers: bool = False) -> None:
         self.runs, self.part, self.is_denoisers = runs, part, is_denoisers
+        self.backend: Any = None  # the attention backend of diffusers' that the user had chosen
+        self.rivals: list[Site] = []  # all the module's sites: pipelines can share a VAE, say
+        runs.parts.add(part or CROSS)
         self._kind: Hashable = runs.rule  # sites of one kind leave the same calls to torch
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -110,11 +110,14 @@ def other_parts(pipeline: Any) -> list[tuple[str, nn.Module]]:
 def all_attention(model: nn.Module) -> Iterator[Any]:
     """Yield `attention_modules`, and those without a processor, as in text encoders and VAEs."""
     for _, each in _named_modules(model):
-        kind = type(each)
-        is_named = "Attention" in kind.__name__ or "Attn" in kind.__name__
-        is_own = not kind.__module__.startswith("torch.") and "Processor" not in kind.__name__
-        if hasattr(each, "processor") or (is_named and is_own):
+        is_innermost = _is_attention(each) and sum(map(_is_attention, each.modules())) == 1
+        if is_innermost or hasattr(each, "processor"):
             yield each
+
+
+def _is_attention(module: nn.Module) -> bool:
+    name, is_torchs = type(module).__name__, type(module).__module__.startswith("torch.")
+    return ("Attention" in name or "Attn" in name) and "Processor" not in name and not is_torchs
 
 
 def inputs_of(module: Any, arguments: layouts.Arguments) -> Inputs:
