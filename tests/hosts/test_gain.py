@@ -20,6 +20,7 @@ from torchattn_ops.core.target import target_of
 from torchattn_ops.integrations import enable_diffusers, gain
 from torchattn_ops.integrations.comfyui.models import Model
 from torchattn_ops.integrations.comfyui.override import OVERRIDE, Patch
+from torchattn_ops.integrations.diffusers import modules
 from torchattn_ops.reference import relative_error
 from torchattn_ops.sdpa import speed
 
@@ -75,6 +76,31 @@ def test_a_call_that_is_left_alone_is_decided_once(gpu, monkeypatch):
         with sdpa_kernel(SDPBackend.MATH):  # but not across torch's choice of a kernel
             steps(tiny, 400.0)
     assert ops_run() == {"sage": 4}
+
+
+def test_a_model_that_gains_nothing_is_not_asked_again_until_its_inputs_change(gpu, monkeypatch):
+    gpu(fp32=321)
+    asked = []
+    monkeypatch.setattr(modules, "outline", lambda *args: asked.append(1) or gain.outline(*args))
+    tiny = tiny_models.wan()
+    with enable_diffusers(tiny.model) as handle:
+        steps(tiny, 900.0, 800.0, 700.0)
+        assert len(asked) == 4 and handle.calls == {("host", SHORT): 6}
+        tiny.arguments["hidden_states"] = tiny_models.noise(2, 4, 6, 16, 16)
+        steps(tiny, 600.0, 500.0)
+    assert ops_run() == {"sage": 4}
+
+
+def test_a_step_that_a_cache_cuts_short_does_not_hide_the_calls_that_gain(gpu):
+    gpu(fp32=320)
+    tiny = tiny_models.hunyuan_video()  # its text refiner's attention is short
+    lists = tiny.model.transformer_blocks, tiny.model.single_transformer_blocks
+    with enable_diffusers(tiny.model):
+        tiny.model.transformer_blocks = tiny.model.single_transformer_blocks = torch.nn.ModuleList()
+        steps(tiny, 900.0)
+        tiny.model.transformer_blocks, tiny.model.single_transformer_blocks = lists
+        steps(tiny, 800.0)
+    assert ops_run() == {"sage": tiny.sparse}
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from torchattn_ops.core._compat.sdpa import kernel_settings
+from torchattn_ops.core._compat.sdpa import fused_settings
 from torchattn_ops.core.dispatch import remembered
 from torchattn_ops.core.target import target_of
 from torchattn_ops.ops.dense.op import sage
@@ -62,10 +62,10 @@ class Rule:
     def judge(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> Verdict:
         """Decide for a self-attention call that the ops could serve."""
         q, k, v, mask = call[:4]
-        if not is_eager(call):
+        if (key := outline(self, q, k, mask)) is None:
             return self._judge(call, sizes, context)
         strides = q.stride(), v.shape, None if mask is None else mask.stride()
-        facts = self, outline(q, k, mask), q.device, strides, call.is_causal, context
+        facts = key, q.device, strides, call.is_causal, context
         return remembered(Rule._judge, facts, q.device, self, call, sizes, context)
 
     def _judge(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> Verdict:
@@ -96,19 +96,15 @@ class Rule:
         return functools.partial(sage, **options, precision=dense.precision, backend=backend)
 
 
-def is_eager(call: SdpaCall) -> bool:
-    """Whether the call is on real tensors, so that a decision about it can be remembered."""
-    is_plain = type(call.query) is type(call.key) is type(call.value) is Tensor
-    return is_plain and not torch.compiler.is_compiling()
+def outline(owner: Hashable, q: Tensor, k: Tensor, mask: Tensor | None) -> Hashable | None:
+    """A key under which `owner` can remember a decision about calls like this; None in a trace.
 
-
-def outline(q: Tensor, k: Tensor, mask: Tensor | None) -> Hashable:
-    """A key under which to remember that calls like this one are left to the host.
-
-    A model that is too small to gain waits for the CPU, so deciding again would slow it down.
+    A model that is too small to gain waits for the CPU, so deciding again would slow it down. For
+    the same reason, the key has only what tells one model's calls apart, and torch's kernels.
     """
-    masked = None if mask is None else (mask.shape, mask.dtype)
-    return q.shape, k.shape, q.dtype, q.is_cpu, masked, kernel_settings()
+    if type(q) is not Tensor or type(k) is not Tensor or is_compiling():
+        return None
+    return owner, q.shape, k.shape, q.dtype, q.is_cpu, mask is None or mask.shape, *fused_settings()
 
 
 def _is_on_cpu(call: SdpaCall) -> bool:

@@ -12,11 +12,7 @@ from torch import Tensor
 _FALLING, _UNKNOWN, _TOLD = -1.0, 0.0, 2.0
 
 
-# The state is a tensor and the update an op, so that a compiled model counts when it runs.
-@torch.library.custom_op(
-    "rocmattn::_count_step", mutates_args=("state",), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def _count_step(timestep: Tensor, state: Tensor) -> Tensor:
+def _advance(timestep: Tensor, state: Tensor) -> Tensor:
     """Advance `state` to this timestep, and return the number of its step."""
     last, step, direction = state.tolist()
     if direction == _TOLD:
@@ -30,6 +26,12 @@ def _count_step(timestep: Tensor, state: Tensor) -> Tensor:
         step = step + 1 if change == direction else 0
     state.copy_(torch.tensor([now, step, direction], dtype=state.dtype, device="cpu"))
     return torch.tensor(int(step), device="cpu")
+
+
+# The state is a tensor and the update an op, so that a compiled model counts when it runs.
+_count_step = torch.library.custom_op(
+    "rocmattn::_count_step", _advance, mutates_args=("state",), tags=(torch.Tag.cudagraph_unsafe,)
+)
 
 
 @_count_step.register_fake
@@ -52,6 +54,8 @@ class StepCounter:
         """The number of the step that `timestep` belongs to, as a CPU tensor."""
         if not isinstance(timestep, Tensor):
             timestep = torch.tensor(timestep, device="cpu")
+        if type(timestep) is Tensor and not torch.compiler.is_compiling():
+            return _advance(timestep.detach(), self._state)  # the op would take 0.1 ms more
         return torch.ops.rocmattn._count_step(timestep.detach(), self._state)
 
     def reset(self) -> None:
@@ -72,9 +76,9 @@ class StepCounter:
     @property
     def step(self) -> int:
         """The step of the latest timestep."""
-        return int(self._state[1])
+        return int(self._state.tolist()[1])
 
     @property
     def time(self) -> float:
         """The latest timestep that was counted in this run; NaN if there is none."""
-        return float(self._state[0])
+        return self._state.tolist()[0]

@@ -42,6 +42,7 @@ from torchattn_ops.sdpa.tracing import log_native
 
 Sdpa = Callable[..., Tensor]
 # An integration's callback. It returns the result of a call that it serves, and None for any other.
+# It may have a function `caller`, which returns None while the thread makes no call that it wants.
 Interceptor = Callable[[SdpaCall], Tensor | None]
 
 
@@ -57,6 +58,8 @@ class Rules:
         # Calls below these bounds reach no threshold, so they go to torch at once.
         self.min_tokens, self.min_work = 0, 0.0
         self.strict = policy is not None and policy.strict
+        is_alone = policy is None and len(interceptors) == 1
+        self.caller = getattr(interceptors[0], "caller", None) if is_alone else None
         if policy is None or interceptors:  # an interceptor may serve any length
             return
         if policy.min_tokens is None:
@@ -95,6 +98,7 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
             and (attn_mask is None or type(attn_mask) is Tensor)
             and not watch.watchers
         )
+        is_short = False
         if is_plain and (rules.min_work or rules.min_tokens):
             try:
                 queries, keys, work = query.shape[-2], key.shape[-2], rules.min_work
@@ -112,14 +116,17 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
                     query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
                 )
                 is_short = not isinstance(sizes_or_refusal(call, present(call)), str)
-            if is_short and (DTENSOR not in modules or not context_parallel.hides_keys()):
+            if is_short := is_short and (
+                DTENSOR not in modules or not context_parallel.hides_keys()
+            ):
                 log_native(TOO_SHORT)
-                if scale is None and enable_gqa is False:
-                    if attn_mask is None and dropout_p == 0 and is_causal is False:
-                        return fallback(query, key, value)
-                    return fallback(query, key, value, attn_mask, dropout_p, is_causal)
-                args = query, key, value, attn_mask, dropout_p, is_causal
-                return fallback(*args, scale=scale, enable_gqa=enable_gqa)
+        if is_short or (is_plain and rules.caller is not None and rules.caller() is None):
+            if scale is None and enable_gqa is False:
+                if attn_mask is None and dropout_p == 0 and is_causal is False:
+                    return fallback(query, key, value)
+                return fallback(query, key, value, attn_mask, dropout_p, is_causal)
+            args = query, key, value, attn_mask, dropout_p, is_causal
+            return fallback(*args, scale=scale, enable_gqa=enable_gqa)
 
         call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         for interceptor in rules.interceptors:
@@ -135,7 +142,7 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
         policy = rules.policy
         if policy is not None:
             return attend(policy, fallback, call)
-        return (_leave_ordinary_to_torch if is_plain else _leave_to_torch)(fallback, call)
+        return _call(fallback, call) if is_plain else _leave_to_torch(fallback, call)
 
     scaled_dot_product_attention.__qualname__ = "scaled_dot_product_attention"
     scaled_dot_product_attention.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]

@@ -51,13 +51,14 @@ _SM90_DIMS = (64, 80, 96, 128, 256)
 #   dense, causal, key-masked, query-masked: Sage on 16-bit inputs; key-masked defaults to dense
 #   fp32: Sage on fp32 inputs of any of those kinds, for which torch has no fast kernel
 #   sol, content: Sol with its keys grouped by position, and by content
+# Less work can gain in a loop of calls, but not in a model, which then waits for the CPU.
 GAINS: dict[str, dict[str, Gain]] = {
     "hopper": {
         "dense": Gain(
-            queries=3072, keys=3072, work=2e10, head_dims=_SM90_DIMS, int8=2, int8_int8=5
+            queries=3072, keys=3072, work=3e10, head_dims=_SM90_DIMS, int8=2, int8_int8=5
         ),
         "key-masked": Gain(
-            queries=3072, keys=3072, work=2.5e10, head_dims=_SM90_DIMS, int8=2, int8_int8=None
+            queries=3072, keys=3072, work=3e10, head_dims=_SM90_DIMS, int8=2, int8_int8=None
         ),
         "causal": Gain(
             queries=6144, keys=6144, work=3e10, head_dims=(64, 128, 256), int8=2, int8_int8=None

@@ -21,6 +21,7 @@ from torchattn_ops.core._compat.torch import native_sdpa
 
 DTENSOR = "torch.distributed.tensor"  # until this public module is imported, the answer is no
 FALLBACK = "rocmattn_fallback"  # on our own SDPA functions: the one that each stands in front of
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention.default
 
 
 def _foreign_sdpa() -> Callable[..., Tensor]:
@@ -41,8 +42,7 @@ def _handlers() -> Any:
 
 
 def _ring_handler(handlers: Any) -> Any:
-    flash = torch.ops.aten._scaled_dot_product_flash_attention.default
-    return handlers[flash] if flash in handlers else None  # noqa: SIM401 (Dynamo guards on `in`)
+    return handlers[_FLASH] if _FLASH in handlers else None  # noqa: SIM401 (Dynamo guards on `in`)
 
 
 def _has_other_ranks() -> bool:

@@ -34,6 +34,11 @@ _deterministic = find(
 _priority_order = find(torch, "_C._get_sdp_priority_order") or tuple
 
 
+def fused_settings() -> tuple[bool, ...]:
+    """Which of torch's fused kernels are enabled."""
+    return _flash(), _efficient(), _cudnn()
+
+
 def kernel_settings() -> Hashable:
     """The settings by which torch chooses SDPA's kernel, such as those that `sdpa_kernel` makes."""
     return _flash(), _efficient(), _cudnn(), _math(), _deterministic(), *_priority_order()

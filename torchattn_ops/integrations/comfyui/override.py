@@ -186,7 +186,7 @@ class Patch:
         step = options.get(self.key)
         step = step or _Step(ModelCall(self.model), self._why_step_is_dense(options))
         layer = step.call.layer_of(options, tokens, heads) if tokens == keys else None
-        key = self._rule, heads, outline(tensors[0], tensors[1], mask)
+        key = outline((self._rule, heads), tensors[0], tensors[1], mask)
         why = self._why_declined(tokens, keys, keywords) or cache.find(key)
         if why and not watch.watchers:
             self.tally.add(NATIVE, why)
@@ -199,7 +199,8 @@ class Patch:
         if isinstance(sizes, str):
             self.tally.add(NATIVE, sizes)
         elif why := self._why_nothing_gains(verdict := self._rule.judge(call, sizes, context)):
-            cache.keep(key, why)
+            if key is not None:
+                cache.keep(key, why)
             self.tally.add(NATIVE, why)
         elif attend := self._choose(call, verdict, step, layer, text, options.get("grid_sizes")):
             for each in containers:

@@ -21,6 +21,7 @@ from torchattn_ops.core.checks import plain
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.integrations.diffusers import modules, reasons, sites
+from torchattn_ops.integrations.diffusers.idle import Idle
 from torchattn_ops.integrations.diffusers.runs import ProgressBar, Runs
 from torchattn_ops.integrations.diffusers.structure import (
     TIMESTEP_NAMES,
@@ -182,11 +183,16 @@ def _assumptions(structure: Structure) -> str:
 def _before_model(
     structure: Structure,
     runs: Runs,
+    idle: Idle,
     model: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> None:
     arguments = structure.parameters.bind(args, kwargs)
+    if not torch.compiler.is_compiling():
+        idle.begin(arguments)
+    if not runs.wants_sol:
+        return
     if runs.attention.follows_steps:
         timestep = arguments.get(structure.timestep or "")
         if timestep is None:
@@ -196,7 +202,9 @@ def _before_model(
     modules.thread.running.sequence = structure.sequence(arguments, with_grid)
 
 
-def _after_model(*_: Any) -> None:
+def _after_model(idle: Idle, model: nn.Module, args: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        idle.end(has_failed=output is None)
     modules.thread.running.sequence = None
 
 
@@ -210,11 +218,11 @@ def _state_without_hooks(model: nn.Module, ours: set[int]) -> dict[str, Any]:
     return state
 
 
-def _hook(handle: DiffusersHandle, model: nn.Module, structure: Structure) -> None:
-    before = functools.partial(_before_model, structure, handle.runs)
+def _hook(handle: DiffusersHandle, model: nn.Module, structure: Structure, idle: Idle) -> None:
+    before = functools.partial(_before_model, structure, handle.runs, idle)
     hooks = (
         model.register_forward_pre_hook(before, with_kwargs=True),
-        model.register_forward_hook(_after_model, always_call=True),
+        model.register_forward_hook(functools.partial(_after_model, idle), always_call=True),
     )
     for hook in hooks:
         handle.on_undo(hook.remove)
@@ -234,8 +242,11 @@ def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttent
         by_layer = [schedule.for_layer(layer, count) for layer in range(count)]
         by_layer = [by_layer[by_layer.index(own)] for own in by_layer]  # equal ones share a graph
         handle.on_undo(allow_more_graphs(len(set(by_layer))))
-        _hook(handle, model, structure)
-    _attach(handle, model, structure, by_layer)
+    idle = Idle(handle.runs.tally)
+    _hook(handle, model, structure, idle)
+    for site in _attach(handle, model, structure, by_layer):
+        site.watcher = idle
+        idle.count += isinstance(site, sites.SelfAttention)
 
 
 def _attach(
@@ -244,7 +255,7 @@ def _attach(
     structure: Structure,
     by_layer: list[SolAttention | None],
     part: str = "",
-) -> None:
+) -> list[sites.Site]:
     """Give each attention module of a denoiser, or of the ControlNet `part`, its site."""
     runs, found = handle.runs, []
     processors = {each: getattr(each, "processor", None) for each in all_attention(model)}
@@ -264,6 +275,7 @@ def _attach(
     for site, module in found:  # modules can share a processor
         if getattr(processors[module], ATTENTION_BACKEND, None) is None:
             site.backend = backends[module]
+    return [site for site, _ in found]
 
 
 def _schedule_of(sol: Any, models: list[nn.Module], **given: Any) -> tuple[SolAttention, bool]:

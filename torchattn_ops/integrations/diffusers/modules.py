@@ -10,18 +10,25 @@ and out, and torch's hooks do not run after Ctrl-C.
 
 from __future__ import annotations
 
+import functools
+import operator
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from torchattn_ops.core import cache
 from torchattn_ops.core._compat.libraries import with_diffusers_backend
+from torchattn_ops.integrations.gain import outline
 from torchattn_ops.integrations.handle import Handle
+from torchattn_ops.integrations.tally import NATIVE
 from torchattn_ops.sdpa.call import SdpaCall
 
 if TYPE_CHECKING:
+    from torchattn_ops.integrations.diffusers.idle import Idle
     from torchattn_ops.integrations.diffusers.runs import Runs
     from torchattn_ops.integrations.diffusers.sites import Site
     from torchattn_ops.integrations.diffusers.structure import SequenceInfo
@@ -37,6 +44,9 @@ class _Running:
         self.site: Site | None = None
         self.entered: Any = None  # that site's module, and the args and kwargs of its call
         self.served = False  # an SDPA call has come from it
+        self.idle: Idle | None = None  # set if the model's attention is all left to torch
+        # While that is unknown: its key, and why each call was left, or None if one was not.
+        self.trial: tuple[Hashable, list[str | None]] | None = None
 
 
 class _Thread(threading.local):
@@ -53,14 +63,28 @@ def serve(call: SdpaCall) -> Tensor | None:
     if running.site is None:
         return None
     running.served, site = True, running.site
-    out = site.attend(call)
-    if out is not None or site.backend is None:
+    key = outline(site.kind, call.query, call.key, call.attn_mask)
+    out = None if key is None else cache.find(key)
+    if out is None:
+        out = site.serve(call)
+        if key is not None and isinstance(out, str):
+            cache.keep(key, out)
+    if key is not None and running.trial is not None:
+        running.trial[1].append(out if isinstance(out, str) and site.backend is None else None)
+    if isinstance(out, Tensor):
         return out
+    if out:
+        site.runs.tally.add(NATIVE, out)
+    if site.backend is None:
+        return None
     running.site = None  # the module's own backend may call SDPA too
     try:
         return with_diffusers_backend(site.backend, *call)
     finally:
         running.site = site
+
+
+vars(serve)["caller"] = functools.partial(operator.attrgetter("running.site"), thread)
 
 
 def runs_of(model: nn.Module) -> Runs | None:
@@ -77,19 +101,20 @@ def _note_calls(kind: Any) -> Handle:
     """Wrap a class's `__call__`, so that the thread records which of its modules is running."""
     own = vars(kind).get("__call__")
 
-    def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if own is not None:
-            return own(module, *args, **kwargs)
-        return super(kind, module).__call__(*args, **kwargs)
-
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         site, running = getattr(self, _SITE, None), thread.running
-        if site is None or running.site is site:  # a base class may note its calls too
-            return call(self, args, kwargs)
+        # A base class may note its calls too.
+        if site is None or site.watcher is running.idle or running.site is site:
+            if own is None:
+                return super(kind, self).__call__(*args, **kwargs)
+            return own(self, *args, **kwargs)
         outer = running.site, running.entered, running.served
         running.site, running.entered, running.served = site, (self, args, kwargs), False
         try:
-            output = call(self, args, kwargs)
+            if own is None:
+                output = super(kind, self).__call__(*args, **kwargs)
+            else:
+                output = own(self, *args, **kwargs)
             if not running.served:
                 site.report_bypass(self)
         finally:

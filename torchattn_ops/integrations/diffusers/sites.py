@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchattn_ops.core import cache, watch
+from torchattn_ops.core import watch
 from torchattn_ops.core._compat.libraries import is_context_parallel, may_be_cached
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.reports import warn_once
@@ -27,7 +27,7 @@ from torchattn_ops.integrations.diffusers.structure import (
     inputs_of,
     looks_like_cross,
 )
-from torchattn_ops.integrations.gain import Dense, is_eager, outline
+from torchattn_ops.integrations.gain import Dense
 from torchattn_ops.integrations.tally import DENSE_LAYER, NATIVE, NOT_MAIN, joined
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.sdpa.call import Broadcast, SdpaCall, attend_in_4d, with_plain_numbers
@@ -47,9 +47,10 @@ class Site:
     def __init__(self, runs: Runs, part: str, is_denoisers: bool = False) -> None:
         self.runs, self.part, self.is_denoisers = runs, part, is_denoisers
         self.backend: Any = None  # the attention backend of diffusers' that the user had chosen
+        self.watcher: object = "none"  # its denoiser's `Idle`
         self.rivals: list[Site] = []  # all the module's sites: pipelines can share a VAE, say
         runs.parts.add(part or CROSS)
-        self._kind: Hashable = runs.rule  # sites of one kind leave the same calls to torch
+        self.kind: Hashable = runs.rule  # sites of one kind leave the same calls to torch
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as None, so that a saved or copied module is a plain one."""
@@ -58,22 +59,11 @@ class Site:
     def report_bypass(self, module: Any) -> None:
         """Report a call of the module that never reached our SDPA."""
 
-    def attend(self, call: SdpaCall) -> Tensor | None:
-        """Run the call on Sage or Sol, or return None to leave it to torch."""
-        if not is_eager(call):
-            out = self._serve(call)
-        else:
-            key = self._kind, outline(call.query, call.key, call.attn_mask)
-            if (out := cache.find(key)) is None and isinstance(out := self._serve(call), str):
-                cache.keep(key, out)
-        if not isinstance(out, str):
-            return out
-        if out:
-            self.runs.tally.add(NATIVE, out)
-        return None
+    def serve(self, call: SdpaCall) -> Tensor | str | None:
+        """Run the call on Sage or Sol, or return None to leave it to torch.
 
-    def _serve(self, call: SdpaCall) -> Tensor | str | None:
-        """`attend`, but if no call like this gains, return what to report of each: maybe ""."""
+        If no call with its `outline` gains, return what to report of each, which may be "".
+        """
         given, call = call, with_plain_numbers(call)
         sizes = sizes_or_refusal(call, context := present(call))
         if isinstance(sizes, str):
@@ -107,7 +97,7 @@ class SelfAttention(Site):
         self.structure, self.parameters, self.schedule = structure, Parameters(module), schedule
         self.is_main = module in structure.main
         self.sees_text = self.is_main and structure.main[module][1]
-        self._kind = runs.rule, part, self.is_main, schedule is None
+        self.kind = runs.rule, part, self.is_main, schedule is None
         if schedule is not None:
             # The setting for calls whose dense steps would not gain from Sage, and both as JSON.
             self._exact = dataclasses.replace(schedule, dense_backend="torch_sdpa")
@@ -127,7 +117,7 @@ class SelfAttention(Site):
                 "attention backend, or another library has since replaced that function."
             )
 
-    def _serve(self, call: SdpaCall) -> Tensor | str | None:
+    def serve(self, call: SdpaCall) -> Tensor | str | None:
         module, args, kwargs = thread.running.entered
         given, inputs = call, inputs_of(module, self.parameters.bind(args, kwargs))
         call = with_plain_numbers(call)

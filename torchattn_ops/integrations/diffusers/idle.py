@@ -1,0 +1,54 @@
+"""Step aside for a whole call of a denoiser in which no attention gains.
+
+Such a model is small and waits for the CPU, so that even a look-up for each attention call would
+cost it 5%. Its first call at a size shows that all are left to torch, and later ones repeat that.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.core import cache
+from torchattn_ops.core._compat.sdpa import fused_settings
+from torchattn_ops.integrations.diffusers.modules import thread
+from torchattn_ops.integrations.tally import NATIVE, Tally
+
+
+def _sizes(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.is_cpu
+    if isinstance(value, (list, tuple, dict)):
+        return tuple(map(_sizes, value.values() if isinstance(value, dict) else value))
+    return value is None
+
+
+class Idle:
+    """Watches the eager calls of one model."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        # Its self-attention modules. A cache may skip some, and such a call shows too little.
+        self.count = 0
+
+    def begin(self, arguments: dict[str, Any]) -> None:
+        running = thread.running
+        key = self, _sizes(arguments), torch.is_autocast_enabled(), fused_settings()
+        if calls := cache.find(key):
+            self._tally.calls.update(calls)
+            running.idle, running.trial = self, None
+        else:
+            running.idle, running.trial = None, (key, [])
+
+    def end(self, has_failed: bool) -> None:
+        running = thread.running
+        trial, running.idle, running.trial = running.trial, None, None
+        if trial is None or has_failed or None in trial[1]:
+            return
+        calls = Counter((NATIVE, reason) for reason in trial[1] if reason)
+        if calls.total() >= self.count:
+            cache.keep(trial[0], calls)
