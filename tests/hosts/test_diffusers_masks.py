@@ -236,8 +236,8 @@ def test_the_pipelines_own_masks_get_sol(make, sol_calls):
 
     exact = generate()
     with enable_diffusers(pipe, EXACT | {"dense_steps": 1}):
-        assert relative_error(generate(), exact) < CLOSE
+        assert (error := relative_error(generate(), exact)) < CLOSE
     with enable_diffusers(pipe, BY_CONTENT | {"dense_steps": 1}):
-        assert relative_error(generate(), exact) > CLOSE
+        assert relative_error(generate(), exact) > 10 * error
     assert len(sol_calls) == 2 * 2 * per_step
     assert {call.sink_tokens for call in sol_calls} == {0 if make is skyreels_pipeline else TEXT}

@@ -56,7 +56,8 @@ def test_a_call_that_would_not_gain_is_left_alone_and_reported(gpu, sol):
     tiny = tiny_models.wan()
     plain = steps(tiny, 500.0)
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", FallbackWarning)
         with enable_diffusers(tiny.model, sol) as handle:
             assert torch.equal(steps(tiny, 900.0, 500.0), plain)
     assert not ops_run() and handle.calls == {("host", SHORT): 4}

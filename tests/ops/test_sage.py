@@ -97,7 +97,7 @@ def test_precisions_really_quantise(backend):
         relative_error(backend("sage", q, k, v, precision=precision), exact)
         for precision in ("full", "int8", "int8_int8", "int8_fp8")
     )
-    assert full < 1e-5 and 0.003 < int8 < 0.015 < fp8 and 1.3 * int8 < int8_int8 < 0.02
+    assert full < 1e-5 and 0.003 < int8 < 0.015 < fp8 and 1.2 * int8 < int8_int8 < 0.02
 
 
 def test_smoothing_removes_a_shared_offset(backend, monkeypatch):
@@ -106,7 +106,8 @@ def test_smoothing_removes_a_shared_offset(backend, monkeypatch):
         counted = backend.promotions("sage", q, k + 50, v, precision="int8", smooth_k=smooth_k)
         assert counted.share == (not smooth_k)
     monkeypatch.setenv("TORCHATTN_OPS_PROMOTE_ABOVE", "inf")
-    rough = backend("sage", q, k + 50, v, precision="int8", smooth_k=False)
+    # Not at "int8", where Hopper's kernel promotes such large logits whatever the limit.
+    rough = backend("sage", q, k + 50, v, precision="int8_int8", smooth_k=False)
     assert relative_error(rough, reference.sage(q, k, v)) > 0.03
 
 

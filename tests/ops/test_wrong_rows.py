@@ -263,7 +263,7 @@ def test_causal_queries_start_again_at_full_on_hopper(hopper_backend, dim):
 @pytest.mark.parametrize(("at", "expected"), [(0, 64), (300, 0)])
 def test_the_first_tile_has_a_lower_limit(backend, at, expected):
     q, k, v = randn(1, 1, 64, 64), *qkv(1, 1, 1024, 64)[:2]
-    k[:, :, at : at + 32] *= 2.5
+    k[:, :, at : at + 12] *= 2.5
     assert backend.promotions("sage", q, k, v, precision="int8").partly_promoted == expected
 
 

@@ -136,7 +136,9 @@ def _nvidia_tiles(
         if width == 128 and (precision == "full" or release() >= (3, 9)):  # there `capped` spills
             return [square._replace(stages=3), capped._replace(registers=None), small]
         if precision == "full":
-            return [small._replace(stages=3, registers=128), square, capped, small]
+            # With 128 keys a lone program, as for a few promoted queries, ends 1.6 times sooner.
+            narrow = small._replace(stages=3, registers=128)
+            return [small._replace(keys=128, stages=3), narrow, square, capped, small]
         return [capped, square, small]
     if family == "hopper" and precision == "full" and width <= 64 and not masked:
         small = small._replace(registers=168)

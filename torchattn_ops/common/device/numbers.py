@@ -41,6 +41,17 @@ def finite_or_zero(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_fp32(x: tl.tensor) -> tl.tensor:
+    """Convert a loaded tile to fp32. ptxas would spend three instructions on two bf16, not two."""
+    if not INTERPRETED and is_cuda() and x.dtype == tl.bfloat16:
+        ptx: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        wide = tl.inline_asm_elementwise(ptx, "=&r,=r,r", [x], tl.float32, True, 2)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@triton.jit
 def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest value of `dtype`."""
     # The interpreter would truncate.

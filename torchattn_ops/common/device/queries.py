@@ -11,6 +11,7 @@ from torchattn_ops.common.device.numbers import (
     round_int8,
     round_to,
     row_absmax_bits,
+    to_fp32,
 )
 from torchattn_ops.common.device.promotion import cutoff_for, query_noise
 from torchattn_ops.common.device.rows import (
@@ -79,7 +80,7 @@ def prepare_queries(
 
     `k_centre` is what has been subtracted from the keys, or None.
     """
-    sign, values = tl.where(scale < 0, -1.0, 1.0), q.to(tl.float32)
+    sign, values = tl.where(scale < 0, -1.0, 1.0), to_fp32(q)
     if k_centre is None:
         centre_logit = tl.zeros([q.shape[0]], tl.float32)
     else:

@@ -1,7 +1,8 @@
 """The kernel that rounds K to INT8, and V to INT8, FP8, fp16 or bf16.
 
 For each KV head, K is stored as [keys, block_d] and V as [keys / tile, block_dv, tile], so that
-both dots read along their inner dimension. Rows past a sequence's end, and hidden keys, hold zeros.
+both dots read along their inner dimension. Hidden keys and rows past a sequence's end hold
+finite values, to which the attention kernels give no weight.
 
 K has a scale for each tile, which costs the main loop nothing. V has one for each channel, and with
 a `value_scales_ptr` one more for each key. Each tile's entry says how well it came out, so that the
@@ -21,6 +22,7 @@ from torchattn_ops.common.device.numbers import (
     key_at_operand_position,
     round_int8,
     row_absmax_bits,
+    to_fp32,
 )
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.promotion import tile_entry, tile_noise
@@ -67,23 +69,40 @@ def _read(
     dim: tl.constexpr,
     block_d: tl.constexpr,
 ) -> tl.tuple:
-    """Load some rows of a sequence. Also returns which of them exist and are not hidden."""
-    wanted = live_rows(rows, seq.length, live_ptr)
-    tokens = tokens_at(order_ptr, seq.start + rows, keys)
-    # A sparse op reads hidden rows too, so that the load need not wait for the weights.
-    read = wanted if rel_weights_ptr is None else rows < keys
-    return load_rows(matrix, tokens, read, tl.arange(0, block_d), dim), wanted
+    """Load some rows of a sequence, and return also which of them count.
+
+    Without a mask, the rows past the end repeat the last one, which spares a select for each entry.
+    """
+    if live_ptr is None:
+        tokens = tokens_at(order_ptr, seq.start + tl.minimum(rows, seq.length - 1), keys)
+        x, wanted = (
+            load_rows(matrix, tokens, None, tl.arange(0, block_d), dim),
+            tl.full(rows.shape, 1, tl.int1),
+        )
+    else:
+        wanted = live_rows(rows, seq.length, live_ptr)
+        tokens = tokens_at(order_ptr, seq.start + rows, keys)
+        # A sparse op reads hidden rows too, so that the load need not wait for the weights.
+        read = wanted if rel_weights_ptr is None else rows < keys
+        x = load_rows(matrix, tokens, read, tl.arange(0, block_d), dim)
+    return x, wanted
 
 
 @triton.jit
-def _store_mean(means_ptr: tl.tensor, block: tl.tensor, x: tl.tensor, left: tl.tensor) -> None:
+def _store_mean(
+    means_ptr: tl.tensor, block: tl.tensor, x: tl.tensor, rows: tl.tensor, left: tl.tensor
+) -> None:
     """Store the mean of a block whose keys weigh alike.
 
-    `left` counts the keys from its first on.
+    `rows` are the places of `x` in the block, and `left` counts the keys from its first on.
     """
     if means_ptr is not None:
         # The sum is a dot, because so many threads share each channel. All its rows are equal.
-        sums = dot(tl.full([16, x.shape[0]], 1.0, tl.float32).to(x.dtype), x, None)
+        sums = dot(
+            tl.where(rows < left, 1.0, 0.0)[None, :].broadcast_to(16, x.shape[0]).to(x.dtype),
+            x,
+            None,
+        )
         mean = tl.max(sums, 0) * (1 / tl.minimum(left, x.shape[0]))
         tl.store(means_ptr + block * x.shape[1] + tl.arange(0, x.shape[1]), mean)
 
@@ -100,7 +119,7 @@ def _calibrated(
     channels = tl.arange(0, x.shape[1])
     factor = load_calibration(calibration_ptr, factor_row, channels, FMT)
     shift = -load_calibration(calibration_ptr, centre_row, channels, FMT) * factor
-    return tl.fma(x.to(tl.float32), factor[None, :], shift[None, :])
+    return tl.fma(x, factor[None, :], shift[None, :])
 
 
 @triton.jit
@@ -113,7 +132,7 @@ def _store_keys(
 ) -> tl.tuple:
     """Store a tile of K in INT8, and return its scale and its noise."""
     positions, channels = tl.arange(0, FMT.tile), tl.arange(0, FMT.block_d)
-    k = _calibrated(k, calibration_ptr, K_CENTRE, K_FACTOR, FMT)
+    k = _calibrated(to_fp32(k), calibration_ptr, K_CENTRE, K_FACTOR, FMT)
     k = rotate(tl.where(wanted[:, None], k, 0.0), channels, KEYS=True)
     scale = (tl.max(tl.abs(k)) + TINY) * (1 / 127)
     at = positions[:, None] * FMT.block_d + channels[None, :]
@@ -144,7 +163,8 @@ def _store_values(
     centre. What overflows is clamped, since a weight of zero would not cancel an infinity.
     """
     positions, channels = tl.arange(0, FMT.tile), tl.arange(0, FMT.block_dv)
-    given, v = v.to(tl.float32), _calibrated(v, calibration_ptr, V_CENTRE, V_FACTOR, FMT)
+    given = to_fp32(v)
+    v = _calibrated(given, calibration_ptr, V_CENTRE, V_FACTOR, FMT)
     unit = load_calibration(calibration_ptr, V_SCALE, channels, FMT)
     good = rows_fit(given, v, unit, load_calibration(calibration_ptr, V_LEAST, channels, FMT))
     # A scale that was rounded down to a power of two leaves values up to twice as large.
@@ -269,10 +289,10 @@ def quantise_kernel(
         FMT.dim_v,
         FMT.block_dv,
     )
-    _store_mean(k_means_ptr, block, k, keys - first)
+    _store_mean(k_means_ptr, block, k, tl.arange(0, FMT.tile), keys - first)
     k_out_ptr += tile * (FMT.tile * FMT.block_d)
     scale, noise = _store_keys(k, k_wanted, calibration_ptr, k_out_ptr, FMT)
-    _store_mean(v_means_ptr, block, v, keys - first)
+    _store_mean(v_means_ptr, block, v, _keys_of_values(FMT), keys - first)
     fits = _store_values(v, v_wanted, calibration_ptr, v_out_ptr, value_scales_ptr, tile, FMT)
     if SINKS:
         follows_keys = first > 0

@@ -7,7 +7,13 @@ alone, so a result has the same bits in any batch or pack.
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import NEG_INF, TINY, finite_or_zero, row_absmax_bits
+from torchattn_ops.common.device.numbers import (
+    NEG_INF,
+    TINY,
+    finite_or_zero,
+    row_absmax_bits,
+    to_fp32,
+)
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.promotion import is_too_many
 from torchattn_ops.common.device.rows import (
@@ -101,7 +107,7 @@ def _scan(
         wanted = live_rows(rows, end, live_ptr)
         # Repeating the last row spares the minimum and the maximum a mask.
         tokens = start + tokens_at(order_ptr, tl.minimum(rows, end - 1), end)
-        x = load_rows(matrix, tokens, None, tl.arange(0, block_d), dim).to(tl.float32)
+        x = to_fp32(load_rows(matrix, tokens, None, tl.arange(0, block_d), dim))
         weight = tl.load(live_ptr + rows, rows < end, 0.0) if has_rel_weights else wanted
         length = tl.sum(weight, 0) if has_rel_weights else tl.minimum(end - block, _BLOCK)
         lows, highs = x, x

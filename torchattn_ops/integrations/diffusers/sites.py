@@ -201,7 +201,7 @@ class SelfAttention(Site):
         )
         in_pieces = None
         if why_dense is not None and not is_causal:
-            in_pieces = pieces.plan(self._json[is_exact], schedule, q, k, mask, place)
+            in_pieces = pieces.plan(self._json[1 if is_exact else 0], schedule, q, k, mask, place)
             why_dense = why_dense if in_pieces is None else None
         by_step = schedule.follows_steps and torch.compiler.is_compiling()
         if why_dense is None and not by_step:

@@ -92,10 +92,14 @@ def _iteration(
     """Run QK^T and the softmax for this tile, and PV for the previous one."""
     pipe = kv.pipe
     overlaps: gl.constexpr = kv.empty_barriers is not None
+    # Left to itself, ptxas may convert P before it issues QK^T, which costs `int8` 3%.
+    if overlaps and FMT.fixed_reference:
+        pending_qk = sm90.issue_qk(queries, pipe, iteration)
     p, acc = _operands(acc, previous, pipe, FMT)
     following = next_lookahead(lookahead, schedule, iteration, FMT)
     if overlaps:
-        pending_qk = sm90.issue_qk(queries, pipe, iteration)
+        if not FMT.fixed_reference:
+            pending_qk = sm90.issue_qk(queries, pipe, iteration)
         pending_pv = hopper.warpgroup_mma(p, sm90.v_operand(pipe, iteration), acc, is_async=True)
         raw = hopper.warpgroup_mma_wait(1, deps=[pending_qk])
     else:
