@@ -9,6 +9,7 @@ from torchattn_ops.common.formats import Format, format_for
 from torchattn_ops.common.problem import Variant
 from torchattn_ops.common.tiles import (
     attention_offer,
+    promoted_query_tiles,
     promoted_tiles,
     sm90_dense_tiles,
     sm90_restart_tiles,
@@ -53,6 +54,7 @@ class _Launch:
                 masked=variant.masks_every_tile,
                 packed=variant.op == "sage_varlen",
             ).tiles(variant.profile)
+            tiles = promoted_query_tiles(tiles) if variant.promoted else tiles
         skips_blocks = variant.pattern is not None and not variant.pattern.summaries
         form_of = functools.partial(
             format_for,

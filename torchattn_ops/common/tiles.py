@@ -33,6 +33,9 @@ class Tiles(NamedTuple):
     lazy: bool = False  # the loop rescales its accumulator only when the softmax's reference moves
 
 
+_HOPPER_FULL_D64 = Tiles(rows=64, keys=64, warps=4, stages=3, registers=128)
+
+
 def sm90_sparse_tiles(width: int) -> Tiles:
     """Return the tiles of Sol's Gluon kernel. Three or four programs share an SM."""
     return Tiles(rows=64, keys=64, warps=4, stages=2, registers=168 if width > 64 else 128)
@@ -136,9 +139,7 @@ def _nvidia_tiles(
         if width == 128 and (precision == "full" or release() >= (3, 9)):  # there `capped` spills
             return [square._replace(stages=3), capped._replace(registers=None), small]
         if precision == "full":
-            # With 128 keys a lone program, as for a few promoted queries, ends 1.6 times sooner.
-            narrow = small._replace(stages=3, registers=128)
-            return [small._replace(keys=128, stages=3), narrow, square, capped, small]
+            return [_HOPPER_FULL_D64, square, capped, small]
         return [capped, square, small]
     if family == "hopper" and precision == "full" and width <= 64 and not masked:
         small = small._replace(registers=168)
@@ -172,6 +173,15 @@ def attention_tiles(
     else:
         choices = _nvidia_tiles(target.family, precision, width, masked, rows)
     return list(dict.fromkeys(choices))
+
+
+def promoted_query_tiles(full: Tiles) -> Tiles:
+    """Return the tiles for promoted queries, given those of "full".
+
+    They are usually few, so a lone program's time counts. On Hopper at D = 64, twice the keys end
+    it 1.6 times sooner, and cost a full launch 5%.
+    """
+    return full._replace(keys=128, registers=None) if full == _HOPPER_FULL_D64 else full
 
 
 def promoted_tiles(target: Target, dtype: torch.dtype, *, width: int) -> Tiles:

@@ -189,9 +189,9 @@ def _before_model(
     kwargs: dict[str, Any],
 ) -> None:
     arguments = structure.parameters.bind(args, kwargs)
-    if not torch.compiler.is_compiling():
-        idle.begin(arguments)
-    if not runs.wants_sol:
+    is_idle = not torch.compiler.is_compiling() and idle.begin(arguments)
+    # Counting a step waits for the GPU. With our own dense steps, a missed one costs no accuracy.
+    if not runs.wants_sol or (is_idle and runs.is_default):
         return
     if runs.attention.follows_steps:
         timestep = arguments.get(structure.timestep or "")

@@ -35,7 +35,8 @@ class Idle:
         # Its self-attention modules. A cache may skip some, and such a call shows too little.
         self.count = 0
 
-    def begin(self, arguments: dict[str, Any]) -> None:
+    def begin(self, arguments: dict[str, Any]) -> bool:
+        """Start a call of the model, and return whether its attention is all left to torch."""
         running = thread.running
         key = self, _sizes(arguments), torch.is_autocast_enabled(), fused_settings()
         if calls := cache.find(key):
@@ -43,6 +44,7 @@ class Idle:
             running.idle, running.trial = self, None
         else:
             running.idle, running.trial = None, (key, [])
+        return bool(calls)
 
     def end(self, has_failed: bool) -> None:
         running = thread.running
