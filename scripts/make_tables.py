@@ -37,6 +37,15 @@ SOURCES = {  # the files of `bench --activations`, and a value of `--inputs`
     "pythia.pt": "Pythia's worst heads",
     "sharp": "random, q and k times 3",
 }
+MODELS = {  # those of examples/model_step.py
+    "sdxl": "SDXL, 1024 px",
+    **{f"flux-{pixels}": f"Flux, {pixels} px" for pixels in (512, 1024, 2048)},
+    "z-image": "Z-Image, 1024 px",
+    "qwen-image": "Qwen-Image, 1328 px",
+    "wan": "Wan 2.1 1.3B, 480p",
+    "h3": "MiniMax-H3, 1344 x 768",
+    "hunyuan": "HunyuanVideo, 960 x 544",
+}
 QUANTISED = ("`auto`", "ours"), ("`int8`", "ours int8")
 BLOCKS: dict[str, Callable[["Data"], str]] = {}
 
@@ -195,16 +204,26 @@ def dsv4(data: Data) -> str:
 
 @block
 def models(data: Data) -> str:
-    contenders = "Sage", "Sol", "Sol by content"
+    def cell(case: str, who: str) -> str:
+        op = data.rows.get((case, who), {}).get("op")
+        note = {"sdpa": " (left alone)", "sage": " (Sage)" * (who != "Sage")}.get(op, "")
+        return data(case, who=who) + note
+
+    cases = {label: f"eager step {name}" for name, label in MODELS.items()}
     rows = (
-        [
-            name,
-            data(f"step {name}", "ms", "SDPA"),
-            *(data(f"step {name}", who=x) for x in contenders),
-        ]
-        for name in ("Wan 2.1 1.3B", "MiniMax-H3", "HunyuanVideo")
+        [label, data(case, "ms", "plain"), *(cell(case, x) for x in ("Sage", "sol=True", "sol={}"))]
+        for label, case in cases.items()
     )
-    return table("model | SDPA, ms | Sage | Sol | Sol by content", rows)
+    return table("model | plain, ms | Sage | `sol=True` | `sol={}`", rows)
+
+
+@block
+def kitchen(data: Data) -> str:
+    keeps, rows = ("0.05", "0.1", "0.2"), []
+    for label, suffix in (("position", ""), ("content", " content")):
+        cases = [f"sol {VIDEO} keep={x}{suffix}" for x in keeps]
+        rows.append([f"by {label}", *(data(x, "our_speed.ours", "comfy_kitchen") for x in cases)])
+    return table(" | ".join(["`keep`", *keeps]), rows)
 
 
 @block
