@@ -289,8 +289,17 @@ def test_a_call_that_is_left_alone_keeps_the_users_attention_backend(min_tokens)
     assert (unfused.count, ops_run().total()) == ((2, 0) if min_tokens else (0, 2))
 
 
-def test_a_vae_whose_attention_has_no_processor():
-    vae = diffusers.AutoencoderKLWan(base_dim=8, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+VAES = {
+    "AutoencoderKLWan": {"base_dim": 8, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1},
+    "AutoencoderKLHunyuanVideo15": {
+        "latent_channels": 16, "block_out_channels": (16,) * 5, "layers_per_block": 1,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", VAES)
+def test_a_vae_whose_attention_has_no_processor(name):
+    vae = getattr(diffusers, name)(**VAES[name])
     model, latents = tiny_models.wan().model, tiny_models.noise(1, 16, 1, 4, 4)
     pipe = diffusers.WanPipeline(None, None, vae.to(DEVICE), None, model)
     plain = vae.decode(latents).sample
