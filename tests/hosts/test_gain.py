@@ -301,7 +301,8 @@ VAES = {
 def test_a_vae_whose_attention_has_no_processor(name):
     vae = getattr(diffusers, name)(**VAES[name])
     model, latents = tiny_models.wan().model, tiny_models.noise(1, 16, 1, 4, 4)
-    pipe = diffusers.WanPipeline(None, None, vae.to(DEVICE), None, model)
+    pipe = diffusers.WanPipeline(None, None, None, None, model)
+    pipe.vae = vae.to(DEVICE)
     plain = vae.decode(latents).sample
     with sdpa_kernel(SDPBackend.MATH), enable_diffusers(pipe):
         assert relative_error(vae.decode(latents).sample, plain) < 1e-4

@@ -75,10 +75,8 @@ def _read(
     """
     if live_ptr is None:
         tokens = tokens_at(order_ptr, seq.start + tl.minimum(rows, seq.length - 1), keys)
-        x, wanted = (
-            load_rows(matrix, tokens, None, tl.arange(0, block_d), dim),
-            tl.full(rows.shape, 1, tl.int1),
-        )
+        x = load_rows(matrix, tokens, None, tl.arange(0, block_d), dim)
+        wanted = tl.full(rows.shape, 1, tl.int1)
     else:
         wanted = live_rows(rows, seq.length, live_ptr)
         tokens = tokens_at(order_ptr, seq.start + rows, keys)

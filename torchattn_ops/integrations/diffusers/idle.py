@@ -20,8 +20,8 @@ from torchattn_ops.integrations.tally import NATIVE, Tally
 
 
 def _sizes(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype, value.is_cpu
+    if isinstance(value, Tensor):  # a subclass may have symbolic sizes, so it equals nothing
+        return (value.shape, value.dtype, value.is_cpu) if type(value) is Tensor else object()
     if isinstance(value, (list, tuple, dict)):
         return tuple(map(_sizes, value.values() if isinstance(value, dict) else value))
     return value is None
