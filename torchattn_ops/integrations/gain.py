@@ -102,7 +102,8 @@ def outline(owner: Hashable, q: Tensor, k: Tensor, mask: Tensor | None) -> Hasha
     A model that is too small to gain waits for the CPU, so deciding again would slow it down. For
     the same reason, the key has only what tells one model's calls apart, and torch's kernels.
     """
-    if type(q) is not Tensor or type(k) is not Tensor or is_compiling():
+    is_plain = type(q) is type(k) is Tensor and (mask is None or type(mask) is Tensor)
+    if not is_plain or is_compiling() or q.is_nested or k.is_nested:
         return None
     return owner, q.shape, k.shape, q.dtype, q.is_cpu, mask is None or mask.shape, *fused_settings()
 

@@ -120,7 +120,8 @@ def make_sdpa(rules: Rules, fallback: Sdpa) -> Sdpa:
                 DTENSOR not in modules or not context_parallel.hides_keys()
             ):
                 log_native(TOO_SHORT)
-        if is_short or (is_plain and rules.caller is not None and rules.caller() is None):
+        is_unwanted = is_plain and rules.caller is not None and rules.caller() is None
+        if is_short or (is_unwanted and type(is_causal) is bool and type(dropout_p) is float):
             if scale is None and enable_gqa is False:
                 if attn_mask is None and dropout_p == 0 and is_causal is False:
                     return fallback(query, key, value)
