@@ -131,6 +131,14 @@ def test_each_model_follows_the_schedule_and_keeps_its_text_exact(server, kind):
     assert {(call["tokens"], sink[1]) for call in found["sol"]} == {STREAMS[kind]}
 
 
+def test_a_new_node_is_dense_at_first_and_then_sparse(server):
+    declared = server.ask("/object_info/TorchAttnOps")["TorchAttnOps"]["input"]["required"]
+    defaults = {name: declared[name][1]["default"] for name in CONTROLS}
+    assert (defaults["method"], defaults["min_tokens"]) == ("sol by content", -1)
+    ops = server.run("wan", ours(**defaults))["ops"]
+    assert ops["sage"] > 0 < ops["sol"] and ops["sage"] + ops["sol"] == STEPS * LAYERS
+
+
 def test_the_precision_reaches_sage(server):
     exact = server.run("wan")["values"]
     errors = [

@@ -32,6 +32,8 @@ class Dense(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """What gains on a self-attention call, whatever its step and layer."""
+
     dense: Dense
     why_not_sparse: str | None  # None if Sol would gain, and "" if the setting has none
 

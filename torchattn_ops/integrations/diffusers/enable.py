@@ -191,7 +191,7 @@ def _before_model(
     arguments = structure.parameters.bind(args, kwargs)
     is_idle = not torch.compiler.is_compiling() and idle.begin(arguments)
     # Counting a step waits for the GPU. With our own dense steps, a missed one costs no accuracy.
-    if not runs.wants_sol or (is_idle and runs.is_default):
+    if not runs.wants_sol or (is_idle and runs.is_recommended):
         return
     if runs.attention.follows_steps:
         timestep = arguments.get(structure.timestep or "")
@@ -245,8 +245,8 @@ def _enable_model(handle: DiffusersHandle, model: nn.Module, schedule: SolAttent
     idle = Idle(handle.runs.tally)
     _hook(handle, model, structure, idle)
     for site in _attach(handle, model, structure, by_layer):
-        site.watcher = idle
-        idle.count += isinstance(site, sites.SelfAttention)
+        site.idle = idle
+        idle.self_attentions += isinstance(site, sites.SelfAttention)
 
 
 def _attach(
@@ -263,7 +263,7 @@ def _attach(
     for module, processor in processors.items():
         if processor is None or getattr(module, "is_cross_attention", False):
             name = type(module).__name__ if processor is None else sites.CROSS
-            site = sites.Site(runs, part or name, is_denoisers=not part)
+            site = sites.Site(runs, part or name, in_denoiser=not part)
         else:
             is_sparse = by_layer and module in structure.main
             own = by_layer[structure.main[module][0]] if is_sparse else None
@@ -336,11 +336,11 @@ def enable_diffusers(
     options = {"precision": precision, "backend": backend}
     given = {name: value for name, value in options.items() if value is not None}
     models = _denoisers(target)
-    schedule, is_default = _schedule_of(sol, models, **given)
+    schedule, is_recommended = _schedule_of(sol, models, **given)
     by_step = SolAttention.from_config(schedule.to_config(), dense_layers=())
     wants_sol = plain(sol) is not False and by_step.method != "sage"
     rule = Rule(by_step if wants_sol else dataclasses.replace(by_step, method="sage"), min_tokens)
-    handle = DiffusersHandle(Runs(by_step, rule, wants_sol, is_default))
+    handle = DiffusersHandle(Runs(by_step, rule, wants_sol, is_recommended))
     atexit.register(handle.runs.end)
     handle.on_undo(handle.runs.end)  # last of all, as its warning may raise
     handle.on_undo(functools.partial(atexit.unregister, handle.runs.end))

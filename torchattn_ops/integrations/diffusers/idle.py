@@ -32,8 +32,8 @@ class Idle:
 
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
-        # Its self-attention modules. A cache may skip some, and such a call shows too little.
-        self.count = 0
+        # How many such modules it has. A call in which a cache skips some proves nothing.
+        self.self_attentions = 0
 
     def begin(self, arguments: dict[str, Any]) -> bool:
         """Start a call of the model, and return whether its attention is all left to torch."""
@@ -47,10 +47,11 @@ class Idle:
         return bool(calls)
 
     def end(self, has_failed: bool) -> None:
+        """End the call, and remember its size if every attention was left to torch."""
         running = thread.running
         trial, running.idle, running.trial = running.trial, None, None
         if trial is None or has_failed or None in trial[1]:
             return
         calls = Counter((NATIVE, reason) for reason in trial[1] if reason)
-        if calls.total() >= self.count:
+        if calls.total() >= self.self_attentions:
             cache.keep(trial[0], calls)

@@ -90,7 +90,7 @@ vars(serve)["caller"] = functools.partial(operator.attrgetter("running.site"), t
 def runs_of(model: nn.Module) -> Runs | None:
     """Return the `Runs` of the handle that has this model as a denoiser, or None if none has."""
     found = (vars(module).get(_SITE) for module in model.modules())
-    return next((site.runs for site in found if site is not None and site.is_denoisers), None)
+    return next((site.runs for site in found if site is not None and site.in_denoiser), None)
 
 
 _sites_of_class: Counter[type] = Counter()
@@ -104,7 +104,7 @@ def _note_calls(kind: Any) -> Handle:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         site, running = getattr(self, _SITE, None), thread.running
         # A base class may note its calls too.
-        if site is None or site.watcher is running.idle or running.site is site:
+        if site is None or site.idle is running.idle or running.site is site:
             if own is None:
                 return super(kind, self).__call__(*args, **kwargs)
             return own(self, *args, **kwargs)
@@ -132,17 +132,17 @@ def attach(handle: Handle, module: nn.Module, site: Site) -> None:
     if not _sites_of_class[kind]:
         _class_changes[kind] = _note_calls(kind)
     _sites_of_class[kind] += 1
-    site.rivals = [] if earlier is None else earlier.rivals
-    site.rivals.insert(0 if site.is_denoisers else len(site.rivals), site)
-    vars(module)[_SITE] = site.rivals[0]
+    site.of_module = [] if earlier is None else earlier.of_module
+    site.of_module.insert(0 if site.in_denoiser else len(site.of_module), site)
+    vars(module)[_SITE] = site.of_module[0]
     weak = weakref.ref(module), weakref.ref(site)  # a part that the pipeline drops must be freed
 
     def detach() -> None:
         if (module := weak[0]()) is not None and (site := weak[1]()) is not None:
-            site.rivals.remove(site)
+            site.of_module.remove(site)
             del vars(module)[_SITE]
-            if site.rivals:
-                vars(module)[_SITE] = site.rivals[0]
+            if site.of_module:
+                vars(module)[_SITE] = site.of_module[0]
         _sites_of_class[kind] -= 1
         if not _sites_of_class[kind]:
             _class_changes.pop(kind).undo()

@@ -27,11 +27,11 @@ class Runs:
     """The current run's step and call counts. The models of one handle share it, as in Wan 2.2."""
 
     def __init__(
-        self, attention: SolAttention, rule: Rule, wants_sol: bool, is_default: bool
+        self, attention: SolAttention, rule: Rule, wants_sol: bool, is_recommended: bool
     ) -> None:
-        """`is_default` says that the dense steps are ours, so the user need not give a length."""
+        """`is_recommended` says that the user chose no dense steps, so need give no run length."""
         self.attention, self.rule = attention, rule
-        self.wants_sol, self.is_default = wants_sol, is_default
+        self.wants_sol, self.is_recommended = wants_sol, is_recommended
         self.tally, self.counter = Tally(), StepCounter()
         self.step = torch.zeros((), dtype=torch.int64, device="cpu")  # the latest model call's step
         self.num_steps: int | None = None
@@ -43,7 +43,7 @@ class Runs:
     @property
     def length(self) -> int | None:
         """The run's length for the setting. If unknown, 1 makes only the first step dense."""
-        return self.num_steps or (1 if self.is_default else None)
+        return self.num_steps or (1 if self.is_recommended else None)
 
     def begin(self, num_steps: int | None) -> None:
         self.end()

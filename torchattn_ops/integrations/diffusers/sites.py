@@ -44,11 +44,11 @@ class Site:
     `part` names it in the report.
     """
 
-    def __init__(self, runs: Runs, part: str, is_denoisers: bool = False) -> None:
-        self.runs, self.part, self.is_denoisers = runs, part, is_denoisers
+    def __init__(self, runs: Runs, part: str, in_denoiser: bool = False) -> None:
+        self.runs, self.part, self.in_denoiser = runs, part, in_denoiser
         self.backend: Any = None  # the attention backend of diffusers' that the user had chosen
-        self.watcher: object = "none"  # its denoiser's `Idle`
-        self.rivals: list[Site] = []  # all the module's sites: pipelines can share a VAE, say
+        self.idle: object = "none"  # its denoiser's `Idle`; None would match an unset thread's
+        self.of_module: list[Site] = []  # all the module's sites: pipelines can share a VAE, say
         runs.parts.add(part or CROSS)
         self.kind: Hashable = runs.rule  # sites of one kind leave the same calls to torch
 
@@ -93,7 +93,7 @@ class SelfAttention(Site):
         schedule: SolAttention | None,
         part: str = "",
     ) -> None:
-        super().__init__(runs, part, is_denoisers=not part)
+        super().__init__(runs, part, in_denoiser=not part)
         self.structure, self.parameters, self.schedule = structure, Parameters(module), schedule
         self.is_main = module in structure.main
         self.sees_text = self.is_main and structure.main[module][1]
@@ -145,7 +145,8 @@ class SelfAttention(Site):
         runs = self.runs
         dense, why = runs.rule.judge(call, sizes, context)
         if self.schedule is None:
-            why = self.part or (DENSE_LAYER if self.is_main else NOT_MAIN) * runs.wants_sol
+            why_not_sol = DENSE_LAYER if self.is_main else NOT_MAIN
+            why = self.part or (why_not_sol if runs.wants_sol else "")
         if why is not None and dense.precision is None:
             return joined(why, dense.reason)
         if why is not None:
