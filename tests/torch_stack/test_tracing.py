@@ -117,7 +117,7 @@ def test_autocast(op, compiled, dtype):
 @every_op
 def test_forward_mode_raises(op):
     q, *rest = sample(op)
-    with pytest.raises(RuntimeError, match=f"{op} is for inference only"):
+    with pytest.raises(RuntimeError, match=f"{op} has no forward-mode derivative"):
         torch.func.jvp(lambda q: Attention(op)((q, *rest)), (q,), (torch.ones_like(q),))
 
 

@@ -40,6 +40,8 @@ def _option_refusal(call: SageCall | SolCall) -> str | None:
     if call.attn_mask is not None:
         return "it takes no attn_mask"
     if isinstance(call, SageCall):
+        if not call.is_like_sdpa():
+            return "it has no window, align, softcap or attn_sink"
         return "it has no causal mask (is_causal)" if call.visibility != ALL_KEYS else None
     if call.by_content:
         return "it has only grouping 'position', not 'content'"

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchattn_ops.adapters import optional
 from torchattn_ops.adapters.guarded import GuardedPlan, size_refusal
 from torchattn_ops.adapters.guards import Options
-from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL
+from torchattn_ops.common.visibility import CAUSAL
 from torchattn_ops.core._compat.triton import unavailable
 from torchattn_ops.core.spec import Call, Result
 from torchattn_ops.core.target import Target, is_capturing
@@ -110,8 +110,8 @@ def refusal(call: Call, target: Target, named: bool) -> str | None:
         return "its varlen kernel takes K's mean over all sequences, so they affect one another"
     if call.attn_mask is not None:
         return "its sageattn ignores attn_mask"
-    if call.visibility not in (ALL_KEYS, CAUSAL):
-        return "it has no window, and its causal mask starts at the first key"
+    if not call.is_like_sdpa():
+        return "it has no window, align, softcap or attn_sink"
     if call.v.shape[3] != call.q.shape[3]:
         return "it needs v to have the head dimension of q"
     queries, keys = call.lengths()

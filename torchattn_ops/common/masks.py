@@ -36,13 +36,13 @@ def _row_chunks(mask: Tensor, visibility: Visibility) -> Iterator[Tensor]:
     if visibility == ALL_KEYS or (visibility == CAUSAL and min(queries, keys) == 1):
         yield mask
         return
-    columns = torch.arange(keys, device=mask.device)
+    columns, band = torch.arange(keys, device=mask.device), visibility.band(queries, keys)
     step = max(1, (2**20 if mask.is_cpu else 2**23) // (batch * heads * keys))
     for first in range(0, queries, step):
         chunk = mask[:, :, first : first + step]
         rows = torch.arange(first, first + chunk.shape[2], device=mask.device)
         hidden = False if mask.dtype == torch.bool else -torch.inf
-        yield chunk.masked_fill(visibility.hidden(rows, columns), hidden)
+        yield chunk.masked_fill(band.hidden(rows, columns), hidden)
 
 
 def _maxima(chunk: Tensor, is_one_causal_row: bool) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,9 @@ def live_keys(
     The other keys are padding, whose contents must not reach the quantisation scales.
     """
     mask = compact_mask(mask)
-    if visibility not in (ALL_KEYS, CAUSAL):  # a shared row then hides other keys from each query
+    if mask.dtype == torch.bool and mask.shape[2] == 1:
+        visibility = ALL_KEYS
+    elif visibility not in (ALL_KEYS, CAUSAL):  # a shared row then hides other keys from each query
         mask = mask.expand(-1, -1, queries, keys)
     chunks = _row_chunks(mask, visibility)
     if mask.dtype == torch.bool:

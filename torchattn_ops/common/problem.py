@@ -68,7 +68,8 @@ class Variant(NamedTuple):
     promoted: Literal["tiles", "queries"] | None  # what a later launch at "full" attends for
     dim: int
     dim_v: int
-    visibility: Visibility
+    visibility: Visibility  # as it is compiled
+    capped: bool  # there is a softcap
     masked: bool  # Sage has a mask; for a sparse op see `pattern`
     key_mask: bool  # the mask has one row, which all queries share
     pattern: Pattern | None
@@ -100,6 +101,7 @@ class Problem:
         mask_strides: tuple[int, ...] | None = None,
         key_mask: bool = False,
         visibility: Visibility = ALL_KEYS,
+        softcap: float | None = None,
         pattern: Pattern | None = None,
         more_strides: tuple[tuple[int, ...], ...] = (),
     ) -> None:
@@ -126,6 +128,9 @@ class Problem:
             "out_strides": out_strides,
             "mask_strides": mask_or_zeros,
             "scale": call.scale,
+            "left": visibility.left or None,
+            "right": visibility.right or None,
+            "softcap": softcap,
             "promote_above": promotion.limit_for(precision),
             "kv_heads": self.kv_heads,
             "group": self.group,
@@ -144,7 +149,8 @@ class Problem:
             promoted=None,
             dim=dim,
             dim_v=dim_v,
-            visibility=visibility,
+            visibility=visibility.compiled(),
+            capped=softcap is not None,
             masked=mask_strides is not None,
             key_mask=key_mask,
             pattern=pattern,
@@ -166,6 +172,11 @@ class Problem:
         shape, given = (self.batch, self.kv_heads, keys), self.scalars[strides][:3]
         aligned = [8 if size == 1 else stride for size, stride in zip(shape, given, strict=True)]
         return x._replace(shape=(*shape, dim), strides=(*aligned, 1))
+
+    def heads_first(self, out: Buffer, strides: str) -> Buffer:
+        """View a tensor of the output's shape as [B, H, T, D]."""
+        shape = self.batch, self.heads, self.queries, self.variant.dim_v
+        return out._replace(shape=shape, strides=self.scalars[strides])
 
     def add_output(self, plan: Plan) -> Buffer:
         return plan.output(self.variant.dtype, self.out_shape, self.out_strides)

@@ -81,6 +81,8 @@ def batch_and_heads(name: str, tensor: Tensor, layout: str) -> Splits:
     """`OpSpec.splits` for q, k and v in a batch. A dimension that broadcasts is not split."""
     if name == "attn_mask":
         dims = {"batch": tensor.ndim - 4, "heads": tensor.ndim - 3}
+    elif name == "attn_sink":
+        dims = {"heads": 0}
     else:
         dims = {"batch": 0, "heads": 1 if layout == "HND" or name == "lse" else 2}
     return {way: dim for way, dim in dims.items() if dim >= 0 and tensor.shape[dim] != 1}

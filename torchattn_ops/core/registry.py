@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchattn_ops.core import watch
+from torchattn_ops.core import gradients, watch
 from torchattn_ops.core._compat import autograd, context_parallel, views
+from torchattn_ops.core._compat.torch import argument_names
 from torchattn_ops.core.checks import check_choice
 from torchattn_ops.core.dispatch import serve
 from torchattn_ops.core.routing import Route, route
@@ -31,36 +33,11 @@ AUTOCAST_KEYS = {
 specs: dict[str, OpSpec] = {}  # by name
 
 
-def _refuse_gradient(grad: Tensor, size: list[int], op: str) -> Tensor:
-    raise RuntimeError(
-        f"rocmattn::{op} is for inference only and has no backward. "
-        "Use torch's scaled_dot_product_attention for training, or detach the inputs."
-    )
-
-
-# torch.compile traces the backward pass while it compiles the forward pass. As an op, the
-# error is raised only if that backward pass runs.
 _library.define("_no_backward(Tensor grad, SymInt[] size, str op) -> Tensor", tags=_TAGS)
-_library.impl("_no_backward", _refuse_gradient, "CompositeExplicitAutograd")
+_library.impl("_no_backward", gradients.refuse_gradient, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "rocmattn::_no_backward", lambda grad, size, op: grad.new_empty(size), lib=_library
 )
-
-
-class _InferenceOnly(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[..., Result], *args: Any) -> Result:
-        ctx.op_name = name
-        ctx.sizes = [arg.shape if isinstance(arg, Tensor) else None for arg in args]
-        return run(*args)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [
-            torch.ops.rocmattn._no_backward(grad, size, ctx.op_name) if needed else None
-            for size, needed in zip(ctx.sizes, ctx.needs_input_grad[2:], strict=True)
-        ]
-        return None, None, *grads
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -88,12 +65,17 @@ def non_default_options(op: str, **options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not defaults[name]}
 
 
+def _is_like_sdpa(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether `watch.Seen` can describe the call. torch has dropped the defaults."""
+    return len(args) <= 4 and not kwargs.keys() & {"window", "align", "softcap"}
+
+
 def define_op(spec: OpSpec) -> OpSpec:
     """Define the op `rocmattn::<spec.name>`."""
 
     def real(*args: Any, **kwargs: Any) -> Result:
         refuse_context_parallel(spec)
-        if watch.watchers and spec.stands_for_sdpa:
+        if watch.watchers and spec.stands_for_sdpa and _is_like_sdpa(args, kwargs):
             mask, is_causal = args[3] if args[3:] else None, kwargs.get("is_causal", False)
             options = is_causal, kwargs.get("scale"), spec.layout(kwargs)
             watch.show(watch.Seen(args[0], args[1], args[2], mask, *options))
@@ -110,8 +92,10 @@ def define_op(spec: OpSpec) -> OpSpec:
         spec.prepare(*args, **kwargs)
         views.check_traceable()
 
+    if spec.backward_call:
+        define_op(gradients.backward_spec(spec))
     if spec.results:
-        register_kernels(spec, real, fake)
+        register_kernels(spec, real, fake, has_backward=bool(spec.backward_call))
     else:
         register_kernels(spec, write, fake_write)
         _define_write_in_base(spec, write)
@@ -145,29 +129,33 @@ def register_kernels(
     arguments: str | None = None,
     tags: tuple[torch.Tag, ...] = (),
     is_composite: bool = False,
+    has_backward: bool = False,
 ) -> None:
-    """Define an inference-only op with the spec's results and autocast rule.
+    """Define an op with the spec's results and autocast rule.
 
     `name` and `arguments` are by default the spec's too. If the op `is_composite`, autograd follows
-    the ops that `real` calls, unless it is being traced.
+    the ops that `real` calls, unless it is being traced. If it `has_backward`, see gradients.py.
     """
     tensors = ", ".join(["Tensor"] * len(spec.results))
     returned = tensors if len(spec.results) == 1 else f"({tensors})"
     schema = f"{name or spec.name}({arguments or spec.arguments}) -> {returned}"
     name = _library.define(schema, tags=(*_TAGS, *tags))
     op = getattr(torch.ops.rocmattn, name).default
+    names = argument_names(op)
 
     def under_autograd(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Result:
         is_plain = autograd.is_plain(keys)
         if is_composite and is_plain:
             return real(*args, **kwargs)
         if autograd.has_tangent(args):
-            raise RuntimeError(f"rocmattn::{name} is for inference only and has no derivative.")
+            raise RuntimeError(f"rocmattn::{name} has no forward-mode derivative.")
         if spec.results and torch.is_grad_enabled():
             for arg in args:
                 if getattr(arg, "requires_grad", False):
                     run = functools.partial(autograd.redispatch, op, keys, **kwargs)
-                    return _InferenceOnly.apply(name, run, *args)
+                    lacks = spec.without_backward(kwargs) if has_backward else name
+                    node = gradients.Node(name, names, kwargs, run, lacks)
+                    return gradients.Differentiate.apply(node, *args)
         if is_plain:  # saves a second pass through the dispatcher
             return real(*args, **kwargs)
         return autograd.redispatch(op, keys, *args, **kwargs)
@@ -199,4 +187,11 @@ def explain(op: str, *args: Any, **kwargs: Any) -> Route:
             arg if to in (None, getattr(arg, "dtype", None)) else torch.empty_like(arg, dtype=to)
             for arg, to in zip(args, spec.autocast(args, dtype), strict=True)
         )
-    return route(spec.prepare(*args, **bound.kwargs))
+    call = spec.prepare(*args, **bound.kwargs)
+    found = route(call)
+    if spec.backward_call is None or spec.without_backward(bound.kwargs):
+        return found
+    q, _, v = args[:3]
+    grad_out = q.new_empty(()).expand(*q.shape[:-1], v.shape[-1])
+    backward = specs[f"_{op}_backward"].prepare(grad_out, None, None, *args, **bound.kwargs)
+    return dataclasses.replace(found, backward=route(backward))

@@ -39,6 +39,7 @@ class Route:
     why_portable: str | None = None  # on Hopper: why not "sm90"
     profile: str | None = None  # the path of the tuning profile in use
     tiles: dict[str, Any] | None = None  # if that profile chose them
+    backward: Route | None = None  # where its backward goes, if it has one
 
 
 class Served(NamedTuple):

@@ -38,6 +38,7 @@ _SCHEMA_TYPES = {
     "int": "SymInt",
     "int | None": "SymInt?",
     "str": "str",
+    "Sequence[int] | None": "int[]?",
 }
 
 
@@ -151,6 +152,9 @@ class OpSpec:
     name: str
     function: Callable[..., Any]
     call: type[Call]
+    backward_call: type[Call] | None = None  # None if the op has no backward
+    # Given a call's keywords: what it uses that has no backward, if anything.
+    without_backward: Callable[[Mapping[str, Any]], str | None] = lambda options: None
     results: tuple[str, ...] = ("out",)  # what it returns; with none, it writes to its first tensor
     schema_types: Mapping[str, str] = field(default_factory=dict)  # in place of `_SCHEMA_TYPES`
     fixed: Mapping[str, Any] = field(default_factory=dict)  # fields of `call` that are no argument

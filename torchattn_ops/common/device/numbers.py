@@ -35,6 +35,13 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Return tanh(x) to six digits. Near zero the exponential form would cancel."""
+    by_exp = 1 - 2 * tl.fdiv(1.0, tl.exp2(x * (2 * LOG2E)) + 1, ieee_rounding=False)
+    return tl.where(tl.abs(x) < 0.0625, x * tl.fma(x * x, -1 / 3, 1.0), by_exp)
+
+
+@triton.jit
 def finite_or_zero(x: tl.tensor) -> tl.tensor:
     """Replace each NaN and infinity by zero."""
     return tl.where(tl.abs(x) < -NEG_INF, x, 0.0)

@@ -5,8 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.visibility import key_end
-
 
 class Sequence(NamedTuple):
     """A sequence's first token in the tensor, and its length."""
@@ -39,11 +37,15 @@ def sequence_bounds(
     sequence: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
-    VISIBILITY: tl.constexpr,
+    STOPS: tl.constexpr,
 ) -> tl.tuple:
-    """Return the `Sequence` of the queries, and that of the keys which any of them can see."""
+    """Return the `Sequence` of the queries, and that of the keys which are read.
+
+    STOPS is `Visibility.stops_at_last_query`.
+    """
     q_seq, k_seq = _sequence(cu_q_ptr, sequence, queries), _sequence(cu_k_ptr, sequence, keys)
-    return q_seq, Sequence(k_seq.start, key_end(q_seq.length, k_seq.length, VISIBILITY))
+    length = tl.minimum(k_seq.length, q_seq.length) if STOPS else k_seq.length
+    return q_seq, Sequence(k_seq.start, length)
 
 
 @triton.jit

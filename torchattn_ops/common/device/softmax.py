@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import LOG2E, LOWEST, TINY
+from torchattn_ops.common.device.numbers import LOG2E, LOWEST, TINY, tanh
 from torchattn_ops.common.device.rdna import sum_in_pairs
 
 MAX_DEPTH = tl.constexpr(40.0)  # how far below `row_max` the reference may go
@@ -58,6 +58,18 @@ def with_bias(scores: Scores, bias: tl.tensor) -> Scores:
     """Add `bias`, which is in log2 units, to the logits."""
     logits = tl.fma(as_float(scores.raw), scores.scale[:, None], bias)
     return Scores(raw=logits, scale=scores.scale * 0.0 + 1.0, penalty=scores.penalty)
+
+
+@triton.jit
+def with_cap(scores: Scores, centre_logit: tl.tensor, softcap: tl.tensor) -> Scores:
+    """Turn each logit x into `softcap * tanh(x / softcap)`.
+
+    Unlike softmax, a cap minds a shift, so it takes back the `centre_logit` of centred keys.
+    """
+    x = as_float(scores.raw) * (scores.scale / (softcap * LOG2E))[:, None]
+    if centre_logit is not None:
+        x += (centre_logit / softcap)[:, None]
+    return Scores(raw=tanh(x), scale=scores.scale * 0.0 + softcap * LOG2E, penalty=scores.penalty)
 
 
 @triton.jit

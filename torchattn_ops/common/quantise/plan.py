@@ -86,7 +86,7 @@ class Preparation:
         self._slice = calibrated_channels(target)
         constants = {
             "FMT": form,
-            "VISIBILITY": variant.visibility,
+            "STOPS": variant.visibility.stops_at_last_query,
             "SINKS": pattern is None,
             "Q_MEANS": q_means,
             "SAMPLES": self._samples,

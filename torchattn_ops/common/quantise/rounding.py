@@ -221,7 +221,7 @@ def quantise_kernel(
     chunks: tl.tensor,
     smooth_k: tl.tensor,
     FMT: tl.constexpr,
-    VISIBILITY: tl.constexpr,
+    STOPS: tl.constexpr,
     SINKS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
@@ -247,7 +247,7 @@ def quantise_kernel(
     local_head, slot = program // tiles, program % tiles
     head = first_head + local_head
     sequence, first = sequence_of_slot(slot, cu_k_ptr, sequences, keys, FMT.tile)
-    _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
+    _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, STOPS)
     if partials_ptr is not None:
         buffers = partials_ptr, calibration_ptr, promoted_ptr
         problem, channels = local_head.to(tl.int64) * sequences + sequence, tl.arange(0, FMT.width)

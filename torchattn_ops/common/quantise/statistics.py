@@ -220,7 +220,7 @@ def measure_kernel(
     keys: tl.tensor,
     chunks: tl.tensor,
     FMT: tl.constexpr,
-    VISIBILITY: tl.constexpr,
+    STOPS: tl.constexpr,
     Q_MEANS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
@@ -246,7 +246,7 @@ def measure_kernel(
     local_head = program // chunks
     head = first_head + local_head
     sequence, first = sequence_of_slot(program % chunks, cu_k_ptr, sequences, keys, CHUNK)
-    q_seq, k_seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
+    q_seq, k_seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, STOPS)
     chunk, size = first // CHUNK, _chunk_size(k_seq.length, SAMPLES)
     count = tl.cdiv(k_seq.length, size)
     # Q's block means cover every token, so they keep the smaller chunks even with SAMPLES.
@@ -421,7 +421,7 @@ def calibrate_kernel(
     chunks: tl.tensor,
     smooth_k: tl.tensor,
     FMT: tl.constexpr,
-    VISIBILITY: tl.constexpr,
+    STOPS: tl.constexpr,
     SAMPLES: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
@@ -433,6 +433,6 @@ def calibrate_kernel(
     pdl_wait()
     problem = (tl.program_id(0) // (FMT.width // SLICE)).to(tl.int64)
     channels = tl.program_id(0) % (FMT.width // SLICE) * SLICE + tl.arange(0, SLICE)
-    _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, problem % sequences, queries, keys, VISIBILITY)
+    _, seq = sequence_bounds(cu_q_ptr, cu_k_ptr, problem % sequences, queries, keys, STOPS)
     buffers = partials_ptr, calibration_ptr, promoted_ptr
     calibrate(*buffers, problem, channels, seq, sequences, chunks, smooth_k, FMT, SAMPLES, 32)

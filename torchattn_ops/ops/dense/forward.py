@@ -42,9 +42,16 @@ from torchattn_ops.common.device.softmax import (
     empty_softmax,
     log_sum_exp,
     with_bias,
+    with_cap,
     with_mask,
 )
-from torchattn_ops.common.device.visibility import KeyRange, visible
+from torchattn_ops.common.device.visibility import (
+    KeyRange,
+    partial_tile_at,
+    partial_tiles,
+    stored_tiles,
+    visible,
+)
 from torchattn_ops.common.quantise.calibration import K_CENTRE, calibration_of
 from torchattn_ops.core.launch import kernel
 from torchattn_ops.ops.dense.key_mask import (
@@ -97,6 +104,7 @@ def attend_tile(
     mask: Mask,
     seen: KeyRange,
     first: tl.tensor,
+    softcap: tl.tensor,
     FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -104,7 +112,7 @@ def attend_tile(
     UNROUNDED: tl.constexpr,
     FULL: tl.constexpr,
 ) -> tl.tuple:
-    """Run one iteration, over the BLOCK_N keys from `first` on. `mask` may be None.
+    """Run one iteration, over the BLOCK_N keys from `first` on. `mask` and `softcap` may be None.
 
     A FULL tile needs no bounds or diagonal. With UNROUNDED, `unrounded` is kept as the row sum of
     the weights before they are rounded to INT8.
@@ -124,6 +132,8 @@ def attend_tile(
         end=None if FULL else seen.end,
         live_ptr=None if mask is None else mask.live_ptr,
     )
+    if softcap is not None:
+        scores = with_cap(scores, queries.centre_logit if FMT.quantised else None, softcap)
     if mask is not None:
         is_visible, bias = read_mask(entries)
         scores = with_mask(
@@ -188,13 +198,16 @@ def sage_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     head_tiles: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    softcap: tl.tensor,
     FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LAZY: tl.constexpr,
 ) -> None:
-    """Compute `out = softmax(scale * q @ k.T + mask) @ v`, and optionally its LSE.
+    """Compute `out = softmax(cap(scale * q @ k.T) + mask) @ v`, and optionally its LSE.
 
     Grid: one program for each work tile, which is BLOCK_M queries of one query head of the pass.
     Under GQA, `group` query heads share a KV head. A program loops over its full tiles of BLOCK_N
@@ -206,12 +219,15 @@ def sage_kernel(
     - mask: [B, H, queries, keys], and live: [B * kv_heads, keys], zero where no query sees a key;
       or None. If all queries share one row of the mask, mask_table is as in key_mask.py.
     - cu_q, cu_k: `cu_seqlens` of packed sequences, or None.
+    - left, right: the sides that VISIBILITY leaves to the launch, or None. softcap may be None.
     - promoted and sums: see common/device/promotion.py. Given the flags, a launch at "full" attends
       only for the promoted queries.
     """
     pdl_wait()
     grid = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
-    work, seen = locate_program(tl.program_id(0), *grid, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
+    work, seen = locate_program(
+        tl.program_id(0), *grid, left, right, FMT, VISIBILITY, BLOCK_M, BLOCK_N
+    )
     if work.remaining <= 0:
         return
     if promoted_ptr is not None and not FMT.quantised:  # noqa: SIM102 (constexpr)
@@ -238,7 +254,8 @@ def sage_kernel(
         BLOCK_M,
     )
     if FMT.quantised:
-        entries_ptr, tiles = tile_entries_ptr + work.storage_tile, tl.cdiv(seen.end, FMT.tile)
+        first_stored, tiles = stored_tiles(seen, BLOCK_N, FMT.tile)
+        entries_ptr = tile_entries_ptr + work.storage_tile + first_stored
         q = with_cutoff(q, work.remaining, promote_above)
         if promote(flags_of(promoted_ptr, work, queries), q.cutoff, entries_ptr, tiles, BLOCK_M):
             return
@@ -257,29 +274,27 @@ def sage_kernel(
     if mask_table_ptr is None:
         mask_blocks: tl.constexpr = None
         full_end, length = seen.end_of_full_tiles * BLOCK_N, seen.end
+        partial_start = partial_tiles(seen, BLOCK_N)
     else:
         mask_blocks = mask_blocks_up_to(mask_table_ptr, work.head, keys, seen.end)
         full_end, length = mask_blocks.n_full * MASK_BLOCK, scheduled_keys(mask_blocks, seen.end)
+        partial_start = full_end
     for offset in range(seen.first_full_tile * BLOCK_N, full_end, BLOCK_N):
         acc, softmax, unrounded = attend_tile(
             acc, softmax, unrounded, q, source, value_scales_ptr, mask if masks_all else None,
-            seen, _key_at(mask_blocks, offset, BLOCK_N, FMT, FULL=True), FMT, VISIBILITY, BLOCK_N,
-            LAZY, UNROUNDED=needs_unrounded, FULL=True,
+            seen, _key_at(mask_blocks, offset, BLOCK_N, FMT, FULL=True), softcap, FMT, VISIBILITY,
+            BLOCK_N, LAZY, UNROUNDED=needs_unrounded, FULL=True,
         )  # fmt: skip
     # The partial tiles are narrower on RDNA, where BLOCK_N keys would set the kernel's register
     # count and cost it occupancy.
     rdna_n: tl.constexpr = 16 if is_int8 else 32 if LAZY or mask_table_ptr is not None else BLOCK_N
     partial_n: tl.constexpr = rdna_n if rdna_n < BLOCK_N and FMT.rdna else BLOCK_N
-    # One loop takes the partial tiles on both sides of the full ones. Its offsets below `full_end`
-    # stand for those at a window's left edge.
-    leading = (seen.first_full_tile - seen.first_tile) * BLOCK_N
-    for offset in tl.range(full_end - leading, length, partial_n, num_stages=1):
+    for offset in tl.range(partial_start, length, partial_n, num_stages=1):
         first = _key_at(mask_blocks, offset, partial_n, FMT, FULL=False)
-        if VISIBILITY.left is not None:
-            first -= tl.where(offset < full_end, full_end - seen.first_full_tile * BLOCK_N, 0)
         acc, softmax, unrounded = attend_tile(
-            acc, softmax, unrounded, q, source, value_scales_ptr, mask, seen, first, FMT,
-            VISIBILITY, partial_n, LAZY, UNROUNDED=needs_unrounded, FULL=False,
+            acc, softmax, unrounded, q, source, value_scales_ptr, mask, seen,
+            partial_tile_at(seen, first, VISIBILITY, BLOCK_N), softcap, FMT, VISIBILITY, partial_n,
+            LAZY, UNROUNDED=needs_unrounded, FULL=False,
         )  # fmt: skip
 
     out = query_rows(out_ptr, out_strides, work)
@@ -291,4 +306,5 @@ def sage_kernel(
             rows = tl.gather(rows, rows, 0)
         store_sums(sums_of(sums_ptr, work, queries), rows, work.remaining, softmax, FMT)
     if lse_ptr is not None:
-        store_lse(lse_ptr, work, queries, rows, log_sum_exp(softmax, FMT.p_offset) + q.centre_logit)
+        lse = log_sum_exp(softmax, FMT.p_offset)
+        store_lse(lse_ptr, work, queries, rows, lse + q.centre_logit if softcap is None else lse)

@@ -21,7 +21,7 @@ from torchattn_ops.common.device.promotion import (
 from torchattn_ops.common.device.queries import Queries, WorkTile, with_cutoff
 from torchattn_ops.common.device.rows import Strides
 from torchattn_ops.common.device.softmax import log_sum_exp
-from torchattn_ops.common.device.visibility import KeyRange
+from torchattn_ops.common.device.visibility import KeyRange, stored_tiles
 from torchattn_ops.common.quantise.calibration import calibration_of
 from torchattn_ops.core._compat.gluon import barrier, gl, gluon, mbarrier
 from torchattn_ops.core.launch import kernel
@@ -95,8 +95,13 @@ def _attend_and_store(
 ) -> None:
     """Run a consumer's main loop and epilogue."""
     block_m: gl.constexpr = 64 if kv.empty_barriers is None else 128
+    # Only a plain causal diagonal lies within one tile, and leaves each query a key.
+    is_plain: gl.constexpr = VISIBILITY.left is None and not (
+        VISIBILITY.right or VISIBILITY.lower_right
+    )
+    is_irregular: gl.constexpr = schedule.mask_blocks is not None or not is_plain
     has_wide_diagonal: gl.constexpr = VISIBILITY.right is not None and FMT.tile < block_m
-    many_partial: gl.constexpr = schedule.mask_blocks is not None or has_wide_diagonal
+    many_partial: gl.constexpr = is_irregular or has_wide_diagonal
     if not FMT.weights_8bit:
         chunks, row_sum, softmax = attend_16bit(q, kv, schedule, FMT, VISIBILITY, many_partial)
     else:
@@ -112,7 +117,7 @@ def _attend_and_store(
         row_sum,
         params.calibration_ptr,
         FMT,
-        MAY_BE_EMPTY=schedule.mask_blocks is not None or not FMT.quantised,
+        MAY_BE_EMPTY=is_irregular or not FMT.quantised,
     )
     rows = sm90.score_rows(FMT)
     if FMT.fixed_reference:
@@ -159,18 +164,20 @@ def _consumer(
     )
     # Shift the diagonal for this warpgroup. The tile bounds remain the program's.
     seen = schedule.seen
-    schedule = Schedule(KeyRange(seen.start, seen.first_query + FIRST, *seen[2:]), *schedule[1:])
+    shifted = KeyRange(seen.start, seen.lowest + FIRST, seen.highest + FIRST, *seen[3:])
+    schedule = Schedule(shifted, *schedule[1:])
     rows = sm90.read_queries(params.q_ptr, params.q_strides, work, FMT)
     if not warp_specialised:
         for iteration in gl.static_range(gl.constexpr(pipe.k.shape[0] - 1)):
             load_stage(pipe, schedule, gl.to_tensor(iteration), FMT)
     if FMT.quantised:  # the entries load while Q is on its way
-        tiles, offsets = gl.cdiv(seen.end, FMT.tile), sm90.entry_offsets(_ENTRIES_AT_ONCE)
-        highest = highest_entry(schedule.entries_ptr, tiles, offsets)
+        first_tile, tiles = stored_tiles(seen, FMT.tile, FMT.tile)
+        entries = schedule.entries_ptr + first_tile, tiles, sm90.entry_offsets(_ENTRIES_AT_ONCE)
+        highest = highest_entry(*entries)
     q = sm90.queries_to_shared(rows, params.scale, params.calibration_ptr, FMT)
     if FMT.quantised:
         q = with_cutoff(q, work.remaining, params.promote_above)
-        flag = flag_for(q.cutoff, highest, schedule.entries_ptr, tiles, offsets)
+        flag = flag_for(q.cutoff, highest, *entries)
         if warp_specialised:
             flag = gl.where(_any_in_program(flag == ALL_TILES), ALL_TILES, flag)
         flags = flags_of(params.promoted_ptr, work, params.queries)
@@ -222,6 +229,7 @@ def _run_program(
         seen=seen,
         iterations=iterations,
         n_partial=n_partial,
+        n_full=None if VISIBILITY.left is None else iterations - n_partial,
         lag=0 if FMT.weights_8bit and not overlaps_wgmmas(FMT, BLOCK_M > 64) else 1,
         storage_tile=work.storage_tile.to(gl.int32),
         entries_ptr=sources.entries_ptr + work.storage_tile if FMT.quantised else None,
@@ -290,6 +298,8 @@ def sage_hopper_kernel(
     queries: gl.tensor,
     keys: gl.tensor,
     head_tiles: gl.tensor,
+    left: gl.tensor,
+    right: gl.tensor,
     FMT: gl.constexpr,
     VISIBILITY: gl.constexpr,
     BLOCK_M: gl.constexpr,
@@ -306,14 +316,15 @@ def sage_hopper_kernel(
     With a PLAIN_FMT, a program whose queries are promoted starts again at "full", on the caller's
     plain_k and plain_v. A later launch would leave most SMs idle while its few programs ran.
 
-    VISIBILITY is all keys or the causal ones, as `SageCall.sm90_refusal` ensures. The schedule and
-    the epilogue count on it: the diagonal starts at key 0, the partial tiles are the last ones, and
-    without a mask every query of a sequence that has keys sees one.
+    A program whose queries all stand before the first key writes nothing, so the plan clears the
+    results first wherever there may be one.
     """
     pdl_wait()
-    grid = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
-    work, seen = locate_program(gl.program_id(0), *grid, FMT, VISIBILITY, BLOCK_M, FMT.tile)
-    if (work.remaining <= 0) | (seen.end <= 0):  # the output of packed sequences starts as zeros
+    sizes = first_head, kv_heads, group, sequences, queries, keys, head_tiles, left, right
+    work, seen = locate_program(
+        gl.program_id(0), cu_q_ptr, cu_k_ptr, *sizes, FMT, VISIBILITY, BLOCK_M, FMT.tile
+    )
+    if (work.remaining <= 0) | (seen.end <= 0):
         return
     if FMT.quantised:
         if BLOCK_M > 64:
@@ -329,6 +340,8 @@ def sage_hopper_kernel(
     )
     if PLAIN_FMT is not None and is_promoted:
         program = sm90.fresh_program_id()
-        work, seen = locate_program(program, *grid, PLAIN_FMT, VISIBILITY, BLOCK_M, PLAIN_FMT.tile)
+        work, seen = locate_program(
+            program, cu_q_ptr, cu_k_ptr, *sizes, PLAIN_FMT, VISIBILITY, BLOCK_M, PLAIN_FMT.tile
+        )
         plain = plain_k_desc, plain_v_desc, work, seen
         _run_program(params, sources, *plain, PLAIN_FMT, VISIBILITY, BLOCK_M, PLAIN_STAGES)

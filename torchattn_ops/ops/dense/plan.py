@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torchattn_ops.ops.dense.forward import sage_kernel
 from torchattn_ops.ops.dense.key_mask import MASK_BLOCK, TABLE_ROWS, sort_mask_blocks_kernel
 from torchattn_ops.ops.dense.promoted_tiles import promoted_sage_tiles_kernel
 from torchattn_ops.ops.dense.spec import SageCall
+from torchattn_ops.ops.dense.torch import scale_by_sink
 
 _promoted_kernel = sage_kernel.renamed("promoted_sage_kernel")
 _Buffers = dict[str, Buffer | None]
@@ -52,6 +54,7 @@ def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
         mask_strides=None if call.attn_mask is None else broadcast_strides(call.attn_mask),
         key_mask=call.attn_mask is not None and not call.masks_every_tile(),
         visibility=call.visibility,
+        softcap=call.softcap,
     )
     problem.scalars["smooth_k"] = int(call.smooth_k)
     if sm90 and problem.variant.precision != "full" and not call.sm90_refusal_at_full():
@@ -62,18 +65,24 @@ def _problem(call: SageCall, target: Target, sm90: bool) -> Problem:
 def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
     """Plan a call. Each pass prepares K and V, attends, and then attends for what it promoted."""
     problem, plan = _problem(call, target, sm90), Plan(call.op, call.tensors(), target)
-    variant, (q, k, v, *others) = problem.variant, plan.inputs
+    named = dict(zip(call.named_tensors(), plan.inputs, strict=True))
+    variant, (q, k, v), sink = problem.variant, plan.inputs[:3], named.get("attn_sink")
     kernels = built(_Kernels, variant)
     out = problem.add_output(plan)
     flags = problem.add_flags(plan)
     shared = {**_OPTIONAL, "q": q, "out": out, "promoted": flags}
+    rows = problem.batch, problem.heads, problem.queries
     if call.with_lse:
-        shared["lse"] = plan.output(torch.float32, (problem.batch, problem.heads, problem.queries))
+        shared["lse"] = plan.output(torch.float32, rows)
+    elif sink:
+        shared["lse"] = plan.scratch(torch.float32, *rows)
     if variant.masked:
-        shared.update(_add_mask(plan, problem, kernels, *others))
+        shared.update(_add_mask(plan, problem, kernels, named["attn_mask"], call.visibility))
     elif problem.packed:
-        shared["cu_q"], shared["cu_k"] = (_add_bounds(plan, problem, bounds) for bounds in others)
-        plan.call(Tensor.zero_, out)  # some rows may belong to no sequence
+        shared.update(_add_bounds(plan, problem, named))
+    # No kernel writes the rows outside every sequence, nor the sm90 one those before the first key.
+    if problem.packed or (sm90 and call.visibility.lower_right and problem.queries > problem.keys):
+        plan.call(_clear, out, shared["lse"])
     if sm90 and (variant.restarts or variant.precision == "full"):
         k = problem.for_tma(k, "k_strides", variant.dim)
         v = problem.for_tma(v, "v_strides", variant.dim_v)
@@ -85,8 +94,16 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
             plain_k, plain_v = (k, v) if variant.restarts else operands[:2]
             buffers = {**shared, **operands._asdict(), "plain_k": plain_k, "plain_v": plain_v}
             kernels.attention.add_to(plan, _work_tiles(problem, scalars), scalars, buffers, k, v)
+    if sink:
+        plan.call(scale_by_sink, problem.heads_first(out, "out_strides"), shared["lse"], sink)
     count_flags(plan, flags)
     return plan
+
+
+def _clear(out: Tensor, lse: Tensor | None) -> None:
+    out.zero_()
+    if lse is not None:
+        lse.fill_(-torch.inf)
 
 
 def plan_promoted_sage(call: SageCall, target: Target, *tensors: Tensor) -> Plan:
@@ -111,13 +128,20 @@ def _work_tiles(problem: Problem, scalars: Values) -> WorkTiles:
     return lambda block_m: heads * problem.slots(problem.queries, block_m)
 
 
-def _add_mask(plan: Plan, problem: Problem, kernels: _Kernels, mask: Buffer) -> _Buffers:
-    """Find the keys that some query sees. For a key mask, also sort its key-mask blocks."""
-    variant = problem.variant
+def _add_live_keys(plan: Plan, problem: Problem, mask: Buffer, visibility: Visibility) -> _Buffers:
+    """Find the keys that some query sees. Returns them and the mask, as the kernels read both."""
     live = plan.scratch(torch.uint8, problem.batch, problem.kv_heads, problem.keys)
-    plan.call(_find_live_keys, live, mask, problem.queries, variant.visibility)
+    plan.call(_find_live_keys, live, mask, problem.queries, visibility)
     mask = mask._replace(dtype=torch.uint8) if mask.dtype == torch.bool else mask
-    buffers: _Buffers = {"mask": mask, "live": live, "mask_table": None, "key_bias": None}
+    return {"mask": mask, "live": live}
+
+
+def _add_mask(
+    plan: Plan, problem: Problem, kernels: _Kernels, mask: Buffer, visibility: Visibility
+) -> _Buffers:
+    """Find the live keys, and for a key mask sort its key-mask blocks."""
+    variant = problem.variant
+    buffers = {**_add_live_keys(plan, problem, mask, visibility), "key_bias": None}
     if variant.key_mask:
         heads = problem.batch * problem.heads
         entries = heads * cdiv(problem.keys, MASK_BLOCK.value)
@@ -133,11 +157,14 @@ def _find_live_keys(live: Tensor, mask: Tensor, queries: int, visibility: Visibi
     live.copy_(live_keys(mask, batch, kv_heads, queries, keys, visibility))
 
 
-def _add_bounds(plan: Plan, problem: Problem, given: Buffer) -> Buffer:
-    """Make `cu_seqlens` non-decreasing, because the kernels search it by bisection."""
-    bounds = plan.scratch(given.dtype, problem.sequences + 1)
-    plan.call(_running_maximum, given, bounds, plan.scratch(torch.int64, problem.sequences + 1))
-    return bounds
+def _add_bounds(plan: Plan, problem: Problem, named: Mapping[str, Buffer]) -> _Buffers:
+    """Make both `cu_seqlens` non-decreasing, because the kernels search them by bisection."""
+    buffers: _Buffers = {}
+    for name in "qk":
+        given, entries = named[f"cu_seqlens_{name}"], problem.sequences + 1
+        buffers[f"cu_{name}"] = bounds = plan.scratch(given.dtype, entries)
+        plan.call(_running_maximum, given, bounds, plan.scratch(torch.int64, entries))
+    return buffers
 
 
 def _running_maximum(given: Tensor, values: Tensor, indices: Tensor) -> None:

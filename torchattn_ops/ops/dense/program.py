@@ -21,6 +21,8 @@ def locate_program(
     queries: tl.tensor,
     keys: tl.tensor,
     head_tiles: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
     FMT: tl.constexpr,
     VISIBILITY: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -35,7 +37,8 @@ def locate_program(
     if VISIBILITY.right is not None:  # the tiles with the most keys start first
         slot = slots - 1 - slot
     sequence, first = sequence_of_slot(slot, cu_q_ptr, sequences, queries, BLOCK_M)
-    q_seq, k_seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, VISIBILITY)
+    stops: tl.constexpr = VISIBILITY.right == 0 and not VISIBILITY.lower_right
+    q_seq, k_seq = sequence_bounds(cu_q_ptr, cu_k_ptr, sequence, queries, keys, stops)
     local_kv = local_head // group
     work = WorkTile(
         head=first_head * group + local_head,
@@ -47,7 +50,7 @@ def locate_program(
         storage_tile=local_kv.to(tl.int64) * head_tiles + first_slot(k_seq, sequence, FMT.tile),
         calibration=local_kv.to(tl.int64) * sequences + sequence,
     )
-    return work, key_range(k_seq.start, k_seq.length, first, VISIBILITY, BLOCK_M, BLOCK_N)
+    return work, key_range(q_seq, k_seq, first, left, right, VISIBILITY, BLOCK_M, BLOCK_N)
 
 
 @triton.jit

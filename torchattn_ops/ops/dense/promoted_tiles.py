@@ -53,6 +53,9 @@ def promoted_sage_tiles_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     head_tiles: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    softcap: tl.tensor,
     programs: tl.tensor,
     FMT: tl.constexpr,
     PERSISTENT: tl.constexpr,
@@ -69,7 +72,7 @@ def promoted_sage_tiles_kernel(
     grid = cu_q_ptr, cu_k_ptr, first_head, kv_heads, group, sequences, queries, keys, head_tiles
     own, end, step = work_tiles_to_check(promoted_ptr, ANY_TILES, programs, PERSISTENT)
     for program in tl.range(own, end, step, disable_licm=True):
-        work, seen = locate_program(program, *grid, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
+        work, seen = locate_program(program, *grid, left, right, FMT, VISIBILITY, BLOCK_M, BLOCK_N)
         cutoff = lowest_flag(flags_of(promoted_ptr, work, queries), BLOCK_M)
         if (cutoff > 0) & (seen.end > 0):  # without keys, the Gluon kernel writes no flag
             centre_ptr = (
@@ -79,7 +82,8 @@ def promoted_sage_tiles_kernel(
             earlier = load_output(out, work.remaining, FMT, BLOCK_M)
             q = load_queries(q_rows, work.remaining, scale, centre_ptr, None, FMT, BLOCK_M)
             sums = sums_of(sums_ptr, work, queries)
-            acc, softmax = resume(sums, work.remaining, earlier, q.centre_logit, FMT)
+            taken = q.centre_logit if softcap is None else 0.0  # a cap has taken it back
+            acc, softmax = resume(sums, work.remaining, earlier, taken, FMT)
             k, v = kv_matrices(
                 k_ptr, v_ptr, k_strides, v_strides, work.kv_head, kv_heads, seen.start
             )
@@ -90,7 +94,7 @@ def promoted_sage_tiles_kernel(
                 else mask_of(mask_ptr, mask_strides, live_ptr, work, keys, BLOCK_M)
             )
             entries_ptr, count = tile_entries_ptr + work.storage_tile, tl.cdiv(seen.end, FMT.tile)
-            for first_tile in range(0, count, ENTRIES_AT_ONCE):
+            for first_tile in range(seen.first_tile * BLOCK_N // FMT.tile, count, ENTRIES_AT_ONCE):
                 tiles = first_tile + tl.arange(0, ENTRIES_AT_ONCE)
                 promoted, found = promoted_among(entries_ptr, tiles, tiles < count, cutoff)
                 tile = -1
@@ -99,8 +103,9 @@ def promoted_sage_tiles_kernel(
                     stop = tl.minimum((tile + 1) * FMT.tile, seen.end)
                     for first in tl.range(tile * FMT.tile, stop, BLOCK_N, disable_licm=True):
                         acc, softmax, _ = attend_tile(
-                            acc, softmax, softmax.row_sum, q, source, None, mask, seen, first, FMT,
-                            VISIBILITY, BLOCK_N, LAZY=False, UNROUNDED=False, FULL=False,
+                            acc, softmax, softmax.row_sum, q, source, None, mask, seen, first,
+                            softcap, FMT, VISIBILITY, BLOCK_N, LAZY=False, UNROUNDED=False,
+                            FULL=False,
                         )  # fmt: skip
             store_output(out, work.remaining, acc, softmax.row_sum, None, FMT)
             if lse_ptr is not None:

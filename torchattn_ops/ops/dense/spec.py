@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.backward.spec import Backward
 from torchattn_ops.common.masks import masks_every_tile
 from torchattn_ops.common.qkv import SAMPLE_TOKENS, QKVCall, check_qkv
 from torchattn_ops.common.tiles import Offer, attention_offer
@@ -53,6 +54,18 @@ def _check_mask(mask: Tensor, q: Tensor, k: Tensor, layout: str) -> None:
     check_tensor("attn_mask", mask, "", mask.ndim, (torch.bool, *FLOAT_DTYPES), q)
 
 
+def _checked_sides(window: Sequence[int] | None) -> tuple[int | None, int | None]:
+    """Return a window's sides, with None for no limit."""
+    if window is None:
+        return None, None
+    if len(window) != 2 or min(window) < -1:
+        raise ArgumentError(
+            f"window must be (left, right), each a number of keys or -1 for no limit, got {window}"
+        )
+    left, right = (side if 0 <= side < MAX_TOKENS else None for side in window)
+    return left, right
+
+
 def _suits_tma(x: Tensor) -> bool:
     """Whether TMA can copy tiles straight from this tensor."""
     strides = [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
@@ -64,14 +77,18 @@ def _suits_tma(x: Tensor) -> bool:
 class SageCall(QKVCall):
     precision_on_cpu: ClassVar[str] = "int8"
 
+    attn_sink: Tensor | None
     is_causal: bool
     smooth_k: bool
+    window: Sequence[int] | None
+    align: str
+    softcap: float | None
     # Only sage_varlen has these.
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0
-    # `check` derives this from the arguments. Backends read it, and never `is_causal`.
+    # `check` derives this from the arguments. Backends read it, and never those.
     visibility: Visibility = ALL_KEYS
 
     @property
@@ -94,7 +111,31 @@ class SageCall(QKVCall):
         if self.cu_seqlens is not None:
             self._check_sequences(*self.cu_seqlens)
         self.scale = checked_scale("scale", self.scale, self.q.shape[-1])
-        self.visibility = CAUSAL if self.is_causal else ALL_KEYS
+        self.visibility = self._checked_visibility()
+        if self.attn_sink is not None:
+            self._check_sink(self.attn_sink)
+        if isinstance(self.softcap, (int, float)) and not 1e-6 <= self.softcap <= 1e12:
+            raise ArgumentError(
+                f"softcap must be between 1e-6 and 1e12, or None for no cap, got {self.softcap}"
+            )
+
+    def _checked_visibility(self) -> Visibility:
+        check_choice("align", self.align, ("upper_left", "lower_right"))
+        left, right = _checked_sides(self.window)
+        right = 0 if self.is_causal else right
+        if self.align == "upper_left" or (left is None and right is None):
+            return Visibility(left, right)
+        queries, keys = self.lengths()
+        is_square = self.cu_seqlens is None and certainly(queries == keys)
+        return Visibility(left, right, lower_right=not is_square)
+
+    def _check_sink(self, sink: Tensor) -> None:
+        check_tensor("attn_sink", sink, "[H]", 1, FLOAT_DTYPES, self.q)
+        heads = self.q.shape[2 if self.tensor_layout == "NHD" else 1]
+        if certainly(sink.shape[0] != heads):
+            raise ArgumentError(
+                f"attn_sink must have one logit for each of q's {heads} heads, got {sink.shape[0]}"
+            )
 
     def _check_sequences(self, of_q: Tensor, of_k: Tensor) -> None:
         check_tensor("cu_seqlens_q", of_q, "[sequences + 1]", 1, INDEX_DTYPES, self.q)
@@ -110,6 +151,11 @@ class SageCall(QKVCall):
             if certainly((value < 0) | (value > MAX_TOKENS)):
                 raise ArgumentError(f"{name} must be between 0 and {MAX_TOKENS}, got {value}")
 
+    def is_like_sdpa(self) -> bool:
+        """Whether the call uses no option that SDPA lacks."""
+        is_plain = self.softcap is None and self.attn_sink is None
+        return is_plain and self.visibility in (ALL_KEYS, CAUSAL)
+
     def masks_every_tile(self) -> bool:
         """Whether the kernels must read `attn_mask` in every tile.
 
@@ -119,9 +165,7 @@ class SageCall(QKVCall):
         return is_windowed or masks_every_tile(self.attn_mask)
 
     def new_lse(self) -> Tensor:
-        batch, first, second, _ = self.q.shape
-        shape = (batch, first, second) if self.tensor_layout == "HND" else (batch, second, first)
-        return self.q.new_empty(shape, dtype=torch.float32)
+        return self.q.new_empty(self.heads_first(self.q).shape[:3], dtype=torch.float32)
 
     def new_result(self) -> Result:
         return (self.new_output(), self.new_lse()) if self.with_lse else self.new_output()
@@ -135,7 +179,7 @@ class SageCall(QKVCall):
         return (out, self.new_lse().fill_(-math.inf)) if self.with_lse else out
 
     def kind(self) -> Hashable:
-        return super().kind(), self.visibility
+        return super().kind(), self.visibility.compiled(), self.softcap is None
 
     def run_in_torch(self, target: Target) -> Result:
         from torchattn_ops.ops.dense.torch import sage
@@ -155,14 +199,17 @@ class SageCall(QKVCall):
 
     def sm90_refusal(self, target: Target) -> str | None:
         precision, is_masked = self.precision_on(target), self.attn_mask is not None
-        if self.visibility not in (ALL_KEYS, CAUSAL):
-            return "they have no window, and a causal mask must start at the first key"
+        if self.softcap is not None:
+            return "they have no softcap"
+        if is_masked and self.visibility not in (ALL_KEYS, CAUSAL):
+            return "they take no attn_mask beside a window or align='lower_right'"
         if self.masks_every_tile():
             return "they take an attn_mask only if all queries share its one row"
         is_plain = self.visibility == ALL_KEYS and not is_masked
         if precision == "int8_int8" and not (is_plain and self.head_dim() <= 128):
             return (
-                "at 'int8_int8' they take no mask, no is_causal, and a head dimension of up to 128"
+                "at 'int8_int8' they take no mask, is_causal or window, and a head dimension of up "
+                "to 128"
             )
         return self.sm90_refusal_at_full() if precision == "full" else None
 
@@ -178,7 +225,7 @@ class SageCall(QKVCall):
         return None
 
     def samples(self, target: Target, random: Random) -> Iterator[SageCall]:
-        sample = self._sample(random)
+        sample = dataclasses.replace(self._sample(random), attn_sink=None)
         if self.cu_seqlens is not None:
             of_q, of_k = (given.new_tensor([0, 300, SAMPLE_TOKENS]) for given in self.cu_seqlens)
             q, k, v = sample.q[0], sample.k[0], sample.v[0]
@@ -188,7 +235,7 @@ class SageCall(QKVCall):
         yield sample
 
     def tuning_key(self, target: Target) -> tuple[str, int] | None:
-        if self.cu_seqlens is not None:
+        if self.cu_seqlens is not None or not self.is_like_sdpa():
             return None
         return self._tuning_key("sage", " causal" * (self.visibility != ALL_KEYS), target)
 
@@ -203,3 +250,18 @@ class SageCall(QKVCall):
             masked=self.masks_every_tile(),
             packed=self.cu_seqlens is not None,
         )
+
+
+@dataclass(kw_only=True)
+class SageBackwardCall(Backward, SageCall):
+    """The backward of one of the three ops."""
+
+    def run_in_torch(self, target: Target) -> Result:
+        from torchattn_ops.ops.dense.torch import sage_backward
+
+        return sage_backward(self)
+
+    def kernel_plan(self, target: Target, sm90: bool) -> Plan:
+        from torchattn_ops.ops.dense.plan import plan_sage_backward
+
+        return plan_sage_backward(self, target)

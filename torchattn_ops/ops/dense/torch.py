@@ -1,36 +1,63 @@
-"""Sage in PyTorch: quantise, then attend a few query rows at a time."""
+"""Sage in PyTorch, and its backward: a few heads and a few query rows at a time."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.backward.torch import sink_share, softmax_backward
 from torchattn_ops.common.chunks import grid_slices, query_heads, slices
 from torchattn_ops.common.masks import live_keys
 from torchattn_ops.common.quantise.torch import balance, value_range
 from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.spec import Result
-from torchattn_ops.ops.dense.spec import SageCall
+from torchattn_ops.ops.dense.spec import SageBackwardCall, SageCall
+
+_Index = tuple[slice, slice, slice]  # batch, heads and tokens
 
 
-def sage(call: SageCall, precision: str) -> Result:
-    """Compute `sage`, `sage_with_lse` or `sage_varlen` at a resolved precision."""
-    result = call.new_output()
-    q, k, v, out = map(call.heads_first, (call.q, call.k, call.v, result))
-    if call.cu_seqlens is None:
-        lse = call.new_lse() if call.with_lse else None
-        _attend(call, precision, q, k, v, out, lse)
-        return result if lse is None else (result, lse)
-    q_sequences = _sequences("cu_seqlens_q", call.cu_seqlens[0], q.shape[2])
-    k_sequences = _sequences("cu_seqlens_k", call.cu_seqlens[1], k.shape[2])
-    out.zero_()
-    for rows, keys in zip(q_sequences, k_sequences, strict=True):
-        if rows.stop > rows.start and keys.stop > keys.start:
-            _attend(call, precision, q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows])
-    return result
+class _Pass(NamedTuple):
+    """A few heads of one sequence, as fp32 [B, heads, T, D]. Dead keys and values are zero."""
+
+    of_q: _Index  # where the queries are in the call's tensors
+    of_k: _Index
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    live: Tensor | None  # [B, KV heads, Tk, 1]: the keys that some query sees
+
+    def stacked(self, x: Tensor) -> Tensor:
+        """Stack each GQA group's rows: [B, H, T, n] to [B, KV heads, group * T, n]."""
+        return x.reshape(*self.k.shape[:2], -1, x.shape[-1])
+
+    def unstacked(self, x: Tensor) -> Tensor:
+        return x.view(*self.q.shape[:2], -1, x.shape[-1])
+
+    def row_slices(self, call: SageCall) -> Iterator[tuple[slice, slice]]:
+        """Yield slices of the queries, each with the keys that they see."""
+        batch, heads, queries, dim = self.q.shape
+        band = call.visibility.band(queries, self.k.shape[2])
+        for rows in slices(queries, batch * heads * max(band.keys, dim), self.q.device, least=16):
+            seen = band.key_range(rows)
+            # If these rows see no key, any hidden one will do.
+            yield rows, seen if seen.start < seen.stop else slice(0, 1)
+
+    def masked_(self, call: SageCall, logits: Tensor, rows: slice, seen: slice) -> Tensor:
+        if self.mask is not None and self.mask.dtype == torch.bool:
+            logits.masked_fill_(~self.mask[:, :, rows, seen], -torch.inf)
+        elif self.mask is not None:
+            logits += self.mask[:, :, rows, seen]
+        if call.visibility != ALL_KEYS:
+            band = call.visibility.band(self.q.shape[2], self.k.shape[2])
+            indices = (torch.arange(x.start, x.stop, device=logits.device) for x in (rows, seen))
+            logits.masked_fill_(band.hidden(*indices), -torch.inf)
+        return logits
 
 
 def _sequences(name: str, cu_seqlens: Tensor, total: int) -> list[slice]:
@@ -41,88 +68,114 @@ def _sequences(name: str, cu_seqlens: Tensor, total: int) -> list[slice]:
     return [slice(a, b) for a, b in itertools.pairwise(bounds)]
 
 
-def _attend(
-    call: SageCall,
-    precision: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor | None = None,
-) -> None:
-    """Write attention into `out` and `lse`, in passes of a few heads. Tensors are [B, H, T, D]."""
-    batch, heads, queries, dim = q.shape
-    kv_heads, keys = k.shape[1:3]
-    group = heads // kv_heads
-    seen = slice(call.visibility.key_end(queries, keys))
-    mask = live = None
+def _passes(call: SageCall) -> Iterator[_Pass]:
+    """Split a call into passes. They leave out the sequences that lack queries or keys."""
+    q, k, v = map(call.heads_first, (call.q, call.k, call.v))
+    (batch, heads, queries, dim), (kv_heads, keys) = q.shape, k.shape[1:3]
+    group, of_q, of_k = heads // kv_heads, [slice(0, queries)], [slice(0, keys)]
+    if call.cu_seqlens is not None:
+        of_q = _sequences("cu_seqlens_q", call.cu_seqlens[0], queries)
+        of_k = _sequences("cu_seqlens_k", call.cu_seqlens[1], keys)
     if call.attn_mask is not None:
-        mask = call.attn_mask.expand(batch, heads, queries, keys)[..., seen]
-        live = live_keys(call.attn_mask, batch, kv_heads, queries, keys, call.visibility)
-        live = live[..., seen, None]
-    k, v = k[:, :, seen], v[:, :, seen]
-    cost = group * queries * max(k.shape[2], dim) + keys * dim
-    for b, h in grid_slices(batch, kv_heads, cost, q.device):
-        at = (b, query_heads(h, group))
-        inputs = q[at].float(), k[b, h].float(), v[b, h].float()
-        masks = None if mask is None else mask[at], None if live is None else live[b, h]
-        _attend_heads(call, precision, *inputs, *masks, out[at], None if lse is None else lse[at])
+        masks = call.attn_mask.expand(batch, heads, queries, keys)
+        lives = live_keys(call.attn_mask, batch, kv_heads, queries, keys, call.visibility)
+    for rows, given in zip(of_q, of_k, strict=True):
+        count = rows.stop - rows.start
+        read = call.visibility.key_end(count, given.stop - given.start)
+        if not (count and read):
+            continue
+        cost = group * count * max(read, dim) + read * dim
+        for b, h in grid_slices(batch, kv_heads, cost, q.device):
+            at_q = b, query_heads(h, group), rows
+            at_k = b, h, slice(given.start, given.start + read)
+            own_k, own_v, mask, live = k[at_k].float(), v[at_k].float(), None, None
+            if call.attn_mask is not None:
+                mask, live = masks[at_q], lives[at_k][..., None]
+                own_k, own_v = own_k.masked_fill(~live, 0), own_v.masked_fill(~live, 0)
+            yield _Pass(at_q, at_k, q[at_q].float(), own_k, own_v, mask, live)
 
 
-def _attend_heads(
-    call: SageCall,
-    precision: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    live: Tensor | None,
-    out: Tensor,
-    lse: Tensor | None,
-) -> None:
-    """Quantise one pass's fp32 heads, then attend in slices of queries."""
-    batch, heads, queries, dim = q.shape
+def scale_by_sink(out: Tensor, lse: Tensor, sink: Tensor) -> None:
+    """Scale each row of `out`, [B, H, T, D], by the share of its weight that the sink leaves."""
+    out.mul_(sink_share(lse, sink[:, None])[..., None])
 
-    def stacked(x: Tensor) -> Tensor:
-        return x.reshape(batch, k.shape[1], -1, x.shape[-1])
 
-    def unstacked(x: Tensor) -> Tensor:
-        return x.view(batch, heads, -1, x.shape[-1])
+def sage(call: SageCall, precision: str) -> Result:
+    """Compute `sage`, `sage_with_lse` or `sage_varlen` at a resolved precision."""
+    result = call.new_output() if call.cu_seqlens is None else call.new_output().zero_()
+    out, needs_lse = call.heads_first(result), call.with_lse or call.attn_sink is not None
+    lse = call.new_lse().fill_(-torch.inf) if needs_lse else None
+    for part in _passes(call):
+        _attend(call, precision, part, out[part.of_q], None if lse is None else lse[part.of_q])
+    if lse is not None and call.attn_sink is not None:
+        scale_by_sink(out, lse, call.attn_sink)
+    return (result, lse) if lse is not None and call.with_lse else result
 
-    if live is not None:
-        k, v = k.masked_fill(~live, 0), v.masked_fill(~live, 0)
-    shift = q.new_zeros(batch, heads, queries)
-    visibility, keys = call.visibility, k.shape[2]
-    some_keys_hidden = visibility != ALL_KEYS or mask is not None
+
+def _attend(call: SageCall, precision: str, part: _Pass, out: Tensor, lse: Tensor | None) -> None:
+    """Quantise one pass's heads, then attend in slices of queries."""
+    q, k, v, mask, live = part[2:]
+    stacked, unstacked = part.stacked, part.unstacked
+    shift = q.new_zeros(*q.shape[:3], 1)  # what centring K takes from each row's logits
     if precision != "full":
         balanced = balance(
             stacked(q), k, v, live, call.scale, precision, smooth=call.smooth_k, sinks=True
         )
-        shift = unstacked(stacked(q) @ balanced.centre.mT)[..., 0] * call.scale
+        shift = unstacked(stacked(q) @ balanced.centre.mT) * call.scale
         q, k = unstacked(balanced.queries(stacked(q))), balanced.keys(k)
     if rounding := value_range(v, live, precision):
-        v, v_scales = rounding.values(v, by_key=some_keys_hidden)
+        v, v_scales = rounding.values(v, by_key=call.visibility != ALL_KEYS or mask is not None)
 
-    for rows in slices(queries, batch * heads * max(k.shape[2], dim), q.device, least=16):
-        seen = visibility.key_range(rows, keys)
-        if seen.start >= seen.stop:  # these rows see no key, so any hidden one will do
-            seen = slice(0, 1)
+    for rows, seen in part.row_slices(call):
         logits = unstacked(stacked(q[:, :, rows] * call.scale) @ k[:, :, seen].mT)
-        if mask is not None and mask.dtype == torch.bool:
-            logits.masked_fill_(~mask[:, :, rows, seen], -torch.inf)
-        elif mask is not None:
-            logits += mask[:, :, rows, seen]
-        if visibility != ALL_KEYS:
-            indices = (torch.arange(x.start, x.stop, device=q.device) for x in (rows, seen))
-            logits.masked_fill_(visibility.hidden(*indices), -torch.inf)
-        weights = stacked(logits.softmax(-1))
+        taken: Tensor | float = shift[:, :, rows]
+        if call.softcap is not None:  # unlike softmax, a cap minds a shift
+            logits, taken = logits.add_(taken).div_(call.softcap).tanh_().mul_(call.softcap), 0.0
+        weights = stacked(part.masked_(call, logits, rows, seen).softmax(-1))
         if rounding:
             weights = rounding.weights(weights, v_scales[:, :, seen].mT)
             result = unstacked(rounding.restored(weights @ v[:, :, seen]))
         else:
             result = unstacked(weights @ v[:, :, seen])
-        if mask is not None or visibility not in (ALL_KEYS, CAUSAL):  # a row may see no key
+        if mask is not None or call.visibility not in (ALL_KEYS, CAUSAL):  # a row may see no key
             result.masked_fill_(logits.amax(-1, keepdim=True) == -torch.inf, 0)
         out[:, :, rows] = result
         if lse is not None:
-            lse[:, :, rows] = logits.logsumexp(-1) + shift[:, :, rows]
+            lse[:, :, rows, None] = logits.logsumexp(-1, keepdim=True) + taken
+
+
+def sage_backward(call: SageBackwardCall) -> Result:
+    """Compute the gradients of exact attention for q, k, v and `attn_sink`."""
+    result = call.empty_result()
+    grad_q, grad_k, grad_v, grad_out = map(call.heads_first, (*result[:3], call.grad_out))
+    grad_sink = call.q.new_zeros(grad_q.shape[1], dtype=torch.float32)
+    for part in _passes(call):
+        q, k, v = part[2:5]
+        stacked, unstacked, heads = part.stacked, part.unstacked, part.of_q[1]
+        sink = None if call.attn_sink is None else call.attn_sink[heads, None, None]
+        for_k, for_v = torch.zeros_like(k), torch.zeros_like(v)
+        for rows, seen in part.row_slices(call):
+            scaled = stacked(q[:, :, rows] * call.scale)
+            grads = stacked(grad_out[part.of_q][:, :, rows].float())
+            logits = unstacked(scaled @ k[:, :, seen].mT)
+            if call.softcap is not None:
+                tanh = (logits / call.softcap).tanh_()
+                logits = tanh * call.softcap
+            weights, for_logits, for_sink = softmax_backward(
+                part.masked_(call, logits, rows, seen),
+                unstacked(grads @ v[:, :, seen].mT),
+                None if call.grad_lse is None else call.grad_lse[part.of_q][:, :, rows, None],
+                sink,
+            )
+            if call.softcap is not None:
+                for_logits *= 1 - tanh.square()
+            for_q = unstacked(stacked(for_logits) @ k[:, :, seen])
+            grad_q[part.of_q][:, :, rows] = for_q * call.scale
+            for_k[:, :, seen] += stacked(for_logits).mT @ scaled
+            for_v[:, :, seen] += stacked(weights).mT @ grads
+            if for_sink is not None:
+                grad_sink[heads] += for_sink.sum((0, 2, 3))
+        grad_k[part.of_k], grad_v[part.of_k] = for_k, for_v
+    if call.attn_sink is not None:
+        result[3].copy_(grad_sink)
+    return result

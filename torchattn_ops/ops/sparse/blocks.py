@@ -34,3 +34,9 @@ def paired_means(means: Tensor, log_lengths: Tensor) -> Tensor:
     lengths = F.pad(log_lengths, (0, blocks % 2), value=-torch.inf).unflatten(-1, (-1, 2))
     common = (pairs * lengths.softmax(-1).nan_to_num_(0.0)[..., None]).sum(-2, keepdim=True)
     return common.expand_as(pairs).flatten(-3, -2)[..., :blocks, :]
+
+
+def key_shares(bias: Tensor, size: int) -> Tensor:
+    """Each key's share in its block's mean: [..., keys] to [..., blocks, size, 1]."""
+    blocks = F.pad(bias, (0, -bias.shape[-1] % size), value=-torch.inf).unflatten(-1, (-1, size))
+    return blocks.softmax(-1).nan_to_num_(0.0)[..., None]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,13 @@ from torchattn_ops.common.qkv import batch_and_heads
 from torchattn_ops.core.checks import plain
 from torchattn_ops.core.registry import define_op, non_default_options
 from torchattn_ops.core.spec import OpSpec, Splits
-from torchattn_ops.ops.sparse.spec import BlockSparseCall, SolBlocksCall, SolCall
+from torchattn_ops.ops.sparse.spec import (
+    BlockSparseBackwardCall,
+    BlockSparseCall,
+    SolBackwardCall,
+    SolBlocksCall,
+    SolCall,
+)
 
 
 class Blocks(NamedTuple):
@@ -190,6 +196,10 @@ def _sol_blocks_splits(name: str, tensor: Tensor, layout: str) -> Splits:
     return batch_and_heads(name, tensor, layout) | heads
 
 
+def _by_content(options: Mapping[str, Any]) -> str | None:
+    return "sol with grouping='content'" if options.get("grouping") == "content" else None
+
+
 def _block_sparse_splits(name: str, tensor: Tensor, layout: str) -> Splits:
     return batch_and_heads(name, tensor, "HND" if name.startswith("block_") else layout)
 
@@ -199,6 +209,8 @@ SOL = define_op(
         name="sol",
         function=sol,
         call=SolCall,
+        backward_call=SolBackwardCall,
+        without_backward=_by_content,
         schema_types={"kv_splits": "int", "block_size": "int[2]"},
         splits=batch_and_heads,
         packages=("aiter",),
@@ -222,6 +234,7 @@ define_op(
         name="block_sparse",
         function=block_sparse,
         call=BlockSparseCall,
+        backward_call=BlockSparseBackwardCall,
         schema_types={"block_size": "int[2]"},
         splits=_block_sparse_splits,
         packages=("aiter",),

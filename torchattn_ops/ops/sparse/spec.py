@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.backward.spec import Backward
 from torchattn_ops.common.qkv import SAMPLE_TOKENS, SOL_BLOCK, QKVCall, check_qkv, count_blocks
 from torchattn_ops.common.tiles import Offer, attention_offer
 from torchattn_ops.core._compat.tracing import certainly
@@ -305,3 +306,35 @@ class BlockSparseCall(SparseCall):
         rows, blocks = (count_blocks(SAMPLE_TOKENS, side) for side in self.block_size)
         indices = random.integers(-1, blocks, 1, 2, rows, 8)
         yield dataclasses.replace(sample, block_indices=indices, block_counts=None)
+
+
+@dataclass(kw_only=True)
+class SolBackwardCall(Backward, SolCall):
+    """The backward of Sol by position. It chooses the blocks again, as the forward did."""
+
+    def check(self) -> None:
+        check_choice("grouping", self.grouping, ("position",))
+        super().check()
+
+    def run_in_torch(self, target: Target) -> Result:
+        from torchattn_ops.ops.sparse.torch import sol_backward
+
+        return sol_backward(self)
+
+    def kernel_plan(self, target: Target, sm90: bool) -> Plan:
+        from torchattn_ops.ops.sparse.plan import plan_sol_backward
+
+        return plan_sol_backward(self, target)
+
+
+@dataclass(kw_only=True)
+class BlockSparseBackwardCall(Backward, BlockSparseCall):
+    def run_in_torch(self, target: Target) -> Result:
+        from torchattn_ops.ops.sparse.torch import block_sparse_backward
+
+        return block_sparse_backward(self)
+
+    def kernel_plan(self, target: Target, sm90: bool) -> Plan:
+        from torchattn_ops.ops.sparse.plan import plan_block_sparse_backward
+
+        return plan_block_sparse_backward(self, target)

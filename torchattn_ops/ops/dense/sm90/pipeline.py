@@ -1,6 +1,7 @@
 """The schedule of a Sage program on Hopper, its TMA pipeline, and the scores of each tile.
 
-The schedule runs backwards over the keys, so that the partial tiles come first.
+The schedule runs backwards over the keys, so that the partial tiles come first. Those at a window's
+left edge are moved up to join them.
 
 For iteration i, `load_stage` loads K of tile i and V of tile `i - lag`. With a lag of one, a stage
 holds the operands of the two wgmmas that are issued together: one tile's QK^T and the previous
@@ -28,6 +29,7 @@ class Schedule(NamedTuple):
     seen: KeyRange
     iterations: gl.tensor
     n_partial: gl.tensor  # this many iterations, the first ones, are over partial tiles
+    n_full: gl.tensor  # the other iterations; None unless a window has a left edge
     lag: gl.tensor  # 0 or 1: how many tiles V is behind K
     storage_tile: gl.tensor  # the sequence's first tile in the quantised K and V
     entries_ptr: gl.tensor  # the tiles' entries, from the first on; None at "full"
@@ -48,8 +50,8 @@ class KVPipeline(NamedTuple):
 def count_iterations(seen: KeyRange, mask_blocks: MaskBlocks, FMT: gl.constexpr) -> gl.tuple:
     """Count all the iterations, and the partial ones. The 16-bit loop's first is always partial."""
     if mask_blocks is None:
-        iterations = gl.cdiv(seen.end, FMT.tile)
-        n_full = seen.end_of_full_tiles
+        iterations = gl.cdiv(seen.end, FMT.tile) - seen.first_tile
+        n_full = seen.end_of_full_tiles - seen.first_full_tile
         if not FMT.weights_8bit:
             n_full = gl.minimum(n_full, iterations - 1)
     else:
@@ -62,6 +64,11 @@ def count_iterations(seen: KeyRange, mask_blocks: MaskBlocks, FMT: gl.constexpr)
 def tile_of(schedule: Schedule, iteration: gl.tensor, FMT: gl.constexpr) -> gl.tensor:
     """Return an iteration's tile. Past the end of the schedule, it is the last iteration's."""
     tile = gl.maximum(schedule.iterations - 1 - iteration, 0)
+    if schedule.n_full is not None:
+        seen, n_full = schedule.seen, schedule.n_full
+        leading = seen.first_full_tile - seen.first_tile
+        moved = gl.where(tile < n_full, leading, gl.where(tile < n_full + leading, -n_full, 0))
+        tile += seen.first_tile + moved
     if schedule.mask_blocks is not None:
         parts: gl.constexpr = MASK_BLOCK // FMT.tile
         tile = mask_block_at(schedule.mask_blocks, tile * FMT.tile) * parts + tile % parts

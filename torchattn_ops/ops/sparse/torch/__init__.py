@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,8 +16,15 @@ from torch import Tensor
 from torchattn_ops.common.chunks import slices
 from torchattn_ops.common.qkv import SOL_BLOCK, count_blocks
 from torchattn_ops.ops.sparse.blocks import paired_means
-from torchattn_ops.ops.sparse.spec import BlockSparseCall, SolBlocksCall, SolCall
+from torchattn_ops.ops.sparse.spec import (
+    BlockSparseBackwardCall,
+    BlockSparseCall,
+    SolBackwardCall,
+    SolBlocksCall,
+    SolCall,
+)
 from torchattn_ops.ops.sparse.torch.attend import (
+    Exact,
     Pass,
     Summaries,
     Tokens,
@@ -25,9 +33,11 @@ from torchattn_ops.ops.sparse.torch.attend import (
     in_blocks,
     passes,
 )
+from torchattn_ops.ops.sparse.torch.backward import attend_backward
 from torchattn_ops.ops.sparse.torch.content import Spread, group_by_content
 
 _LOG2E = math.log2(math.e)
+_Sources = tuple[Tokens, Exact, Summaries | None]  # what a pass attends to
 
 
 def _mean(x: Tensor, filled: Tensor) -> Tensor:
@@ -164,14 +174,18 @@ def _blocks(call: SolCall, tokens: Tokens) -> _ByPosition:
     return (_ByContent if call.by_content else _ByPosition)(call, tokens)
 
 
+def _sol_sources(blocks: _ByPosition) -> _Sources:
+    tokens, summaries = blocks.tokens, None
+    if blocks.call.summaries:
+        summaries = Summaries(blocks.k_means, tokens.means(tokens.v), blocks.summary_bias)
+    return tokens, blocks.exact, summaries
+
+
 def sol(call: SolCall, precision: str) -> Tensor:
     result = call.new_output()
     for this_pass in passes(call):
         blocks = _blocks(call, this_pass.tokens)
-        tokens, summaries = blocks.tokens, None
-        if call.summaries:
-            summaries = Summaries(blocks.k_means, tokens.means(tokens.v), blocks.summary_bias)
-        out, share = attend(tokens, blocks.exact, summaries, call.scale, precision)
+        out, share = attend(*_sol_sources(blocks), call.scale, precision)
         if isinstance(blocks, _ByContent):
             if call.summaries:
                 tilt = torch.cat([blocks.tilt(rows) for rows in blocks.row_slices()], 2)
@@ -197,21 +211,42 @@ def sol_blocks(call: SolBlocksCall) -> tuple[Tensor, ...]:
     return result
 
 
+def _given_sources(call: BlockSparseCall, this_pass: Pass) -> _Sources:
+    tokens, exact_in = this_pass.tokens, functools.partial(_listed, call, this_pass)
+    if not call.summaries:
+        return _without_unlisted(call, this_pass), exact_in, None
+    means, lengths = (tokens.means(tokens.k), tokens.means(tokens.v)), tokens.log_lengths()
+    if call.block_size[1] > SOL_BLOCK:
+        means = paired_means(means[0], lengths), paired_means(means[1], lengths)
+    return tokens, exact_in, Summaries(*means, lengths)
+
+
 def block_sparse(call: BlockSparseCall, precision: str) -> Tensor:
     result = call.new_output()
     for this_pass in passes(call):
-        tokens, summaries = this_pass.tokens, None
-        if call.summaries:
-            means, lengths = (tokens.means(tokens.k), tokens.means(tokens.v)), tokens.log_lengths()
-            if call.block_size[1] > SOL_BLOCK:
-                means = paired_means(means[0], lengths), paired_means(means[1], lengths)
-            summaries = Summaries(*means, lengths)
-        else:
-            tokens = _without_unlisted(call, this_pass)
-        exact_in = functools.partial(_listed, call, this_pass)
-        call.heads_first(result)[this_pass.heads], _ = attend(
-            tokens, exact_in, summaries, call.scale, precision
-        )
+        out, _ = attend(*_given_sources(call, this_pass), call.scale, precision)
+        call.heads_first(result)[this_pass.heads] = out
+    return result
+
+
+def sol_backward(call: SolBackwardCall) -> tuple[Tensor, ...]:
+    return _backward(call, lambda this_pass: _sol_sources(_blocks(call, this_pass.tokens)))
+
+
+def block_sparse_backward(call: BlockSparseBackwardCall) -> tuple[Tensor, ...]:
+    return _backward(call, functools.partial(_given_sources, call))
+
+
+def _backward(
+    call: SolBackwardCall | BlockSparseBackwardCall, sources_of: Callable[[Pass], _Sources]
+) -> tuple[Tensor, ...]:
+    result = call.new_result()
+    for this_pass in passes(call):
+        grad_out = call.heads_first(call.grad_out)[this_pass.heads].float()
+        grads = attend_backward(*sources_of(this_pass), grad_out, call.scale, call.block_size[1])
+        places = this_pass.heads, this_pass.kv_heads, this_pass.kv_heads
+        for whole, at, grad in zip(result, places, grads, strict=True):
+            call.heads_first(whole)[at] = grad
     return result
 
 

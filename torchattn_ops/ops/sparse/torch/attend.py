@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from torchattn_ops.common import masks
 from torchattn_ops.common.chunks import budget, query_heads, slices
-from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.common.qkv import SOL_BLOCK, count_blocks
 from torchattn_ops.common.quantise.torch import balance, value_range
+from torchattn_ops.ops.sparse.blocks import key_shares
 from torchattn_ops.ops.sparse.spec import SparseCall
 
 _FEW_BLOCKS = 8  # with this many key blocks or fewer, every query block gathers them all
@@ -52,7 +53,7 @@ class Tokens(NamedTuple):
 
     def shares(self) -> Tensor:
         """Each key's share of its block's weight, [B, KV heads, blocks, 64, 1]."""
-        return self.block_bias().softmax(3).nan_to_num_(0.0)[..., None]
+        return key_shares(self.block_bias().flatten(2), SOL_BLOCK)
 
     def means(self, x: Tensor) -> Tensor:
         """The weighted block means of k or v, [B, KV heads, blocks, D]; zero if hidden."""
@@ -119,7 +120,6 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the summaries' share of each row's weight, [B, H, Tq, 1]."""
     q, k, v, _ = tokens
-    (batch, heads, queries, dim), device = q.shape, q.device
     keys, values = ([k], [v]) if summaries is None else ([k, summaries.k], [v, summaries.v])
     if precision != "full":
         stacked = tokens.by_kv_head(q)
@@ -130,41 +130,64 @@ def attend(
         rounded = [rounding.values(v, by_key=summaries is None)]
         rounded += [rounding.values(means, by_key=True) for means in values[1:]]
         values = [x for x, _ in rounded]
-        scale_tiles = torch.cat([in_blocks(scales) for _, scales in rounded], 2).flatten(0, 2)
+        scale_tiles = in_tiles([scales for _, scales in rounded])
 
-    # Each KV head has a table of tiles: its key blocks, then its summaries, 64 to a tile.
-    key_tiles, value_tiles = (torch.cat([in_blocks(x) for x in xs], 2) for xs in (keys, values))
-    key_bias = tokens.block_bias().flatten(0, 1)
-    summary_bias = None if summaries is None else summaries.bias.flatten(0, 1)
-    blocks, tiles = key_bias.shape[1], key_tiles.shape[2]
-    key_tiles, value_tiles = key_tiles.flatten(0, 2), value_tiles.flatten(0, 2)
+    key_tiles, value_tiles = in_tiles(keys), in_tiles(values)
     q_blocks = in_blocks(q * scale)
     # Two more channels: the summaries' share, and whether the row sees nothing.
     out = q.new_empty(*q_blocks.shape[:-1], v.shape[-1] + 2)
-    tables = torch.arange(batch * heads, device=device) // (heads // k.shape[1])
-    for rows in slices(q_blocks.shape[2], batch * heads * max(blocks, SOL_BLOCK * dim), device):
-        exact, of_rows = exact_in(rows).flatten(0, 2), q_blocks[:, :, rows].flatten(0, 2)
-        table = tables.repeat_interleave(rows.stop - rows.start)
-        if summary_bias is not None:  # such a mask would absorb a summary's length too
-            exact = exact | (summary_bias[table].nan_to_num(neginf=0.0) < masks.ABSORBING / 2)
-        result = q.new_empty(len(of_rows), SOL_BLOCK, out.shape[-1])
-        for part, width in _by_width(exact, SOL_BLOCK * max(dim, SOL_BLOCK), tiles - blocks):
-            chosen, bias = _tiles_and_bias(exact[part], width, table[part], key_bias, summary_bias)
-            chosen = (chosen + table[part, None] * tiles).flatten()
-            gathered = key_tiles.index_select(0, chosen).view(len(part), -1, q.shape[3])
-            weights = torch.baddbmm(bias[:, None], of_rows[part], gathered.mT).softmax(-1)
-            result[part, :, -2] = weights[..., width * SOL_BLOCK :].sum(-1)
-            result[part, :, -1] = bias.isneginf().all(1, keepdim=True).float()
-            if rounding:
-                scales = scale_tiles.index_select(0, chosen).view(len(part), 1, -1)
-                weights = rounding.weights(weights, scales)
-            gathered = value_tiles.index_select(0, chosen).view(len(part), -1, v.shape[-1])
-            result[part, :, :-2] = weights @ gathered
-        out[:, :, rows] = result.view(batch, heads, -1, *result.shape[1:])
-    out, share, sees_nothing = out.flatten(2, 3)[:, :, :queries].split([v.shape[-1], 1, 1], 3)
+    q_blocks, results = q_blocks.flatten(0, 2), out.flatten(0, 2)
+    for rows, tiles, bias, exact_keys in gathers(tokens, exact_in, summaries):
+        logits = torch.baddbmm(bias[:, None], q_blocks[rows], gathered(key_tiles, tiles).mT)
+        weights = logits.softmax(-1)
+        results[rows, :, -2] = weights[..., exact_keys:].sum(-1)
+        results[rows, :, -1] = bias.isneginf().all(1, keepdim=True).float()
+        if rounding:
+            weights = rounding.weights(weights, gathered(scale_tiles, tiles).mT)
+        results[rows, :, :-2] = weights @ gathered(value_tiles, tiles)
+    out, share, sees_nothing = out.flatten(2, 3)[:, :, : q.shape[2]].split([v.shape[-1], 1, 1], 3)
     if rounding:
         out = rounding.restored(tokens.by_kv_head(out)).view(out.shape)
     return out.masked_fill(sees_nothing != 0, 0), share.masked_fill(sees_nothing != 0, 0)
+
+
+def in_tiles(parts: Sequence[Tensor]) -> Tensor:
+    """Make the table [tiles, 64, D]: for each KV head its key blocks, and then its summaries."""
+    return torch.cat([in_blocks(x) for x in parts], 2).flatten(0, 2)
+
+
+def gathered(table: Tensor, tiles: Tensor) -> Tensor:
+    """Join the `tiles` [query blocks, n] of a table into [query blocks, n * 64, D]."""
+    return table.index_select(0, tiles.flatten()).view(len(tiles), -1, table.shape[2])
+
+
+class Gather(NamedTuple):
+    """A batch of query blocks, and what each attends to."""
+
+    rows: Tensor  # their indices among all the query blocks of the pass
+    tiles: Tensor  # [query blocks, n]: their places in a table from `in_tiles`
+    bias: Tensor  # [query blocks, n * 64]: added to each key's logit
+    exact_keys: int  # the keys after so many are summaries
+
+
+def gathers(tokens: Tokens, exact_in: Exact, summaries: Summaries | None) -> Iterator[Gather]:
+    """Split a pass's query blocks into batches."""
+    (batch, heads, queries, dim), device = tokens.q.shape, tokens.q.device
+    key_bias = tokens.block_bias().flatten(0, 1)
+    summary_bias = None if summaries is None else summaries.bias.flatten(0, 1)
+    blocks, q_blocks = key_bias.shape[1], count_blocks(queries)
+    mean_tiles = 0 if summaries is None else count_blocks(blocks)
+    every_head = torch.arange(batch * heads, device=device)[:, None]
+    for rows in slices(q_blocks, batch * heads * max(blocks, SOL_BLOCK * dim), device):
+        exact = exact_in(rows).flatten(0, 2)
+        at = (every_head * q_blocks + torch.arange(rows.start, rows.stop, device=device)).flatten()
+        table = at // (q_blocks * heads // tokens.k.shape[1])
+        if summary_bias is not None:  # such a mask would absorb a summary's length too
+            exact = exact | (summary_bias[table].nan_to_num(neginf=0.0) < masks.ABSORBING / 2)
+        for part, width in _by_width(exact, SOL_BLOCK * max(dim, SOL_BLOCK), mean_tiles):
+            chosen, bias = _tiles_and_bias(exact[part], width, table[part], key_bias, summary_bias)
+            tiles = chosen + table[part, None] * (blocks + mean_tiles)
+            yield Gather(at[part], tiles, bias, width * SOL_BLOCK)
 
 
 def _by_width(exact: Tensor, tile_cost: int, extra_tiles: int) -> list[tuple[Tensor, int]]:

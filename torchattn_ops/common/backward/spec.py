@@ -1,0 +1,58 @@
+"""A call of an op's backward: the forward's arguments, and the gradients of its results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.common.qkv import QKVCall
+from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core.checks import check_tensor
+from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.core.spec import Call
+from torchattn_ops.core.strides import output_like
+from torchattn_ops.core.target import Target
+
+
+@dataclass(kw_only=True)
+class Backward(QKVCall):
+    """Put it before an op's `Call` among the bases. It is always exact, whatever `precision` is."""
+
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    out: Tensor | None  # the forward's result if that was at "full"
+
+    def check(self) -> None:
+        super().check()  # type: ignore[safe-super]
+        q, self.precision = self.q, "full"
+        self.backend = self.backend if self.backend in ("triton", "torch") else "auto"
+        like_out = (*q.shape[:-1], self.v.shape[-1]), q.dtype
+        like_lse = self.heads_first(q).shape[:3], torch.float32
+        for name, (shape, dtype) in (
+            ("grad_out", like_out),
+            ("out", like_out),
+            ("grad_lse", like_lse),
+        ):
+            if (tensor := getattr(self, name)) is None:
+                continue
+            check_tensor(name, tensor, "as the op's result is", len(shape), (dtype,), q)
+            if any(certainly(a != b) for a, b in zip(tensor.shape, shape, strict=True)):
+                raise ArgumentError(f"{name} must have shape {tuple(shape)}, got {tensor.shape}")
+
+    def new_result(self) -> tuple[Tensor, ...]:
+        """The gradients of q, k and v, and of `attn_sink` if the op has one: empty if not given."""
+        grads = [output_like(x, x.shape[-1]) for x in (self.q, self.k, self.v)]
+        if "grad_attn_sink" in self.spec.results:
+            sink = vars(self)["attn_sink"]
+            grads.append(self.q.new_empty(0) if sink is None else sink.new_empty(sink.shape))
+        return tuple(grads)
+
+    def empty_result(self) -> tuple[Tensor, ...]:
+        return tuple(grad.zero_() for grad in self.new_result())
+
+    def sm90_refusal(self, target: Target) -> str | None:
+        return "the backward has only the portable kernels"
+
+    tuning_key = Call.tuning_key
