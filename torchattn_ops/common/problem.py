@@ -106,6 +106,7 @@ class Problem:
         more_strides: tuple[tuple[int, ...], ...] = (),
     ) -> None:
         q, heads_first = call.q, _HEADS_FIRST[call.tensor_layout]
+        self.heads_first = heads_first
         shape, strides = tuple(q.shape), q.stride()
         batch, self.heads, self.queries, dim = heads_first(shape)
         _, self.kv_heads, self.keys, dim_v = heads_first(call.v.shape)
@@ -172,11 +173,6 @@ class Problem:
         shape, given = (self.batch, self.kv_heads, keys), self.scalars[strides][:3]
         aligned = [8 if size == 1 else stride for size, stride in zip(shape, given, strict=True)]
         return x._replace(shape=(*shape, dim), strides=(*aligned, 1))
-
-    def heads_first(self, out: Buffer, strides: str) -> Buffer:
-        """View a tensor of the output's shape as [B, H, T, D]."""
-        shape = self.batch, self.heads, self.queries, self.variant.dim_v
-        return out._replace(shape=shape, strides=self.scalars[strides])
 
     def add_output(self, plan: Plan) -> Buffer:
         return plan.output(self.variant.dtype, self.out_shape, self.out_strides)

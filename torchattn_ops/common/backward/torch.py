@@ -5,6 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+# The kernels take a sink to leave its row at least this share, so that they can divide by it.
+LEAST_LOG2_SHARE = -60.0
+
 
 def sink_share(lse: Tensor, sink: Tensor) -> Tensor:
     """The share of a row's weight that its keys keep beside `attn_sink`; finite without keys."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import LOG2E, LOWEST, TINY, tanh
+from torchattn_ops.common.device.numbers import LOG2E, LOWEST, NEG_INF, TINY, tanh
 from torchattn_ops.common.device.rdna import sum_in_pairs
 
 MAX_DEPTH = tl.constexpr(40.0)  # how far below `row_max` the reference may go
@@ -51,6 +51,18 @@ def _operand(raw: tl.tensor) -> tl.tensor:
 def as_float(raw: tl.tensor) -> tl.tensor:
     """Return raw scores as floats, with any bias of MAGIC removed."""
     return _operand(raw) - MAGIC if raw.dtype.is_uint32() else _operand(raw)
+
+
+@triton.jit
+def read_mask(entries: tl.tensor) -> tl.tuple:
+    """Return which entries of a boolean or additive mask are visible, and their log2 bias."""
+    given = entries.to(tl.float32)
+    if entries.dtype.is_int():
+        is_visible, bias = entries != 0, tl.zeros_like(given)
+    else:
+        clamped = tl.clamp(given, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
+        is_visible, bias = ~(given == NEG_INF), clamped * LOG2E
+    return is_visible, bias
 
 
 @triton.jit

@@ -41,6 +41,7 @@ from torchattn_ops.common.device.softmax import (
     Softmax,
     empty_softmax,
     log_sum_exp,
+    read_mask,
     with_bias,
     with_cap,
     with_mask,
@@ -61,7 +62,7 @@ from torchattn_ops.ops.dense.key_mask import (
     mask_blocks_up_to,
     scheduled_keys,
 )
-from torchattn_ops.ops.dense.program import locate_program, read_mask, store_lse
+from torchattn_ops.ops.dense.program import locate_program, store_lse
 
 
 class Mask(NamedTuple):

@@ -12,8 +12,8 @@ import triton.language as tl
 
 from torchattn_ops.common.device.numbers import NEG_INF
 from torchattn_ops.common.device.rows import Strides, head_matrix
+from torchattn_ops.common.device.softmax import read_mask
 from torchattn_ops.core.launch import kernel
-from torchattn_ops.ops.dense.program import read_mask
 
 MASK_BLOCK = tl.constexpr(128)  # keys; at least any BLOCK_M and any BLOCK_N
 TABLE_ROWS = tl.constexpr(3)

@@ -1,4 +1,4 @@
-"""Plan the launches of sage, sage_with_lse and sage_varlen: quantise K and V, then attend."""
+"""Plan the launches of sage, sage_with_lse and sage_varlen, and of their backward."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.attention import Attention, WorkTiles
+from torchattn_ops.common.backward.plan import BackwardPlan
 from torchattn_ops.common.masks import live_keys
 from torchattn_ops.common.problem import Problem, Variant, broadcast_strides, count_flags
 from torchattn_ops.common.quantise.plan import Operands, Preparation
@@ -21,7 +22,7 @@ from torchattn_ops.core.target import Target
 from torchattn_ops.ops.dense.forward import sage_kernel
 from torchattn_ops.ops.dense.key_mask import MASK_BLOCK, TABLE_ROWS, sort_mask_blocks_kernel
 from torchattn_ops.ops.dense.promoted_tiles import promoted_sage_tiles_kernel
-from torchattn_ops.ops.dense.spec import SageCall
+from torchattn_ops.ops.dense.spec import SageBackwardCall, SageCall
 from torchattn_ops.ops.dense.torch import scale_by_sink
 
 _promoted_kernel = sage_kernel.renamed("promoted_sage_kernel")
@@ -95,7 +96,8 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
             buffers = {**shared, **operands._asdict(), "plain_k": plain_k, "plain_v": plain_v}
             kernels.attention.add_to(plan, _work_tiles(problem, scalars), scalars, buffers, k, v)
     if sink:
-        plan.call(scale_by_sink, problem.heads_first(out, "out_strides"), shared["lse"], sink)
+        view = out._replace(shape=(*rows, variant.dim_v), strides=problem.scalars["out_strides"])
+        plan.call(scale_by_sink, view, shared["lse"], sink)
     count_flags(plan, flags)
     return plan
 
@@ -120,6 +122,21 @@ def plan_promoted_sage(call: SageCall, target: Target, *tensors: Tensor) -> Plan
     buffers = {**shared, **Operands(k, v)._asdict()}
     for scalars in kernels.preparation.passes(problem):
         kernels.attention.add_to(plan, _work_tiles(problem, scalars), scalars, buffers, k, v)
+    return plan
+
+
+def plan_sage_backward(call: SageBackwardCall, target: Target) -> Plan:
+    problem = _problem(call, target, sm90=False)
+    backward = BackwardPlan(call, problem)
+    plan, named = backward.plan, backward.named
+    if problem.variant.masked:
+        backward.buffers.update(_add_live_keys(plan, problem, named["attn_mask"], call.visibility))
+    elif problem.packed:
+        backward.buffers.update(_add_bounds(plan, problem, named))
+    for scalars in backward.passes():
+        with plan.scope():
+            backward.add_grad_kv(scalars, statistics=backward.add_grad_q(scalars))
+    backward.add_grad_sink()
     return plan
 
 

@@ -1,9 +1,8 @@
-"""What Sage's kernels share: finding a program's queries and keys, its LSE, and reading a mask."""
+"""What Sage's kernels share: finding a program's queries and keys, and storing its LSE."""
 
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import LOG2E, NEG_INF
 from torchattn_ops.common.device.queries import WorkTile
 from torchattn_ops.common.device.sequences import first_slot, sequence_bounds, sequence_of_slot
 from torchattn_ops.common.device.visibility import key_range
@@ -61,15 +60,3 @@ def store_lse(
     tl.store(
         ptr + (work.head.to(tl.int64) * queries + work.token) + rows, lse, rows < work.remaining
     )
-
-
-@triton.jit
-def read_mask(entries: tl.tensor) -> tl.tuple:
-    """Return which entries of a boolean or additive mask are visible, and their log2 bias."""
-    given = entries.to(tl.float32)
-    if entries.dtype.is_int():
-        is_visible, bias = entries != 0, tl.zeros_like(given)
-    else:
-        clamped = tl.clamp(given, -1e30, 1e30, tl.PropagateNan.ALL)  # finfo.min would overflow
-        is_visible, bias = ~(given == NEG_INF), clamped * LOG2E
-    return is_visible, bias

@@ -48,7 +48,7 @@ def _sinks(call: SolCall) -> Values:
     return _Sinks(*blocks, rotation(query_sink, queries), rotation(key_sink, keys))._asdict()
 
 
-def _sol_problem(call: SolCall, target: Target, sm90: bool) -> Problem:
+def sol_problem(call: SolCall, target: Target, sm90: bool) -> Problem:
     rule = "keep" if call.keep is not None else "exact" if call.by_content else call.thresh_type
     masked, by_rows = call.attn_mask is not None, call.scores_by_rows()
     pattern = _pattern(rule, masked, call.summaries, call.by_content, by_rows, call.block_size)
@@ -60,7 +60,7 @@ def _sol_problem(call: SolCall, target: Target, sm90: bool) -> Problem:
     return problem
 
 
-def _given_problem(call: BlockSparseCall, target: Target, sm90: bool) -> Problem:
+def given_problem(call: BlockSparseCall, target: Target, sm90: bool) -> Problem:
     sides = call.block_size[0], call.block_size[1]
     pattern = Pattern("given", call.attn_mask is not None, call.summaries, block_size=sides)
     index_strides = broadcast_strides(call.block_indices)
@@ -77,10 +77,11 @@ def _given_problem(call: BlockSparseCall, target: Target, sm90: bool) -> Problem
     return problem
 
 
-def _passes(problem: Problem, kernels: Kernels) -> list[list[Values]]:
+def passes(problem: Problem, kernels: Kernels, more_bytes: int = 0) -> list[list[Values]]:
     """Return the scalars of each pass over KV heads and, within it, of each group of query blocks.
 
-    A block list is quadratic in the length, so only one group's list exists at a time.
+    A block list is quadratic in the length, so only one group's list exists at a time. The
+    caller needs `more_bytes` of scratch for each KV head.
     """
     rows, blocks = cdiv(problem.queries, SOL_BLOCK), cdiv(problem.keys, SOL_BLOCK)
     width, groups = list_width(problem.keys), even_parts(rows, limits.list_rows)
@@ -94,7 +95,7 @@ def _passes(problem: Problem, kernels: Kernels) -> list[list[Values]]:
     problem.scalars["smooth_k"] = 1
     return [
         [{**scalars, "first_row": group.start, "row_count": len(group)} for group in groups]
-        for scalars in kernels.preparation.passes(problem, extra + list_bytes)
+        for scalars in kernels.preparation.passes(problem, extra + list_bytes + more_bytes)
     ]
 
 
@@ -110,7 +111,7 @@ def _add_key_bias(plan: Plan, problem: Problem, kernels: Kernels) -> Buffer | No
 def _add_passes(
     plan: Plan, problem: Problem, kernels: Kernels, inputs: Inputs, out: Buffer
 ) -> None:
-    for groups in _passes(problem, kernels):
+    for groups in passes(problem, kernels):
         with plan.scope():
             prepared = Pass(plan, kernels, groups[0], inputs)
             for scalars in groups:
@@ -118,11 +119,9 @@ def _add_passes(
                     prepared.attend(scalars, out)
 
 
-def _plan_attention(call: SparseCall, problem: Problem) -> Plan:
-    kernels = built(Kernels, problem.variant)
-    plan = Plan(call.op, call.tensors(), problem.variant.target)
+def add_inputs(plan: Plan, call: SparseCall, problem: Problem, kernels: Kernels) -> Inputs:
     named = dict(zip(call.named_tensors(), plan.inputs, strict=True))
-    inputs = Inputs(
+    return Inputs(
         q=named["q"],
         k=named["k"],
         v=named["v"],
@@ -131,17 +130,23 @@ def _plan_attention(call: SparseCall, problem: Problem) -> Plan:
         given_counts=named.get("block_counts"),
         flags=problem.add_flags(plan),
     )
+
+
+def _plan_attention(call: SparseCall, problem: Problem) -> Plan:
+    kernels = built(Kernels, problem.variant)
+    plan = Plan(call.op, call.tensors(), problem.variant.target)
+    inputs = add_inputs(plan, call, problem, kernels)
     _add_passes(plan, problem, kernels, inputs, problem.add_output(plan))
     count_flags(plan, inputs.flags)
     return plan
 
 
 def plan_sol(call: SolCall, target: Target, sm90: bool) -> Plan:
-    return _plan_attention(call, _sol_problem(call, target, sm90))
+    return _plan_attention(call, sol_problem(call, target, sm90))
 
 
 def plan_block_sparse(call: BlockSparseCall, target: Target, sm90: bool) -> Plan:
-    return _plan_attention(call, _given_problem(call, target, sm90))
+    return _plan_attention(call, given_problem(call, target, sm90))
 
 
 def plan_promoted_sol(call: SolCall, target: Target, *tensors: Tensor) -> Plan:
@@ -150,7 +155,7 @@ def plan_promoted_sol(call: SolCall, target: Target, *tensors: Tensor) -> Plan:
     `call` has precision "full". The plan takes q, k, v and then `tensors`: the promotion flags and
     the output.
     """
-    problem = _sol_problem(call, target, sm90=False)
+    problem = sol_problem(call, target, sm90=False)
     plan = Plan(call.op, (*call.tensors(), *tensors), target)
     q, k, v, flags, out = plan.inputs
     needed = plan.scratch(torch.int32, problem.batch * problem.kv_heads)
@@ -166,12 +171,12 @@ def _find_promoted_heads(flags: Tensor, needed: Tensor) -> None:
 
 def plan_sol_blocks(call: SolBlocksCall, target: Target) -> Plan:
     """Plan Sol's choice of blocks alone, with no attention kernel."""
-    problem, plan = _sol_problem(call, target, sm90=False), Plan(call.op, call.tensors(), target)
+    problem, plan = sol_problem(call, target, sm90=False), Plan(call.op, call.tensors(), target)
     kernels, (q, k) = built(Kernels, problem.variant), plan.inputs[:2]
     inputs = Inputs(q, k, None, _add_key_bias(plan, problem, kernels))
     indices, counts, *orders = (plan.output(dtype, shape) for shape, dtype in call.result_shapes())
     plan.call(Tensor.fill_, indices, -1)
-    for groups in _passes(problem, kernels):
+    for groups in passes(problem, kernels):
         with plan.scope():
             prepared = Pass(plan, kernels, groups[0], inputs)
             for scalars in groups:

@@ -322,9 +322,10 @@ class SolBackwardCall(Backward, SolCall):
         return sol_backward(self)
 
     def kernel_plan(self, target: Target, sm90: bool) -> Plan:
-        from torchattn_ops.ops.sparse.plan import plan_sol_backward
+        from torchattn_ops.ops.sparse.plan import sol_problem
+        from torchattn_ops.ops.sparse.plan_backward import plan_backward
 
-        return plan_sol_backward(self, target)
+        return plan_backward(self, sol_problem(self, target, sm90))
 
 
 @dataclass(kw_only=True)
@@ -335,6 +336,7 @@ class BlockSparseBackwardCall(Backward, BlockSparseCall):
         return block_sparse_backward(self)
 
     def kernel_plan(self, target: Target, sm90: bool) -> Plan:
-        from torchattn_ops.ops.sparse.plan import plan_block_sparse_backward
+        from torchattn_ops.ops.sparse.plan import given_problem
+        from torchattn_ops.ops.sparse.plan_backward import plan_backward
 
-        return plan_block_sparse_backward(self, target)
+        return plan_backward(self, given_problem(self, target, sm90))

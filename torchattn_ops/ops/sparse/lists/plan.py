@@ -16,6 +16,7 @@ from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.ops.sparse.lists.given import convert_kernel, seen_kernel
 from torchattn_ops.ops.sparse.lists.score import SCORE_TILE, SLICE, moments_kernel, score_kernel
 from torchattn_ops.ops.sparse.lists.select import select_kernel
+from torchattn_ops.ops.sparse.lists.transpose import list_marked_kernel, mark_kernel
 from torchattn_ops.ops.sparse.program import BlockList
 
 
@@ -66,6 +67,7 @@ class Selection:
             "RULE": pattern.rule,
             "BY_ROWS": pattern.by_rows,
             "SUMMARIES": pattern.summaries,
+            "MASKED": pattern.masked,
             "DOWN": pattern.block_size[0] // SOL_BLOCK,
             "ACROSS": pattern.block_size[1] // SOL_BLOCK,
         }
@@ -74,6 +76,8 @@ class Selection:
         self._select = Launch(select_kernel, target, constants, warps=1)
         self._mark_seen = Launch(seen_kernel, target, constants, warps=1)
         self._convert = Launch(convert_kernel, target, constants, warps=1)
+        self._mark = Launch(mark_kernel, target, constants, warps=1)
+        self._list_marked = Launch(list_marked_kernel, target, constants, warps=1)
 
     def moments(
         self, plan: Plan, scalars: Values, means: BlockMeans, kinds: Buffer | None
@@ -113,3 +117,13 @@ class Selection:
         listed = plan.scratch(torch.int8, rows * list_width(scalars["keys"]))
         plan.call(torch.Tensor.zero_, listed)
         plan.launch(self._convert, rows, scalars, {**given, "listed": listed, **into._asdict()})
+
+    def transpose(self, plan: Plan, scalars: Values, listed: BlockList) -> BlockList:
+        """Return a list with a row for each query head and key block, of its query blocks."""
+        swapped = {**scalars, "row_count": scalars["blocks"], "keys": scalars["query_count"]}
+        into, rows = new_list(plan, swapped, None), list_rows(swapped)
+        marks = plan.scratch(torch.int8, rows * scalars["row_count"])
+        plan.call(torch.Tensor.zero_, marks)
+        plan.launch(self._mark, list_rows(scalars), scalars, {**listed._asdict(), "marks": marks})
+        plan.launch(self._list_marked, rows, scalars, {**into._asdict(), "marks": marks})
+        return into
