@@ -141,8 +141,9 @@ def _nvidia_tiles(
         if precision == "full":
             return [_HOPPER_FULL_D64, square, capped, small]
         return [capped, square, small]
-    if family == "hopper" and precision == "full" and width <= 64 and not masked:
-        small = small._replace(registers=168)
+    if family == "hopper" and precision == "full" and not masked:
+        # A list's entry takes a stage of its own, so five stages load two tiles ahead.
+        small = small._replace(stages=5, registers=168 if width <= 64 else None)
     return [
         small,
         Tiles(rows=rows, keys=64, warps=rows // 16, stages=2),

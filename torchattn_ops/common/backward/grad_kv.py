@@ -7,26 +7,25 @@ import triton.language as tl
 
 from torchattn_ops.common.backward.program import (
     BLOCK,
-    DELTA,
-    LOG_SUM,
-    MEANS_MAX,
-    ROW_MAX,
-    Held,
+    Rows,
     Scaling,
+    Statistics,
+    add_product,
     first_at,
-    hold,
     list_width,
     products,
+    rows_of,
     scaling_of,
     schedule_of,
     scratch_rows,
     statistics_of,
     unmasked_scores,
+    unpacked,
     with_entries,
     with_log2_bias,
 )
 from torchattn_ops.common.device.keys import kv_matrices
-from torchattn_ops.common.device.numbers import NEG_INF, dot, round_to
+from torchattn_ops.common.device.numbers import round_to
 from torchattn_ops.common.device.rows import (
     Matrix,
     Strides,
@@ -45,8 +44,8 @@ from torchattn_ops.core.launch import kernel
 class _Keys(NamedTuple):
     """What stays fixed for a program's keys."""
 
-    k: Held
-    v: Held
+    k: Rows
+    v: Rows
     existing: tl.tensor  # each key's row in the tile, or the last row for one past the end
     scaling: Scaling
 
@@ -56,17 +55,9 @@ class _Queries(NamedTuple):
 
     q: Matrix
     grad_out: Matrix
-    statistics: Matrix
+    statistics: Statistics
     mask: Matrix  # [keys, queries], from the program's first key
     summary_bias: Matrix  # [query blocks, key blocks], likewise
-
-
-@triton.jit
-def _statistic(
-    statistics: Matrix, row: tl.constexpr, at: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    pointers = from_row(statistics, row).ptr + at
-    return (tl.load(pointers) if wanted is None else tl.load(pointers, wanted, 0.0))[None, :]
 
 
 @triton.jit
@@ -81,40 +72,46 @@ def _visit_queries(
     SEEN_BY: tl.constexpr,
     BLOCK_N: tl.constexpr,
     CAPPED: tl.constexpr,
+    FOR_K: tl.constexpr,
+    FOR_V: tl.constexpr,
     FULL: tl.constexpr,
 ) -> tl.tuple:
     """Add the terms of the BLOCK_N queries from `first` on."""
     columns = tl.arange(0, BLOCK_N)
     at = first + columns
-    wanted = None if FULL else at < seen.end
+    wanted = tl.full([BLOCK_N], 1, tl.int1) if FULL else at < seen.end
     if head.mask is not None:
         tile = offset_by(head.mask, first.to(tl.int64) * head.mask.channel_stride)
         existing = columns if FULL else tl.minimum(columns, seen.end - 1 - first)
         existing = tl.arange(0, 1) if FMT.key_mask else existing
         entries = tl.load(addresses(tile, held.existing, existing, FMT.use_int64))
-    raw, q = products(held.k, from_row(head.q, first), wanted, FMT.dim, BLOCK_N, FMT)
-    grad_weights, grad_out = products(
-        held.v, from_row(head.grad_out, first), wanted, FMT.dim_v, BLOCK_N, FMT
-    )
-    scores = unmasked_scores(raw, held.scaling, CAPPED, FMT)
+    q = rows_of(from_row(head.q, first), wanted, FMT.dim, FMT.block_d, FMT)
+    grad_out = rows_of(from_row(head.grad_out, first), wanted, FMT.dim_v, FMT.block_dv, FMT)
+    scores = unmasked_scores(products(held.k, q, FMT.dim, FMT), held.scaling, CAPPED, FMT)
     cap_slope = 1 - scores * scores if CAPPED else None
     if head.mask is not None:
         scores = with_entries(scores, entries, held.scaling, FMT)
     if head.summary_bias is not None:
         bias = tl.load(from_row(head.summary_bias, first // BLOCK).ptr + held.existing)
         scores = with_log2_bias(scores, bias[:, None], held.scaling, FMT)
-    if not FULL:
-        scores = tl.where(visible(seen, tl.arange(0, raw.shape[0]), at, SEEN_BY), scores, NEG_INF)
-    row_max = _statistic(
-        head.statistics, ROW_MAX if head.summary_bias is None else MEANS_MAX, at, wanted
-    )
-    log_sum = _statistic(head.statistics, LOG_SUM, at, wanted)
-    weights = tl.exp2((scores - row_max) * held.scaling.slope - log_sum)
-    grad_v = dot(round_to(weights, q.dtype), grad_out, grad_v)
-    grad_logits = weights * (grad_weights - _statistic(head.statistics, DELTA, at, wanted))
-    if CAPPED:
-        grad_logits *= cap_slope
-    return dot(round_to(grad_logits, q.dtype), q, grad_k), grad_v
+    statistics = head.statistics
+    at_ptr = statistics.softmax_ptr if head.summary_bias is None else statistics.means_softmax_ptr
+    row_max, log_sum = unpacked(tl.load(at_ptr + first + columns))
+    weights = tl.exp2((scores - row_max[None, :]) * held.scaling.slope - log_sum[None, :])
+    delta = tl.load(statistics.delta_ptr + first + columns)
+    if not FULL:  # the statistics past the last query may be anything
+        weights = tl.where(visible(seen, tl.arange(0, scores.shape[0]), at, SEEN_BY), weights, 0.0)
+        delta = tl.where(wanted, delta, 0.0)
+    if FOR_K:  # after the weights, so that this dot need not share the registers with the scores
+        grad_weights = products(held.v, grad_out, FMT.dim_v, FMT)
+    if FOR_V:
+        grad_v = add_product(grad_v, weights, grad_out, FMT.dim_v, FMT)
+    if FOR_K:
+        grad_logits = weights * (grad_weights - delta[None, :])
+        if CAPPED:
+            grad_logits *= cap_slope
+        grad_k = add_product(grad_k, grad_logits, q, FMT.dim, FMT)
+    return grad_k, grad_v
 
 
 @triton.jit
@@ -191,7 +188,7 @@ def grad_kv_kernel(
     The tensors are those of `grad_q_kernel`, except:
 
     - grad_k, grad_v: shaped as k and v, or IN_PARTS fp32 [splits, head_count, keys, block_d or
-      block_dv]. If one is None, the compiler drops what only that one needs.
+      block_dv]. One of them may be None.
     - indices, counts, weighted_counts: for each query head and key block, its query blocks.
     - shares: fp32 [B, keys], and grad_k_means and grad_v_means: fp32 [head_count, blocks, block_d
       or block_dv], if there are summaries.
@@ -219,8 +216,8 @@ def grad_kv_kernel(
     read = tl.minimum(k_seq.length, q_seq.length) if stops else k_seq.length
     wanted = live_rows(first + own, read, live_ptr)  # the others may hold NaN
     held = _Keys(
-        k=hold(k, wanted, FMT.dim, FMT.block_d, FMT),
-        v=hold(v, wanted, FMT.dim_v, FMT.block_dv, FMT),
+        k=rows_of(k, wanted, FMT.dim, FMT.block_d, FMT),
+        v=rows_of(v, wanted, FMT.dim_v, FMT.block_dv, FMT),
         existing=tl.minimum(own, k_seq.length - first - 1),
         scaling=scaling_of(scale, softcap, FMT),
     )
@@ -243,10 +240,15 @@ def grad_kv_kernel(
             before = local_head.to(tl.int64) * tl.cdiv(query_count, BLOCK) * width
             summary_bias = Matrix(summary_bias_ptr + before + first, width, 1)
         start = first_query + q_seq.start
+        q = head_matrix(q_ptr, q_strides, index, heads)
+        grad_out = head_matrix(grad_out_ptr, grad_out_strides, index, heads)
+        if FMT.token_strides is not None:
+            q = Matrix(q.ptr, FMT.token_strides[0], 1)
+            grad_out = Matrix(grad_out.ptr, FMT.token_strides[1], 1)
         head = _Queries(
-            from_row(head_matrix(q_ptr, q_strides, index, heads), start),
-            from_row(head_matrix(grad_out_ptr, grad_out_strides, index, heads), start),
-            offset_by(statistics_of(statistics_ptr, local_head, query_count), q_seq.start),
+            from_row(q, start),
+            from_row(grad_out, start),
+            statistics_of(statistics_ptr, local_head, query_count, q_seq.start),
             mask,
             summary_bias,
         )
@@ -264,15 +266,17 @@ def grad_kv_kernel(
         for offset in tl.range(full_start, full_end, BLOCK_N, disable_licm=FMT.rdna):
             query = first_at(offset, seen, row_ptr, SEEN_BY, BLOCK_N, FMT, FULL=True)
             grad_k, grad_v = _visit_queries(
-                grad_k, grad_v, held, head, seen, query, FMT, SEEN_BY, BLOCK_N, capped, FULL=True
-            )
+                grad_k, grad_v, held, head, seen, query, FMT, SEEN_BY, BLOCK_N, capped,
+                grad_k_ptr is not None, grad_v_ptr is not None, FULL=True,
+            )  # fmt: skip
         for offset in tl.range(
             partial_start, partial_end, BLOCK_N, num_stages=1, disable_licm=True
         ):
             query = first_at(offset, seen, row_ptr, SEEN_BY, BLOCK_N, FMT, FULL=False)
             grad_k, grad_v = _visit_queries(
-                grad_k, grad_v, held, head, seen, query, FMT, SEEN_BY, BLOCK_N, capped, FULL=False
-            )
+                grad_k, grad_v, held, head, seen, query, FMT, SEEN_BY, BLOCK_N, capped,
+                grad_k_ptr is not None, grad_v_ptr is not None, FULL=False,
+            )  # fmt: skip
 
     if shares_ptr is None:
         shares: tl.constexpr = None

@@ -7,16 +7,15 @@ import triton.language as tl
 
 from torchattn_ops.common.backward.program import (
     BLOCK,
-    DELTA,
-    LOG_SUM,
-    MEANS_MAX,
-    ROW_MAX,
-    Held,
+    Rows,
     Scaling,
+    add_product,
     first_at,
-    hold,
+    in_registers,
     list_width,
+    packed,
     products,
+    rows_of,
     scaling_of,
     schedule_of,
     scratch_rows,
@@ -27,7 +26,7 @@ from torchattn_ops.common.backward.program import (
 )
 from torchattn_ops.common.backward.torch import LEAST_LOG2_SHARE
 from torchattn_ops.common.device.keys import kv_matrices
-from torchattn_ops.common.device.numbers import LOG2E, LOWEST, NEG_INF, dot, round_to, to_fp32
+from torchattn_ops.common.device.numbers import LOG2E, LOWEST, NEG_INF, round_to, to_fp32
 from torchattn_ops.common.device.rows import (
     Matrix,
     Strides,
@@ -46,11 +45,11 @@ from torchattn_ops.core.launch import kernel
 _LEAST_LOG2_SHARE = tl.constexpr(LEAST_LOG2_SHARE)
 
 
-class _Rows(NamedTuple):
+class _Queries(NamedTuple):
     """What stays fixed for a program's queries."""
 
-    q: Held
-    grad_out: Held
+    q: Rows
+    grad_out: Rows
     delta: tl.tensor  # `grad_out . out`, less the gradient of the LSE
     log_gain: tl.tensor  # log2 of a factor on a row's weights, which keeps fp16 in its range
     scaling: Scaling
@@ -67,28 +66,33 @@ class _State(NamedTuple):
 @triton.jit
 def _accumulate(
     state: _State,
-    rows: _Rows,
+    held: _Queries,
     scores: tl.tensor,
     grad_weights: tl.tensor,
     cap_slope: tl.tensor,
-    k: tl.tensor,
-) -> _State:
-    """Take a softmax step, and add `weights * (grad_weights - delta) @ k`."""
-    row_max, slope = tl.maximum(state.row_max, tl.max(scores, 1)), rows.scaling.slope
+    keys: Rows,
+    FMT: tl.constexpr,
+) -> tl.tuple:
+    """Take a softmax step, and add `weights * (grad_weights - delta) @ k`.
+
+    Returns the new state, the factor on the old one, and the row sums of what multiplied k.
+    """
+    row_max, slope = tl.maximum(state.row_max, tl.max(scores, 1)), held.scaling.slope
     logs = (scores - row_max[:, None]) * slope
-    weights = tl.exp2(logs + rows.log_gain[:, None] if k.dtype.is_fp16() else logs)
+    weights = tl.exp2(logs + held.log_gain[:, None] if keys.tile.dtype.is_fp16() else logs)
     rescale = tl.exp2((state.row_max - row_max) * slope)
-    grad_logits = weights * (grad_weights - rows.delta[:, None])
+    grad_logits = weights * (grad_weights - held.delta[:, None])
     if cap_slope is not None:
         grad_logits *= cap_slope
-    acc = dot(round_to(grad_logits, k.dtype), k, state.acc * rescale[:, None])
-    return _State(acc, row_max, state.row_sum * rescale + tl.sum(weights, 1))
+    acc = add_product(state.acc * rescale[:, None], grad_logits, keys, FMT.dim, FMT)
+    row_sum = state.row_sum * rescale + tl.sum(weights, 1)
+    return _State(acc, row_max, row_sum), rescale, tl.sum(grad_logits, 1)
 
 
 @triton.jit
 def _visit_keys(
     state: _State,
-    rows: _Rows,
+    held: _Queries,
     k: Matrix,
     v: Matrix,
     mask: Matrix,
@@ -104,54 +108,59 @@ def _visit_keys(
 ) -> _State:
     """Run one iteration, over the BLOCK_N keys from `first` on. `mask` may be None."""
     columns = tl.arange(0, BLOCK_N)
+    at = first + columns
     if mask is not None:
         tile = offset_by(mask, first.to(tl.int64) * mask.channel_stride)
         existing = columns if FULL else tl.minimum(columns, seen.end - 1 - first)
         entries = tl.load(addresses(tile, mask_rows, existing, FMT.use_int64))
     # A weight of zero would not cancel a NaN in the padding.
-    wanted = None if FULL and mask is None else live_rows(first + columns, seen.end, live_ptr)
-    raw, k_tile = products(rows.q, from_row(k, first), wanted, FMT.dim, BLOCK_N, FMT)
-    grad_weights, _ = products(rows.grad_out, from_row(v, first), wanted, FMT.dim_v, BLOCK_N, FMT)
-    scores = unmasked_scores(raw, rows.scaling, CAPPED, FMT)
+    is_whole: tl.constexpr = FULL and mask is None
+    wanted = tl.full([BLOCK_N], 1, tl.int1) if is_whole else live_rows(at, seen.end, live_ptr)
+    keys = rows_of(from_row(k, first), wanted, FMT.dim, FMT.block_d, FMT)
+    values = rows_of(from_row(v, first), wanted, FMT.dim_v, FMT.block_dv, FMT)
+    raw = products(held.q, keys, FMT.dim, FMT)
+    grad_weights = products(held.grad_out, values, FMT.dim_v, FMT)
+    scores = unmasked_scores(raw, held.scaling, CAPPED, FMT)
     cap_slope = 1 - scores * scores if CAPPED else None
     if mask is not None:
-        scores = with_entries(scores, entries, rows.scaling, FMT)
+        scores = with_entries(scores, entries, held.scaling, FMT)
     if not FULL:
-        is_visible = visible(seen, tl.arange(0, raw.shape[0]), first + columns, VISIBILITY)
+        is_visible = visible(seen, tl.arange(0, raw.shape[0]), at, VISIBILITY)
         scores = tl.where(is_visible, scores, NEG_INF)
-    return _accumulate(state, rows, scores, grad_weights, cap_slope, k_tile)
+    return _accumulate(state, held, scores, grad_weights, cap_slope, keys, FMT)[0]
 
 
 @triton.jit
 def _visit_means(
     state: _State,
-    rows: _Rows,
+    held: _Queries,
     k_means: Matrix,
     v_means: Matrix,
     centre_ptr: tl.tensor,
+    taken: tl.tensor,
     bias_ptr: tl.tensor,
     blocks: tl.tensor,
     FMT: tl.constexpr,
     BLOCK_N: tl.constexpr,
-) -> tl.tuple:
-    """Loop over the summaries. Also returns what centring K's means took from their scores."""
+) -> _State:
+    """Loop over the summaries. Centring K's means has `taken` so much from each row's scores."""
     columns, channels = tl.arange(0, BLOCK_N), tl.arange(0, FMT.block_d)
-    q = hold(rows.q.matrix, rows.q.wanted, FMT.dim, FMT.block_d, FMT).values
-    taken = tl.sum(to_fp32(q) * tl.load(centre_ptr + channels)[None, :], 1)
-    taken = unmasked_scores(taken, rows.scaling, False, FMT)
-    if FMT.additive:
-        taken *= rows.scaling.unit
+    for_centre = tl.zeros_like(state.row_sum)
     for first in tl.range(0, blocks, BLOCK_N, num_stages=1, disable_licm=FMT.rdna):
         wanted = first + columns < blocks
-        k, v = from_row(k_means, first), from_row(v_means, first)
-        raw, centred = products(rows.q, k, wanted, FMT.dim, BLOCK_N, FMT)
-        grad_weights, _ = products(rows.grad_out, v, wanted, FMT.dim_v, BLOCK_N, FMT)
-        scores = unmasked_scores(raw, rows.scaling, False, FMT)
+        keys = rows_of(from_row(k_means, first), wanted, FMT.dim, FMT.block_d, FMT)
+        values = rows_of(from_row(v_means, first), wanted, FMT.dim_v, FMT.block_dv, FMT)
+        raw = products(held.q, keys, FMT.dim, FMT)
+        grad_weights = products(held.grad_out, values, FMT.dim_v, FMT)
+        scores = unmasked_scores(raw, held.scaling, False, FMT)
         bias = tl.load(bias_ptr + first + columns)[None, :]
-        scores = with_log2_bias(scores, bias, rows.scaling, FMT) + taken[:, None]
-        means = centred.to(tl.float32) + tl.load(centre_ptr + channels)[None, :]
-        state = _accumulate(state, rows, scores, grad_weights, None, round_to(means, q.dtype))
-    return state, taken
+        scores = with_log2_bias(scores, bias, held.scaling, FMT) + taken[:, None]
+        state, rescale, added = _accumulate(state, held, scores, grad_weights, None, keys, FMT)
+        for_centre = for_centre * rescale + added
+    # This gather moves nothing, but keeps the load out of the loop's registers.
+    centre = tl.gather(tl.load(centre_ptr + channels), channels, 0)
+    acc = state.acc + for_centre[:, None] * centre[None, :]
+    return _State(acc, state.row_max, state.row_sum)
 
 
 @kernel(triton.jit)
@@ -208,7 +217,7 @@ def grad_q_kernel(
     weights sum to one whichever kernel ran the forward.
 
     - q, grad_q: [B, H, Tq, D]; out, grad_out: [B, H, Tq, Dv]; k, v: [B, kv_heads, keys, D or Dv].
-    - statistics: fp32 [query heads of the pass, STATISTICS, query_count padded to blocks].
+    - statistics: fp32 scratch for each query head of the pass; see `Statistics`.
 
     The others may be None:
 
@@ -234,17 +243,25 @@ def grad_q_kernel(
     q_rows = from_row(head_matrix(q_ptr, q_strides, head, heads), token)
     grad_rows = from_row(head_matrix(grad_out_ptr, grad_out_strides, head, heads), token)
     out_rows = from_row(head_matrix(out_ptr, out_strides, head, heads), token)
-    grad_out = hold(grad_rows, exists, FMT.dim_v, FMT.block_dv, FMT)
+    grad_out = rows_of(grad_rows, exists, FMT.dim_v, FMT.block_dv, FMT)
     out = load_rows(out_rows, own, exists, tl.arange(0, FMT.block_dv), FMT.dim_v, FMT.use_int64)
-    through_out = tl.sum(to_fp32(grad_out.values) * to_fp32(out), 1)
-    delta, bound = through_out, 2 * tl.sum(tl.abs(to_fp32(grad_out.values)), 1)
+    through_out = tl.sum(to_fp32(grad_out.tile) * to_fp32(out), 1)
+    delta, bound = through_out, 2 * tl.sum(tl.abs(to_fp32(grad_out.tile)), 1)
     if grad_lse_ptr is not None:
         grad_lse = tl.load(grad_lse_ptr + of_head + own, exists, 0.0)
         delta, bound = delta - grad_lse, bound + tl.abs(grad_lse)
     # With this gain, no gradient of a logit is larger than the largest value.
     log_gain = -tl.log2(bound + 1e-18) if out.dtype.is_fp16() else tl.zeros_like(bound)
-    q = hold(q_rows, exists, FMT.dim, FMT.block_d, FMT)
-    rows = _Rows(q, grad_out, delta, log_gain, scaling_of(scale, softcap, FMT))
+    q = rows_of(q_rows, exists, FMT.dim, FMT.block_d, FMT)
+    scaling = scaling_of(scale, softcap, FMT)
+    if summary_bias_ptr is not None:
+        means_centre_ptr += local_kv.to(tl.int64) * FMT.block_d
+        centre = tl.load(means_centre_ptr + tl.arange(0, FMT.block_d))
+        taken = tl.gather(tl.sum(to_fp32(q.tile) * centre[None, :], 1), own, 0)
+        taken = unmasked_scores(taken, scaling, False, FMT) * (scaling.unit if FMT.additive else 1)
+    if FMT.q_in_registers:
+        q = in_registers(q)
+    held = _Queries(q, grad_out, delta, log_gain, scaling)
 
     k, v = kv_matrices(
         k_ptr, v_ptr, k_strides, v_strides, first_head + local_kv, kv_heads, k_seq.start
@@ -266,7 +283,7 @@ def grad_q_kernel(
     for offset in tl.range(schedule.full_start, schedule.full_end, BLOCK_N, disable_licm=FMT.rdna):
         key = first_at(offset, seen, row_ptr, VISIBILITY, BLOCK_N, FMT, FULL=True)
         state = _visit_keys(
-            state, rows, k, v, mask, mask_rows, live_ptr, seen, key, FMT, VISIBILITY, BLOCK_N,
+            state, held, k, v, mask, mask_rows, live_ptr, seen, key, FMT, VISIBILITY, BLOCK_N,
             capped, FULL=True,
         )  # fmt: skip
     for offset in tl.range(
@@ -274,38 +291,39 @@ def grad_q_kernel(
     ):
         key = first_at(offset, seen, row_ptr, VISIBILITY, BLOCK_N, FMT, False, mask is not None)
         state = _visit_keys(
-            state, rows, k, v, mask, mask_rows, live_ptr, seen, key, FMT, VISIBILITY, BLOCK_N,
+            state, held, k, v, mask, mask_rows, live_ptr, seen, key, FMT, VISIBILITY, BLOCK_N,
             capped, FULL=False,
         )  # fmt: skip
-    statistics = statistics_of(statistics_ptr, local_head, query_count)
     if summary_bias_ptr is not None:
         blocks = tl.cdiv(keys, BLOCK)
-        state, taken = _visit_means(
+        state = _visit_means(
             state,
-            rows,
+            held,
             scratch_rows(k_means_ptr, local_kv, blocks, 0, FMT.block_d),
             scratch_rows(v_means_ptr, local_kv, blocks, 0, FMT.block_dv),
-            means_centre_ptr + local_kv.to(tl.int64) * FMT.block_d,
+            means_centre_ptr,
+            taken,
             summary_bias_ptr + list_start,
             blocks,
             FMT,
             BLOCK_N,
         )
-        tl.store(from_row(statistics, MEANS_MAX).ptr + at + own, state.row_max - taken, exists)
 
     is_empty = state.row_sum == 0
     row_sum = tl.where(is_empty, 1.0, state.row_sum)
     log_sum, factor = tl.log2(row_sum) - log_gain, scale / row_sum
     if sink_ptr is not None:
-        lse = tl.where(is_empty, 0.0, state.row_max * rows.scaling.slope + log_sum)
+        lse = tl.where(is_empty, 0.0, state.row_max * held.scaling.slope + log_sum)
         odds = tl.exp2(
             tl.minimum(tl.load(sink_ptr + head % heads) * LOG2E - lse, -_LEAST_LOG2_SHARE)
         )
         log_sum, factor = log_sum + tl.log2(1 + odds), factor / (1 + odds)
         tl.store(sink_terms_ptr + of_head + own, -odds / (1 + odds) * through_out, exists)
-    tl.store(from_row(statistics, ROW_MAX).ptr + at + own, state.row_max, exists)
-    tl.store(from_row(statistics, LOG_SUM).ptr + at + own, log_sum, exists)
-    tl.store(from_row(statistics, DELTA).ptr + at + own, tl.where(is_empty, 0.0, delta), exists)
+    statistics = statistics_of(statistics_ptr, local_head, query_count, at)
+    tl.store(statistics.softmax_ptr + own, packed(state.row_max, log_sum), exists)
+    if summary_bias_ptr is not None:
+        tl.store(statistics.means_softmax_ptr + own, packed(state.row_max - taken, log_sum), exists)
+    tl.store(statistics.delta_ptr + own, tl.where(is_empty, 0.0, delta), exists)
     grad_q = round_to(tl.where(is_empty[:, None], 0.0, state.acc * factor[:, None]), out.dtype)
     grad_q_rows = from_row(head_matrix(grad_q_ptr, grad_q_strides, head, heads), token)
     store_rows(grad_q_rows, own, exists, tl.arange(0, block_d), FMT.dim, grad_q, FMT.use_int64)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from torchattn_ops.common.backward.grad_kv import grad_kv_kernel
 from torchattn_ops.common.backward.grad_q import grad_q_kernel
-from torchattn_ops.common.backward.program import STATISTICS, Form
+from torchattn_ops.common.backward.program import MOST_VISITED, STATISTICS, Form
 from torchattn_ops.common.backward.spec import Backward
-from torchattn_ops.common.backward.tiles import backward_offers
+from torchattn_ops.common.backward.tiles import BackwardOffers
 from torchattn_ops.common.backward.torch import LEAST_LOG2_SHARE, sink_share
 from torchattn_ops.common.problem import Problem, Variant
 from torchattn_ops.common.qkv import SOL_BLOCK
@@ -39,9 +39,11 @@ class _Variant(NamedTuple):
     """All that the backward kernels are compiled from."""
 
     forward: Variant
+    offers: BackwardOffers
     negative: bool
     additive: bool
     key_mask: bool
+    token_strides: tuple[int, int] | None
     optional: tuple[str, ...]  # the optional tensors that are given
 
 
@@ -51,13 +53,7 @@ class _Kernels:
     def __init__(self, key: _Variant) -> None:
         variant, target = key.forward, key.forward.target
         block_d, block_dv = padded(variant.dim), padded(variant.dim_v)
-        offers = backward_offers(
-            target,
-            variant.dtype,
-            width=max(block_d, block_dv),
-            listed=variant.pattern is not None,
-            masked=variant.masked and not key.key_mask,
-        )
+        offers = key.offers
         self.form = Form(
             dim=variant.dim,
             dim_v=variant.dim_v,
@@ -69,6 +65,8 @@ class _Kernels:
             additive=key.additive,
             key_mask=key.key_mask,
             chunk=offers.chunk,
+            q_in_registers=offers.q_in_registers,
+            token_strides=key.token_strides,
         )
         self.q_tiles, self.kv_tiles = (x.tiles(variant.profile) for x in offers[:2])
         constants = {"FMT": self.form, "VISIBILITY": variant.visibility}
@@ -88,7 +86,7 @@ class _Kernels:
 def _forward_at_full(call: Backward, *results: str) -> Callable[..., None]:
     """Return a step that takes the forward's tensors and then its `results`, and fills those."""
     spec = specs["sage_with_lse" if "lse" in results else call.op.removesuffix("_backward")]
-    arguments = {name: getattr(call, name) for name in spec.parameters}
+    arguments: dict[str, Any] = {name: getattr(call, name) for name in spec.parameters}
     names = [name for name in spec.tensor_names if arguments[name] is not None]
     arguments.update(dict.fromkeys(names))
     positional = [x.name for x in spec.parameters.values() if x.kind is not x.KEYWORD_ONLY]
@@ -132,7 +130,12 @@ class BackwardPlan:
         # A sparse op's mask reaches the kernels as a bias.
         is_additive = mask is not None and (is_sparse or mask.dtype != torch.bool)
         is_key_mask = problem.scalars["mask_strides"][2] == 0
-        key = _Variant(variant, call.scale < 0, is_additive, is_key_mask, tuple(named))
+        offers, token_strides = call.tile_offers(variant.target), None
+        of_q, of_grad = problem.scalars["q_strides"], strides["grad_out_strides"]
+        if offers.fixes_strides and of_q[3] == 1:  # otherwise a token stride may follow the length
+            token_strides = of_q[2], of_grad[2]
+        traits = call.scale < 0, is_additive, is_key_mask, token_strides, tuple(named)
+        key = _Variant(variant, offers, *traits)
         self._kernels = built(_Kernels, key)
         self.widths = self._kernels.form.block_d, self._kernels.form.block_dv
 
@@ -196,7 +199,7 @@ class BackwardPlan:
     def add_grad_q(self, scalars: Values, **given: Buffer | None) -> Buffer:
         """Add the launch for q's gradient. Returns the statistics that the later launches read."""
         heads, queries = scalars["head_count"] * scalars["group"], scalars["query_count"]
-        length = cdiv(queries, SOL_BLOCK) * SOL_BLOCK
+        length = cdiv(queries, SOL_BLOCK) * SOL_BLOCK + MOST_VISITED.value
         statistics = self.plan.scratch(torch.float32, heads, STATISTICS.value, length)
         slots = self.problem.slots(queries, self._kernels.q_tiles.rows)
         buffers = {**self.buffers, **given, "statistics": statistics}

@@ -9,19 +9,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import LOG2E, NEG_INF, TINY, dot, tanh
-from torchattn_ops.common.device.rdna import uniform
+from torchattn_ops.common.device.numbers import LOG2E, NEG_INF, TINY, dot, round_to, tanh
+from torchattn_ops.common.device.rdna import materialise, uniform
 from torchattn_ops.common.device.rows import Matrix, from_row, load_rows
 from torchattn_ops.common.device.softmax import read_mask
 from torchattn_ops.common.device.visibility import KeyRange, partial_tile_at, partial_tiles
 from torchattn_ops.common.qkv import SOL_BLOCK
 
 BLOCK = tl.constexpr(SOL_BLOCK)
-# The rows of the statistics, which the first kernel leaves for the second. A weight is
-# `exp2((score - ROW_MAX) * slope - LOG_SUM)`. One LSE would not do: a huge maximum, as under a mask
-# of `finfo.min` throughout, would absorb the sum. MEANS_MAX is ROW_MAX for centred block means.
-ROW_MAX, LOG_SUM, DELTA, MEANS_MAX = map(tl.constexpr, range(4))
-STATISTICS = tl.constexpr(4)
+# For each query, the first kernel leaves the second so many floats; see `Statistics`.
+STATISTICS = tl.constexpr(5)
+MOST_VISITED = tl.constexpr(128)  # no BLOCK_N is larger
 
 
 class Form(NamedTuple):
@@ -37,6 +35,9 @@ class Form(NamedTuple):
     additive: bool  # there is a mask of floats; scores are then logits in log2 units
     key_mask: bool  # all queries share the mask's one row
     chunk: int  # unless 0, each iteration loads the held operands anew, so many channels at a time
+    q_in_registers: bool  # see `in_registers`
+    # If given, the token strides of q and grad_out, which spare `grad_kv_kernel` its addresses.
+    token_strides: tuple[int, int] | None
 
 
 class Scaling(NamedTuple):
@@ -54,55 +55,99 @@ def scaling_of(scale: tl.tensor, softcap: tl.tensor, FMT: tl.constexpr) -> Scali
     return Scaling(to_cap=to_cap, unit=unit, slope=1.0 if FMT.additive else unit)
 
 
+class Statistics(NamedTuple):
+    """Where a head's queries have theirs. A weight is `exp2((score - row_max) * slope - log_sum)`.
+
+    One LSE would not do: a huge maximum, as under a mask of `finfo.min` throughout, would absorb
+    the sum. The two share an int64, because each load in the loop costs Hopper a few per cent.
+    """
+
+    softmax_ptr: tl.tensor  # `row_max` in the low half, and `log_sum` in the high one
+    means_softmax_ptr: tl.tensor  # the same, for the scores of centred block means
+    delta_ptr: tl.tensor
+
+
 @triton.jit
-def statistics_of(ptr: tl.tensor, local_head: tl.tensor, queries: tl.tensor) -> Matrix:
-    """Point at a head's statistics, whose rows are padded to whole blocks."""
-    length = tl.cdiv(queries, BLOCK) * BLOCK
-    return Matrix(ptr + local_head.to(tl.int64) * length * STATISTICS, length, 1)
+def statistics_of(
+    ptr: tl.tensor, local_head: tl.tensor, queries: tl.tensor, first: tl.tensor
+) -> Statistics:
+    """Point at a head's statistics from query `first` on. Any tile may read past the last query."""
+    length = (tl.cdiv(queries, BLOCK) * BLOCK + MOST_VISITED).to(tl.int64)
+    ptr += local_head * length * STATISTICS
+    pairs_ptr = ptr.to(tl.pointer_type(tl.int64)) + first
+    return Statistics(pairs_ptr, pairs_ptr + length, ptr + 4 * length + first)
 
 
-class Held(NamedTuple):
-    """BLOCK_M rows of an operand that stays for a whole program."""
+@triton.jit
+def packed(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Pack two fp32 into an int64."""
+    low, high = low.to(tl.uint32, bitcast=True), high.to(tl.uint32, bitcast=True)
+    return low.to(tl.int64) | high.to(tl.int64) << 32
+
+
+@triton.jit
+def unpacked(pair: tl.tensor) -> tl.tuple:
+    low, high = pair.to(tl.int32), (pair >> 32).to(tl.int32)
+    return low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True)
+
+
+class Rows(NamedTuple):
+    """The first rows of a matrix, as an operand of dots."""
 
     matrix: Matrix
     wanted: tl.tensor  # the other rows count as zeros
-    values: tl.tensor  # unused if FMT.chunk
+    tile: tl.tensor  # the rows, loaded; if FMT.chunk, the loops leave this unused
 
 
 @triton.jit
-def hold(
-    matrix: Matrix, wanted: tl.tensor, dim: tl.constexpr, width: tl.constexpr, FMT: tl.constexpr
-) -> Held:
-    rows = tl.arange(0, wanted.shape[0])
-    return Held(
-        matrix, wanted, load_rows(matrix, rows, wanted, tl.arange(0, width), dim, FMT.use_int64)
-    )
-
-
-@triton.jit
-def products(
-    held: Held,
-    other: Matrix,
+def rows_of(
+    matrix: Matrix,
     wanted: tl.tensor,
     dim: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    width: tl.constexpr,
     FMT: tl.constexpr,
-) -> tl.tuple:
-    """Load the first BLOCK_N rows of `other`, and return `held @ rows.T` and those rows."""
-    width: tl.constexpr = held.values.shape[1]
-    rows = tl.arange(0, BLOCK_N)
-    tile = load_rows(other, rows, wanted, tl.arange(0, width), dim, FMT.use_int64)
+) -> Rows:
+    rows, channels = tl.arange(0, wanted.shape[0]), tl.arange(0, width)
+    return Rows(matrix, wanted, load_rows(matrix, rows, wanted, channels, dim, FMT.use_int64))
+
+
+@triton.jit
+def in_registers(rows: Rows) -> Rows:
+    """Keep a held operand in registers, which frees shared memory for another stage on Hopper.
+
+    Triton does that for the result of a dot, so this adds a product of zeros.
+    """
+    tile = rows.tile
+    a, b = tl.zeros([tile.shape[0], 16], tile.dtype), tl.zeros([16, tile.shape[1]], tile.dtype)
+    return Rows(rows.matrix, rows.wanted, round_to(dot(a, b, tile.to(tl.float32)), tile.dtype))
+
+
+@triton.jit
+def products(held: Rows, visited: Rows, dim: tl.constexpr, FMT: tl.constexpr) -> tl.tensor:
+    """Return `held @ visited.T`."""
     if FMT.chunk:
-        own = tl.arange(0, held.wanted.shape[0])
-        result = tl.zeros([own.shape[0], BLOCK_N], tl.float32)
-        size: tl.constexpr = min(FMT.chunk, width)
+        own, other = tl.arange(0, held.tile.shape[0]), tl.arange(0, visited.tile.shape[0])
+        result = tl.zeros([own.shape[0], other.shape[0]], tl.float32)
+        size: tl.constexpr = min(FMT.chunk, held.tile.shape[1])
         for first in tl.range(0, dim, size, num_stages=1, disable_licm=True):
             channels = tl.multiple_of(first, size) + tl.arange(0, size)
             a = load_rows(held.matrix, own, held.wanted, channels, dim, FMT.use_int64)
-            result = dot(a, load_rows(other, rows, wanted, channels, dim, FMT.use_int64).T, result)
+            b = load_rows(visited.matrix, other, visited.wanted, channels, dim, FMT.use_int64)
+            # Otherwise LLVM puts off the dots, and all their operands stay alive.
+            result = materialise(dot(a, b.T, result))
     else:
-        result = dot(held.values, tile.T, None)
-    return result, tile
+        result = dot(held.tile, visited.tile.T, None)
+    return result
+
+
+@triton.jit
+def add_product(
+    acc: tl.tensor, factors: tl.tensor, visited: Rows, dim: tl.constexpr, FMT: tl.constexpr
+) -> tl.tensor:
+    """Return `acc + factors @ visited`, with the factors rounded to its dtype."""
+    if FMT.chunk:  # loaded any earlier, the tile would fill registers throughout `products`
+        visited = rows_of(visited.matrix, visited.wanted, dim, acc.shape[1], FMT)
+    return dot(round_to(factors, visited.tile.dtype), visited.tile, acc)
 
 
 @triton.jit

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.backward.tiles import BackwardOffers, backward_offers
+from torchattn_ops.common.masks import masks_every_tile
 from torchattn_ops.common.qkv import QKVCall
 from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core.arithmetic import padded
 from torchattn_ops.core.checks import check_tensor
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.spec import Call
@@ -55,4 +58,12 @@ class Backward(QKVCall):
     def sm90_refusal(self, target: Target) -> str | None:
         return "the backward has only the portable kernels"
 
-    tuning_key = Call.tuning_key
+    def tile_offers(self, target: Target) -> BackwardOffers:
+        """The tile choices of its two kernels."""
+        is_listed, width = "block_size" in self.spec.parameters, padded(self.head_dim())
+        is_masked = masks_every_tile(self.attn_mask)
+        return backward_offers(
+            target, self.q.dtype, width=width, listed=is_listed, masked=is_masked
+        )
+
+    tuning_key, tile_offer = Call.tuning_key, Call.tile_offer

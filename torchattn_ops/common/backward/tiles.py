@@ -19,42 +19,70 @@ class BackwardOffers(NamedTuple):
     grad_q: Offer
     grad_kv: Offer
     apart: bool  # the gradients of k and of v have a launch each
-    chunk: int  # see `program.Form`
+    chunk: int  # see `program.Form` for this and the next
+    q_in_registers: bool
+    fixes_strides: bool  # `Form.token_strides` are compiled in
 
 
-def _nvidia(family: str | None, width: int, listed: bool) -> tuple[list[Tiles], list[Tiles]]:
+class _Choices(NamedTuple):
+    for_q: list[Tiles]
+    for_kv: list[Tiles]
+    apart: bool = False
+    chunk: int = 0
+    q_in_registers: bool = False
+    fixes_strides: bool = False
+
+
+def _hopper(width: int, listed: bool) -> _Choices:
+    square, large = Tiles(64, 64, warps=4, stages=2), Tiles(128, 64, warps=8, stages=3)
+    if listed:  # a list's entry takes a stage of its own, so five stages load two tiles ahead
+        ahead = square._replace(stages=5)
+        if width > 64:
+            for_kv = [square._replace(stages=3), ahead._replace(keys=32)]
+            return _Choices([ahead, square], for_kv, q_in_registers=True, fixes_strides=True)
+        return _Choices([ahead._replace(registers=168), square], [ahead, square])
+    if width > 64:
+        return _Choices([large, square], [large, square])
+    capped = square._replace(stages=3, registers=168)
+    return _Choices([capped, large], [capped, square._replace(keys=128), large])
+
+
+def _nvidia(family: str | None, width: int, listed: bool, masked: bool) -> _Choices:
+    narrow = Tiles(64, 32, warps=4, stages=2)
     if width > 128:
-        return [Tiles(64, 32, warps=4)], [Tiles(64, 32, warps=4)]
-    small = [Tiles(64, 64, warps=4, stages=2), Tiles(64, 32, warps=4, stages=2)]
-    if family != "hopper":
-        return small, small[:: -1 if width > 64 else 1]
-    if listed:
-        return small, small
-    return [Tiles(128, 64, warps=8, stages=3), *small], [Tiles(128, 64, warps=8, stages=3), *small]
+        return _Choices([narrow._replace(stages=1)], [narrow._replace(stages=1)], apart=True)
+    if family == "hopper" and not masked:
+        return _hopper(width, listed)
+    choices = [narrow, narrow._replace(keys=64)]
+    return _Choices(choices, choices, apart=width > 64 and family != "hopper")
 
 
-def _amd(family: str | None, width: int, listed: bool) -> tuple[list[Tiles], list[Tiles]]:
-    choices = [Tiles(64, 32, warps=4), Tiles(64, 16, warps=4)]
-    return choices, choices
+def _amd(family: str | None, width: int, listed: bool, masked: bool) -> _Choices:
+    """On RDNA a wave has 256 registers, and RDNA3 holds each operand of a WMMA twice."""
+    narrow, wide = Tiles(64, 16, warps=4), Tiles(64, 32, warps=4)
+    if family == "cdna":
+        return _Choices([wide, narrow], [wide, narrow], apart=width > 128)
+    choices = [narrow, wide] if listed else [narrow, wide, Tiles(128, 16, warps=8)]
+    if family == "rdna4" and width <= 128:
+        is_roomy = width <= 64 and not masked
+        return _Choices([wide, narrow] if is_roomy else choices, choices, apart=width > 64)
+    return _Choices(choices, choices, apart=width > 64, chunk=64 if width > 32 else 0)
 
 
 def backward_offers(
     target: Target, dtype: torch.dtype, *, width: int, listed: bool, masked: bool
 ) -> BackwardOffers:
     """`width` is the larger padded head dimension. `listed`: the call is sparse."""
-    apart, chunk = width > 128, 0
     if dtype == torch.float32:
-        for_q = for_kv = [Tiles(32, 16, warps=4)]
-        chunk = 32 * (width > 128)
-    elif target.vendor == "amd":
-        for_q, for_kv = _amd(target.family, width, listed)
+        tiles = [Tiles(64 if target.vendor == "amd" else 32, 16, warps=4)]
+        choices = _Choices(tiles, tiles, apart=width > 64, chunk=32 if width > 64 else 0)
     else:
-        for_q, for_kv = _nvidia(target.family, width, listed)
+        choose = _amd if target.vendor == "amd" else _nvidia
+        choices = choose(target.family, width, listed, masked)
     traits = f"d{width}" + " fp32" * (dtype == torch.float32) + " masked" * masked
     loop = "sparse" if listed else "sage"
     return BackwardOffers(
-        Offer(f"{loop} grad_q {traits}", tuple(for_q)),
-        Offer(f"{loop} grad_kv {traits}", tuple(for_kv)),
-        apart,
-        chunk,
+        Offer(f"{loop} grad_q {traits}", tuple(choices.for_q)),
+        Offer(f"{loop} grad_kv {traits}", tuple(choices.for_kv)),
+        *choices[2:],
     )
