@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import torchattn_ops
-from torchattn_ops.distributed import ulysses_sol
+from torchattn_ops.distributed import ulysses_sage, ulysses_sol
 
 
 def report(name: str, out: torch.Tensor, expected: torch.Tensor) -> None:
@@ -36,6 +36,12 @@ def main() -> None:
     mine = [x.tensor_split(ranks, dim=1)[rank] for x in (q, k, v)]
     expected = torchattn_ops.sol(q, k, v, tau=1.0).tensor_split(ranks, dim=1)[rank]
     report("Sol, split by tokens", ulysses_sol(*mine, tau=1.0), expected)
+
+    whole, own = k.clone().requires_grad_(), mine[1].clone().requires_grad_()
+    options = {"window": (128, 0), "tensor_layout": "NHD", "precision": "full"}
+    torchattn_ops.sage(q, whole, v, **options).square().sum().backward()
+    ulysses_sage(mine[0], own, mine[2], **options).square().sum().backward()
+    report("k's gradient, split by tokens", own.grad, whole.grad.tensor_split(ranks, dim=1)[rank])
 
     mesh = init_device_mesh(device, (ranks,))
     sharded = [distribute_tensor(x, mesh, [Shard(2)]) for x in (q, k, v)]

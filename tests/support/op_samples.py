@@ -6,6 +6,7 @@ from support import DEVICE, bounds, dsv4_inputs, fp8_pages, randn
 
 OPS = ["sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4", "block_sparse", "sol_blocks"]
 OPS += ["sparse_dsv4_with_lse"]
+TRAINABLE = ["sage", "sage_with_lse", "sage_varlen", "sol", "block_sparse"]
 
 
 def sample(op, length=70):

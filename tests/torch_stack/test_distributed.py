@@ -17,7 +17,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import DEVICE, LOOPBACK, ROOT, assert_close, run_python
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, BackendError
@@ -179,10 +181,106 @@ def check_dtensor_compiled():
         assert torchattn_ops.call_counts() == {("sage", "torch"): 1, ("sol", "torch"): 1}
         same(out.full_tensor(), function(*inputs))
     q, k, v = spread(inputs, mesh, Shard(0))
-    for form in (function, torch.compile(function, backend="aot_eager", dynamic=False)):
+    by_content = functools.partial(torchattn_ops.sol, grouping="content")
+    for form in (by_content, torch.compile(by_content, backend="aot_eager", dynamic=False)):
         out = form(q.requires_grad_(), k, v)
         with pytest.raises(RuntimeError, match="inference only"):
             out.sum().backward()
+
+
+def gradients(function, tensors, grad):
+    """The gradients of all the floating-point tensors, given that of the result."""
+    tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+    return torch.autograd.grad(function(*tensors), [x for x in tensors if x.requires_grad], grad)
+
+
+def trained(op, *args):
+    torchattn_ops.reset_call_counts()
+    result = gradients(*args)
+    assert {name for name, _ in torchattn_ops.call_counts()} == {op, f"{op}_backward"}
+    return result
+
+
+def with_options(attend):
+    """A function of q, k, v and a sink, which uses every option of sage."""
+    options = {"window": (40, 9), "align": "lower_right", "softcap": 2.0}
+    return lambda q, k, v, sink: attend(q, k, v, None, sink, **options)
+
+
+def same_gradients(op, function, inputs, sharded, *placements, whole=None):
+    """Compare DTensors' gradients with one process's. The result's is placed as given."""
+    grad = torch.randn_like((whole or function)(*inputs))
+    actual = trained(op, function, sharded, *spread([grad], sharded[0].device_mesh, *placements))
+    same([x.full_tensor() for x in actual], gradients(whole or function, inputs, grad))
+    return actual
+
+
+def check_dtensor_gradients_need_no_communication():
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh, (q, k, v), sink = line(), qkv(kv_heads=1), torch.randn(4)
+    for dim, kv in ((0, Shard(0)), (1, Replicate())):
+        sharded = spread([q], mesh, Shard(dim)) + spread([k, v], mesh, kv)
+        sharded += spread([sink], mesh, Replicate() if dim == 0 else Shard(0))
+        with CommDebugMode() as communication:
+            grads = trained("sage", with_options(sage), sharded, sharded[0])
+        assert communication.get_total_counts() == 0
+        assert [grad.placements for grad in grads] == [
+            (Partial(),) if x.placements == (Replicate(),) else x.placements for x in sharded
+        ]
+
+
+def check_dtensor_gradients_for_any_placement():
+    mesh, attend = line(), with_options(sage)
+    for batch, heads, kv_heads in ((1, 4, 2), (1, 3, 3), (3, 6, 3), (1, 4, 1), (1, 1, 1)):
+        q, k, v = qkv(batch, heads, kv_heads, tokens=71)
+        inputs = q[:, :, :51], k, v, torch.randn(heads)
+        for placement in (Replicate(), *map(Shard, range(4))):
+            sharded = spread(inputs[:3], mesh, placement) + spread(inputs[3:], mesh, Replicate())
+            grads = same_gradients("sage", attend, inputs, sharded, Shard(2))
+            assert [x.placements for x in grads[:3]] == [(placement,)] * 3
+
+    def from_terms(*halves):
+        return sage(*(DTensor.from_local(x, mesh, [Partial()]) for x in halves)).full_tensor()
+
+    inputs = qkv(kv_heads=1)
+    grads = trained("sage", from_terms, [x / 2 for x in inputs], inputs[0])
+    same(grads, gradients(sage, inputs, inputs[0]))
+
+
+def check_dtensor_gradients_of_the_other_ops():
+    mesh, inputs = line(), qkv(kv_heads=1, tokens=300, layout="NHD")
+    mask, lists = torch.rand(2, 1, 1, 300) > 0.2, torch.randint(5, (1, 4, 5, 1))
+    nhd = {"tensor_layout": "NHD"}
+    for op, function, rest in (
+        ("sage_with_lse", lambda *x: sage_with_lse(*x, **nhd)[1], [mask]),
+        ("sol", functools.partial(sol, tau=0.5), [mask]),
+        ("block_sparse", functools.partial(torchattn_ops.block_sparse, **nhd), [lists]),
+    ):
+        for dim in range(3):
+            sharded = spread(inputs, mesh, Shard(dim)) + spread(rest, mesh, Replicate())
+            same_gradients(op, function, inputs + rest, sharded, Replicate())
+
+    def packed(q, k, v, bounds, sink):
+        return sage_varlen(q, k, v, bounds, bounds, 280, 280, sink, window=(9, 0))
+
+    inputs, rest = [x[0] for x in inputs], [torch.tensor([0, 20, 300]), torch.randn(4)]
+    for dim in range(2):
+        sharded = spread(inputs, mesh, Shard(dim)) + spread(rest, mesh, Replicate())
+        same_gradients("sage_varlen", packed, inputs + rest, sharded, Shard(0))
+
+
+def check_dtensor_gradients_compiled():
+    mesh, attend = line(), with_options(sage)
+    inputs = [*qkv(kv_heads=1), torch.randn(4)]
+    for ours, theirs, backend in (
+        (Shard(1), Replicate(), "inductor"),
+        (*[Shard(2)] * 2, "aot_eager"),
+    ):
+        sharded = spread(inputs[:1], mesh, ours) + spread(inputs[1:3], mesh, theirs)
+        sharded += spread(inputs[3:], mesh, Replicate())
+        compiled = torch.compile(attend, backend=backend, fullgraph=True, dynamic=False)
+        same_gradients("sage", compiled, inputs, sharded, ours, whole=attend)
 
 
 def check_dtensor_through_the_patch():
@@ -241,11 +339,60 @@ def check_ulysses_sol_eager_and_compiled():
             same(counted("sol", form, *(mine(x, 1).clone() for x in inputs)), expected)
 
 
+def same_ulysses_gradients(op, ours, whole, inputs, dim, first=None):
+    """Compare the gradients with one process's. A sink's is the sum of the ranks'."""
+    grad = torch.randn_like(whole(*inputs))
+    local = [mine(x, dim, first).clone() for x in inputs[:3]] + inputs[3:]
+    actual = trained(op, ours, local, mine(grad, dim, first))
+    expected = gradients(whole, inputs, grad)
+    for of_sink in actual[3:]:
+        dist.all_reduce(of_sink)
+    same(actual, [mine(x, dim, first) for x in expected[:3]] + list(expected[3:]))
+
+
+def check_ulysses_gradients():
+    for heads, kv_heads, first in ((4, 2, None), (3, 3, 40), (4, 1, 149), (3, 1, 9), (1, 1, 0)):
+        q, k, v = qkv(heads=heads, kv_heads=kv_heads, device=DEVICE)
+        inputs = [q[:, :, :120], k, v[..., :8], torch.randn(heads).to(DEVICE)]
+        same_ulysses_gradients("sage", *map(with_options, (ulysses_sage, sage)), inputs, 2, first)
+    inputs = [*qkv(kv_heads=1, device=DEVICE), (torch.rand(4, 1, 150) > 0.2).to(DEVICE)]
+    quantised = (functools.partial(f, precision="int8") for f in (ulysses_sage, sage))
+    same_ulysses_gradients("sage", *quantised, inputs, 2)
+    with pytest.raises(RuntimeError, match="grouping='content' is for inference only"):
+        gradients(functools.partial(ulysses_sol, grouping="content"), [q] * 3, q)
+
+
+def check_ulysses_gradients_compiled_and_checkpointed():
+    def function(attend, *inputs):
+        return checkpoint(attend, *inputs, tau=0.5, sink_tokens=70, use_reentrant=False)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
+    for tokens in (501, 300):
+        inputs = qkv(kv_heads=1, tokens=tokens, layout="NHD", device=DEVICE)
+        ours, whole = functools.partial(compiled, ulysses_sol), functools.partial(function, sol)
+        same_ulysses_gradients("sol", ours, whole, inputs, 1)
+    assert counter.frame_count == 1
+
+
+def check_ulysses_ops_under_opcheck_and_autocast():
+    q, k, v = qkv(kv_heads=1, tokens=20, device=DEVICE)
+    mask, sink = torch.randn(4, 1, 20).to(DEVICE), torch.randn(4).to(DEVICE)
+    local = [mine(x, 2).clone().requires_grad_() for x in (q, k, v)]
+    torch.library.opcheck(
+        torch.ops.rocmattn._ulysses_sage, ("", *local, mask, sink.clone().requires_grad_())
+    )
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert torch.equal(ulysses_sage(*local, mask, sink), mine(sage(q, k, v, mask, sink), 2))
+
+
 def check_ulysses_errors_reach_every_rank():
     with pytest.raises(ArgumentError, match="only in their number of tokens"):
         ulysses_sage(*qkv(batch=1 + dist.get_rank()))
     with pytest.raises(ArgumentError, match=r"attn_mask must broadcast .* \(2, 4, 300, 300\)"):
         ulysses_sage(*qkv(), torch.ones(150, 150))
+    with pytest.raises(ArgumentError, match="one logit for each of q's 4 heads"):
+        ulysses_sage(*qkv(), attn_sink=torch.ones(2))
 
 
 def check_context_parallel_is_never_attended_to_locally():
@@ -254,8 +401,10 @@ def check_context_parallel_is_never_attended_to_locally():
     mesh, (q, k, v) = line(), qkv()
     compiled = torch.compile(lambda *inputs: sage(*inputs), backend="aot_eager", fullgraph=True)
     compiled(q, k, v)
-    torchattn_ops.reset_call_counts()
+    earlier = sage(q.detach().requires_grad_(), k, v)
     with context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]):
+        counted("sage_backward", earlier.backward, q)
+        torchattn_ops.reset_call_counts()
         for function in (sage, compiled, sol, ulysses_sage):
             with pytest.raises(RuntimeError, match="inside context_parallel"):
                 function(q, k, v)
@@ -358,12 +507,16 @@ def check_context_parallel_modules_cannot_hand_over_reordered_tokens():
 
 def check_four_ranks():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "sp"))
-    for kv_heads in (4, 2):
-        inputs = qkv(heads=8, kv_heads=kv_heads)
+    ours, whole = map(with_options, (ulysses_sage, sage))
+    for kv_heads in (4, 2, 1):
+        inputs, sink = qkv(heads=8, kv_heads=kv_heads), torch.randn(8)
         expected = sage(*inputs)
+        same_ulysses_gradients("sage", ours, whole, [*inputs, sink], 2)
         for dims in ((0, 1), (1, 1), (0, 2), (2, 1)):
-            out = counted("sage", sage, *spread(inputs, mesh, *map(Shard, dims)))
-            same(out.full_tensor(), expected)
+            sharded = spread(inputs, mesh, *map(Shard, dims))
+            same(counted("sage", sage, *sharded).full_tensor(), expected)
+            sharded += spread([sink], mesh, Replicate(), Replicate())
+            same_gradients("sage", whole, [*inputs, sink], sharded, *map(Shard, dims))
         out = counted("sage", ulysses_sage, *(mine(x, 2) for x in inputs))
         same(out, mine(expected, 2))
         local = [x.to_local() for x in spread([*inputs, expected], mesh, Shard(0), Shard(2))]
@@ -468,7 +621,7 @@ def test_the_torchrun_example():
         "-m", "torch.distributed.run", *launch, "--nproc-per-node=2", script, env=LOOPBACK
     )
     differences = re.findall(r"difference from one process (\S+)", done.stdout)
-    assert [float(difference) <= 1e-3 for difference in differences] == [True, True]
+    assert [float(difference) <= 1e-3 for difference in differences] == [True] * 3
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The ops under torch.compile, export, FX, autograd and autocast."""
+"""The ops under torch.compile, export, FX and autocast. test_backward.py has their gradients."""
 
 import io
 
@@ -14,7 +14,6 @@ import torchattn_ops
 
 EXACTLY = {"rtol": 0, "atol": 0, "check_stride": True}
 every_op = pytest.mark.parametrize("op", OPS)
-every_float_op = pytest.mark.parametrize("op", [op for op in OPS if op != "sol_blocks"])
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +85,7 @@ def test_meta(op):
     assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
 
 
-@every_float_op
+@pytest.mark.parametrize("op", ["sparse_dsv4", "sparse_dsv4_with_lse"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_backward_raises(op, compiled):
     inputs = sample(op)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchattn_ops.core.spec import OpSpec, Result, Splits
 
-_LEADING = {"grad_out": "Tensor", "grad_lse": "Tensor | None", "out": "Tensor | None"}
+LEADING = {"grad_out": "Tensor", "grad_lse": "Tensor | None", "out": "Tensor | None"}
 _DIFFERENTIATED = ("q", "k", "v", "attn_sink")
 
 
@@ -32,7 +32,7 @@ def backward_spec(spec: OpSpec) -> OpSpec:
     def splits(name: str, tensor: Tensor, layout: str) -> Splits:
         return spec.splits(name.removeprefix("grad_"), tensor, layout)
 
-    leading = [inspect.Parameter(x, kind, annotation=text) for x, text in _LEADING.items()]
+    leading = [inspect.Parameter(x, kind, annotation=text) for x, text in LEADING.items()]
     function.__signature__ = inspect.Signature([*leading, *spec.parameters.values()])  # type: ignore[attr-defined]
     return dataclasses.replace(
         spec,
@@ -44,6 +44,7 @@ def backward_spec(spec: OpSpec) -> OpSpec:
         splits=splits,
         autocast=lambda args, dtype: [None] * len(args),
         packages=(),
+        attends_over_tokens=False,  # its forward has seen to that
         stands_for_sdpa=False,
         counted_as=name.removeprefix("_"),
     )
@@ -107,8 +108,7 @@ class Differentiate(torch.autograd.Function):
             args = [x if x is not None else n for x, n in zip(tensors, ctx.numbers, strict=True)]
             grad_out, grad_lse = (*given, None)[:2]
             if grad_out is None:
-                q = args[node.names.index("q")]
-                grad_out = torch.zeros_like(q[..., :1]).expand(ctx.out_size)
+                grad_out = args[node.names.index("q")].new_zeros(()).expand(ctx.out_size)
             op = getattr(torch.ops.rocmattn, f"_{node.op.removeprefix('_')}_backward").default
             grads = op(grad_out, grad_lse, out, *args, **node.options)
             computed = dict(zip(_DIFFERENTIATED, grads, strict=False))

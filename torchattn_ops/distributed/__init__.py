@@ -40,6 +40,7 @@ def ulysses_sage(
     k: Tensor,
     v: Tensor,
     attn_mask: Tensor | None = None,
+    attn_sink: Tensor | None = None,
     *,
     group: ProcessGroup | DeviceMesh | None = None,
     **options: Any,
@@ -50,14 +51,17 @@ def ulysses_sage(
         q, k, v: this rank's consecutive tokens, rank 0 holding the first. Their number may differ
             between ranks.
         attn_mask: the mask of the whole sequence, the same on every rank.
+        attn_sink: all heads' logits, the same on every rank. The ranks' gradients for it add up
+            to the whole gradient.
         group: a process group or a one-dimensional device mesh; the default is all ranks.
-        options: the keywords of `sage`. `is_causal` refers to the whole sequence.
+        options: the keywords of `sage`. `is_causal`, `window` and `align` refer to the whole
+            sequence.
 
     Returns:
-        This rank's rows of the result.
+        This rank's rows of the result. If one rank runs its backward, every rank must.
     """
-    name = _group_name(group, q, k, v, attn_mask)
-    return torch.ops.rocmattn._ulysses_sage.default(name, q, k, v, attn_mask, **options)
+    name = _group_name(group, q, k, v, attn_mask, attn_sink)
+    return torch.ops.rocmattn._ulysses_sage.default(name, q, k, v, attn_mask, attn_sink, **options)
 
 
 def ulysses_sol(
@@ -71,7 +75,7 @@ def ulysses_sol(
 ) -> Tensor:
     """`sol` over a sequence that is split among ranks, with the arguments of `ulysses_sage`.
 
-    The mask, the blocks and the sink refer to the whole sequence.
+    It has no `attn_sink`. The mask, the blocks and the sink refer to the whole sequence.
     """
     name = _group_name(group, q, k, v, attn_mask)
     return torch.ops.rocmattn._ulysses_sol.default(name, q, k, v, attn_mask, **options)

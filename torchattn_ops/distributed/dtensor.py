@@ -2,6 +2,7 @@
 
 Attention is independent across the batch and across heads, so those shards are served where they
 are. Any other placement is first turned into one of them, which for tokens is Ulysses attention.
+A backward is split as its forward was.
 
 The rules are kernels rather than `register_sharding` strategies: DTensor caches a strategy without
 regard to `tensor_layout`, and expands it one mesh dimension at a time, so it cannot check that the
@@ -16,8 +17,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from torchattn_ops.core import gradients
 from torchattn_ops.core._compat import context_parallel
 from torchattn_ops.core._compat.torch import argument_names
 from torchattn_ops.core.errors import ArgumentError
@@ -63,6 +65,35 @@ def _wrap(local: Tensor, like: Tensor, mesh: Any, placements: Sequence[Placement
     return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
 
 
+def _moved(
+    local: Tensor, like: Tensor, mesh: Any, ours: list[Placement], wanted: list[Placement]
+) -> DTensor:
+    """`_wrap` a shard that is placed as `ours` says, and reshard it as `wanted` says."""
+    tensor = _wrap(local, like, mesh, ours)
+    if wanted == ours:
+        return tensor
+    return _wrap(tensor.redistribute(mesh, wanted).to_local(), like, mesh, wanted)
+
+
+def _gradient_placements(
+    of: DTensor, dims: Splits, splits: list[str | None]
+) -> tuple[list[Placement], list[Placement]]:
+    """Return how the ranks' gradients of an input are placed, and how autograd should get them.
+
+    Ranks that split the work but read the same input each have a term of its gradient. The sum of
+    a replicated input's terms is left for whoever needs it, as DTensor's own rules do.
+    """
+    ours = [
+        Partial() if way is not None and way not in dims else placement
+        for way, placement in zip(splits, _placements(dims, splits), strict=True)
+    ]
+    wanted = [
+        theirs if type(theirs) is Shard else Replicate() if theirs.is_partial() else own
+        for theirs, own in zip(of.placements, ours, strict=True)
+    ]
+    return ours, wanted
+
+
 def _check_inputs(spec: OpSpec, inputs: dict[str, Any]) -> None:
     mesh = next(tensor.device_mesh for tensor in inputs.values() if isinstance(tensor, DTensor))
     for name, tensor in inputs.items():
@@ -93,7 +124,10 @@ def _refuse_balanced_tokens(op: str, q: DTensor, dims: Splits) -> None:
 def _attend(
     spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Result:
-    """Reshard the inputs, run the op on this rank's shards, and shard the result as q is."""
+    """Reshard the inputs, run the op on this rank's shards, and shard the result as q is.
+
+    A gradient is sharded as its input is.
+    """
     given = dict(zip(argument_names(op), args, strict=False))
     inputs: dict[str, Any] = {key: arg for key, arg in given.items() if isinstance(arg, Tensor)}
     _check_inputs(spec, inputs)
@@ -108,8 +142,9 @@ def _attend(
 
     layout = spec.layout(kwargs)
     dims = {key: spec.splits(key, tensor, layout) for key, tensor in inputs.items()}
-    _refuse_balanced_tokens(spec.name, q, dims["q"])
-    splits = _choose_splits(inputs, dims)
+    if "grad_out" not in inputs:
+        _refuse_balanced_tokens(spec.name, q, dims["q"])
+    splits = _choose_splits({k: x for k, x in inputs.items() if k not in gradients.LEADING}, dims)
     shards = {
         key: tensor.detach().redistribute(mesh, _placements(dims[key], splits)).to_local()
         for key, tensor in inputs.items()
@@ -117,19 +152,22 @@ def _attend(
     result = op(*{**given, **shards}.values(), **kwargs)
 
     def finish(key: str, local: Tensor, like: Tensor) -> DTensor:
+        if (name := key.removeprefix("grad_")) != key:
+            if name not in inputs:  # the empty gradient of an absent sink
+                return _wrap(local, like, mesh, [Replicate()] * mesh.ndim)
+            return _moved(
+                local, like, mesh, *_gradient_placements(inputs[name], dims[name], splits)
+            )
         placements = _placements(spec.splits(key, like, layout), splits)
-        tensor = _wrap(local, like, mesh, placements)
         if not like.is_floating_point():  # lists of blocks stay where they were made
-            return tensor
+            return _wrap(local, like, mesh, placements)
         # The result is placed as q is. The LSE has q's first three dimensions, heads first.
         moved = (0, 1, 2, 3) if key == "out" else (0, 1, 2) if layout == "HND" else (0, 2, 1)
         wanted = [
             Shard(moved[theirs.dim]) if type(theirs) is Shard and theirs.dim < like.ndim else ours
             for theirs, ours in zip(q.placements, placements, strict=True)
         ]
-        if wanted == placements:
-            return tensor
-        return _wrap(tensor.redistribute(mesh, wanted).to_local(), like, mesh, wanted)
+        return _moved(local, like, mesh, placements, wanted)
 
     if isinstance(expected, tuple):
         return tuple(map(finish, spec.results, result, expected))

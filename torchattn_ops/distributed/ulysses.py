@@ -1,24 +1,28 @@
 """The ops behind `distributed.ulysses_sage` and `ulysses_sol`.
 
-The exchange is inside an op, so a compiled graph need not know the other ranks' lengths.
+The exchange is inside an op, so a compiled graph need not know the other ranks' lengths. The
+backward exchanges q, k and v again, so that the forward keeps only this rank's tokens.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist  # `import torch` has loaded this much of it
 from torch import Tensor
 
 from torchattn_ops.common.qkv import check_qkv
+from torchattn_ops.core import gradients
 from torchattn_ops.core._compat.torch import process_group
 from torchattn_ops.core.checks import FLOAT_DTYPES, check_choice
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.core.registry import refuse_context_parallel, register_kernels
+from torchattn_ops.core.registry import refuse_context_parallel, register_kernels, specs
 from torchattn_ops.core.spec import OpSpec
 from torchattn_ops.core.strides import output_like
 from torchattn_ops.ops.dense.op import SAGE
@@ -29,8 +33,8 @@ _TO_TOKENS_FIRST = {"HND": (2, 0, 1, 3), "NHD": (1, 0, 2, 3)}
 _FROM_TOKENS_FIRST = {"HND": (1, 2, 0, 3), "NHD": (1, 0, 2, 3)}
 
 
-def _checked_layout(spec: OpSpec, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str:
-    layout = spec.layout(options)
+def _checked_layout(spec: OpSpec, args: Sequence[Any], options: dict[str, Any]) -> str:
+    layout, (q, k, v) = spec.layout(options), args[:3]
     check_choice("tensor_layout", layout, tuple(_TO_TOKENS_FIRST))
     check_qkv(q, k, v, layout, options.get("precision", "auto"), options.get("backend", "auto"))
     return layout
@@ -86,21 +90,45 @@ def _gather_tokens(x: Tensor, heads: list[slice], lengths: list[int], group: Any
 def _scatter_tokens(
     x: Tensor, out: Tensor, heads: list[slice], lengths: list[int], group: Any
 ) -> None:
-    """Run the second all-to-all: [T, B, this rank's heads, D] -> this rank's tokens in `out`."""
-    places = [out[:, :, part] for part in heads]
-    sizes = [place.numel() for place in places]
+    """Run the second all-to-all: [T, B, this rank's heads, D] -> this rank's tokens in `out`.
+
+    A head that several ranks have gets the sum of theirs.
+    """
+    sizes = [out[:, :, part].numel() for part in heads]
     received = x.new_empty(sum(sizes))
     leaving = [length * math.prod(x.shape[1:]) for length in lengths]
     dist.all_to_all_single(received, x.contiguous().view(-1), sizes, leaving, group=group)
-    for place, piece in zip(places, received.split(sizes), strict=True):
-        place.copy_(piece.view(place.shape))
+    is_shared = sum(sizes) > out.numel()
+    total = torch.zeros_like(out, dtype=torch.float32) if is_shared else out
+    for part, piece in zip(heads, received.split(sizes), strict=True):
+        place = total[:, :, part]
+        (place.add_ if is_shared else place.copy_)(piece.view(place.shape))
+    if is_shared:
+        out.copy_(total)
 
 
-def _real(
-    spec: OpSpec, group_name: str, q: Tensor, k: Tensor, v: Tensor, *masks: Any, **kw: Any
-) -> Tensor:
-    """Exchange tokens for heads, run the op, and exchange the result back."""
-    refuse_context_parallel(spec)
+class _Side(NamedTuple):
+    """How the ranks exchange the tensors that are shaped as q is, or those shaped as k is."""
+
+    heads: list[slice]  # each rank's, after the exchange
+    lengths: list[int]  # each rank's, before it
+    layout: str
+    group: Any
+
+    def mine(self) -> slice:
+        return self.heads[dist.get_rank(self.group)]
+
+    def gather(self, x: Tensor) -> Tensor:
+        x = x.permute(_TO_TOKENS_FIRST[self.layout])
+        whole = _gather_tokens(x, self.heads, self.lengths, self.group)
+        return whole.permute(_FROM_TOKENS_FIRST[self.layout])
+
+    def scatter(self, x: Tensor, out: Tensor) -> None:
+        there = _TO_TOKENS_FIRST[self.layout]
+        _scatter_tokens(x.permute(there), out.permute(there), self.heads, self.lengths, self.group)
+
+
+def _group(spec: OpSpec, name: str) -> Any:
     if not dist.is_available():
         raise RuntimeError(
             f"ulysses_{spec.name} cannot run on this torch, which was built without "
@@ -111,45 +139,108 @@ def _real(
             f"ulysses_{spec.name} needs a process group; call torch.distributed.init_process_group "
             f"first, or call {spec.name} on the whole sequence"
         )
-    group = process_group(group_name) if group_name else None
-    layout = _checked_layout(spec, q, k, v, kw)
-    there, back = _TO_TOKENS_FIRST[layout], _FROM_TOKENS_FIRST[layout]
-    out = output_like(q, v.shape[-1])
-    q, k, v = (x.permute(there) for x in (q, k, v))
+    return process_group(name) if name else None
+
+
+def _agree(
+    spec: OpSpec, group_name: str, args: Sequence[Any], kw: dict[str, Any]
+) -> tuple[_Side, _Side] | None:
+    """Check the whole call, and plan the exchanges of queries and of keys. None if it is empty.
+
+    After an exchange, a rank that raised alone would hang the rest.
+    """
+    group = _group(spec, group_name)
+    layout = _checked_layout(spec, args, kw)
+    q, k, v = (x.permute(_TO_TOKENS_FIRST[layout]) for x in args[:3])
     queries, keys = _lengths(q, k, v, group)
-
-    # Check the whole call here: after the exchange a rank that raised alone would hang the rest.
-    lengths = ((q, queries), (k, keys), (v, keys))
-    whole = (x.new_empty(()).expand(sum(n), *x.shape[1:]).permute(back) for x, n in lengths)
-    if spec.prepare(*whole, *masks, **kw).is_empty():
-        return out.zero_()
-
-    heads, kv_heads = _assign_heads(q.shape[2], k.shape[2], len(queries))
-    mine = heads[dist.get_rank(group)]
-    masks = tuple(
-        mask[..., mine, :, :] if mask is not None and mask.ndim > 2 and mask.shape[-3] > 1 else mask
-        for mask in masks
+    whole = (
+        x.new_empty(()).expand(sum(lengths), *x.shape[1:]).permute(_FROM_TOKENS_FIRST[layout])
+        for x, lengths in ((q, queries), (k, keys), (v, keys))
     )
-    q = _gather_tokens(q, heads, queries, group).permute(back)
-    k, v = (_gather_tokens(x, kv_heads, keys, group).permute(back) for x in (k, v))
-    result = getattr(torch.ops.rocmattn, spec.name)(q, k, v, *masks, **kw)
-    _scatter_tokens(result.permute(there), out.permute(there), heads, queries, group)
+    if spec.prepare(*whole, *args[3:], **kw).is_empty():
+        return None
+    heads, kv_heads = _assign_heads(q.shape[2], k.shape[2], len(queries))
+    return _Side(heads, queries, layout, group), _Side(kv_heads, keys, layout, group)
+
+
+def _own_heads(spec: OpSpec, of_q: _Side, of_k: _Side, args: Sequence[Any]) -> list[Tensor | None]:
+    """Return the op's positional arguments for this rank's heads, over all the tokens."""
+    own: list[Tensor | None] = [of_q.gather(args[0]), of_k.gather(args[1]), of_k.gather(args[2])]
+    for name, x in zip(spec.tensor_names[3:], args[3:], strict=False):
+        if name == "attn_sink" and x is not None:
+            x = x[of_q.mine()]
+        elif x is not None and x.ndim > 2 and x.shape[-3] > 1:
+            x = x[..., of_q.mine(), :, :]
+        own.append(x)
+    return own
+
+
+def _new_output(spec: OpSpec, group_name: str, *args: Any, **kw: Any) -> Tensor:
+    _checked_layout(spec, args, kw)
+    return output_like(args[0], args[2].shape[-1])
+
+
+def _forward(spec: OpSpec, group_name: str, *args: Any, **kw: Any) -> Tensor:
+    """Exchange tokens for heads, run the op, and exchange the result back."""
+    refuse_context_parallel(spec)
+    sides, out = _agree(spec, group_name, args, kw), output_like(args[0], args[2].shape[-1])
+    if sides is None:
+        return out.zero_()
+    op = getattr(torch.ops.rocmattn, spec.name).default
+    sides[0].scatter(op(*_own_heads(spec, *sides, args), **kw), out)
     return out
 
 
-def _fake(
-    spec: OpSpec, group_name: str, q: Tensor, k: Tensor, v: Tensor, *masks: Any, **kw: Any
-) -> Tensor:
-    _checked_layout(spec, q, k, v, kw)
-    return output_like(q, v.shape[-1])
+def _new_gradients(spec: OpSpec, *given: Any, **kw: Any) -> tuple[Tensor, ...]:
+    """Allocate the results of `_backward`, given its arguments."""
+    named = dict(zip(spec.tensor_names, given[len(gradients.LEADING) + 1 :], strict=False))
+    grads = [output_like(named[name], named[name].shape[-1]) for name in "qkv"]
+    if "attn_sink" in spec.parameters:
+        sink = named.get("attn_sink")
+        grads.append(grads[0].new_empty(0) if sink is None else sink.new_empty(sink.shape))
+    return tuple(grads)
 
 
-for _spec in (SAGE, SOL):
-    register_kernels(
-        _spec,
-        functools.partial(_real, _spec),
-        functools.partial(_fake, _spec),
-        name=f"_ulysses_{_spec.name}",
-        arguments=f"str group, {_spec.arguments}",
-        tags=(torch.Tag.cudagraph_unsafe,),  # it reads the ranks' lengths on the host
+def _backward(spec: OpSpec, *given: Any, **kw: Any) -> tuple[Tensor, ...]:
+    """Exchange as the forward did, run the op's backward, and exchange the gradients back.
+
+    The sink's gradient is zero but for this rank's heads, so the ranks' gradients add up to the
+    whole, as those of any other replicated parameter do.
+    """
+    grad_out, _, out, group_name, *args = given
+    sides, grads = _agree(spec, group_name, args, kw), _new_gradients(spec, *given)
+    if sides is None:
+        return tuple(grad.zero_() for grad in grads)
+    of_q, of_k = sides
+    leading = of_q.gather(grad_out), None, None if out is None else of_q.gather(out)
+    op = getattr(torch.ops.rocmattn, f"_{spec.name}_backward").default
+    own = op(*leading, *_own_heads(spec, of_q, of_k, args), **kw)
+    for side, ours, grad in zip((of_q, of_k, of_k), own, grads, strict=False):
+        side.scatter(ours, grad)
+    if grads[3:]:
+        grads[3].zero_()[of_q.mine()] = own[3]
+    return grads
+
+
+def _define(spec: OpSpec) -> None:
+    """Define `_ulysses_<op>` and its backward. Each has a group's name before q."""
+    forward = dataclasses.replace(
+        spec, autocast=lambda args, dtype: [None, *spec.autocast(args[1:], dtype)]
     )
+    for like, real, fake in (
+        (forward, _forward, _new_output),
+        (specs[f"_{spec.name}_backward"], _backward, _new_gradients),
+    ):
+        register_kernels(
+            like,
+            functools.partial(real, spec),
+            functools.partial(fake, spec),
+            name=f"_ulysses_{like.name.removeprefix('_')}",
+            arguments=like.arguments.replace("Tensor q,", "str group, Tensor q,"),
+            tags=(torch.Tag.cudagraph_unsafe,),  # it reads the ranks' lengths on the host
+            has_backward=like is forward,
+        )
+
+
+_define(SAGE)
+_define(SOL)
