@@ -127,11 +127,16 @@ def test_a_compiled_function_follows_its_options(compiler):
 
 @every_op
 def test_an_exported_program_trains(op):
-    model, inputs, file = Attention(op), inputs_of(op), io.BytesIO()
+    class OfATuple(Attention):  # torch 2.9 cannot load a program that takes *args
+        def forward(self, tensors):
+            return super().forward(*tensors)
+
+    inputs, file = inputs_of(op), io.BytesIO()
     shapes = (*dynamic_shapes(op, torch.export.Dim("length")), None)[: len(inputs)]
-    torch.export.save(torch.export.export(model, inputs, dynamic_shapes=(shapes,)), file)
+    torch.export.save(torch.export.export(OfATuple(op), (inputs,), dynamic_shapes=(shapes,)), file)
     loaded, inputs = torch.export.load(io.BytesIO(file.getvalue())).module(), inputs_of(op, 133)
-    assert_close(trained(op, loaded, inputs), train(model, inputs), **EXACTLY)
+    actual = trained(op, lambda *tensors: loaded(tensors), inputs)
+    assert_close(actual, train(Attention(op), inputs), **EXACTLY)
 
 
 @every_op
