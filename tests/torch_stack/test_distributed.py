@@ -239,6 +239,7 @@ def check_dtensor_gradients_for_any_placement():
             sharded = spread(inputs[:3], mesh, placement) + spread(inputs[3:], mesh, Replicate())
             grads = same_gradients("sage", attend, inputs, sharded, Shard(2))
             assert [x.placements for x in grads[:3]] == [(placement,)] * 3
+            assert not grads[3].placements[0].is_shard()
 
     def from_terms(*halves):
         return sage(*(DTensor.from_local(x, mesh, [Partial()]) for x in halves)).full_tensor()
@@ -268,6 +269,19 @@ def check_dtensor_gradients_of_the_other_ops():
     for dim in range(2):
         sharded = spread(inputs, mesh, Shard(dim)) + spread(rest, mesh, Replicate())
         same_gradients("sage_varlen", packed, inputs + rest, sharded, Shard(0))
+
+
+def check_dtensor_backward_exchanges_only_gradients():
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    inputs = [x.requires_grad_() for x in spread(qkv(), line(), Shard(2))]
+    out = sage(*inputs)
+    with CommDebugMode() as communication:
+        out.backward(out.detach())
+    assert communication.get_total_counts() == 4
+    out = sage(*(x.redistribute(placements=[Shard(1)]) for x in inputs)).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.backward(out.detach())
 
 
 def check_dtensor_gradients_compiled():
@@ -549,7 +563,8 @@ def run_rank(folder, rank, ranks, *names):
 
 def run_ranks(folder, ranks, names):
     def run(rank):
-        env = {**LOOPBACK, "OMP_NUM_THREADS": "1"}
+        # That cache would give one rank another's graph.
+        env = {**LOOPBACK, "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
         done = run_python(__file__, folder, rank, ranks, *names, env=env)
         return json.loads(done.stdout.splitlines()[-1])
 

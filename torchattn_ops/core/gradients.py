@@ -20,6 +20,10 @@ from torchattn_ops.core.spec import OpSpec, Result, Splits
 LEADING = {"grad_out": "Tensor", "grad_lse": "Tensor | None", "out": "Tensor | None"}
 _DIFFERENTIATED = ("q", "k", "v", "attn_sink")
 
+# By an op's name and q's class: what autograd records in place of the op's node alone. It is given
+# a function that records the node, and the call's positional and keyword arguments.
+around_node: dict[tuple[str, type], Callable[..., Result]] = {}
+
 
 def backward_spec(spec: OpSpec) -> OpSpec:
     """Derive the spec of an op's backward."""

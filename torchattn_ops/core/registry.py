@@ -155,7 +155,9 @@ def register_kernels(
                     run = functools.partial(autograd.redispatch, op, keys, **kwargs)
                     lacks = spec.without_backward(kwargs) if has_backward else name
                     node = gradients.Node(name, names, kwargs, run, lacks)
-                    return gradients.Differentiate.apply(node, *args)
+                    record = functools.partial(gradients.Differentiate.apply, node)
+                    around = gradients.around_node.get((name, type(args[0])))
+                    return around(record, args, kwargs) if around else record(*args)
         if is_plain:  # saves a second pass through the dispatcher
             return real(*args, **kwargs)
         return autograd.redispatch(op, keys, *args, **kwargs)

@@ -12,8 +12,8 @@ KV heads divide among all the ranks that share them.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,44 +54,11 @@ def _choose_splits(inputs: dict[str, DTensor], dims: dict[str, Splits]) -> list[
     return splits
 
 
-def _placements(dims: Splits, splits: list[str | None]) -> list[Placement]:
-    return [Shard(dims[way]) if way in dims else Replicate() for way in splits]
-
-
 def _wrap(local: Tensor, like: Tensor, mesh: Any, placements: Sequence[Placement]) -> DTensor:
     """Make a DTensor with `like`'s shape and strides, whose shard has the same order in memory."""
     order = like.dim_order()
     local = local.permute(order).contiguous().permute([order.index(d) for d in range(like.ndim)])
     return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
-
-
-def _moved(
-    local: Tensor, like: Tensor, mesh: Any, ours: list[Placement], wanted: list[Placement]
-) -> DTensor:
-    """`_wrap` a shard that is placed as `ours` says, and reshard it as `wanted` says."""
-    tensor = _wrap(local, like, mesh, ours)
-    if wanted == ours:
-        return tensor
-    return _wrap(tensor.redistribute(mesh, wanted).to_local(), like, mesh, wanted)
-
-
-def _gradient_placements(
-    of: DTensor, dims: Splits, splits: list[str | None]
-) -> tuple[list[Placement], list[Placement]]:
-    """Return how the ranks' gradients of an input are placed, and how autograd should get them.
-
-    Ranks that split the work but read the same input each have a term of its gradient. The sum of
-    a replicated input's terms is left for whoever needs it, as DTensor's own rules do.
-    """
-    ours = [
-        Partial() if way is not None and way not in dims else placement
-        for way, placement in zip(splits, _placements(dims, splits), strict=True)
-    ]
-    wanted = [
-        theirs if type(theirs) is Shard else Replicate() if theirs.is_partial() else own
-        for theirs, own in zip(of.placements, ours, strict=True)
-    ]
-    return ours, wanted
 
 
 def _check_inputs(spec: OpSpec, inputs: dict[str, Any]) -> None:
@@ -120,58 +87,112 @@ def _refuse_balanced_tokens(op: str, q: DTensor, dims: Splits) -> None:
         )
 
 
-@torch.no_grad()
-def _attend(
-    spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Result:
-    """Reshard the inputs, run the op on this rank's shards, and shard the result as q is.
+def _resharded(tensor: DTensor, placements: list[Placement]) -> DTensor:
+    if list(tensor.placements) == placements:
+        return tensor
+    moved = tensor.redistribute(placements=placements)
+    if any(placement.is_partial() for placement in tensor.placements):
+        # This step's backward sums a Partial gradient, which the one above may take for the whole.
+        return moved.redistribute(placements=placements)
+    return moved
 
-    A gradient is sharded as its input is.
-    """
-    given = dict(zip(argument_names(op), args, strict=False))
+
+class _Work(NamedTuple):
+    """A checked call, and how the ranks split it."""
+
+    spec: OpSpec
+    layout: str
+    splits: list[str | None]
+    given: dict[str, Any]  # its positional arguments, by name
+    expected: tuple[Tensor, ...]  # its whole results, on the meta device
+
+    def placements(self, name: str, tensor: Tensor) -> list[Placement]:
+        """Where an argument or a result lies while the op runs.
+
+        Ranks that split the work but read the same input each have a term of its gradient.
+        """
+        dims = self.spec.splits(name, tensor, self.layout)
+        if name.startswith("grad_") and name in self.spec.results:
+            if self.given.get(name.removeprefix("grad_")) is None:  # an absent sink's is empty
+                return [Replicate()] * len(self.splits)
+            return [
+                Shard(dims[way]) if way in dims else Partial() if way else Replicate()
+                for way in self.splits
+            ]
+        return [Shard(dims[way]) if way in dims else Replicate() for way in self.splits]
+
+    def run(self, attend: Callable[..., Any]) -> Result:
+        """Reshard the inputs, call `attend` on those DTensors, and shard its results as q is."""
+        args = (
+            _resharded(arg, self.placements(name, arg)) if isinstance(arg, DTensor) else arg
+            for name, arg in self.given.items()
+        )
+        result = attend(*args)
+        if isinstance(result, Tensor):
+            return self._like_q("out", result, *self.expected)
+        return tuple(map(self._like_q, self.spec.results, result, self.expected))
+
+    def _like_q(self, name: str, tensor: Any, like: Tensor) -> DTensor:
+        if name not in ("out", "lse"):  # gradients and lists of blocks stay where they were made
+            return tensor
+        # The LSE has q's first three dimensions, heads first.
+        moved = (0, 1, 2, 3) if name == "out" else (0, 1, 2) if self.layout == "HND" else (0, 2, 1)
+        wanted = [
+            Shard(moved[theirs.dim]) if type(theirs) is Shard and theirs.dim < like.ndim else ours
+            for theirs, ours in zip(self.given["q"].placements, tensor.placements, strict=True)
+        ]
+        if wanted == list(tensor.placements):
+            return tensor
+        local = tensor.redistribute(placements=wanted).to_local()
+        return _wrap(local, like, tensor.device_mesh, wanted)
+
+
+def _split(spec: OpSpec, args: Sequence[Any], kwargs: dict[str, Any]) -> _Work:
+    given = dict(zip(spec.parameters, args, strict=False))
     inputs: dict[str, Any] = {key: arg for key, arg in given.items() if isinstance(arg, Tensor)}
     _check_inputs(spec, inputs)
-    q, mesh = inputs["q"], inputs["q"].device_mesh
 
     # Errors must be about the whole tensors, and be raised on every rank before any exchange.
     whole = {
         key: torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         for key, tensor in inputs.items()
     }
-    expected = spec.prepare(*{**given, **whole}.values(), **kwargs).new_result()
+    result = spec.prepare(*{**given, **whole}.values(), **kwargs).new_result()
 
     layout = spec.layout(kwargs)
+    inputs = {key: tensor for key, tensor in inputs.items() if key not in gradients.LEADING}
     dims = {key: spec.splits(key, tensor, layout) for key, tensor in inputs.items()}
-    if "grad_out" not in inputs:
-        _refuse_balanced_tokens(spec.name, q, dims["q"])
-    splits = _choose_splits({k: x for k, x in inputs.items() if k not in gradients.LEADING}, dims)
-    shards = {
-        key: tensor.detach().redistribute(mesh, _placements(dims[key], splits)).to_local()
-        for key, tensor in inputs.items()
-    }
-    result = op(*{**given, **shards}.values(), **kwargs)
+    _refuse_balanced_tokens(spec.name, inputs["q"], dims["q"])
+    expected = result if isinstance(result, tuple) else (result,)
+    return _Work(spec, layout, _choose_splits(inputs, dims), given, expected)
 
-    def finish(key: str, local: Tensor, like: Tensor) -> DTensor:
-        if (name := key.removeprefix("grad_")) != key:
-            if name not in inputs:  # the empty gradient of an absent sink
-                return _wrap(local, like, mesh, [Replicate()] * mesh.ndim)
-            return _moved(
-                local, like, mesh, *_gradient_placements(inputs[name], dims[name], splits)
-            )
-        placements = _placements(spec.splits(key, like, layout), splits)
-        if not like.is_floating_point():  # lists of blocks stay where they were made
-            return _wrap(local, like, mesh, placements)
-        # The result is placed as q is. The LSE has q's first three dimensions, heads first.
-        moved = (0, 1, 2, 3) if key == "out" else (0, 1, 2) if layout == "HND" else (0, 2, 1)
-        wanted = [
-            Shard(moved[theirs.dim]) if type(theirs) is Shard and theirs.dim < like.ndim else ours
-            for theirs, ours in zip(q.placements, placements, strict=True)
-        ]
-        return _moved(local, like, mesh, placements, wanted)
 
-    if isinstance(expected, tuple):
-        return tuple(map(finish, spec.results, result, expected))
-    return finish("out", result, expected)
+@torch.no_grad()
+def _attend(
+    spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Result:
+    work = _split(spec, [x.detach() if isinstance(x, Tensor) else x for x in args], kwargs)
+
+    def wrap(name: str, local: Tensor, like: Tensor) -> DTensor:
+        return _wrap(local, like, work.given["q"].device_mesh, work.placements(name, like))
+
+    def on_shards(*moved: Any) -> Result:
+        result = op(*(x.to_local() if isinstance(x, DTensor) else x for x in moved), **kwargs)
+        if isinstance(result, Tensor):
+            return wrap("out", result, *work.expected)
+        return tuple(map(wrap, spec.results, result, work.expected))
+
+    return work.run(on_shards)
+
+
+def _differentiate(
+    spec: OpSpec, record: Callable[..., Result], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Result:
+    """Reshard outside the op's autograd node, so that its backward exchanges only gradients.
+
+    Otherwise each rank's compiler would choose for itself which pass exchanges the saved tensors.
+    """
+    return _split(spec, args, kwargs).run(record)
 
 
 @torch.no_grad()
@@ -196,4 +217,6 @@ def _no_backward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: An
 for _spec in specs.values():
     _kernel = functools.partial(_attend if _spec.results else _write, _spec)
     torch.library.register_torch_dispatch(f"rocmattn::{_spec.name}", DTensor, _kernel)
+    if _spec.backward_call:
+        gradients.around_node[_spec.name, DTensor] = functools.partial(_differentiate, _spec)
 torch.library.register_torch_dispatch("rocmattn::_no_backward", DTensor, _no_backward)
