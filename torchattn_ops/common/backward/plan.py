@@ -109,7 +109,7 @@ class BackwardPlan:
         self.problem, self.plan = problem, Plan(call.op, call.tensors(), problem.variant.target)
         self.named = named = dict(zip(call.named_tensors(), self.plan.inputs, strict=True))
         self.buffers: dict[str, Any] = {**_ABSENT, **{name: named[name] for name in "qkv"}}
-        strides = {}
+        strides: dict[str, Any] = {}
         for name, x in zip(("grad_q", "grad_k", "grad_v"), (call.q, call.k, call.v), strict=True):
             strides[name] = output_strides(x.shape, x.stride(), x.shape[-1])
             self.buffers[name] = self.plan.output(x.dtype, x.shape, strides[name])

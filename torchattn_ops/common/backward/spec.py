@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,4 +67,7 @@ class Backward(QKVCall):
             target, self.q.dtype, width=width, listed=is_listed, masked=is_masked
         )
 
-    tuning_key, tile_offer = Call.tuning_key, Call.tile_offer
+    def tile_offer(self, target: Target) -> Any:
+        return None
+
+    tuning_key = Call.tuning_key
