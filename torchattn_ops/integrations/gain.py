@@ -85,7 +85,7 @@ class Rule:
 
     def exact(self, call: SdpaCall, sizes: Broadcast, context: CallContext, reason: str) -> Dense:
         """Choose for a call that is not to be quantised. `reason` says why it is not."""
-        is_taken = not has_fused_kernel(call, context.autocast) and (
+        is_taken = not has_fused_kernel(call, context) and (
             _is_on_cpu(call) or expected_gain("sage", self._exact, call, sizes, context)[0]
         )
         return Dense("full", UNFUSED) if is_taken else Dense(None, reason)

@@ -251,9 +251,7 @@ class SolAttention(Setting):
             watch.show(watch.Seen(q, k, v, mask, is_causal, scale))
         call = SdpaCall(q, k, v, mask, 0.0, is_causal, scale, holds(q.shape[1] != k.shape[1]))
         sizes = sizes_or_refusal(call, context := present(call))
-        if not (
-            isinstance(sizes, str) or sizes.is_needed or has_fused_kernel(call, context.autocast)
-        ):
+        if not (isinstance(sizes, str) or sizes.is_needed or has_fused_kernel(call, context)):
             out = sage(q, k, v, mask, is_causal=is_causal, scale=scale, precision="full")
         elif not call.enable_gqa:
             out = native_sdpa(q, k, v, mask, is_causal=is_causal, scale=scale)

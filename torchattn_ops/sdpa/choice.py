@@ -13,6 +13,7 @@ from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.errors import BackendError
 from torchattn_ops.ops.sparse import from_sdpa
 from torchattn_ops.sdpa.call import Broadcast, SdpaCall, is_dtensor
+from torchattn_ops.sdpa.native import has_fused_kernel
 from torchattn_ops.sdpa.policy import Policy, policy_as_json
 from torchattn_ops.sdpa.refusal import CallContext, sizes_or_refusal
 from torchattn_ops.sdpa.speed import expected_gain
@@ -23,6 +24,11 @@ from torchattn_ops.sdpa.tracing import (
     log_no_sol,
     noting_guesses,
     trusts_strides,
+)
+
+TRAINING_IS_EXACT = (
+    "it may be in training, which is exact unless train=True; to infer, use torch.no_grad(), or "
+    "torch.inference_mode() inside a checkpoint or an autograd Function"
 )
 
 
@@ -39,6 +45,8 @@ def choose_op(policy: Policy, call: SdpaCall, context: CallContext) -> Decision:
     sizes = sizes_or_refusal(call, context)
     if isinstance(sizes, str):
         return Decision(reason=sizes)
+    if context.training and not policy.train:
+        return _train_exactly(policy, call, sizes, context)
     if not cannot_guard() or is_dtensor(call.query):
         sol = _try_sol(policy, call, sizes, context)
         return _try_sage(policy, call, sizes, context) if sol is None else sol
@@ -53,6 +61,19 @@ def choose_op(policy: Policy, call: SdpaCall, context: CallContext) -> Decision:
         return decision
     options = {"policy": policy_as_json(policy), "is_causal": call.is_causal, "scale": call.scale}
     return Decision(functools.partial(torch.ops.rocmattn._sdpa.default, **options), sizes)
+
+
+def _train_exactly(
+    policy: Policy, call: SdpaCall, sizes: Broadcast, context: CallContext
+) -> Decision:
+    """Choose torch's fused kernel; or where there is none, Sage at "full" for its linear memory."""
+    if not has_fused_kernel(call, context):
+        backend = policy.backend if policy.backend in ("triton", "torch") else "auto"
+        exact = Policy(policy.min_tokens, precision="full", backend=backend)
+        decision = _try_sage(exact, call, sizes, context)
+        if decision.op is not None:
+            return decision
+    return Decision(None, sizes, TRAINING_IS_EXACT)
 
 
 def _shared_options(policy: Policy, precision: str, call: SdpaCall) -> dict[str, Any]:

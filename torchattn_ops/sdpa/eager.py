@@ -24,7 +24,6 @@ from torchattn_ops.sdpa.choice import Decision, choose_op, refuse, report_left_t
 from torchattn_ops.sdpa.native import kernel_for, laid_out_like
 from torchattn_ops.sdpa.policy import Policy
 from torchattn_ops.sdpa.refusal import CallContext, present
-from torchattn_ops.sdpa.tracing import log_native
 
 _SPECS: dict[object, OpSpec] = {
     torch.ops.rocmattn.sage.default: SAGE,
@@ -35,7 +34,7 @@ _SPECS: dict[object, OpSpec] = {
 class _Entry(NamedTuple):
     """What the cache holds under an SDPA call's signature."""
 
-    decision: Decision  # for inference: `serve` checks the context at each call
+    decision: Decision
     kernel: str = ""  # the one that torch would have run, whose strides the result gets
     spec: OpSpec | None = (
         None  # set if the op takes the call's tensors in the shapes that they have
@@ -45,7 +44,7 @@ class _Entry(NamedTuple):
 
 
 def signature_of(policy: Policy, call: SdpaCall) -> Hashable | None:
-    """A key for all that the decision and the plan depend on, except the context's refusals.
+    """A key for all that the decision and the plan depend on, except the context.
 
     Returns None unless the arguments are dense tensors and Python's own numbers.
     """
@@ -64,7 +63,6 @@ def signature_of(policy: Policy, call: SdpaCall) -> Hashable | None:
     except RuntimeError:  # a nested, sparse or torch.func tensor has no strides or no address
         return None
     # torch's choice of a kernel, which the decision and the strides follow, depends on these.
-    facts += torch.is_grad_enabled(), q.requires_grad, k.requires_grad, v.requires_grad
     facts.append(mask is not None and mask.requires_grad)
     facts += policy, dropout_p, is_causal, scale, enable_gqa, autocast_dtype(q), kernel_settings()
     return tuple(facts)
@@ -77,26 +75,25 @@ def serve(
 
     `context` is None for the present one.
     """
-    try:
-        entry = cache.find(signature)
-    except TypeError:  # inside a transform, what passes for a plain tensor may have symbolic sizes
-        entry = None
     may_replay = context is None
-    if entry is None:
-        # In a trace torch names another kernel, and in a graph capture a backend may refuse.
-        if dispatch_is_direct(()) and not is_capturing(call.query.device):
-            entry = _decide(policy, call, CallContext(autocast_dtype(call.query)))
-            cache.keep(signature, entry)
-        else:
-            entry, may_replay = _decide(policy, call, context or present(call)), False
-    op, sizes, reason = entry.decision
-    if op is None and not policy.strict:  # no context would give the call to an op
-        log_native(reason)
-        return None
     context = context or present(call)
     if refusal := context.refusal():
         refuse(policy, refusal)
         return None
+    if context.training:
+        signature = signature, context
+    try:
+        entry = cache.find(signature)
+    except TypeError:  # inside a transform, what passes for a plain tensor may have symbolic sizes
+        entry = None
+    if entry is None:
+        # In a trace torch names another kernel, and in a graph capture a backend may refuse.
+        if dispatch_is_direct(()) and not is_capturing(call.query.device):
+            entry = _decide(policy, call, context._replace(autocast=autocast_dtype(call.query)))
+            cache.keep(signature, entry)
+        else:
+            entry, may_replay = _decide(policy, call, context), False
+    op, sizes, _ = entry.decision
     if op is None or sizes is None:
         report_left_to_torch(policy, entry.decision)
         return None
@@ -114,9 +111,11 @@ def _decide(policy: Policy, call: SdpaCall, context: CallContext) -> _Entry:
     decision = choose_op(policy, call, context)
     if decision.op is None or decision.sizes is None:
         return _Entry(decision)
+    if context.training:  # a replay would bypass autograd
+        return _Entry(decision, kernel_for(call, context))
     spec = None if decision.sizes.is_needed else _SPECS.get(getattr(decision.op, "func", None))
     casts = spec.autocast(call.tensors(), context.autocast) if spec and context.autocast else None
-    return _Entry(decision, kernel_for(call, context.autocast), spec, casts)
+    return _Entry(decision, kernel_for(call, context), spec, casts)
 
 
 def _is_unobserved(tensors: Sequence[Tensor]) -> bool:

@@ -16,7 +16,7 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from torchattn_ops.core import watch
-from torchattn_ops.core._compat import context_parallel
+from torchattn_ops.core._compat import context_parallel, recompute
 from torchattn_ops.core._compat.context_parallel import DTENSOR
 from torchattn_ops.core._compat.sdpa import FUSED, sdpa_kernel_name
 from torchattn_ops.core._compat.torch import (
@@ -156,6 +156,8 @@ def _suits_torch(
     """Whether a call with little work is not on a GPU, or gets one of torch's fused kernels."""
     if not target_of(q.device).vendor:
         return True
+    if recompute.applies():  # torch's answer for these tensors could differ between the two runs
+        return False
     kernel = sdpa_kernel_name(q, k, v, mask, is_causal=is_causal, enable_gqa=enable_gqa)
     return kernel in FUSED and autocast_dtype(q) in (None, q.dtype)  # the answer is for q's dtype
 
@@ -186,7 +188,7 @@ def attend(
         report_left_to_torch(policy, decision)
         return _leave_to_torch(fallback, call)
     out = attend_in_4d(call, decision.sizes, decision.op)
-    return laid_out_like_torchs(out, call, context.autocast)
+    return laid_out_like_torchs(out, call, context)
 
 
 def _without_causal_bias(call: SdpaCall) -> SdpaCall:
@@ -298,7 +300,7 @@ def _sdpa_op(
 ) -> Tensor:
     """`rocmattn::_sdpa`, with which an exported program chooses by each call's lengths.
 
-    As in any export, grad mode changes no choice. Only what torch serves has a backward.
+    As in any export, grad mode changes no choice. It has a backward unless it is being traced.
     """
     call = SdpaCall(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1], **options)
     out = attend(policy_from_json(policy), native_sdpa, call, CallContext())

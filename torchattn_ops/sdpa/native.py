@@ -16,6 +16,7 @@ from torchattn_ops.core._compat.sdpa import FUSED, ask_outside_tracing, sdpa_ker
 from torchattn_ops.core._compat.torch import is_view
 from torchattn_ops.core._compat.tracing import certainly, run_while_tracing
 from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.refusal import CallContext
 from torchattn_ops.sdpa.tracing import constant, decide
 
 _ANY = 64  # stands for any size but 1
@@ -52,7 +53,11 @@ def _outlines(call: SdpaCall, dtype: torch.dtype) -> tuple[_Outline, ...]:
 
 @run_while_tracing
 def _kernel_name(
-    outlines: tuple[_Outline, ...], device: torch.device, is_causal: bool, enable_gqa: bool
+    outlines: tuple[_Outline, ...],
+    device: torch.device,
+    is_causal: bool,
+    enable_gqa: bool,
+    training: bool,
 ) -> str:
     """Ask torch about real tensors that have these outlines."""
     if device.type == "meta":  # nothing is known of the device that will run it
@@ -65,29 +70,38 @@ def _kernel_name(
             )
             for shape, is_dense, dtype in outlines
         ]
-        return sdpa_kernel_name(*tensors, is_causal=is_causal, enable_gqa=enable_gqa)
+        for tensor in tensors[:3]:
+            tensor.requires_grad_(training)
+        with torch.set_grad_enabled(training):
+            return sdpa_kernel_name(*tensors, is_causal=is_causal, enable_gqa=enable_gqa)
 
     return ask_outside_tracing(ask)
 
 
-def kernel_for(call: SdpaCall, autocast: torch.dtype | None) -> str:
-    """Name torch's kernel for a call that an op could serve. Its tensors may be fake or sharded."""
+def kernel_for(call: SdpaCall, context: CallContext) -> str:
+    """Name torch's kernel for a call that an op could serve. Its tensors may be fake or sharded.
+
+    Some kernels have a backward for fewer shapes. In training the answer is always that for inputs
+    which require grad, although none does in a reentrant checkpoint's first run.
+    """
     q, k, v, mask = call[:4]
+    autocast, training = context.autocast, context.training
     dtype = q.dtype if autocast is None else autocast
     if (
-        not is_dynamo_compiling()
+        not (is_dynamo_compiling() or training)
         and type(q) is type(k) is type(v) is Tensor
         and (mask is None or type(mask) is Tensor)
         and (autocast is None or q.dtype == k.dtype == v.dtype == dtype)
         and (autocast is None or mask is None or mask.dtype in (torch.bool, dtype))
         and not q.is_meta
     ):
-        return sdpa_kernel_name(q, k, v, mask, is_causal=call.is_causal, enable_gqa=call.enable_gqa)
-    return _kernel_name(_outlines(call, dtype), q.device, call.is_causal, call.enable_gqa)
+        with torch.no_grad():
+            return sdpa_kernel_name(*call[:4], is_causal=call.is_causal, enable_gqa=call.enable_gqa)
+    return _kernel_name(_outlines(call, dtype), q.device, call.is_causal, call.enable_gqa, training)
 
 
-def has_fused_kernel(call: SdpaCall, autocast: torch.dtype | None) -> bool:
-    return kernel_for(call, autocast) in FUSED
+def has_fused_kernel(call: SdpaCall, context: CallContext) -> bool:
+    return context.fused or kernel_for(call, context) in FUSED
 
 
 def _with_strides_of(kernel: str, out: Tensor, q: Tensor) -> Tensor:
@@ -121,6 +135,6 @@ def _is_tokens_first(out: Tensor) -> bool:
     return out.stride() == (tokens * heads * dim, dim, heads * dim, 1)
 
 
-def laid_out_like_torchs(out: Tensor, call: SdpaCall, autocast: torch.dtype | None) -> Tensor:
+def laid_out_like_torchs(out: Tensor, call: SdpaCall, context: CallContext) -> Tensor:
     """`laid_out_like` the kernel that torch would run for this call."""
-    return laid_out_like(kernel_for(call, autocast), out, call.query)
+    return laid_out_like(kernel_for(call, context), out, call.query)

@@ -49,6 +49,7 @@ def patch_sdpa(
     smooth_k: bool = True,
     sol: bool | Mapping[str, Any] = False,
     sol_min_tokens: int = 0,
+    train: bool = False,
 ) -> Patch:
     """Send `F.scaled_dot_product_attention` to the ops, from now on and in every thread.
 
@@ -57,12 +58,14 @@ def patch_sdpa(
     Args:
         min_tokens: replace calls with at least this many queries and keys. None replaces a call
             only where that is expected to be faster, or torch has no fused kernel; never on a CPU.
-        strict: raise BackendError for a call that no op can serve (dropout, training, float64,
-            ...) instead of leaving it to torch. A call that would merely not gain never raises.
+        strict: raise BackendError for a call that no op can serve (dropout, float64, ...)
+            instead of leaving it to torch. A call that would merely not gain never raises.
         precision, backend, smooth_k: as for `sage`.
         sol: True, or keywords of `sol` such as `{"tau": 1.5}`, to use Sol for calls that are not
             causal, have no more queries than keys, and no mask or one over keys. Sol is lossy.
         sol_min_tokens: calls with fewer queries use Sage instead of Sol.
+        train: let `precision` and `sol` apply in training too. Otherwise training is exact: on
+            torch's fused kernel, or where it has none on Sage at "full", in linear memory.
     """
     policy = make_policy(
         min_tokens,
@@ -72,6 +75,7 @@ def patch_sdpa(
         smooth_k=smooth_k,
         sol=sol,
         sol_min_tokens=sol_min_tokens,
+        train=train,
     )
     return Patch(policy)
 

@@ -40,14 +40,17 @@ class Policy(NamedTuple):
     smooth_k: bool = True
     sol: tuple[tuple[str, Any], ...] | None = None  # the op's keywords; None turns Sol off
     sol_min_tokens: int = 0
+    train: bool = False
 
 
 _FORMAT = 1  # of a policy in an exported program
 
 
 def policy_as_json(policy: Policy) -> str:
-    """Write the policy for an exported `_sdpa`. `strict` applies only while exporting."""
-    return json.dumps({"format": _FORMAT, **policy._replace(strict=False)._asdict()})
+    """Write the policy for an exported `_sdpa`. `strict` and `train` matter only in export."""
+    fields = policy._replace(strict=False)._asdict()
+    del fields["train"]
+    return json.dumps({"format": _FORMAT, **fields})
 
 
 @functools.cache
@@ -95,6 +98,7 @@ def make_policy(
     smooth_k: bool = True,
     sol: bool | Mapping[str, Any] = False,
     sol_min_tokens: int = 0,
+    train: bool = False,
     **unknown: Any,
 ) -> Policy:
     """Check the options now, so that a mistake does not wait for the first long call."""
@@ -106,14 +110,20 @@ def make_policy(
     _check_count("sol_min_tokens", sol_min_tokens)
     check_choice("strict", strict, (False, True))
     check_choice("smooth_k", smooth_k, (False, True))
+    check_choice("train", train, (False, True))
     check_choice("precision", precision, PRECISIONS)
     check_choice("backend", backend, BACKEND_CHOICES)
-    policy = Policy(min_tokens, bool(strict), precision, backend, bool(smooth_k))
+    policy = Policy(min_tokens, bool(strict), precision, backend, bool(smooth_k), train=bool(train))
     if sol is False:
         if sol_min_tokens:
             raise ArgumentError("sol_min_tokens has no effect without Sol; also pass sol=True")
         return policy
     keywords = tuple(sorted(_sol_keywords(sol).items()))
+    if train and ("grouping", "content") in keywords:
+        raise ArgumentError(
+            "train=True needs a backward, and Sol has none with grouping='content'; "
+            "use grouping='position', or leave train=False to train with exact attention"
+        )
     return policy._replace(sol=keywords, sol_min_tokens=sol_min_tokens)
 
 

@@ -29,19 +29,15 @@ class CallContext(NamedTuple):
     foreign_mode: bool = False  # a TorchFunctionMode that is not torch's own has yet to see it
     fused: bool = False  # the graph's node is one of torch's fused kernels
 
+    @property
+    def training(self) -> bool:
+        """Whether the call may be part of training. Both runs of a checkpoint agree on this."""
+        return self.needs_grad or self.recomputed
+
     def refusal(self) -> str | None:
         """Why no op may serve a call in this context, or None if one may."""
         if self.context_parallel:
             return "it is inside context_parallel, where each rank holds only some of the keys"
-        if self.needs_grad:
-            return (
-                "an input requires grad, and the ops have no backward; use torch.no_grad() to infer"
-            )
-        if self.recomputed:
-            return (
-                "it may be in training: inside a checkpoint, an autograd Function or backward; "
-                "use torch.inference_mode() to infer"
-            )
         if self.transformed:
             return "it is inside forward-mode differentiation or a torch.func transform"
         if self.foreign_mode:
@@ -61,9 +57,7 @@ def present(call: SdpaCall) -> CallContext:
     autocast = autocast_dtype(call.query) if isinstance(call.query, Tensor) else None
     transformed, in_ring = autograd.is_transformed(tensors), context_parallel.hides_keys()
     tracing, has_mode = torch.jit.is_tracing(), has_foreign_mode()
-    recomputed = not needs_grad and (
-        recompute.is_on if is_dynamo_compiling() else recompute.applies()
-    )
+    recomputed = recompute.is_on if is_dynamo_compiling() else recompute.applies()
     if autocast is None and not (
         needs_grad or recomputed or transformed or in_ring or tracing or has_mode
     ):
@@ -132,6 +126,20 @@ def _dtype_refusal(call: SdpaCall, autocast: torch.dtype | None) -> str | None:
     return None
 
 
+def _mask_refusal(mask: Tensor | None, context: CallContext) -> str | None:
+    """Why the mask may need a gradient, which the ops do not give."""
+    if mask is None or mask.dtype == torch.bool:
+        return None
+    if context.recomputed:  # in a reentrant checkpoint's first run, a learned bias requires none
+        return (
+            "inside a checkpoint an additive attn_mask may need a gradient, and the ops give none; "
+            "use a boolean mask, or torch.inference_mode() to infer"
+        )
+    if context.needs_grad and mask.requires_grad:
+        return "attn_mask requires grad, and the ops give it none"
+    return None
+
+
 def _size_refusal(call: SdpaCall) -> str | None:
     q, k, v = call.query, call.key, call.value
     if certainly((q.numel() == 0) | (k.numel() == 0) | (v.numel() == 0)):
@@ -153,6 +161,7 @@ def sizes_or_refusal(call: SdpaCall, context: CallContext) -> Broadcast | str:
         _type_refusal(call)
         or context.refusal()
         or _dtype_refusal(call, context.autocast)
+        or _mask_refusal(call.attn_mask, context)
         or _size_refusal(call)
         or broadcast(call)
         or "the shapes of query, key, value and attn_mask do not fit together"

@@ -142,9 +142,7 @@ def expected_gain(
     heads = math.prod(sizes.batch) * sizes.heads // _ranks_sharing(q)
     for threshold, precision, if_fused in cases:
         # Asked first, so that a graph gets no guard on the lengths of a case that does not apply.
-        if if_fused is not None and if_fused != (
-            context.fused or has_fused_kernel(call, context.autocast)
-        ):
+        if if_fused is not None and if_fused != has_fused_kernel(call, context):
             continue
         if Threshold(*threshold).is_reached(queries, keys, heads * dims[0]):
             return precision, ""

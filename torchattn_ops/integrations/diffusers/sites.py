@@ -72,7 +72,7 @@ class Site:
         if dense.precision is None:
             return ""
         out = self._run_dense(dense, self.part, call, sizes)
-        return laid_out_like_torchs(out, given, context.autocast)
+        return laid_out_like_torchs(out, given, context)
 
     def _run_dense(self, dense: Dense, why: str, call: SdpaCall, sizes: Broadcast) -> Tensor:
         self.runs.tally.add("sage", joined(why, dense.reason))
@@ -137,7 +137,7 @@ class SelfAttention(Site):
             out: Tensor | str = self._run_dense(dense, CROSS, call, sizes)
         else:
             out = self._serve_self_attention(module, inputs, call, sizes, context)
-        return out if isinstance(out, str) else laid_out_like_torchs(out, given, context.autocast)
+        return out if isinstance(out, str) else laid_out_like_torchs(out, given, context)
 
     def _serve_self_attention(
         self, module: Any, inputs: Inputs, call: SdpaCall, sizes: Broadcast, context: CallContext
