@@ -8,12 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from torchattn_ops.core._compat.names import require
+from torchattn_ops.core._compat.names import find, require
 
 # On a diffusers processor; None means SDPA. If it is renamed, a processor with a backend of its
 # own never reaches our function, and `enable_diffusers` warns of that.
 ATTENTION_BACKEND = "_attention_backend"
 FREETOKEN_KERNEL = "freetoken.kernel.triton.dsv4.sparse_attn"
+# What Dynamo asks of a tensor that enters a graph. If one is renamed, such a lazy mask is built.
+VIEW_READERS = (find(Tensor, "_is_view"), find(Tensor, "_base.__get__"))
+# The models that lack SDPA only because of a cap or a sink, by their package in transformers.
+_CAPPED_OR_WITH_SINKS = (
+    "flint", "gemma2", "gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash",
+    "openai_privacy_filter", "t5gemma", "vaultgemma", "videoprism",
+)  # fmt: skip
 
 
 def may_be_cached(attention: Any) -> bool:
@@ -45,10 +52,12 @@ def registry_of(interface: type) -> MutableMapping[str, Any]:
 
 
 def takes_registered_attention(model: Any) -> bool:
-    """Whether a transformers model calls SDPA through `AttentionInterface`."""
+    """Whether a transformers model calls SDPA, or what Sage adds to it, by `AttentionInterface`."""
     purpose = "tell whether a model can use its attention"
-    supports_sdpa = require(model, "_supports_sdpa", to=purpose)
-    return supports_sdpa and require(model, "_can_set_attn_implementation", to=purpose)()
+    packages = tuple(f"transformers.models.{name}." for name in _CAPPED_OR_WITH_SINKS)
+    is_known = any(base.__module__.startswith(packages) for base in type(model).__mro__)
+    is_served = is_known or require(model, "_supports_sdpa", to=purpose)
+    return is_served and require(model, "_can_set_attn_implementation", to=purpose)()
 
 
 def check_freetoken_kernel(module: Any, ours: Callable[..., Any]) -> None:

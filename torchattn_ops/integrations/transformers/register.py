@@ -10,7 +10,7 @@ from torchattn_ops.core._compat import deepseek_v4
 from torchattn_ops.core._compat.libraries import registry_of, takes_registered_attention
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.integrations.handle import Handle
-from torchattn_ops.integrations.transformers import deepseek, dense
+from torchattn_ops.integrations.transformers import deepseek, dense, masks
 from torchattn_ops.integrations.transformers.dense import NAME
 from torchattn_ops.sdpa.policy import make_policy
 
@@ -24,12 +24,10 @@ def _attention(sdpa_attention: Any, *args: Any, **kwargs: Any) -> Any:
     return dense.attend(sdpa_attention, *args, **kwargs)
 
 
-def _mask(
-    sdpa_mask: Any, bidirectional: Any, deepseek_configs: tuple[type, ...], **kwargs: Any
-) -> Any:
+def _mask(known: masks.Known, deepseek_configs: tuple[type, ...], **kwargs: Any) -> Any:
     if isinstance(kwargs.get("config"), deepseek_configs):
         return deepseek.window(**kwargs)
-    return dense.mask(sdpa_mask, bidirectional, **kwargs)
+    return masks.mask(known, **kwargs)
 
 
 def _refuse_unsuitable_models(handle: Handle, base: Any) -> None:
@@ -56,7 +54,11 @@ def _refuse_unsuitable_models(handle: Handle, base: Any) -> None:
 
 
 def register_transformers(
-    *, precision: str = "auto", backend: str = "auto", min_tokens: int | None = None
+    *,
+    precision: str = "auto",
+    backend: str = "auto",
+    min_tokens: int | None = None,
+    train: bool = False,
 ) -> Handle:
     """Make `attn_implementation="rocmattn"` run a model's attention on the ops.
 
@@ -68,12 +70,23 @@ def register_transformers(
         precision, backend: as for `sage`.
         min_tokens: Sage takes calls with at least this many queries and keys; with 0, all. None
             leaves to torch the calls that would not gain on a GPU, such as those of decoding.
+            Calls with capped logits or sinks are always Sage's: the others of those run at "full".
+        train: apply `precision` in training too. By default training is exact.
     """
-    policy = make_policy(min_tokens, precision=precision, backend=backend)
+    policy = make_policy(min_tokens, precision=precision, backend=backend, train=train)
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+        from transformers import (
+            AttentionInterface,
+            AttentionMaskInterface,
+            PreTrainedModel,
+            masking_utils,
+        )
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
-        from transformers.masking_utils import bidirectional_mask_function, sdpa_mask
+        from transformers.masking_utils import (
+            bidirectional_mask_function,
+            causal_mask_function,
+            sdpa_mask,
+        )
     except ImportError as error:
         raise ImportError(
             "register_transformers needs transformers: pip install 'torchattn-ops[transformers]'"
@@ -82,9 +95,10 @@ def register_transformers(
     attention = functools.partial(_attention, sdpa_attention_forward, rocmattn_policy=policy)
     if not _registered:
         # Without a mask function of the same name, transformers drops padding silently.
-        configs = deepseek_v4.config_classes()
-        mask = functools.partial(_mask, sdpa_mask, bidirectional_mask_function, configs)
+        known = masks.Known(sdpa_mask, causal_mask_function, bidirectional_mask_function)
+        mask = functools.partial(_mask, known, deepseek_v4.config_classes())
         _shared.set_item(registry_of(AttentionMaskInterface), NAME, mask)
+        masks.label_windows(_shared, masking_utils)
         _refuse_unsuitable_models(_shared, PreTrainedModel)
         deepseek.watch_layers(_shared)
     _registered.append(attention)
