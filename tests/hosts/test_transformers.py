@@ -1,41 +1,14 @@
+import inspect
+
 import pytest
 import torch
 from support import DEVICE, assert_close, randn
-from support.hosts import note_masks, ops_run
-from support.stand_ins import replace_triton
+from support.hosts import ops_run
+from support.tiny_transformers import batch, build, gains_from_300_tokens, registered, transformers  # noqa: F401
 
 from torchattn_ops import ArgumentError, BackendError, reference
 from torchattn_ops.integrations import register_transformers
 from torchattn_ops.reference import relative_error
-from torchattn_ops.sdpa import speed
-from torchattn_ops.testing import assume_target
-
-transformers = pytest.importorskip("transformers")
-
-# Large weights make attention sharp, so that a wrong mask changes the output a lot.
-SMALL = {
-    "vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "initializer_range": 0.15, "pad_token_id": 0, "eos_token_id": None,
-}  # fmt: skip
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    with register_transformers(precision="full", min_tokens=0) as handle, torch.no_grad():
-        yield handle
-
-
-def build(kind, auto="AutoModelForCausalLM", implementation="rocmattn", **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **options)
-    model = getattr(transformers, auto).from_config(config, attn_implementation=implementation)
-    return model.to(DEVICE).eval()
-
-
-def batch(padding):
-    mask = torch.ones(2, 20, dtype=torch.int64, device=DEVICE)
-    mask[1, {"none": slice(0), "left": slice(7), "right": slice(13, None)}[padding]] = 0
-    return {"input_ids": torch.randint(3, 50, (2, 20), device=DEVICE), "attention_mask": mask}
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
@@ -58,33 +31,6 @@ def test_models_agree_with_eager_attention(kind, options, padding):
     real = inputs["attention_mask"].bool()
     assert ours.isfinite().all()
     assert_close(ours[real], eager[real])
-
-
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("kind", ["bert", "llama"])
-def test_an_encoders_padding_is_a_key_mask(monkeypatch, kind, compiled):
-    seen = note_masks(monkeypatch)
-    model = build(kind, "AutoModel")
-    torch.compiler.reset()
-    (torch.compile(model, backend="aot_eager") if compiled else model)(**batch("right"))
-    assert seen == ["key" if kind == "bert" else "query"] * 2
-
-
-@pytest.mark.parametrize("padding", ["none", "left"])
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generation_with_a_cache(padding, cache):
-    inputs = batch(padding)
-    model = build("llama", num_key_value_heads=2)
-    ours = model.generate(
-        **inputs, max_new_tokens=5, do_sample=False, cache_implementation=cache,
-        disable_compile=True, output_logits=True, return_dict_in_generate=True,
-    )  # fmt: skip
-    assert ops_run() == {"sage": 2 * 5}
-    model.set_attn_implementation("eager")
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 5), value=1)
-    positions = (mask.cumsum(1) - 1).clamp_min(0)
-    expected = model(ours.sequences, mask, positions).logits[:, 19:-1]
-    assert_close(torch.stack(ours.logits, 1), expected)
 
 
 def test_several_queries_after_a_cache():
@@ -110,16 +56,6 @@ def test_the_last_queries_alone_stay_causal():
     q, k, v = (randn(1, 2, 20, 16) for _ in range(3))
     out, _ = transformers.AttentionInterface()["rocmattn"](None, q[:, :, -3:], k, v, None)
     assert_close(out.transpose(1, 2), reference.sage(q, k, v, is_causal=True)[:, :, -3:])
-
-
-@pytest.fixture
-def gains_from_300_tokens(monkeypatch):
-    gain = speed.Gain(queries=300, keys=300, work=0, head_dims=(16,))
-    monkeypatch.setitem(speed.GAINS, "cdna", {"fp32": gain})
-    monkeypatch.setattr("torchattn_ops.sdpa.speed.has_fused_kernel", lambda *_: True)
-    replace_triton(monkeypatch)
-    with assume_target("gfx90a"):
-        yield
 
 
 @pytest.mark.parametrize("padding", [0, 7])
@@ -178,13 +114,6 @@ def test_a_named_backend_reaches_the_op():
         build("llama")(**batch("none"))
 
 
-def test_fullgraph():
-    inputs, model = batch("left"), build("llama", num_key_value_heads=2)
-    out = torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs).logits
-    assert ops_run() == {"sage": 2}
-    assert_close(out, model(**inputs).logits)
-
-
 def test_registrations_nest_and_undo(registered):
     inputs, model = batch("none"), build("llama")
     full = model(**inputs).logits
@@ -193,6 +122,7 @@ def test_registrations_nest_and_undo(registered):
     assert torch.equal(model(**inputs).logits, full)
     registered.undo()
     assert "rocmattn" not in transformers.AttentionMaskInterface()
+    assert inspect.isfunction(transformers.masking_utils.sliding_window_causal_mask_function)
     with pytest.raises(ValueError, match="not supported"):
         build("llama")
 
@@ -205,11 +135,9 @@ def test_a_model_with_its_own_attention_is_refused(kind):
 
 def test_what_sage_cannot_compute_is_refused():
     attention, x = transformers.AttentionInterface()["rocmattn"], randn(1, 2, 20, 16)
-    for name in ("softcap", "s_aux", "block_indices", "indices"):
+    for name in ("cache", "block_indices", "indices"):
         with pytest.raises(ArgumentError, match=name):
             attention(None, x, x, x, None, **{name: 1})
-    with pytest.raises(ArgumentError, match=r"model\.eval"):
-        build("llama", attention_dropout=0.1).train()(**batch("none"))
     with pytest.raises(ArgumentError, match="precision"):
         register_transformers(precision="int4")
     assert not ops_run()

@@ -19,7 +19,7 @@ VIEW_READERS = (find(Tensor, "_is_view"), find(Tensor, "_base.__get__"))
 # The models that lack SDPA only because of a cap or a sink, by their package in transformers.
 _CAPPED_OR_WITH_SINKS = (
     "flint", "gemma2", "gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash",
-    "openai_privacy_filter", "t5gemma", "vaultgemma", "videoprism",
+    "openai_privacy_filter", "t5gemma", "vaultgemma",
 )  # fmt: skip
 
 

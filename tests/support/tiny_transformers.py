@@ -1,0 +1,43 @@
+"""Tiny random models of transformers', their inputs, and a GPU on which they gain."""
+
+import pytest
+import torch
+
+from support import DEVICE
+from support.stand_ins import replace_triton
+from torchattn_ops.sdpa import speed
+from torchattn_ops.testing import assume_target
+
+transformers = pytest.importorskip("transformers")
+
+# Large weights make attention sharp, so that a wrong mask changes the output a lot.
+SMALL = {
+    "vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "initializer_range": 0.15, "pad_token_id": 0, "eos_token_id": None,
+}  # fmt: skip
+
+
+def build(kind, auto="AutoModelForCausalLM", implementation="rocmattn", **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **options)
+    model = getattr(transformers, auto).from_config(config, attn_implementation=implementation)
+    for name, weight in model.named_parameters():
+        if name.endswith("sinks"):
+            torch.nn.init.normal_(weight, mean=1.0)
+    return model.to(DEVICE).eval()
+
+
+def batch(padding):
+    mask = torch.ones(2, 20, dtype=torch.int64, device=DEVICE)
+    mask[1, {"none": slice(0), "left": slice(7), "right": slice(13, None)}[padding]] = 0
+    return {"input_ids": torch.randint(3, 50, (2, 20), device=DEVICE), "attention_mask": mask}
+
+
+@pytest.fixture
+def gains_from_300_tokens(monkeypatch):
+    gain = speed.Gain(queries=300, keys=300, work=0, head_dims=(16,))
+    monkeypatch.setitem(speed.GAINS, "cdna", {"fp32": gain})
+    monkeypatch.setattr("torchattn_ops.sdpa.speed.has_fused_kernel", lambda *_: True)
+    replace_triton(monkeypatch)
+    with assume_target("gfx90a"):
+        yield
