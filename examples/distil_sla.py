@@ -30,7 +30,7 @@ parser.add_argument("--keep", type=float, default=0.15, help="the share of the k
 parser.add_argument("--precision", default="full", help="of the sparse forward")
 parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--batch", type=int, default=4)
-parser.add_argument("--learning-rate", type=float, default=5e-5)
+parser.add_argument("--learning-rate", type=float, default=5e-6)
 parser.add_argument("--save", type=Path, help="a folder for the distilled model")
 args = parser.parse_args()
 if args.size < 28 or args.size % 14:

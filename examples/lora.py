@@ -26,6 +26,7 @@ parser.add_argument("--rank", type=int, default=8)
 parser.add_argument("--learning-rate", type=float, default=2e-4)
 parser.add_argument("--precision", nargs="+", default=["full", "int8"], help="of Sage's forward")
 parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 on a GPU")
+parser.add_argument("--eager", action="store_true", help="also show the gap of eager attention")
 parser.add_argument("--save", type=Path, help="a folder for the last run's adapter")
 args = parser.parse_args()
 if min(args.steps, args.batch, args.tokens - 1) < 1:
@@ -70,13 +71,17 @@ def fine_tune(name: str, attention: str) -> Tensor:
     return curve
 
 
+def compare(name: str, attention: str) -> None:
+    gaps = (fine_tune(name, attention) / exact - 1).abs()
+    calls = dict(torchattn_ops.call_counts())
+    print(f"{name} gap: largest {gaps.max():.3%}, mean {gaps.mean():.3%}, calls {calls}")
+
+
 print(f"{args.model}, {args.steps} steps of {args.batch} x {args.tokens} tokens, {device}, {dtype}")
 exact = fine_tune("SDPA", "sdpa")
+if args.eager:  # how far rounding alone takes two exact runs apart
+    compare("eager", "eager")
 for precision in args.precision:
     # Without train=True training is exact, and stays with torch where that has a fused kernel.
     with register_transformers(precision=precision, train=True, min_tokens=0):
-        gaps = (fine_tune(f"Sage {precision}", "rocmattn") / exact - 1).abs()
-    print(
-        f"Sage {precision} gap: largest {gaps.max():.3%}, mean {gaps.mean():.3%}, "
-        f"calls {dict(torchattn_ops.call_counts())}"
-    )
+        compare(f"Sage {precision}", "rocmattn")

@@ -120,6 +120,37 @@ def test_language_model(example):
     assert output.count("The capital of France is Paris") == 2
 
 
+def test_lora(example, tmp_path):
+    pytest.importorskip("peft")
+    model, text = fetch("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "text.txt"
+    text.write_text("A short text is soon learned by heart, even with an adapter of low rank.")
+    output = example(
+        "lora.py", "--model", model, "--text", text, "--tokens", 17, "--batch", 1, "--steps", 3,
+        "--learning-rate", 2e-3, "--precision", "full", "--dtype", "float32", "--save", tmp_path,
+    )  # fmt: skip
+    (first, *_, last), _ = row(output, "Sage full loss")
+    (largest_percent, _), counts = row(output, "Sage full gap")
+    assert counts == {"sage": 3 * 30, "sage_backward": 3 * 30}
+    assert last < 0.8 * first and largest_percent < 1
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_distil_sla(example, tmp_path):
+    pytest.importorskip("skimage")
+    whole = fetch("facebook/dinov2-small")
+    from transformers import AutoModel
+
+    first_layers = {"num_hidden_layers": 2, "out_features": ["stage2"], "out_indices": [2]}
+    AutoModel.from_pretrained(whole, **first_layers).save_pretrained(tmp_path)
+    output = example(
+        "distil_sla.py", "--model", tmp_path, "--size", 224, "--keep", 0.2, "--steps", 8,
+        "--batch", 1, "--learning-rate", 1e-5,
+    )  # fmt: skip
+    assert row(output, "trained")[1] == {"sol": 8 * 2, "sol_backward": 8 * 2}
+    (before, *_), (after, *_) = (row(output, name)[0] for name in ("before", "after"))
+    assert after < 0.95 * before
+
+
 def test_capture_activations_of_a_language_model(example, tmp_path):
     model, file = fetch("EleutherAI/pythia-160m"), tmp_path / "text.pt"
     output = example("capture_activations.py", file, "--model", model, "--tokens", 64)

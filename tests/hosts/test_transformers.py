@@ -4,11 +4,17 @@ import pytest
 import torch
 from support import DEVICE, assert_close, randn
 from support.hosts import ops_run
-from support.tiny_transformers import batch, build, gains_from_300_tokens, registered, transformers  # noqa: F401
+from support.tiny_transformers import batch, build, gains_from_300_tokens, transformers  # noqa: F401
 
 from torchattn_ops import ArgumentError, BackendError, reference
 from torchattn_ops.integrations import register_transformers
 from torchattn_ops.reference import relative_error
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    with register_transformers(precision="full", min_tokens=0) as handle, torch.no_grad():
+        yield handle
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
@@ -63,7 +69,8 @@ def test_the_last_queries_alone_stay_causal():
     ("options", "tokens", "calls"),
     [({}, 320, 2), ({}, 280, 0), ({"min_tokens": 0}, 320, 6), ({"min_tokens": 2}, 20, 2)],
 )
-def test_on_a_gpu_decoding_is_left_to_torch(gains_from_300_tokens, padding, options, tokens, calls):
+@pytest.mark.usefixtures("gains_from_300_tokens")
+def test_on_a_gpu_decoding_is_left_to_torch(padding, options, tokens, calls):
     ids = torch.randint(3, 50, (2, tokens), device=DEVICE)
     mask = torch.ones_like(ids)
     mask[1, :padding] = 0
@@ -83,7 +90,8 @@ def test_on_a_gpu_decoding_is_left_to_torch(gains_from_300_tokens, padding, opti
 
 
 @pytest.mark.slow
-def test_on_a_gpu_the_default_compiles_and_trains(gains_from_300_tokens):
+@pytest.mark.usefixtures("gains_from_300_tokens")
+def test_on_a_gpu_the_default_compiles_and_trains():
     ids, gradients = torch.randint(3, 50, (1, 320), device=DEVICE), []
     with register_transformers():
         compiled = torch.compile(build("llama"), backend="aot_eager", fullgraph=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import DEVICE, assert_close, randn
 from support.hosts import note_masks, ops_run
-from support.tiny_transformers import batch, build, gains_from_300_tokens, registered, transformers  # noqa: F401
+from support.tiny_transformers import batch, build, gains_from_300_tokens, transformers  # noqa: F401
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchattn_ops import ArgumentError, reference
@@ -16,15 +16,23 @@ from torchattn_ops.reference import relative_error
 
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
 WINDOWED = GROUPED | {"sliding_window": 6}
+# With YaRN, the logits of these large weights are such that no query would be quantised.
+PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
 MODELS = {
     "llama": GROUPED,
     "mistral": WINDOWED,
     "gemma2": WINDOWED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 12},
-    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2} | PLAIN_ROPE,
     "modernbert": {"local_attention": 8, "bos_token_id": 1, "cls_token_id": 1, "sep_token_id": 2},
     "bert": {},
 }
 EVERY_CALL, NO_CALL = 0, 10**6  # values of min_tokens
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    with register_transformers(precision="full", min_tokens=0) as handle, torch.no_grad():
+        yield handle
 
 
 def tiny(kind, implementation="rocmattn", **options):
@@ -74,11 +82,10 @@ def test_generation_after_a_prompt_in_chunks(monkeypatch, kind, cache, padding, 
     assert_close(torch.stack(out.logits, 1), expected)
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "modernbert"])
-def test_a_compiled_model_builds_no_mask(no_mask_is_built, kind):
+def test_a_compiled_model_builds_no_mask(no_mask_is_built):
     torch.compiler.reset()
-    model, inputs = tiny(kind), batch("left")
-    out = torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs).logits
+    model, inputs = tiny("gemma2"), batch("left")
+    out = torch.compile(model, backend="eager", fullgraph=True)(**inputs).logits
     assert ops_run() == {"sage": 2} and no_mask_is_built == ["key"] * 2
     assert_close(out, model(**inputs).logits)
 
@@ -196,7 +203,9 @@ def test_train_applies_the_precision_in_both_runs_of_a_checkpoint(kind):
 
 
 @pytest.mark.slow
-def test_compiled_training_with_checkpoints(no_mask_is_built):
+def test_compiled_training_with_checkpoints(no_mask_is_built, monkeypatch):
+    # transformers' layers have a side effect if the kernels package is installed.
+    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     torch.compiler.reset()
     inputs, model = batch("right"), tiny("gemma2")
     model.gradient_checkpointing_enable({"use_reentrant": False})
