@@ -81,14 +81,14 @@ def choose(
         beyond_sdpa: a cap or a sink.
     """
     sage, options = torch.ops.rocmattn.sage.default, {**band, **beyond_sdpa}
-    decision = _as_for_sdpa(policy, call, beyond_sdpa.get("attn_sink"), bool(band))
+    decision = _as_for_sdpa(policy, call, beyond_sdpa.get("attn_sink"), len(band) > 0)
     op: Any = decision.op
     if op is not None and not options:
         return op
     if op is not None and (not cannot_guard() or op.func is sage):  # an export may decide later
         return functools.partial(op, **options)
     backend = policy.backend if policy.backend in ("triton", "torch") else "auto"
-    may_spare_a_mask = bool(band) and decision.sizes is not None
+    may_spare_a_mask = len(band) > 0 and decision.sizes is not None
     if not (beyond_sdpa or (may_spare_a_mask and _skipping_gains(call, backend))):
         return decision.reason
     options = {"is_causal": call.is_causal, "scale": with_plain_numbers(call).scale, **options}
