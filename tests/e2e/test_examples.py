@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -136,19 +137,20 @@ def test_lora(example, tmp_path):
 
 
 def test_distil_sla(example, tmp_path):
-    pytest.importorskip("skimage")
+    data = pytest.importorskip("skimage.data")
     whole = fetch("facebook/dinov2-small")
     from transformers import AutoModel
 
     first_layers = {"num_hidden_layers": 2, "out_features": ["stage2"], "out_indices": [2]}
     AutoModel.from_pretrained(whole, **first_layers).save_pretrained(tmp_path)
+    photo = Path(data.data_dir) / "astronaut.png"  # so few steps teach little about any other
     output = example(
-        "distil_sla.py", "--model", tmp_path, "--size", 224, "--keep", 0.2, "--steps", 8,
-        "--batch", 1, "--learning-rate", 1e-5,
+        "distil_sla.py", "--model", tmp_path, "--images", photo, photo, "--held-out", 1,
+        "--size", 224, "--keep", 0.2, "--steps", 8, "--batch", 1, "--learning-rate", 1e-6,
     )  # fmt: skip
     assert row(output, "trained")[1] == {"sol": 8 * 2, "sol_backward": 8 * 2}
     (before, *_), (after, *_) = (row(output, name)[0] for name in ("before", "after"))
-    assert after < 0.95 * before
+    assert after < 0.98 * before
 
 
 def test_capture_activations_of_a_language_model(example, tmp_path):

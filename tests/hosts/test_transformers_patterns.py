@@ -205,7 +205,9 @@ def test_train_applies_the_precision_in_both_runs_of_a_checkpoint(kind):
 @pytest.mark.slow
 def test_compiled_training_with_checkpoints(no_mask_is_built, monkeypatch):
     # transformers' layers have a side effect if the kernels package is installed.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+    if not hasattr(torch._dynamo.config, flag := "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        pytest.skip("this torch allows no side effect in a compiled checkpoint")
+    monkeypatch.setattr(torch._dynamo.config, flag, True)
     torch.compiler.reset()
     inputs, model = batch("right"), tiny("gemma2")
     model.gradient_checkpointing_enable({"use_reentrant": False})
