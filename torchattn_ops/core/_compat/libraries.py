@@ -13,6 +13,7 @@ from torchattn_ops.core._compat.names import find, require
 # On a diffusers processor; None means SDPA. If it is renamed, a processor with a backend of its
 # own never reaches our function, and `enable_diffusers` warns of that.
 ATTENTION_BACKEND = "_attention_backend"
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # of a module of diffusers that checkpoints
 FREETOKEN_KERNEL = "freetoken.kernel.triton.dsv4.sparse_attn"
 # What Dynamo asks of a tensor that enters a graph. If one is renamed, such a lazy mask is built.
 VIEW_READERS = (find(Tensor, "_is_view"), find(Tensor, "_base.__get__"))

@@ -1,7 +1,7 @@
 """Notice checkpointed training, in which a call that needs no gradient is part of one all the same.
 
-A checkpoint runs its function twice, and differentiates the second run. Both must be torch's: else
-the gradient is taken at other activations than those which made the loss.
+A checkpoint runs its function twice, and differentiates the second run. Both must take one route:
+else the gradient is taken at other activations than those which made the loss.
 
 Reading the module's attribute `is_on` calls `applies()`. Dynamo can guard on an attribute.
 """
@@ -32,7 +32,7 @@ def applies() -> bool:
     if torch.is_inference_mode_enabled():
         return False
     if _MISSING:
-        warn_missing(_MISSING, "SDPA calls outside torch.inference_mode() stay with torch")
+        warn_missing(_MISSING, "SDPA calls outside torch.inference_mode() count as training")
         return True
     if _backward_pass() != -1 or not _forward_grad_enabled():
         return True
@@ -40,6 +40,11 @@ def applies() -> bool:
     return bool(hooks) and (
         torch.is_grad_enabled() or "checkpoint" in getattr(hooks[0], "__module__", "")
     )
+
+
+def is_in_backward() -> bool:
+    """Whether autograd's engine is the caller, as in a checkpoint's second run. True if unknown."""
+    return bool(_MISSING) or _backward_pass() != -1
 
 
 def __getattr__(name: str) -> Any:
