@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import DEVICE, assert_close, qkv
 from support.hosts import note_masks, ops_run
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchattn_ops import ArgumentError, SolAttention, reference
 from torchattn_ops.cli import main
@@ -15,6 +16,7 @@ from torchattn_ops.integrations.comfyui import NODE_CLASS_MAPPINGS
 from torchattn_ops.integrations.comfyui.install import NAME
 from torchattn_ops.integrations.comfyui.models import Model
 from torchattn_ops.integrations.comfyui.override import OVERRIDE, Patch
+from torchattn_ops.sdpa import native_sdpa
 
 pytestmark = pytest.mark.usefixtures("quiet_inference")
 
@@ -140,7 +142,17 @@ def test_what_is_declined_goes_on_with_its_arguments():
     assert given["scale"] == 0.3 and given["low_precision_attention"] is False
     with torch.enable_grad():
         attend(patch, q.requires_grad_(), k, v, 2)
-    assert not ops_run() and "full precision" in str(patch.tally) and "grad" in str(patch.tally)
+    assert not ops_run() and "full precision" in str(patch.tally) and "training" in str(patch.tally)
+
+
+def test_training_is_exact_and_ours_where_torch_has_no_fused_kernel():
+    patch, (q, k, v) = patch_with(), qkv(1, 2, 200, 16, dtype=torch.float32)
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        q.requires_grad_()
+        out = attend(patch, q, k, v, 2, skip_reshape=True, skip_output_reshape=True)
+        grads = [torch.autograd.grad(x.square().sum(), q) for x in (out, native_sdpa(q, k, v))]
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+    assert ops_run() == {"sage": 1, "sage_backward": 1}
 
 
 def test_the_options_give_the_block_and_the_text(sol_calls):

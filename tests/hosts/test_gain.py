@@ -332,7 +332,7 @@ def test_a_settings_exact_dense_attention_has_linear_memory_too():
         out = dense(q, k, v, tensor_layout="HND")
         with torch.enable_grad():
             dense(q, k, v, tensor_layout="HND")
-            dense(q.double(), k.double(), v.double())  # the ops take neither this, nor gradients
+            dense(q.double(), k.double(), v.double())  # the ops do not take this
             dense(q.requires_grad_(), k, v, tensor_layout="HND").sum().backward()
-    assert ops_run() == {"sage": 2}
+    assert ops_run() == {"sage": 3, "sage_backward": 1}
     assert_close(out, torchattn_ops.reference.sage(q.detach(), k, v), "full")

@@ -349,7 +349,7 @@ def test_the_backend_serves_a_direct_call_of_one_of_torchs_kernels(inductor_opti
     assert call_counts() == {SAGE: 1}
 
 
-def test_the_backend_leaves_training_to_torch(inductor_options):
+def test_the_backend_leaves_training_to_torchs_fused_kernel(inductor_options):
     model, x = Block(), floats(2, 9, 32)
     compiled = torch.compile(model, backend="rocmattn", options=EXACT, fullgraph=True)
     with torch.enable_grad():

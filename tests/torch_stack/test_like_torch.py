@@ -1,7 +1,6 @@
 """Seeded comparisons of every way to replace SDPA with torch's own: results and errors."""
 
 import contextlib
-import functools
 import os
 import random
 
@@ -9,17 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, randn
-from support.hosts import ops_run
 from support.random_calls import NUMBERS, draw
-from torch._dynamo.backends.debugging import aot_eager
+from support.replacing import quick_backend, replaced, served  # noqa: F401 (a fixture)
 from torch.export import Dim, export
 from torch.fx import symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
-import torchattn_ops
 from torchattn_ops import patch_sdpa, replace_sdpa
 from torchattn_ops.integrations import enable_diffusers
 from torchattn_ops.integrations.stand_ins.sageattention import sageattn
@@ -27,19 +23,9 @@ from torchattn_ops.reference import ROW_TOLERANCE, TOLERANCE, fault, relative_er
 
 # What is tested is the translation, so the ops' error is kept too small to hide a fault.
 EXACT = {"min_tokens": 0, "precision": "full", "backend": "torch"}
-LOSSY = {"min_tokens": 0, "sol": {"tau": 3.0}, "backend": "torch"}  # any use of it shows
 # On a GPU, torch's own kernels crash on some misfits, and take a second to build for each shape.
 MISFITS, CALLS = (0.1, 600) if DEVICE.type == "cpu" else (0, 80)
 MORE = int(os.environ.get("MORE_CASES", "1"))  # a factor, for a longer search
-
-
-@pytest.fixture(autouse=True)
-def quick_backend(monkeypatch):
-    """Inductor's tracing, without its code generation."""
-    monkeypatch.setattr(
-        "torch._inductor.compile", lambda graph, inputs, _: aot_eager(graph, inputs)
-    )
-    torch.compiler.reset()
 
 
 def outcome(function, tensors):
@@ -62,12 +48,6 @@ def assert_alike(actual, expected, case, is_eager=True):
     assert facts(actual) == facts(expected), case
     assert relative_error(actual, expected) <= 2 * TOLERANCE["full"], case  # each has its own
     assert row_error(actual, expected) <= 2 * ROW_TOLERANCE["full"], case
-
-
-def served():
-    count = ops_run().total()
-    torchattn_ops.reset_call_counts()
-    return count
 
 
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
@@ -187,106 +167,6 @@ def test_the_sageattention_stand_in():
     assert compared > CALLS // 6
 
 
-class Block(torch.nn.Module):
-    def __init__(self, frozen):
-        super().__init__()
-        self.qkv, self.out = torch.nn.Linear(16, 48), torch.nn.Linear(16, 16)
-        self.frozen = frozen
-
-    def forward(self, x):
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
-            q, k, v = self.qkv(x * 3).unflatten(-1, (3, 1, 16)).permute(2, 0, 3, 1, 4)
-            attended = F.scaled_dot_product_attention(q, k, v)
-        return x + self.out(attended[:, 0])
-
-
-class OwnCheckpoint(torch.autograd.Function):
-    """As the older diffusion code bases have it."""
-
-    @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
-    def forward(ctx, function, x):
-        ctx.function, ctx.x = function, x
-        return function(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        with torch.enable_grad():
-            ctx.function(x := ctx.x.detach().requires_grad_()).backward(grad)
-        return None, x.grad
-
-
-CHECKPOINTS = {
-    "none": lambda function, x: function(x),
-    "reentrant": functools.partial(checkpoint, use_reentrant=True),
-    "by hooks": functools.partial(checkpoint, use_reentrant=False),
-    "own": OwnCheckpoint.apply,
-}
-
-
-@contextlib.contextmanager
-def replaced(way, module):
-    if way == "backend":
-        yield torch.compile(module, backend="rocmattn", options=LOSSY, fullgraph=True)
-    elif way == "symbolic_trace":
-        yield replace_sdpa(symbolic_trace(module), **LOSSY)
-    else:
-        with patch_sdpa(**LOSSY):
-            backend = "inductor" if way == "inductor" else "aot_eager"
-            yield module if way == "eager" else torch.compile(module, backend=backend)
-
-
-def gradients(module, function, wrap, x):
-    module.zero_grad()
-    wrap(function, x := x.clone().requires_grad_()).square().sum().backward()
-    return x.grad, [each.grad for each in module.parameters()]
-
-
-@pytest.mark.parametrize("wrap", CHECKPOINTS)
-@pytest.mark.parametrize("way", ["eager", "compiled", "backend"])
-@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
-def test_training_gets_torchs_gradients_and_inference_the_ops(way, wrap, frozen):
-    module, x = Block(frozen).to(DEVICE), randn(1, 320, 16, dtype=torch.float32)
-    expected = gradients(module, module, CHECKPOINTS[wrap], x)
-    with replaced(way, module) as function:
-        for _ in range(2):  # so that each finds the other's graph in the caches
-            with torch.no_grad():
-                function(x.clone().requires_grad_())
-            assert served() == 1
-            actual = gradients(module, function, CHECKPOINTS[wrap], x)
-            if frozen and wrap == "none":  # it is inference, whose result is then trained on
-                assert served() == 1
-            else:
-                assert served() == 0
-                torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-4)
-
-
-@pytest.mark.parametrize("wrap", CHECKPOINTS)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference_through_a_checkpoint(mode, wrap):
-    """Under no_grad an autograd Function looks just as it does in training."""
-    module, x = Block(frozen=False).to(DEVICE), randn(1, 320, 16, dtype=torch.float32)
-    with patch_sdpa(**LOSSY), mode():
-        CHECKPOINTS[wrap](module, x.requires_grad_())
-    assert served() == (mode is torch.inference_mode or wrap in ("none", "by hooks"))
-
-
-@pytest.mark.parametrize("way", ["eager", "inductor"])  # Inductor has caches on disk
-def test_checkpointed_multihead_attention(way):
-    class Layer(torch.nn.MultiheadAttention):
-        def forward(self, x):
-            return super().forward(x, x, x, need_weights=False)[0]
-
-    module, x = Layer(16, 1, device=DEVICE), 3 * randn(320, 1, 16, dtype=torch.float32)
-    expected = gradients(module, module, CHECKPOINTS["reentrant"], x)
-    with replaced(way, module) as function:
-        with torch.no_grad():
-            function(x.clone().requires_grad_())
-        actual = gradients(module, function, CHECKPOINTS["reentrant"], x)
-    assert served() == 1
-    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-4)
-
-
 @pytest.fixture
 def wan():
     pytest.importorskip("diffusers")
@@ -309,49 +189,6 @@ def test_calls_inside_a_diffusers_model(wan):
                 assert_alike(attention(case.tensors[0], case=case), expected, case)
             total += served()
     assert total > CALLS // 6
-
-
-@pytest.mark.filterwarnings("ignore::torchattn_ops.FallbackWarning")
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpointed_diffusers_model_gets_torchs_gradients(wan, reentrant):
-    def found():
-        wan.model.zero_grad()
-        wan.model(**wan.arguments)[0].square().mean().backward()
-        return [each.grad for each in wan.model.parameters()]
-
-    wan.model.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=reentrant))
-    expected = found()
-    with enable_diffusers(wan.model, sol={}):
-        torch.testing.assert_close(found(), expected, atol=1e-6, rtol=1e-5)
-        assert served() == 0
-        with torch.no_grad():
-            wan.model(**wan.arguments)
-    assert served() == 2
-
-
-def test_a_function_is_served_in_inference_mode_and_saved_tensor_hooks_under_no_grad():
-    class Wrapping(torch.autograd.Function):
-        forward = staticmethod(lambda q: F.scaled_dot_product_attention(q, q, q))
-        setup_context = staticmethod(lambda ctx, inputs, output: None)
-
-    q = randn(1, 1, 9, 16)
-    with patch_sdpa(0, strict=True):
-        with torch.inference_mode():
-            Wrapping.apply(q)
-        with torch.no_grad(), torch.autograd.graph.save_on_cpu():
-            F.scaled_dot_product_attention(q, q, q)
-        for needs_gradient in (False, True):
-            with pytest.raises(torchattn_ops.BackendError, match=r"training.*inference_mode"):
-                Wrapping.apply(q.requires_grad_(needs_gradient))
-    assert served() == 2
-
-
-def test_an_exported_program_refuses_to_train_even_through_a_checkpoint():
-    module, x = Block(False).to(DEVICE), randn(1, 320, 16, dtype=torch.float32)
-    function = replace_sdpa(export(module, (x,)), **LOSSY).module()
-    for wrap in CHECKPOINTS.values():
-        with pytest.raises(RuntimeError, match="inference only"):
-            gradients(module, function, wrap, x)
 
 
 TRANSFORMS = {

@@ -144,14 +144,22 @@ def test_training_is_never_replayed(inputs):
     for out in (attend(q, k, v), checkpoint(attend, q, k, v, use_reentrant=True)):
         assert out.requires_grad and torch.equal(out, expected)
     assert ops_run() == {"sage": 1}
+    with patch_sdpa(0, train=True):
+        with torch.no_grad():
+            attend(q, k, v), attend(q, k, v)
+        assert attend(q, k, v).requires_grad and attend(q, k, v).requires_grad
+    assert ops_run() == {"sage": 5}
 
 
 def test_strict_raises_for_a_call_that_was_left_before():
     q = randn(1, 1, 2048, 64)
     with patch_sdpa(strict=True), assume_target("cpu"):
         attend(q, q, q)
-        with pytest.raises(BackendError, match="requires grad"):
-            attend(q.requires_grad_(), q, q)
+        with (
+            pytest.raises(BackendError, match="torch.func"),
+            torch.autograd.forward_ad.dual_level(),
+        ):
+            attend(q, q, q)
 
 
 def test_the_strides_follow_sdpa_kernel(inputs):

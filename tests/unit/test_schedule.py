@@ -219,8 +219,11 @@ def test_a_tensor_step_follows_autocast_and_refuses_backward():
     with torch.autocast(DEVICE.type, torch.bfloat16):
         out = compiled(q, k, v.bfloat16(), step=torch.tensor(1))
         assert torch.equal(out, torchattn_ops.sol(q, k, v))
-    with pytest.raises(RuntimeError, match="inference only"):
+    with pytest.raises(RuntimeError, match=r"step is a tensor.*inference only"):
         out.sum().backward()
+    for step, op in enumerate(("sage", "sol")):
+        compiled(q, k, v, step=step).sum().backward()
+        assert ops_run()[f"{op}_backward"] == 1
 
 
 @pytest.mark.parametrize("compiled", [False, True])

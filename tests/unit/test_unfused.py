@@ -105,6 +105,16 @@ def test_it_quantises_only_for_a_gain_or_when_asked(served, monkeypatch):
     assert served == ["full", "auto", "int8", "full"]
 
 
+def test_the_default_patch_trains_at_full_precision(served):
+    q = normal(1, 2, 32, 64).requires_grad_()
+    with only_math():
+        expected = torch.autograd.grad(attend(q, q, q).sum(), q)
+        with patch_sdpa(precision="int8"):
+            assert_close(*torch.autograd.grad(attend(q, q, q).sum(), q), *expected)
+    assert torchattn_ops.call_counts() == {("sage", "triton"): 1, ("sage_backward", "triton"): 1}
+    assert set(served) == {"full"}
+
+
 def test_what_stays_with_torch(served):
     q = normal(1, 2, 32, 64)
     with only_math():
@@ -112,7 +122,7 @@ def test_what_stays_with_torch(served):
             with patch_sdpa(**options):
                 attend(q, q, q)
         with patch_sdpa():
-            assert attend(q.clone().requires_grad_(), q, q).requires_grad
+            attend(q, q, q, normal(32, 32).requires_grad_())
             with assume_target("cpu"):
                 attend(q, q, q)
             with pytest.raises(TypeError, match="scaled_dot_product_attention"):
@@ -160,7 +170,7 @@ def test_stand_ins_for_traced_tensors_get_torchs_answer_for_the_real_ones():
         options = {"is_causal": call.is_causal, "enable_gqa": call.enable_gqa}
         answers.append((name := sdpa_kernel_name(*call[:4], **options)) in FUSED)
         outlines = native._outlines(call, q.dtype)
-        assert native._kernel_name(outlines, q.device, *options.values()) == name
+        assert native._kernel_name(outlines, q.device, *options.values(), False) == name
     assert len(set(answers)) == 2
 
 

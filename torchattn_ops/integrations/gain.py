@@ -6,9 +6,11 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from torchattn_ops.core._compat import recompute
 from torchattn_ops.core._compat.sdpa import fused_settings
 from torchattn_ops.core.dispatch import remembered
 from torchattn_ops.core.target import target_of
@@ -22,6 +24,7 @@ from torchattn_ops.sdpa.refusal import CallContext
 from torchattn_ops.sdpa.speed import expected_gain
 
 UNFUSED = "exact, as torch has no fused kernel"
+TRAINING = "exact in training"
 
 
 class Dense(NamedTuple):
@@ -42,10 +45,12 @@ class Rule:
     """Decides for one setting. With `min_tokens`, lengths alone decide, on any device.
 
     Without, a GPU's call must be expected to gain, and every call on a CPU is taken: nothing gains
-    there, so whoever asks wants to see what the setting does.
+    there, so whoever asks wants to see what the setting does. Without `train`, the setting does
+    not apply in training, which is exact.
     """
 
-    def __init__(self, setting: SolAttention, min_tokens: int | None) -> None:
+    def __init__(self, setting: SolAttention, min_tokens: int | None, train: bool = False) -> None:
+        self.train = train
         options: dict[str, Any] = {"precision": setting.precision, "backend": setting.backend}
         self._policy = make_policy(min_tokens, sol={"grouping": setting.grouping}, **options)
         self._exact = make_policy(precision="full")
@@ -71,6 +76,9 @@ class Rule:
         return remembered(Rule._judge, facts, q.device, self, call, sizes, context)
 
     def _judge(self, call: SdpaCall, sizes: Broadcast, context: CallContext) -> Verdict:
+        if context.training and not self.train:
+            why = TRAINING if self._is_sparse else ""
+            return Verdict(self.exact(call, sizes, context, TRAINING), why)
         why_not_sparse: str | None = ""
         if self._is_sparse:
             unmasked = SdpaCall(call.query, call.key, call.value)
@@ -99,13 +107,16 @@ class Rule:
 
 
 def outline(owner: Hashable, q: Tensor, k: Tensor, mask: Tensor | None) -> Hashable | None:
-    """A key under which `owner` can remember a decision about calls like this; None in a trace.
+    """A key under which `owner` can remember a decision about calls like this, or None.
 
     A model that is too small to gain waits for the CPU, so deciding again would slow it down. For
     the same reason, the key has only what tells one model's calls apart, and torch's kernels.
+    There is none in a trace, nor for what may be training, whose decisions are not inference's.
     """
     is_plain = type(q) is type(k) is Tensor and (mask is None or type(mask) is Tensor)
     if not is_plain or is_compiling() or q.is_nested or k.is_nested:
+        return None
+    if torch.is_grad_enabled() or recompute.applies():
         return None
     return owner, q.shape, k.shape, q.dtype, q.is_cpu, mask is None or mask.shape, *fused_settings()
 

@@ -62,7 +62,8 @@ class _SparseCall(NamedTuple):
 class SolAttention(Setting):
     """Attention that is dense in the first and last steps and in some layers, and else sparse.
 
-    It keeps no state, so one instance serves every layer, run and thread.
+    It keeps no state, so one instance serves every layer, run and thread. Like the ops it has a
+    backward, unless it groups by content, and computes the same whether or not that is needed.
 
     Args:
         method: "sol"; "sla" for the `keep` best blocks (0.15 by default) and nothing else; or
@@ -77,7 +78,7 @@ class SolAttention(Setting):
         num_steps, num_layers: for shares, last steps and negative layers, if calls do not say.
         dense_backend: "sage_attn2" and "aiter_sage_attn" run dense calls on `sage`;
             "flash_attn3" and "torch_sdpa" run them on torch's exact SDPA, or at "full" where that
-            has no fused kernel and no gradient is needed.
+            has no fused kernel.
         reorder: "morton3d" sorts the tokens into cubes for Sol, and the output back. A sink
             within the grid then counts sorted tokens.
         strict: raise for a call that Sol cannot serve (causal, decoding, with a mask that is not
@@ -349,13 +350,21 @@ def _(q: Tensor, k: Tensor, v: Tensor, step: Tensor, *options: Any) -> Tensor:
     return q.new_empty(*q.shape[:-1], v.shape[-1])
 
 
-def _save_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.sizes = [x.shape for x in inputs[:3]]
+def refuse_backward(op: torch.library.CustomOpDef, described: str) -> None:
+    """Make an op's backward raise when it runs, and not when torch.compile traces it."""
+
+    def save_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.sizes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(
+            torch.ops.rocmattn._no_backward(grad, size, described) if is_needed is True else None
+            for size, is_needed in zip(ctx.sizes, ctx.needs_input_grad, strict=False)
+        )
+
+    op.register_autograd(backward, setup_context=save_sizes)
 
 
-def _refuse_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grads = [torch.ops.rocmattn._no_backward(grad, size, "sol") for size in ctx.sizes]
-    return *grads, *[None] * (len(ctx.needs_input_grad) - 3)
-
-
-_scheduled.register_autograd(_refuse_backward, setup_context=_save_sizes)
+refuse_backward(
+    _scheduled, "_scheduled (a compiled SolAttention whose step is a tensor, not an int)"
+)

@@ -19,6 +19,7 @@ from torchattn_ops.core.spec import Dtypes, OpSpec
 from torchattn_ops.core.target import is_capturing
 from torchattn_ops.ops.dense.op import SAGE
 from torchattn_ops.ops.sparse.op import SOL
+from torchattn_ops.sdpa import second_runs
 from torchattn_ops.sdpa.call import SdpaCall, attend_in_4d
 from torchattn_ops.sdpa.choice import Decision, choose_op, refuse, report_left_to_torch
 from torchattn_ops.sdpa.native import kernel_for, laid_out_like
@@ -97,6 +98,8 @@ def serve(
     if op is None or sizes is None:
         report_left_to_torch(policy, entry.decision)
         return None
+    if context.recomputed:
+        second_runs.note_run(policy)
     tensors = call.tensors()
     if not (may_replay and entry.spec and _is_unobserved(tensors)):
         out = attend_in_4d(call, sizes, op)

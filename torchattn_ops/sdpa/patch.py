@@ -16,6 +16,7 @@ from torchattn_ops.core._compat import recompute
 from torchattn_ops.core._compat.context_parallel import FALLBACK
 from torchattn_ops.core._compat.torch import native_sdpa
 from torchattn_ops.core.locks import new_lock
+from torchattn_ops.sdpa import second_runs
 from torchattn_ops.sdpa.function import Interceptor, Rules, Sdpa, default_rules, make_sdpa
 from torchattn_ops.sdpa.policy import Policy, make_policy
 
@@ -30,6 +31,8 @@ class Patch:
     def undo(self) -> None:
         """End this patch. Patches may end in any order, and ending one twice does nothing."""
         self._binding.undo()
+        if all(each.policy != self.policy for each in _bindings):
+            second_runs.warn_if_awaited(self.policy)
 
     def __enter__(self) -> Patch:
         if not self._binding.active:

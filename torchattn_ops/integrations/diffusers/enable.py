@@ -17,10 +17,10 @@ from torch import nn
 
 from torchattn_ops.core._compat.libraries import ATTENTION_BACKEND, modular_blocks
 from torchattn_ops.core._compat.torch import allow_more_graphs
-from torchattn_ops.core.checks import plain
+from torchattn_ops.core.checks import check_choice, plain
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
-from torchattn_ops.integrations.diffusers import modules, reasons, sites
+from torchattn_ops.integrations.diffusers import modules, reasons, sites, training
 from torchattn_ops.integrations.diffusers.idle import Idle
 from torchattn_ops.integrations.diffusers.runs import ProgressBar, Runs
 from torchattn_ops.integrations.diffusers.structure import (
@@ -35,6 +35,7 @@ from torchattn_ops.integrations.gain import Rule
 from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.schedule import SolAttention
 from torchattn_ops.schedule.config import RECOMMENDED, Config
+from torchattn_ops.sdpa import second_runs
 from torchattn_ops.sdpa.patch import Binding
 
 
@@ -184,16 +185,20 @@ def _before_model(
     structure: Structure,
     runs: Runs,
     idle: Idle,
+    checkpointing: list[nn.Module],
     model: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> None:
     arguments = structure.parameters.bind(args, kwargs)
+    is_training = modules.thread.running.is_training = training.is_training(model, arguments)
     is_idle = not torch.compiler.is_compiling() and idle.begin(arguments)
     # Counting a step waits for the GPU. With our own dense steps, a missed one costs no accuracy.
     if not runs.wants_sol or (is_idle and runs.is_recommended):
         return
-    if runs.attention.follows_steps:
+    if is_training and not torch.compiler.is_compiling():
+        training.wrap_checkpoints(checkpointing)  # they may have been enabled after us
+    if runs.attention.follows_steps and not is_training:
         timestep = arguments.get(structure.timestep or "")
         if timestep is None:
             raise ArgumentError(f"dense_steps needs {structure.timestep}, but it was not given")
@@ -205,7 +210,7 @@ def _before_model(
 def _after_model(idle: Idle, model: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling():
         idle.end(has_failed=output is None)
-    modules.thread.running.sequence = None
+    modules.thread.running.sequence, modules.thread.running.is_training = None, False
 
 
 def _state_without_hooks(model: nn.Module, ours: set[int]) -> dict[str, Any]:
@@ -219,7 +224,12 @@ def _state_without_hooks(model: nn.Module, ours: set[int]) -> dict[str, Any]:
 
 
 def _hook(handle: DiffusersHandle, model: nn.Module, structure: Structure, idle: Idle) -> None:
-    before = functools.partial(_before_model, structure, handle.runs, idle)
+    checkpointing = []
+    if handle.runs.wants_sol and handle.runs.rule.train:
+        checkpointing = [x for x in model.modules() if hasattr(x, "gradient_checkpointing")]
+    training.wrap_checkpoints(checkpointing)
+    handle.on_undo(functools.partial(training.unwrap_checkpoints, checkpointing))
+    before = functools.partial(_before_model, structure, handle.runs, idle, checkpointing)
     hooks = (
         model.register_forward_pre_hook(before, with_kwargs=True),
         model.register_forward_hook(functools.partial(_after_model, idle), always_call=True),
@@ -316,6 +326,7 @@ def enable_diffusers(
     precision: str | None = None,
     backend: str | None = None,
     min_tokens: int | None = None,
+    train: bool = False,
 ) -> DiffusersHandle:
     """Run the self-attention of a pipeline's denoiser, or of such a model, on Sage or Sol.
 
@@ -332,17 +343,28 @@ def enable_diffusers(
         precision, backend: as for `sage`; they override the schedule's.
         min_tokens: take the calls with at least this many queries and keys. None takes a GPU's call
             only where that is expected to be faster, as `patch_sdpa` does, and every call on a CPU.
+        train: let `sol` and `precision` apply in training too, at every timestep; Sol must then
+            group by position. Otherwise training is exact, in linear memory.
     """
     options = {"precision": precision, "backend": backend}
     given = {name: value for name, value in options.items() if value is not None}
+    check_choice("train", train, (False, True))
     models = _denoisers(target)
     schedule, is_recommended = _schedule_of(sol, models, **given)
     by_step = SolAttention.from_config(schedule.to_config(), dense_layers=())
     wants_sol = plain(sol) is not False and by_step.method != "sage"
-    rule = Rule(by_step if wants_sol else dataclasses.replace(by_step, method="sage"), min_tokens)
+    if train and wants_sol and by_step.grouping == "content":
+        raise ArgumentError(
+            "train=True needs a backward, and Sol has none with grouping by content, which "
+            "sol=True and a number mean. Give a setting by position, such as sol={'method': 'sla'} "
+            "or sol={'keep': 0.2}, or leave train=False to train with exact attention."
+        )
+    judged = by_step if wants_sol else dataclasses.replace(by_step, method="sage")
+    rule = Rule(judged, min_tokens, bool(train))
     handle = DiffusersHandle(Runs(by_step, rule, wants_sol, is_recommended))
     atexit.register(handle.runs.end)
     handle.on_undo(handle.runs.end)  # last of all, as its warning may raise
+    handle.on_undo(functools.partial(second_runs.warn_if_awaited, handle.runs))
     handle.on_undo(functools.partial(atexit.unregister, handle.runs.end))
     handle.on_undo(_drop_compiled_graphs)
     try:

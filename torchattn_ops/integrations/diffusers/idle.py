@@ -38,6 +38,9 @@ class Idle:
     def begin(self, arguments: dict[str, Any]) -> bool:
         """Start a call of the model, and return whether its attention is all left to torch."""
         running = thread.running
+        if running.is_training or torch.is_grad_enabled():  # training is decided otherwise
+            running.idle = running.trial = None
+            return False
         key = self, _sizes(arguments), torch.is_autocast_enabled(), fused_settings()
         if calls := cache.find(key):
             self._tally.calls.update(calls)

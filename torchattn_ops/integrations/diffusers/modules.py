@@ -41,6 +41,7 @@ class _Running:
 
     def __init__(self) -> None:
         self.sequence: SequenceInfo | None = None  # None outside a call of the model
+        self.is_training = False  # that call is, even if its first layers need no gradient
         self.site: Site | None = None
         self.entered: Any = None  # that site's module, and the args and kwargs of its call
         self.served = False  # an SDPA call has come from it

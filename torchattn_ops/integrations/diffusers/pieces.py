@@ -24,6 +24,7 @@ from torchattn_ops.core.target import is_capturing
 from torchattn_ops.integrations.diffusers.structure import Place
 from torchattn_ops.ops.sparse.from_sdpa import has_one_row
 from torchattn_ops.schedule import SolAttention
+from torchattn_ops.schedule.attention import refuse_backward
 
 _MOST_COMPARED = 2**28  # elements of the mask at a time, which bounds the scratch
 _MOST_PIECES = 64  # sparse ones, each of which prepares its keys anew
@@ -148,6 +149,9 @@ def _in_pieces(
 @_in_pieces.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
     return q.new_empty(*q.shape[:-1], v.shape[-1])
+
+
+refuse_backward(_in_pieces, "_in_pieces (Sol on parts of a call, which trains only uncompiled)")
 
 
 def plan(

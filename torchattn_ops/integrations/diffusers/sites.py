@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torchattn_ops.core import watch
 from torchattn_ops.core._compat.libraries import is_context_parallel, may_be_cached
 from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.integrations.diffusers import pieces
 from torchattn_ops.integrations.diffusers.modules import thread
@@ -27,15 +28,26 @@ from torchattn_ops.integrations.diffusers.structure import (
     inputs_of,
     looks_like_cross,
 )
-from torchattn_ops.integrations.gain import Dense
+from torchattn_ops.integrations.gain import TRAINING, Dense
 from torchattn_ops.integrations.tally import DENSE_LAYER, NATIVE, NOT_MAIN, joined
 from torchattn_ops.schedule import SolAttention
+from torchattn_ops.sdpa import second_runs
 from torchattn_ops.sdpa.call import Broadcast, SdpaCall, attend_in_4d, with_plain_numbers
 from torchattn_ops.sdpa.native import laid_out_like_torchs
 from torchattn_ops.sdpa.refusal import CallContext, present, sizes_or_refusal
 
 CROSS = "cross-attention"
 _OUTSIDE = "a call outside model(...), which alone shows the text, the grid and the step"
+_FOREIGN_CHECKPOINT = (
+    "with train=True, Sol needs the text and the grid of the model's call, and this checkpoint "
+    "runs a block outside it. Checkpoint with model.enable_gradient_checkpointing(), before "
+    "enable_diffusers if the model is compiled; or set exact_text=False and reorder='none'."
+)
+
+
+def _context_of(call: SdpaCall) -> CallContext:
+    context = present(call)
+    return context._replace(needs_grad=True) if thread.running.is_training else context
 
 
 class Site:
@@ -65,14 +77,19 @@ class Site:
         If no call with its `outline` gains, return what to report of each, which may be "".
         """
         given, call = call, with_plain_numbers(call)
-        sizes = sizes_or_refusal(call, context := present(call))
+        sizes = sizes_or_refusal(call, context := _context_of(call))
         if isinstance(sizes, str):
             return None
         dense = self.runs.rule.exact(call, sizes, context, "")
         if dense.precision is None:
             return ""
         out = self._run_dense(dense, self.part, call, sizes)
-        return laid_out_like_torchs(out, given, context)
+        return self._result(out, given, context)
+
+    def _result(self, out: Tensor, call: SdpaCall, context: CallContext) -> Tensor:
+        if context.recomputed and not torch.compiler.is_compiling():
+            second_runs.note_run(self.runs)
+        return laid_out_like_torchs(out, call, context)
 
     def _run_dense(self, dense: Dense, why: str, call: SdpaCall, sizes: Broadcast) -> Tensor:
         self.runs.tally.add("sage", joined(why, dense.reason))
@@ -99,9 +116,10 @@ class SelfAttention(Site):
         self.sees_text = self.is_main and structure.main[module][1]
         self.kind = runs.rule, part, self.is_main, schedule is None
         if schedule is not None:
-            # The setting for calls whose dense steps would not gain from Sage, and both as JSON.
-            self._exact = dataclasses.replace(schedule, dense_backend="torch_sdpa")
-            self._json = [json.dumps(each.to_config()) for each in (schedule, self._exact)]
+            self._inferring = _variants(schedule)
+            # Training draws its timesteps at random, so it has no first or last steps.
+            stepless = dataclasses.replace(schedule, dense_steps=0, dense_last_steps=0)
+            self._training = _variants(stepless)
 
     def report_bypass(self, module: Any) -> None:
         if why := self.structure.bypass:
@@ -124,7 +142,7 @@ class SelfAttention(Site):
         if self.is_main:
             mask = self.structure.key_mask(inputs, call.attn_mask)
             call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
-        sizes = sizes_or_refusal(call, context := present(call))
+        sizes = sizes_or_refusal(call, context := _context_of(call))
         if isinstance(sizes, str):
             warn_once(f"diffusers attention is left to torch: {sizes}")
             self.runs.tally.add(NATIVE, sizes)
@@ -137,13 +155,18 @@ class SelfAttention(Site):
             out: Tensor | str = self._run_dense(dense, CROSS, call, sizes)
         else:
             out = self._serve_self_attention(module, inputs, call, sizes, context)
-        return out if isinstance(out, str) else laid_out_like_torchs(out, given, context)
+        return out if isinstance(out, str) else self._result(out, given, context)
 
     def _serve_self_attention(
         self, module: Any, inputs: Inputs, call: SdpaCall, sizes: Broadcast, context: CallContext
     ) -> Tensor | str:
         runs = self.runs
         dense, why = runs.rule.judge(call, sizes, context)
+        if dense.reason == TRAINING and not module.training:
+            warn_once(
+                "diffusers attention is left to torch: the model is in eval mode but may need "
+                "gradients, and training is exact; use torch.no_grad() to infer, or train=True"
+            )
         if self.schedule is None:
             why_not_sol = DENSE_LAYER if self.is_main else NOT_MAIN
             why = self.part or (why_not_sol if runs.wants_sol else "")
@@ -153,7 +176,8 @@ class SelfAttention(Site):
             return self._run_dense(dense, why, call, sizes)
         if self.sees_text and is_context_parallel(module):
             warn_once("context parallelism moves the text tokens, so Sol may not keep them exact")
-        attend = functools.partial(self._follow_schedule, dense, inputs, call.is_causal, call.scale)
+        options = dense, inputs, context, call.is_causal, call.scale
+        attend = functools.partial(self._follow_schedule, *options)
         return attend_in_4d(call, sizes, functools.partial(_tokens_first, attend))
 
     def _is_cross(self, inputs: Inputs, queries: int, keys: int) -> bool:
@@ -171,6 +195,7 @@ class SelfAttention(Site):
         self,
         dense: Dense,
         inputs: Inputs,
+        context: CallContext,
         is_causal: bool,
         scale: Any,
         q: Tensor,
@@ -181,13 +206,16 @@ class SelfAttention(Site):
         """Attend on [B, T, H, D], for a call on which Sol would gain."""
         assert self.schedule is not None
         runs, keys, is_exact = self.runs, k.shape[1], dense.precision != self.schedule.precision
-        schedule = self._exact if is_exact else self.schedule
+        variants = self._training if context.training else self._inferring
+        schedule, as_json = variants[1 if is_exact else 0]
         sequence, sees_text = thread.running.sequence, self.sees_text
         route = "sdpa" if dense.precision is None else "sage"
         why_dense = NOT_MAIN if self.structure.is_prefix(inputs, keys) else None
         if sequence is None and why_dense is None:
             needs_text = sees_text and schedule.keeps_text_exact
             if needs_text or schedule.follows_steps or schedule.reorder != "none":
+                if context.recomputed:  # the first run may have been inside, and sparse
+                    raise ArgumentError(_FOREIGN_CHECKPOINT)
                 warn_once(f"Sol cannot serve {_OUTSIDE}; call the model, not its forward or blocks")
                 why_dense = _OUTSIDE
         if why_dense is not None:
@@ -202,7 +230,7 @@ class SelfAttention(Site):
         )
         in_pieces = None
         if why_dense is not None and not is_causal:
-            in_pieces = pieces.plan(self._json[1 if is_exact else 0], schedule, q, k, mask, place)
+            in_pieces = pieces.plan(as_json, schedule, q, k, mask, place)
             why_dense = why_dense if in_pieces is None else None
         by_step = schedule.follows_steps and torch.compiler.is_compiling()
         if why_dense is None and not by_step:
@@ -229,6 +257,12 @@ class SelfAttention(Site):
             grid=place.grid,
             grid_start=place.grid_start,
         )
+
+
+def _variants(schedule: SolAttention) -> list[tuple[SolAttention, str]]:
+    """The setting, and the one for calls that would not gain from Sage; each with its JSON."""
+    exact = dataclasses.replace(schedule, dense_backend="torch_sdpa")
+    return [(each, json.dumps(each.to_config())) for each in (schedule, exact)]
 
 
 def _tokens_first(

@@ -58,7 +58,9 @@ def _in_4d(seen: watch.Seen) -> watch.Seen | str:
         mask = mask if mask.dtype in (torch.bool, torch.float32) else mask.to(q.dtype)
     is_grouped = q.ndim > 2 and k.ndim > 2 and 1 < k.shape[-3] < q.shape[-3]
     call = SdpaCall(q, k, v, mask, 0.0, seen.is_causal, seen.scale, is_grouped)
-    sizes = "it is sharded" if is_dtensor(q) else sizes_or_refusal(call, present(call))
+    if (context := present(call)).recomputed:  # a second run would be taken for further layers
+        return "it may be in training: inside a checkpoint, an autograd Function or backward"
+    sizes = "it is sharded" if is_dtensor(q) else sizes_or_refusal(call, context)
     if isinstance(sizes, str):
         return sizes
     taken: list[watch.Seen] = []
