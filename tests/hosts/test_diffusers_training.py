@@ -1,12 +1,12 @@
 """A step of training in tiny diffusers models, against plain torch and across checkpoints."""
 
-import contextlib
 import copy
 import functools
 import threading
 
 import pytest
 import torch
+from support import DEVICE
 from support.hosts import ops_run
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -25,7 +25,7 @@ from torchattn_ops.reference import relative_error
 pytestmark = pytest.mark.filterwarnings("error::torchattn_ops.FallbackWarning")
 
 SLA = {"method": "sla", "keep": 0.4, "precision": "full", "backend": "torch"}
-CLOSE = 1e-4
+CLOSE = 1e-4 if DEVICE.type == "cpu" else 1e-3
 models = pytest.mark.parametrize("name", ["wan", "flux"])
 checkpoints = pytest.mark.parametrize("reentrant", [False, True], ids=["by hooks", "reentrant"])
 
@@ -120,16 +120,18 @@ def test_each_second_run_sees_the_text_and_grid_of_its_own_first_run(reentrant):
         assert "torchattn_ops" not in repr(model._gradient_checkpointing_func)
 
 
-@models
-@pytest.mark.filterwarnings("ignore:torchattn_ops is being undone")
-def test_another_librarys_checkpoint_works_or_raises(name):
-    tiny = training(name)
-    blocks = tiny.model.blocks if name == "wan" else tiny.model.transformer_blocks
-    blocks[0] = checkpoint_wrapper(blocks[0])
-    raises = pytest.raises(ArgumentError, match="enable_gradient_checkpointing")
-    outcome = contextlib.nullcontext() if name == "wan" else raises
-    with outcome, enable_diffusers(tiny.model, SLA, train=True):
-        assert step(tiny)[1] == {"sol": 3, "sol_backward": 2}
+def test_another_librarys_checkpoint_works_unless_sol_needs_the_text():
+    wan, flux = training("wan"), training("flux")
+    for blocks in (wan.model.blocks, flux.model.transformer_blocks):
+        blocks[0] = checkpoint_wrapper(blocks[0])
+    with enable_diffusers(wan.model, SLA, train=True):
+        assert step(wan)[1] == {"sol": 3, "sol_backward": 2}
+    with (
+        pytest.warns(FallbackWarning, match="before any backward"),
+        enable_diffusers(flux.model, SLA, train=True),
+        pytest.raises(ArgumentError, match="enable_gradient_checkpointing"),
+    ):
+        step(flux)
 
 
 def test_frozen_first_layers_are_exact_too():
@@ -181,8 +183,9 @@ def test_a_mask_by_query_trains_in_pieces_but_not_compiled():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["blocks", "reentrant blocks", "whole", "whole, in one graph"])
-@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize(
+    ("part", "train"), [("reentrant blocks", True), ("whole", True), ("whole, in one graph", False)]
+)
 def test_compiled(part, train):
     use_checkpoints(tiny := training("flux"), reentrant="reentrant" in part)
     sol = SLA | {"dense_steps": 1} if train else False

@@ -156,7 +156,7 @@ def test_strict_raises_for_a_call_that_was_left_before():
     with patch_sdpa(strict=True), assume_target("cpu"):
         attend(q, q, q)
         with (
-            pytest.raises(BackendError, match="torch.func"),
+            pytest.raises(BackendError, match="forward-mode"),
             torch.autograd.forward_ad.dual_level(),
         ):
             attend(q, q, q)
