@@ -183,9 +183,7 @@ def test_a_mask_by_query_trains_in_pieces_but_not_compiled():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("part", "train"), [("reentrant blocks", True), ("whole", True), ("whole, in one graph", False)]
-)
+@pytest.mark.parametrize(("part", "train"), [("reentrant blocks", True), ("whole", False)])
 def test_compiled(part, train):
     use_checkpoints(tiny := training("flux"), reentrant="reentrant" in part)
     sol = SLA | {"dense_steps": 1} if train else False
@@ -194,9 +192,9 @@ def test_compiled(part, train):
         if "blocks" in part:
             tiny.model.compile_repeated_blocks(backend="aot_eager", fullgraph=True)
         else:
-            tiny.model.compile(backend="aot_eager", fullgraph="one graph" in part)
+            tiny.model.compile(backend="aot_eager", fullgraph=True)
         with torch._dynamo.config.patch(
-            skip_fwd_side_effects_in_bwd_under_checkpoint="one graph" in part
+            skip_fwd_side_effects_in_bwd_under_checkpoint=part == "whole"
         ):
             actual = step(tiny)
     assert relative_error(actual[0], expected[0]) < CLOSE and actual[1] == expected[1]

@@ -124,7 +124,7 @@ def runs_and_a_backward(op, wrap):
     return {op: 1 if wrap == "none" else 2, f"{op}_backward": 1}
 
 
-@pytest.mark.parametrize("wrap", CHECKPOINTS)
+@pytest.mark.parametrize("wrap", ["none", "reentrant", "by hooks"])
 @pytest.mark.parametrize("way", WAYS)
 @sdpa_kernel(SDPBackend.MATH)
 def test_without_a_fused_kernel_training_is_ours_and_exact(way, wrap):
@@ -136,7 +136,7 @@ def test_without_a_fused_kernel_training_is_ours_and_exact(way, wrap):
     assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("wrap", CHECKPOINTS)
+@pytest.mark.parametrize("wrap", ["none", "reentrant", "by hooks"])
 @pytest.mark.parametrize("way", WAYS)
 def test_with_train_the_options_apply(way, wrap):
     def by_hand(x):
@@ -174,7 +174,7 @@ class Biased(Block):
         return F.scaled_dot_product_attention(q, k, v, self.bias * 2)
 
 
-@pytest.mark.parametrize("wrap", CHECKPOINTS)
+@pytest.mark.parametrize("wrap", ["none", "reentrant", "by hooks"])
 @pytest.mark.parametrize("way", ["eager", "compiled", "backend"])
 def test_a_learned_bias_stays_with_torch_in_both_runs(way, wrap):
     module, x = Biased().to(DEVICE), randn(1, 320, 16, dtype=torch.float32)
@@ -250,7 +250,7 @@ def test_train_is_checked_at_once():
         patch_sdpa(train="yes")
 
 
-@pytest.mark.parametrize("wrap", CHECKPOINTS)
+@pytest.mark.parametrize("wrap", ["none", "reentrant", "by hooks"])
 @pytest.mark.parametrize("least", [0, 100], ids=["fixed", "chosen at each call"])
 def test_an_exported_program_is_trained_with_the_ops_that_it_holds(wrap, least):
     module, x = Attend(), randn(1, 320, 16, dtype=torch.float32)
