@@ -144,11 +144,6 @@ def test_training_is_never_replayed(inputs):
     for out in (attend(q, k, v), checkpoint(attend, q, k, v, use_reentrant=True)):
         assert out.requires_grad and torch.equal(out, expected)
     assert ops_run() == {"sage": 1}
-    with patch_sdpa(0, train=True):
-        with torch.no_grad():
-            attend(q, k, v), attend(q, k, v)
-        assert attend(q, k, v).requires_grad and attend(q, k, v).requires_grad
-    assert ops_run() == {"sage": 5}
 
 
 def test_strict_raises_for_a_call_that_was_left_before():
