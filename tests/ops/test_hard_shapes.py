@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from support import DEVICE, assert_close, bounds, dsv4_inputs, every_precision, qkv, randn
+from support.inputs import amid_nan, spread
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchattn_ops
@@ -16,22 +17,6 @@ from torchattn_ops.sdpa import native_sdpa
 
 both_ops = pytest.mark.parametrize("op", ["sage", "sol"])
 HND = {"tensor_layout": "HND"}
-
-
-def amid_nan(tokens, dim):
-    buffer = torch.full(
-        (1, 1, tokens + 200, dim + 16), math.nan, dtype=torch.bfloat16, device=DEVICE
-    )
-    return buffer[:, :, 3 : 3 + tokens, 8 : 8 + dim].copy_(randn(1, 1, tokens, dim))
-
-
-def spread(values, dim, stride):
-    """A copy with a huge stride. The gaps are never touched, so a CPU never commits them."""
-    strides = list(values.stride())
-    strides[dim] = stride
-    size = 1 + sum((n - 1) * step for n, step in zip(values.shape, strides, strict=True))
-    storage = torch.UntypedStorage(size * values.itemsize, device=DEVICE)
-    return values.new_empty(0).set_(storage, 0, values.shape, strides).copy_(values)
 
 
 @every_precision

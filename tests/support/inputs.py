@@ -1,5 +1,7 @@
 """Inputs with a particular structure, which the tests of the ops share with those in gpu/."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -49,3 +51,19 @@ def uneven(*shape, dtype=torch.bfloat16):
     size, offset, drift = torch.randn(3, *shape[:2], 1, shape[3])
     ramp = torch.linspace(-1, 1, shape[2])[:, None]
     return ((torch.randn(shape) + 3 * offset + 2 * drift * ramp) * 4**size).to(DEVICE, dtype)
+
+
+def amid_nan(tokens, dim):
+    buffer = torch.full(
+        (1, 1, tokens + 200, dim + 16), math.nan, dtype=torch.bfloat16, device=DEVICE
+    )
+    return buffer[:, :, 3 : 3 + tokens, 8 : 8 + dim].copy_(randn(1, 1, tokens, dim))
+
+
+def spread(values, dim, stride):
+    """A copy with a huge stride. The gaps are never touched, so a CPU never commits them."""
+    strides = list(values.stride())
+    strides[dim] = stride
+    size = 1 + sum((n - 1) * step for n, step in zip(values.shape, strides, strict=True))
+    storage = torch.UntypedStorage(size * values.itemsize, device=DEVICE)
+    return values.new_empty(0).set_(storage, 0, values.shape, strides).copy_(values)

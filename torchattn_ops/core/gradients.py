@@ -59,7 +59,7 @@ def refuse_gradient(grad: Tensor, size: list[int], op: str) -> Tensor:
     if op.endswith("_backward"):
         raise RuntimeError(
             f"rocmattn::{op} has no derivative, so the ops have no second derivatives. "
-            "Use torch's scaled_dot_product_attention with sdpa_kernel(SDPBackend.MATH) for them."
+            "Use torchattn_ops.sdpa.native_sdpa under sdpa_kernel(SDPBackend.MATH) for them."
         )
     raise RuntimeError(
         f"rocmattn::{op} is for inference only and has no backward. Use torch's "
