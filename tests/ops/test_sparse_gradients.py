@@ -83,6 +83,13 @@ def test_sol(backend, options):
     check(backend, "sol", q, k, v, **options)
 
 
+def test_a_pass_may_end_within_a_sample(backend):
+    """With so few programs in a launch, the six KV heads go in two passes."""
+    q, k, v = inputs(130, 70, heads=2, kv_heads=2, batch=3)
+    with override_limits(programs=3 * 50, list_rows=2):
+        check(backend, "block_sparse", q, k, v, lists(130, 70))
+
+
 @pytest.mark.parametrize("summaries", [False, True])
 def test_a_long_call_goes_a_few_heads_and_rows_at_a_time(backend, summaries):
     with override_limits(most_scratch_bytes=1, list_rows=2):

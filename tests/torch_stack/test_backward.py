@@ -89,7 +89,8 @@ def test_opcheck_of_an_op_that_requires_grad(op):
 @every_op
 def test_a_backward_op_on_broadcast_tensors(backend, op):
     q, k, v, *rest = inputs_of(op, 10)
-
+    if op == "block_sparse":  # with one summary alone, q's gradient would be rounding noise
+        rest[:2] = torch.zeros_like(rest[0]), torch.ones_like(rest[1])
     k, v = k[:, :1].expand_as(k), v.mT.contiguous().mT
     args, options = call_of(op, (q, k, v, *rest))
     out, *lse = as_tuple(backend(op, *args, **options))

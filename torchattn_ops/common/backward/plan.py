@@ -277,6 +277,9 @@ def _store_parts(grad: Tensor, parts: Tensor, first_head: int) -> None:
     total = (parts[0] if len(parts) == 1 else parts.sum(0))[..., : grad.shape[3]]
     if len(total) == grad.shape[0] * grad.shape[1]:
         grad.copy_(total.view(*grad.shape[:2], *total.shape[1:]))
-    else:
-        heads = torch.arange(first_head, first_head + len(total), device=grad.device)
-        grad[heads // grad.shape[1], heads % grad.shape[1]] = total.to(grad.dtype)
+        return
+    heads, end = grad.shape[1], first_head + len(total)
+    for sample in range(first_head // heads, cdiv(end, heads)):
+        first, last = max(first_head, sample * heads), min(end, (sample + 1) * heads)
+        own = total[first - first_head : last - first_head]
+        grad[sample, first - sample * heads : last - sample * heads] = own

@@ -24,8 +24,9 @@ from torchattn_ops.sdpa.refusal import present
 from torchattn_ops.sdpa.speed import TOO_SHORT, Kind
 from torchattn_ops.sdpa.tracing import cannot_guard, constant, decide
 
-# An estimate of the Tq * Tk from which skipping the hidden tiles beats a fused kernel with a mask.
-FEWEST_LOGITS = 2048**2
+# The Tq * Tk from which skipping the hidden tiles beats a fused kernel with a mask. On an H200 the
+# two are level at 2,048 tokens, and at 8,192 skipping is 2 to 7 times as fast.
+FEWEST_LOGITS = 4096**2
 
 
 @run_while_tracing
