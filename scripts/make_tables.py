@@ -1,4 +1,4 @@
-"""Write the tables of docs/performance.md and README.md from docs/measurements.json.
+"""Write the tables of README.md and the pages in docs/ from docs/measurements.json.
 
     torchattn-ops bench --ops sage --record docs/measurements.json
     python scripts/make_tables.py           # rewrite them
@@ -19,7 +19,7 @@ from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = ("docs/performance.md", "README.md")
+PAGES = ("docs/*.md", "README.md")
 FORMAT, ARCH, TRITON = 1, "sm90", "3.6."  # the pages show the runs on this chip and release
 CARRIED = "†"  # follows a figure that the benchmark did not record
 SAGE_SHAPES = (
@@ -182,14 +182,54 @@ def keep(data: Data) -> str:
     return table(" | ".join(["`keep`", *keeps]), rows)
 
 
-def _listed(side: int) -> str:
-    return f"block_sparse 12,32768,128 keep=0.15 block={side}"
+def _listed(side: int, note: str = "") -> str:
+    return f"block_sparse 12,32768,128{note} keep=0.15 block={side}"
 
 
 @block
 def block_sparse(data: Data) -> str:
     rows = ([str(n), data(_listed(n)), data(_listed(n), who="FlexAttention")] for n in (64, 128))
     return table("block size | ours | FlexAttention", rows)
+
+
+@block
+def training(data: Data) -> str:
+    calls = {
+        "`sage`, 12,32768,128": "sage 12,32768,128 backward",
+        "`sage`, 30,9000,64": "sage 30,9000,64 backward",
+        "`sage`, 12,32768,128 causal": "sage 12,32768,128 causal backward",
+        "SLA, 15% of blocks": "sol 12,32768,128 backward keep=0.15 sla",
+        **{
+            f"`block_sparse`, 15% of blocks of {side}": _listed(side, " backward")
+            for side in (64, 128)
+        },
+    }
+    rows = (
+        [
+            label,
+            *(data(case, figure, "ours full") for figure in ("ms", "speedup")),
+            *(data(case, "our_speed.ours full", x) for x in ("SDPA flash", "FlexAttention")),
+            data(case, "extra_bytes", "ours full", 2**-20),
+        ]
+        for label, case in calls.items()
+    )
+    over = "over SDPA | over its flash kernel | over FlexAttention"
+    return table(f"forward and backward | ms | {over} | extra MiB", rows)
+
+
+@block
+def window(data: Data) -> str:
+    case = "sage 12,32768,128 causal window=4096"
+    calls = {
+        "forward, `auto`": (case, "ours"),
+        "forward, `full`": (case, "ours full"),
+        "forward and backward, `full`": (f"{case} backward", "ours full"),
+    }
+    rows = (
+        [label, *(data(name, figure, who) for figure in ("ms", "over_unmasked"))]
+        for label, (name, who) in calls.items()
+    )
+    return table("a window of 4,096 at 12,32768,128 | ms | times as fast as causal", rows)
 
 
 @block
@@ -421,7 +461,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
     args = parser.parse_args(argv)
     data, stale = Data(args.root / "docs/measurements.json"), []
-    for name in PAGES:
+    for name in sorted(x.relative_to(args.root) for each in PAGES for x in args.root.glob(each)):
         page = (args.root / name).read_text(encoding="utf-8")
         if (new := rewritten(page, data)) != page:
             stale.append(name)

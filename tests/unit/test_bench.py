@@ -7,6 +7,7 @@ import sys
 import types
 import weakref
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from torchattn_ops.measure.bench import peer_calls, record
 from torchattn_ops.measure.bench.measurement import BoundCalls, Entry, Row
 from torchattn_ops.measure.cases import Case, Padding, Sparsity, make_inputs
 from torchattn_ops.measure.contenders import Contender
+from torchattn_ops.measure.validator import Validator
 from torchattn_ops.testing import assume_target
 
 QUICK = "bench --budget-ms 1 --device cpu"
@@ -284,6 +286,49 @@ def test_a_function_is_compiled_for_any_number_of_shapes():
         assert all(peer_calls.compiled(is_compiled)(torch.zeros(n)).all() for n in range(1, 12))
 
 
+def test_the_backward_is_checked_against_float64_and_timed(bench, monkeypatch):
+    monkeypatch.setattr("torchattn_ops.measure.validator._DIFFERENTIATED_LOGITS", 2**14)
+    ops = "--ops sage sol block_sparse --keep 0.4 --sla --padding 0 70"
+    rows = bench(f"--backward {ops} --shape 3,300,32")
+    assert {(row["op"], row["name"]) for row in of_role(rows, "peer")} == {("sage", "SDPA flash")}
+    assert all(row["error"] < 1e-5 for row in rows if not row["refused"])
+    for row in of_role(rows, "ours"):
+        assert (row["precision"], row["backward_backend"]) == ("full", "torch")
+        assert row["speedup"] and row["extra_bytes"] and row["sla"] in (None, row["op"] == "sol")
+    assert "SDPA flash" in of_role(rows, "ours")[0]["over_peers"]
+
+
+@pytest.mark.parametrize("spoilt", range(3))
+def test_one_wrong_row_of_any_gradient_is_a_fault(spoilt):
+    case = Case("sol", (2, 300, 32), sparsity=Sparsity(keep=0.4), backward=True)
+    inputs = make_inputs(case, torch.device("cpu"))
+    grads = Contender("ours", "ours", "full", "torch").bind(case, inputs)()
+    validator = Validator(inputs, whole=True)
+    assert validator.fault(case, grads, "full") is None
+    grads[spoilt][0, 123, 1] = 0
+    assert validator.fault(case, grads, "full").startswith("qkv"[spoilt] + "'s gradient")
+
+
+@pytest.mark.parametrize("backward", ["", "--backward"])
+def test_a_window_and_a_cap_take_turns_with_the_plain_call(bench, backward):
+    options = f"--window 20 --softcap 1.5 --precision full --no-peers {backward}"
+    rows = bench(f"--ops sage --shape 1,100,32 1,100,32,causal {options}")
+    assert [(x["window"], x["softcap"]) for x in rows] == [*[(None, None)] * 2, (20, 1.5)] * 2
+    assert all(row["error"] < 1e-5 for row in rows)
+    sdpa, plain, ours = rows[3:]
+    assert ours["over_unmasked"] == timer.speed_over(ours["rounds_ms"], plain["rounds_ms"])
+    assert ours["speedup"] == timer.speed_over(ours["rounds_ms"], sdpa["rounds_ms"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--backward --host", "--backward --grouping content", "--sla", "--window 9 --ops sol"],
+)
+def test_options_that_would_be_ignored_are_refused(options, capsys):
+    assert main(f"{QUICK} {options}".split()) == 2
+    assert options.split()[0] in capsys.readouterr().err
+
+
 def make_tables(*arguments):
     return runpy.run_path(str(ROOT / "scripts" / "make_tables.py"))["main"](
         list(map(str, arguments))
@@ -375,6 +420,26 @@ def test_the_documented_cases_are_recorded_under_the_names_that_the_tables_read(
     [line] = [x for x in page.splitlines() if x.startswith("| 128,1 |")]
     flash_mla = next(x for x in before["rows"] if "our_speed" in x and "128,1," in x["case"])
     assert f"| 777000 | {flash_mla['our_speed']['ours']:g}" in line  # of FlashMLA's own run
+
+
+def test_the_training_tables_read_what_the_benchmark_records(data):
+    plain = Case("sage", (12, 32768, 128), backward=True)
+    cases = [
+        plain,
+        replace(plain, causal=True, window=4096),
+        replace(plain, op="sol", sparsity=Sparsity(keep=0.15, sla=True)),
+        replace(plain, op="block_sparse", sparsity=Sparsity(keep=0.15)),
+    ]
+    rows = [Row(x, "", "ours", precision="full", ms=777.0) for x in cases]
+    rows[0].over_peers["SDPA flash"] = 777.0
+    rows.append(Row(plain, "SDPA flash", "peer", ms=1.0))
+    facts = {"device": "a GPU", "arch": "sm90", "torch": "2.11", "triton": "3.6.0"}
+    record.merge(data, {"environment": facts}, list(record.from_rows(rows)))
+    (page := data.with_name("new.md")).write_text(
+        "<!--training--><!--end--><!--window--><!--end-->"
+    )
+    assert make_tables("--root", data.parents[1]) == 0
+    assert page.read_text().count(" 777") == len(cases) + 1
 
 
 def test_a_sweep_and_the_host_reach_the_docs(bench, recording_on, data, monkeypatch):

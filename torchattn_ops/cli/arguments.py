@@ -55,6 +55,12 @@ def finite(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a finite number, got {text!r}")
 
 
+def above_zero(text: str) -> float:
+    if (number := finite(text)) > 0:
+        return number
+    raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+
+
 def share(text: str) -> float:
     if 0 < (number := finite(text)) <= 1:
         return number

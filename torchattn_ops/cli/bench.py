@@ -15,6 +15,7 @@ import torch
 
 from torchattn_ops.cli.arguments import (
     Attention,
+    above_zero,
     add_device_option,
     attention,
     count,
@@ -85,7 +86,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     several("--block-size", "block_sparse's (default: 64)", type=int, choices=BLOCK_SIDES)
     several("--padding", "keys that a mask hides; sage is also timed with none", type=count)
     several("--padding-at", "where those keys are (default: end)", choices=PADDING_PLACES)
-    several("--precision", "default: auto", choices=PRECISIONS)
+    several("--window", "keys that sage sees each side of a query; also timed without", type=count)
+    several("--softcap", "caps of sage's logits; also timed without", type=above_zero)
+    several("--precision", "default: auto, or with --backward full", choices=PRECISIONS)
     several("--backend", "default: auto, and triton if auto is a package", choices=BACKEND_CHOICES)
     several(
         "--activations",
@@ -101,11 +104,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     several(
         "--peers",
-        "default: those installed, but flex only for block_sparse on a GPU",
+        "default: those installed, but flex only for block_sparse on a GPU, and sdpa_flash "
+        "only with --backward",
         choices=peers.CHOICES,
     )
     add = parser.add_argument
     add("--causal", action="store_true", help="make every sage call causal")
+    add("--backward", action="store_true", help="time the forward and the backward together")
+    add("--sla", action="store_true", help="make sol SLA: --keep, without neighbours and summaries")
     add("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
     add(
         "--inputs",
@@ -130,7 +136,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _group(case: Case, args: argparse.Namespace, taus: Sequence[float] = DEFAULT_TAUS) -> Group:
-    """Give the case each sparsity and padding. `taus` serve without --tau and --keep."""
+    """Give the case each sparsity, padding, window and cap. `taus` are the default ones."""
     every = itertools.product(args.padding or (0,), args.padding_at or ("end",))
     paddings = [Padding(keys, at) if keys else Padding() for keys, at in every]
     sparsities: Sequence[Sparsity | None]
@@ -141,11 +147,16 @@ def _group(case: Case, args: argparse.Namespace, taus: Sequence[float] = DEFAULT
         sparsities = [Sparsity(keep=keep, block_size=side) for keep, side in listed]
     else:
         choices = [Sparsity(tau=tau) for tau in args.tau or (() if args.keep else taus)]
-        choices += [Sparsity(keep=keep) for keep in args.keep or ()]
+        choices += [Sparsity(keep=keep, sla=args.sla) for keep in args.keep or ()]
         ways = args.grouping or ("position",)
         sparsities = [choice._replace(grouping=way) for choice in choices for way in ways]
     pairs = dict.fromkeys(itertools.product(sparsities, paddings))
-    return [replace(case, sparsity=sparsity, padding=padding) for sparsity, padding in pairs]
+    case = replace(case, backward=args.backward)
+    cases = [replace(case, sparsity=sparsity, padding=padding) for sparsity, padding in pairs]
+    if case.op == "sage":
+        options = itertools.product(args.window or (None,), args.softcap or (None,), cases)
+        cases += [replace(each, window=window, softcap=cap) for window, cap, each in options]
+    return list(dict.fromkeys(cases))
 
 
 def _shapes(op: str, args: argparse.Namespace, defaults: Defaults) -> list[Attention]:
@@ -207,7 +218,8 @@ def _captured_groups(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[G
 def _chosen_ops(args: argparse.Namespace) -> list[str]:
     shaped = ["sage", "sol"] * bool(args.shape or args.sweep or args.activations)
     shaped += ["sparse_dsv4"] * bool(args.dsv4_shape or args.dsv4_pools)
-    return list(dict.fromkeys(args.ops or shaped or _OPS))
+    every = ("sage", "sol", "block_sparse") if args.backward else _OPS
+    return list(dict.fromkeys(args.ops or shaped or every))
 
 
 def _refuse(message: str) -> int:
@@ -229,6 +241,14 @@ def run(args: argparse.Namespace) -> int:
         return _refuse("--record needs a file; --json prints the rows")
     if args.inputs and _chosen_ops(args) == ["sparse_dsv4"]:
         return _refuse("--inputs is not for sparse_dsv4; drop it, or see --dsv4-pools")
+    if args.backward and (args.host or "sparse_dsv4" in _chosen_ops(args)):
+        return _refuse("--backward is not for --host or sparse_dsv4; drop one of them")
+    if args.backward and "content" in (args.grouping or ()):
+        return _refuse("--grouping content has no backward; drop it, or --backward")
+    if args.sla and (args.tau or not args.keep):
+        return _refuse("--sla needs --keep and no --tau; pass, say, --keep 0.15")
+    if (args.window or args.softcap) and (args.host or _chosen_ops(args) != ["sage"]):
+        return _refuse("--window and --softcap are for sage alone; pass --ops sage, and no --host")
     others = (Path(x).resolve() for x in (args.record, *(args.activations or ())) if x)
     if args.json and Path(args.json).resolve() in others:
         return _refuse("--json would overwrite the file of --record or --activations; name another")
@@ -247,7 +267,7 @@ def run(args: argparse.Namespace) -> int:
             return _refuse(f"--record: {error}")
     settings = Settings(
         device=args.device,
-        precisions=args.precision or ("auto",),
+        precisions=args.precision or ("full" if args.backward else "auto",),
         backends=args.backend,
         peers=() if args.no_peers else args.peers,
         budget_ms=args.budget_ms,

@@ -25,8 +25,8 @@ Shape = tuple[int, ...]
 Inputs = tuple[Tensor, ...]
 
 
-def _seeded(device: torch.device) -> torch.Generator | None:
-    return None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+def _seeded(device: torch.device, seed: int = 0) -> torch.Generator | None:
+    return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
 
 
 class Sparsity(NamedTuple):
@@ -36,11 +36,13 @@ class Sparsity(NamedTuple):
     keep: float | None = None  # for block_sparse, the share that is listed, at random
     grouping: str = "position"
     block_size: int = SOL_BLOCK  # only block_sparse has another
+    sla: bool = False  # Sol without neighbours and summaries
 
     def options(self) -> dict[str, Any]:
-        """The keyword arguments for `sol` and `sol_blocks`."""
+        """The keyword arguments for `sol`. `sol_blocks` takes them all but `summaries`."""
         choice = {"tau": self.tau} if self.keep is None else {"keep": self.keep}
-        return {**choice, "grouping": self.grouping}
+        sla = {"neighbours": False, "summaries": False} if self.sla else {}
+        return {**choice, "grouping": self.grouping, **sla}
 
     def block_indices(self, q: Tensor) -> Tensor:
         """Draw block_sparse's random indices for q [B, T, H, D], the same in every run."""
@@ -87,6 +89,9 @@ class Case:
     other_keys: int | None = None  # the number of keys, if it is not T
     sdpa_layout: bool = False  # [B, H, T, D] for Sol too; Sage always has that layout
     activations: Activations | None = None  # the source of "captured" inputs
+    window: int | None = None  # for sage: the keys that a query sees on each side of its own
+    softcap: float | None = None  # for sage
+    backward: bool = False  # the call goes on to the gradients of q, k and v, and returns those
 
     @property
     def scale(self) -> float | None:
@@ -131,15 +136,20 @@ class Case:
 
     @property
     def operations(self) -> float:
-        """Multiplications and additions in the two products. A sparse call counts as dense."""
-        return (2.0 if self.causal else 4.0) * self.work
+        """Multiplications and additions in two products, or with the backward in seven.
+
+        A sparse call counts as dense.
+        """
+        beyond_window = 0 if self.window is None else max(0, 1 - self.window / self.shape[1]) ** 2
+        products = 7 if self.backward else 2
+        return (1.0 if self.causal else 2.0) * products * self.work * (1 - beyond_window)
 
     @property
     def least_bytes(self) -> int:
         """A lower bound on the memory of the inputs and the output."""
         heads, queries, keys, dim = self.sizes
         others = queries * keys if self.is_dsv4 else 2 * heads * keys * dim
-        copies = self.batch * (1 + self.is_beside_random)
+        copies = self.batch * (1 + self.is_beside_random) * (1 + self.backward)
         return copies * (2 * heads * queries * dim + others) * self.dtype.itemsize
 
     def on_random(self) -> Case:
@@ -150,8 +160,16 @@ class Case:
         """The same call with exact attention to every key that its mask shows."""
         return replace(self, sparsity=None)
 
+    def like_sdpa(self) -> Case:
+        """The same call without the options that SDPA lacks."""
+        return replace(self, window=None, softcap=None)
+
     def unmasked(self) -> Case:
-        return replace(self, padding=Padding())
+        return replace(self.like_sdpa(), padding=Padding())
+
+    def grad_out(self, q: Tensor) -> Tensor:
+        """Draw the output's gradient, the same every time."""
+        return q.new_empty(q.shape).normal_(generator=_seeded(q.device, seed=1))
 
     def mask(self, device: torch.device) -> Tensor | None:
         """Make the boolean mask, [1, 1, 1 or Tq, Tk], the same every time."""
@@ -172,6 +190,10 @@ class Case:
             options["attn_mask"] = mask
         if self.scale is not None:
             options["scale"] = self.scale
+        if self.window is not None:
+            options["window"] = self.window, self.window
+        if self.softcap is not None:
+            options["softcap"] = self.softcap
         if precision not in (None, "auto"):
             options["precision"] = precision
         if self.sparsity is None:
@@ -185,6 +207,9 @@ class Case:
     def __str__(self) -> str:
         source = self.activations.name if self.activations else self.inputs
         notes = ["causal"] * self.causal + [source] * (self.inputs != "normal")
+        options = {"window": self.window, "softcap": self.softcap}
+        notes += [f"{name}={x:g}" for name, x in options.items() if x is not None]
+        notes += ["backward"] * self.backward
         sizes = (self.batch,) * (self.batch > 1) + self.shape
         return " ".join([",".join(map(str, sizes)), *notes])
 

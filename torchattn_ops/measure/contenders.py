@@ -21,7 +21,7 @@ from torchattn_ops.ops.dsv4.pages import is_fp8
 from torchattn_ops.ops.dsv4.torch import read_rows
 from torchattn_ops.sdpa import patch_sdpa
 
-Attend = Callable[[], Tensor]
+Attend = Callable[[], Any]  # it returns the output, or for `Case.backward` three gradients
 MOST_LOGITS = 2**27  # at a time; SDPA's math kernel holds a few fp32 copies of them
 
 # A contender's roles.
@@ -66,6 +66,18 @@ class Contender:
 
     def bind(self, case: Case, inputs: Inputs) -> Attend:
         """Make the call, which keeps alive whatever it needs in memory."""
+        if not case.backward:
+            return self._bind_forward(case, inputs)
+        leaves = tuple(x.detach().requires_grad_() for x in inputs)
+        grad_out = case.grad_out(inputs[0])
+        with torch.enable_grad():
+            forward = torch.enable_grad()(self._bind_forward(case, leaves))
+        if self.tiles:  # they are the backward's, so the forward's time would only blur theirs
+            out = forward()
+            return lambda: torch.autograd.grad(out, leaves, grad_out, retain_graph=True)
+        return lambda: torch.autograd.grad(forward(), leaves, grad_out)
+
+    def _bind_forward(self, case: Case, inputs: Inputs) -> Attend:
         if self.bind_peer:
             if case.scale is not None:
                 raise Refused("the benchmark calls it only with the default scale")
@@ -91,7 +103,9 @@ def _heads_first(case: Case, inputs: Inputs) -> Inputs:
 def sdpa_kernel_of(case: Case, inputs: Inputs) -> str:
     """Name the baseline's kernel: "flash", "cudnn", "math", "math, in pieces" and so on."""
     (q, k, v), mask = _heads_first(case, inputs), case.mask(inputs[0].device)
-    kernel = sdpa_kernel_name(q, k, v, mask, is_causal=case.causal and mask is None)
+    with torch.set_grad_enabled(case.backward):  # some kernels have no backward for some calls
+        q, k, v = (x.detach().requires_grad_(case.backward) for x in (q, k, v))
+        kernel = sdpa_kernel_name(q, k, v, mask, is_causal=case.causal and mask is None)
     is_large = q.shape[:-1].numel() * k.shape[-2] > MOST_LOGITS
     return kernel + ", in pieces" * (kernel == MATH and is_large)
 
@@ -102,6 +116,8 @@ def _bind_baseline(case: Case, inputs: Inputs) -> Attend:
     sdpa: Callable[..., Tensor] = native_sdpa
     mask, is_causal = case.mask(inputs[0].device), case.causal
     if sdpa_kernel_of(case, inputs).endswith("in pieces"):
+        if case.backward:
+            raise Refused("its math kernel would keep every logit for the backward")
         sdpa = _math_in_pieces
     elif is_causal and mask is not None:  # SDPA takes one or the other
         mask, is_causal = mask.expand(1, 1, *case.sizes[1:3]).tril(), False

@@ -10,7 +10,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -152,8 +152,8 @@ def captured(call: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     return graph.replay, out
 
 
-def with_extra_bytes(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, int]:
-    """Return the call's output, and its peak memory beyond that output in torch's allocator."""
+def with_extra_bytes(call: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
+    """Return the call's results, and its peak memory beyond those in torch's allocator."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -167,4 +167,4 @@ def with_extra_bytes(call: Callable[[], Tensor], device: torch.device) -> tuple[
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())
         peak = max(itertools.accumulate((event.nbytes() for event in events), initial=0))
-    return out, max(0, peak - out.nbytes)
+    return out, max(0, peak - sum(x.nbytes for x in (out if isinstance(out, tuple) else (out,))))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +14,12 @@ from torchattn_ops import ops, reference
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.core.target import target_of
 from torchattn_ops.measure.cases import DSV4_WINDOW, Case, Inputs
+from torchattn_ops.ops.dense.reference import softmax
 
 _SAMPLED_QUERIES, _SAMPLED_DSV4_QUERIES = 256, 16
+_DIFFERENTIATED_HEADS, _DIFFERENTIATED_LOGITS = 2, 2**24
+# Of a 16-bit gradient, and of its worst row. bf16's own rounding takes about half of each.
+GRADIENT_TOLERANCE, _GRADIENT_ROW_TOLERANCE = 0.006, 0.03
 # Some of Sol's blocks lie at its threshold. One that falls on the other side moves its rows far.
 _SOL_ALLOWANCE = 0.05
 NOT_FINITE = "the output is not finite"
@@ -51,6 +56,20 @@ def fault(actual: Tensor, expected: Tensor, precision: str) -> str | None:
     return reference.fault(actual, expected, precision)
 
 
+def gradient_fault(pairs: Iterable[tuple[Tensor, Tensor]]) -> str | None:
+    """Say which gradient misses its tolerances, given each one with its definition."""
+    for name, pair in zip(("q", "k", "v", "attn_sink"), pairs, strict=False):
+        # The sink's is a sum of terms that cancel, each with the output's rounding.
+        whole = _GRADIENT_ROW_TOLERANCE if name == "attn_sink" else GRADIENT_TOLERANCE
+        for what, error, limit in (
+            ("error", reference.relative_error(*pair), whole),
+            ("worst row's error", reference.row_error(*pair), _GRADIENT_ROW_TOLERANCE),
+        ):
+            if error > limit:
+                return f"{name}'s gradient: {what} {error:.4f}, limit {limit:g}"
+    return None
+
+
 def with_exact_summaries(k: Tensor, v: Tensor, token_dim: int) -> tuple[Tensor, Tensor]:
     """Repeat one key in each block, so that Sol gives one result whichever blocks it selects."""
     block = torch.arange(k.shape[token_dim], device=k.device) // SOL_BLOCK
@@ -63,13 +82,37 @@ def _evenly_spaced(count: int, most: int) -> Tensor:
     return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()
 
 
-def _listed_rows(
-    q: Tensor, k: Tensor, v: Tensor, listed: Tensor, visible: Tensor, side: int, summaries: bool
+def _dense_rows(
+    case: Case, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, rows: Tensor
 ) -> Tensor:
-    """Compute `reference.block_sparse` for some rows of one head, in memory linear in T.
+    """Compute `reference.sage` for some rows of one head, whose q, k and v are [T, D]."""
+    if mask is not None and case.query_mask:
+        mask = mask[:, :, rows]
+    if case.causal or case.window is not None:
+        behind = rows[:, None] - torch.arange(len(k), device=rows.device)
+        reach = math.inf if case.window is None else case.window
+        in_sight = (behind >= (0 if case.causal else -reach)) & (behind <= reach)
+        mask = in_sight if mask is None else in_sight & mask
+    one_head = q[None, None, rows], k[None, None], v[None, None]
+    return reference.sage(*one_head, mask, scale=case.scale, softcap=case.softcap)[0, 0]
 
-    q has been scaled, k and v are [T, D], and `listed` has those rows' key blocks, or -1.
-    """
+
+def _listed_rows(
+    case: Case,
+    mask: Tensor | None,
+    lists: Tensor,
+    summaries: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Tensor,
+) -> Tensor:
+    """Likewise `reference.block_sparse`. `lists` has each query block's key blocks, or -1."""
+    assert case.sparsity
+    side = case.sparsity.block_size
+    visible = rows.new_ones(len(k), dtype=torch.bool) if mask is None else mask.flatten()
+    listed = lists[rows // side]
+    q = q[rows].double() * (q.shape[1] ** -0.5 if case.scale is None else case.scale)
     k, v = k.double()[visible], v.double()[visible]
     block = visible.nonzero()[:, 0] // side
     lengths = block.bincount(minlength=math.ceil(len(visible) / side)).double()
@@ -81,52 +124,61 @@ def _listed_rows(
     exact = visible.new_zeros(len(q), len(lengths) + 1).scatter_(1, listed.long() + 1, True)[:, 1:]
     keys = (q @ k.T).masked_fill(~exact[:, block], -math.inf)
     means = (q @ kc.T + lengths.log()).masked_fill(exact | (not summaries), -math.inf)
-    return torch.cat([keys, means], 1).softmax(1).nan_to_num() @ torch.cat([v, vc])
+    return softmax(torch.cat([keys, means], 1)) @ torch.cat([v, vc])
 
 
 class Validator:
     """Checks the outputs of the cases that share some inputs, on a sample of their queries.
 
-    With `whole`, which is for small cases, every query of Sage and Sol is compared.
+    With `whole`, which is for small cases, every query of Sage and Sol is compared. Gradients
+    are compared in every row of two heads.
     """
 
     def __init__(self, inputs: Inputs, most_heads: int = 2**31, whole: bool = False) -> None:
         self._inputs, self._most_heads, self.whole = inputs, most_heads, whole
-        self._expected: dict[Case, Tensor] = {}
+        self._expected: dict[Case, list[Tensor]] = {}
 
     def has_definition(self, case: Case) -> bool:
         """False for Sol by content on a sample, whose definition takes quadratic memory."""
         return self.whole or not case.sparsity or case.sparsity.grouping != "content"
 
-    def error(self, case: Case, out: Tensor) -> float:
-        """The relative L2 error of `out` against the definition of `case`."""
-        return reference.relative_error(*self._pair(case, out))
+    def error(self, case: Case, out: Any) -> float:
+        """The relative L2 error against the definition of `case`; of gradients, the largest."""
+        return max(reference.relative_error(*pair) for pair in self._pairs(case, out))
 
-    def fault(self, case: Case, out: Tensor, precision: str) -> str | None:
+    def fault(self, case: Case, out: Any, precision: str) -> str | None:
         """Say how `out` misses the tolerances of its precision. None if it keeps them."""
-        if case.op != "sol" or not case.sparsity or self.whole:
-            return fault(*self._pair(case, out), precision)
-        error, limit = self.error(case, out), reference.TOLERANCE[precision] + _SOL_ALLOWANCE
-        return None if error <= limit else f"error {error:.4f}, limit {limit:g}"
+        if case.op == "sol" and case.sparsity and not self.whole:
+            error, limit = self.error(case, out), reference.TOLERANCE[precision] + _SOL_ALLOWANCE
+            return None if error <= limit else f"error {error:.4f}, limit {limit:g}"
+        if case.backward:
+            return gradient_fault(self._pairs(case, out))
+        return fault(*self._pairs(case, out)[0], precision)
 
-    def _pair(self, case: Case, out: Tensor) -> tuple[Tensor, Tensor]:
-        """The sample of `out`, and the same sample of the definition."""
-        if out.shape != self._inputs[0].shape:
-            raise ValueError(f"the output has shape {tuple(out.shape)}, which is not q's")
+    def _pairs(self, case: Case, out: Any) -> list[tuple[Tensor, Tensor]]:
+        """The sample of the output or of each gradient, and the same sample of the definition."""
+        results = out if case.backward else (out,)
+        for x, like, name in zip(results, self._inputs, "qkv", strict=False):
+            if x.shape != like.shape:
+                raise ValueError(f"the output has shape {tuple(x.shape)}, which is not {name}'s")
         queries = case.sizes[1]
         most = queries if self.whole else _SAMPLED_QUERIES
         rows = _evenly_spaced(queries, _SAMPLED_DSV4_QUERIES if case.is_dsv4 else most)
-        rows = rows.to(out.device)
+        rows = rows.to(results[0].device)
         if case not in self._expected:
-            self._expected[case] = self._define(case, rows)
-        return self._sample(case, out, rows), self._expected[case]
+            self._expected[case] = (
+                self._gradients(case) if case.backward else [self._define(case, rows)]
+            )
+        samples = (self._sample(case, x, slice(None) if case.backward else rows) for x in results)
+        return list(zip(samples, self._expected[case], strict=True))
 
     def _heads(self, case: Case, x: Tensor) -> list[tuple[int, Tensor]]:
         """The sampled heads of all of the batch: each one's number in H, and its view [T, D]."""
         heads = [each for item in x for each in enumerate(item.unbind(int(not case.heads_first)))]
-        return [heads[at] for at in _evenly_spaced(len(heads), self._most_heads).tolist()]
+        most = min(self._most_heads, _DIFFERENTIATED_HEADS) if case.backward else self._most_heads
+        return [heads[at] for at in _evenly_spaced(len(heads), most).tolist()]
 
-    def _sample(self, case: Case, x: Tensor, rows: Tensor) -> Tensor:
+    def _sample(self, case: Case, x: Tensor, rows: Tensor | slice) -> Tensor:
         if case.is_dsv4:
             return x.flatten(0, 1)[rows]
         return torch.stack([head[rows] for _, head in self._heads(case, x)])
@@ -139,31 +191,34 @@ class Validator:
         if case.sparsity and self.whole:
             args, options = case.arguments(self._inputs)
             return self._sample(case, definition(case.op, args, options, rows.device), rows)
-        mask, keys, scale = case.mask(rows.device), case.sizes[2], case.scale
+        return torch.stack([attend(*qkv, rows) for attend, qkv in self._each_head(case)])
+
+    def _gradients(self, case: Case) -> list[Tensor]:
+        """Differentiate the definition, a few rows at a time. A key's gradient needs them all."""
+        found, grad_outs = [], self._heads(case, case.grad_out(self._inputs[0]))
+        for (attend, qkv), (_, grad_out) in zip(self._each_head(case), grad_outs, strict=True):
+            leaves = [x.double().requires_grad_() for x in qkv]
+            every_row = torch.arange(len(grad_out), device=grad_out.device)
+            with torch.enable_grad():
+                for rows in every_row.split(max(1, _DIFFERENTIATED_LOGITS // case.sizes[2])):
+                    attend(*leaves, rows).backward(grad_out[rows].double())
+            found.append([x.grad for x in leaves])
+        return [torch.stack(heads) for heads in zip(*found, strict=True)]
+
+    def _each_head(self, case: Case) -> Iterator[tuple[Callable[..., Tensor], Inputs]]:
+        """Yield each sampled head's definition, a function of q, k, v and rows, and its q, k, v."""
+        sparsity, mask = case.sparsity, case.mask(self._inputs[0].device)
+        is_given = case.op == "block_sparse"
+        given = sparsity.block_indices(self._inputs[0])[0] if sparsity and is_given else None
         heads = zip(*(self._heads(case, x) for x in self._inputs), strict=True)
-        if sparsity := case.sparsity:
-            visible = rows.new_ones(keys, dtype=torch.bool) if mask is None else mask.flatten()
-            side, is_sol, parts = sparsity.block_size, case.op == "sol", []
-            given = None if is_sol else sparsity.block_indices(self._inputs[0])[0]
-            for (number, q), (_, k), (_, v) in heads:
-                if given is None:  # Sol's blocks are those that the `torch` backend selects
-                    one_head = q[None, :, None], k[None, :, None], mask
-                    blocks = ops.sol_blocks(
-                        *one_head, **sparsity.options(), scale=scale, backend="torch"
-                    )
-                listed = (blocks.indices[0, 0] if given is None else given[number])[rows // side]
-                scaled = q[rows].double() * (q.shape[1] ** -0.5 if scale is None else scale)
-                parts.append(_listed_rows(scaled, k, v, listed, visible, side, is_sol))
-            return torch.stack(parts)
-        if mask is not None and case.query_mask:
-            mask = mask[:, :, rows]
-        if case.causal:
-            earlier = rows[:, None] >= torch.arange(keys, device=rows.device)
-            mask = earlier if mask is None else earlier & mask
-        parts = [
-            reference.sage(q[None, None, rows], k[None, None], v[None, None], mask, scale=scale)[
-                0, 0
-            ]
-            for (_, q), (_, k), (_, v) in heads
-        ]
-        return torch.stack(parts)
+        for (number, q), (_, k), (_, v) in heads:
+            if sparsity is None:
+                yield functools.partial(_dense_rows, case, mask), (q, k, v)
+                continue
+            options = sparsity.options()
+            summaries = options.pop("summaries", not is_given)
+            if given is None:  # Sol's blocks are those that the `torch` backend selects
+                one_head = q[None, :, None], k[None, :, None], mask
+                blocks = ops.sol_blocks(*one_head, **options, scale=case.scale, backend="torch")
+            lists = blocks.indices[0, 0] if given is None else given[number]
+            yield functools.partial(_listed_rows, case, mask, lists, summaries), (q, k, v)

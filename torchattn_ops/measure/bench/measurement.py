@@ -73,8 +73,11 @@ class Row:
     refused: bool = False  # the failure is that a peer has no such call
     rounds_ms: list[float] = field(default_factory=list)
     over_peers: dict[str, float] = field(default_factory=dict)  # our speed, by the peer's name
-    over_unmasked: float | None = None  # its speed over the same call's without the mask
+    over_unmasked: float | None = (
+        None  # its speed over the same call's without mask, window and cap
+    )
     portable: bool = False  # the environment asked for the portable kernels, and Triton served
+    backward_backend: str | None = None
     # Of our rows on captured or sharp inputs:
     over_random: float | None = None  # its speed over the same call's on random inputs
     random_speedup: float | None = None  # that call's speed over the baseline on those inputs
@@ -140,7 +143,7 @@ def _new_row(who: Entry, graph_replay: bool) -> Row:
     row = Row(case, contender.name, contender.role, graph_replay=graph_replay)
     row.precision, row.backend = contender.precision, contender.backend
     if case.sparsity:
-        row.tau, row.keep, row.grouping, row.block_size = case.sparsity
+        row.tau, row.keep, row.grouping, row.block_size, _ = case.sparsity
         row.padding = 0
     if case.padding.keys:
         row.padding, row.padding_at = case.padding
@@ -149,7 +152,7 @@ def _new_row(who: Entry, graph_replay: bool) -> Row:
 
 def baseline_case(case: Case) -> Case:
     """Sage is compared with SDPA under the same mask, and a sparse op with SDPA's fastest call."""
-    return case if case.op == "sage" else case.dense().unmasked()
+    return case.like_sdpa() if case.op == "sage" else case.dense().unmasked()
 
 
 class _Measurement:
@@ -187,7 +190,8 @@ class _Measurement:
         case, validator, before = row.case, self._validators[row.case.inputs], call_counts()
         out, extra_bytes = timer.with_extra_bytes(bound.attend, self._settings.device)
         if row.role == OURS:
-            [(_, row.backend)] = call_counts() - before
+            ran = dict((call_counts() - before).keys())
+            row.backend, row.backward_backend = ran[case.op], ran.get(f"{case.op}_backward")
             row.portable = row.backend == "triton" and variables.is_on(variables.PORTABLE)
             if case.is_beside_random:
                 with count_promotions() as promotions:  # in a call of its own: counting takes time
@@ -232,7 +236,7 @@ def _compare(rows: dict[Entry, Row]) -> None:
             if (contender.role, other.role) == (OURS, PEER) and other_case == case:
                 row.over_peers[other.name] = speed
             is_same = _identity(other) == _identity(contender)
-            if row.padding and is_same and other_case == case.unmasked():
+            if is_same and other_case == case.unmasked() != case:
                 row.over_unmasked = speed
     for (contender, case), row in rows.items():
         if case.is_beside_random and contender.role == OURS:
@@ -242,7 +246,7 @@ def _compare(rows: dict[Entry, Row]) -> None:
 
 
 def measure(cases: Sequence[Case], settings: Settings) -> list[Row]:
-    """Measure cases that differ only in sparsity and padding.
+    """Measure cases that differ only in sparsity, padding, window and cap.
 
     For each case come its baseline's row, if that is a new one, then ours, then the peers'.
     A call on random inputs that is timed only for comparison gets a row only if it fails.

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchattn_ops.core._compat.torch import native_sdpa
 from torchattn_ops.core.target import target_of
 from torchattn_ops.measure.cases import (
     DSV4_ARGUMENTS,
@@ -36,6 +37,18 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     torch.compiler.reset()
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def sdpa_flash(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
+    """Bind SDPA's flash kernel, which is not its default on every GPU."""
+    if case.padding.keys:
+        raise Refused("it takes no mask")
+
+    def attend() -> Tensor:
+        with module.sdpa_kernel(module.SDPBackend.FLASH_ATTENTION):
+            return native_sdpa(*inputs, is_causal=case.causal)
+
+    return attend
 
 
 def sageattention(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
@@ -116,7 +129,9 @@ def sol_attn(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
 def kitchen_sol(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     """Bind comfy-kitchen's Sol. Without a kernel it would take memory quadratic in the length."""
     assert case.sparsity
-    q, (tau, keep, grouping, _) = inputs[0], case.sparsity
+    q, (tau, keep, grouping, _, sla) = inputs[0], case.sparsity
+    if sla:
+        raise Refused("the benchmark calls it only with summaries")
     if case.padding.keys:
         raise Refused("its mask does not apply to the summaries")
     if q.dtype == torch.float32:
@@ -210,6 +225,8 @@ def _flex_attend(
 def flex(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     """Bind FlexAttention, compiled. Making its `BlockMask` is left out of its time."""
     q, sparsity = inputs[0], case.sparsity
+    if case.backward and sparsity and sparsity.block_size < _FLEX_BLOCK:
+        raise Refused("its backward's default tiles need --block-size 128")
     block_mask, tiles = _block_mask(module, case, q), None
     attend = compiled(_flex_attend)
     if not sparsity:

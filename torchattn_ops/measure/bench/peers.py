@@ -14,11 +14,12 @@ from torchattn_ops.core.errors import Broken
 from torchattn_ops.core.target import target_of
 from torchattn_ops.measure.bench import peer_calls as calls
 from torchattn_ops.measure.cases import Case, Inputs
-from torchattn_ops.measure.contenders import PEER, Attend, Contender, Unusable
+from torchattn_ops.measure.contenders import PEER, Attend, Contender, Refused, Unusable
 from torchattn_ops.measure.environment import installed_version
 
 Bind = Callable[[ModuleType, Case, Inputs], Attend]
-_FLEX = "torch.nn.attention.flex_attention"
+_FLEX, _SDPA = "torch.nn.attention.flex_attention", "torch.nn.attention"
+_OF_TORCH = {_FLEX: "FlexAttention", _SDPA: "SDPA flash"}  # only these are timed with a backward
 
 
 class _Peer(NamedTuple):
@@ -31,6 +32,7 @@ class _Peer(NamedTuple):
 
 
 _PEERS = (
+    _Peer("sdpa_flash", "sage", _SDPA, calls.sdpa_flash),
     _Peer("sageattention", "sage", "sageattention", calls.sageattention),
     _Peer("comfy_kitchen", "sage", "comfy_kitchen", calls.kitchen_int8),
     _Peer("fa3", "sage", "fa3_fwd_interface", calls.fa3, "fa3_fwd"),
@@ -48,8 +50,8 @@ CHOICES = tuple(dict.fromkeys(peer.choice for peer in _PEERS))
 
 
 def _name(peer: _Peer) -> str:
-    if peer.module == _FLEX:
-        return "FlexAttention"
+    if peer.module in _OF_TORCH:
+        return _OF_TORCH[peer.module]
     distribution = peer.distribution or peer.module.partition(".")[0]
     return " ".join(filter(None, [distribution, installed_version(distribution), peer.note]))
 
@@ -58,11 +60,23 @@ def _unusable(reason: str, case: Case, inputs: Inputs) -> Attend:
     raise Unusable(reason)
 
 
+def _refused(reason: str, case: Case, inputs: Inputs) -> Attend:
+    raise Refused(reason)
+
+
+def _is_unasked(peer: _Peer, case: Case, device: torch.device) -> bool:
+    """Whether the peer takes part without being named."""
+    if peer.module == _FLEX:  # everyone has it, and it compiles for seconds at each shape
+        return peer.op != "sage" and device.type == "cuda"
+    return case.backward == (peer.module == _SDPA)
+
+
 def peers(case: Case, device: torch.device, named: Sequence[str] | None) -> Iterator[Contender]:
     """Yield the installed peers, or those `named`. A named one that is absent fails to bind."""
+    if case != case.like_sdpa():  # no peer is given a window or a cap
+        return
     target = target_of(device)
-    # Everyone has FlexAttention, and it compiles for seconds at each shape.
-    unasked = [x for x in CHOICES if x != "flex" or (case.op != "sage" and device.type == "cuda")]
+    unasked = [x.choice for x in _PEERS if x.op == case.op and _is_unasked(x, case, device)]
     for choice in dict.fromkeys(unasked if named is None else named):
         found, absent = False, []
         for peer in _PEERS:
@@ -77,6 +91,8 @@ def peers(case: Case, device: torch.device, named: Sequence[str] | None) -> Iter
             found = True
             if isinstance(module, str):
                 bind = functools.partial(_unusable, module)
+            elif case.backward and peer.module not in _OF_TORCH:
+                bind = functools.partial(_refused, "the benchmark calls only its forward")
             else:
                 bind = functools.partial(peer.bind, module)
             yield Contender(_name(peer), PEER, bind_peer=bind)

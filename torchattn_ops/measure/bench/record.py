@@ -38,9 +38,9 @@ def _case_name(case: Case) -> str:
     if case.is_dsv4:
         words[1:] = [",".join(map(str, case.dsv4_sizes)), *["fp8"] * (case.inputs == "fp8")]
     if case.sparsity:
-        tau, keep, grouping, side = case.sparsity
+        tau, keep, grouping, side, sla = case.sparsity
         words.append(f"tau={tau:g}" if keep is None else f"keep={keep:g}")
-        words += ["content"] * (grouping == "content")
+        words += ["content"] * (grouping == "content") + ["sla"] * sla
         words += [f"block={side}"] * (case.op == "block_sparse")
     words += [f"padding={case.padding.keys},{case.padding.at}"] * bool(case.padding.keys)
     words += [f"sweep={case.sweep}"] * bool(case.sweep)

@@ -14,16 +14,31 @@ from torchattn_ops.measure.bench.host import HostRow, WallRow
 from torchattn_ops.measure.bench.measurement import Row
 from torchattn_ops.measure.environment import AMD_VARIABLE, math_note
 
-_CASE_FIELDS = ("op", "shape", "causal", "inputs", "sweep", "batch")  # in the JSON
+_CASE_FIELDS = (
+    "op",
+    "shape",
+    "causal",
+    "inputs",
+    "sweep",
+    "batch",
+    "window",
+    "softcap",
+    "backward",
+)
 _HEADING = "{device} ({arch}); torch {torch}; Triton {triton}; {dtype}"
 _NOTES = {
-    "sage": "Shapes are [B,]H,T,D. 'speed' is over SDPA with the same mask.",
+    "sage": "Shapes are [B,]H,T,D. 'speed' is over SDPA with the same mask, but no window or cap. "
+    "'vs no mask' is over our own call without all three.",
     "sol": "Shapes are [B,]H,T,D. TOPS counts dense attention's work. "
     "Error is against Sol's definition, and 'vs dense' against exact attention.",
     "block_sparse": "Shapes are [B,]H,T,D. 'keep' of the blocks are listed, at random.",
     "sparse_dsv4": "Shapes are b,m or b,m,h,columns. "
     "On a GPU, decode (m of 1 or 2) is timed as a graph replay.",
 }
+_BACKWARD_NOTE = (
+    "'backward' is the forward and the backward together. Its error is the worst gradient's, in "
+    "two heads, and its extra memory is beyond the gradients."
+)
 _RANDOM_NOTE = (
     "'on random' is the speed over SDPA on random inputs, and 'vs random' ours over our own there. "
     "'promoted' queries ran at precision full."
@@ -36,6 +51,7 @@ def as_json(environment: Mapping[str, str], rows: Sequence[Row]) -> str:
         fields = dict(vars(row))
         case = fields.pop("case")
         source = {"activations": case.activations and case.activations.name, "scale": case.scale}
+        source["sla"] = case.sparsity and case.sparsity.sla
         results.append({name: getattr(case, name) for name in _CASE_FIELDS} | source | fields)
     return json.dumps({"environment": environment, "results": results}, indent=1, allow_nan=False)
 
@@ -50,7 +66,8 @@ def _label(row: Row) -> str:
     if row.role != "ours":
         return f"{row.name}: {row.sdpa_kernel}" if row.sdpa_kernel else row.name
     precision = "" if row.precision in (None, "auto") else f" {row.precision}"
-    return f"ours: {row.backend}{precision}{' portable' * row.portable}"
+    backward = f", then {row.backward_backend}" * (row.backward_backend not in (None, row.backend))
+    return f"ours: {row.backend}{precision}{' portable' * row.portable}{backward}"
 
 
 def _show(value: float | None, form: str) -> str:
@@ -62,6 +79,7 @@ def _call_options(row: Row) -> dict[str, str]:
         "tau": _show(row.tau, "{:g}"),
         "keep": _show(row.keep, "{:g}"),
         "by": "content" * (row.grouping == "content"),
+        "as": "SLA" * bool(row.case.sparsity and row.case.sparsity.sla),
         "block": _show(row.block_size, "{}") * (row.case.op == "block_sparse"),
         "mask": f"{row.padding} {row.padding_at}" if row.padding else "",
     }
@@ -120,6 +138,8 @@ def print_tables(environment: Mapping[str, str], rows: Sequence[Row]) -> None:
         if compared := [row for row in of_op if row.over_peers]:
             console.print(_table(f"{op}: our speed over each peer's", compared, _over_peers))
         console.print(_NOTES[op] + "\n", style="dim")
+    if any(row.case.backward for row in rows):
+        console.print(_BACKWARD_NOTE, style="dim")
     if any(row.over_random for row in rows):
         console.print(_RANDOM_NOTE, style="dim")
     if any((row.sdpa_kernel or "").startswith(MATH) for row in rows):
