@@ -125,6 +125,31 @@ def test_dsv4_wastes_nothing_on_radeon(arch, forms):
         assert kernel.code.spills == 0, outcome
 
 
+BACKWARD = {
+    "gfx1201": ["sage-d64-plain", "sage-d128-causal", "block-d128-plain"],
+    "gfx1101": ["sage-d64-causal", "sage-d128-plain"],
+    "gfx942": ["sage-d64-plain"],
+    "sm90": ["sage-d64-plain"],
+}
+if not IS_3_6:
+    BACKWARD = {"gfx1201": ["sage-d128-plain"]}
+
+
+@pytest.mark.parametrize("arch", BACKWARD)
+def test_the_backward_compiles_and_does_not_spill_on_radeon(arch):
+    target = parse_target(arch)
+    cases = {name: cases_for(target)[f"backward-{name}"] for name in BACKWARD[arch]}
+    for outcome in compile_cases(arch, cases):
+        assert outcome.error is None, outcome
+        assert not any(kernel.name.startswith(MAIN_KERNELS) for kernel in outcome.kernels)
+        kernels = [kernel for kernel in outcome.kernels if kernel.name.startswith("grad_")]
+        assert {kernel.name for kernel in kernels} == {"grad_q_kernel", "grad_kv_kernel"}
+        for kernel in kernels:
+            assert len(kernel.code.loops) > 1, kernel  # over full tiles, and over partial ones
+            assert target.vendor != "amd" or kernel.stages == 1, kernel
+            assert IS_3_5 or "rdna" not in target.family or not kernel.code.spills, kernel
+
+
 @pytest.mark.parametrize("arch", ["sm90", "gfx1201"])
 def test_a_direct_launch_is_of_the_kernel_that_triton_would_choose(arch):
     done = run_python(

@@ -311,3 +311,16 @@ def test_a_race_that_spoils_one_call_in_fifty_fails_its_check(monkeypatch):
     monkeypatch.setattr(ops, "sage", racy)
     status, detail = perform("torch", CHECKS[0], DEVICE)
     assert status == "FAILED" and "2 of 99 repeats gave other bits" in detail
+
+
+@pytest.mark.parametrize("spoilt", ["q", "k", "v", "attn_sink"])
+def test_a_wrong_gradient_fails_its_check(monkeypatch, spoilt):
+    def faulty(*args, **kwargs):
+        args, at = list(args), {"q": 0, "k": 1, "v": 2, "attn_sink": 4}[spoilt]
+        (x := args[at].clone()).register_hook(lambda grad: grad * (1.1 if at == 4 else 1.02))
+        return sage(*args[:at], x, *args[at + 1 :], **kwargs)
+
+    [check], sage = [x for x in CHECKS if x.title == "gradients, window, sink"], ops.sage
+    monkeypatch.setattr(ops, "sage", faulty)
+    status, detail = perform("torch", check, DEVICE)
+    assert status == "FAILED" and detail.startswith(f"{spoilt}'s gradient")

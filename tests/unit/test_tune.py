@@ -15,7 +15,8 @@ from support.stand_ins import put_on_path, replace_triton
 from torchattn_ops import call_counts, explain
 from torchattn_ops.cli import main
 from torchattn_ops.common.masks import masks_every_tile
-from torchattn_ops.core.target import parse_target
+from torchattn_ops.common.visibility import CAUSAL
+from torchattn_ops.core.target import parse_target, target_of
 from torchattn_ops.core.tuning import store
 from torchattn_ops.core.tuning.profile import Profile
 from torchattn_ops.measure import timer
@@ -195,6 +196,41 @@ def test_thresholds_are_timed_through_the_patch(kind, monkeypatch):
     assert results["op"].detail == "portable" and (timed.case.op, "triton") in call_counts()
 
 
+def backward_tasks(arch, scale):
+    first, _ = tasks.stages(parse_target(arch), scale, backward=True)
+    return {each.title[len("tiles of ") :]: each for each in first if each.cases[0].backward}
+
+
+def test_the_backward_is_tuned_only_on_request():
+    scale = Scale(1e11, 2**26, 32768)
+    found = backward_tasks("gfx1201", scale)
+    assert len(found) == 12 and {"sage grad_q d64 masked", "sparse grad_kv d128"} < set(found)
+    assert not any("grad" in x.title for x in tasks.stages(parse_target("gfx1201"), scale)[0])
+
+
+@pytest.mark.parametrize("kind", ["sage grad_q d64", "sparse grad_kv d64"])
+def test_backward_tiles_are_launched_and_a_wrong_one_loses(triton_backend, monkeypatch, kind):
+    from torchattn_ops.common.backward import plan
+
+    def spoiling(kernel, target, constants, tiles):
+        if kind.split()[1] in kernel.name and tiles._asdict() == wrong.tiles[1]:
+            constants = {**constants, "VISIBILITY": CAUSAL, "SEEN_BY": CAUSAL.transposed()}
+        return launch(kernel, target, constants, tiles)
+
+    scale = Scale(1, 2**20, 200, 64, 100, budget_ms=1e-3)
+    task = backward_tasks(target_of(DEVICE).arch, scale)[kind]
+    (wrong, sound), launch = task.contenders[:2], plan.tiled_launch
+    monkeypatch.setattr(plan, "tiled_launch", spoiling)
+    monkeypatch.setattr(timer, "time_ms", lambda call, *_: call() and 1.0)
+    monkeypatch.setattr(timer, "LEAST_ROUNDS", 1)
+    case = resized(task.cases[0], 1, 100, 100)
+    results = Measurement(case, (wrong, sound), Profile(), 1e-3).run(JobContext(DEVICE))
+    assert [x.status for x in results.values()] == [WRONG, OK], results
+    args, options = case.arguments(make_inputs(case, DEVICE))
+    with store.imposing(Profile(dict([sound.tiles]))):
+        assert explain(case.op, *args, **options).backward.tiles == dict([sound.tiles])
+
+
 class Sleeper(NamedTuple):
     contenders: tuple
     case: object = case_of("dense", 64)
@@ -228,7 +264,7 @@ def sageattn(q, k, v, tensor_layout, is_causal, **others):
 
 @pytest.mark.slow
 def test_the_command_saves_a_profile_that_avoids_faulty_routes(tmp_path, monkeypatch, capsys):
-    def stages(target, scale):
+    def stages(target, scale, backward):
         cases = case_of("dense", 128), case_of("dense", 32), case_of("dense", 64)
         return [[tasks.RouteTask(scale, case, target) for case in cases]]
 

@@ -16,13 +16,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=positive,
         help="processes that compile at a time (default: as the cores and the memory allow)",
     )
+    parser.add_argument(
+        "--backward", action="store_true", help="also try the backward's tiles, for training"
+    )
     add_timeout_option(parser, 120, "candidate")
 
 
 def run(args: argparse.Namespace) -> int:
     """Exits with 0 if it saved a profile, even if some candidates were at fault."""
     try:
-        tune(args.device, args.jobs, args.timeout)
+        tune(args.device, args.jobs, args.timeout, args.backward)
     except CannotTune as error:
         print(f"torchattn-ops tune: {error}", file=sys.stderr)
         return 1

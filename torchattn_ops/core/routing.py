@@ -38,7 +38,7 @@ class Route:
     kernels: str | None = None  # of `triton`: "sm90" or "portable"
     why_portable: str | None = None  # on Hopper: why not "sm90"
     profile: str | None = None  # the path of the tuning profile in use
-    tiles: dict[str, Any] | None = None  # if that profile chose them
+    tiles: dict[str, Any] | None = None  # if that profile chose them; a backward's, by kernel
     backward: Route | None = None  # where its backward goes, if it has one
 
 
@@ -163,8 +163,8 @@ def route(call: Call) -> Route:
     if chosen is None:
         return Route(None, refused, target.arch, profile=path)
     _warn_of_broken(chosen, refusals, target)
-    offer = call.tile_offer(target) if profile and chosen is PORTABLE else None
-    tiles = offer and offer.chosen_by(profile)
+    offers = call.tuned_offers(target) if profile and chosen is PORTABLE else ()
+    tiles = {x.kind: found._asdict() for x in offers if (found := x.chosen_by(profile))}
     return Route(
         backend=chosen.backend,
         refused=refused,
@@ -172,7 +172,7 @@ def route(call: Call) -> Route:
         kernels=chosen.kernels,
         why_portable=refusals.get(SM90) if chosen is PORTABLE else None,
         profile=path,
-        tiles=tiles._asdict() if tiles else None,
+        tiles=tiles.get(offers[0].kind) if len(offers) == 1 else tiles or None,
     )
 
 

@@ -131,6 +131,11 @@ class Call(abc.ABC):
         """The portable attention kernel's tile choices; None for an op that has no such kernel."""
         return None
 
+    def tuned_offers(self, target: Target) -> Sequence[Offer]:
+        """The tile choices that a profile can make for this call: one `Offer` for each kernel."""
+        offer = self.tile_offer(target)
+        return () if offer is None else (offer,)
+
 
 def cast_like_sdpa(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
     """The default `OpSpec.autocast`: cast every floating-point tensor but a broadcast mask."""

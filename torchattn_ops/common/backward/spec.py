@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from torchattn_ops.common.backward.tiles import BackwardOffers, backward_offers
 from torchattn_ops.common.masks import masks_every_tile
 from torchattn_ops.common.qkv import QKVCall
+from torchattn_ops.common.tiles import Offer
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.arithmetic import padded
 from torchattn_ops.core.checks import check_tensor
@@ -67,7 +67,8 @@ class Backward(QKVCall):
             target, self.q.dtype, width=width, listed=is_listed, masked=is_masked
         )
 
-    def tile_offer(self, target: Target) -> Any:
-        return None
+    def tuned_offers(self, target: Target) -> tuple[Offer, Offer]:
+        offers = self.tile_offers(target)
+        return offers.grad_q, offers.grad_kv
 
     tuning_key = Call.tuning_key

@@ -34,7 +34,7 @@ class Code:
     registers: int
     spills: int  # registers on AMD; on NVIDIA, the stack in 4-byte words
     matrix: int  # matrix instructions in the whole kernel
-    loops: list[Mix]  # the outermost loops that hold any, in program order
+    loops: list[Mix]  # the outermost loops that hold any, or the innermost, in program order
     digest: str  # of the instructions alone, so that names and line numbers do not change it
     waves: int | None = None  # that the registers of an AMD SIMD can hold
 
@@ -94,7 +94,7 @@ def _products(names: Iterable[str]) -> int:
     return sum(math.prod(map(int, shape.groups())) for shape in shapes if shape)
 
 
-def read_amd(text: str) -> Code:
+def read_amd(text: str, innermost: bool = False) -> Code:
     """Read AMDGCN assembly, in which LLVM notes the loop that each block belongs to."""
     bodies: dict[str | None, list[str]] = defaultdict(list)
     outer: dict[str, str] = {}
@@ -106,7 +106,7 @@ def read_amd(text: str) -> Code:
             loop = match[1]
         elif "Loop Header" in block and (match := re.match(r"\.L(\w+)", block)):
             loop = match[1]
-            if parent := re.search(r"Parent Loop (\w+) Depth=1", block):
+            if not innermost and (parent := re.search(r"Parent Loop (\w+) Depth=1", block)):
                 outer[loop] = parent[1]
         if loop and _is_skippable(block, previous, text):
             skippable[outer.get(loop, loop)] += _mix(_names(block), _AMD_KINDS).vector
@@ -128,7 +128,7 @@ def read_amd(text: str) -> Code:
     )
 
 
-def read_nvidia(cuobjdump: str, cubin: str) -> Code:
+def read_nvidia(cuobjdump: str, cubin: str, innermost: bool = False) -> Code:
     """Disassemble a cubin, in which a loop is a branch backwards."""
     text = subprocess.check_output([cuobjdump, "-res-usage", "-sass", cubin], text=True)
     found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", text)
@@ -142,14 +142,16 @@ def read_nvidia(cuobjdump: str, cubin: str) -> Code:
         if (target := re.search(r"0x([0-9a-f]+)", operands))
     ]
     loops = {body: _mix((n for at, n, _ in code if at in body), _NVIDIA_KINDS) for body in ranges}
+    loops = {body: mix for body, mix in loops.items() if mix.matrix}
+
+    def is_hidden(body: range, by: range) -> bool:
+        inner, outer = (by, body) if innermost else (body, by)
+        return inner.start in outer and inner.stop < outer.stop
+
     return Code(
         _number(r"REG:(\d+)", text),
         _number(r"STACK:(\d+)", text) // 4,
         _mix((name for _, name, _ in code), _NVIDIA_KINDS).matrix,
-        [
-            mix
-            for body, mix in loops.items()
-            if mix.matrix and not any(body.start in s and body.stop < s.stop for s in loops)
-        ],
+        [mix for body, mix in loops.items() if not any(is_hidden(body, other) for other in loops)],
         _digest(re.findall(r"/\* (0x[0-9a-f]{16}) \*/", text)),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,8 @@ ARCHITECTURES = (
     "sm80", "sm89", "sm90", "sm100", "sm120",
 )  # fmt: skip
 _DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
-_TOKENS = 1000
+_TOKENS, _DIMS = 1000, (64, 96, 128, 256)
+_BACKWARD = "backward"  # in place of a precision
 
 
 def _qkv(dim: int, form: str) -> list[torch.Tensor]:
@@ -29,34 +30,44 @@ def _qkv(dim: int, form: str) -> list[torch.Tensor]:
     The form "short" has few enough keys for one launch to calibrate and quantise them, and
     "content" so many that several programs share the first halving.
     """
-    used = {"short": 200, "content": 5000}.get(form, _TOKENS)
+    used = {"short": 200, "content": 5000, "fewkeys": 5000}.get(form, _TOKENS)
     tokens = 2**30 // (6 * dim) + 1 if form == "large" else max(used, _TOKENS)
     fused = torch.empty(1, tokens, 3, 2, dim, dtype=_DTYPES.get(form, torch.bfloat16))
     return list(fused[:, :used].unbind(2))
+
+
+def _attend(op: str, args: Sequence[Any], precision: str, **options: Any) -> object:
+    """Call the op, or for `_BACKWARD` its backward alone, which then needs no forward kernel."""
+    if precision != _BACKWARD:
+        return getattr(ops, op)(*args, **options, precision=precision, backend="triton")
+    out = torch.empty(args[0].shape, dtype=args[0].dtype)
+    grad_lse = torch.empty(1, 2, out.shape[1]) if op == "sage_with_lse" else None
+    backward = getattr(torch.ops.rocmattn, f"_{op}_backward")
+    return backward(out, grad_lse, out, *args, **options, precision="full", backend="triton")
+
+
+_SAGE_FORMS: dict[str, dict[str, Any]] = {
+    "causal": {"is_causal": True},
+    "window": {"window": (300, 20), "align": "lower_right"},
+    "softcap": {"is_causal": True, "softcap": 30.0},
+}
 
 
 def _sage(precision: str, dim: int, form: str) -> object:
     q, k, v = _qkv(dim, form)
     if form == "varlen":
         bounds = torch.tensor([0, 300, _TOKENS], dtype=torch.int32)
-        return ops.sage_varlen(
-            q[0], k[0], v[0], bounds, bounds, 700, 700, precision=precision, backend="triton"
-        )
+        return _attend("sage_varlen", (q[0], k[0], v[0], bounds, bounds, 700, 700), precision)
+    if form == "fewkeys":  # several programs then share the queries of one tile of keys
+        k, v = k[:, :77], v[:, :77]
     mask = {
         "boolmask": torch.ones(_TOKENS, _TOKENS, dtype=torch.bool),
         "addmask": torch.zeros(_TOKENS, _TOKENS, dtype=q.dtype),
         "keymask": torch.ones(_TOKENS, dtype=torch.bool),
     }.get(form)
-    return (ops.sage_with_lse if form == "lse" else ops.sage)(
-        q,
-        k,
-        v,
-        mask,
-        is_causal=form == "causal",
-        tensor_layout="NHD",
-        precision=precision,
-        backend="triton",
-    )
+    args = q, k, v, mask, torch.empty(2) if form.startswith("sink") else None
+    op = "sage_with_lse" if form.endswith("lse") else "sage"
+    return _attend(op, args, precision, tensor_layout="NHD", **_SAGE_FORMS.get(form, {}))
 
 
 def _key_mask(form: str) -> torch.Tensor | None:
@@ -75,7 +86,7 @@ _SOL_FORMS: dict[str, dict[str, Any]] = {
 
 def _sol(precision: str, dim: int, form: str) -> object:
     (q, k, v), options = _qkv(dim, form), _SOL_FORMS.get(form, {})
-    return ops.sol(q, k, v, _key_mask(form), **options, precision=precision, backend="triton")
+    return _attend("sol", (q, k, v, _key_mask(form)), precision, **options)
 
 
 def _sol_blocks(form: str) -> object:
@@ -86,19 +97,9 @@ def _sol_blocks(form: str) -> object:
 def _block_sparse(precision: str, dim: int, form: str) -> object:
     (q, k, v), side = _qkv(dim, form), 64 if form == "plain" else 128
     indices = torch.zeros(1, 2, -(-_TOKENS // side), 4, dtype=torch.int32)
-    return ops.block_sparse(
-        q,
-        k,
-        v,
-        indices,
-        indices[..., 0],
-        _key_mask(form),
-        block_size=(side, side),
-        summaries=form != "plain",
-        tensor_layout="NHD",
-        precision=precision,
-        backend="triton",
-    )
+    args = q, k, v, indices, indices[..., 0], _key_mask(form)
+    options = {"block_size": (side, side), "summaries": form != "plain", "tensor_layout": "NHD"}
+    return _attend("block_sparse", args, precision, **options)
 
 
 _FLOATING_FORMS = ("plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow")
@@ -167,6 +168,22 @@ def _guards(dim: int, form: str) -> None:
     guards.restore(copies.q, copies.maps, copies.q if form == "plain" else q)
 
 
+def _backward_cases() -> dict[str, Callable[[], object]]:
+    """The form "sinklse" also runs the forward, for the LSE."""
+    dense = ["plain", "causal", "boolmask", "varlen", "window", "softcap", "fewkeys"]
+    rarer = ["addmask", "keymask", "sink", "lse", "sinklse", "fp16", "large"]
+    cases: dict[str, Callable[[], object]] = {}
+    for name, call, forms, forms_at_128 in (
+        ("sage", _sage, [*dense, "fp32"], rarer),
+        ("sol", _sol, ["sla"], ["keepmask", "slapairs"]),
+        ("block", _block_sparse, ["plain", "summarymask"], ["fp16", "fp32", "large"]),
+    ):
+        for dim in _DIMS:
+            for form in forms + forms_at_128 * (dim == 128):
+                cases[f"backward-{name}-d{dim}-{form}"] = partial(call, _BACKWARD, dim, form)
+    return cases
+
+
 def cases_for(target: Target) -> dict[str, Callable[[], object]]:
     """The calls by name, such as "sage-int8-d128-causal" or "dsv4-decode-largecmp"."""
     precisions = ["full", "int8", "int8_int8", *["int8_fp8"] * (target.fp8 is not None)]
@@ -176,8 +193,10 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
         ("sol", _sol, ["plain", "keepmask", "content", "contentmask"], ["exact", "sla"]),
         ("block", _block_sparse, ["plain", "summarymask"], []),
     ):
-        for precision, dim in itertools.product(precisions, (64, 96, 128, 256)):
+        for precision, dim in itertools.product(precisions, _DIMS):
             extra = [*forms_at_128, "large"] * (dim == 128)
+            if precision != "int8_int8" and name == "sage":
+                extra += ["window", "softcap"] * (dim in (64, 128)) + ["sink"] * (dim == 128)
             if precision != "full" and name != "block":
                 extra += ["short"] * (dim == 128)
             if precision == "full":  # otherwise the dtype ends at the first load
@@ -197,4 +216,4 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
         cases[f"guards-d128-{form}"] = partial(_guards, 128, form)
     for dim, form in ((40, "fp16"), (64, "plain"), (96, "fp32")):
         cases[f"guards-d{dim}-{form}"] = partial(_guards, dim, form)
-    return cases
+    return cases | _backward_cases()

@@ -54,14 +54,15 @@ def _waves(code: Code, metadata: Any, target: Target) -> float | None:
 
 
 def _describe(source: Any, metadata: Any, target: Target) -> Kernel:
+    innermost = metadata.name.startswith("grad_")  # an outer loop goes over grouped heads
     if metadata.target.backend == "hip":
         with open(cached_file(source, metadata, "amdgcn")) as file:
             assembly = file.read()
         if target.family == "rdna3":  # as it is launched
             assembly = with_waits(assembly)
-        code = read_amd(assembly)
+        code = read_amd(assembly, innermost)
     else:
-        code = read_nvidia(cuobjdump(), cached_file(source, metadata, "cubin"))
+        code = read_nvidia(cuobjdump(), cached_file(source, metadata, "cubin"), innermost)
     return Kernel(
         metadata.name,
         metadata.num_warps,

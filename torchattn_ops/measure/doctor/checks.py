@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ from torchattn_ops import ops, reference
 from torchattn_ops.core.errors import Broken
 from torchattn_ops.core.routing import Route
 from torchattn_ops.measure.validator import (
+    GRADIENT_TOLERANCE,
     definition,
     fault,
+    gradient_fault,
     resolved_precision,
     with_exact_summaries,
 )
@@ -43,6 +45,7 @@ class Check:
     options: dict[str, Any] = field(default_factory=dict)
     precision: str = "auto"
     depends_on_selection: bool = False  # the result follows which blocks Sol selects
+    backward: bool = False  # it checks the gradients, in place of the result
 
 
 def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -59,6 +62,11 @@ def _grouped() -> Arguments:
 
 def _masked() -> Arguments:
     return *_qkv(1, 2, 200, 64)(), torch.rand(200, 200) < 0.7
+
+
+def _with_sink() -> Arguments:
+    q, k, v = _qkv(1, 2, 333, 128)()
+    return q[:, :, :200], k, v, None, torch.randn(2) + 3
 
 
 def _key_masked() -> Arguments:
@@ -111,6 +119,8 @@ def _dsv4_on_pages() -> Arguments:
 
 
 _SAGE, _SOL = _qkv(1, 2, 333, 128), _qkv(1, 1100, 2, 128)
+_BANDED = {"window": (100, 20), "align": "lower_right", "softcap": 2.0}
+_SLA = {"keep": 0.3, "neighbours": False, "summaries": False}
 CHECKS = (
     Check("sage", "fastest precision", _SAGE),
     Check("sage", "int8", _SAGE, precision="int8"),
@@ -118,6 +128,7 @@ CHECKS = (
     Check("sage", "full", _SAGE, precision="full"),
     Check("sage", "causal, grouped, fp16", _grouped, {"is_causal": True}),
     Check("sage", "key mask", _key_masked),
+    Check("sage", "window, cap, sink", _with_sink, _BANDED),
     Check("sage_with_lse", "unmasked", _SAGE),
     Check("sage_with_lse", "masked", _masked),
     Check("sage_varlen", "three sequences", _packed),
@@ -133,6 +144,11 @@ CHECKS = (
     Check("sparse_dsv4", "prefill", _dsv4(1, 160), precision="full"),
     Check("sparse_dsv4_with_lse", "FP8 pages", _dsv4_on_pages, precision="full"),
     Check("write_fp8_pages", "700 rows", _rows_for_pages, precision="full"),
+    Check("sage", "gradients", _SAGE, precision="full", backward=True),
+    Check("sage", "gradients, causal, fp16", _grouped, {"is_causal": True}, "full", backward=True),
+    Check("sage", "gradients, window, sink", _with_sink, _BANDED, backward=True),
+    Check("sol", "gradients, SLA", _SOL, _SLA, "full", backward=True),
+    Check("block_sparse", "gradients", _listed, {"summaries": True}, "full", backward=True),
 )
 
 
@@ -169,6 +185,20 @@ def _pairs(
     return [(ours.cpu(), exact) for ours, exact in pairs]
 
 
+def _gradients(
+    op: Callable[..., Tensor], arguments: Sequence[Any], options: dict[str, Any], grad_out: Tensor
+) -> tuple[Tensor, ...]:
+    """Differentiate with respect to every floating-point tensor."""
+    leaves = {at: x.detach().requires_grad_() for at, x in enumerate(arguments) if _is_floating(x)}
+    with torch.enable_grad():
+        out = op(*(leaves.get(at, x) for at, x in enumerate(arguments)), **options)
+    return torch.autograd.grad(out, list(leaves.values()), grad_out.to(out))
+
+
+def _is_floating(argument: object) -> bool:
+    return isinstance(argument, Tensor) and argument.is_floating_point()
+
+
 def _bits(result: Any) -> Tensor:
     tensors = result if isinstance(result, tuple) else (result,)
     return torch.cat([x.flatten().view(torch.uint8) for x in tensors if x is not None])
@@ -198,13 +228,19 @@ def perform(backend: str, check: Check, device: torch.device) -> Outcome:
     route = ops.explain(check.op, *arguments, **options)
     if backend == ROUTE:
         return Outcome("ok", _describe(route))
+    if check.backward and route.backend and route.backward:
+        route = route.backward
     if route.backend is None:
         reason = route.refused[backend]
         return Outcome("broken" if isinstance(reason, Broken) else "refused", reason)
     if backend == "aiter" and check.depends_on_selection:
         return Outcome("refused", "not comparable, as its Sol selects more blocks than ours")
 
+    grad_out = torch.randn_like(on_cpu[0]).to(device) if check.backward else None
+
     def call() -> Any:
+        if grad_out is not None:
+            return _gradients(getattr(ops, check.op), arguments, options, grad_out)
         result = getattr(ops, check.op)(*arguments, **options)
         return arguments[0] if result is None else result  # that is what it has written to
 
@@ -212,14 +248,21 @@ def perform(backend: str, check: Check, device: torch.device) -> Outcome:
     fell_back = ops.explain(check.op, *arguments, **options).why_portable
     if isinstance(fell_back, Broken):
         return Outcome("FAILED", f"the sm90 kernels: {fell_back}")
-    precision = resolved_precision(check.precision, device)
-    pairs = _pairs(check, backend, on_cpu, arguments, actual)
-    for pair in pairs:
-        if found := fault(*pair, precision):
-            return Outcome("FAILED", found)
+    if grad_out is None:
+        precision = resolved_precision(check.precision, device)
+        pairs = _pairs(check, backend, on_cpu, arguments, actual)
+        found = next(filter(None, (fault(*pair, precision) for pair in pairs)), None)
+        limit = reference.TOLERANCE[precision]
+    else:
+        doubles = [x.double() if _is_floating(x) else x for x in on_cpu]
+        exact = _gradients(getattr(reference, check.op), doubles, check.options, grad_out)
+        pairs = list(zip(actual, exact, strict=True))
+        found, limit = gradient_fault(pairs), GRADIENT_TOLERANCE
+        pairs = pairs[:3]  # the sink's has a limit of its own
+    if found:
+        return Outcome("FAILED", found)
     error = max(reference.relative_error(*pair) for pair in pairs)
     repeats, unlike = _repeat(call, actual)
     if unlike:
         return Outcome("FAILED", f"{unlike} of {repeats} repeats gave other bits: there is a race")
-    limit = reference.TOLERANCE[precision]
     return Outcome("ok", f"error {error:.4f}, limit {limit}; {repeats + 1} calls alike")

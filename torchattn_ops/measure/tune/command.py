@@ -107,7 +107,7 @@ def _record(device: torch.device, session: Session, seconds: float) -> dict[str,
     }
 
 
-def tune(device: torch.device, jobs: int | None, timeout: float) -> None:
+def tune(device: torch.device, jobs: int | None, timeout: float, backward: bool) -> None:
     """Measure and save a profile, even if some candidates are at fault, or raise `CannotTune`."""
     console, start = Console(markup=False, highlight=False, soft_wrap=True), time.monotonic()
     path, target = _destination(device), target_of(device)
@@ -117,7 +117,7 @@ def tune(device: torch.device, jobs: int | None, timeout: float) -> None:
         if isinstance(found, WorkerCrash):
             raise CannotTune(f"torch cannot multiply on {device}: {found.detail}")
         session = Session(runner, console.print)
-        todo = stages(target, scale_for(*found))
+        todo = stages(target, scale_for(*found), backward)
         profile = _run_tasks(todo, session, jobs or _default_jobs(found[1]), console)
     if not session.has_timed_ours:
         raise CannotTune(

@@ -92,6 +92,8 @@ def _route(contender: Contender, case: Case, inputs: Inputs) -> str:
         return _long_route(case, inputs[0].device)
     args, options = contender.arguments(case, inputs)
     route = ops.explain(case.op, *args, **options)
+    if case.backward and route.backward:
+        route = route.backward
     if contender.route == (route.kernels or route.backend):
         return str(contender.route)
     reason = route.why_portable or next(iter(route.refused.values()), "another one serves")
@@ -103,14 +105,15 @@ def _fault(
 ) -> str | None:
     """Make the call, and say what is wrong with its output."""
     # The allocator may hand out the last contender's output again, which would look right.
-    spoilt = [torch.full_like(q, math.nan) for _ in range(2)]
+    spoilt = [torch.full_like(q, math.nan) for _ in range(4 if case.backward else 2)]
     del spoilt
     reset_call_counts()
     out = call()
-    if out.shape != q.shape or not out.isfinite().all():
+    results = out if case.backward else (out,)
+    if results[0].shape != q.shape or not all(x.isfinite().all() for x in results):
         return f"{NOT_FINITE}, or has another shape"
     case = case.dense() if contender.role == DEFAULT_PATCH else case
-    if case.sparsity and not validator.whole:
+    if case.op == "sol" and case.sparsity and not validator.whole:
         selects_otherwise = ("sol", "aiter") in call_counts() or q.shape[2] < _SAMPLED_SOL_TOKENS
         if selects_otherwise or not validator.has_definition(case):
             return None

@@ -20,7 +20,7 @@ _MOST_DECODED = 128  # DSV4's queries; more are one sequence's prefill
 
 
 def case_of(kind: str, dim: int) -> Case:
-    """Make a case that is yet to be `resized`. The kinds but the last name rows of a profile."""
+    """Make a case that is yet to be `resized`. The first six kinds name rows of a profile."""
     sage = Case("sage", (1, 1, dim))
     sol = dataclasses.replace(sage, op="sol", sdpa_layout=True)
     return {
@@ -31,6 +31,7 @@ def case_of(kind: str, dim: int) -> Case:
         "sol": dataclasses.replace(sol, sparsity=Sparsity(tau=1.0)),
         "content": dataclasses.replace(sol, sparsity=Sparsity(tau=1.0, grouping="content")),
         "query-masked": dataclasses.replace(sage, query_mask=True),
+        "listed": dataclasses.replace(sage, op="block_sparse", sparsity=Sparsity(keep=0.25)),
     }[kind]
 
 
@@ -44,6 +45,8 @@ def resized(case: Case, heads: int, queries: int, keys: int) -> Case:
 def checked_call(case: Case, precision: str | None = None) -> Call:
     """Prepare the op's call on tensors without memory, to ask it for its tiles or its kind."""
     args, options = case.arguments(make_inputs(case, torch.device("meta")), precision)
+    if case.backward:
+        return specs[f"_{case.op}_backward"].prepare(args[0], None, None, *args, **options)
     return specs[case.op].prepare(*args, **options)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
 import itertools
 import math
@@ -25,6 +26,7 @@ _DIMS = (128, 64)
 # Other dense calls that the sm90 kernels serve. A key mask does not change a call's route.
 _ROUTED_ON_HOPPER = ((128, "int8"), (128, "int8_int8"), (128, "full"), (256, "auto"))
 _DSV4_POOLS, _DSV4_PREFILL = ("normal", "fp8"), 2048
+_DIFFERENTIATED = ("dense", "query-masked", "listed")  # causal calls have the tiles of dense ones
 _MODEL_HEADS = 16
 _REFINEMENTS = 2
 _FAR_BEHIND = 1.15  # on the longest call, so that shorter ones need not be timed
@@ -219,11 +221,13 @@ def _gains_in_words(found: Mapping[str, Crossing | None]) -> str:
     return "; ".join(parts) or ("quantising does not pay" if UNFUSED in found else "does not pay")
 
 
-def _tiles_tasks(target: Target, scale: Scale) -> Iterator[TilesTask]:
+def _tiles_tasks(target: Target, scale: Scale, backward: bool) -> Iterator[TilesTask]:
     kinds = [("dense", "auto"), ("causal", "auto"), ("query-masked", "auto"), ("dense", "full")]
     calls = [(case_of(kind, dim), precision) for kind, precision in kinds for dim in _DIMS]
     calls += [(case_of("dense", 128), precision) for precision in ("int8", "int8_int8")]
     calls += [(case_of("sol", dim), "auto") for dim in _DIMS]
+    for kind, dim in itertools.product(_DIFFERENTIATED if backward else (), _DIMS):
+        calls.append((dataclasses.replace(case_of(kind, dim), backward=True), "full"))
     sized = []
     for case, precision in calls:
         tokens = scale.most_tokens // (1 if case.op == "sol" else 2)
@@ -235,13 +239,13 @@ def _tiles_tasks(target: Target, scale: Scale) -> Iterator[TilesTask]:
         sized += [(scale.dsv4(pools, queries), "auto") for queries in counts]
     seen = set()
     for case, precision in sized:
-        offer = checked_call(case, precision).tile_offer(target)
-        if offer and len(offer.choices) > 1 and offer.kind not in seen:
-            seen.add(offer.kind)
-            yield TilesTask(scale, case, precision, offer)
+        for offer in checked_call(case, precision).tuned_offers(target):
+            if len(offer.choices) > 1 and offer.kind not in seen:
+                seen.add(offer.kind)
+                yield TilesTask(scale, case, precision, offer)
 
 
-def stages(target: Target, scale: Scale) -> list[list[Task]]:
+def stages(target: Target, scale: Scale, backward: bool = False) -> list[list[Task]]:
     """List the tasks in order. Each is measured with the earlier answers in force.
 
     The kernels of one stage are compiled side by side, before any of its tasks is timed.
@@ -252,7 +256,8 @@ def stages(target: Target, scale: Scale) -> list[list[Task]]:
     if SM90 in candidates((), target, None):
         routes += [RouteTask(scale, case_of("dense", d), target, at) for d, at in _ROUTED_ON_HOPPER]
     kinds = itertools.product(("dense", "causal", "masked", "fp32", "sol"), _DIMS)
+    tiles = _tiles_tasks(target, scale, backward)
     return [
-        [*_tiles_tasks(target, scale), *(each for each in routes if len(each.contenders) > 1)],
+        [*tiles, *(each for each in routes if len(each.contenders) > 1)],
         [ThresholdTask(scale, kind, dim) for kind, dim in (*kinds, ("content", 128))],
     ]
