@@ -136,7 +136,7 @@ if not IS_3_6:
 
 
 @pytest.mark.parametrize("arch", BACKWARD)
-def test_the_backward_compiles_and_does_not_spill_on_radeon(arch):
+def test_the_backward_compiles_with_no_spills_on_radeon(arch):
     target = parse_target(arch)
     cases = {name: cases_for(target)[f"backward-{name}"] for name in BACKWARD[arch]}
     for outcome in compile_cases(arch, cases):
