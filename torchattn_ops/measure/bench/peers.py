@@ -64,11 +64,11 @@ def _refused(reason: str, case: Case, inputs: Inputs) -> Attend:
     raise Refused(reason)
 
 
-def _is_unasked(peer: _Peer, case: Case, device: torch.device) -> bool:
+def _is_unasked(choice: str, case: Case, device: torch.device) -> bool:
     """Whether the peer takes part without being named."""
-    if peer.module == _FLEX:  # everyone has it, and it compiles for seconds at each shape
-        return peer.op != "sage" and device.type == "cuda"
-    return case.backward == (peer.module == _SDPA)
+    if choice == "flex":  # everyone has it, and it compiles for seconds at each shape
+        return case.op != "sage" and device.type == "cuda"
+    return case.backward == (choice == "sdpa_flash")
 
 
 def peers(case: Case, device: torch.device, named: Sequence[str] | None) -> Iterator[Contender]:
@@ -76,7 +76,7 @@ def peers(case: Case, device: torch.device, named: Sequence[str] | None) -> Iter
     if case != case.like_sdpa():  # no peer is given a window or a cap
         return
     target = target_of(device)
-    unasked = [x.choice for x in _PEERS if x.op == case.op and _is_unasked(x, case, device)]
+    unasked = [x for x in CHOICES if _is_unasked(x, case, device)]
     for choice in dict.fromkeys(unasked if named is None else named):
         found, absent = False, []
         for peer in _PEERS:
