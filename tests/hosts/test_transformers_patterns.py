@@ -181,6 +181,19 @@ def test_training_is_exact_by_default(kind, fused, checkpoint):
     assert_same_gradients(actual, gradients(tiny(kind, "eager"), inputs))
 
 
+def test_reading_the_mask_between_the_runs_of_a_checkpoint_changes_neither():
+    inputs, model, masks = batch("right"), tiny("gemma2"), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    model.model.norm.register_forward_hook(lambda *_: masks.append(masks[0].sum()))
+    with register_transformers():
+        actual = gradients(model, inputs)
+    assert ops_run() == {"sage": 4, "sage_backward": 2}
+    assert_same_gradients(actual, gradients(tiny("gemma2", "eager"), inputs))
+
+
 def test_training_the_sinks_alone_is_exact():
     inputs, models = batch("right"), [tiny("gpt_oss", name) for name in ("rocmattn", "eager")]
     for model in models:

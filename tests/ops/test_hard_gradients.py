@@ -54,6 +54,12 @@ def test_fp16_under_a_loss_scale(backend, loss_scale):
     assert relative_error(actual[0], exact("sage", args, {}, grads)[0]) < 0.001
 
 
+def test_an_overflow_in_fp16_is_not_hidden_from_the_loss_scaler(backend):
+    args, grad = inputs(dtype=torch.float16), randn(1, 1, 128, 32).half()
+    grad[0, 0, 3, 5] = math.inf
+    assert not any(x.isfinite().all() for x in on_backend(backend, "sage", args, FULL, [grad])[0])
+
+
 @both_ops
 def test_zero_queries_and_a_channel_of_zeros(backend, op):
     q, k, v = inputs(op)

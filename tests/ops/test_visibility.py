@@ -8,7 +8,9 @@ from support import DEVICE, assert_close, bounds, every_precision, key_mask, qkv
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, reference
+from torchattn_ops.common.masks import live_keys
 from torchattn_ops.common.visibility import Visibility
+from torchattn_ops.ops.dense.op import SAGE
 
 LOWER = {"align": "lower_right"}
 # Queries, keys and options.
@@ -56,6 +58,20 @@ def test_the_range_and_the_mask_agree(visibility):
     mask = ~band.hidden(torch.arange(440), torch.arange(300))
     for rows in (slice(0, 1), slice(64, 192), slice(439, 440)):
         assert [*range(300)][band.key_range(rows)] == [*mask[rows].any(0).nonzero()]
+
+
+@every_view
+@pytest.mark.parametrize("run", [3, 200])
+def test_one_row_of_a_mask_hides_no_key_that_all_its_rows_would_not(queries, keys, options, run):
+    """A query that sees nothing but very low entries gives those its weight."""
+    row = torch.zeros(1, 1, 1, keys)
+    row[..., 60 : 60 + run] = torch.finfo(torch.float32).min
+    visibility = SAGE.prepare(*inputs(queries, keys), **options).visibility
+    one, every = (
+        live_keys(x, 1, 1, queries, keys, visibility) for x in (row, row.repeat(1, 1, queries, 1))
+    )
+    seen = ~visibility.band(queries, keys).hidden(torch.arange(queries), torch.arange(keys)).all(0)
+    assert torch.equal(one & seen, every & seen)
 
 
 @pytest.mark.parametrize("precision", ["full", "int8", "int8_fp8"])

@@ -13,6 +13,7 @@ from triton.runtime.jit import JITFunction
 
 import torchattn_ops
 from torchattn_ops.core import target as targets
+from torchattn_ops.core.registry import specs
 from torchattn_ops.measure.compile.driver import compiling_for
 
 launches, direct = [], []
@@ -121,6 +122,11 @@ def random_call(rng):
     if op in ("sol", "sol_blocks", "block_sparse"):
         return sparse_call(rng, op, tensor, (1, length, heads, dim), options)
     options["is_causal"] = rng.random() < 0.3
+    if rng.random() < 0.2:
+        options["window"] = [rng.choice([-1, 0, 1, 16, 17]) for _ in range(2)]
+        options.update(
+            align=rng.choice(["upper_left", "lower_right"]), softcap=rng.choice([None, 1.0])
+        )
     if op == "sage_varlen":
         bounds = torch.tensor([0, length], dtype=rng.choice([torch.int32, torch.int64]))
         return op, [*(tensor(length, heads, dim) for _ in range(3)), bounds, bounds, 0, 0], options
@@ -130,9 +136,17 @@ def random_call(rng):
     return op, args, options
 
 
+def backward_of(rng, op, args, options):
+    """Turn a call into one of its backward, if it has one."""
+    if f"_{op}_backward" not in specs or options.get("grouping") == "content":
+        return op, args, options
+    grad_out, out = (laid_out(rng, *args[0].shape, dtype=args[0].dtype) for _ in range(2))
+    return f"_{op}_backward", [grad_out, None, rng.choice([out, None]), *args], options
+
+
 def launches_of(op, args, options):
     launches.clear()
-    getattr(torchattn_ops, op)(*args, **options, backend="triton")
+    specs[op].function(*args, **options, backend="triton")
     return list(launches)
 
 
@@ -145,6 +159,7 @@ def main(arch):
     with compiling_for(arch):
         for _ in range(2500):
             call = random_call(rng)
+            call = backward_of(rng, *call) if rng.random() < 0.25 else call
             expected = launches_of(*call)
             assumed = targets.assumed_targets.pop()
             assert launches_of(*call) == expected, call

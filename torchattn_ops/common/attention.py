@@ -53,6 +53,7 @@ class _Launch:
                 causal=has_edges,
                 masked=variant.masks_every_tile,
                 packed=variant.op == "sage_varlen",
+                capped=variant.capped,
             ).tiles(variant.profile)
             tiles = promoted_query_tiles(tiles) if variant.promoted else tiles
         skips_blocks = variant.pattern is not None and not variant.pattern.summaries

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL, Visibility
+from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL, Band, Visibility
 
 # An additive mask this far below a row's highest entry hides a key. fp16's lowest value counts.
 _HIDING_GAP = 6e4
@@ -33,7 +34,7 @@ def masks_every_tile(mask: Tensor | None) -> bool:
 def _row_chunks(mask: Tensor, visibility: Visibility) -> Iterator[Tensor]:
     """Yield the mask combined with `visibility`, in chunks, so that no broadcast is expanded."""
     batch, heads, queries, keys = mask.shape
-    if visibility == ALL_KEYS or (visibility == CAUSAL and min(queries, keys) == 1):
+    if visibility == ALL_KEYS or queries == 1 or (visibility == CAUSAL and keys == 1):
         yield mask
         return
     columns, band = torch.arange(keys, device=mask.device), visibility.band(queries, keys)
@@ -45,12 +46,32 @@ def _row_chunks(mask: Tensor, visibility: Visibility) -> Iterator[Tensor]:
         yield chunk.masked_fill(band.hidden(rows, columns), hidden)
 
 
-def _maxima(chunk: Tensor, is_one_causal_row: bool) -> tuple[Tensor, Tensor]:
-    """Return an additive mask's column maxima, and the lowest of its row maxima."""
-    if is_one_causal_row:  # a query that sees a key sees all before it
-        return chunk.amax(2), chunk.cummax(3).values[:, :, 0]
-    row_max = chunk.amax(3).nan_to_num(torch.inf, torch.inf, torch.inf)
-    return chunk.amax(2), row_max.amin(2, keepdim=True)
+def _maxima_in_band(row: Tensor, queries: int, band: Band) -> Tensor:
+    """For each query, the highest entry that it sees of a mask's one row, [..., keys]."""
+    lowest, highest = int(max(band.lowest, -queries)), int(min(band.highest, band.keys))
+    maxima = F.pad(row, (-lowest, queries + highest - band.keys), value=-torch.inf)
+    covered = 1  # each entry is the maximum of so many
+    while (step := min(covered, highest - lowest + 1 - covered)) > 0:
+        maxima, covered = torch.maximum(maxima[..., :-step], maxima[..., step:]), covered + step
+    return maxima
+
+
+def _lowest(row_maxima: Tensor) -> Tensor:
+    """The lowest maximum among the rows that see a key at all."""
+    return row_maxima.nan_to_num(torch.inf, torch.inf, torch.inf).amin(2, keepdim=True)
+
+
+def _maxima(mask: Tensor, queries: int, keys: int, visibility: Visibility) -> tuple[Tensor, Tensor]:
+    """Return an additive mask's column maxima, and a bound on the row maxima that they meet."""
+    if mask.shape[2] == 1 and visibility == CAUSAL:  # a query that sees a key sees all before it
+        return mask[:, :, 0], mask.cummax(3).values[:, :, 0]
+    if mask.shape[2] == 1 and visibility != ALL_KEYS:
+        row = mask[:, :, 0].expand(-1, -1, keys)
+        return row, _lowest(_maxima_in_band(row, queries, visibility.band(queries, keys)))
+    return functools.reduce(
+        lambda a, b: (torch.maximum(a[0], b[0]), torch.minimum(a[1], b[1])),
+        ((x.amax(2), _lowest(x.amax(3))) for x in _row_chunks(mask, visibility)),
+    )
 
 
 def live_keys(
@@ -61,18 +82,12 @@ def live_keys(
     The other keys are padding, whose contents must not reach the quantisation scales.
     """
     mask = compact_mask(mask)
-    if mask.dtype == torch.bool and mask.shape[2] == 1:
-        visibility = ALL_KEYS
-    elif visibility not in (ALL_KEYS, CAUSAL):  # a shared row then hides other keys from each query
+    if mask.shape[2] > 1 and visibility not in (ALL_KEYS, CAUSAL):
         mask = mask.expand(-1, -1, queries, keys)
-    chunks = _row_chunks(mask, visibility)
     if mask.dtype == torch.bool:
-        live = functools.reduce(torch.logical_or, (x.any(2) for x in chunks))
+        live = functools.reduce(torch.logical_or, (x.any(2) for x in _row_chunks(mask, visibility)))
     else:
-        column_max, lowest_row_max = functools.reduce(
-            lambda a, b: (torch.maximum(a[0], b[0]), torch.minimum(a[1], b[1])),
-            (_maxima(chunk, visibility == CAUSAL and mask.shape[2] == 1) for chunk in chunks),
-        )
+        column_max, lowest_row_max = _maxima(mask, queries, keys, visibility)
         live = ~(column_max.float() < lowest_row_max.float() - _HIDING_GAP) & (
             column_max != -torch.inf
         )

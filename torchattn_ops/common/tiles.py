@@ -310,8 +310,10 @@ def attention_offer(
     causal: bool = False,
     masked: bool = False,
     packed: bool = False,
+    capped: bool = False,
 ) -> Offer:
     """Return the `Offer` for a call. `loop` is "sage" or "sparse"; `width` is as in `Format`."""
+    masked = masked or (capped and target.vendor == "amd")  # a softcap takes as many registers
     choices_for = functools.partial(
         attention_tiles,
         target,

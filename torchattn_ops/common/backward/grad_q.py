@@ -250,8 +250,11 @@ def grad_q_kernel(
     if grad_lse_ptr is not None:
         grad_lse = tl.load(grad_lse_ptr + of_head + own, exists, 0.0)
         delta, bound = delta - grad_lse, bound + tl.abs(grad_lse)
-    # With this gain, no gradient of a logit is larger than the largest value.
-    log_gain = -tl.log2(bound + 1e-18) if out.dtype.is_fp16() else tl.zeros_like(bound)
+    # With this gain, no gradient of a logit is larger than the largest value. It must never be
+    # zero, or an overflow in grad_out would look like an empty row, and GradScaler would miss it.
+    log_gain = (
+        -tl.log2(tl.clamp(bound, 1e-18, 1e18)) if out.dtype.is_fp16() else tl.zeros_like(bound)
+    )
     q = rows_of(q_rows, exists, FMT.dim, FMT.block_d, FMT)
     scaling = scaling_of(scale, softcap, FMT)
     if summary_bias_ptr is not None:

@@ -16,7 +16,7 @@ from torchattn_ops.common.backward.tiles import BackwardOffers
 from torchattn_ops.common.backward.torch import LEAST_LOG2_SHARE, sink_share
 from torchattn_ops.common.problem import Problem, Variant
 from torchattn_ops.common.qkv import SOL_BLOCK
-from torchattn_ops.core.arithmetic import cdiv, even_parts, padded
+from torchattn_ops.core.arithmetic import alignment, cdiv, even_parts, padded
 from torchattn_ops.core.cache import built
 from torchattn_ops.core.counts import uncounted
 from torchattn_ops.core.dispatch import serve
@@ -83,9 +83,9 @@ class _Kernels:
         self.means = launches(_means_kernel, True)
 
 
-def _forward_at_full(call: Backward, *results: str) -> Callable[..., None]:
-    """Return a step that takes the forward's tensors and then its `results`, and fills those."""
-    spec = specs["sage_with_lse" if "lse" in results else call.op.removesuffix("_backward")]
+def _forward_at_full(call: Backward) -> Callable[..., None]:
+    """Return a step that takes the forward's tensors and then its results, and fills those."""
+    spec = specs[call.op.removesuffix("_backward")]
     arguments: dict[str, Any] = {name: getattr(call, name) for name in spec.parameters}
     names = [name for name in spec.tensor_names if arguments[name] is not None]
     arguments.update(dict.fromkeys(names))
@@ -115,7 +115,7 @@ class BackwardPlan:
             self.buffers[name] = self.plan.output(x.dtype, x.shape, strides[name])
             if problem.packed:  # some rows may belong to no sequence
                 self.plan.call(Tensor.zero_, self.buffers[name])
-        strides.update(self._add_outputs(call))
+        strides.update(grad_out=self._add_grad_out(call.grad_out), out=self._add_out(call))
         self._add_lse_and_sink()
 
         strides = {f"{name}_strides": problem.heads_first(x) for name, x in strides.items()}
@@ -139,29 +139,30 @@ class BackwardPlan:
         self._kernels = built(_Kernels, key)
         self.widths = self._kernels.form.block_d, self._kernels.form.block_dv
 
-    def _add_outputs(self, call: Backward) -> dict[str, Sequence[int]]:
-        """Provide the output at "full" and its gradient, and return the strides of both."""
-        plan, problem, named = self.plan, self.problem, self.named
+    def _add_grad_out(self, given: Tensor) -> Sequence[int]:
+        """Provide the output's gradient, and return its strides."""
+        self.buffers["grad_out"] = self.named["grad_out"]
+        if given.stride(-1) == 1 and alignment(given) == 16:
+            return given.stride()
+        # The kernels would be slow to read any other, such as the expanded gradient of a sum.
+        self.buffers["grad_out"] = copy = self.plan.scratch(given.dtype, *given.shape)
+        self.plan.call(Tensor.copy_, copy, self.named["grad_out"])
+        return copy.layout()[1]
+
+    def _add_out(self, call: Backward) -> Sequence[int]:
+        """Provide the output at "full", and return its strides. Its LSE is seldom needed."""
+        named = self.named
         needs_lse = "grad_lse" in named and "attn_sink" in named
-        strides: dict[str, Sequence[int]] = {}
-        for name, given in ("grad_out", call.grad_out), ("out", None if needs_lse else call.out):
-            if given is not None and (name == "out" or given.stride(-1) == 1):
-                self.buffers[name], strides[name] = named[name], given.stride()
-            else:  # such as the expanded gradient of a sum, which the kernels would read slowly
-                scratch = plan.scratch(call.q.dtype, *problem.out_shape)
-                strides[name] = scratch.layout()[1]
-                self.buffers[name] = scratch
-        if self.buffers["grad_out"] != named["grad_out"]:
-            plan.call(Tensor.copy_, self.buffers["grad_out"], named["grad_out"])
-        results = {"out": self.buffers["out"]}
+        if call.out is not None and not needs_lse:
+            self.buffers["out"] = named["out"]
+            return call.out.stride()
+        results = {"out": self.plan.scratch(call.q.dtype, *self.problem.out_shape)}
         if needs_lse:
-            results["lse"] = self._lse = self._one_for_each_query()
-        if results["out"] != named.get("out"):
-            tensors = [
-                x for name, x in named.items() if name not in ("grad_out", "grad_lse", "out")
-            ]
-            plan.call(_forward_at_full(call, *results), *tensors, *results.values())
-        return strides
+            results["lse"] = self._one_for_each_query()
+        self.buffers.update(results)
+        tensors = [x for name, x in named.items() if name not in ("grad_out", "grad_lse", "out")]
+        self.plan.call(_forward_at_full(call), *tensors, *results.values())
+        return results["out"].layout()[1]
 
     def _one_for_each_query(self) -> Buffer:
         problem = self.problem
@@ -179,7 +180,7 @@ class BackwardPlan:
             buffers["grad_lse"] = self._one_for_each_query()
             plan.call(Tensor.copy_, buffers["grad_lse"], grad_lse)
             if sink:
-                plan.call(_over_sink_share, buffers["grad_lse"], self._lse, sink)
+                plan.call(_over_sink_share, buffers["grad_lse"], buffers["lse"], sink)
 
     def add_grad_sink(self) -> None:
         """End the plan of an op that has `attn_sink`, with its gradient."""

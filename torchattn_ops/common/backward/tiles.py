@@ -63,9 +63,11 @@ def _amd(family: str | None, width: int, listed: bool, masked: bool) -> _Choices
     if family == "cdna":
         return _Choices([wide, narrow], [wide, narrow], apart=width > 128)
     choices = [narrow, wide] if listed else [narrow, wide, Tiles(128, 16, warps=8)]
-    if family == "rdna4" and width <= 128:
-        is_roomy = width <= 64 and not masked
-        return _Choices([wide, narrow] if is_roomy else choices, choices, apart=width > 64)
+    if family == "rdna4" and width <= 64:
+        return _Choices(choices if masked else [wide, narrow], choices)
+    if family == "rdna4" and width <= 128 and not masked:
+        # With eight waves, each has half as much of a visited tile to load.
+        return _Choices(choices, choices if listed else choices[::-1], apart=True)
     return _Choices(choices, choices, apart=width > 64, chunk=64 if width > 32 else 0)
 
 

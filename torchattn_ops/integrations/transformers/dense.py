@@ -57,11 +57,13 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
-def _pattern(mask: Tensor | None, is_causal: bool, queries: int, keys: int) -> Pattern | None:
+def _pattern(
+    layer: nn.Module, mask: Tensor | None, is_causal: bool, queries: int, keys: int
+) -> Pattern | None:
     """Return the call's pattern, if it has one that fits its lengths."""
     if mask is None:  # with fewer queries than keys, the model has dropped its first: see `mask`
         return Pattern(1, queries, keys, keys, -1, 0, None) if is_causal and queries > 1 else None
-    found = pattern_of(mask)
+    found = pattern_of(mask, layer)
     fits = found is not None and decide(found.queries == queries) and decide(found.keys == keys)
     return found if fits else None
 
@@ -96,7 +98,7 @@ def attend(
         query = query.expand(key.shape[0], -1, -1, -1)
     queries, keys, bias = query.shape[2], key.shape[2], kwargs.get("position_bias")
     wants_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    pattern = _pattern(attention_mask, wants_causal, queries, keys)
+    pattern = _pattern(module, attention_mask, wants_causal, queries, keys)
 
     causal, band = False, {}
     if pattern is None:

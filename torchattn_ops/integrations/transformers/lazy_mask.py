@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchattn_ops.core._compat import recompute
 from torchattn_ops.core._compat.libraries import VIEW_READERS
 from torchattn_ops.sdpa.tracing import decide
 
@@ -31,7 +32,6 @@ _DESCRIBING = (
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
     torch.is_floating_point,
 )
-_KEEPING = (Tensor.contiguous, Tensor.detach)
 
 
 class Pattern(NamedTuple):
@@ -70,6 +70,7 @@ class LazyMask(Tensor):
     pattern: Pattern
     exposed: Tensor | None  # what a model has read. It may have changed it, so it overrules.
     private: Tensor | None  # what the layers that are left to torch share
+    served: tuple[int, ...]  # the ids of the layers that got the pattern
 
     @classmethod
     def __torch_function__(
@@ -78,7 +79,7 @@ class LazyMask(Tensor):
         kwargs = kwargs or {}
         if func in _DESCRIBING:
             return super().__torch_function__(func, types, args, kwargs)
-        if func in _KEEPING and args[0].exposed is None:
+        if func is Tensor.detach or (func is Tensor.contiguous and args[0].exposed is None):
             return args[0]
         if func is Tensor.to and isinstance(args[0], cls) and args[0].exposed is None:
             sample = torch.empty(0, dtype=torch.bool, device=args[0].device)
@@ -102,13 +103,23 @@ def lazy_mask(pattern: Pattern, device: torch.device) -> Tensor:
     if not torch.compiler.is_dynamo_compiling() and type(nothing) is not Tensor:
         return pattern.build(device)  # a fake tensor cannot change its class
     mask = nothing.expand(pattern.batch, 1, pattern.queries, pattern.keys).as_subclass(LazyMask)
-    mask.pattern, mask.exposed, mask.private = pattern, None, None
+    mask.pattern, mask.exposed, mask.private, mask.served = pattern, None, None, ()
     return mask
 
 
-def pattern_of(mask: Tensor | None) -> Pattern | None:
-    """Return the pattern of a `LazyMask` that nothing has read."""
-    return mask.pattern if isinstance(mask, LazyMask) and mask.exposed is None else None
+def pattern_of(mask: Tensor | None, layer: object) -> Pattern | None:
+    """Return the pattern of a `LazyMask` that nothing has read.
+
+    A checkpoint's second run gets what the layer's first run got, whatever has read it since.
+    """
+    if not isinstance(mask, LazyMask):
+        return None
+    if torch.compiler.is_compiling():
+        return mask.pattern if mask.exposed is None else None
+    if mask.exposed is None:
+        mask.served += (id(layer),)
+        return mask.pattern
+    return mask.pattern if id(layer) in mask.served and recompute.is_in_backward() else None
 
 
 def built(mask: Tensor) -> Tensor:

@@ -249,6 +249,7 @@ class SageCall(QKVCall):
             causal=self.visibility != ALL_KEYS,
             masked=self.masks_every_tile(),
             packed=self.cu_seqlens is not None,
+            capped=self.softcap is not None,
         )
 
 
