@@ -87,7 +87,7 @@ def _visit_queries(
         entries = tl.load(addresses(tile, held.existing, existing, FMT.use_int64))
     q = rows_of(from_row(head.q, first), wanted, FMT.dim, FMT.block_d, FMT)
     grad_out = rows_of(from_row(head.grad_out, first), wanted, FMT.dim_v, FMT.block_dv, FMT)
-    scores = unmasked_scores(products(held.k, q, FMT.dim, FMT), held.scaling, CAPPED, FMT)
+    scores = unmasked_scores(products(held.k, q, FMT.dim, FMT, FULL), held.scaling, CAPPED, FMT)
     cap_slope = 1 - scores * scores if CAPPED else None
     if head.mask is not None:
         scores = with_entries(scores, entries, held.scaling, FMT)
@@ -103,7 +103,7 @@ def _visit_queries(
         weights = tl.where(visible(seen, tl.arange(0, scores.shape[0]), at, SEEN_BY), weights, 0.0)
         delta = tl.where(wanted, delta, 0.0)
     if FOR_K:  # after the weights, so that this dot need not share the registers with the scores
-        grad_weights = products(held.v, grad_out, FMT.dim_v, FMT)
+        grad_weights = products(held.v, grad_out, FMT.dim_v, FMT, FULL)
     if FOR_V:
         grad_v = add_product(grad_v, weights, grad_out, FMT.dim_v, FMT)
     if FOR_K:

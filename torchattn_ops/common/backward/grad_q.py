@@ -118,8 +118,8 @@ def _visit_keys(
     wanted = tl.full([BLOCK_N], 1, tl.int1) if is_whole else live_rows(at, seen.end, live_ptr)
     keys = rows_of(from_row(k, first), wanted, FMT.dim, FMT.block_d, FMT)
     values = rows_of(from_row(v, first), wanted, FMT.dim_v, FMT.block_dv, FMT)
-    raw = products(held.q, keys, FMT.dim, FMT)
-    grad_weights = products(held.grad_out, values, FMT.dim_v, FMT)
+    raw = products(held.q, keys, FMT.dim, FMT, FULL)
+    grad_weights = products(held.grad_out, values, FMT.dim_v, FMT, FULL)
     scores = unmasked_scores(raw, held.scaling, CAPPED, FMT)
     cap_slope = 1 - scores * scores if CAPPED else None
     if mask is not None:
@@ -150,8 +150,8 @@ def _visit_means(
         wanted = first + columns < blocks
         keys = rows_of(from_row(k_means, first), wanted, FMT.dim, FMT.block_d, FMT)
         values = rows_of(from_row(v_means, first), wanted, FMT.dim_v, FMT.block_dv, FMT)
-        raw = products(held.q, keys, FMT.dim, FMT)
-        grad_weights = products(held.grad_out, values, FMT.dim_v, FMT)
+        raw = products(held.q, keys, FMT.dim, FMT, FULL=False)
+        grad_weights = products(held.grad_out, values, FMT.dim_v, FMT, FULL=False)
         scores = unmasked_scores(raw, held.scaling, False, FMT)
         bias = tl.load(bias_ptr + first + columns)[None, :]
         scores = with_log2_bias(scores, bias, held.scaling, FMT) + taken[:, None]

@@ -123,12 +123,14 @@ def in_registers(rows: Rows) -> Rows:
 
 
 @triton.jit
-def products(held: Rows, visited: Rows, dim: tl.constexpr, FMT: tl.constexpr) -> tl.tensor:
-    """Return `held @ visited.T`."""
+def products(
+    held: Rows, visited: Rows, dim: tl.constexpr, FMT: tl.constexpr, FULL: tl.constexpr
+) -> tl.tensor:
+    """Return `held @ visited.T`. Beside a partial tile's bounds, only half a chunk has room."""
     if FMT.chunk:
         own, other = tl.arange(0, held.tile.shape[0]), tl.arange(0, visited.tile.shape[0])
         result = tl.zeros([own.shape[0], other.shape[0]], tl.float32)
-        size: tl.constexpr = min(FMT.chunk, held.tile.shape[1])
+        size: tl.constexpr = min(FMT.chunk if FULL else FMT.chunk // 2, held.tile.shape[1])
         for first in tl.range(0, dim, size, num_stages=1, disable_licm=True):
             channels = tl.multiple_of(first, size) + tl.arange(0, size)
             a = load_rows(held.matrix, own, held.wanted, channels, dim, FMT.use_int64)

@@ -77,7 +77,8 @@ def backward_offers(
     """`width` is the larger padded head dimension. `listed`: the call is sparse."""
     if dtype == torch.float32:
         tiles = [Tiles(64 if target.vendor == "amd" else 32, 16, warps=4)]
-        choices = _Choices(tiles, tiles, apart=width > 64, chunk=32 if width > 64 else 0)
+        is_tight = width > 64 or target.vendor == "amd"
+        choices = _Choices(tiles, tiles, apart=is_tight, chunk=32 if is_tight else 0)
     else:
         choose = _amd if target.vendor == "amd" else _nvidia
         choices = choose(target.family, width, listed, masked)
