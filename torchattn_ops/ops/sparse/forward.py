@@ -130,6 +130,7 @@ def _attend(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LAZY: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Attend for one work tile: load Q, run the three loops, and store.
 
@@ -199,7 +200,9 @@ def _attend(
         mean_scales_ptr = (
             value_scales_ptr + first_mean.to(tl.int64) * BLOCK if FMT.scaled_means else None
         )
-        for first in tl.range(0, key_blocks, BLOCK_N, disable_licm=is_tight):
+        # Without a list to read first, each further stage would take a buffer of shared memory.
+        stages: tl.constexpr = 3 if STAGES > 3 else None
+        for first in tl.range(0, key_blocks, BLOCK_N, num_stages=stages, disable_licm=is_tight):
             scores, v = score_means(
                 q, means, summary_bias_ptr + row.start, first, key_blocks, FMT, BLOCK_N
             )
@@ -282,6 +285,7 @@ def sol_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LAZY: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Attend exactly to the listed key blocks, and to the mean key and value of every other block.
 
@@ -320,7 +324,7 @@ def sol_kernel(
         for program in tl.range(own, end, step, num_stages=1):
             work, row = locate_program(program, *grid, BLOCK_M)
             if lowest_flag(flags_of(promoted_ptr, work, queries), BLOCK_M) == ALL_TILES:
-                _attend(work, row, *args, FMT, BLOCK_M, BLOCK_N, LAZY)
+                _attend(work, row, *args, FMT, BLOCK_M, BLOCK_N, LAZY, STAGES)
     else:
         work, row = locate_program(tl.program_id(0), *grid, BLOCK_M)
         if BLOCK_M < BLOCK and work.remaining <= 0:
@@ -328,4 +332,4 @@ def sol_kernel(
         if promoted_ptr is not None and not FMT.quantised:  # noqa: SIM102 (constexpr)
             if lowest_flag(flags_of(promoted_ptr, work, queries), BLOCK_M) != ALL_TILES:
                 return
-        _attend(work, row, *args, FMT, BLOCK_M, BLOCK_N, LAZY)
+        _attend(work, row, *args, FMT, BLOCK_M, BLOCK_N, LAZY, STAGES)
