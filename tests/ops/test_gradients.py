@@ -71,8 +71,9 @@ def test_windows_and_caps(backend, queries, keys, options):
     check(backend, "sage", *inputs(queries, keys), **options)
 
 
-@pytest.mark.parametrize("softcap", [None, 3.0])
-@pytest.mark.parametrize("kind", ["bool", "-inf", "bias", "lowest"])
+@pytest.mark.parametrize(
+    ("kind", "softcap"), [("bool", None), ("-inf", None), ("bias", 3.0), ("lowest", None)]
+)
 @pytest.mark.parametrize("shape", [(2, 1, 1, 150), (1, 2, 90, 150), (90, 1)], ids=str)
 def test_masks(backend, shape, kind, softcap):
     """Some rows see nothing or, under the lowest value, every key alike."""

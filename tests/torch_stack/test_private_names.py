@@ -144,4 +144,4 @@ with torchattn_ops.patch_sdpa(0, precision="full"):
 def test_a_name_that_only_saves_time_changes_no_result(name):
     done = without(name, SAME_RESULTS)
     assert done.stdout.strip() == "{('sage', 'torch'): 1}", done.stderr
-    assert "has no derivative" in done.stderr
+    assert "has no forward-mode derivative" in done.stderr

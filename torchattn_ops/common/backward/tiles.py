@@ -54,7 +54,9 @@ def _nvidia(family: str | None, width: int, listed: bool, masked: bool) -> _Choi
     if family == "hopper" and not masked:
         return _hopper(width, listed)
     choices = [narrow, narrow._replace(keys=64)]
-    return _Choices(choices, choices, apart=width > 64 and family != "hopper")
+    if family == "hopper":
+        return _Choices(choices[::-1] if width > 64 else choices, choices)
+    return _Choices(choices, choices, apart=width > 64)
 
 
 def _amd(family: str | None, width: int, listed: bool, masked: bool) -> _Choices:
