@@ -11,15 +11,15 @@ import pytest
 import torch
 from support import DEVICE, qkv, randn
 from support.hosts import ops_run
-from support.stand_ins import replace_triton
+from support.stand_ins import (
+    gains_from_300_tokens,  # noqa: F401 (a fixture)
+)
 from torch.utils.checkpoint import checkpoint
 
 from torchattn_ops import SolAttention, patch_sdpa
 from torchattn_ops.integrations import enable_diffusers, register_transformers
 from torchattn_ops.integrations.comfyui.models import Model
 from torchattn_ops.integrations.comfyui.override import OVERRIDE, Patch
-from torchattn_ops.sdpa import speed
-from torchattn_ops.testing import assume_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchattn_ops.FallbackWarning")
 
@@ -46,17 +46,7 @@ REASONS = {
 }
 
 
-@pytest.fixture
-def gpu_that_gains_from_300_tokens(monkeypatch):
-    gain = speed.Gain(queries=300, keys=300, work=0, head_dims=(16,))
-    monkeypatch.setitem(speed.GAINS, "cdna", {"fp32": gain})
-    monkeypatch.setattr("torchattn_ops.sdpa.speed.has_fused_kernel", lambda *_: True)
-    replace_triton(monkeypatch)
-    with assume_target("gfx90a"):
-        yield
-
-
-@pytest.mark.usefixtures("gpu_that_gains_from_300_tokens")
+@pytest.mark.usefixtures("gains_from_300_tokens")
 @pytest.mark.parametrize("padding", [0, 7])
 @pytest.mark.parametrize("reason", REASONS)
 @pytest.mark.parametrize("kind", MODELS)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import DEVICE, assert_close, randn
 from support.hosts import ops_run
-from support.tiny_transformers import batch, build, gains_from_300_tokens, transformers  # noqa: F401
+from support.stand_ins import gains_from_300_tokens  # noqa: F401 (a fixture)
+from support.tiny_transformers import batch, build, transformers
 
 from torchattn_ops import ArgumentError, BackendError, reference
 from torchattn_ops.integrations import register_transformers

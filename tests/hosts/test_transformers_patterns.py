@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import DEVICE, assert_close, randn
 from support.hosts import note_masks, ops_run
-from support.tiny_transformers import batch, build, gains_from_300_tokens, transformers  # noqa: F401
+from support.stand_ins import gains_from_300_tokens  # noqa: F401 (a fixture)
+from support.tiny_transformers import batch, build, transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchattn_ops import ArgumentError, reference

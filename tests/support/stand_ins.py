@@ -15,6 +15,8 @@ from torchattn_ops import reference
 from torchattn_ops.adapters import guarded
 from torchattn_ops.adapters.guards import torch as plain_guards
 from torchattn_ops.core.backends import PORTABLE, SM90, TORCH
+from torchattn_ops.sdpa import speed
+from torchattn_ops.testing import assume_target
 
 FOR_SM90 = "sageattn_qk_int8_pv_fp8_cuda_sm90"
 
@@ -197,3 +199,13 @@ def assert_refused(backend, reason, op, *args, **kwargs):
         getattr(torchattn_ops, op)(*args, **kwargs, backend=backend)
     assert torchattn_ops.explain(op, *args, **kwargs).backend != backend
     assert not torchattn_ops.call_counts()
+
+
+@pytest.fixture
+def gains_from_300_tokens(monkeypatch):
+    gain = speed.Gain(queries=300, keys=300, work=0, head_dims=(16,))
+    monkeypatch.setitem(speed.GAINS, "cdna", {"fp32": gain})
+    monkeypatch.setattr("torchattn_ops.sdpa.speed.has_fused_kernel", lambda *_: True)
+    replace_triton(monkeypatch)
+    with assume_target("gfx90a"):
+        yield

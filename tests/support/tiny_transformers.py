@@ -1,12 +1,9 @@
-"""Tiny random models of transformers', their inputs, and a GPU on which they gain."""
+"""Tiny random models of transformers', and their inputs."""
 
 import pytest
 import torch
 
 from support import DEVICE
-from support.stand_ins import replace_triton
-from torchattn_ops.sdpa import speed
-from torchattn_ops.testing import assume_target
 
 transformers = pytest.importorskip("transformers")
 
@@ -31,13 +28,3 @@ def batch(padding):
     mask = torch.ones(2, 20, dtype=torch.int64, device=DEVICE)
     mask[1, {"none": slice(0), "left": slice(7), "right": slice(13, None)}[padding]] = 0
     return {"input_ids": torch.randint(3, 50, (2, 20), device=DEVICE), "attention_mask": mask}
-
-
-@pytest.fixture
-def gains_from_300_tokens(monkeypatch):
-    gain = speed.Gain(queries=300, keys=300, work=0, head_dims=(16,))
-    monkeypatch.setitem(speed.GAINS, "cdna", {"fp32": gain})
-    monkeypatch.setattr("torchattn_ops.sdpa.speed.has_fused_kernel", lambda *_: True)
-    replace_triton(monkeypatch)
-    with assume_target("gfx90a"):
-        yield

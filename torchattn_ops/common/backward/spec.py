@@ -22,7 +22,7 @@ from torchattn_ops.core.target import Target
 
 @dataclass(kw_only=True)
 class Backward(QKVCall):
-    """Put it before an op's `Call` among the bases. It is always exact, whatever `precision` is."""
+    """A mixin that turns an op's `Call` into its backward's, which ignores `precision`."""
 
     grad_out: Tensor
     grad_lse: Tensor | None

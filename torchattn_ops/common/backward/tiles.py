@@ -76,7 +76,7 @@ def _amd(family: str | None, width: int, listed: bool, masked: bool) -> _Choices
 def backward_offers(
     target: Target, dtype: torch.dtype, *, width: int, listed: bool, masked: bool
 ) -> BackwardOffers:
-    """`width` is the larger padded head dimension. `listed`: the call is sparse."""
+    """Return a call's choices. `width` is the larger padded head dimension; `listed` is sparse."""
     if dtype == torch.float32:
         tiles = [Tiles(64 if target.vendor == "amd" else 32, 16, warps=4)]
         is_tight = width > 64 or target.vendor == "amd"
