@@ -1,0 +1,71 @@
+"""Translate flash-attention's options into the ops' keywords, and the ops' LSE into its own."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core.checks import plain
+from torchattn_ops.core.errors import ArgumentError
+
+
+def _window(window_size: Any, keys: int) -> tuple[int, int] | None:
+    """Return the ops' `window`. A side that is negative, or at least `keys`, is no limit."""
+    try:
+        left, right = (
+            side if isinstance(side, (int, torch.SymInt)) else operator.index(side)
+            for side in window_size
+        )
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"window_size must be two integers, (left, right), with -1 for no limit, got "
+            f"{window_size!r}"
+        ) from None
+    # Dropping the left side only saves work, so it is not worth a guard under torch.compile.
+    left = -1 if left < 0 or certainly(left >= keys) else left
+    right = -1 if right < 0 or (right > 0 and right >= keys) else right
+    return None if left == right == -1 else (left, right)
+
+
+def op_keywords(
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Any,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    *,
+    keys: int,
+) -> dict[str, Any]:
+    """Return `is_causal`, `scale`, `window` and `softcap`, or raise for what no op can honour.
+
+    `keys` is the length of the longest sequence of keys. flash-attention aligns to the last key,
+    so a dense op needs `align="lower_right"` as well.
+    """
+    if plain(dropout_p) != 0:
+        raise ArgumentError(
+            f"the flash_attn stand-in has no dropout, got dropout_p={dropout_p}; pass 0, or set "
+            "the model's attention dropout to 0"
+        )
+    if alibi_slopes is not None:
+        raise ArgumentError(
+            "the flash_attn stand-in has no ALiBi; in place of alibi_slopes, pass the bias as "
+            "attn_mask to scaled_dot_product_attention or torchattn_ops.sage"
+        )
+    softcap = plain(softcap)
+    return {
+        "is_causal": bool(causal),
+        "scale": plain(softmax_scale),
+        "window": _window(window_size, keys),
+        "softcap": None if softcap is None or softcap <= 0 else softcap,
+    }
+
+
+def flash_lse(lse: Tensor) -> Tensor:
+    """Return an op's LSE as flash-attention gives it: contiguous, +inf where no key is visible."""
+    return lse.masked_fill(lse == -math.inf, math.inf).contiguous()
