@@ -6,7 +6,7 @@ Nothing here is shared with a backend, so that a mistake in one cannot hide in t
 from __future__ import annotations
 
 from torchattn_ops.core.accuracy import ROW_TOLERANCE, TOLERANCE, fault, relative_error, row_error
-from torchattn_ops.ops.dense.reference import sage, sage_varlen, sage_with_lse
+from torchattn_ops.ops.dense.reference import sage, sage_varlen, sage_varlen_with_lse, sage_with_lse
 from torchattn_ops.ops.dsv4.reference import fp8_rows, pool_rows, sparse_dsv4, sparse_dsv4_with_lse
 from torchattn_ops.ops.sparse.reference import block_sparse, sol, sol_blocks
 
@@ -21,6 +21,7 @@ __all__ = [
     "row_error",
     "sage",
     "sage_varlen",
+    "sage_varlen_with_lse",
     "sage_with_lse",
     "sol",
     "sol_blocks",

@@ -112,6 +112,14 @@ def test_packed_sequences(backend, options):
     check(backend, "sage_varlen", q, k, v, of_q, of_k, 160, 190, randn(2).float(), **options)
 
 
+@pytest.mark.parametrize("has_sink", [False, True])
+def test_the_lse_of_packed_sequences(backend, has_sink):
+    q, k, v = randn(95, 2, 32), randn(100, 1, 32), randn(100, 1, 32)
+    packing = bounds(2, 9, 80, 90), bounds(0, 70, 100, 100), 71, 70
+    sink = randn(2).float() if has_sink else None
+    check(backend, "sage_varlen_with_lse", q, k, v, *packing, sink, is_causal=True, **LOWER)
+
+
 @pytest.mark.parametrize("op", ["sage", "sage_with_lse"])
 @pytest.mark.parametrize("sinks", [None, [1.0, 4.0], [-math.inf, 2.0], [3.0, 30.0]], ids=str)
 def test_the_sink_and_the_lse(backend, op, sinks):

@@ -85,6 +85,19 @@ def test_varlen(backend, precision, is_causal):
     )
 
 
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_varlen_lse(backend, precision):
+    """It is -inf in a sequence without keys, before the first key, and outside every sequence."""
+    cu_q, cu_k = bounds(2, 9, 9, 80, 90), bounds(0, 70, 75, 100, 100)
+    args = randn(95, 2, 32), randn(100, 1, 32), randn(100, 1, 32), cu_q, cu_k, 71, 70, randn(2)
+    options = {"is_causal": True, "align": "lower_right"}
+    out, lse = backend("sage_varlen_with_lse", *args, precision=precision, **options)
+    expected = reference.sage_varlen_with_lse(*args, **options)
+    assert_close(out, expected[0], precision)
+    limit = 1e-4 if precision == "full" else 0.05
+    torch.testing.assert_close(lse, expected[1].float(), atol=limit, rtol=0)
+
+
 def test_varlen_does_not_trust_max_seqlen(backend):
     cu = bounds(0, 200)
     backend.check("sage_varlen", *qkv(200, 1, 64), cu, cu, 1, 1, precision="int8")

@@ -7,6 +7,8 @@ from support import DEVICE, bounds, dsv4_inputs, fp8_pages, randn
 OPS = ["sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4", "block_sparse", "sol_blocks"]
 OPS += ["sparse_dsv4_with_lse"]
 TRAINABLE = ["sage", "sage_with_lse", "sage_varlen", "sol", "block_sparse"]
+OPS += ["sage_varlen_with_lse"]
+TRAINABLE += ["sage_varlen_with_lse"]
 
 
 def sample(op, length=70):
@@ -17,7 +19,7 @@ def sample(op, length=70):
         q, window, _, _, slots, _ = dsv4_inputs(b=2, m=length, h=2, d=512, topk=12)
         lists = slots[..., :5].contiguous(), slots[..., 5:].contiguous()
         return q, fp8_pages(window, page_size=4), *lists, slots[..., 0] // 8
-    if op == "sage_varlen":
+    if op.startswith("sage_varlen"):
         packing = (bounds(0, 9, length) for _ in range(2))
         return (*(randn(length, 2, 96) for _ in range(3)), *packing)
     q = randn(2, length, 4, 96).transpose(1, 2)
@@ -38,6 +40,7 @@ def dynamic_shapes(op, dim):
         "sparse_dsv4": ({1: dim}, None, None, None, {1: dim}),
         "sparse_dsv4_with_lse": ({1: dim}, None, {1: dim}, {1: dim}, {1: dim}),
         "sage_varlen": ({0: dim}, {0: dim}, {0: dim}, None, None),
+        "sage_varlen_with_lse": ({0: dim}, {0: dim}, {0: dim}, None, None),
         "sol_blocks": ({2: dim}, {2: dim}, {3: dim}),
         "block_sparse": (None, {2: dim}, {2: dim}, None, None, {3: dim}),
         "sage_with_lse": ({2: dim}, {2: dim}, {2: dim}, {0: dim, 1: dim}),
@@ -51,7 +54,7 @@ def arguments(op, tensors):
     if op == "sparse_dsv4_with_lse":
         q, pages, in_window, in_cmp, counts = tensors
         return (q, pages, pages, None, in_window, 5, None, None, in_cmp, counts), {}
-    if op == "sage_varlen":
+    if op.startswith("sage_varlen"):
         return (*tensors, tensors[0].shape[0], tensors[1].shape[0]), {"is_causal": True}
     options = {
         "sol": {"sink_tokens": 3},

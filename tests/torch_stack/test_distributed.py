@@ -32,12 +32,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 # Without quantisation, whose rounding would hide small faults, the results agree to 1e-5.
-sage, sage_with_lse, sage_varlen, sol, ulysses_sage, ulysses_sol = (
+sage, sage_with_lse, sage_varlen, sage_varlen_with_lse, sol, ulysses_sage, ulysses_sol = (
     functools.partial(function, precision="full")
     for function in (
         torchattn_ops.sage,
         torchattn_ops.sage_with_lse,
         torchattn_ops.sage_varlen,
+        torchattn_ops.sage_varlen_with_lse,
         torchattn_ops.sol,
         torchattn_ops.distributed.ulysses_sage,
         torchattn_ops.distributed.ulysses_sol,
@@ -119,6 +120,9 @@ def check_dtensor_varlen_and_dsv4():
         sharded = spread(packed, mesh, Shard(dim)) + spread([bounds] * 2, mesh, Replicate())
         out = counted("sage_varlen", sage_varlen, *sharded, 30, 30)
         same(out.full_tensor(), sage_varlen(*packed, bounds, bounds, 30, 30))
+        lse = counted("sage_varlen_with_lse", sage_varlen_with_lse, *sharded, 30, 30)[1]
+        assert lse.placements == (Shard(1 - dim),)
+        same(lse.full_tensor(), sage_varlen_with_lse(*packed, bounds, bounds, 30, 30)[1])
     q, pool, sink = torch.randn(2, 3, 4, 16), torch.randn(20, 16), torch.randn(4)
     rest, counts = (pool, pool, sink, torch.randint(20, (2, 3, 8))), torch.randint(5, (2, 3))
     expected = torchattn_ops.sparse_dsv4(q, *rest, 4, None, counts)
@@ -265,10 +269,14 @@ def check_dtensor_gradients_of_the_other_ops():
     def packed(q, k, v, bounds, sink):
         return sage_varlen(q, k, v, bounds, bounds, 280, 280, sink, window=(9, 0))
 
+    def packed_lse(q, k, v, bounds, sink):
+        return sage_varlen_with_lse(q, k, v, bounds, bounds, 280, 280, sink)[1]
+
     inputs, rest = [x[0] for x in inputs], [torch.tensor([0, 20, 300]), torch.randn(4)]
     for dim in range(2):
         sharded = spread(inputs, mesh, Shard(dim)) + spread(rest, mesh, Replicate())
         same_gradients("sage_varlen", packed, inputs + rest, sharded, Shard(0))
+        same_gradients("sage_varlen_with_lse", packed_lse, inputs + rest, sharded, Shard(1))
 
 
 def check_dtensor_backward_exchanges_only_gradients():

@@ -52,7 +52,7 @@ class _Launch:
                 width=width,
                 causal=has_edges,
                 masked=variant.masks_every_tile,
-                packed=variant.op == "sage_varlen",
+                packed=variant.op.startswith("sage_varlen"),
                 capped=variant.capped,
             ).tiles(variant.profile)
             tiles = promoted_query_tiles(tiles) if variant.promoted else tiles

@@ -106,6 +106,14 @@ class QKVCall(Call):
             return tensor
         return (tensor if self.tensor_layout == "NHD" else tensor[None]).transpose(1, 2)
 
+    def lse_shape(self) -> tuple[int, ...]:
+        """The shape of the LSE: [B, H, Tq], or [H, total] for packed sequences."""
+        return tuple(self.heads_first(self.q).shape[self.tensor_layout == "THD" : 3])
+
+    def batched(self, lse: Tensor) -> Tensor:
+        """View a tensor that is shaped as the LSE as [B, H, Tq]."""
+        return lse[None] if self.tensor_layout == "THD" else lse
+
     def lengths(self) -> tuple[int, int]:
         """The numbers of queries and of keys."""
         token = _LAYOUTS[self.tensor_layout][3]

@@ -26,6 +26,9 @@ from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.registry import refuse_context_parallel, specs
 from torchattn_ops.core.spec import OpSpec, Result, Splits
 
+# For each layout, where the LSE has each of q's dimensions but the last.
+_IN_LSE = {"HND": (0, 1, 2), "NHD": (0, 2, 1), "THD": (1, 0)}
+
 
 def _choose_splits(inputs: dict[str, DTensor], dims: dict[str, Splits]) -> list[str | None]:
     """Choose "batch", "heads" or "queries" for each mesh dimension; None replicates the work."""
@@ -135,8 +138,7 @@ class _Work(NamedTuple):
     def _like_q(self, name: str, tensor: Any, like: Tensor) -> DTensor:
         if name not in ("out", "lse"):  # gradients and lists of blocks stay where they were made
             return tensor
-        # The LSE has q's first three dimensions, heads first.
-        moved = (0, 1, 2, 3) if name == "out" else (0, 1, 2) if self.layout == "HND" else (0, 2, 1)
+        moved = (0, 1, 2, 3) if name == "out" else _IN_LSE[self.layout]
         wanted = [
             Shard(moved[theirs.dim]) if type(theirs) is Shard and theirs.dim < like.ndim else ours
             for theirs, ours in zip(self.given["q"].placements, tensor.placements, strict=True)

@@ -1,7 +1,7 @@
 """The `rocmattn` ops. Importing this package registers them."""
 
 from torchattn_ops.core.registry import explain
-from torchattn_ops.ops.dense.op import sage, sage_varlen, sage_with_lse
+from torchattn_ops.ops.dense.op import sage, sage_varlen, sage_varlen_with_lse, sage_with_lse
 from torchattn_ops.ops.dsv4.op import sparse_dsv4, sparse_dsv4_with_lse, write_fp8_pages
 from torchattn_ops.ops.sparse.op import Blocks, block_sparse, sol, sol_blocks
 
@@ -11,6 +11,7 @@ __all__ = [
     "explain",
     "sage",
     "sage_varlen",
+    "sage_varlen_with_lse",
     "sage_with_lse",
     "sol",
     "sol_blocks",

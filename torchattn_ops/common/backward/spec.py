@@ -33,7 +33,7 @@ class Backward(QKVCall):
         q, self.precision = self.q, "full"
         self.backend = self.backend if self.backend in ("triton", "torch") else "auto"
         like_out = (*q.shape[:-1], self.v.shape[-1]), q.dtype
-        like_lse = self.heads_first(q).shape[:3], torch.float32
+        like_lse = self.lse_shape(), torch.float32
         for name, (shape, dtype) in (
             ("grad_out", like_out),
             ("out", like_out),

@@ -1,1 +1,1 @@
-"""SageAttention: quantised dense attention, as `sage`, `sage_with_lse` and `sage_varlen`."""
+"""SageAttention: quantised dense attention, as `sage`, `sage_varlen`, and both with the LSE."""

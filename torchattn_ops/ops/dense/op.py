@@ -1,4 +1,4 @@
-"""The ops sage, sage_with_lse and sage_varlen. Each function's signature is its op's schema."""
+"""The ops sage and sage_varlen, also with the LSE. A function's signature is its op's schema."""
 
 from __future__ import annotations
 
@@ -144,8 +144,47 @@ def sage_varlen(
     return torch.ops.rocmattn.sage_varlen.default(*args, **options)
 
 
+def sage_varlen_with_lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    attn_sink: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    precision: str = "auto",
+    backend: str = "auto",
+    window: Sequence[int] | None = None,
+    align: str = "upper_left",
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`sage_varlen`, and each row's log-sum-exp: fp32 [H, total], -inf where no key is visible.
+
+    It leaves `attn_sink` out.
+    """
+    args = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, attn_sink
+    options = non_default_options(
+        "sage_varlen_with_lse",
+        is_causal=is_causal,
+        scale=plain(scale),
+        smooth_k=smooth_k,
+        precision=precision,
+        backend=backend,
+        window=window,
+        align=align,
+        softcap=plain(softcap),
+    )
+    result = torch.ops.rocmattn.sage_varlen_with_lse.default(*args, **options)
+    return result[0], result[1]
+
+
 def _varlen_splits(name: str, tensor: Tensor, layout: str) -> Splits:
-    dim = 0 if name == "attn_sink" else 1
+    dim = 0 if name in ("attn_sink", "lse") else 1
     return {} if name.startswith("cu_seqlens") or tensor.shape[dim] == 1 else {"heads": dim}
 
 
@@ -169,7 +208,7 @@ SAGE = define_op(
 define_op(
     dataclasses.replace(SAGE, name="sage_with_lse", function=sage_with_lse, results=("out", "lse"))
 )
-define_op(
+_VARLEN = define_op(
     dataclasses.replace(
         SAGE,
         name="sage_varlen",
@@ -177,5 +216,10 @@ define_op(
         fixed={"tensor_layout": "THD"},
         splits=_varlen_splits,
         stands_for_sdpa=False,
+    )
+)
+define_op(
+    dataclasses.replace(
+        _VARLEN, name="sage_varlen_with_lse", function=sage_varlen_with_lse, results=("out", "lse")
     )
 )

@@ -1,4 +1,4 @@
-"""Plan the launches of sage, sage_with_lse and sage_varlen, and of their backward."""
+"""Plan the launches of the Sage ops, and of their backward."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
     shared = {**_OPTIONAL, "q": q, "out": out, "promoted": flags}
     rows = problem.batch, problem.heads, problem.queries
     if call.with_lse:
-        shared["lse"] = plan.output(torch.float32, rows)
+        shared["lse"] = plan.output(torch.float32, call.lse_shape())
     elif sink:
         shared["lse"] = plan.scratch(torch.float32, *rows)
     if variant.masked:

@@ -73,7 +73,7 @@ def sage(
     return sage_with_lse(q, k, v, attn_mask, attn_sink, **options)[0]
 
 
-def sage_varlen(
+def sage_varlen_with_lse(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -83,11 +83,18 @@ def sage_varlen(
     max_seqlen_k: int,
     attn_sink: Tensor | None = None,
     **options: Any,
-) -> Tensor:
-    """Exact attention within each packed sequence, with the options of `sage_with_lse`."""
+) -> tuple[Tensor, Tensor]:
+    """`sage_with_lse` within each packed sequence."""
     out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=torch.float64)
+    lse = out.new_full((q.shape[1], q.shape[0]), -math.inf)
     sequences = (itertools.pairwise(bounds.tolist()) for bounds in (cu_seqlens_q, cu_seqlens_k))
     for (a, b), (c, d) in zip(*sequences, strict=True):
         one = (q[None, a:b], k[None, c:d], v[None, c:d])
-        out[a:b] = sage(*one, None, attn_sink, tensor_layout="NHD", **options)[0]
-    return out
+        own_out, own_lse = sage_with_lse(*one, None, attn_sink, tensor_layout="NHD", **options)
+        out[a:b], lse[:, a:b] = own_out[0], own_lse[0]
+    return out, lse
+
+
+def sage_varlen(*args: Any, **options: Any) -> Tensor:
+    """Exact attention within each packed sequence, with the arguments of `sage_varlen_with_lse`."""
+    return sage_varlen_with_lse(*args, **options)[0]

@@ -1,4 +1,4 @@
-"""A call of sage, sage_with_lse or sage_varlen: its checks, its result, and what can serve it."""
+"""A call of one of the Sage ops: its checks, its result, and what can serve it."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class SageCall(QKVCall):
     window: Sequence[int] | None
     align: str
     softcap: float | None
-    # Only sage_varlen has these.
+    # Only packed sequences have these.
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     max_seqlen_q: int = 0
@@ -165,7 +165,7 @@ class SageCall(QKVCall):
         return is_windowed or masks_every_tile(self.attn_mask)
 
     def new_lse(self) -> Tensor:
-        return self.q.new_empty(self.heads_first(self.q).shape[:3], dtype=torch.float32)
+        return self.q.new_empty(self.lse_shape(), dtype=torch.float32)
 
     def new_result(self) -> Result:
         return (self.new_output(), self.new_lse()) if self.with_lse else self.new_output()
@@ -255,7 +255,7 @@ class SageCall(QKVCall):
 
 @dataclass(kw_only=True)
 class SageBackwardCall(Backward, SageCall):
-    """The backward of one of the three ops."""
+    """The backward of one of the Sage ops."""
 
     def run_in_torch(self, target: Target) -> Result:
         from torchattn_ops.ops.dense.torch import sage_backward

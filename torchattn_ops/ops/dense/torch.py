@@ -101,12 +101,13 @@ def scale_by_sink(out: Tensor, lse: Tensor, sink: Tensor) -> None:
 
 
 def sage(call: SageCall, precision: str) -> Result:
-    """Compute `sage`, `sage_with_lse` or `sage_varlen` at a resolved precision."""
+    """Compute one of the Sage ops at a resolved precision."""
     result = call.new_output() if call.cu_seqlens is None else call.new_output().zero_()
     out, needs_lse = call.heads_first(result), call.with_lse or call.attn_sink is not None
     lse = call.new_lse().fill_(-torch.inf) if needs_lse else None
     for part in _passes(call):
-        _attend(call, precision, part, out[part.of_q], None if lse is None else lse[part.of_q])
+        own_lse = None if lse is None else call.batched(lse)[part.of_q]
+        _attend(call, precision, part, out[part.of_q], own_lse)
     if lse is not None and call.attn_sink is not None:
         scale_by_sink(out, lse, call.attn_sink)
     return (result, lse) if lse is not None and call.with_lse else result
@@ -148,6 +149,7 @@ def sage_backward(call: SageBackwardCall) -> Result:
     """Compute the gradients of exact attention for q, k, v and `attn_sink`."""
     result = call.empty_result()
     grad_q, grad_k, grad_v, grad_out = map(call.heads_first, (*result[:3], call.grad_out))
+    grad_lse = None if call.grad_lse is None else call.batched(call.grad_lse)
     grad_sink = call.q.new_zeros(grad_q.shape[1], dtype=torch.float32)
     for part in _passes(call):
         q, k, v = part[2:5]
@@ -164,7 +166,7 @@ def sage_backward(call: SageBackwardCall) -> Result:
             weights, for_logits, for_sink = softmax_backward(
                 part.masked_(call, logits, rows, seen),
                 unstacked(grads @ v[:, :, seen].mT),
-                None if call.grad_lse is None else call.grad_lse[part.of_q][:, :, rows, None],
+                None if grad_lse is None else grad_lse[part.of_q][:, :, rows, None],
                 sink,
             )
             if call.softcap is not None:
