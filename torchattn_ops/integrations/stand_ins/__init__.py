@@ -1,1 +1,1 @@
-"""Stand-ins for `sageattention`, `sol_attn`, `flash_mla`, and parts of aiter and FreeToken."""
+"""Stand-ins for other packages' attention. table.py lists them."""

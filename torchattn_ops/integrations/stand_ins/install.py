@@ -16,36 +16,19 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torchattn_ops.core import imports
-from torchattn_ops.core._compat.libraries import FREETOKEN_KERNEL
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.integrations.handle import Handle
-from torchattn_ops.integrations.stand_ins import patches
+from torchattn_ops.integrations.stand_ins import packages, patches, precision
 from torchattn_ops.integrations.stand_ins.startup import AbsentAiter
+from torchattn_ops.integrations.stand_ins.table import StandIn, chosen
 
-# Each package's version, and the submodule that programs also import its functions from.
-_PACKAGES = {
-    "sageattention": ("2.2.0", "core"),
-    "sol_attn": ("0.1.0", "interface"),
-    "flash_mla": ("1.0.0", "flash_mla_interface"),
-}
-# For a package that is patched, the module whose import is awaited, and the patch.
-_PATCHES = {
-    "flash_mla": ("flash_mla", patches.patch_flash_mla),
-    "aiter": ("aiter", patches.patch_aiter),
-    "freetoken": (FREETOKEN_KERNEL, patches.patch_freetoken),
-}
-_HIDDEN = ("sageattention", "sol_attn")  # the stand-in wins even if the real package is installed
-_VARIABLE = "TORCHATTN_OPS_NO_STAND_IN"
-_ROOT = str(Path(__file__).parents[3])
-_FIND_US = (  # a child process may not find a checkout by itself
-    f"import sys\nsys.path += [path for path in [{_ROOT!a}] if path not in sys.path]\n"
-)
 # Every Python that the program starts runs this, so it must parse on old ones. It runs startup.py,
 # and then the sitecustomize that it shadows.
 _SITECUSTOMIZE = """\
@@ -67,67 +50,32 @@ finally:
 """
 
 
-_handles: list[Handle] = []  # the stand-ins stay until each of these is undone
-_shared = Handle()
+# The default stand-ins (key "") share a folder, and each other has its own. One stays in force
+# until every call that asked for it is undone.
+_in_force: dict[str, Handle] = {}
+_askers: Counter[str] = Counter()
+_quantise: dict[Handle | None, bool] = {None: precision.quantises}  # the last entry decides
 
 
-def _chosen() -> list[str]:
-    """List the packages that get a stand-in: all but those in TORCHATTN_OPS_NO_STAND_IN."""
-    names = list({**_PACKAGES, **_PATCHES})
-    left_out = os.environ.get(_VARIABLE, "").replace(",", " ").split()
-    if unknown := [name for name in left_out if name not in names]:
-        raise ArgumentError(f"{_VARIABLE} must list some of {', '.join(names)}; got {unknown[0]!r}")
-    return [name for name in names if name not in left_out]
-
-
-def _write_package(root: Path, name: str) -> None:
-    version, submodule = _PACKAGES[name]
-    lines = [
-        f"from {__package__}.{name} import *",
-        "__torchattn_ops_stand_in__ = True",
-        f"__version__ = {version!r}",
-    ]
-    first = [*lines, f"from . import {submodule}"]
-    if name == "flash_mla":
-        load = f"from {patches.__name__} import load_flash_mla as _load_real"
-        first = [load, "if not _load_real():", *(f"    {line}" for line in first)]
-    (root / name).mkdir()
-    for module, source in (("__init__", first), (submodule, lines)):
-        (root / name / f"{module}.py").write_text(_FIND_US + "\n".join(source) + "\n")
-
-
-def _write_metadata(root: Path, name: str) -> None:
-    version, _ = _PACKAGES[name]
-    metadata = root / f"{name}-{version}.dist-info"
-    metadata.mkdir()
-    (metadata / "top_level.txt").write_text(f"{name}\n")
-    (metadata / "METADATA").write_text(
-        f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        "Summary: A stand-in served by torchattn-ops\n"
-    )
-
-
-def _write_folder(folder: str, names: list[str]) -> str:
+def _write_folder(folder: str, rows: list[StandIn]) -> str:
     """Fill the folder with the stand-ins, and return the PYTHONPATH that finds them.
 
     A copy of startup.py, named after the folder, runs first in each process. If the folder is given
     a subfolder `counts`, every process counts its calls there.
     """
     root = Path(folder)
-    for name in _PACKAGES.keys() & names:
-        if name != "flash_mla" or patches.find_flash_mla() is None:
-            _write_metadata(root, name)
-        _write_package(root, name)
-    awaited = {module: f.__name__ for name, (module, f) in _PATCHES.items() if name in names}
-    arguments = (_ROOT, str(root / "counts"), awaited)
+    for row in rows:
+        packages.write(root, row)
+    awaited = {row.patch[0]: row.patch[1].__name__ for row in rows if row.patch}
+    arguments = (packages.ROOT, str(root / "counts"), awaited)
     startup = Path(__file__).with_name("startup.py").read_text()
     (root / f"{root.name}.py").write_text(f"{startup}\n\nstart(*{arguments!a})\n")
     (root / "sitecustomize.py").write_text(_SITECUSTOMIZE)
     return os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
 
 
-def _unload(packages: Collection[str]) -> dict[str, ModuleType]:
-    names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+def _unload(tops: Collection[str]) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in tops]
     return {name: sys.modules.pop(name) for name in names}
 
 
@@ -135,56 +83,90 @@ def _is_stand_in(name: str) -> bool:
     return hasattr(sys.modules.get(name), "__torchattn_ops_stand_in__")
 
 
-def _install(names: list[str]) -> None:
-    folder = tempfile.TemporaryDirectory(prefix=patches.FOLDER_PREFIX)
-    _shared.on_undo(folder.cleanup)
-    path = _write_folder(folder.name, names)
-    hidden = [name for name in _HIDDEN if name in names]
-    real = _unload(hidden)
+def _leave_paths(folder: str) -> None:
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    entries = os.environ.pop("PYTHONPATH", folder).split(os.pathsep)
+    if others := [entry for entry in entries if entry != folder]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(others)
+
+
+def _install(rows: list[StandIn], changes: Handle) -> None:
+    folder = tempfile.TemporaryDirectory(prefix=packages.FOLDER_PREFIX)
+    changes.on_undo(folder.cleanup)
+    os.environ["PYTHONPATH"] = _write_folder(folder.name, rows)
     sys.path.insert(0, folder.name)
+    hidden = [row.name for row in rows if row.if_installed == "hidden"]
+    real = _unload(hidden)
 
     def restore() -> None:
-        sys.path[:] = [entry for entry in sys.path if entry != folder.name]
-        _unload([*hidden, *filter(_is_stand_in, ("flash_mla", "aiter"))])
+        _leave_paths(folder.name)
+        _unload([*hidden, *(row.name for row in rows if _is_stand_in(row.name))])
         sys.modules.update(real)
 
-    _shared.on_undo(restore)
-    _shared.on_undo(patches.undo_point())
-    _shared.set_item(os.environ, "PYTHONPATH", path)
+    changes.on_undo(restore)
     for name in hidden:
         importlib.import_module(name)
-    if "aiter" in names:
+    awaited = dict(row.patch for row in rows if row.patch)
+    if awaited:
+        changes.on_undo(patches.undo_point())
+    if "aiter" in awaited:
         finder: Any = AbsentAiter
         sys.meta_path.append(finder)
-        _shared.on_undo(lambda: sys.meta_path.remove(finder))
-    for module, patch in (_PATCHES[name] for name in names if name in _PATCHES):
-        _shared.on_undo(functools.partial(imports.stop_waiting, module))
+        changes.on_undo(lambda: sys.meta_path.remove(finder))
+    for module, patch in awaited.items():
+        changes.on_undo(functools.partial(imports.stop_waiting, module))
         imports.after_import(module, patch)
 
 
-def install_stand_ins() -> Handle:
+def _hold(key: str, rows: list[StandIn], handle: Handle) -> None:
+    """Keep these rows in force until the handle is undone."""
+
+    def release() -> None:
+        _askers[key] -= 1
+        if not _askers[key]:
+            _in_force.pop(key).undo()
+
+    _askers[key] += 1
+    handle.on_undo(release)
+    if key not in _in_force:
+        _install(rows, _in_force.setdefault(key, Handle()))
+
+
+def _apply_quantise() -> None:
+    precision.quantises = list(_quantise.values())[-1]
+    os.environ.pop(precision.INHERITED, None)
+    if precision.quantises:
+        os.environ[precision.INHERITED] = "1"
+
+
+def install_stand_ins(*, also: Iterable[str] = (), quantise: bool = False) -> Handle:
     """Serve other packages' attention with the ops, in this process and its children.
 
     Call it before importing the program that uses them. Until the undo, it hides `sageattention`
     and `sol_attn`, provides `flash_mla` or takes DeepSeek-V4's calls of an installed one, adds the
     gfx1201 functions that aiter lacks, and replaces FreeToken's DeepSeek-V4 kernel.
     TORCHATTN_OPS_NO_STAND_IN lists any to leave alone.
+
+    Args:
+        also: further stand-ins, such as "flash_attn" and "xformers". Each hides the real package
+            until every call that named it is undone.
+        quantise: let those use Sage on long calls outside training; else they are exact. Of the
+            calls in force that name any, the latest decides for all.
     """
-    if not _handles:
-        try:
-            _install(_chosen())
-        except BaseException:
-            _shared.undo()
-            raise
-    handle = Handle()
-    _handles.append(handle)
-
-    def release() -> None:
-        _handles.remove(handle)
-        if not _handles:
-            _shared.undo()
-
-    handle.on_undo(release)
+    rows, handle = chosen(also, quantise), Handle()
+    named = [row for row in rows if not row.is_default]
+    try:
+        _hold("", [row for row in rows if row.is_default], handle)
+        for row in named:
+            _hold(row.name, [row], handle)
+    except BaseException:
+        handle.undo()
+        raise
+    if named:
+        _quantise[handle] = bool(quantise)
+        _apply_quantise()
+        handle.on_undo(_apply_quantise)
+        handle.on_undo(lambda: _quantise.pop(handle))
     return handle
 
 
@@ -212,20 +194,25 @@ def _wait_for(command: list[str], environment: dict[str, str]) -> int:
     return child.returncode
 
 
-def run_program(program: list[str], *, is_module: bool, counts: bool) -> int:
+def run_program(
+    program: list[str], *, is_module: bool, counts: bool, also: Iterable[str], quantise: bool
+) -> int:
     """Run a script or module with the stand-ins, in a fresh Python, and return its exit status.
 
     `program` is its name and arguments. With `counts`, the ops' calls are printed at its end.
+    `also` and `quantise` are those of `install_stand_ins`.
     Called by `torchattn-ops run` on POSIX, this replaces the process and does not return.
     """
     if not program:
         raise ArgumentError("name a script, or a module after -m")
     if not _exists(program[0], is_module):
         raise ArgumentError(f"cannot find the {'module' if is_module else 'script'} {program[0]!r}")
-    names = _chosen()
+    rows = chosen(also, quantise)
     # A fresh Python is needed: torch is loaded here, so a program could no longer configure it.
-    folder = tempfile.mkdtemp(prefix=patches.FOLDER_PREFIX)
-    environment = {**os.environ, "PYTHONPATH": _write_folder(folder, names)}
+    folder = tempfile.mkdtemp(prefix=packages.FOLDER_PREFIX)
+    environment = {**os.environ, "PYTHONPATH": _write_folder(folder, rows)}
+    if not all(row.is_default for row in rows):
+        environment[precision.INHERITED] = str(int(quantise))
     if counts:
         os.mkdir(os.path.join(folder, "counts"))
     flags = ",".join(["counts"] * counts + ["module"] * is_module)

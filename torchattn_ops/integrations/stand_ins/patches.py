@@ -7,11 +7,8 @@ and FlashMLA loses only the calls that the op can serve.
 from __future__ import annotations
 
 import functools
-import importlib.util
-import os
 import sys
 from collections.abc import Callable, Mapping
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -19,13 +16,12 @@ from torch import Tensor
 
 from torchattn_ops.adapters.optional import ORIGINALS
 from torchattn_ops.core._compat.libraries import FREETOKEN_KERNEL, check_freetoken_kernel
-from torchattn_ops.core.errors import ArgumentError, describe
+from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.integrations.stand_ins import flash_mla
 from torchattn_ops.ops import sage, sol, sparse_dsv4
 
-FOLDER_PREFIX = "torchattn-ops-"  # begins the name of every folder of stand-ins
 _replacements: list[Handle] = []
 
 
@@ -139,23 +135,6 @@ def patch_freetoken() -> None:
     _replace(module, {"sparse_attn_paged": sparse_attn_paged})
 
 
-def find_flash_mla() -> ModuleSpec | None:
-    """Find the installed FlashMLA: the package that would be imported without the stand-in."""
-    path = [entry for entry in sys.path if not _holds_stand_ins(str(entry))]
-    for finder in sys.meta_path:
-        if hasattr(finder, "find_spec"):
-            spec = finder.find_spec("flash_mla", path if finder is PathFinder else None)
-            folder = os.path.dirname(os.path.dirname(spec.origin)) if spec and spec.origin else None
-            if folder is not None and not _holds_stand_ins(folder):
-                return spec
-    return None
-
-
-def _holds_stand_ins(folder: str) -> bool:
-    name = os.path.basename(folder)  # such a folder has a module of its own name
-    return name.startswith(FOLDER_PREFIX) and os.path.isfile(os.path.join(folder, f"{name}.py"))
-
-
 def _ours_or(real: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
     """Return a function that tries `ours`, and passes the calls that it refuses on to `real`."""
 
@@ -180,22 +159,3 @@ def patch_flash_mla() -> None:
     for module in filter(None, [package, sys.modules.get("flash_mla.flash_mla_interface")]):
         real = {ours: vars(module).get(ours.__name__) for ours in functions}
         _replace(module, {f.__name__: _ours_or(other, f) for f, other in real.items() if other})
-
-
-def load_flash_mla() -> bool:
-    """Import the installed FlashMLA in place of the stand-in, and return whether that worked."""
-    spec = find_flash_mla()
-    if spec is None or spec.loader is None:
-        return False
-    stand_in = sys.modules["flash_mla"]
-    package = sys.modules["flash_mla"] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(package)
-    except (ImportError, OSError) as error:  # such as a build for another GPU
-        for name in [name for name in sys.modules if name.startswith("flash_mla.")]:
-            del sys.modules[name]
-        sys.modules["flash_mla"] = stand_in
-        warn_once(f"the installed flash_mla is replaced by the stand-in: import {describe(error)}")
-        return False
-    patch_flash_mla()
-    return True
