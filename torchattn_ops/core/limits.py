@@ -17,6 +17,7 @@ class Limits:
     programs: int = 2**22  # the most in one launch; HIP counts a grid's threads in 32 bits
     fused_keys: int = 512  # up to this length, one launch calibrates and quantises
     dsv4_splits: int = 32  # the most programs that share one query's columns
+    split_keys: int = 4096  # paged decoding splits a longer sequence even if the GPU is full
     newest_tested_triton: tuple[int, ...] = NEWEST_TESTED  # see `triton_is_tested`
 
 

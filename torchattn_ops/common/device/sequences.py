@@ -19,7 +19,7 @@ def _bound(cu_ptr: tl.tensor, index: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sequence(cu_ptr: tl.tensor, sequence: tl.tensor, total: tl.tensor) -> Sequence:
+def read_sequence(cu_ptr: tl.tensor, sequence: tl.tensor, total: tl.tensor) -> Sequence:
     """Read a sequence's bounds, clamped to the tensor whatever `cu_ptr` holds."""
     if cu_ptr is None:
         start = 0
@@ -43,7 +43,10 @@ def sequence_bounds(
 
     STOPS is `Visibility.stops_at_last_query`.
     """
-    q_seq, k_seq = _sequence(cu_q_ptr, sequence, queries), _sequence(cu_k_ptr, sequence, keys)
+    q_seq, k_seq = (
+        read_sequence(cu_q_ptr, sequence, queries),
+        read_sequence(cu_k_ptr, sequence, keys),
+    )
     length = tl.minimum(k_seq.length, q_seq.length) if STOPS else k_seq.length
     return q_seq, Sequence(k_seq.start, length)
 

@@ -48,13 +48,13 @@ def _refuse_merged_inputs(written: Tensor) -> None:
         for each in tracked
         if isinstance(each.fake, Tensor)
         and getattr(each.source, "member", None) != "_base"  # tracked, but not an input
-        and each.fake.dtype.itemsize == 1
+        and each.fake.dtype.itemsize == written.dtype.itemsize
         and _example(each.fake.untyped_storage().nbytes()) == size
     ]
     for first, second in itertools.combinations(inputs, 2):
         if _are_merged(first.fake, second.fake):
             raise ArgumentError(
-                "pages lies in a buffer of which the compiled function gets several views that "
+                "the cache lies in a buffer of which the compiled function gets several views that "
                 "overlap or are not contiguous. torch would keep the first call's offsets and "
                 "write to the wrong place, so pass the whole buffer, and take the views inside"
             )

@@ -156,6 +156,44 @@ def _write_pages(form: str) -> None:
     )
 
 
+def _cache(words: list[str], dim: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Make a cache of 4 sequences and its block table. A large one is over 2 GiB."""
+    page_size = 16 if "pages16" in words else 256 if "pages256" in words else None
+    if page_size is None:
+        return torch.empty(4, _TOKENS, 2, dim, dtype=_dtype(words)), None
+    pages = 2**29 // (page_size * dim) + 1 if "large" in words else 4
+    cache = torch.empty(pages, page_size, 2, dim, dtype=_dtype(words))
+    return cache, torch.empty(4, 4096 // page_size, dtype=torch.int32)
+
+
+def _paged(phase: str, dim: int, form: str) -> object:
+    """The form "all" has every option."""
+    words = form.split("-")
+    (cache, table), lengths = _cache(words, dim), torch.empty(4, dtype=torch.int32)
+    q = torch.empty(4, {"decode": 1, "draft": 8, "prefill": 4096}[phase], 8, dim, dtype=cache.dtype)
+    if "all" not in words:
+        return ops.paged_attention(q, cache, cache, lengths, table, backend="triton")
+    others = torch.empty(8), torch.zeros(5, dtype=torch.int32), lengths
+    return ops.paged_attention_with_lse(
+        q.flatten(0, 1), cache, cache, lengths, table, *others, softcap=30.0, backend="triton"
+    )
+
+
+def _append(form: str) -> None:
+    cache, table = _cache(form.split("-"), 128)
+    lengths = torch.empty(4, dtype=torch.int32)
+    ops.append_to_cache(cache, cache[:4, :3].clone(), lengths, table, backend="triton")
+
+
+def _paged_cases() -> dict[str, Callable[[], object]]:
+    cases: dict[str, Callable[[], object]] = {}
+    for phase, dim in itertools.product(("decode", "draft", "prefill"), (*_DIMS, 512)):
+        forms = ["plain", "pages16", "pages256-large"]
+        for form in forms + ["pages16-all-large", "fp16", "fp32"] * (dim == 128):
+            cases[f"paged-{phase}-d{dim}-{form}"] = partial(_paged, phase, dim, form)
+    return cases | {f"append-{form}": partial(_append, form) for form in ("plain", "pages16-large")}
+
+
 def _guards(dim: int, form: str) -> None:
     """Launch the adapters' kernels: in place for the form "plain", else into another output."""
     q, k, v = _qkv(dim, form)
@@ -216,4 +254,4 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
         cases[f"guards-d128-{form}"] = partial(_guards, 128, form)
     for dim, form in ((40, "fp16"), (64, "plain"), (96, "fp32")):
         cases[f"guards-d{dim}-{form}"] = partial(_guards, dim, form)
-    return cases | _backward_cases()
+    return cases | _backward_cases() | _paged_cases()

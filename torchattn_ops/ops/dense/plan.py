@@ -13,6 +13,7 @@ from torchattn_ops.common.backward.plan import BackwardPlan
 from torchattn_ops.common.masks import live_keys
 from torchattn_ops.common.problem import Problem, Variant, broadcast_strides, count_flags
 from torchattn_ops.common.quantise.plan import Operands, Preparation
+from torchattn_ops.common.sequences import add_bounds, clear_results
 from torchattn_ops.common.visibility import Visibility
 from torchattn_ops.core.arithmetic import cdiv
 from torchattn_ops.core.cache import built
@@ -83,7 +84,7 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
         shared.update(_add_bounds(plan, problem, named))
     # No kernel writes the rows outside every sequence, nor the sm90 one those before the first key.
     if problem.packed or (sm90 and call.visibility.lower_right and problem.queries > problem.keys):
-        plan.call(_clear, out, shared["lse"])
+        plan.call(clear_results, out, shared["lse"])
     if sm90 and (variant.restarts or variant.precision == "full"):
         k = problem.for_tma(k, "k_strides", variant.dim)
         v = problem.for_tma(v, "v_strides", variant.dim_v)
@@ -100,12 +101,6 @@ def plan_sage(call: SageCall, target: Target, sm90: bool) -> Plan:
         plan.call(scale_by_sink, view, shared["lse"], sink)
     count_flags(plan, flags)
     return plan
-
-
-def _clear(out: Tensor, lse: Tensor | None) -> None:
-    out.zero_()
-    if lse is not None:
-        lse.fill_(-torch.inf)
 
 
 def plan_promoted_sage(call: SageCall, target: Target, *tensors: Tensor) -> Plan:
@@ -175,14 +170,4 @@ def _find_live_keys(live: Tensor, mask: Tensor, queries: int, visibility: Visibi
 
 
 def _add_bounds(plan: Plan, problem: Problem, named: Mapping[str, Buffer]) -> _Buffers:
-    """Make both `cu_seqlens` non-decreasing, because the kernels search them by bisection."""
-    buffers: _Buffers = {}
-    for name in "qk":
-        given, entries = named[f"cu_seqlens_{name}"], problem.sequences + 1
-        buffers[f"cu_{name}"] = bounds = plan.scratch(given.dtype, entries)
-        plan.call(_running_maximum, given, bounds, plan.scratch(torch.int64, entries))
-    return buffers
-
-
-def _running_maximum(given: Tensor, values: Tensor, indices: Tensor) -> None:
-    torch.cummax(given, 0, out=(values, indices))
+    return {f"cu_{x}": add_bounds(plan, named[f"cu_seqlens_{x}"], problem.sequences) for x in "qk"}

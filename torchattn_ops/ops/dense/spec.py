@@ -13,7 +13,9 @@ from torch import Tensor
 
 from torchattn_ops.common.backward.spec import Backward
 from torchattn_ops.common.masks import masks_every_tile
+from torchattn_ops.common.options import check_sink, check_softcap, checked_window
 from torchattn_ops.common.qkv import SAMPLE_TOKENS, QKVCall, check_qkv
+from torchattn_ops.common.sequences import MAX_SEQUENCES
 from torchattn_ops.common.tiles import Offer, attention_offer
 from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL, Visibility
 from torchattn_ops.core._compat.tracing import certainly
@@ -34,8 +36,6 @@ if TYPE_CHECKING:
     from torchattn_ops.core.plan import Plan
     from torchattn_ops.core.sm90_check import Random
 
-MAX_SEQUENCES = 2**18
-
 
 def _check_mask(mask: Tensor, q: Tensor, k: Tensor, layout: str) -> None:
     batch, first, second, _ = q.shape
@@ -52,18 +52,6 @@ def _check_mask(mask: Tensor, q: Tensor, k: Tensor, layout: str) -> None:
             f"attn_mask must broadcast to [B, H, Tq, Tk] = {full}, got shape {tuple(mask.shape)}"
         )
     check_tensor("attn_mask", mask, "", mask.ndim, (torch.bool, *FLOAT_DTYPES), q)
-
-
-def _checked_sides(window: Sequence[int] | None) -> tuple[int | None, int | None]:
-    """Return a window's sides, with None for no limit."""
-    if window is None:
-        return None, None
-    if len(window) != 2 or min(window) < -1:
-        raise ArgumentError(
-            f"window must be (left, right), each a number of keys or -1 for no limit, got {window}"
-        )
-    left, right = (side if 0 <= side < MAX_TOKENS else None for side in window)
-    return left, right
 
 
 def _suits_tma(x: Tensor) -> bool:
@@ -112,30 +100,18 @@ class SageCall(QKVCall):
             self._check_sequences(*self.cu_seqlens)
         self.scale = checked_scale("scale", self.scale, self.q.shape[-1])
         self.visibility = self._checked_visibility()
-        if self.attn_sink is not None:
-            self._check_sink(self.attn_sink)
-        if isinstance(self.softcap, (int, float)) and not 1e-6 <= self.softcap <= 1e12:
-            raise ArgumentError(
-                f"softcap must be between 1e-6 and 1e12, or None for no cap, got {self.softcap}"
-            )
+        check_sink(self.attn_sink, self.q, self.q.shape[2 if self.tensor_layout == "NHD" else 1])
+        check_softcap(self.softcap)
 
     def _checked_visibility(self) -> Visibility:
         check_choice("align", self.align, ("upper_left", "lower_right"))
-        left, right = _checked_sides(self.window)
+        left, right = checked_window(self.window)
         right = 0 if self.is_causal else right
         if self.align == "upper_left" or (left is None and right is None):
             return Visibility(left, right)
         queries, keys = self.lengths()
         is_square = self.cu_seqlens is None and certainly(queries == keys)
         return Visibility(left, right, lower_right=not is_square)
-
-    def _check_sink(self, sink: Tensor) -> None:
-        check_tensor("attn_sink", sink, "[H]", 1, FLOAT_DTYPES, self.q)
-        heads = self.q.shape[2 if self.tensor_layout == "NHD" else 1]
-        if certainly(sink.shape[0] != heads):
-            raise ArgumentError(
-                f"attn_sink must have one logit for each of q's {heads} heads, got {sink.shape[0]}"
-            )
 
     def _check_sequences(self, of_q: Tensor, of_k: Tensor) -> None:
         check_tensor("cu_seqlens_q", of_q, "[sequences + 1]", 1, INDEX_DTYPES, self.q)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,8 +12,8 @@ from torchattn_ops.common.backward.torch import sink_share, softmax_backward
 from torchattn_ops.common.chunks import grid_slices, query_heads, slices
 from torchattn_ops.common.masks import live_keys
 from torchattn_ops.common.quantise.torch import balance, value_range
+from torchattn_ops.common.sequences import sequence_rows
 from torchattn_ops.common.visibility import ALL_KEYS, CAUSAL
-from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.spec import Result
 from torchattn_ops.ops.dense.spec import SageBackwardCall, SageCall
 
@@ -60,22 +59,14 @@ class _Pass(NamedTuple):
         return logits
 
 
-def _sequences(name: str, cu_seqlens: Tensor, total: int) -> list[slice]:
-    """Check `cu_seqlens` on the host, and return each packed sequence's rows."""
-    bounds = cu_seqlens.tolist()
-    if any(a > b for a, b in itertools.pairwise([0, *bounds, total])):
-        raise ArgumentError(f"{name} must never decrease and must lie between 0 and {total}")
-    return [slice(a, b) for a, b in itertools.pairwise(bounds)]
-
-
 def _passes(call: SageCall) -> Iterator[_Pass]:
     """Split a call into passes. They leave out the sequences that lack queries or keys."""
     q, k, v = map(call.heads_first, (call.q, call.k, call.v))
     (batch, heads, queries, dim), (kv_heads, keys) = q.shape, k.shape[1:3]
     group, of_q, of_k = heads // kv_heads, [slice(0, queries)], [slice(0, keys)]
     if call.cu_seqlens is not None:
-        of_q = _sequences("cu_seqlens_q", call.cu_seqlens[0], queries)
-        of_k = _sequences("cu_seqlens_k", call.cu_seqlens[1], keys)
+        of_q = sequence_rows("cu_seqlens_q", call.cu_seqlens[0], queries)
+        of_k = sequence_rows("cu_seqlens_k", call.cu_seqlens[1], keys)
     if call.attn_mask is not None:
         masks = call.attn_mask.expand(batch, heads, queries, keys)
         lives = live_keys(call.attn_mask, batch, kv_heads, queries, keys, call.visibility)

@@ -6,15 +6,13 @@ gathers rows, the QK consumer scores them for 64 heads and takes the softmax, an
 accumulate half of the channels each.
 """
 
+from torchattn_ops.common.device.merge import HeadStrides, Results
+from torchattn_ops.common.device.paging import Pool, PoolStrides
 from torchattn_ops.core._compat.gluon import gl, gluon
 from torchattn_ops.core.launch import kernel
-from torchattn_ops.ops.dsv4.pages import PoolStrides
-from torchattn_ops.ops.dsv4.pools import Pool
 from torchattn_ops.ops.dsv4.program import (
     CountStrides,
     Grid,
-    HeadStrides,
-    Results,
     SlotList,
     SlotStrides,
 )

@@ -62,12 +62,6 @@ class PoolForm(NamedTuple):
     alignment: int = 1  # the alignment of every FP8 page, in bytes, up to 16
 
 
-class PoolStrides(NamedTuple):
-    page: int
-    row: int
-    channel: int
-
-
 def describe_pool(pool: Tensor, fp8_format: str) -> tuple[PoolForm, tuple[int, int, int]]:
     """Return a pool's form and its `PoolStrides`. Strides that no kernel uses are zero."""
     *outer, row, channel = pool.stride()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.device.merge import merge_kernel
 from torchattn_ops.common.tiles import Tiles
 from torchattn_ops.core.arithmetic import cdiv, even_parts, padded, power_of_two
 from torchattn_ops.core.cache import built
@@ -18,7 +19,6 @@ from torchattn_ops.core.strides import output_strides
 from torchattn_ops.core.target import Target
 from torchattn_ops.core.tuning.store import profile_for
 from torchattn_ops.ops.dsv4.forward import dsv4_kernel
-from torchattn_ops.ops.dsv4.merge import merge_kernel
 from torchattn_ops.ops.dsv4.pages import DIM, FP8_FORMATS, PoolForm, describe_pool, slot_count
 from torchattn_ops.ops.dsv4.program import Shape
 from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall

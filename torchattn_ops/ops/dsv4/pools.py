@@ -5,23 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from torchattn_ops.common.device.paging import Pool, load_channels, page_and_row
 from torchattn_ops.ops.dsv4 import pages
 from torchattn_ops.ops.dsv4.fp8 import load_fp8_groups
-from torchattn_ops.ops.dsv4.pages import PoolStrides
 
 FP8_CHANNELS = tl.constexpr(pages.FP8_CHANNELS)
 GROUP = tl.constexpr(pages.GROUP)
 VALUE_BYTES = tl.constexpr(pages.VALUE_BYTES)
 SCALE_BYTES = tl.constexpr(pages.SCALE_BYTES)
-
-
-class Pool(NamedTuple):
-    """A cache of KV rows, which are addressed by slot."""
-
-    ptr: tl.tensor
-    strides: PoolStrides
-    size: tl.tensor  # the number of slots
-    page_size: tl.tensor
 
 
 class Offsets(NamedTuple):
@@ -40,10 +31,8 @@ def is_live(pool: Pool, slot: tl.tensor) -> tl.tensor:
 def locate_rows(pool: Pool, slot: tl.tensor, POOL: tl.constexpr) -> Offsets:
     """Return the offsets of the rows at `slot`. Where `is_live` is false they must not be used."""
     if POOL.paged:
-        unsigned: tl.constexpr = tl.uint32 if pool.size.dtype == tl.int32 else tl.uint64
-        slot, page_size = slot.to(unsigned), pool.page_size.to(unsigned)
-        page = slot // page_size
-        start, row = page.to(tl.int64) * pool.strides.page, (slot - page * page_size).to(tl.int64)
+        page, row = page_and_row(slot, pool.page_size, pool.size.dtype != tl.int32)
+        start, row = page.to(tl.int64) * pool.strides.page, row.to(tl.int64)
     else:
         start, row = 0, slot.to(tl.int64)
     if POOL.fp8 is None:
@@ -54,19 +43,6 @@ def locate_rows(pool: Pool, slot: tl.tensor, POOL: tl.constexpr) -> Offsets:
         values = start + row * VALUE_BYTES
         scales = start + pool.page_size.to(tl.int64) * VALUE_BYTES + row * SCALE_BYTES
     return Offsets(row=values, scales=scales)
-
-
-@triton.jit
-def load_channels(
-    pool: Pool, rows: Offsets, live: tl.tensor, channels: tl.tensor, dim: tl.constexpr
-) -> tl.tensor:
-    """Load [rows, channels] of a floating pool, with zeros past `dim` and where not `live`."""
-    channel, wanted = channels[None, :], live[:, None]
-    size: tl.constexpr = tl.constexpr(dim)
-    if size % channels.shape[0] != 0 or size & (size - 1) != 0:  # a chunk may pass the end
-        wanted &= channel < dim
-    start = pool.ptr + rows.row[:, None]
-    return tl.load(start + channel.to(tl.int64) * pool.strides.channel, wanted, 0.0)
 
 
 @triton.jit
@@ -85,7 +61,7 @@ def load_groups(
     if POOL.fp8 is None:
         groups: tl.tuple = ()
         for first in tl.static_range(0, tl.constexpr(SHAPE.block_d), GROUP):
-            groups += (load_channels(pool, rows, live, first + tl.arange(0, GROUP), SHAPE.dim),)
+            groups += (load_channels(pool, rows.row, live, first + tl.arange(0, GROUP), SHAPE.dim),)
     else:
         groups = load_fp8_groups(pool.ptr + rows.row, pool.ptr + rows.scales, live, dtype, POOL)
     return groups

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.numbers import LOG2E, NEG_INF
+from torchattn_ops.common.device.merge import HeadStrides, Results, split_epilogue
 from torchattn_ops.common.device.rows import Matrix
-from torchattn_ops.common.device.softmax import Softmax, log_sum_exp
+from torchattn_ops.common.device.softmax import Softmax
 
 
 class Shape(NamedTuple):
@@ -24,15 +24,6 @@ class Shape(NamedTuple):
     chunk: int  # channels in one dot of Q with the gathered rows
     use_int64: bool  # offsets within one query need 64 bits
     negative: bool  # the softmax scale is negative
-
-
-class HeadStrides(NamedTuple):
-    """The strides of q or of the output."""
-
-    batch: int
-    query: int
-    head: int
-    channel: int
 
 
 class SlotStrides(NamedTuple):
@@ -84,16 +75,6 @@ class Columns(NamedTuple):
     stride: tl.tensor
     first: tl.tensor
     end: tl.tensor
-
-
-class Results(NamedTuple):
-    """What the epilogue reads and writes beside the output. Each pointer may be None."""
-
-    sink_ptr: tl.tensor
-    sink_stride: tl.tensor
-    lse_ptr: tl.tensor
-    peak_ptr: tl.tensor
-    states_ptr: tl.tensor  # if the columns are split: each split's `Softmax`, for `merge_kernel`
 
 
 @triton.jit
@@ -177,55 +158,9 @@ def load_slots(columns: Columns, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_sink(results: Results, head: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Load each head's attention sink, which is a natural logit; -inf if there is none."""
-    sink = tl.where(wanted, NEG_INF, 0.0)
-    if results.sink_ptr is not None:
-        at = results.sink_ptr + head.to(tl.int64) * results.sink_stride
-        sink = tl.load(at, wanted, 0.0).to(tl.float32)
-    return sink
-
-
-@triton.jit
-def final_factor(softmax: Softmax, sink: tl.tensor) -> tl.tensor:
-    """Return the factor that normalises the accumulator, with the sink; 0 if no column was live."""
-    row_sum = softmax.row_sum + tl.exp2(sink * LOG2E - softmax.reference)
-    return tl.where(softmax.row_sum == 0, 0.0, 1 / row_sum)
-
-
-@triton.jit
-def epilogue(
-    softmax: Softmax, results: Results, head: tl.tensor, row: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    """Store the LSE and the highest logit if they are asked for, and return `final_factor`.
-
-    `softmax` covers all of a query's columns, and `row` counts the heads of all queries.
-    """
-    is_empty = softmax.row_sum == 0
-    if results.lse_ptr is not None:
-        empty: tl.constexpr = NEG_INF if results.peak_ptr is None else -NEG_INF
-        tl.store(results.lse_ptr + row, tl.where(is_empty, empty, log_sum_exp(softmax, 0)), wanted)
-    if results.peak_ptr is not None:
-        row_max = tl.where(is_empty, NEG_INF, softmax.row_max * (1 / LOG2E))
-        tl.store(results.peak_ptr + row, row_max, wanted)
-    return final_factor(softmax, load_sink(results, head, wanted))
-
-
-@triton.jit
 def task_epilogue(
     softmax: Softmax, results: Results, work: WorkTile, grid: Grid, head: tl.tensor
 ) -> tl.tensor:
-    """Run `epilogue`.
-
-    If the columns are split, store the `Softmax` instead and return a factor of 1.
-    """
+    """Run `split_epilogue` for a task's heads."""
     row, wanted = work.query.to(tl.int64) * grid.heads + head, head < grid.heads
-    if results.states_ptr is None:
-        factor = epilogue(softmax, results, head, row, wanted)
-    else:
-        state_ptr = results.states_ptr + 3 * (row * grid.splits + work.split)
-        tl.store(state_ptr, softmax.row_sum, wanted)
-        tl.store(state_ptr + 1, softmax.reference, wanted)
-        tl.store(state_ptr + 2, softmax.row_max, wanted)
-        factor = tl.where(wanted, 1.0, 0.0)
-    return factor
+    return split_epilogue(softmax, results, head, row, wanted, work.split, grid.splits)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.options import check_sink
 from torchattn_ops.common.tiles import Offer
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.arithmetic import power_of_two
@@ -113,19 +114,14 @@ class Dsv4Call(Call):
         return self.spec.results[1:]
 
     def check(self) -> None:
-        q, sink = self.q, self.attn_sink
+        q = self.q
         check_choice("backend", self.backend, BACKEND_CHOICES)
         check_choice("fp8_format", self.fp8_format, _FORMATS)
         check_tensor("q", q, "[b, m, h, d]", 4, FLOAT_DTYPES, q)
         _, _, h, d = q.shape
         _check_pool("window_pool", self.window_pool, q)
         _check_pool("cmp_pool", self.cmp_pool, q)
-        if sink is not None:
-            check_tensor("attn_sink", sink, "[h]", 1, FLOAT_DTYPES, q)
-            if certainly(sink.shape[0] != h):
-                raise ArgumentError(
-                    f"attn_sink must have one entry for each of q's {h} heads, got {sink.shape[0]}"
-                )
+        check_sink(self.attn_sink, q, h)
         _check_by_query("topk_idxs", self.topk_idxs, "[b, m, topk]", 3, q)
         _check_by_query("cmp_idxs", self.cmp_idxs, "[b, m, columns]", 3, q)
         _check_by_query("cmp_counts", self.cmp_counts, "[b, m]", 2, q)

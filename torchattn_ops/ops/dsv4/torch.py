@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.chunks import grid_slices, slices
+from torchattn_ops.common.writes import live_sources
 from torchattn_ops.core.spec import Result
 from torchattn_ops.ops.dsv4.pages import (
     DIM,
@@ -126,9 +127,7 @@ def write_rows(pages: Tensor, rows: Tensor, slots: Tensor, fp8_format: str) -> N
     for some in slices(len(all_slots), DIM, pages.device):
         slots = all_slots[some].long()
         live = (slots >= 0) & (slots < slot_count(pages))
-        # Dropping rows would wait for the device. So a skipped row repeats a live row's write or,
-        # if no row is live, rewrites slot 0 with its own bytes.
-        source = torch.where(live, torch.arange(len(live), device=live.device), live.int().argmax())
+        source = live_sources(live)
         slots, live = (slots * live)[source], live[source, None]
         at = slots // pages.shape[1], slots % pages.shape[1]
         encoded = _encode(all_rows[some][source], FP8_FORMATS[fp8_format])

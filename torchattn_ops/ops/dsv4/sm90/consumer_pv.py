@@ -2,17 +2,14 @@
 
 from typing import NamedTuple
 
+from torchattn_ops.common.device.merge import HeadStrides, Results, final_factor, load_sink
 from torchattn_ops.common.device.rows import Matrix, offset_by
 from torchattn_ops.common.device.softmax import Softmax
 from torchattn_ops.core._compat.gluon import gl, gluon, hopper, mbarrier
 from torchattn_ops.ops.dsv4.program import (
     Grid,
-    HeadStrides,
-    Results,
     WorkTile,
-    final_factor,
     heads_of,
-    load_sink,
     locate_task,
     task_epilogue,
 )
