@@ -25,7 +25,7 @@ class Pool(NamedTuple):
 def page_and_row(slot: tl.tensor, page_size: tl.tensor, use_int64: tl.constexpr) -> tl.tuple:
     """Return `divmod(slot, page_size)`, unsigned because that divides faster."""
     unsigned: tl.constexpr = tl.uint64 if use_int64 else tl.uint32
-    slot, page_size = tl.cast(slot, unsigned), page_size.to(unsigned)
+    slot, page_size = tl.cast(slot, unsigned), tl.cast(page_size, unsigned)
     page = slot // page_size
     return page, slot - page * page_size
 

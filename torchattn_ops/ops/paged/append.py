@@ -26,6 +26,7 @@ def append_kernel(
     heads: tl.tensor,
     pages: tl.tensor,
     page_size: tl.tensor,
+    columns: tl.tensor,
     capacity: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
@@ -38,7 +39,7 @@ def append_kernel(
     sequence, token = program // tokens, program % tokens
     position = read_position(lengths_ptr, length_stride, sequence, -tokens, capacity) + token
     if (position >= 0) & (position < capacity):
-        table = Table(table_ptr, table_strides, sequence, pages, page_size)
+        table = Table(table_ptr, table_strides, sequence, pages, page_size, columns)
         page, row, exists = locate(table, position)
         source = rows_ptr + sequence * row_strides.batch + token * row_strides.query
         place = cache_ptr + page * cache_strides.page + row * cache_strides.row

@@ -36,8 +36,8 @@ class Shape(NamedTuple):
     dim_k: int
     block_k: int
     heads: int  # of a task; it has BLOCK_M // heads queries
-    in_one_page: bool  # no tile of keys reaches into a second page
-    use_int64: bool  # offsets within such a tile need 64 bits
+    short_page: int  # the page size if a tile of keys may reach into a second page, else 0
+    use_int64: bool  # offsets within a tile in one page need 64 bits
     negative: bool  # the softmax scale is negative
     capped: bool
 
@@ -54,7 +54,7 @@ def _load_tile(
 ) -> tl.tensor:
     """Load a KV head's [keys, block] from the page and row of each key, or of the first."""
     offsets, channels = place[0] * strides.page + place[1] * strides.row, tl.arange(0, block)
-    if SHAPE.in_one_page:
+    if SHAPE.short_page == 0:
         matrix = Matrix(ptr + offsets, strides.row, strides.channel)
         tile = load_rows(matrix, tl.arange(0, live.shape[0]), live, channels, dim, SHAPE.use_int64)
     else:
@@ -104,6 +104,7 @@ def paged_kernel(
     group: tl.tensor,
     pages: tl.tensor,
     page_size: tl.tensor,
+    columns: tl.tensor,
     capacity: tl.tensor,
     splits: tl.tensor,
     least_splits: tl.tensor,
@@ -162,7 +163,14 @@ def paged_kernel(
     first_tile = begin // BLOCK_N + split * share
     end_tile = begin // BLOCK_N + tl.minimum((split + 1) * share, tiles)
 
-    table = Table(table_ptr, table_strides, sequence, pages, page_size)
+    table = Table(
+        table_ptr,
+        table_strides,
+        sequence,
+        pages,
+        SHAPE.short_page if SHAPE.short_page else page_size,
+        columns,
+    )
     k_ptr += kv_head.to(tl.int64) * k_strides.head
     v_ptr += kv_head.to(tl.int64) * v_strides.head
     zeros = tl.zeros([BLOCK_M], tl.float32)
@@ -173,11 +181,11 @@ def paged_kernel(
     factors = zeros + (tl.abs(scale) * LOG2E + TINY)
     for tile in range(first_tile, end_tile):
         keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        if SHAPE.in_one_page:
+        if SHAPE.short_page == 0:
             page, row, exists = locate(table, tile * BLOCK_N)
             live = (keys >= begin) & (keys < tl.where(exists, seen.end, 0))
         else:
-            page, row, exists = locate(table, tl.minimum(keys, seen.end - 1))
+            page, row, exists = locate(table, keys)
             live = (keys >= begin) & (keys < seen.end) & exists
         k = _load_tile(k_ptr, k_strides, (page, row), live, SHAPE.dim_k, SHAPE.block_k, SHAPE)
         raw = dot(q, k.T, None)

@@ -89,9 +89,9 @@ def _paging(call: CacheCall, cache: Tensor) -> tuple[dict[str, Any], dict[str, i
         "length_stride": call.cache_lengths.stride(0),
         "table_strides": _strides(call.block_table),
     }
-    pages, page_size = cache.shape[:2]
-    sizes = {"pages": min(pages, 2**31 - 1), "page_size": page_size}
-    return strides, {**sizes, "capacity": call.capacity(cache)}
+    (pages, page_size), capacity = cache.shape[:2], call.capacity(cache)
+    sizes = {"pages": min(pages, 2**31 - 1), "page_size": page_size, "capacity": capacity}
+    return strides, {**sizes, "columns": capacity // page_size}
 
 
 def _shape(call: PagedCall, tiles: Tiles) -> Shape:
@@ -105,7 +105,7 @@ def _shape(call: PagedCall, tiles: Tiles) -> Shape:
         dim_k=dim_k,
         block_k=padded(dim_k),
         heads=min(call.q.shape[-2] // kv_heads, tiles.rows),
-        in_one_page=page_size % tiles.keys == 0 or call.capacity(k) == page_size,
+        short_page=page_size if page_size % tiles.keys and call.capacity(k) > page_size else 0,
         use_int64=reach >= 2**29,
         negative=call.scale < 0,
         capped=call.softcap is not None,

@@ -30,6 +30,7 @@ class Table(NamedTuple):
     sequence: tl.tensor
     pages: tl.tensor  # in the whole cache
     page_size: tl.tensor
+    columns: tl.tensor
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def read_position(
 
 @triton.jit
 def locate(table: Table, position: tl.tensor) -> tl.tuple:
-    """Return the page and row of a position within the capacity, and whether that page exists.
+    """Return the page and row of a position that is not negative, and whether that page exists.
 
     `position` is a scalar or a vector. A page that does not exist is given as page 0.
     """
@@ -52,7 +53,8 @@ def locate(table: Table, position: tl.tensor) -> tl.tuple:
     else:
         column, row = page_and_row(position, table.page_size, False)
         listed = table.ptr + tl.cast(table.sequence, tl.int64) * table.strides.sequence
+        column = tl.minimum(column.to(tl.int32), table.columns - 1)
         page = tl.load(listed + column.to(tl.int64) * table.strides.column)
         exists = (page >= 0) & (page < table.pages)
-        page = tl.where(exists, page, 0)
+        page = tl.where(exists, page, 0).to(tl.int32)
     return tl.cast(page, tl.int64), tl.cast(row, tl.int64), exists
