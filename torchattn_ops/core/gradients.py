@@ -3,6 +3,10 @@
 It takes `grad_out`, `grad_lse`, `out`, and then the forward's own arguments. It returns the
 gradients of q, k and v, and of `attn_sink` where the op has one. So the forward runs the same
 kernels whether or not it will be differentiated, and keeps only its arguments and its output.
+
+The backward of an op that returns an LSE has one more positional argument, `lse`, for ring
+attention. Given that, k and v are only some of the keys: `out`, `lse` and their gradients are those
+of attention to all, and the results are these keys' terms of the whole gradients.
 """
 
 from __future__ import annotations
@@ -37,7 +41,10 @@ def backward_spec(spec: OpSpec) -> OpSpec:
         return spec.splits(name.removeprefix("grad_"), tensor, layout)
 
     leading = [inspect.Parameter(x, kind, annotation=text) for x, text in LEADING.items()]
-    function.__signature__ = inspect.Signature([*leading, *spec.parameters.values()])  # type: ignore[attr-defined]
+    parameters = [*leading, *spec.parameters.values()]
+    if "lse" in spec.results:
+        parameters.append(inspect.Parameter("lse", kind, default=None, annotation="Tensor | None"))
+    function.__signature__ = inspect.Signature(sorted(parameters, key=lambda x: x.kind))  # type: ignore[attr-defined]
     return dataclasses.replace(
         spec,
         name=name,

@@ -171,6 +171,7 @@ def grad_q_kernel(
     out_ptr: tl.tensor,
     grad_out_ptr: tl.tensor,
     grad_lse_ptr: tl.tensor,
+    given_lse_ptr: tl.tensor,
     sink_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     live_ptr: tl.tensor,
@@ -222,6 +223,7 @@ def grad_q_kernel(
     The others may be None:
 
     - grad_lse: fp32 [B * H, Tq], over the share of the weight that a sink leaves.
+    - given_lse: fp32 [B * H, Tq], over these keys and others, which take the rest of the weight.
     - sink: fp32 [H]. sink_terms: fp32 [B * H, Tq], whose sum is its gradient.
     - mask, live, cu_q, cu_k, left, right and softcap: as for `sage_kernel`.
     - indices, counts, weighted_counts, summary_bias and the means: as for `sol_kernel` at "full".
@@ -322,6 +324,11 @@ def grad_q_kernel(
         )
         log_sum, factor = log_sum + tl.log2(1 + odds), factor / (1 + odds)
         tl.store(sink_terms_ptr + of_head + own, -odds / (1 + odds) * through_out, exists)
+    if given_lse_ptr is not None:
+        own_lse = state.row_max * held.scaling.slope + log_sum
+        excess = tl.load(given_lse_ptr + of_head + own, exists, 0.0) * LOG2E - own_lse
+        excess = tl.where(is_empty | (excess < 0), 0.0, excess)  # a NaN stays
+        log_sum, factor = log_sum + excess, factor * tl.exp2(-excess)
     statistics = statistics_of(statistics_ptr, local_head, query_count, at)
     tl.store(statistics.softmax_ptr + own, packed(state.row_max, log_sum), exists)
     if summary_bias_ptr is not None:

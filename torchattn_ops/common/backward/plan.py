@@ -28,8 +28,8 @@ from torchattn_ops.core.strides import output_strides
 
 _SPLIT_QUERIES = 512  # the fewest that are worth a program of their own
 _ABSENT = dict.fromkeys(
-    ("grad_lse", "sink", "sink_terms", "mask", "live", "cu_q", "cu_k", "indices", "counts",
-     "weighted_counts", "summary_bias", "k_means", "v_means", "means_centre", "shares",
+    ("grad_lse", "given_lse", "sink", "sink_terms", "mask", "live", "cu_q", "cu_k", "indices",
+     "counts", "weighted_counts", "summary_bias", "k_means", "v_means", "means_centre", "shares",
      "grad_k_means", "grad_v_means")
 )  # fmt: skip
 _means_kernel = grad_kv_kernel.renamed("grad_means_kernel")
@@ -181,6 +181,9 @@ class BackwardPlan:
             plan.call(Tensor.copy_, buffers["grad_lse"], grad_lse)
             if sink:
                 plan.call(_over_sink_share, buffers["grad_lse"], buffers["lse"], sink)
+        if lse := self.named.get("lse"):
+            buffers["given_lse"] = self._one_for_each_query()
+            plan.call(Tensor.copy_, buffers["given_lse"], lse)
 
     def add_grad_sink(self) -> None:
         """End the plan of an op that has `attn_sink`, with its gradient."""

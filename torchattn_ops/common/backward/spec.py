@@ -27,6 +27,7 @@ class Backward(QKVCall):
     grad_out: Tensor
     grad_lse: Tensor | None
     out: Tensor | None  # the forward's result if that was at "full"
+    lse: Tensor | None = None  # of attention to more keys than k; see core/gradients.py
 
     def check(self) -> None:
         super().check()  # type: ignore[safe-super]
@@ -38,12 +39,15 @@ class Backward(QKVCall):
             ("grad_out", like_out),
             ("out", like_out),
             ("grad_lse", like_lse),
+            ("lse", like_lse),
         ):
             if (tensor := getattr(self, name)) is None:
                 continue
             check_tensor(name, tensor, "as the op's result is", len(shape), (dtype,), q)
             if any(certainly(a != b) for a, b in zip(tensor.shape, shape, strict=True)):
                 raise ArgumentError(f"{name} must have shape {tuple(shape)}, got {tensor.shape}")
+        if self.lse is not None and (self.out is None or vars(self)["attn_sink"] is not None):
+            raise ArgumentError("lse needs out beside it, and no attn_sink: count the sink in both")
 
     def new_result(self) -> tuple[Tensor, ...]:
         """The gradients of q, k and v, and of `attn_sink` if the op has one: empty if not given."""

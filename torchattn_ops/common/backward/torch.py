@@ -33,3 +33,19 @@ def softmax_backward(
         delta = delta - grad_lse.masked_fill(is_empty, 0)
     grad_logits = grad_weights.sub_(delta).mul_(weights)
     return weights if sink is None else weights * share, grad_logits, grad_sink
+
+
+def partial_softmax_backward(
+    logits: Tensor, grad_weights: Tensor, lse: Tensor, delta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the weights and the gradient of the logits, for some of a softmax's keys.
+
+    `lse` and `delta`, which is `grad_out . out` less the gradient of the LSE, are the whole row's.
+    The keys' share of the weight is at most 1, however `lse` was rounded.
+    """
+    own_lse = logits.logsumexp(-1, keepdim=True)
+    share = (own_lse - lse).clamp_max_(0).exp_()
+    weights = logits.softmax(-1).mul_(share)
+    is_empty = own_lse == -torch.inf  # such a row's `lse` and `delta` may be anything
+    grad_logits = grad_weights.sub_(delta).mul_(weights)
+    return weights.masked_fill_(is_empty, 0), grad_logits.masked_fill_(is_empty, 0)

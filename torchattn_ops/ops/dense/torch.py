@@ -8,7 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchattn_ops.common.backward.torch import sink_share, softmax_backward
+from torchattn_ops.common.backward.torch import (
+    partial_softmax_backward,
+    sink_share,
+    softmax_backward,
+)
 from torchattn_ops.common.chunks import grid_slices, query_heads, slices
 from torchattn_ops.common.masks import live_keys
 from torchattn_ops.common.quantise.torch import balance, value_range
@@ -136,16 +140,32 @@ def _attend(call: SageCall, precision: str, part: _Pass, out: Tensor, lse: Tenso
             lse[:, :, rows, None] = logits.logsumexp(-1, keepdim=True) + taken
 
 
+def _through_softmax(
+    call: SageBackwardCall, part: _Pass, rows: slice, logits: Tensor, grad_weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`softmax_backward` for some rows of a pass."""
+
+    def own(x: Tensor) -> Tensor:
+        return x[part.of_q][:, :, rows].float()
+
+    grad_lse = None if call.grad_lse is None else own(call.batched(call.grad_lse))[..., None]
+    if call.lse is None or call.out is None:
+        sink = None if call.attn_sink is None else call.attn_sink[part.of_q[1], None, None]
+        return softmax_backward(logits, grad_weights, grad_lse, sink)
+    grad_out, out = (own(call.heads_first(x)) for x in (call.grad_out, call.out))
+    delta = (grad_out * out).sum(-1, keepdim=True) - (0 if grad_lse is None else grad_lse)
+    lse = own(call.batched(call.lse))[..., None]
+    return *partial_softmax_backward(logits, grad_weights, lse, delta), None
+
+
 def sage_backward(call: SageBackwardCall) -> Result:
     """Compute the gradients of exact attention for q, k, v and `attn_sink`."""
     result = call.empty_result()
     grad_q, grad_k, grad_v, grad_out = map(call.heads_first, (*result[:3], call.grad_out))
-    grad_lse = None if call.grad_lse is None else call.batched(call.grad_lse)
     grad_sink = call.q.new_zeros(grad_q.shape[1], dtype=torch.float32)
     for part in _passes(call):
         q, k, v = part[2:5]
         stacked, unstacked, heads = part.stacked, part.unstacked, part.of_q[1]
-        sink = None if call.attn_sink is None else call.attn_sink[heads, None, None]
         for_k, for_v = torch.zeros_like(k), torch.zeros_like(v)
         for rows, seen in part.row_slices(call):
             scaled = stacked(q[:, :, rows] * call.scale)
@@ -154,11 +174,9 @@ def sage_backward(call: SageBackwardCall) -> Result:
             if call.softcap is not None:
                 tanh = (logits / call.softcap).tanh_()
                 logits = tanh * call.softcap
-            weights, for_logits, for_sink = softmax_backward(
-                part.masked_(call, logits, rows, seen),
-                unstacked(grads @ v[:, :, seen].mT),
-                None if grad_lse is None else grad_lse[part.of_q][:, :, rows, None],
-                sink,
+            logits = part.masked_(call, logits, rows, seen)
+            weights, for_logits, for_sink = _through_softmax(
+                call, part, rows, logits, unstacked(grads @ v[:, :, seen].mT)
             )
             if call.softcap is not None:
                 for_logits *= 1 - tanh.square()
