@@ -75,6 +75,9 @@ _ROWS = (
         if_installed="patched",
         patch=(FREETOKEN_KERNEL, patches.patch_freetoken),
     ),
+    StandIn(
+        "flash_attn", modules={"": "flash_attn"}, version="2.8.3", distributions=("flash-attn",)
+    ),
 )
 TABLE = {row.name: row for row in _ROWS}
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchattn_ops.core._compat.tracing import certainly
+from torchattn_ops.core._compat.tracing import holds
 from torchattn_ops.core.checks import plain
 from torchattn_ops.core.errors import ArgumentError
 
 
-def _window(window_size: Any, keys: int) -> tuple[int, int] | None:
+def _window(window_size: Any, causal: bool, keys: int) -> tuple[Any, Any] | None:
     """Return the ops' `window`. A side that is negative, or at least `keys`, is no limit."""
     try:
         left, right = (
@@ -26,9 +26,8 @@ def _window(window_size: Any, keys: int) -> tuple[int, int] | None:
             f"window_size must be two integers, (left, right), with -1 for no limit, got "
             f"{window_size!r}"
         ) from None
-    # Dropping the left side only saves work, so it is not worth a guard under torch.compile.
-    left = -1 if left < 0 or certainly(left >= keys) else left
-    right = -1 if right < 0 or (right > 0 and right >= keys) else right
+    left = -1 if left < 0 or holds(left >= keys) else left
+    right = -1 if causal or right < 0 or holds(right >= keys) else right
     return None if left == right == -1 else (left, right)
 
 
@@ -57,11 +56,14 @@ def op_keywords(
             "the flash_attn stand-in has no ALiBi; in place of alibi_slopes, pass the bias as "
             "attn_mask to scaled_dot_product_attention or torchattn_ops.sage"
         )
-    softcap = plain(softcap)
+    scale, softcap = plain(softmax_scale), plain(softcap)
+    for name, value in (("softmax_scale", scale), ("softcap", softcap)):
+        if not (value is None or isinstance(value, (int, float, torch.SymFloat))):
+            raise ArgumentError(f"{name} must be a number, got {type(value).__name__}")
     return {
         "is_causal": bool(causal),
-        "scale": plain(softmax_scale),
-        "window": _window(window_size, keys),
+        "scale": scale,
+        "window": _window(window_size, causal, keys),
         "softcap": None if softcap is None or softcap <= 0 else softcap,
     }
 

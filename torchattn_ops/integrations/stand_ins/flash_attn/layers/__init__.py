@@ -1,0 +1,1 @@
+"""The layers of flash-attention that programs import beside its attention."""

@@ -1,0 +1,1 @@
+"""The parent of `flash_attn.ops.triton`."""

@@ -1,0 +1,1 @@
+"""Functions that flash-attention writes in Triton. Here they are torch's ops."""

@@ -1,0 +1,108 @@
+"""Choose the op for a call in flash-attention's layouts, and return its output and LSE.
+
+`keywords` is a result of `options.op_keywords`. The LSE is None unless it is asked for, and has
+flash-attention's layout: [B, H, Tq], or [H, total] for packed sequences.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchattn_ops.core._compat.tracing import holds
+from torchattn_ops.core.checks import INDEX_DTYPES, check_tensor
+from torchattn_ops.core.registry import autocast_dtype
+from torchattn_ops.integrations.stand_ins.flash_attn.options import flash_lse
+from torchattn_ops.integrations.stand_ins.precision import precision_for
+from torchattn_ops.ops import (
+    paged_attention,
+    paged_attention_with_lse,
+    sage,
+    sage_varlen,
+    sage_varlen_with_lse,
+    sage_with_lse,
+)
+from torchattn_ops.sdpa.call import SdpaCall
+from torchattn_ops.sdpa.refusal import present
+
+Attended = tuple[Tensor, Tensor | None]
+_MOST_DECODED = 8  # queries in a sequence; so few cannot fill a GPU unless the keys are split
+
+
+def _run(op: Callable[..., Any], q: Tensor, /, *args: Any, **keywords: Any) -> Any:
+    """Call the op. As in flash-attention, autocast leaves a 16-bit call its dtype."""
+    if autocast_dtype(q) in (None, q.dtype) or q.dtype.itemsize != 2:
+        return op(q, *args, **keywords)
+    with torch.autocast(q.device.type, enabled=False):
+        return op(q, *args, **keywords)
+
+
+def _is_decoding(q: Tensor, k: Tensor, v: Tensor, queries: int, keys: int) -> bool:
+    """Whether `paged_attention`, which splits the keys but has no backward, suits the call."""
+    is_short = holds(queries <= _MOST_DECODED) and holds(queries < keys)
+    return is_short and not present(SdpaCall(q, k, v, None)).training
+
+
+def cached(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    keywords: dict[str, Any],
+    with_lse: bool,
+    **tensors: Tensor | None,
+) -> Attended:
+    """Attend over a cache. `tensors` are `paged_attention`'s optional ones."""
+    args = q, k_cache, v_cache, lengths
+    if not with_lse:
+        return _run(paged_attention, *args, **tensors, **keywords), None
+    out, lse = _run(paged_attention_with_lse, *args, **tensors, **keywords)
+    return out, flash_lse(lse.transpose(-1, -2))
+
+
+def batched(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], with_lse: bool) -> Attended:
+    """Attend over [B, T, H, D]."""
+    if _is_decoding(q, k, v, q.shape[1], k.shape[1]):
+        lengths = torch.full(q.shape[:1], k.shape[1], dtype=torch.int32, device=q.device)
+        return cached(q, k, v, lengths, keywords, with_lse)
+    precision = precision_for(q, k, v, is_causal=keywords["is_causal"], window=keywords["window"])
+    keywords = {**keywords, "precision": precision, "align": "lower_right", "tensor_layout": "NHD"}
+    if not with_lse:
+        return _run(sage, q, k, v, **keywords), None
+    out, lse = _run(sage_with_lse, q, k, v, **keywords)
+    return out, flash_lse(lse)
+
+
+def packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    longest: tuple[int, int],
+    block_table: Tensor | None,
+    keywords: dict[str, Any],
+    with_lse: bool,
+) -> Attended:
+    """Attend over [total, H, D]. With `block_table`, k and v are the pages of a cache."""
+    check_tensor("cu_seqlens_k", cu_seqlens_k, "[sequences + 1]", 1, INDEX_DTYPES, q)
+    if block_table is not None:
+        tensors = {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q}
+        return cached(q, k, v, cu_seqlens_k.diff(), keywords, with_lse, **tensors)
+    if _is_decoding(q, k, v, *longest):  # each sequence's cache is the whole pack, less its start
+        starts, ends = cu_seqlens_k[:-1], cu_seqlens_k[1:]
+        k, v = (x.expand(ends.shape[0], *x.shape) for x in (k, v))
+        tensors = {"cache_starts": starts, "cu_seqlens_q": cu_seqlens_q}
+        return cached(q, k, v, ends, keywords, with_lse, **tensors)
+    precision = precision_for(
+        q, k, v, is_causal=keywords["is_causal"], window=keywords["window"], longest=longest
+    )
+    args = q, k, v, cu_seqlens_q, cu_seqlens_k, *longest
+    keywords = {**keywords, "precision": precision, "align": "lower_right"}
+    if not with_lse:
+        return _run(sage_varlen, *args, **keywords), None
+    out, lse = _run(sage_varlen_with_lse, *args, **keywords)
+    return out, flash_lse(lse)
