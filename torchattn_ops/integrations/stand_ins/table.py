@@ -78,6 +78,28 @@ _ROWS = (
     StandIn(
         "flash_attn", modules={"": "flash_attn"}, version="2.8.3", distributions=("flash-attn",)
     ),
+    StandIn(
+        "fastvideo_kernel",
+        modules=dict.fromkeys(
+            ("", "ops", "block_sparse_attn", "block_sparse_attn_256", "triton_kernels.index"),
+            "sparse.fastvideo_kernel",
+        ),
+        version="0.3.5",
+        distributions=("fastvideo-kernel",),
+    ),
+    StandIn("vsa", modules={"": "sparse.vsa"}, version="0.0.4", distributions=("vsa",)),
+    StandIn(
+        "spas_sage_attn",
+        modules=dict.fromkeys(("", "core", "utils", "autotune"), "sparse.spas_sage_attn"),
+        version="0.1.0",
+        distributions=("spas_sage_attn",),
+    ),
+    StandIn(
+        "block_sparse_attn",
+        modules=dict.fromkeys(("", "block_sparse_attn_interface"), "sparse.block_sparse_attn"),
+        version="0.0.2",
+        distributions=("block_sparse_attn",),
+    ),
 )
 TABLE = {row.name: row for row in _ROWS}
 

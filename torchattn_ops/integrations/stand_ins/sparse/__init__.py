@@ -1,0 +1,1 @@
+"""The stand-ins for block-sparse kernels. Each is a layer over `block_sparse`."""
