@@ -100,6 +100,18 @@ _ROWS = (
         version="0.0.2",
         distributions=("block_sparse_attn",),
     ),
+    StandIn(
+        "xformers",
+        modules={
+            "": "xformers",
+            **{
+                f"ops.fmha.{kernels}": "xformers.ops.fmha.common"
+                for kernels in ("ck", "ck_splitk", "cutlass", "flash", "flash3", "triton_splitk")
+            },
+        },
+        version="0.0.32",
+        distributions=("xformers",),
+    ),
 )
 TABLE = {row.name: row for row in _ROWS}
 
