@@ -43,13 +43,16 @@ from torchattn_ops.measure.cases import (
     DSV4_HEADS,
     INPUT_KINDS,
     PADDING_PLACES,
+    PAGED_DEFAULTS,
     Case,
     Padding,
+    Shape,
     Sparsity,
 )
 from torchattn_ops.ops.sparse.spec import BLOCK_SIDES, GROUPINGS
 
-_OPS = ("sage", "sol", "sparse_dsv4")
+_ON_A_CACHE = ("paged_attention", "sparse_dsv4")
+_OPS = ("sage", "sol", *_ON_A_CACHE)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -64,7 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     several(
         "--shape",
-        "shapes for all but sparse_dsv4; a causal one is for sage alone",
+        "shapes for sage, sol and block_sparse; a causal one is for sage alone",
         type=attention,
         metavar="[B,]H,T,D[,causal]",
     )
@@ -76,6 +79,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="b,m[,h,columns]",
     )
     several("--dsv4-pools", "default: floating", choices=("floating", "fp8"))
+    several(
+        "--paged-shape",
+        f"shapes for paged_attention; by default Tq,H,KV,D are {','.join(map(str, PAGED_DEFAULTS))}",
+        type=sizes("B,keys", "B,keys,Tq", "B,keys,Tq,H,KV,D"),
+        metavar="B,keys[,Tq[,H,KV,D]]",
+    )
+    several("--page-size", "of paged_attention's cache (default: 0, no pages)", type=count)
     several("--tau", f"Sol's thresholds (default: {DEFAULT_TAUS})", type=finite)
     several(
         "--keep",
@@ -170,12 +180,21 @@ def _shapes(op: str, args: argparse.Namespace, defaults: Defaults) -> list[Atten
     return [Attention(shape) for shape in defaults.sage] + causal
 
 
+def _with_defaults(paged_shape: Shape) -> Shape:
+    return *paged_shape, *PAGED_DEFAULTS[len(paged_shape) - 2 :]
+
+
 def _groups(op: str, args: argparse.Namespace, dtype: torch.dtype) -> Iterator[Group]:
     defaults = DEFAULTS[args.device.type]
     if op == "sparse_dsv4":
         shapes = args.dsv4_shape or defaults.sparse_dsv4
         for shape, pools in itertools.product(shapes, args.dsv4_pools or ("floating",)):
             yield [Case(op, shape, inputs="fp8" if pools == "fp8" else "normal", dtype=dtype)]
+        return
+    if op == "paged_attention":
+        shapes = args.paged_shape or defaults.paged_attention
+        for shape, size in itertools.product(shapes, args.page_size or (0,)):
+            yield [Case(op, _with_defaults(shape), dtype=dtype, page_size=size)]
         return
     lengths = [length for (length,) in args.lengths or ()] or defaults.sweep_lengths
     for shape, batch, causal in _shapes(op, args, defaults):
@@ -193,11 +212,13 @@ def _groups(op: str, args: argparse.Namespace, dtype: torch.dtype) -> Iterator[G
 
 def _captured_groups(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[Group]:
     """Read the files of --activations. Raises ValueError, with a message for the user."""
-    for name in ("shape", "inputs", "causal", "sweep", "host", "dsv4_shape", "dsv4_pools"):
+    shaping = ("shape", "dsv4_shape", "dsv4_pools", "paged_shape", "page_size")
+    for name in (*shaping, "inputs", "causal", "sweep", "host"):
         if getattr(args, name):
             raise ValueError(f"takes its calls from the files; drop --{name.replace('_', '-')}")
-    if "sparse_dsv4" in (ops := _chosen_ops(args)):
-        raise ValueError("has no inputs for sparse_dsv4; drop it from --ops")
+    for op in (ops := _chosen_ops(args)):
+        if op in _ON_A_CACHE:
+            raise ValueError(f"has no inputs for {op}; drop it from --ops")
     paths = list(dict.fromkeys(map(Path, args.activations)))
     if len({path.name for path in paths}) < len(paths):
         raise ValueError("names each row after its file, and two files have one name; rename one")
@@ -218,6 +239,7 @@ def _captured_groups(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[G
 def _chosen_ops(args: argparse.Namespace) -> list[str]:
     shaped = ["sage", "sol"] * bool(args.shape or args.sweep or args.activations)
     shaped += ["sparse_dsv4"] * bool(args.dsv4_shape or args.dsv4_pools)
+    shaped += ["paged_attention"] * bool(args.paged_shape or args.page_size)
     every = ("sage", "sol", "block_sparse") if args.backward else _OPS
     return list(dict.fromkeys(args.ops or shaped or every))
 
@@ -239,10 +261,14 @@ def run(args: argparse.Namespace) -> int:
         return _refuse("--peers contradicts --no-peers; pass one of them")
     if args.record == "-":
         return _refuse("--record needs a file; --json prints the rows")
-    if args.inputs and _chosen_ops(args) == ["sparse_dsv4"]:
-        return _refuse("--inputs is not for sparse_dsv4; drop it, or see --dsv4-pools")
-    if args.backward and (args.host or "sparse_dsv4" in _chosen_ops(args)):
-        return _refuse("--backward is not for --host or sparse_dsv4; drop one of them")
+    on_a_cache = [op for op in _chosen_ops(args) if op in _ON_A_CACHE]
+    if args.inputs and on_a_cache == _chosen_ops(args):
+        return _refuse(f"--inputs is not for {on_a_cache[0]}; drop it, or see --dsv4-pools")
+    if args.backward and (args.host or on_a_cache):
+        return _refuse("--backward is not for --host or sparse_dsv4, nor for paged_attention")
+    for _, keys, queries, heads, kv_heads, _ in map(_with_defaults, args.paged_shape or ()):
+        if queries > keys or heads % kv_heads:
+            return _refuse("--paged-shape needs Tq of at most keys, and KV that divides H")
     if args.backward and "content" in (args.grouping or ()):
         return _refuse("--grouping content has no backward; drop it, or --backward")
     if args.sla and (args.tau or not args.keep):
@@ -287,7 +313,7 @@ def run(args: argparse.Namespace) -> int:
         return _refuse("--shape: only sage has causal calls; drop ',causal', or pass --ops sage")
     if not any(command.may_fit(group[0], args.device) for group in groups):
         first = groups[0][0]
-        flag = "--dsv4-shape" if first.is_dsv4 else "--shape"
+        flag = "--dsv4-shape" if first.is_dsv4 else "--paged-shape" if first.is_paged else "--shape"
         flag = "--heads and --lengths give" if first.activations else flag
         return _refuse(f"{flag} {first} on {args.device}: {command.TOO_LARGE}")
     return 0 if command.bench(groups, settings, outputs) else 1

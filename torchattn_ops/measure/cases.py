@@ -16,6 +16,7 @@ from torchattn_ops.ops.dsv4.torch import write_rows
 
 DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COMPRESSED = 64, 512, 128, 512
 DSV4_ARGUMENTS = (DSV4_WINDOW, DSV4_DIM**-0.5)  # those that follow the tensors
+PAGED_DEFAULTS = 1, 32, 8, 128  # Tq, H, KV heads and D
 _POOL_ROWS, _PAGE_SIZE = 16384, 64
 INPUT_KINDS = ("normal", "clustered", "sharp")
 _SHARPNESS = 3  # "sharp" multiplies q and k by it
@@ -74,14 +75,16 @@ class Padding(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """One call of sage, sol, block_sparse or sparse_dsv4."""
+    """One call of sage, sol, block_sparse, paged_attention or sparse_dsv4."""
 
     op: str
-    shape: Shape  # (H, T, D); for sparse_dsv4, (b, m) or (b, m, heads, compressed columns)
+    # (H, T, D); for sparse_dsv4, (b, m) or (b, m, heads, compressed columns); for paged_attention,
+    # (B, keys, Tq, H, KV heads, D)
+    shape: Shape
     causal: bool = False
     inputs: str = "normal"  # one of INPUT_KINDS, "captured", or "fp8" for DSV4's rows in FP8 pages
     sweep: str | None = None  # the quantity that this case's sweep varies
-    batch: int = 1  # not for sparse_dsv4
+    batch: int = 1  # not for the ops whose shape has it
     dtype: torch.dtype = torch.bfloat16
     sparsity: Sparsity | None = None  # None is dense attention, whatever the op
     padding: Padding = Padding()  # noqa: RUF009 (a tuple)
@@ -92,6 +95,7 @@ class Case:
     window: int | None = None  # for sage: the keys that a query sees on each side of its own
     softcap: float | None = None  # for sage
     backward: bool = False  # the call goes on to the gradients of q, k and v, and returns those
+    page_size: int = 0  # for paged_attention; 0 is a cache without a block table
 
     @property
     def scale(self) -> float | None:
@@ -107,9 +111,18 @@ class Case:
         return self.op == "sparse_dsv4"
 
     @property
+    def is_paged(self) -> bool:
+        return self.op == "paged_attention"
+
+    @property
+    def reads_a_cache(self) -> bool:
+        """Whether the op is one of those for serving: unquantised, and with no backward."""
+        return self.is_dsv4 or self.is_paged
+
+    @property
     def is_decode(self) -> bool:
         """Whether engines would replay it in a CUDA graph. An eager call times only the host."""
-        return self.is_dsv4 and self.shape[1] <= 2
+        return self.reads_a_cache and self.shape[1 + self.is_paged] <= 2
 
     @property
     def heads_first(self) -> bool:
@@ -126,6 +139,9 @@ class Case:
         if self.is_dsv4:
             b, m, heads, compressed = self.dsv4_sizes
             return heads, b * m, DSV4_WINDOW + compressed, DSV4_DIM
+        if self.is_paged:
+            batch, keys, queries, heads, _, dim = self.shape
+            return heads, batch * queries, keys, dim
         heads, tokens, dim = self.shape
         return heads, tokens, self.other_keys or tokens, dim
 
@@ -149,6 +165,8 @@ class Case:
         """A lower bound on the memory of the inputs and the output."""
         heads, queries, keys, dim = self.sizes
         others = queries * keys if self.is_dsv4 else 2 * heads * keys * dim
+        if self.is_paged:
+            others = 2 * self.shape[0] * keys * self.shape[4] * dim
         copies = self.batch * (1 + self.is_beside_random) * (1 + self.backward)
         return copies * (2 * heads * queries * dim + others) * self.dtype.itemsize
 
@@ -209,6 +227,7 @@ class Case:
         notes = ["causal"] * self.causal + [source] * (self.inputs != "normal")
         options = {"window": self.window, "softcap": self.softcap}
         notes += [f"{name}={x:g}" for name, x in options.items() if x is not None]
+        notes += [f"page={self.page_size}"] * bool(self.page_size)
         notes += ["backward"] * self.backward
         sizes = (self.batch,) * (self.batch > 1) + self.shape
         return " ".join([",".join(map(str, sizes)), *notes])
@@ -224,6 +243,12 @@ def _in_fp8_pages(rows: Tensor) -> Tensor:
     return pages
 
 
+def gathered(case: Case, inputs: Inputs) -> Inputs:
+    """Return a paged case's q, k and v as [B, T, heads, D], with the pages copied into order."""
+    q, k, v, _, *table = inputs
+    return q, *(x[table[0]].flatten(1, 2)[:, : case.shape[1]] if table else x for x in (k, v))
+
+
 def make_inputs(case: Case, device: torch.device) -> Inputs:
     """Make the op's tensors, but for a mask. They are contiguous, and the same in every run."""
     generator = _seeded(device)
@@ -234,6 +259,14 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     def integers(limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=generator, device=device, dtype=torch.int32)
 
+    if case.is_paged:
+        batch, keys, queries, heads, kv_heads, dim = case.shape
+        page_size = case.page_size or keys
+        pages = batch * math.ceil(keys / page_size)
+        caches = [normal(pages, page_size, kv_heads, dim) for _ in "kv"]
+        lengths = torch.full((batch,), keys, dtype=torch.int32, device=device)
+        table = torch.randperm(pages, generator=generator, device=device).int().view(batch, -1)
+        return normal(batch, queries, heads, dim), *caches, lengths, *[table] * bool(case.page_size)
     heads, queries, keys, dim = case.sizes
     if case.is_dsv4:
         q, pools = normal(*case.shape[:2], heads, dim), normal(2, _POOL_ROWS, dim)

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchattn_ops import ops
 from torchattn_ops.core._compat.sdpa import MATH, sdpa_kernel_name
 from torchattn_ops.core._compat.torch import native_sdpa
-from torchattn_ops.measure.cases import DSV4_DIM, DSV4_WINDOW, Case, Inputs
+from torchattn_ops.measure.cases import DSV4_DIM, DSV4_WINDOW, Case, Inputs, gathered
 from torchattn_ops.ops.dsv4.pages import is_fp8
 from torchattn_ops.ops.dsv4.torch import read_rows
 from torchattn_ops.sdpa import patch_sdpa
@@ -113,6 +113,14 @@ def sdpa_kernel_of(case: Case, inputs: Inputs) -> str:
 def _bind_baseline(case: Case, inputs: Inputs) -> Attend:
     if case.is_dsv4:
         return functools.partial(_gather_attention, *inputs)
+    if case.is_paged:
+        from torch.nn.attention.bias import causal_lower_right
+
+        q, k, v = (x.transpose(1, 2) for x in gathered(case, inputs))
+        bias = causal_lower_right(q.shape[2], k.shape[2]) if q.shape[2] > 1 else None
+        return lambda: F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True).transpose(
+            1, 2
+        )
     sdpa: Callable[..., Tensor] = native_sdpa
     mask, is_causal = case.mask(inputs[0].device), case.causal
     if sdpa_kernel_of(case, inputs).endswith("in pieces"):

@@ -13,10 +13,10 @@ from torch import Tensor
 from torchattn_ops import ops, reference
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.core.target import target_of
-from torchattn_ops.measure.cases import DSV4_WINDOW, Case, Inputs
+from torchattn_ops.measure.cases import DSV4_WINDOW, Case, Inputs, gathered
 from torchattn_ops.ops.dense.reference import softmax
 
-_SAMPLED_QUERIES, _SAMPLED_DSV4_QUERIES = 256, 16
+_SAMPLED_QUERIES, _SAMPLED_ON_A_CACHE = 256, 16
 _DIFFERENTIATED_HEADS, _DIFFERENTIATED_LOGITS = 2, 2**24
 # Of a 16-bit gradient, and of its worst row. bf16's own rounding takes about half of each.
 GRADIENT_TOLERANCE, _GRADIENT_ROW_TOLERANCE = 0.006, 0.03
@@ -163,7 +163,7 @@ class Validator:
                 raise ValueError(f"the output has shape {tuple(x.shape)}, which is not {name}'s")
         queries = case.sizes[1]
         most = queries if self.whole else _SAMPLED_QUERIES
-        rows = _evenly_spaced(queries, _SAMPLED_DSV4_QUERIES if case.is_dsv4 else most)
+        rows = _evenly_spaced(queries, _SAMPLED_ON_A_CACHE if case.reads_a_cache else most)
         rows = rows.to(results[0].device)
         if case not in self._expected:
             self._expected[case] = (
@@ -179,7 +179,7 @@ class Validator:
         return [heads[at] for at in _evenly_spaced(len(heads), most).tolist()]
 
     def _sample(self, case: Case, x: Tensor, rows: Tensor | slice) -> Tensor:
-        if case.is_dsv4:
+        if case.reads_a_cache:
             return x.flatten(0, 1)[rows]
         return torch.stack([head[rows] for _, head in self._heads(case, x)])
 
@@ -188,6 +188,14 @@ class Validator:
             q, window_pool, cmp_pool, sink, slots = self._inputs
             q, slots = (x.flatten(0, 1)[None, rows] for x in (q, slots))
             return reference.sparse_dsv4(q, window_pool, cmp_pool, sink, slots, DSV4_WINDOW)[0]
+        if case.is_paged:
+            (q, k, v), (_, keys, queries, *_) = gathered(case, self._inputs), case.shape
+            exact = []
+            for b, at in (divmod(row, queries) for row in rows.tolist()):
+                seen = b, None, slice(keys - queries + at + 1)
+                one = q[b, None, at, None], k[seen], v[seen]
+                exact.append(reference.sage(*one, tensor_layout="NHD")[0, 0])
+            return torch.stack(exact)
         if case.sparsity and self.whole:
             args, options = case.arguments(self._inputs)
             return self._sample(case, definition(case.op, args, options, rows.device), rows)

@@ -179,7 +179,7 @@ class _Measurement:
         """Give the contender a row and check its output, unless that has been done."""
         if (who := Entry(contender, case)) not in self.rows:
             self.rows[who] = _new_row(who, self._graph_replay)
-            if contender.role == BASELINE and not case.is_dsv4:
+            if contender.role == BASELINE and not case.reads_a_cache:
                 self.rows[who].sdpa_kernel = sdpa_kernel_of(case, self._inputs[case.inputs])
             self._try(who, lambda bound: self._check(self.rows[who], bound))
             if case.is_beside_random and contender.role != PEER:
@@ -254,7 +254,7 @@ def measure(cases: Sequence[Case], settings: Settings) -> list[Row]:
     measurement = _Measurement(cases[0], settings)
     for case in cases:
         measurement.add(baseline(case), baseline_case(case))
-        for precision in (None,) if case.is_dsv4 else settings.precisions:
+        for precision in (None,) if case.reads_a_cache else settings.precisions:
             for backend in settings.backends or ("auto",):
                 row = measurement.add(Contender("torchattn-ops", OURS, precision, backend), case)
             if not settings.backends and row.backend in PACKAGES:

@@ -21,6 +21,7 @@ from torchattn_ops.measure.cases import (
     Case,
     Inputs,
     Sparsity,
+    gathered,
 )
 from torchattn_ops.measure.contenders import Attend, Refused
 from torchattn_ops.ops.dsv4.pages import is_fp8
@@ -67,11 +68,16 @@ def kitchen_int8(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     return lambda: module.int8_attention(*inputs, **options)
 
 
-def _flash_attention(module: ModuleType, case: Case, device: torch.device) -> Callable[..., Tensor]:
-    """Wrap FlashAttention 3. Padding at the end is cut from K and V, as its `seqused_k` would."""
-    target, hidden = target_of(device), case.padding.hidden(case.shape[1])
+def _check_fa3(device: torch.device) -> None:
+    target = target_of(device)
     if target.vendor == "nvidia" and not target.arch.startswith(("sm8", "sm9")):
         raise Refused(f"it has no kernel for {target.arch}")  # a failed launch ends the process
+
+
+def _flash_attention(module: ModuleType, case: Case, device: torch.device) -> Callable[..., Tensor]:
+    """Wrap FlashAttention 3. Padding at the end is cut from K and V, as its `seqused_k` would."""
+    _check_fa3(device)
+    hidden = case.padding.hidden(case.shape[1])
     if hidden and case.padding.at != "end":
         raise Refused("it takes no mask, only a number of keys")
     if hidden and case.causal:
@@ -91,6 +97,13 @@ def _flash_attention(module: ModuleType, case: Case, device: torch.device) -> Ca
 def fa3(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     attend = _flash_attention(module, case, inputs[0].device)
     return lambda: attend(*inputs)
+
+
+def fa3_cached(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
+    """Bind FlashAttention 3 on a cache without pages, which not all of its builds can read."""
+    _check_fa3(inputs[0].device)
+    qkv, lengths = gathered(case, inputs), inputs[3]
+    return lambda: module.flash_attn_with_kvcache(*qkv, cache_seqlens=lengths, causal=True)
 
 
 def _to_fp8(q: Tensor, k: Tensor, v: Tensor) -> tuple[list[Tensor], list[Tensor]]:

@@ -39,6 +39,8 @@ _PEERS = (
     _Peer("fa3", "sage", "fa3_fwd_interface", calls.fa3_fp8, "fa3_fwd", "FP8"),
     _Peer("fa3", "sage", "flash_attn_interface", calls.fa3, "flash_attn_3"),
     _Peer("fa3", "sage", "flash_attn_interface", calls.fa3_fp8, "flash_attn_3", "FP8"),
+    _Peer("fa3", "paged_attention", "fa3_fwd_interface", calls.fa3_cached, "fa3_fwd"),
+    _Peer("fa3", "paged_attention", "flash_attn_interface", calls.fa3_cached, "flash_attn_3"),
     _Peer("flex", "sage", _FLEX, calls.flex),
     _Peer("flex", "block_sparse", _FLEX, calls.flex),
     _Peer("sol_attn", "sol", "sol_attn", calls.sol_attn),

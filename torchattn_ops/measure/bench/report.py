@@ -24,6 +24,7 @@ _CASE_FIELDS = (
     "window",
     "softcap",
     "backward",
+    "page_size",
 )
 _HEADING = "{device} ({arch}); torch {torch}; Triton {triton}; {dtype}"
 _NOTES = {
@@ -32,6 +33,8 @@ _NOTES = {
     "sol": "Shapes are [B,]H,T,D. TOPS counts dense attention's work. "
     "Error is against Sol's definition, and 'vs dense' against exact attention.",
     "block_sparse": "Shapes are [B,]H,T,D. 'keep' of the blocks are listed, at random.",
+    "paged_attention": "Shapes are B,keys,Tq,H,KV heads,D. SDPA and the peers get a cache without "
+    "pages. On a GPU, decode (Tq of 1 or 2) is timed as a graph replay.",
     "sparse_dsv4": "Shapes are b,m or b,m,h,columns. "
     "On a GPU, decode (m of 1 or 2) is timed as a graph replay.",
 }

@@ -97,6 +97,21 @@ def _listed() -> Arguments:
     return *_qkv(1, 2, 700, 128)(), torch.rand(1, 2, 11, 11).topk(5).indices
 
 
+def _cached(queries: int, page_size: int) -> Callable[[], Arguments]:
+    def make() -> Arguments:
+        pages = 3 * 768 // page_size
+        caches = _normal(pages, page_size, 2, 128), _normal(pages, page_size, 2, 128)
+        lengths, table = torch.tensor([700, 333, 150]), torch.randperm(pages).view(3, -1)
+        return _normal(3, queries, 8, 128), *caches, lengths.int(), table.int()
+
+    return make
+
+
+def _rows_for_cache() -> Arguments:
+    _, cache, _, lengths, table = _cached(1, 16)()
+    return cache, _normal(3, 40, 2, 128), lengths, table
+
+
 def _dsv4(batch: int, queries: int) -> Callable[[], Arguments]:
     def make() -> Arguments:
         slots = torch.randint(-20, 700, (batch, queries, 640), dtype=torch.int32).clamp_min(-1)
@@ -140,6 +155,9 @@ CHECKS = (
     Check("sol", "by content", _SOL, {"keep": 0.3, "grouping": "content"}),
     Check("sol_blocks", "keep", lambda: _SOL()[:2], {"keep": 0.3}, precision="full"),
     Check("block_sparse", "fastest precision", _listed),
+    Check("paged_attention", "decode", _cached(1, 256), precision="full"),
+    Check("paged_attention", "prefill, short pages", _cached(100, 16), precision="full"),
+    Check("append_to_cache", "40 tokens", _rows_for_cache, precision="full"),
     Check("sparse_dsv4", "decode", _dsv4(2, 1), precision="full"),
     Check("sparse_dsv4", "prefill", _dsv4(1, 160), precision="full"),
     Check("sparse_dsv4_with_lse", "FP8 pages", _dsv4_on_pages, precision="full"),
@@ -176,6 +194,13 @@ def _pairs(
         pages, rows, slots = on_cpu
         live = (slots >= 0) & (slots < slot_count(pages))
         return [(reference.pool_rows(arguments[0].cpu(), slots), reference.fp8_rows(rows[live]))]
+    if check.op == "append_to_cache":
+        cache, rows, lengths, table = on_cpu
+        exact = cache[table].flatten(1, 2)
+        exact[torch.arange(len(rows))[:, None], lengths[:, None] + torch.arange(rows.shape[1])] = (
+            rows
+        )
+        return [(actual.cpu()[table].flatten(1, 2), exact)]
     expected = definition(check.op, on_cpu, check.options, arguments[0].device, backend)
     if check.op == "sol_blocks":
         expected, actual = to_block_indices(expected), actual[:2]

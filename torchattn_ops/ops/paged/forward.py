@@ -34,7 +34,8 @@ class Shape(NamedTuple):
     block_d: int
     slabs: int
     dim_k: int
-    block_k: int
+    block_k: int  # channels in one dot of Q with K; if they are not all, each tile loads Q again
+    values_first: bool  # V is loaded before that dot; see `Format.values_first`
     heads: int  # of a task; it has BLOCK_M // heads queries
     short_page: int  # the page size if a tile of keys may reach into a second page, else 0
     use_int64: bool  # offsets within a tile in one page need 64 bits
@@ -48,12 +49,12 @@ def _load_tile(
     strides: CacheStrides,
     place: tl.tuple,
     live: tl.tensor,
+    channels: tl.tensor,
     dim: tl.constexpr,
-    block: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """Load a KV head's [keys, block] from the page and row of each key, or of the first."""
-    offsets, channels = place[0] * strides.page + place[1] * strides.row, tl.arange(0, block)
+    """Load a KV head's [keys, channels] from the page and row of each key, or of the first."""
+    offsets = place[0] * strides.page + place[1] * strides.row
     if SHAPE.short_page == 0:
         matrix = Matrix(ptr + offsets, strides.row, strides.channel)
         tile = load_rows(matrix, tl.arange(0, live.shape[0]), live, channels, dim, SHAPE.use_int64)
@@ -150,7 +151,9 @@ def paged_kernel(
     wanted = (token < tl.minimum(q_seq.length - first, QUERIES)) & (in_group < group)
     query, head = (q_seq.start + first + token).to(tl.int64), kv_head * group + in_group
     of_q, at = Matrix(q_ptr, 1, q_strides.channel), _offsets(q_strides, batch, query, head)
-    q = load_rows(of_q, at, wanted, tl.arange(0, SHAPE.block_k), SHAPE.dim_k)
+    k_channels, v_channels = tl.arange(0, SHAPE.block_k), tl.arange(0, SHAPE.block_d)
+    if SHAPE.block_k >= SHAPE.dim_k:
+        q = load_rows(of_q, at, wanted, k_channels, SHAPE.dim_k)
 
     k_seq = Sequence(0, read_position(lengths_ptr, length_stride, sequence, 0, capacity))
     seen = key_range(q_seq, k_seq, first, left, right, VISIBILITY, QUERIES, BLOCK_N)
@@ -187,8 +190,18 @@ def paged_kernel(
         else:
             page, row, exists = locate(table, keys)
             live = (keys >= begin) & (keys < seen.end) & exists
-        k = _load_tile(k_ptr, k_strides, (page, row), live, SHAPE.dim_k, SHAPE.block_k, SHAPE)
-        raw = dot(q, k.T, None)
+        if SHAPE.block_k >= SHAPE.dim_k:
+            k = _load_tile(k_ptr, k_strides, (page, row), live, k_channels, SHAPE.dim_k, SHAPE)
+        if SHAPE.values_first:
+            v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim, SHAPE)
+        if SHAPE.block_k >= SHAPE.dim_k:
+            raw = dot(q, k.T, None)
+        else:
+            raw = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+            for channel in range(0, SHAPE.dim_k, SHAPE.block_k):
+                chunk = channel + k_channels
+                k = _load_tile(k_ptr, k_strides, (page, row), live, chunk, SHAPE.dim_k, SHAPE)
+                raw = dot(load_rows(of_q, at, wanted, chunk, SHAPE.dim_k), k.T, raw)
         scores = Scores(raw=-raw if SHAPE.negative else raw, scale=factors)
         if SHAPE.capped:
             scores = with_cap(scores, None, softcap)
@@ -197,8 +210,11 @@ def paged_kernel(
         if (tile < seen.first_full_tile) | (tile >= seen.end_of_full_tiles):
             raw = with_mask(scores, visible(seen, token, keys, VISIBILITY)).raw
         scores = Scores(raw=raw, scale=scores.scale)
-        weights, rescale, softmax = softmax_step(softmax, scores, q.dtype.is_fp16(), 0.0)
-        v = _load_tile(v_ptr, v_strides, (page, row), live, SHAPE.dim, SHAPE.block_d, SHAPE)
+        weights, rescale, softmax = softmax_step(
+            softmax, scores, q_ptr.dtype.element_ty.is_fp16(), 0.0
+        )
+        if not SHAPE.values_first:
+            v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim, SHAPE)
         acc = dot(round_to(weights, v.dtype), v, acc * rescale[:, None])
 
     results = Results(sink_ptr, sink_stride, lse_ptr, None, states_ptr)
@@ -209,4 +225,4 @@ def paged_kernel(
     of_sums = Matrix(sums_ptr + split * split_stride, 1, sum_strides.channel)
     sums = round_to(acc * factor[:, None], sums_ptr.dtype.element_ty)
     at = _offsets(sum_strides, batch, query, head)
-    store_rows(of_sums, at, wanted, tl.arange(0, SHAPE.block_d), SHAPE.dim, sums)
+    store_rows(of_sums, at, wanted, v_channels, SHAPE.dim, sums)

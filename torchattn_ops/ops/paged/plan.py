@@ -20,10 +20,10 @@ from torchattn_ops.core.limits import limits
 from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.core.strides import output_strides
 from torchattn_ops.core.target import Target
-from torchattn_ops.core.tuning.store import profile_for
 from torchattn_ops.ops.paged.append import append_kernel
 from torchattn_ops.ops.paged.forward import Shape, paged_kernel
 from torchattn_ops.ops.paged.spec import AppendCall, CacheCall, PagedCall
+from torchattn_ops.ops.paged.tiles import paged_chunk, paged_tiles
 
 _PARAMETERS = {  # the kernels' name for each of the ops' tensors, where it differs
     "k_cache": "k",
@@ -64,14 +64,21 @@ def _merge_launch(key: tuple[_Variant, int]) -> Launch:
 
 
 def _count_splits(
-    target: Target, tiles: Tiles, tasks: int, capacity: int, most: int
+    target: Target, tiles: Tiles, tasks: int, capacity: int, fitting: int
 ) -> tuple[int, int]:
-    """Return the splits that fill the GPU, and those that a task has in all."""
-    most = max(min(most, _MOST_SPLITS, cdiv(capacity, tiles.keys)), 1)
-    resident = 2 if tiles.rows == 16 else 1
-    least = min(max(target.compute_units * resident // tasks, 1), most)
-    for_long = min(cdiv(capacity, limits.split_keys), 16, most) if tiles.rows == 16 else 1
-    return least, max(least, for_long)
+    """Return the splits of a task that fill the GPU, and those that a long sequence may use.
+
+    The scratch memory has room for `fitting`.
+    """
+    most = max(min(fitting, _MOST_SPLITS, cdiv(capacity, tiles.keys)), 1)
+    if tiles.rows > 16:  # the dots take the time, and a program or two fill a compute unit
+        least = target.compute_units * 128 // tiles.rows // tasks
+        return (min(max(least, 1), most),) * 2
+    # So many programs keep the memory busy, and twice as many run at once. With more tasks than
+    # that, shorter ones leave less of the last wave idle.
+    busy = int(target.compute_units * (8 if target.vendor == "amd" else 1.9))
+    least = min(cdiv(busy if tasks <= 2 * busy else 6 * busy, tasks), most)
+    return least, max(least, min(cdiv(capacity, limits.split_keys), 16, most))
 
 
 def _strides(tensor: Tensor | None) -> tuple[int, ...]:
@@ -94,16 +101,21 @@ def _paging(call: CacheCall, cache: Tensor) -> tuple[dict[str, Any], dict[str, i
     return strides, {**sizes, "columns": capacity // page_size}
 
 
-def _shape(call: PagedCall, tiles: Tiles) -> Shape:
+def _shape(call: PagedCall, target: Target, tiles: Tiles) -> Shape:
     k, v = call.k_cache, call.v_cache
     (_, page_size, kv_heads, dim_k), dim = k.shape, v.shape[3]
     reach = max(tiles.keys * x.stride(1) + padded(x.shape[3]) * x.stride(3) for x in (k, v))
+    # A decoding program waits for memory, and these two families have registers for both tiles.
+    overlaps_loads = (
+        target.family in ("rdna4", "cdna") and tiles.rows == 16 and dim * k.itemsize <= 256
+    )
     return Shape(
         dim=dim,
         block_d=padded(dim),
         slabs=1,
         dim_k=dim_k,
-        block_k=padded(dim_k),
+        block_k=paged_chunk(target, k.dtype, padded(dim_k)),
+        values_first=target.vendor == "nvidia" or overlaps_loads,
         heads=min(call.q.shape[-2] // kv_heads, tiles.rows),
         short_page=page_size if page_size % tiles.keys and call.capacity(k) > page_size else 0,
         use_int64=reach >= 2**29,
@@ -116,8 +128,15 @@ def plan_paged(call: PagedCall, target: Target) -> Plan:
     """Plan a call: the attention kernel and, if the keys are split, the merge."""
     q, sequences = call.batched(call.q), len(call.cache_lengths)
     (batch, length, heads, _), (kv_heads, dim) = q.shape, call.v_cache.shape[2:]
-    tiles = call.tile_offer(target).tiles(profile_for(target))
-    shape, rows = _shape(call, tiles), batch * length * heads
+    rows, width = batch * length * heads, padded(call.head_dim())
+    tiles = paged_tiles(
+        target,
+        q.dtype,
+        width=width,
+        rows=cdiv(rows, sequences * kv_heads),
+        is_paged=call.block_table is not None,
+    )
+    shape = _shape(call, target, tiles)
     queries, is_packed = tiles.rows // shape.heads, call.cu_seqlens_q is not None
     slots = length // queries + sequences if is_packed else batch * cdiv(length, queries)
     head_tiles = kv_heads * cdiv(heads // kv_heads, shape.heads)

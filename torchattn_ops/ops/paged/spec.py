@@ -12,10 +12,8 @@ from torch import Tensor
 
 from torchattn_ops.common.options import check_sink, check_softcap, checked_window
 from torchattn_ops.common.sequences import MAX_SEQUENCES
-from torchattn_ops.common.tiles import Offer
 from torchattn_ops.common.visibility import ALL_KEYS, Visibility
 from torchattn_ops.core._compat.tracing import certainly
-from torchattn_ops.core.arithmetic import cdiv, padded
 from torchattn_ops.core.checks import (
     BACKEND_CHOICES,
     FLOAT_DTYPES,
@@ -29,7 +27,7 @@ from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.spec import Call, Result
 from torchattn_ops.core.strides import output_like
 from torchattn_ops.core.target import Target
-from torchattn_ops.ops.paged.tiles import MAX_HEAD_DIM, paged_offer
+from torchattn_ops.ops.paged.tiles import MAX_HEAD_DIM
 
 if TYPE_CHECKING:
     from torchattn_ops.core.plan import Plan
@@ -183,11 +181,6 @@ class PagedCall(CacheCall):
 
     def sm90_refusal(self, target: Target) -> str | None:
         return "paged attention has only the portable kernel"
-
-    def tile_offer(self, target: Target) -> Offer:
-        tasks = len(self.cache_lengths) * self.k_cache.shape[2]
-        rows = cdiv(math.prod(self.q.shape[:-1]), max(tasks, 1))
-        return paged_offer(target, self.q.dtype, width=padded(self.head_dim()), rows=rows)
 
 
 def _may_overlap(cache: Tensor) -> bool:

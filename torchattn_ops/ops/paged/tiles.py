@@ -1,27 +1,70 @@
-"""The tile sizes of the paged kernel. In a list, the default comes first."""
+"""The tile sizes of the paged kernel.
+
+Those for Hopper come from timing an H200, and those for AMD from the compiled code, where nothing
+spills. Decoding takes 16 rows, the fewest that a dot can have.
+"""
 
 from __future__ import annotations
 
 import torch
 
-from torchattn_ops.common.tiles import Offer, Tiles
-from torchattn_ops.core.arithmetic import power_of_two
+from torchattn_ops.common.tiles import Tiles
 from torchattn_ops.core.target import Target
 
 MAX_HEAD_DIM = 512
 
 
-def paged_offer(target: Target, dtype: torch.dtype, *, width: int, rows: int) -> Offer:
-    """List the tiles for a call with so many `rows`, queries times group, for each KV head."""
-    is_fp32 = dtype == torch.float32
-    most = 16 if width > 256 else 64 if width > 128 or is_fp32 else 128
-    rows = 16 if rows <= 16 else min(max(power_of_two(rows), 64), most)
-    if is_fp32 or width > 256:
-        choices = [Tiles(rows=rows, keys=16, warps=4)]
-    elif target.vendor == "amd":
-        choices = [Tiles(rows=rows, keys=32, warps=max(rows // 16, 4))]
-    else:
-        choices = [
-            Tiles(rows=rows, keys=64 if width <= 128 else 32, warps=max(rows // 16, 4), stages=3)
-        ]
-    return Offer(f"paged_attention d{width} rows{rows}" + " fp32" * is_fp32, tuple(choices))
+def _amd_tiles(family: str | None, width: int, rows: int) -> Tiles:
+    if width > 256:
+        return Tiles(rows=16, keys=16, warps=8)
+    if rows <= 16:
+        return Tiles(rows=16, keys=32, warps=2 if width <= 128 else 4)
+    if width > 128:
+        return Tiles(rows=32 if family == "rdna3" else 64, keys=16, warps=4)
+    rows = 64 if rows <= 64 else 128
+    keys = 16 if family == "rdna3" and width > 64 else 32
+    return Tiles(rows=rows, keys=keys, warps=4 if family == "cdna" else rows // 16)
+
+
+def _nvidia_tiles(family: str | None, width: int, rows: int, is_paged: bool) -> Tiles:
+    # A tile's page is loaded first, so it takes twice the stages to load as far ahead.
+    def stages(ahead: int) -> int:
+        return 1 + ahead * (1 + is_paged)
+
+    if width > 256:
+        return Tiles(rows=16, keys=16, warps=4, stages=stages(2))
+    if rows <= 16:
+        keys = 64 if width <= 64 else 32
+        return Tiles(
+            rows=16,
+            keys=keys,
+            warps=2 if width <= 128 else 4,
+            stages=stages(3 if width <= 128 else 2),
+        )
+    if family != "hopper" or width > 128 or rows <= 64:
+        return Tiles(
+            rows=64,
+            keys=64 if family == "hopper" and width <= 128 else 32,
+            warps=4,
+            stages=stages(2 if family == "hopper" or width <= 128 else 1),
+        )
+    return Tiles(rows=128, keys=64, warps=8, stages=stages(2))
+
+
+def paged_tiles(
+    target: Target, dtype: torch.dtype, *, width: int, rows: int, is_paged: bool
+) -> Tiles:
+    """Return the tiles for a call with so many `rows`, queries times group, for each KV head."""
+    if dtype == torch.float32:
+        rows = 16 if rows <= 16 or width > 128 else 32
+        return Tiles(rows=rows, keys=16, warps=8 if target.vendor == "amd" else 4)
+    if target.vendor == "amd":
+        return _amd_tiles(target.family, width, rows)
+    return _nvidia_tiles(target.family, width, rows, is_paged)
+
+
+def paged_chunk(target: Target, dtype: torch.dtype, width: int) -> int:
+    """Return the channels in one dot of Q with K: all of them, if Q fits the registers."""
+    if target.vendor == "amd" and dtype == torch.float32:
+        return 16
+    return 64 if width * dtype.itemsize > (256 if target.vendor == "amd" else 1024) else width
