@@ -13,6 +13,7 @@ from support import (
     qkv,
     randn,
 )
+from support.caches import paged_inputs
 from support.inputs import block_lists, structured
 from support.op_checks import check_every_op
 
@@ -104,3 +105,27 @@ def test_a_long_masked_call_with_keep(backend, precision):
 @pytest.mark.parametrize("thresh_type", ["diag", "exact"])
 def test_more_blocks_than_one_tile_of_means(backend, precision, thresh_type):
     backend.check("sol", *qkv(1, 16_500, 1, 128), thresh_type=thresh_type, precision=precision)
+
+
+@pytest.mark.parametrize("page_size", [None, 16, 256])
+@pytest.mark.parametrize(("queries", "dim"), [(1, 64), (1, 128), (9, 128), (700, 128), (70, 256)])
+def test_long_caches(backend, page_size, queries, dim):
+    inputs = paged_inputs([20_001, 700, 4097], queries, (8, 2), dim, page_size=page_size)
+    out = backend.check("paged_attention", *inputs)
+    assert all(torch.equal(backend("paged_attention", *inputs), out) for _ in range(5))
+
+
+@pytest.mark.parametrize("page_size", [16, 256])
+def test_pages_past_32_bits_and_more_sequences_than_a_grid_dimension_holds(
+    triton_backend, page_size
+):
+    if torch.cuda.mem_get_info()[0] < 6 * 2**30:
+        pytest.skip("needs 6 GiB of free GPU memory")
+    pages, count = 2**31 // (page_size * 64) + 70_000 // page_size, 66_000
+    cache = torch.empty(pages, page_size, 1, 64, dtype=torch.bfloat16, device=DEVICE)
+    rows, table = randn(1, 2 * page_size, 1, 64), torch.tensor([[pages - 1, 0]], device=DEVICE)
+    lengths = torch.zeros(count, dtype=torch.int32, device=DEVICE)
+    triton_backend("append_to_cache", cache, rows, lengths[:1], table)
+    q, lengths = randn(count, 1, 2, 64), lengths + 2 * page_size
+    out = triton_backend("paged_attention", q, cache, cache, lengths, table.expand(count, -1))
+    assert_close(out[-1:], reference.sage(q[-1:], rows, rows, tensor_layout="NHD"))

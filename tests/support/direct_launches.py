@@ -89,6 +89,8 @@ def random_call(rng):
             "sparse_dsv4",
             "sparse_dsv4_with_lse",
             "write_fp8_pages",
+            "paged_attention",
+            "append_to_cache",
         ]
     )
     dtype = rng.choice([torch.bfloat16] * 5 + [torch.float16])
@@ -102,6 +104,16 @@ def random_call(rng):
         strides = (size * 584 + padding, 584, 1)
         return torch.empty(4000, dtype=torch.uint8).as_strided((2, size, 584), strides, offset)
 
+    if op in ("paged_attention", "append_to_cache"):
+        cache, integers = (
+            tensor(2, rng.choice([16, 17, 64]), 1, 32),
+            rng.choice([torch.int32] * 3 + [torch.int64]),
+        )
+        table = tensor(2, rng.choice([1, 16, 17]), dtype=integers) if rng.random() < 0.5 else None
+        given = cache if cache.stride(0) else cache.clone(), tensor(2, length, 1, 32)
+        if op == "paged_attention":
+            given = tensor(2, length, heads, 32), cache, cache
+        return op, (*given, tensor(2, dtype=integers), table), {}
     if op == "write_fp8_pages":
         return op, (pages(), tensor(1, length, 512), tensor(1, length, dtype=torch.int32)), {}
     if op.startswith("sparse_dsv4"):

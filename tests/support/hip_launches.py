@@ -113,7 +113,10 @@ def calls(length, storage_bytes):
     blocks = new(1, 2, -(-length // 64), 16, dtype=torch.int32)
     slots, pages = new(1, length, 48, dtype=torch.int32), stored(2, 2, 584, dtype=torch.uint8)
     dsv4 = new(1, length, 16, 64), new(length, 64), stored(length, 64), new(16), slots, 16
+    cache, lengths = stored(1, length, 2, 64), new(1, dtype=torch.int32)
     return {
+        "paged_attention": ((new(1, 1, 4, 64), cache, cache, lengths), {}),
+        "append_to_cache": ((cache, k[..., :64], lengths), {}),
         "sage": ((q, k, v), {**nhd, "scale": 1 / length}),
         "sage_with_lse": ((q, k, v), nhd),
         "sage_varlen": ((q[0], k[0], v[0], bounds, bounds, length, length), {}),

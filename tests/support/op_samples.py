@@ -4,11 +4,14 @@ import torch
 
 from support import DEVICE, bounds, dsv4_inputs, fp8_pages, randn
 
+TRAINABLE = ["sage", "sage_with_lse", "sage_varlen", "sol", "block_sparse", "sage_varlen_with_lse"]
 OPS = ["sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4", "block_sparse", "sol_blocks"]
-OPS += ["sparse_dsv4_with_lse"]
-TRAINABLE = ["sage", "sage_with_lse", "sage_varlen", "sol", "block_sparse"]
-OPS += ["sage_varlen_with_lse"]
-TRAINABLE += ["sage_varlen_with_lse"]
+OPS += [
+    "sparse_dsv4_with_lse",
+    "sage_varlen_with_lse",
+    "paged_attention",
+    "paged_attention_with_lse",
+]
 
 
 def sample(op, length=70):
@@ -19,6 +22,13 @@ def sample(op, length=70):
         q, window, _, _, slots, _ = dsv4_inputs(b=2, m=length, h=2, d=512, topk=12)
         lists = slots[..., :5].contiguous(), slots[..., 5:].contiguous()
         return q, fp8_pages(window, page_size=4), *lists, slots[..., 0] // 8
+    if op.startswith("paged"):  # the one with the LSE has packed queries and a block table
+        caches = (randn(2, 2, length, 96).transpose(1, 2) for _ in "kv")
+        lengths = torch.randint(5, length, (2,), device=DEVICE)
+        if op == "paged_attention":
+            return randn(2, 4, 3, 96).transpose(1, 2), *caches, lengths
+        table = torch.randint(2, (2, 2), device=DEVICE)
+        return randn(length, 4, 96), *caches, lengths, table, randn(4), bounds(0, 1, length)
     if op.startswith("sage_varlen"):
         packing = (bounds(0, 9, length) for _ in range(2))
         return (*(randn(length, 2, 96) for _ in range(3)), *packing)
@@ -41,6 +51,8 @@ def dynamic_shapes(op, dim):
         "sparse_dsv4_with_lse": ({1: dim}, None, {1: dim}, {1: dim}, {1: dim}),
         "sage_varlen": ({0: dim}, {0: dim}, {0: dim}, None, None),
         "sage_varlen_with_lse": ({0: dim}, {0: dim}, {0: dim}, None, None),
+        "paged_attention": (None, {1: dim}, {1: dim}, None),
+        "paged_attention_with_lse": ({0: dim}, {1: dim}, {1: dim}, *[None] * 4),
         "sol_blocks": ({2: dim}, {2: dim}, {3: dim}),
         "block_sparse": (None, {2: dim}, {2: dim}, None, None, {3: dim}),
         "sage_with_lse": ({2: dim}, {2: dim}, {2: dim}, {0: dim, 1: dim}),
@@ -56,6 +68,8 @@ def arguments(op, tensors):
         return (q, pages, pages, None, in_window, 5, None, None, in_cmp, counts), {}
     if op.startswith("sage_varlen"):
         return (*tensors, tensors[0].shape[0], tensors[1].shape[0]), {"is_causal": True}
+    if op.startswith("paged"):
+        return tensors, {"window": [50, 0]}
     options = {
         "sol": {"sink_tokens": 3},
         "sol_blocks": {"keep": 0.3, "grouping": "content"},

@@ -1,10 +1,10 @@
-"""A compiled `write_fp8_pages` writes where an eager one does, or raises before it writes."""
+"""A compiled write to a cache goes where an eager one does, or raises before it writes."""
 
 import pytest
 import torch
 from support import DEVICE, randn
 
-from torchattn_ops import write_fp8_pages
+from torchattn_ops import append_to_cache, write_fp8_pages
 
 pytestmark = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 COMPILERS = ["aot_eager", "inductor"]
@@ -125,3 +125,18 @@ def test_a_functional_export_follows_its_argument(dynamic):
     program = torch.export.export(Write(), (cache(0)[:2], *others), dynamic_shapes=shapes)
     program.run_decompositions().module()(actual[3:5], *others), Write()(expected[3:5], *others)
     assert expected.any() and torch.equal(actual, expected)
+
+
+def test_appending_follows_the_same_rules(dynamic):
+    def append(k_cache, v_cache, rows, lengths):
+        append_to_cache(k_cache, rows, lengths), append_to_cache(v_cache[:, 1:], -rows, lengths)
+
+    compiled = torch.compile(append, backend="aot_eager", dynamic=dynamic, fullgraph=True)
+    actual, expected = (torch.zeros(6, 2, 5, 2, 8, device=DEVICE).bfloat16() for _ in range(2))
+    others = randn(2, 3, 2, 8), torch.tensor([1, 0], device=DEVICE)
+    for layer in (0, 4):
+        compiled(*actual[layer : layer + 2], *others), append(*expected[layer : layer + 2], *others)
+        assert expected[layer].any() and torch.equal(actual, expected)
+    fails_by_itself = dynamic and torch.__version__ < "2.10"
+    with pytest.raises(RuntimeError, match="proxy" if fails_by_itself else "pass the whole buffer"):
+        compiled(*randn(2, 5, 2, 2, 8).unbind(2), *others)

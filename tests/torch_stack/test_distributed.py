@@ -150,6 +150,34 @@ def check_dtensor_fp8_pages():
         same(tuple(x.full_tensor() for x in results), expected)
 
 
+def check_dtensor_caches_stay_where_they_are():
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    def step(q, cache, rows, lengths, table=None):
+        torchattn_ops.append_to_cache(cache, rows, lengths, table)
+        return torchattn_ops.paged_attention_with_lse(q, cache, cache, lengths + 3, table)
+
+    mesh, whole, batch, heads = line(), Replicate(), Shard(0), Shard(2)
+    for placements in ([batch] * 4, [heads] * 3 + [whole] * 2, [batch, whole, whole, batch, batch]):
+        q, cache, rows = (
+            torch.randn(4, 3, 4, 16),
+            torch.randn(4, 9, 2, 16),
+            torch.randn(4, 3, 2, 16),
+        )
+        inputs = q, cache, rows, torch.tensor([0, 6, 2, 5]), torch.randperm(4)[:, None]
+        sharded = [
+            spread([x.clone()], mesh, at)[0] for x, at in zip(inputs, placements, strict=False)
+        ]
+        with CommDebugMode() as communication:
+            results = step(*sharded)
+        # Each replica of a paged cache needs all the lengths and the whole table.
+        assert communication.get_total_counts() == (2 if placements[1] == whole else 0)
+        same(tuple(x.full_tensor() for x in results), step(*inputs[: len(placements)]))
+        assert torch.equal(sharded[1].full_tensor(), cache)
+    with pytest.raises(ArgumentError, match="cache must be replicated or sharded by its heads"):
+        step(*spread(inputs, mesh, batch))
+
+
 def check_dtensor_sparse_ops():
     mesh, mask = line(), torch.rand(2, 1, 1, 300) > 0.2
     options = {"keep": 0.4, "grouping": "content", "tensor_layout": "HND"}

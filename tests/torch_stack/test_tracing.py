@@ -104,8 +104,9 @@ def test_backward_raises(op, compiled):
 def test_autocast(op, compiled, dtype):
     q, *rest = sample(op)
     model = Attention(op)
-    if op == "sparse_dsv4":  # its pools are not cast
-        expected = model((q, *rest)).to(dtype)
+    if op == "sparse_dsv4" or op.startswith("paged"):  # a cache is not cast
+        exact = model((q, *rest))
+        expected = (exact[0].to(dtype), exact[1]) if op.endswith("lse") else exact.to(dtype)
     else:
         expected = model([x.to(dtype) if x.is_floating_point() else x for x in (q, *rest)])
     model = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model

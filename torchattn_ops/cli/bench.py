@@ -81,7 +81,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     several("--dsv4-pools", "default: floating", choices=("floating", "fp8"))
     several(
         "--paged-shape",
-        f"shapes for paged_attention; by default Tq,H,KV,D are {','.join(map(str, PAGED_DEFAULTS))}",
+        f"shapes for paged_attention; Tq,H,KV,D default to {','.join(map(str, PAGED_DEFAULTS))}",
         type=sizes("B,keys", "B,keys,Tq", "B,keys,Tq,H,KV,D"),
         metavar="B,keys[,Tq[,H,KV,D]]",
     )

@@ -165,6 +165,8 @@ class OpSpec:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # fields of `call` that are no argument
     # For DTensor, given an argument's or a result's name, the tensor, and the call's layout.
     splits: Callable[[str, Tensor, str], Splits]
+    # For an op without `tensor_layout`: its layout, given the arguments by name.
+    layout_of: Callable[[Mapping[str, Any]], str] = lambda arguments: "HND"
     autocast: Callable[[Sequence[Any], torch.dtype], Dtypes] = cast_like_sdpa
     packages: tuple[str, ...] = ()  # the optional packages that may serve it
     attends_over_tokens: bool = True  # so that one rank's share of them is not enough
@@ -198,8 +200,9 @@ class OpSpec:
         return ", ".join(parts)
 
     def layout(self, kwargs: Mapping[str, Any]) -> str:
-        """The `tensor_layout` of a call with these keyword arguments."""
-        return kwargs.get("tensor_layout") or self.defaults.get("tensor_layout", "HND")
+        """The layout of a call with these arguments."""
+        given = kwargs.get("tensor_layout") or self.defaults.get("tensor_layout")
+        return given or self.layout_of(kwargs)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Call:
         """Check the op's arguments. The real and the fake kernel both start here."""

@@ -26,23 +26,23 @@ from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.registry import refuse_context_parallel, specs
 from torchattn_ops.core.spec import OpSpec, Result, Splits
 
-# For each layout, where the LSE has each of q's dimensions but the last.
-_IN_LSE = {"HND": (0, 1, 2), "NHD": (0, 2, 1), "THD": (1, 0)}
+# For the layouts in which the LSE has q's dimensions in another order: where it has each.
+_IN_LSE = {"NHD": (0, 2, 1), "THD": (1, 0)}
 
 
 def _choose_splits(inputs: dict[str, DTensor], dims: dict[str, Splits]) -> list[str | None]:
     """Choose "batch", "heads" or "queries" for each mesh dimension; None replicates the work."""
-    q = inputs["q"]
+    q, keys = inputs["q"], "k_cache" if "k_cache" in inputs else "k"
     splits: list[str | None] = []
 
     def keeps_groups_whole(ranks: int) -> bool:
         """Whether each rank's query heads would find their KV heads on that rank."""
-        if "heads" not in dims.get("k", {}):
+        if "heads" not in dims.get(keys, {}):
             return True
-        dim = dims["k"]["heads"]
+        kv_heads = inputs[keys].shape[dims[keys]["heads"]]
         for earlier, way in enumerate(splits):
             ranks *= q.device_mesh.size(earlier) if way == "heads" else 1
-        return q.shape[dim] == inputs["k"].shape[dim] or inputs["k"].shape[dim] % ranks == 0
+        return q.shape[dims["q"]["heads"]] == kv_heads or kv_heads % ranks == 0
 
     for mesh_dim in range(q.device_mesh.ndim):
         placed = {name: tensor.placements[mesh_dim] for name, tensor in inputs.items()}
@@ -138,7 +138,7 @@ class _Work(NamedTuple):
     def _like_q(self, name: str, tensor: Any, like: Tensor) -> DTensor:
         if name not in ("out", "lse"):  # gradients and lists of blocks stay where they were made
             return tensor
-        moved = (0, 1, 2, 3) if name == "out" else _IN_LSE[self.layout]
+        moved = (0, 1, 2, 3) if name == "out" else _IN_LSE.get(self.layout, (0, 1, 2))
         wanted = [
             Shard(moved[theirs.dim]) if type(theirs) is Shard and theirs.dim < like.ndim else ours
             for theirs, ours in zip(self.given["q"].placements, tensor.placements, strict=True)
@@ -161,7 +161,7 @@ def _split(spec: OpSpec, args: Sequence[Any], kwargs: dict[str, Any]) -> _Work:
     }
     result = spec.prepare(*{**given, **whole}.values(), **kwargs).new_result()
 
-    layout = spec.layout(kwargs)
+    layout = spec.layout(given | kwargs)
     inputs = {key: tensor for key, tensor in inputs.items() if key not in gradients.LEADING}
     dims = {key: spec.splits(key, tensor, layout) for key, tensor in inputs.items()}
     _refuse_balanced_tokens(spec.name, inputs["q"], dims["q"])
@@ -201,13 +201,19 @@ def _differentiate(
 def _write(
     spec: OpSpec, cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> None:
-    """Run an op that writes in place. Each rank makes the whole write, to its own replica."""
-    inputs = dict(zip(argument_names(op), args, strict=False))
+    """Run an op that writes in place. Each rank writes all that its shard or replica gets."""
+    given = dict(zip(argument_names(op), args, strict=False))
+    inputs = {name: arg for name, arg in given.items() if arg is not None}
     _check_inputs(spec, inputs)
-    (name, written), *others = inputs.items()
-    if not all(placement.is_replicate() for placement in written.placements):
-        raise ArgumentError(f"{name} must be replicated on every rank, got {written.placements}")
-    op(written.to_local(), *(tensor.full_tensor() for _, tensor in others), **kwargs)
+    dims = {name: spec.splits(name, x, spec.layout(given)) for name, x in inputs.items()}
+    name, written = next(iter(inputs.items()))
+    ways = {Replicate(): None, **{Shard(dim): way for way, dim in dims[name].items()}}
+    if not all(placement in ways for placement in written.placements):
+        sharded = "".join(f" or sharded by its {way}" for way in dims[name])
+        raise ArgumentError(f"{name} must be replicated{sharded}, got {written.placements}")
+    work = _Work(spec, spec.layout(given), [ways[x] for x in written.placements], given, ())
+    local = {name: _resharded(x, work.placements(name, x)).to_local() for name, x in inputs.items()}
+    op(*(given | local).values(), **kwargs)
 
 
 def _no_backward(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Tensor:

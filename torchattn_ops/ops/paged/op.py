@@ -6,7 +6,7 @@ Each function's signature is its op's schema.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -123,11 +123,20 @@ def _autocast(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
     return [cache.dtype if is_cast else None, *[None] * (len(args) - 1)]
 
 
+def _layout(arguments: Mapping[str, Any]) -> str:
+    if arguments.get("cu_seqlens_q") is not None:
+        return "packed"
+    return "plain" if arguments.get("block_table") is None else "paged"
+
+
 def _splits(name: str, tensor: Tensor, layout: str) -> Splits:
+    """Any sequence may have any page, so the batch does not split a paged cache."""
+    is_shared = name == "attn_sink" or (layout == "paged" and name.endswith("cache"))
+    batch = {} if is_shared or layout == "packed" else {"batch": 0}
     if name in ("cache_lengths", "block_table", "cu_seqlens_q", "cache_starts"):
-        return {}
+        return batch
     dim = tensor.ndim - (1 if name in ("attn_sink", "lse") else 2)
-    return {"heads": dim} if tensor.shape[dim] > 1 else {}
+    return batch | ({"heads": dim} if tensor.shape[dim] > 1 else {})
 
 
 _PAGED = define_op(
@@ -136,6 +145,7 @@ _PAGED = define_op(
         function=paged_attention,
         call=PagedCall,
         splits=_splits,
+        layout_of=_layout,
         autocast=_autocast,
     )
 )
@@ -155,6 +165,7 @@ define_op(
         results=(),
         schema_types={"cache": "Tensor(a!)"},
         splits=_splits,
+        layout_of=_layout,
         autocast=lambda args, dtype: [None] * len(args),
         attends_over_tokens=False,
     )
