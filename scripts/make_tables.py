@@ -233,6 +233,17 @@ def window(data: Data) -> str:
 
 
 @block
+def paged(data: Data) -> str:
+    rows = []
+    for shape in ("1,32768,1", "16,8192,1", "100,1800,1", "1,16384,2048"):
+        cases = [f"paged_attention {shape},32,8,128{x}" for x in ("", " page=256", " page=16")]
+        cells = (f"{data(x, 'ms', unit=1e3)} ({data(x, 'our_speed.ours', 'fa3')})" for x in cases)
+        rows.append([shape, *(data(cases[0], "ms", x, 1e3) for x in ("SDPA", "fa3")), *cells])
+    columns = "SDPA | FA3 | ours (speed over FA3) | in pages of 256 | of 16"
+    return table(f"B,keys,Tq | {columns}", rows)
+
+
+@block
 def dsv4(data: Data) -> str:
     rows = []
     for shape in ("1,4096", "128,1", "32,1", "1,1"):
