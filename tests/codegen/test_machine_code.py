@@ -43,7 +43,7 @@ if not IS_3_6:  # CI has time for only these with other releases
     SAMPLE = {
         "gfx1201": [
             "sage-int8-d128-plain", "sage-int8_int8-d128-causal", "sol-int8_fp8-d128-contentmask",
-            "dsv4-decode-plain", "paged-decode-d128-pages16",
+            "dsv4-decode-plain", "paged-decode-d128-pages16-large",
         ],
         "gfx1101": ["sage-int8-d128-causal"],
         "sm90": [

@@ -1,24 +1,7 @@
 """Address and load the rows of a paged cache. A row's *slot* is `page * page_size + row`."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
-
-
-class PoolStrides(NamedTuple):
-    page: int
-    row: int
-    channel: int
-
-
-class Pool(NamedTuple):
-    """The pages of a cache, or of one of its KV heads."""
-
-    ptr: tl.tensor
-    strides: PoolStrides
-    size: tl.tensor  # the number of slots
-    page_size: tl.tensor
 
 
 @triton.jit
@@ -32,12 +15,17 @@ def page_and_row(slot: tl.tensor, page_size: tl.tensor, use_int64: tl.constexpr)
 
 @triton.jit
 def load_channels(
-    pool: Pool, offsets: tl.tensor, live: tl.tensor, channels: tl.tensor, dim: tl.constexpr
+    ptr: tl.tensor,
+    channel_stride: tl.tensor,
+    offsets: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    dim: tl.constexpr,
 ) -> tl.tensor:
     """Load [rows, channels] from the rows' offsets, with zeros past `dim` and where not `live`."""
     channel, wanted = channels[None, :], live[:, None]
     size: tl.constexpr = tl.constexpr(dim)
     if size % channels.shape[0] != 0 or size & (size - 1) != 0:  # a chunk may pass the end
         wanted &= channel < dim
-    start = pool.ptr + offsets[:, None]
-    return tl.load(start + channel.to(tl.int64) * pool.strides.channel, wanted, 0.0)
+    start = ptr + offsets[:, None]
+    return tl.load(start + channel.to(tl.int64) * channel_stride, wanted, 0.0)

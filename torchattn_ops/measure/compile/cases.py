@@ -188,7 +188,7 @@ def _append(form: str) -> None:
 def _paged_cases() -> dict[str, Callable[[], object]]:
     cases: dict[str, Callable[[], object]] = {}
     for phase, dim in itertools.product(("decode", "draft", "prefill"), (*_DIMS, 512)):
-        forms = ["plain", "pages16", "pages256-large"]
+        forms = ["plain", "pages16-large", "pages256-large"]
         for form in forms + ["pages16-all-large", "fp16", "fp32"] * (dim == 128):
             cases[f"paged-{phase}-d{dim}-{form}"] = partial(_paged, phase, dim, form)
     return cases | {f"append-{form}": partial(_append, form) for form in ("plain", "pages16-large")}

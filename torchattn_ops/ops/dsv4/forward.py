@@ -7,7 +7,7 @@ import triton.language as tl
 
 from torchattn_ops.common.device.merge import HeadStrides, Results
 from torchattn_ops.common.device.numbers import LOG2E, TINY, dot, round_to
-from torchattn_ops.common.device.paging import Pool, PoolStrides, load_channels
+from torchattn_ops.common.device.paging import load_channels
 from torchattn_ops.common.device.rows import Matrix, load_rows, offset_by, store_rows
 from torchattn_ops.common.device.softmax import (
     Scores,
@@ -20,6 +20,8 @@ from torchattn_ops.core.launch import kernel
 from torchattn_ops.ops.dsv4.mainloop_amd import attend_warp_split
 from torchattn_ops.ops.dsv4.pools import (
     GROUP,
+    Pool,
+    PoolStrides,
     concat_groups,
     is_live,
     load_groups,
@@ -82,9 +84,11 @@ def _score_tile(
         if q.loaded is None:
             for first in range(0, SHAPE.dim, SHAPE.chunk):
                 chunk_channels = first + tl.arange(0, SHAPE.chunk)
-                chunk = load_channels(pool, offsets.row, live, chunk_channels, SHAPE.dim)
+                chunk = load_channels(
+                    pool.ptr, pool.strides.channel, offsets.row, live, chunk_channels, SHAPE.dim
+                )
                 raw = _add_chunk(raw, q, chunk_channels, chunk, SHAPE)
-        rows = load_channels(pool, offsets.row, live, channels, SHAPE.dim)
+        rows = load_channels(pool.ptr, pool.strides.channel, offsets.row, live, channels, SHAPE.dim)
     if q.loaded is not None:
         raw = dot(q.loaded, rows.T, None)
     return raw, rows

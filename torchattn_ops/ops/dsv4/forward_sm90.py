@@ -7,9 +7,9 @@ accumulate half of the channels each.
 """
 
 from torchattn_ops.common.device.merge import HeadStrides, Results
-from torchattn_ops.common.device.paging import Pool, PoolStrides
 from torchattn_ops.core._compat.gluon import gl, gluon
 from torchattn_ops.core.launch import kernel
+from torchattn_ops.ops.dsv4.pools import Pool, PoolStrides
 from torchattn_ops.ops.dsv4.program import (
     CountStrides,
     Grid,

@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import NEG_INF, dot, round_to
-from torchattn_ops.common.device.paging import Pool
 from torchattn_ops.common.device.softmax import Scores, Softmax, exp2_coefficients
-from torchattn_ops.ops.dsv4.pools import concat_groups, is_live, load_groups, locate_rows
+from torchattn_ops.ops.dsv4.pools import Pool, concat_groups, is_live, load_groups, locate_rows
 from torchattn_ops.ops.dsv4.program import Columns, load_slots
 
 

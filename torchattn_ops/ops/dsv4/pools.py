@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchattn_ops.common.device.paging import Pool, load_channels, page_and_row
+from torchattn_ops.common.device.paging import load_channels, page_and_row
 from torchattn_ops.ops.dsv4 import pages
 from torchattn_ops.ops.dsv4.fp8 import load_fp8_groups
 
@@ -13,6 +13,21 @@ FP8_CHANNELS = tl.constexpr(pages.FP8_CHANNELS)
 GROUP = tl.constexpr(pages.GROUP)
 VALUE_BYTES = tl.constexpr(pages.VALUE_BYTES)
 SCALE_BYTES = tl.constexpr(pages.SCALE_BYTES)
+
+
+class PoolStrides(NamedTuple):
+    page: int
+    row: int
+    channel: int
+
+
+class Pool(NamedTuple):
+    """A cache of KV rows, which are addressed by slot."""
+
+    ptr: tl.tensor
+    strides: PoolStrides
+    size: tl.tensor  # the number of slots
+    page_size: tl.tensor
 
 
 class Offsets(NamedTuple):
@@ -61,7 +76,16 @@ def load_groups(
     if POOL.fp8 is None:
         groups: tl.tuple = ()
         for first in tl.static_range(0, tl.constexpr(SHAPE.block_d), GROUP):
-            groups += (load_channels(pool, rows.row, live, first + tl.arange(0, GROUP), SHAPE.dim),)
+            groups += (
+                load_channels(
+                    pool.ptr,
+                    pool.strides.channel,
+                    rows.row,
+                    live,
+                    first + tl.arange(0, GROUP),
+                    SHAPE.dim,
+                ),
+            )
     else:
         groups = load_fp8_groups(pool.ptr + rows.row, pool.ptr + rows.scales, live, dtype, POOL)
     return groups

@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import NEG_INF, round_to
-from torchattn_ops.common.device.paging import Pool, PoolStrides
 from torchattn_ops.core.launch import kernel
 from torchattn_ops.ops.dsv4 import pages
 from torchattn_ops.ops.dsv4.pools import (
     FP8_CHANNELS,
     GROUP,
     SCALE_BYTES,
+    Pool,
+    PoolStrides,
     is_live,
     locate_rows,
 )

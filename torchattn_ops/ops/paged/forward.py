@@ -11,7 +11,7 @@ import triton.language as tl
 
 from torchattn_ops.common.device.merge import HeadStrides, Results, split_epilogue
 from torchattn_ops.common.device.numbers import LOG2E, TINY, dot, round_to
-from torchattn_ops.common.device.paging import Pool, PoolStrides, load_channels
+from torchattn_ops.common.device.paging import load_channels
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.rows import Matrix, load_rows, store_rows
 from torchattn_ops.common.device.sequences import Sequence, read_sequence, sequence_of_slot
@@ -38,7 +38,6 @@ class Shape(NamedTuple):
     values_first: bool  # V is loaded before that dot; see `Format.values_first`
     heads: int  # of a task; it has BLOCK_M // heads queries
     short_page: int  # the page size if a tile of keys may reach into a second page, else 0
-    use_int64: bool  # offsets within a tile in one page need 64 bits
     negative: bool  # the softmax scale is negative
     capped: bool
 
@@ -51,17 +50,10 @@ def _load_tile(
     live: tl.tensor,
     channels: tl.tensor,
     dim: tl.constexpr,
-    SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """Load a KV head's [keys, channels] from the page and row of each key, or of the first."""
+    """Load a KV head's [keys, channels], given the keys' pages and rows."""
     offsets = place[0] * strides.page + place[1] * strides.row
-    if SHAPE.short_page == 0:
-        matrix = Matrix(ptr + offsets, strides.row, strides.channel)
-        tile = load_rows(matrix, tl.arange(0, live.shape[0]), live, channels, dim, SHAPE.use_int64)
-    else:
-        pool = Pool(ptr, PoolStrides(strides.page, strides.row, strides.channel), 0, 0)
-        tile = load_channels(pool, offsets, live, channels, dim)
-    return tile
+    return load_channels(ptr, strides.channel, offsets, live, channels, dim)
 
 
 @triton.jit
@@ -103,6 +95,7 @@ def paged_kernel(
     length: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
+    dim_k: tl.tensor,
     pages: tl.tensor,
     page_size: tl.tensor,
     columns: tl.tensor,
@@ -186,21 +179,23 @@ def paged_kernel(
         keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         if SHAPE.short_page == 0:
             page, row, exists = locate(table, tile * BLOCK_N)
+            row += tl.arange(0, BLOCK_N)
             live = (keys >= begin) & (keys < tl.where(exists, seen.end, 0))
         else:
             page, row, exists = locate(table, keys)
             live = (keys >= begin) & (keys < seen.end) & exists
         if SHAPE.block_k >= SHAPE.dim_k:
-            k = _load_tile(k_ptr, k_strides, (page, row), live, k_channels, SHAPE.dim_k, SHAPE)
+            k = _load_tile(k_ptr, k_strides, (page, row), live, k_channels, SHAPE.dim_k)
         if SHAPE.values_first:
-            v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim, SHAPE)
+            v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim)
         if SHAPE.block_k >= SHAPE.dim_k:
             raw = dot(q, k.T, None)
         else:
             raw = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            for channel in range(0, SHAPE.dim_k, SHAPE.block_k):
+            # With a constant bound, LLVM would unroll this loop and hold all of Q after all.
+            for channel in range(0, dim_k, SHAPE.block_k):
                 chunk = channel + k_channels
-                k = _load_tile(k_ptr, k_strides, (page, row), live, chunk, SHAPE.dim_k, SHAPE)
+                k = _load_tile(k_ptr, k_strides, (page, row), live, chunk, SHAPE.dim_k)
                 raw = dot(load_rows(of_q, at, wanted, chunk, SHAPE.dim_k), k.T, raw)
         scores = Scores(raw=-raw if SHAPE.negative else raw, scale=factors)
         if SHAPE.capped:
@@ -214,7 +209,7 @@ def paged_kernel(
             softmax, scores, q_ptr.dtype.element_ty.is_fp16(), 0.0
         )
         if not SHAPE.values_first:
-            v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim, SHAPE)
+            v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim)
         acc = dot(round_to(weights, v.dtype), v, acc * rescale[:, None])
 
     results = Results(sink_ptr, sink_stride, lse_ptr, None, states_ptr)

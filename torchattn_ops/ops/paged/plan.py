@@ -104,7 +104,6 @@ def _paging(call: CacheCall, cache: Tensor) -> tuple[dict[str, Any], dict[str, i
 def _shape(call: PagedCall, target: Target, tiles: Tiles) -> Shape:
     k, v = call.k_cache, call.v_cache
     (_, page_size, kv_heads, dim_k), dim = k.shape, v.shape[3]
-    reach = max(tiles.keys * x.stride(1) + padded(x.shape[3]) * x.stride(3) for x in (k, v))
     # A decoding program waits for memory, and these two families have registers for both tiles.
     overlaps_loads = (
         target.family in ("rdna4", "cdna") and tiles.rows == 16 and dim * k.itemsize <= 256
@@ -118,7 +117,6 @@ def _shape(call: PagedCall, target: Target, tiles: Tiles) -> Shape:
         values_first=target.vendor == "nvidia" or overlaps_loads,
         heads=min(call.q.shape[-2] // kv_heads, tiles.rows),
         short_page=page_size if page_size % tiles.keys and call.capacity(k) > page_size else 0,
-        use_int64=reach >= 2**29,
         negative=call.scale < 0,
         capped=call.softcap is not None,
     )
@@ -189,6 +187,7 @@ def plan_paged(call: PagedCall, target: Target) -> Plan:
         "length": length,
         "heads": heads,
         "group": heads // kv_heads,
+        "dim_k": shape.dim_k,
         "splits": splits,
         "least_splits": least_splits,
         "most_tiles": cdiv(limits.split_keys, tiles.keys),

@@ -6,9 +6,8 @@ The rows are scattered, so it uses cp.async and not TMA. Both pools are floating
 from typing import NamedTuple
 
 from torchattn_ops.common.device.merge import HeadStrides
-from torchattn_ops.common.device.paging import Pool
 from torchattn_ops.core._compat.gluon import async_copy, async_load, gl, gluon, mbarrier
-from torchattn_ops.ops.dsv4.pools import is_live, locate_rows
+from torchattn_ops.ops.dsv4.pools import Pool, is_live, locate_rows
 from torchattn_ops.ops.dsv4.program import (
     Columns,
     Grid,
