@@ -108,7 +108,7 @@ def _install(rows: list[StandIn], changes: Handle) -> None:
         importlib.import_module(name)
     awaited = dict(row.patch for row in rows if row.patch)
     if awaited:
-        changes.on_undo(patches.undo_point())
+        changes.on_undo(patches.undo_point(awaited))
     if "aiter" in awaited:
         finder: Any = AbsentAiter
         sys.meta_path.append(finder)

@@ -1,14 +1,14 @@
-"""Patches to packages that stay importable beside the stand-ins: aiter, FreeToken and FlashMLA.
+"""Patches to packages that stay importable beside the stand-ins.
 
 aiter gains its two gfx1201 functions if it lacks them, FreeToken's DeepSeek-V4 kernel is replaced,
-and FlashMLA loses only the calls that the op can serve.
+FlashMLA loses only the calls that the op can serve, and FastVideo accepts VSA on ROCm.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -22,7 +22,12 @@ from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.integrations.stand_ins import flash_mla
 from torchattn_ops.ops import sage, sol, sparse_dsv4
 
-_replacements: list[Handle] = []
+FASTVIDEO_ON_ROCM = "fastvideo.platforms.rocm"
+_VSA_BACKENDS = {
+    "VIDEO_SPARSE_ATTN": "video_sparse_attn.VideoSparseAttentionBackend",
+    "VIDEO_SPARSE_ATTN_H3": "video_sparse_attn_h3.MiniMaxH3VSABackend",
+}
+_replacements: list[tuple[str, Handle]] = []  # each with the name of its module
 
 
 def _replace(module: ModuleType, functions: Mapping[str, Callable[..., Any]]) -> None:
@@ -34,16 +39,18 @@ def _replace(module: ModuleType, functions: Mapping[str, Callable[..., Any]]) ->
     handle.set_item(names, ORIGINALS, {name: names.get(name) for name in functions})
     for name, function in functions.items():
         handle.set_item(names, name, function)
-    _replacements.append(handle)
+    _replacements.append((module.__name__, handle))
 
 
-def undo_point() -> Callable[[], None]:
-    """Return a function that undoes all the patches that are made after this call."""
-    earlier = len(_replacements)
+def undo_point(modules: Collection[str]) -> Callable[[], None]:
+    """Return a function that undoes the patches made after this call to these modules' packages."""
+    earlier, packages = list(_replacements), {name.partition(".")[0] for name in modules}
 
     def undo() -> None:
-        while len(_replacements) > earlier:
-            _replacements.pop().undo()
+        for entry in _replacements[::-1]:
+            if entry not in earlier and entry[0].partition(".")[0] in packages:
+                _replacements.remove(entry)
+                entry[1].undo()
 
     return undo
 
@@ -159,3 +166,18 @@ def patch_flash_mla() -> None:
     for module in filter(None, [package, sys.modules.get("flash_mla.flash_mla_interface")]):
         real = {ours: vars(module).get(ours.__name__) for ours in functions}
         _replace(module, {f.__name__: _ours_or(other, f) for f, other in real.items() if other})
+
+
+def patch_fastvideo() -> None:
+    """Let FastVideo's ROCm platform choose the VSA backends, which it knows only for CUDA."""
+    module = sys.modules[FASTVIDEO_ON_ROCM]
+    real: Any = module.RocmPlatform
+
+    class RocmPlatform(real):
+        @classmethod
+        def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:
+            if backend := _VSA_BACKENDS.get(getattr(selected_backend, "name", "")):
+                return f"fastvideo.attention.backends.{backend}"
+            return super().get_attn_backend_cls(selected_backend, *args, **kwargs)
+
+    _replace(module, {"RocmPlatform": RocmPlatform})

@@ -86,6 +86,7 @@ _ROWS = (
         ),
         version="0.3.5",
         distributions=("fastvideo-kernel",),
+        patch=(patches.FASTVIDEO_ON_ROCM, patches.patch_fastvideo),
     ),
     StandIn("vsa", modules={"": "sparse.vsa"}, version="0.0.4", distributions=("vsa",)),
     StandIn(
