@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchattn_ops
 from torchattn_ops import ArgumentError, FallbackWarning
 from torchattn_ops.integrations import install_stand_ins
-from torchattn_ops.integrations.stand_ins import patches
+from torchattn_ops.integrations.stand_ins import packages
 
 DTYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 
@@ -19,7 +19,7 @@ DTYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 @pytest.fixture
 def flash_mla(monkeypatch):
     """The stand-in, as it is where FlashMLA is not installed."""
-    monkeypatch.setattr(patches, "find_flash_mla", lambda: None)
+    monkeypatch.setattr(packages, "_find_real", lambda name: None)
     with install_stand_ins():
         yield importlib.import_module("flash_mla")
 

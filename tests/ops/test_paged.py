@@ -8,6 +8,7 @@ from support.plans import kernels_in, plan_of
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, reference
+from torchattn_ops.core.target import target_of
 from torchattn_ops.testing import override_limits
 
 
@@ -102,15 +103,17 @@ def test_pages_and_lengths_out_of_range(backend, dtype, page_size):
 
 
 def test_wild_bounds_of_packed_queries_stay_within_the_tensors(triton_backend):
-    _, *cache = paged_inputs([9, 9, 9], page_size=4)
-    q, wild = randn(6, 4, 64), bounds(-7, 4, 2, 2**31 - 1)
-    expected = reference.paged_attention(q, *cache, None, bounds(0, 4, 4, 6))
+    _, *cache = paged_inputs([9] * 4, page_size=4)
+    q, wild = randn(6, 4, 64), bounds(-7, 4, 1, 2, 2**31 - 1)
+    expected = reference.paged_attention(q, *cache, None, bounds(0, 4, 4, 4, 6))
     assert_close(triton_backend("paged_attention", q, *cache, None, wild), expected)
 
 
-def test_a_long_sequence_among_short_ones_takes_more_splits(triton_backend):
-    with override_limits(split_keys=64, programs=100):
-        inputs = paged_inputs([300] + [2] * 40, heads=(4, 4), dim=32)
+def test_a_long_sequence_among_short_ones_takes_all_the_splits(triton_backend):
+    """The scratch memory has room for three splits, and the sequence would want more."""
+    count = target_of(DEVICE).compute_units * 2
+    inputs = paged_inputs([400] + [2] * (count - 1), heads=(1, 1), dim=32)
+    with override_limits(split_keys=64, programs=100, least_scratch_bytes=3 * count * 35 * 4):
         triton_backend.check("paged_attention", *inputs)
 
 

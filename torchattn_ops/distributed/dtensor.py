@@ -207,7 +207,8 @@ def _write(
     _check_inputs(spec, inputs)
     dims = {name: spec.splits(name, x, spec.layout(given)) for name, x in inputs.items()}
     name, written = next(iter(inputs.items()))
-    ways = {Replicate(): None, **{Shard(dim): way for way, dim in dims[name].items()}}
+    ways: dict[Placement, str | None] = {Shard(dim): way for way, dim in dims[name].items()}
+    ways[Replicate()] = None
     if not all(placement in ways for placement in written.placements):
         sharded = "".join(f" or sharded by its {way}" for way in dims[name])
         raise ArgumentError(f"{name} must be replicated{sharded}, got {written.placements}")
