@@ -28,6 +28,7 @@ def compare(title, run, flash, exact, ops):
 
 def generate(model, inputs):
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options["prefix_allowed_tokens_fn"] = lambda row, ids: [len(ids)]  # the same in both runs
     return torch.stack(model.generate(**inputs, max_new_tokens=3, **options).logits)
 
 
