@@ -144,7 +144,7 @@ def test_a_model_with_its_own_attention_is_refused(kind):
 
 def test_what_sage_cannot_compute_is_refused():
     attention, x = transformers.AttentionInterface()["rocmattn"], randn(1, 2, 20, 16)
-    for name in ("cache", "block_indices", "indices"):
+    for name in ("write_index", "block_indices", "indices"):
         with pytest.raises(ArgumentError, match=name):
             attention(None, x, x, x, None, **{name: 1})
     with pytest.raises(ArgumentError, match="precision"):

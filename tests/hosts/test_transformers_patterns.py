@@ -7,7 +7,7 @@ import torch
 from support import DEVICE, assert_close, randn
 from support.hosts import note_masks, ops_run
 from support.stand_ins import gains_from_300_tokens  # noqa: F401 (a fixture)
-from support.tiny_transformers import batch, build, transformers
+from support.tiny_transformers import MODELS, batch, tiny, transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchattn_ops import ArgumentError, reference
@@ -15,18 +15,6 @@ from torchattn_ops.integrations import register_transformers
 from torchattn_ops.integrations.transformers.lazy_mask import Pattern
 from torchattn_ops.reference import relative_error
 
-GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
-WINDOWED = GROUPED | {"sliding_window": 6}
-# With YaRN, the logits of these large weights are such that no query would be quantised.
-PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
-MODELS = {
-    "llama": GROUPED,
-    "mistral": WINDOWED,
-    "gemma2": WINDOWED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 12},
-    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2} | PLAIN_ROPE,
-    "modernbert": {"local_attention": 8, "bos_token_id": 1, "cls_token_id": 1, "sep_token_id": 2},
-    "bert": {},
-}
 EVERY_CALL, NO_CALL = 0, 10**6  # values of min_tokens
 
 
@@ -34,16 +22,6 @@ EVERY_CALL, NO_CALL = 0, 10**6  # values of min_tokens
 def registered():
     with register_transformers(precision="full", min_tokens=0) as handle, torch.no_grad():
         yield handle
-
-
-def tiny(kind, implementation="rocmattn", **options):
-    auto = "AutoModelForMaskedLM" if "bert" in kind else "AutoModelForCausalLM"
-    return build(kind, auto, implementation, **MODELS[kind], **options)
-
-
-def ours(kind, min_tokens, calls):
-    """The counts to expect: a cap or a sink never goes to torch."""
-    return calls if min_tokens == EVERY_CALL or kind in ("gemma2", "gpt_oss") else {}
 
 
 @pytest.fixture
@@ -61,26 +39,6 @@ def test_padding_is_a_key_mask_and_a_window_is_none(no_mask_is_built, kind, padd
     assert no_mask_is_built == ([] if padding == "none" else ["key"] * 2)
     real = inputs["attention_mask"].bool()
     assert_close(out[real], eager[real])
-
-
-@pytest.mark.parametrize("min_tokens", [EVERY_CALL, NO_CALL])
-@pytest.mark.parametrize("padding", ["none", "left"])
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
-def test_generation_after_a_prompt_in_chunks(monkeypatch, kind, cache, padding, min_tokens):
-    inputs, model, seen = batch(padding), tiny(kind), note_masks(monkeypatch)
-    with register_transformers(precision="full", min_tokens=min_tokens):
-        out = model.generate(
-            **inputs, max_new_tokens=4, do_sample=False, cache_implementation=cache,
-            prefill_chunk_size=8, disable_compile=True, output_logits=True,
-            return_dict_in_generate=True,
-        )  # fmt: skip
-    assert ops_run() == ours(kind, min_tokens, {"sage": 2 * (3 + 3)})
-    assert "query" not in seen
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 4), value=1)
-    positions = (mask.cumsum(1) - 1).clamp_min(0)
-    expected = tiny(kind, "eager")(out.sequences, mask, positions).logits[:, 19:-1]
-    assert_close(torch.stack(out.logits, 1), expected)
 
 
 def test_a_compiled_model_builds_no_mask(no_mask_is_built):

@@ -11,14 +11,19 @@ from torch import Tensor, nn
 from torchattn_ops.core.checks import plain
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
-from torchattn_ops.integrations.transformers.choice import choose
-from torchattn_ops.integrations.transformers.lazy_mask import Pattern, built, pattern_of
+from torchattn_ops.integrations.transformers.choice import (
+    choose,
+    choose_paged,
+    is_decoding,
+    log_slower,
+    with_some_key_mask,
+)
+from torchattn_ops.integrations.transformers.lazy_mask import Pattern, Span, built, pattern_of
 from torchattn_ops.sdpa.call import SdpaCall
 from torchattn_ops.sdpa.policy import Policy
 from torchattn_ops.sdpa.tracing import decide, log_native
 
 NAME = "rocmattn"
-_UNSUPPORTED = {"block_indices": "block-sparse attention", "cache": "a paged cache"}
 
 
 def refuse_dropout(dropout: float) -> None:
@@ -29,13 +34,12 @@ def refuse_dropout(dropout: float) -> None:
         )
 
 
-def _check_keywords(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]) -> None:
-    for name, feature in _UNSUPPORTED.items():
-        if kwargs.get(name) is not None:
-            raise ArgumentError(
-                f"{NAME} attention does not support {name} ({feature}), which "
-                f'{type(module).__name__} uses; load the model with attn_implementation="eager"'
-            )
+def check_keywords(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("block_indices") is not None:
+        raise ArgumentError(
+            f"{NAME} attention does not support block_indices (block-sparse attention), which "
+            f'{type(module).__name__} uses; load the model with attn_implementation="eager"'
+        )
     if kwargs.get("indices") is not None and mask is None:
         raise ArgumentError(
             f"{NAME} attention needs the selected keys of {type(module).__name__} as a mask, not "
@@ -76,6 +80,33 @@ def _band(pattern: Pattern) -> dict[str, Any]:
     return {**band, "align": "lower_right"} if band else {}
 
 
+def _decode(
+    policy: Policy, call: SdpaCall, pattern: Pattern | None, beyond_sdpa: dict[str, Any]
+) -> Tensor | None:
+    """Run a few queries on `paged_attention`, if it is chosen. `call` has the layer's own mask."""
+    q, k, v, mask = call[:4]
+    if mask is not None or pattern is not None:  # SDPA would get a mask, and this stands for it
+        call = with_some_key_mask(call)
+    op = choose_paged(policy, call, beyond_sdpa)
+    if op is None:
+        return None
+    if mask is None:
+        span: Span | None = Span.of_first(k.shape[2], q.shape[0], q.device)
+    else:
+        span = None if pattern is None else pattern.span
+    if span is None or not decide(span.ends.shape[0] == q.shape[0]):
+        log_slower(
+            "decoding cannot use paged_attention, because its mask is not known to be one range of "
+            "keys for each sequence: it has gaps, as after right padding, or the model has read "
+            "it, or it was made inside a graph"
+        )
+        return None
+    starts = None if span.starts is None else span.starts.to(q.device)
+    window = None if pattern is None or pattern.left < 0 else [pattern.left, 0]
+    tokens_first = (x.transpose(1, 2) for x in (q, k, v))
+    return op(*tokens_first, span.ends.to(q.device), cache_starts=starts, window=window)
+
+
 def attend(
     sdpa_attention: Callable[..., tuple[Tensor, None]],
     module: nn.Module,
@@ -91,7 +122,12 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Attend as transformers' `AttentionInterface` expects: [B, H, T, D] in, [B, T, H, D] out."""
-    _check_keywords(module, attention_mask, kwargs)
+    check_keywords(module, attention_mask, kwargs)
+    if kwargs.get("write_index") is not None:  # nothing else would keep the requests apart
+        raise ArgumentError(
+            f"{NAME} attention cannot batch {type(module).__name__} continuously, because it got "
+            "write_index and did not update the paged cache; use generate()"
+        )
     if beyond_sdpa := _beyond_sdpa(kwargs):
         refuse_dropout(dropout)
     if query.shape[0] == 1:  # learned queries, shared by the batch
@@ -99,6 +135,10 @@ def attend(
     queries, keys, bias = query.shape[2], key.shape[2], kwargs.get("position_bias")
     wants_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     pattern = _pattern(module, attention_mask, wants_causal, queries, keys)
+    if bias is None and (wants_causal or decide(queries == 1)) and is_decoding(queries, keys):
+        call = SdpaCall(query, key, value, attention_mask, dropout, False, scaling)
+        if (out := _decode(rocmattn_policy, call, pattern, beyond_sdpa)) is not None:
+            return out.contiguous(), None
 
     causal, band = False, {}
     if pattern is None:

@@ -34,6 +34,17 @@ _DESCRIBING = (
 )
 
 
+class Span(NamedTuple):
+    """The one range of keys that each sequence may see, as `paged_attention` takes it."""
+
+    starts: Tensor | None  # [B]
+    ends: Tensor  # [B]
+
+    @staticmethod
+    def of_first(keys: int, batch: int, device: torch.device) -> Span:
+        return Span(None, torch.full((batch,), keys, dtype=torch.int32, device=device))
+
+
 class Pattern(NamedTuple):
     """Which keys each query sees. The last query stands at the last key that is used."""
 
@@ -44,6 +55,7 @@ class Pattern(NamedTuple):
     left: int  # with `right`, as in `sage`'s window
     right: int
     padding: Tensor | None  # boolean [B, 1, 1, used]
+    span: Span | None = None  # for a few queries on a cache, if it says all that `padding` does
 
     def is_triangle(self) -> bool:
         """Whether, padding apart, SDPA's `is_causal` says the same."""
@@ -51,6 +63,8 @@ class Pattern(NamedTuple):
 
     def build(self, device: torch.device) -> Tensor:
         """Make the boolean [B, 1, queries, keys] mask."""
+        if self.padding is not None and self.left < 0 and self.right < 0:
+            return self.padding.to(device).repeat(1, 1, self.queries, 1)
         earlier = self.used - self.queries
         position = torch.arange(earlier, self.used, device=device).view(1, 1, -1, 1)
         key = torch.arange(self.keys, device=device)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from torchattn_ops.core._compat.torch import is_exporting
 from torchattn_ops.integrations.handle import Handle
-from torchattn_ops.integrations.transformers.lazy_mask import Pattern, lazy_mask
+from torchattn_ops.integrations.transformers.choice import is_decoding
+from torchattn_ops.integrations.transformers.lazy_mask import Pattern, Span, lazy_mask
 from torchattn_ops.sdpa.tracing import decide
 
 # transformers' makers of a window's mask function, and how far each lets a query see to its sides.
@@ -31,6 +32,7 @@ class Known(NamedTuple):
     sdpa_mask: Callable[..., Tensor | None]
     causal: Callable[..., Tensor]
     bidirectional: Callable[..., Tensor]
+    is_tracing: Callable[[Tensor], bool]  # whether a tensor's values cannot be read now
 
 
 class _Labelled:
@@ -66,6 +68,42 @@ def _padding(known: Known, kwargs: dict[str, Any], **changes: Any) -> Tensor | N
     return known.sdpa_mask(**{**kwargs, "mask_function": known.bidirectional, **changes})
 
 
+def _span(known: Known, row: Tensor, *, may_end_early: bool, is_certain: bool) -> Span | None:
+    """Find the range of keys that each sequence's row of a mask shows. It is [B, 1, 1, keys].
+
+    Unless it `is_certain` to be a range, this waits for the device, once for all the layers.
+    """
+    if not is_certain and (row.is_meta or known.is_tracing(row)):
+        return None
+    row = row[:, 0, 0]
+    shown = row.cumsum(1, dtype=torch.int32)
+    starts = (shown == 0).sum(1, dtype=torch.int32)
+    ends = starts + shown[:, -1]
+    if not is_certain:
+        in_range = shown > 0
+        if may_end_early:
+            in_range &= torch.arange(row.shape[1], device=row.device) < ends[:, None]
+        if not torch.equal(row, in_range):
+            return None
+    return Span(starts, ends)
+
+
+def _one_query(known: Known, kwargs: dict[str, Any]) -> Tensor | None:
+    """Return SDPA's mask for a step of decoding, with its `Span` if it has one."""
+    row, function = known.sdpa_mask(**kwargs), kwargs.get("mask_function")
+    if row is None or row.dtype != torch.bool or is_exporting() or torch.jit.is_tracing():
+        return row
+    batch, _, _, keys = row.shape
+    is_band = function is known.causal or isinstance(function, _Labelled)
+    is_certain = is_band and kwargs.get("attention_mask") is None
+    span = None
+    if is_decoding(1, keys):
+        span = _span(known, row, may_end_early=True, is_certain=is_certain)
+    if span is None:
+        return row
+    return lazy_mask(Pattern(batch, 1, keys, keys, -1, -1, row, span), row.device)
+
+
 def _pattern(known: Known, kwargs: dict[str, Any]) -> Pattern | None:
     """Describe a causal or windowed mask. Returns None for any other."""
     function = kwargs.get("mask_function")
@@ -90,7 +128,13 @@ def _pattern(known: Known, kwargs: dict[str, Any]) -> Pattern | None:
         left, right = -1, (0 if right == 0 else -1)
     skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": True, "local_size": None}
     padding = _padding(known, kwargs, kv_length=used, **skips)
-    return Pattern(kwargs["batch_size"], queries, keys, used, left, right, padding)
+    batch, span = kwargs["batch_size"], None
+    if right == 0 and is_decoding(queries, keys):
+        if padding is None:
+            span = Span.of_first(used, batch, kwargs["device"])
+        else:  # the op puts the last query at the end of the range
+            span = _span(known, padding, may_end_early=False, is_certain=False)
+    return Pattern(batch, queries, keys, used, left, right, padding, span)
 
 
 def mask(known: Known, **kwargs: Any) -> Tensor | None:
@@ -102,7 +146,7 @@ def mask(known: Known, **kwargs: Any) -> Tensor | None:
     """
     queries = kwargs["q_length"] if "q_length" in kwargs else kwargs["cache_position"].shape[0]
     if queries == 1:
-        return known.sdpa_mask(**kwargs)
+        return _one_query(known, kwargs)
     if queries != kwargs["kv_length"]:
         kwargs["allow_is_causal_skip"] = False
     if kwargs.get("mask_function") is known.bidirectional:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from torchattn_ops.core._compat import deepseek_v4
 from torchattn_ops.core._compat.libraries import registry_of, takes_registered_attention
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.integrations.handle import Handle
-from torchattn_ops.integrations.transformers import deepseek, dense, masks
+from torchattn_ops.integrations.transformers import batching, deepseek, dense, masks
 from torchattn_ops.integrations.transformers.dense import NAME
 from torchattn_ops.sdpa.policy import make_policy
 
-_registered: list[Callable[..., Any]] = []  # the attention functions in force, the latest last
+_registered: list[functools.partial[Any]] = []  # the attention functions in force, the latest last
 _shared = Handle()  # the mask function and the wrappers, which stay until the last undo
 
 
-def _attention(sdpa_attention: Any, *args: Any, **kwargs: Any) -> Any:
+def _attention(sdpa_attention: Any, batched: Any, *args: Any, **kwargs: Any) -> Any:
     if deepseek.KEYWORD in kwargs:
         return deepseek.attend(*args, **kwargs)
+    if batching.KEYWORD in kwargs:
+        return batched(*args, **kwargs)
     return dense.attend(sdpa_attention, *args, **kwargs)
 
 
@@ -63,6 +66,8 @@ def register_transformers(
     """Make `attn_implementation="rocmattn"` run a model's attention on the ops.
 
     DeepSeek-V4 runs on `sparse_dsv4`, which has no `precision`, and other models on Sage.
+    `paged_attention`, which has none either, serves continuous batching, and decoding where torch
+    has no fused kernel.
     A later call replaces the options, until it is undone. Switch models back to another
     implementation before the last undo.
 
@@ -70,7 +75,7 @@ def register_transformers(
         precision, backend: as for `sage`.
         min_tokens: Sage takes calls with at least this many queries and keys; with 0, all. None
             leaves to torch the calls that would not gain on a GPU, such as those of decoding.
-            Calls with capped logits or sinks are always Sage's: the others of those run at "full".
+            No call with capped logits or sinks goes to torch: the others of those run unquantised.
         train: apply `precision` in training too. By default training is exact.
     """
     policy = make_policy(min_tokens, precision=precision, backend=backend, train=train)
@@ -85,6 +90,7 @@ def register_transformers(
         from transformers.masking_utils import (
             bidirectional_mask_function,
             causal_mask_function,
+            is_tracing,
             sdpa_mask,
         )
     except ImportError as error:
@@ -92,15 +98,22 @@ def register_transformers(
             "register_transformers needs transformers: pip install 'torchattn-ops[transformers]'"
         ) from error
 
-    attention = functools.partial(_attention, sdpa_attention_forward, rocmattn_policy=policy)
+    # A graph cannot write to the layers' caches, which are overlapping views of one byte tensor.
+    batched = torch.compiler.disable(batching.attend)
+    attention = functools.partial(
+        _attention, sdpa_attention_forward, batched, rocmattn_policy=policy
+    )
     if not _registered:
         # Without a mask function of the same name, transformers drops padding silently.
-        known = masks.Known(sdpa_mask, causal_mask_function, bidirectional_mask_function)
+        known = masks.Known(
+            sdpa_mask, causal_mask_function, bidirectional_mask_function, is_tracing
+        )
         mask = functools.partial(_mask, known, deepseek_v4.config_classes())
         _shared.set_item(registry_of(AttentionMaskInterface), NAME, mask)
         masks.label_windows(_shared, masking_utils)
         _refuse_unsuitable_models(_shared, PreTrainedModel)
         deepseek.watch_layers(_shared)
+        batching.admit(_shared, lambda: _registered[-1].keywords["rocmattn_policy"])
     _registered.append(attention)
     AttentionInterface.register(NAME, attention)
 
