@@ -104,8 +104,8 @@ def test_pages_and_lengths_out_of_range(backend, dtype, page_size):
 
 def test_wild_bounds_of_packed_queries_stay_within_the_tensors(triton_backend):
     _, *cache = paged_inputs([9] * 4, page_size=4)
-    q, wild = randn(6, 4, 64), bounds(-7, 4, 1, 2, 2**31 - 1)
-    expected = reference.paged_attention(q, *cache, None, bounds(0, 4, 4, 4, 6))
+    q, wild = randn(6, 4, 64), bounds(3, -7, 2, 4, 2**31 - 1)
+    expected = reference.paged_attention(q, *cache, None, bounds(3, 3, 3, 4, 6))
     assert_close(triton_backend("paged_attention", q, *cache, None, wild), expected)
 
 
@@ -114,7 +114,8 @@ def test_a_long_sequence_among_short_ones_takes_all_the_splits(triton_backend):
     count = target_of(DEVICE).compute_units * 2
     inputs = paged_inputs([400] + [2] * (count - 1), heads=(1, 1), dim=32)
     with override_limits(split_keys=64, programs=100, least_scratch_bytes=3 * count * 35 * 4):
-        triton_backend.check("paged_attention", *inputs)
+        out = triton_backend.check("paged_attention", *inputs)
+    assert_close(out[0], reference.paged_attention(*inputs)[0])  # far smaller than the other rows
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
