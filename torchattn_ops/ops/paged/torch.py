@@ -55,7 +55,9 @@ def _attend(call: PagedCall, sequences: slice, q: Tensor, out: Tensor, lse: Tens
     (count, queries, heads, _), (left, right, _) = q.shape, call.visibility
     kv_heads, capacity = call.k_cache.shape[2], call.capacity(call.k_cache)
     end = call.cache_lengths[sequences, None].clamp(0, capacity).long()
-    start = 0 if call.cache_starts is None else call.cache_starts[sequences, None]
+    start = (
+        0 if call.cache_starts is None else call.cache_starts[sequences, None].clamp(0, capacity)
+    )
     for rows in slices(queries, count * heads * max(call.head_dim(), _LEAST_KEYS), q.device):
         position = end - queries + _arange(rows, q)
         lowest = (position - (capacity if left is None else left)).clamp(min=start)
@@ -65,10 +67,10 @@ def _attend(call: PagedCall, sequences: slice, q: Tensor, out: Tensor, lse: Tens
         row_sum = torch.zeros_like(row_max)
         acc = scaled.new_zeros(*row_max.shape, out.shape[3])
         # Only on the CPU can the lengths be read without a wait.
-        reach = int(highest.max().clamp(min=-1)) + 1 if q.is_cpu else capacity
+        first, last = (int(lowest.min()), int(highest.max())) if q.is_cpu else (0, capacity - 1)
         cost = max(row_max.numel(), count * kv_heads * call.head_dim())
-        for keys in slices(reach, cost, q.device):
-            at = _arange(keys, q).expand(count, -1)
+        for keys in slices(last + 1 - first, cost, q.device):
+            at = (first + _arange(keys, q)).expand(count, -1)
             page, row, live = _locate(call, call.k_cache, sequences, at)
             visible = (at[:, None] >= lowest[..., None]) & (at[:, None] <= highest[..., None])
             visible &= live[:, None]
