@@ -1,15 +1,10 @@
 """Each `check_*` function runs on every rank of one group of gloo processes, on loopback."""
 
 import contextlib
-import datetime
 import functools
 import inspect
-import json
 import re
 import sys
-import traceback
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import DEVICE, LOOPBACK, ROOT, assert_close, run_python
+from support.ranks import assert_passed, run_rank, run_ranks
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -576,46 +572,9 @@ def check_four_ranks():
 TWO_RANKS = [name for name in dir() if name.startswith("check_") and name != "check_four_ranks"]
 
 
-def run_rank(folder, rank, ranks, *names):
-    """Print, as JSON, the traceback of each check that fails and null for the others."""
-    dist.init_process_group(
-        "gloo",
-        init_method=(Path(folder) / "store").as_uri(),
-        rank=int(rank),
-        world_size=int(ranks),
-        timeout=datetime.timedelta(seconds=120),
-    )
-    failures = dict.fromkeys(names)
-    for name in names:
-        torch.manual_seed(0)
-        try:
-            globals()[name]()
-        except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
-    print(json.dumps(failures), flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def run_ranks(folder, ranks, names):
-    def run(rank):
-        # That cache would give one rank another's graph.
-        env = {**LOOPBACK, "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
-        done = run_python(__file__, folder, rank, ranks, *names, env=env)
-        return json.loads(done.stdout.splitlines()[-1])
-
-    with ThreadPoolExecutor(ranks) as pool:
-        return list(pool.map(run, range(ranks)))
-
-
-def assert_passed(results, name):
-    for failures in results:
-        assert failures[name] is None, failures[name]
-
-
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    return run_ranks(tmp_path_factory.mktemp("ranks"), 2, TWO_RANKS)
+    return run_ranks(__file__, tmp_path_factory.mktemp("ranks"), 2, TWO_RANKS)
 
 
 @pytest.mark.parametrize("name", TWO_RANKS)
@@ -625,7 +584,7 @@ def test_two_ranks(two_ranks, name):
 
 @pytest.mark.slow
 def test_four_ranks(tmp_path):
-    assert_passed(run_ranks(tmp_path, 4, ["check_four_ranks"]), "check_four_ranks")
+    assert_passed(run_ranks(__file__, tmp_path, 4, ["check_four_ranks"]), "check_four_ranks")
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5, 8])
@@ -676,4 +635,4 @@ def test_the_torchrun_example():
 
 
 if __name__ == "__main__":
-    run_rank(*sys.argv[1:])
+    run_rank(globals(), *sys.argv[1:])
