@@ -65,7 +65,8 @@ def _sage(precision: str, dim: int, form: str) -> object:
         "addmask": torch.zeros(_TOKENS, _TOKENS, dtype=q.dtype),
         "keymask": torch.ones(_TOKENS, dtype=torch.bool),
     }.get(form)
-    args = q, k, v, mask, torch.empty(2) if form.startswith("sink") else None
+    args: tuple[Any, ...] = q, k, v, mask, torch.empty(2) if form.startswith("sink") else None
+    args += (torch.empty(1, 2, _TOKENS),) * (form == "givenlse")  # as in a ring's backward
     op = "sage_with_lse" if form.endswith("lse") else "sage"
     return _attend(op, args, precision, tensor_layout="NHD", **_SAGE_FORMS.get(form, {}))
 
@@ -209,7 +210,7 @@ def _guards(dim: int, form: str) -> None:
 def _backward_cases() -> dict[str, Callable[[], object]]:
     """The form "sinklse" also runs the forward, for the LSE."""
     dense = ["plain", "causal", "boolmask", "varlen", "window", "softcap", "fewkeys"]
-    rarer = ["addmask", "keymask", "sink", "lse", "sinklse", "fp16", "large"]
+    rarer = ["addmask", "keymask", "sink", "lse", "sinklse", "givenlse", "fp16", "large"]
     cases: dict[str, Callable[[], object]] = {}
     for name, call, forms, forms_at_128 in (
         ("sage", _sage, [*dense, "fp32"], rarer),
