@@ -49,11 +49,12 @@ def attend(layer, mine, is_causal):
     return ops_run(), (out, *grads), [mine(x) for x in whole]
 
 
-def assert_same(counts, ran, actual, expected):
+def assert_same(counts, ran, actual, expected, kind=None):
     assert ran == counts
     assert_close(actual[0], expected[0])
     # yunchang's basic ring rounds dq to bf16, whatever the inputs are.
-    assert_gradients_close([x.bfloat16() for x in actual[1:]], expected[1:])
+    grads = [x.bfloat16() for x in actual[1:]] if kind == "basic" else actual[1:]
+    assert_gradients_close(grads, expected[1:])
 
 
 def check_yunchang_rings():
@@ -71,7 +72,7 @@ def check_yunchang_rings():
         ):
             mine = split(kind, ulysses, ring)
             layer = yunchang.LongContextAttention(ring_impl_type=kind)
-            cases.append((blocks(steps), *attend(layer, mine, is_causal)))
+            cases.append((blocks(steps), *attend(layer, mine, is_causal), kind))
     for case in cases:
         assert_same(*case)
 
