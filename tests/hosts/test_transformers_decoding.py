@@ -67,6 +67,20 @@ def test_generation_after_a_prompt_in_chunks(monkeypatch, kind, route, cache, pa
     assert_as_eager(out, kind, inputs)
 
 
+def test_under_autocast_the_keys_are_fp32_and_the_values_are_not():
+    inputs, logits = batch("left"), []
+    for name in ("rocmattn", "sdpa"):
+        model, cache = tiny("llama", name), transformers.DynamicCache()
+        with torch.autocast(model.device.type, torch.float16), sdpa_kernel(SDPBackend.MATH):
+            for first, end in ((0, 19), (19, 20)):
+                ids, mask = inputs["input_ids"][:, first:end], inputs["attention_mask"][:, :end]
+                out = model(ids, mask, past_key_values=cache)
+        logits.append(out.logits)
+    assert cache.layers[0].keys.dtype != cache.layers[0].values.dtype
+    assert_close(*logits)
+    assert ops_run() == {"paged_attention": 2}
+
+
 def test_by_default_the_cache_is_read_in_place(monkeypatch):
     inputs, model, caches = batch("left"), tiny("llama"), set()
     op = torch.ops.rocmattn.paged_attention.default

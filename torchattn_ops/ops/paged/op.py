@@ -117,10 +117,15 @@ def append_to_cache(
 
 
 def _autocast(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
-    """Casting a cache would copy it, so compute in its dtype. Only the result is cast."""
-    q, cache = args[:2]
-    is_cast = q.dtype in FLOAT_DTYPES and cache.dtype in FLOAT_DTYPES
-    return [cache.dtype if is_cast else None, *[None] * (len(args) - 1)]
+    """Casting a cache would copy it, so compute in its dtype. Only the result is cast.
+
+    Caches of two dtypes are cast as SDPA's inputs are. A model that ran under autocast has such a
+    pair, because its rotary embedding makes the keys fp32.
+    """
+    q, k, v, *others = args
+    if not all(x.dtype in FLOAT_DTYPES for x in (q, k, v)):
+        return [None] * len(args)
+    return [k.dtype if k.dtype == v.dtype else dtype] * 3 + [None] * len(others)
 
 
 def _layout(arguments: Mapping[str, Any]) -> str:
