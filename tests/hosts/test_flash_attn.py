@@ -338,6 +338,22 @@ def test_the_rotary_layer_writes_in_place_and_has_gradients(fa):
         assert_equal(qkv, out)
 
 
+def test_a_programs_own_function_may_rotate_results_of_unbind_in_place(fa):
+    class Rotate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return fa.ops.triton.rotary.apply_rotary(x, angles.cos(), angles.sin(), inplace=True)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return rotated(grad, -angles, False)
+
+    x, angles = normal(1, 5, 2, 3, 8).requires_grad_(), normal(5, 4)
+    out = sum(Rotate.apply(part) for part in x.clone().unbind(2))
+    expected = rotated(x.sum(2), angles, False)
+    assert_equal(*((y, *torch.autograd.grad(y.sum(), x)) for y in (out, expected)))
+
+
 @pytest.mark.slow
 def test_transformers_and_diffusers_accept_it():
     pytest.importorskip("transformers")

@@ -58,7 +58,7 @@ def write_back(x: Tensor, rotated: Tensor) -> Tensor:
     flash-attention hides the write from autograd, so its callers pass leaves and results of
     `split`, on which autograd would refuse it.
     """
-    if not rotated.requires_grad:
+    if not x.requires_grad:
         return x.copy_(rotated)
     x.data.copy_(rotated.detach())
-    return rotated
+    return rotated if rotated.requires_grad else x
