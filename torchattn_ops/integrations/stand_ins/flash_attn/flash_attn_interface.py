@@ -10,13 +10,16 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, check_tensor
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.integrations.stand_ins.flash_attn import routes
 from torchattn_ops.integrations.stand_ins.flash_attn.kvcache import flash_attn_with_kvcache
-from torchattn_ops.integrations.stand_ins.flash_attn.options import op_keywords
+from torchattn_ops.integrations.stand_ins.flash_attn.options import (
+    flash_lse,
+    longest_length,
+    op_keywords,
+)
 from torchattn_ops.integrations.stand_ins.flash_attn.private import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -59,7 +62,7 @@ Output = Tensor | tuple[Tensor, Tensor, Any]
 
 
 def _output(out: Tensor, lse: Tensor | None) -> Output:
-    return out if lse is None else (out, lse, NO_PROBABILITIES)
+    return out if lse is None else (out, flash_lse(lse), NO_PROBABILITIES)
 
 
 def _unpack(name: str, x: Tensor, tokens: str, rank: int) -> tuple[Tensor, ...]:
@@ -67,13 +70,6 @@ def _unpack(name: str, x: Tensor, tokens: str, rank: int) -> tuple[Tensor, ...]:
     if x.ndim != rank or x.shape[-3] != len(name):
         raise ArgumentError(f"{name} must be [{tokens}, {len(name)}, H, D], got {list(x.shape)}")
     return x.unbind(-3)
-
-
-def _longest(max_seqlen: int | Tensor, bound: int) -> int:
-    """Read a tensor as flash-attention does. In a graph, any upper bound serves the ops as well."""
-    if not isinstance(max_seqlen, Tensor):
-        return max_seqlen
-    return bound if is_dynamo_compiling() else int(max_seqlen)
 
 
 def flash_attn_func(
@@ -159,7 +155,7 @@ def flash_attn_varlen_func(
     for name, x in (("k", k), ("v", v)):
         check_tensor(name, x, form, rank, FLOAT_DTYPES, q)
     keys = k.shape[0] if block_table is None else k.shape[1] * block_table.shape[-1]
-    longest = _longest(max_seqlen_q, q.shape[0]), _longest(max_seqlen_k, keys)
+    longest = longest_length(max_seqlen_q, q.shape[0]), longest_length(max_seqlen_k, keys)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     keywords = op_keywords(*options, keys=longest[1])
     sequences = cu_seqlens_q, cu_seqlens_k, longest, block_table

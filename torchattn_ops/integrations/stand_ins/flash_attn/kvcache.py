@@ -11,7 +11,7 @@ from torchattn_ops.core.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.registry import specs
 from torchattn_ops.integrations.stand_ins.flash_attn import routes
-from torchattn_ops.integrations.stand_ins.flash_attn.options import op_keywords
+from torchattn_ops.integrations.stand_ins.flash_attn.options import flash_lse, op_keywords
 from torchattn_ops.integrations.stand_ins.flash_attn.rotation import check_tables, rotate, rows_at
 from torchattn_ops.ops import append_to_cache
 
@@ -123,4 +123,4 @@ def flash_attn_with_kvcache(
         lengths = lengths + k.shape[1]
 
     out, lse = routes.cached(q, k_cache, v_cache, lengths, keywords, return_softmax_lse, **tensors)
-    return out if lse is None else (out, lse)
+    return out if lse is None else (out, flash_lse(lse))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchattn_ops.core._compat.tracing import holds
 from torchattn_ops.core.checks import plain
@@ -66,6 +67,13 @@ def op_keywords(
         "window": _window(window_size, causal, keys),
         "softcap": None if softcap is None or softcap <= 0 else softcap,
     }
+
+
+def longest_length(max_seqlen: int | Tensor, bound: int) -> int:
+    """Read a tensor as flash-attention does. In a graph, any upper bound serves the ops as well."""
+    if not isinstance(max_seqlen, Tensor):
+        return max_seqlen
+    return bound if is_dynamo_compiling() else int(max_seqlen)
 
 
 def flash_lse(lse: Tensor) -> Tensor:

@@ -24,9 +24,8 @@ from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.checks import check_tensor
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.registry import autocast_dtype
-from torchattn_ops.integrations.stand_ins.flash_attn.options import op_keywords
-from torchattn_ops.integrations.stand_ins.precision import precision_for
-from torchattn_ops.ops import paged_attention_with_lse, sage_varlen_with_lse, sage_with_lse
+from torchattn_ops.integrations.stand_ins.flash_attn import routes
+from torchattn_ops.integrations.stand_ins.flash_attn.options import longest_length, op_keywords
 
 __all__ = [
     "_flash_attn_backward",
@@ -42,10 +41,8 @@ __all__ = [
 _Results = tuple[Tensor, Tensor, Tensor, Tensor]  # out, softmax_lse, S_dmask and rng_state
 
 
-def _attend(
-    op: Any, args: Sequence[Any], options: dict[str, Any], return_softmax: bool
-) -> _Results:
-    """Run a forward op in q's own dtype, in which the backward will take the logits again."""
+def _attend(route: Any, args: Sequence[Any], return_softmax: bool, **more: Any) -> _Results:
+    """Run a function of `routes` in q's own dtype, in which the backward takes the logits again."""
     if return_softmax:
         raise ArgumentError(
             "the flash_attn stand-in never forms the attention probabilities; pass "
@@ -54,8 +51,8 @@ def _attend(
     q = args[0]
     is_cast = autocast_dtype(q) is not None
     with torch.autocast(q.device.type, enabled=False) if is_cast else contextlib.nullcontext():
-        out, lse = op(*args, **options)
-    return out, lse, q.new_empty(0), q.new_empty(2, dtype=torch.int64)
+        out, lse = route(*args, with_lse=True, **more)
+    return out, lse.contiguous(), q.new_empty(0), q.new_empty(2, dtype=torch.int64)
 
 
 def _flash_attn_forward(
@@ -71,38 +68,12 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> _Results:
-    """`sage_with_lse` on [B, T, H, D]. The LSE is [B, H, Tq]."""
+    """Attention over [B, T, H, D]. The LSE is [B, H, Tq]."""
     window = window_size_left, window_size_right
     options = op_keywords(
         dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, keys=k.shape[1]
     )
-    precision = precision_for(q, k, v, is_causal=options["is_causal"], window=options["window"])
-    options.update(align="lower_right", tensor_layout="NHD", precision=precision)
-    return _attend(sage_with_lse, (q, k, v), options, return_softmax)
-
-
-def _cached_keys(
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_k: Tensor,
-    block_table: Tensor | None,
-    leftpad_k: Tensor | None,
-    seqused_k: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Return `paged_attention`'s caches, lengths and starts, for pages or for packed keys."""
-    sequences = cu_seqlens_k.shape[0] - 1
-    for name, given in (("leftpad_k", leftpad_k), ("seqused_k", seqused_k)):
-        if given is not None and (given.ndim != 1 or certainly(given.shape[0] != sequences)):
-            raise ArgumentError(
-                f"{name} must have one entry for each of the {sequences} sequences, got shape "
-                f"{tuple(given.shape)}"
-            )
-    lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
-    if block_table is not None:
-        return k, v, lengths, leftpad_k
-    firsts = cu_seqlens_k[:-1]
-    k, v = k.expand(sequences, *k.shape), v.expand(sequences, *v.shape)
-    return k, v, firsts + lengths, firsts if leftpad_k is None else firsts + leftpad_k
+    return _attend(routes.batched, (q, k, v, options), return_softmax)
 
 
 def _flash_attn_varlen_forward(
@@ -127,27 +98,18 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
     num_splits: int = 0,
 ) -> _Results:
-    """`sage_varlen_with_lse`, or `paged_attention_with_lse` if the keys are not simply packed.
+    """Attention over sequences packed as [total, H, D], whose keys may be cut short or paged.
 
     The LSE is [H, total]. Rows outside every sequence are zero, whatever `zero_tensors` says.
     """
-    window, longest = (window_size_left, window_size_right), (max_seqlen_q, max_seqlen_k)
+    keys = k.shape[0] if block_table is None else k.shape[1] * block_table.shape[-1]
+    longest = longest_length(max_seqlen_q, q.shape[0]), longest_length(max_seqlen_k, keys)
+    window = window_size_left, window_size_right
     options = op_keywords(
-        dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, keys=max_seqlen_k
+        dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, keys=longest[1]
     )
-    if block_table is None and leftpad_k is None and seqused_k is None:
-        precision = precision_for(
-            q, k, v, is_causal=options["is_causal"], window=options["window"], longest=longest
-        )
-        options.update(align="lower_right", precision=precision)
-        packed = q, k, v, cu_seqlens_q, cu_seqlens_k, *longest
-        return _attend(sage_varlen_with_lse, packed, options, return_softmax)
-    k, v, lengths, starts = _cached_keys(k, v, cu_seqlens_k, block_table, leftpad_k, seqused_k)
-    paged = q, k, v, lengths, block_table, None, cu_seqlens_q, starts
-    out, lse, probabilities, state = _attend(
-        paged_attention_with_lse, paged, options, return_softmax
-    )
-    return out, lse.T.contiguous(), probabilities, state
+    args = q, k, v, cu_seqlens_q, cu_seqlens_k, longest, block_table, options
+    return _attend(routes.packed, args, return_softmax, leftpad_k=leftpad_k, seqused_k=seqused_k)
 
 
 def _differentiate(

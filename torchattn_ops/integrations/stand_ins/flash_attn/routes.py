@@ -1,7 +1,7 @@
 """Choose the op for a call in flash-attention's layouts, and return its output and LSE.
 
-`keywords` is a result of `options.op_keywords`. The LSE is None unless it is asked for, and has
-flash-attention's layout: [B, H, Tq], or [H, total] for packed sequences.
+`keywords` is a result of `options.op_keywords`. The LSE is None unless it is asked for. It has
+the op's values in flash-attention's shape: [B, H, Tq], or [H, total] for packed sequences.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchattn_ops.core._compat.tracing import holds
+from torchattn_ops.core._compat.tracing import certainly, holds
 from torchattn_ops.core.checks import INDEX_DTYPES, check_tensor
+from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.registry import autocast_dtype
-from torchattn_ops.integrations.stand_ins.flash_attn.options import flash_lse
 from torchattn_ops.integrations.stand_ins.precision import precision_for
 from torchattn_ops.ops import (
     paged_attention,
@@ -60,7 +60,7 @@ def cached(
     if not with_lse:
         return _run(paged_attention, *args, **tensors, **keywords), None
     out, lse = _run(paged_attention_with_lse, *args, **tensors, **keywords)
-    return out, flash_lse(lse.transpose(-1, -2))
+    return out, lse.transpose(-1, -2)
 
 
 def batched(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], with_lse: bool) -> Attended:
@@ -72,8 +72,32 @@ def batched(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], with_lse:
     keywords = {**keywords, "precision": precision, "align": "lower_right", "tensor_layout": "NHD"}
     if not with_lse:
         return _run(sage, q, k, v, **keywords), None
-    out, lse = _run(sage_with_lse, q, k, v, **keywords)
-    return out, flash_lse(lse)
+    return _run(sage_with_lse, q, k, v, **keywords)
+
+
+def _cached_keys(
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_k: Tensor,
+    block_table: Tensor | None,
+    leftpad_k: Tensor | None,
+    seqused_k: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Return `paged_attention`'s caches, lengths and starts, for pages or for packed keys."""
+    sequences = cu_seqlens_k.shape[0] - 1
+    for name, given in (("leftpad_k", leftpad_k), ("seqused_k", seqused_k)):
+        if given is not None and (given.ndim != 1 or certainly(given.shape[0] != sequences)):
+            raise ArgumentError(
+                f"{name} must have one entry for each of the {sequences} sequences, got shape "
+                f"{tuple(given.shape)}"
+            )
+    if block_table is not None:
+        return k, v, cu_seqlens_k.diff() if seqused_k is None else seqused_k, leftpad_k
+    # Each sequence's cache is the whole pack, less its start.
+    firsts = cu_seqlens_k[:-1]
+    ends = cu_seqlens_k[1:] if seqused_k is None else firsts + seqused_k
+    k, v = k.expand(sequences, *k.shape), v.expand(sequences, *v.shape)
+    return k, v, ends, firsts if leftpad_k is None else firsts + leftpad_k
 
 
 def packed(
@@ -86,17 +110,16 @@ def packed(
     block_table: Tensor | None,
     keywords: dict[str, Any],
     with_lse: bool,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
 ) -> Attended:
     """Attend over [total, H, D]. With `block_table`, k and v are the pages of a cache."""
     check_tensor("cu_seqlens_k", cu_seqlens_k, "[sequences + 1]", 1, INDEX_DTYPES, q)
-    if block_table is not None:
-        tensors = {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q}
-        return cached(q, k, v, cu_seqlens_k.diff(), keywords, with_lse, **tensors)
-    if _is_decoding(q, k, v, *longest):  # each sequence's cache is the whole pack, less its start
-        starts, ends = cu_seqlens_k[:-1], cu_seqlens_k[1:]
-        k, v = (x.expand(ends.shape[0], *x.shape) for x in (k, v))
-        tensors = {"cache_starts": starts, "cu_seqlens_q": cu_seqlens_q}
-        return cached(q, k, v, ends, keywords, with_lse, **tensors)
+    is_cut = leftpad_k is not None or seqused_k is not None
+    if block_table is not None or is_cut or _is_decoding(q, k, v, *longest):
+        k, v, lengths, starts = _cached_keys(k, v, cu_seqlens_k, block_table, leftpad_k, seqused_k)
+        tensors = {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q, "cache_starts": starts}
+        return cached(q, k, v, lengths, keywords, with_lse, **tensors)
     precision = precision_for(
         q, k, v, is_causal=keywords["is_causal"], window=keywords["window"], longest=longest
     )
@@ -104,5 +127,4 @@ def packed(
     keywords = {**keywords, "precision": precision, "align": "lower_right"}
     if not with_lse:
         return _run(sage_varlen, *args, **keywords), None
-    out, lse = _run(sage_varlen_with_lse, *args, **keywords)
-    return out, flash_lse(lse)
+    return _run(sage_varlen_with_lse, *args, **keywords)
