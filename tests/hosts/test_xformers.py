@@ -228,3 +228,8 @@ def test_the_helpers_of_dinov2(xops):
     assert xops.scaled_index_add(x, rows, source, scaling=scaling, alpha=2.0) is x
     assert_close(x, expected)
     assert torch.equal(xops.unbind(x, 1)[1], x[:, 1])
+
+
+def test_the_version_is_also_in_its_own_module(xops):
+    package = importlib.import_module("xformers")
+    assert package.version.__version__ == package.__version__
