@@ -389,3 +389,19 @@ def test_quantise_reaches_the_sparse_op(package, monkeypatch):
         out = function(*tensors)
     assert not torch.equal(out, exact) and ops_run()["block_sparse"] == 2
     assert_close(out, exact, "int8")
+
+
+def test_autocast_leaves_a_16_bit_call_its_dtype(monkeypatch):
+    monkeypatch.setenv("TORCHATTN_OPS_BACKEND", "torch")
+    q, one, ends = randn(1, 1, 64, 16, dtype=torch.float16), bounds(1), bounds(0, 64)
+    mask, packed = one.view(1, 1, 1, 1), (*[q[0, 0, :, None]] * 3, ends, ends)
+    for path, args in (
+        ("spas_sage_attn.block_sparse_sage2_attn_cuda", (q, q, q, mask)),
+        ("vsa.video_sparse_attn", (q, q, q, bounds(64), 1, 4)),
+        ("block_sparse_attn.block_sparse_attn_func", (*packed, one, None, mask, 64, 64, 0.0)),
+        ("block_sparse_attn.block_sparse_attn_func", (*packed, one * 0, None, None, 64, 64, 0.0)),
+    ):
+        expected = imported(path)(*args)
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            torch.testing.assert_close(imported(path)(*args), expected, atol=0, rtol=0)
+    assert ops_run() == {"block_sparse": 6, "sage": 2, "sage_varlen": 2}

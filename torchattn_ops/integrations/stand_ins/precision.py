@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from torchattn_ops.core.registry import autocast_dtype
 from torchattn_ops.sdpa.call import Broadcast, SdpaCall
 from torchattn_ops.sdpa.policy import Policy
 from torchattn_ops.sdpa.refusal import present
@@ -15,6 +18,14 @@ from torchattn_ops.sdpa.speed import expected_gain
 INHERITED = "_TORCHATTN_OPS_QUANTISE"  # carries `quantises` to child processes
 quantises = os.environ.get(INHERITED) == "1"  # a compiled graph is guarded on it
 _POLICY = Policy()
+
+
+def run_op(op: Callable[..., Any], q: Tensor, /, *args: Any, **keywords: Any) -> Any:
+    """Call the op. As in the real packages, autocast leaves a 16-bit call its dtype."""
+    if autocast_dtype(q) in (None, q.dtype) or q.dtype.itemsize != 2:
+        return op(q, *args, **keywords)
+    with torch.autocast(q.device.type, enabled=False):
+        return op(q, *args, **keywords)
 
 
 def precision_for(

@@ -6,7 +6,6 @@ the op's values in flash-attention's shape: [B, H, Tq], or [H, total] for packed
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +14,7 @@ from torch import Tensor
 from torchattn_ops.core._compat.tracing import certainly, holds
 from torchattn_ops.core.checks import INDEX_DTYPES, check_tensor
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.core.registry import autocast_dtype
-from torchattn_ops.integrations.stand_ins.precision import precision_for
+from torchattn_ops.integrations.stand_ins.precision import precision_for, run_op
 from torchattn_ops.ops import (
     paged_attention,
     paged_attention_with_lse,
@@ -30,14 +28,6 @@ from torchattn_ops.sdpa.refusal import present
 
 Attended = tuple[Tensor, Tensor | None]
 _MOST_DECODED = 8  # queries in a sequence; so few cannot fill a GPU unless the keys are split
-
-
-def _run(op: Callable[..., Any], q: Tensor, /, *args: Any, **keywords: Any) -> Any:
-    """Call the op. As in flash-attention, autocast leaves a 16-bit call its dtype."""
-    if autocast_dtype(q) in (None, q.dtype) or q.dtype.itemsize != 2:
-        return op(q, *args, **keywords)
-    with torch.autocast(q.device.type, enabled=False):
-        return op(q, *args, **keywords)
 
 
 def _is_decoding(q: Tensor, k: Tensor, v: Tensor, queries: int, keys: int) -> bool:
@@ -58,8 +48,8 @@ def cached(
     """Attend over a cache. `tensors` are `paged_attention`'s optional ones."""
     args = q, k_cache, v_cache, lengths
     if not with_lse:
-        return _run(paged_attention, *args, **tensors, **keywords), None
-    out, lse = _run(paged_attention_with_lse, *args, **tensors, **keywords)
+        return run_op(paged_attention, *args, **tensors, **keywords), None
+    out, lse = run_op(paged_attention_with_lse, *args, **tensors, **keywords)
     return out, lse.transpose(-1, -2)
 
 
@@ -71,8 +61,8 @@ def batched(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], with_lse:
     precision = precision_for(q, k, v, is_causal=keywords["is_causal"], window=keywords["window"])
     keywords = {**keywords, "precision": precision, "align": "lower_right", "tensor_layout": "NHD"}
     if not with_lse:
-        return _run(sage, q, k, v, **keywords), None
-    return _run(sage_with_lse, q, k, v, **keywords)
+        return run_op(sage, q, k, v, **keywords), None
+    return run_op(sage_with_lse, q, k, v, **keywords)
 
 
 def _cached_keys(
@@ -126,5 +116,5 @@ def packed(
     args = q, k, v, cu_seqlens_q, cu_seqlens_k, *longest
     keywords = {**keywords, "precision": precision, "align": "lower_right"}
     if not with_lse:
-        return _run(sage_varlen, *args, **keywords), None
-    return _run(sage_varlen_with_lse, *args, **keywords)
+        return run_op(sage_varlen, *args, **keywords), None
+    return run_op(sage_varlen_with_lse, *args, **keywords)

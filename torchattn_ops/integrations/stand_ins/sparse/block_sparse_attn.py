@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, plain
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.integrations.stand_ins.precision import precision_for
+from torchattn_ops.integrations.stand_ins.precision import precision_for, run_op
 from torchattn_ops.integrations.stand_ins.sparse.shared import block_lists, lacking, map_shape
 from torchattn_ops.ops import block_sparse, sage_varlen
 
@@ -149,9 +149,8 @@ def block_sparse_attn_func(
         numbers = _mask_numbers(head_mask_type, masks, streaming_info)
         if not any(numbers):
             options.update(is_causal=bool(is_causal), align="lower_right")
-            return sage_varlen(
-                q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, **options
-            ).contiguous()
+            out = run_op(sage_varlen, q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, **options)
+            return out.contiguous()
         block_map = _map_of_heads(numbers, block_map, streaming_info, lengths, shape)
     if is_causal or exact_streaming:
         raise ArgumentError(
@@ -163,7 +162,7 @@ def block_sparse_attn_func(
     live = torch.arange(longest[1], device=q.device) < lengths[:, None, None, None]
     lists = block_lists("base_blockmask", block_map, shape)
     options.update(block_size=(_SIDE, _SIDE), tensor_layout="NHD")
-    out = block_sparse(queries.pad(q), keys.pad(k), keys.pad(v), *lists, live, **options)
+    out = run_op(block_sparse, queries.pad(q), keys.pad(k), keys.pad(v), *lists, live, **options)
     return queries.pack(out)
 
 

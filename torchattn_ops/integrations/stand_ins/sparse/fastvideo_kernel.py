@@ -18,7 +18,7 @@ from torch import Tensor
 from torchattn_ops.common.qkv import check_qkv
 from torchattn_ops.core.checks import plain
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.integrations.stand_ins.precision import precision_for
+from torchattn_ops.integrations.stand_ins.precision import precision_for, run_op
 from torchattn_ops.integrations.stand_ins.sparse.shared import block_lists, lacking, map_shape
 from torchattn_ops.ops import block_sparse, sage
 from torchattn_ops.ops.sparse.patterns import to_block_indices
@@ -70,8 +70,8 @@ def _attend(
         indices = torch.stack([2 * indices, 2 * indices + 1], 4).flatten(3).repeat_interleave(2, 2)
         counts = None if counts is None else 2 * counts.repeat_interleave(2, 2)
     side, precision = min(cube, 128), precision_for(q, k, v, live, tensor_layout="HND")
-    return block_sparse(
-        q, k, v, indices, counts, live, block_size=(side, side), precision=precision
+    return run_op(
+        block_sparse, q, k, v, indices, counts, live, block_size=(side, side), precision=precision
     )
 
 
@@ -124,7 +124,7 @@ def _video_sparse(
     _check_sizes("variable_block_sizes", k_sizes, k, cube)
     _check_sizes("q_variable_block_sizes", q_sizes, q, cube)
     q_means, k_means = _means(q, q_sizes, cube), _means(k, k_sizes, cube)
-    coarse = sage(q_means, k_means, _means(v, k_sizes, cube), precision="full")[:, :, :, None]
+    coarse = run_op(sage, q_means, k_means, _means(v, k_sizes, cube), precision="full").unsqueeze(3)
     # The scores are rounded as FastVideo rounds them. That makes ties, which the earlier cube wins.
     scores = q_means.detach() @ k_means.detach().mT / q.shape[3] ** 0.5
     best = scores.argsort(dim=3, descending=True, stable=True)[..., :topk].int()

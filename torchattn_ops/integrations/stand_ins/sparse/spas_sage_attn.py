@@ -11,7 +11,7 @@ from torch import Tensor
 from torchattn_ops.common.qkv import check_qkv
 from torchattn_ops.core.checks import check_choice, plain
 from torchattn_ops.core.errors import ArgumentError
-from torchattn_ops.integrations.stand_ins.precision import precision_for
+from torchattn_ops.integrations.stand_ins.precision import precision_for, run_op
 from torchattn_ops.integrations.stand_ins.sparse.shared import block_lists, lacking, map_shape
 from torchattn_ops.ops import block_sparse
 
@@ -111,9 +111,8 @@ def block_sparse_sage2_attn_cuda(
     shape = map_shape(q.shape[2], k.shape[2], block_size)
     indices, counts = block_lists("mask_id", mask_id, shape)
     precision = precision_for(q, k, v, tensor_layout="HND")
-    out = block_sparse(
-        q, k, v, indices, counts, block_size=block_size, scale=scale, precision=precision
-    ).contiguous()
+    options = {"block_size": block_size, "scale": scale, "precision": precision}
+    out = run_op(block_sparse, q, k, v, indices, counts, **options).contiguous()
     out = out.transpose(1, 2) if tensor_layout == "NHD" else out
     if not return_sparsity:
         return out
