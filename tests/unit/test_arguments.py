@@ -84,7 +84,7 @@ BAD = [
     ("block_sparse", {"attn_mask": t(3, 1, 1, 8)}, "attn_mask must be over keys alone"),
     ("sparse_dsv4", {"cmp_pool": t(5, 8)}, "cmp_pool must have q's d"),
     ("sparse_dsv4", {"window_pool": t(5, 16).half()}, "window_pool must have dtype"),
-    ("sparse_dsv4", {"attn_sink": t(4)}, "attn_sink must have one entry for each"),
+    ("sparse_dsv4", {"attn_sink": t(4)}, "attn_sink must have one logit for each"),
     ("sparse_dsv4", {"topk_idxs": t(2, 4, 6)}, "topk_idxs must have dtype"),
     ("sparse_dsv4", {"topk_idxs": ints(2, 3, 6)}, "topk_idxs must start with"),
     ("sparse_dsv4", {"cmp_counts": ints(2, 1)}, "cmp_counts must start with"),
