@@ -102,6 +102,17 @@ def test_pages_and_lengths_out_of_range(backend, dtype, page_size):
     check_with_lse(backend, q, k, v, full, table, None, None, some)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("page_size", "window"), [(64, None), (64, (195, 0)), (8, None)])
+def test_full_tiles_between_partial_ones(triton_backend, splitting, page_size, window, dtype):
+    """A page among the full tiles does not exist, and page 0, which stands in for it, is NaN."""
+    q, k, v, lengths, table = paged_inputs([400], 17, (4, 1), 32, None, page_size, dtype)
+    k, v = (torch.cat([x[:1] * torch.nan, x]) for x in (k, v))
+    table = table + 1
+    table[0, 256 // page_size] = -1
+    check_with_lse(triton_backend, q, k, v, lengths, table, None, None, bounds(70), window=window)
+
+
 def test_wild_bounds_of_packed_queries_stay_within_the_tensors(triton_backend):
     _, *cache = paged_inputs([9] * 4, page_size=4)
     q, wild = randn(6, 4, 64), bounds(3, -7, 2, 4, 2**31 - 1)

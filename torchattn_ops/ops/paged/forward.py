@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.merge import HeadStrides, Results, split_epilogue
-from torchattn_ops.common.device.numbers import LOG2E, TINY, dot, round_to
+from torchattn_ops.common.device.numbers import LOG2E, NEG_INF, TINY, dot, round_to
 from torchattn_ops.common.device.paging import load_channels
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.rows import Matrix, load_rows, store_rows
@@ -175,42 +175,57 @@ def paged_kernel(
         empty_softmax(zeros),
     )
     factors = zeros + (tl.abs(scale) * LOG2E + TINY)
-    for tile in range(first_tile, end_tile):
-        keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        if SHAPE.short_page == 0:
-            page, row, exists = locate(table, tile * BLOCK_N)
-            row += tl.arange(0, BLOCK_N)
-            live = (keys >= begin) & (keys < tl.where(exists, seen.end, 0))
-        else:
-            page, row, exists = locate(table, keys)
-            live = (keys >= begin) & (keys < seen.end) & exists
-        if SHAPE.block_k >= SHAPE.dim_k:
-            k = _load_tile(k_ptr, k_strides, (page, row), live, k_channels, SHAPE.dim_k)
-        if SHAPE.values_first:
-            v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim)
-        if SHAPE.block_k >= SHAPE.dim_k:
-            raw = dot(q, k.T, None)
-        else:
-            raw = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            # With a constant bound, LLVM would unroll this loop and hold all of Q after all.
-            for channel in range(0, dim_k, SHAPE.block_k):
-                chunk = channel + k_channels
-                k = _load_tile(k_ptr, k_strides, (page, row), live, chunk, SHAPE.dim_k)
-                raw = dot(load_rows(of_q, at, wanted, chunk, SHAPE.dim_k), k.T, raw)
-        scores = Scores(raw=-raw if SHAPE.negative else raw, scale=factors)
-        if SHAPE.capped:
-            scores = with_cap(scores, None, softcap)
-        scores = with_mask(scores, live[None, :])
-        raw = scores.raw
-        if (tile < seen.first_full_tile) | (tile >= seen.end_of_full_tiles):
-            raw = with_mask(scores, visible(seen, token, keys, VISIBILITY)).raw
-        scores = Scores(raw=raw, scale=scores.scale)
-        weights, rescale, softmax = softmax_step(
-            softmax, scores, q_ptr.dtype.element_ty.is_fp16(), 0.0
-        )
-        if not SHAPE.values_first:
-            v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim)
-        acc = dot(round_to(weights, v.dtype), v, acc * rescale[:, None])
+    # With few rows the loads take the time, and a second loop would only wait for them once more.
+    TWO_LOOPS: tl.constexpr = BLOCK_M >= 64  # the first is over the full tiles
+    first_full = tl.maximum(tl.maximum(seen.first_full_tile, tl.cdiv(begin, BLOCK_N)), first_tile)
+    full = tl.minimum(seen.end_of_full_tiles, end_tile) - first_full
+    full = tl.maximum(full, 0) if TWO_LOOPS else 0
+    for PARTIAL in tl.static_range(0 if TWO_LOOPS else 1, 2):
+        for step in range(end_tile - first_tile - full if PARTIAL else full):
+            tile = step + (first_tile if PARTIAL else first_full)
+            if PARTIAL:
+                tile += tl.where(tile < first_full, 0, full)
+            keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+            if SHAPE.short_page == 0:
+                page, row, exists = locate(table, tile * BLOCK_N)
+                row += tl.arange(0, BLOCK_N)
+            else:
+                page, row, exists = locate(table, keys)
+            live = keys < tl.where(exists, seen.end, 0)
+            if PARTIAL:
+                live &= keys >= begin
+            if SHAPE.block_k >= SHAPE.dim_k:
+                k = _load_tile(k_ptr, k_strides, (page, row), live, k_channels, SHAPE.dim_k)
+            if SHAPE.values_first:
+                v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim)
+            if SHAPE.block_k >= SHAPE.dim_k:
+                raw = dot(q, k.T, None)
+            else:
+                raw = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+                # With a constant bound, LLVM would unroll this loop and hold all of Q after all.
+                for channel in range(0, dim_k, SHAPE.block_k):
+                    chunk = channel + k_channels
+                    k = _load_tile(k_ptr, k_strides, (page, row), live, chunk, SHAPE.dim_k)
+                    raw = dot(load_rows(of_q, at, wanted, chunk, SHAPE.dim_k), k.T, raw)
+            scores = Scores(raw=-raw if SHAPE.negative else raw, scale=factors)
+            if SHAPE.capped:
+                scores = with_cap(scores, None, softcap)
+            if PARTIAL or SHAPE.short_page:
+                scores = with_mask(scores, live[None, :])
+            else:  # a page that does not exist gets no weight
+                scores = Scores(scores.raw, scores.scale, penalty=tl.where(exists, 0.0, -NEG_INF))
+            if PARTIAL:
+                # On AMD, only a branch between the dots lets warps share the same few rows.
+                raw = scores.raw
+                if TWO_LOOPS or (tile < seen.first_full_tile) | (tile >= seen.end_of_full_tiles):
+                    raw = with_mask(scores, visible(seen, token, keys, VISIBILITY)).raw
+                scores = Scores(raw=raw, scale=scores.scale)
+            weights, rescale, softmax = softmax_step(
+                softmax, scores, q_ptr.dtype.element_ty.is_fp16(), 0.0
+            )
+            if not SHAPE.values_first:
+                v = _load_tile(v_ptr, v_strides, (page, row), live, v_channels, SHAPE.dim)
+            acc = dot(round_to(weights, v.dtype), v, acc * rescale[:, None])
 
     results = Results(sink_ptr, sink_stride, lse_ptr, None, states_ptr)
     number = (batch * length + query) * heads + head

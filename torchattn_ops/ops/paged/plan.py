@@ -101,6 +101,11 @@ def _paging(call: CacheCall, cache: Tensor) -> tuple[dict[str, Any], dict[str, i
     return strides, {**sizes, "columns": capacity // page_size}
 
 
+def _has_pages(call: PagedCall) -> bool:
+    """Whether a sequence may have more than one page."""
+    return call.capacity(call.k_cache) > call.k_cache.shape[1]
+
+
 def _shape(call: PagedCall, target: Target, tiles: Tiles) -> Shape:
     k, v = call.k_cache, call.v_cache
     (_, page_size, kv_heads, dim_k), dim = k.shape, v.shape[3]
@@ -116,7 +121,7 @@ def _shape(call: PagedCall, target: Target, tiles: Tiles) -> Shape:
         block_k=paged_chunk(target, k.dtype, padded(dim_k)),
         values_first=target.vendor == "nvidia" or overlaps_loads,
         heads=min(call.q.shape[-2] // kv_heads, tiles.rows),
-        short_page=page_size if page_size % tiles.keys and call.capacity(k) > page_size else 0,
+        short_page=page_size if page_size % tiles.keys and _has_pages(call) else 0,
         negative=call.scale < 0,
         capped=call.softcap is not None,
     )
@@ -132,7 +137,7 @@ def plan_paged(call: PagedCall, target: Target) -> Plan:
         q.dtype,
         width=width,
         rows=cdiv(rows, sequences * kv_heads),
-        is_paged=call.block_table is not None,
+        page_size=call.k_cache.shape[1] if _has_pages(call) else None,
     )
     shape = _shape(call, target, tiles)
     queries, is_packed = tiles.rows // shape.heads, call.cu_seqlens_q is not None

@@ -26,33 +26,21 @@ def _amd_tiles(family: str | None, width: int, rows: int) -> Tiles:
     return Tiles(rows=rows, keys=keys, warps=4 if family == "cdna" else rows // 16)
 
 
-def _nvidia_tiles(family: str | None, width: int, rows: int, is_paged: bool) -> Tiles:
-    # A tile's page is loaded first, so it takes twice the stages to load as far ahead.
-    def stages(ahead: int) -> int:
-        return 1 + ahead * (1 + is_paged)
-
+def _nvidia_tiles(family: str | None, width: int, rows: int) -> Tiles:
     if width > 256:
-        return Tiles(rows=16, keys=16, warps=4, stages=stages(2))
+        return Tiles(rows=16, keys=16, warps=4, stages=3)
     if rows <= 16:
-        keys = 64 if width <= 64 else 32
-        return Tiles(
-            rows=16,
-            keys=keys,
-            warps=2 if width <= 128 else 4,
-            stages=stages(3 if width <= 128 else 2),
-        )
-    if family != "hopper" or width > 128 or rows <= 64:
-        return Tiles(
-            rows=64,
-            keys=64 if family == "hopper" and width <= 128 else 32,
-            warps=4,
-            stages=stages(2 if family == "hopper" or width <= 128 else 1),
-        )
-    return Tiles(rows=128, keys=64, warps=8, stages=stages(2))
+        keys = 64 if width <= 64 or (family == "hopper" and width <= 128) else 32
+        return Tiles(rows=16, keys=keys, warps=2 if keys * width <= 4096 else 4, stages=3)
+    if family != "hopper":
+        return Tiles(rows=64, keys=32, warps=4, stages=3 if width <= 128 else 2)
+    if width > 128:
+        return Tiles(rows=64, keys=32, warps=4, stages=3)
+    return Tiles(rows=64, keys=64, warps=4, stages=3)
 
 
 def paged_tiles(
-    target: Target, dtype: torch.dtype, *, width: int, rows: int, is_paged: bool
+    target: Target, dtype: torch.dtype, *, width: int, rows: int, page_size: int | None
 ) -> Tiles:
     """Return the tiles for a call with so many `rows`, queries times group, for each KV head."""
     if dtype == torch.float32:
@@ -60,7 +48,11 @@ def paged_tiles(
         return Tiles(rows=rows, keys=16, warps=8 if target.vendor == "amd" else 4)
     if target.vendor == "amd":
         return _amd_tiles(target.family, width, rows)
-    return _nvidia_tiles(target.family, width, rows, is_paged)
+    tiles = _nvidia_tiles(target.family, width, rows)
+    if page_size and page_size % tiles.keys:
+        # Each key's page is loaded first, and Triton gives half the stages to that.
+        return tiles._replace(stages=2 * tiles.stages - 1)
+    return tiles
 
 
 def paged_chunk(target: Target, dtype: torch.dtype, width: int) -> int:
