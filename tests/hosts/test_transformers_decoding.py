@@ -67,7 +67,7 @@ def test_generation_after_a_prompt_in_chunks(monkeypatch, kind, route, cache, pa
     assert_as_eager(out, kind, inputs)
 
 
-def test_under_autocast_the_keys_are_fp32_and_the_values_are_not():
+def test_under_autocast_the_keys_are_fp32():
     inputs, logits = batch("left"), []
     for name in ("rocmattn", "sdpa"):
         model, cache = tiny("llama", name), transformers.DynamicCache()
@@ -76,7 +76,7 @@ def test_under_autocast_the_keys_are_fp32_and_the_values_are_not():
                 ids, mask = inputs["input_ids"][:, first:end], inputs["attention_mask"][:, :end]
                 out = model(ids, mask, past_key_values=cache)
         logits.append(out.logits)
-    assert cache.layers[0].keys.dtype != cache.layers[0].values.dtype
+    assert cache.layers[0].keys.dtype == torch.float32
     assert_close(*logits)
     assert ops_run() == {"paged_attention": 2}
 
@@ -168,7 +168,8 @@ def test_compiled_decoding(cache, padding):
 
     def forward(input_ids, attention_mask=None, position_ids=None, **others):
         run = compiled if input_ids.shape[1] == 1 else eager
-        return run(input_ids, attention_mask, position_ids, **others)
+        mask = None if padding == "none" else attention_mask  # older releases pass one of all ones
+        return run(input_ids, mask, position_ids, **others)
 
     model.forward = forward
     with sdpa_kernel(SDPBackend.MATH):

@@ -94,7 +94,7 @@ def ring_of_two(q, k, v, grad):
     for step, (keys, causal) in enumerate(blocks):
         into = of_q[step], of_k[:, keys], of_v[:, keys]
         backward(grad, q, k[:, keys], v[:, keys], out, lse, into, causal=causal, softcap=3.0)
-    return out, of_q.sum(0), of_k, of_v
+    return out, of_q[0] + of_q[1], of_k, of_v
 
 
 @pytest.mark.parametrize("how", ["eager", "autocast", "compiled"])

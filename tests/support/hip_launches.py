@@ -116,7 +116,7 @@ def calls(length, storage_bytes):
     cache, lengths = stored(1, length, 2, 64), new(1, dtype=torch.int32)
     return {
         "paged_attention": ((new(1, 1, 4, 64), cache, cache, lengths), {}),
-        "append_to_cache": ((cache, k[..., :64], lengths), {}),
+        "append_to_cache": ((cache, new(1, length, 2, 64), lengths), {}),
         "sage": ((q, k, v), {**nhd, "scale": 1 / length}),
         "sage_with_lse": ((q, k, v), nhd),
         "sage_varlen": ((q[0], k[0], v[0], bounds, bounds, length, length), {}),

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.merge import HeadStrides, Results, split_epilogue
-from torchattn_ops.common.device.numbers import LOG2E, NEG_INF, TINY, dot, round_to
+from torchattn_ops.common.device.numbers import LOG2E, TINY, dot, round_to
 from torchattn_ops.common.device.paging import load_channels
 from torchattn_ops.common.device.pdl import pdl_wait
 from torchattn_ops.common.device.rows import Matrix, load_rows, store_rows
@@ -210,10 +210,8 @@ def paged_kernel(
             scores = Scores(raw=-raw if SHAPE.negative else raw, scale=factors)
             if SHAPE.capped:
                 scores = with_cap(scores, None, softcap)
-            if PARTIAL or SHAPE.short_page:
+            if PARTIAL or table_ptr is not None:
                 scores = with_mask(scores, live[None, :])
-            else:  # a page that does not exist gets no weight
-                scores = Scores(scores.raw, scores.scale, penalty=tl.where(exists, 0.0, -NEG_INF))
             if PARTIAL:
                 # On AMD, only a branch between the dots lets warps share the same few rows.
                 raw = scores.raw

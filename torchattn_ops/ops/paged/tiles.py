@@ -30,13 +30,13 @@ def _nvidia_tiles(family: str | None, width: int, rows: int) -> Tiles:
     if width > 256:
         return Tiles(rows=16, keys=16, warps=4, stages=3)
     if rows <= 16:
-        keys = 64 if width <= 64 or (family == "hopper" and width <= 128) else 32
-        return Tiles(rows=16, keys=keys, warps=2 if keys * width <= 4096 else 4, stages=3)
+        return Tiles(rows=16, keys=64 if width <= 128 else 16, warps=2, stages=3)
     if family != "hopper":
         return Tiles(rows=64, keys=32, warps=4, stages=3 if width <= 128 else 2)
+    rows = 64 if rows <= 64 or width == 128 else 128
     if width > 128:
-        return Tiles(rows=64, keys=32, warps=4, stages=3)
-    return Tiles(rows=64, keys=64, warps=4, stages=3)
+        return Tiles(rows=rows, keys=64, warps=rows // 16, stages=2)
+    return Tiles(rows=rows, keys=64, warps=4, stages=3)
 
 
 def paged_tiles(
@@ -49,8 +49,8 @@ def paged_tiles(
     if target.vendor == "amd":
         return _amd_tiles(target.family, width, rows)
     tiles = _nvidia_tiles(target.family, width, rows)
-    if page_size and page_size % tiles.keys:
-        # Each key's page is loaded first, and Triton gives half the stages to that.
+    if page_size and page_size % tiles.keys and tiles.keys < 32 * tiles.warps:
+        # Each key's page is loaded first. With threads to spare, Triton gives that half the stages.
         return tiles._replace(stages=2 * tiles.stages - 1)
     return tiles
 
