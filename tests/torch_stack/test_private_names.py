@@ -36,12 +36,13 @@ def test_no_frame_bytecode_or_closure_is_inspected():
     assert not [path.name for path in sources if inspecting.search(path.read_text())]
 
 
-def without(names, script):
+def without(names, script, first=""):
     """Run a script that imports the package while names are gone. torch itself still needs them."""
     prelude = f"""
 import os, sysconfig, warnings, torch, torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch._subclasses import functional_tensor
+{first}
 places = [(eval(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in {names.split()}]
 kept = [getattr(*place) for place in places]
 for place in places:
@@ -136,7 +137,6 @@ with torchattn_ops.patch_sdpa(0, precision="full"):
     [
         "forward_ad._current_level",
         "torch.DispatchKeySet.raw_repr",
-        "os.environ.encodekey",
         "torch._C._dispatch_tls_local_include_set",
         "torch._C._autograd._profiler_enabled torch._C._get_sdp_priority_order",
     ],
@@ -145,3 +145,9 @@ def test_a_name_that_only_saves_time_changes_no_result(name):
     done = without(name, SAME_RESULTS)
     assert done.stdout.strip() == "{('sage', 'torch'): 1}", done.stderr
     assert "has no forward-mode derivative" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_environment_is_read_without_its_private_names():
+    done = without("", SAME_RESULTS, first="os.environ = dict(os.environ)")
+    assert done.stdout.strip() == "{('sage', 'torch'): 1}", done.stderr

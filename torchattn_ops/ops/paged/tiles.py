@@ -1,7 +1,8 @@
 """The tile sizes of the paged kernel.
 
 Those for Hopper come from timing an H200, and those for AMD from the compiled code, where nothing
-spills. Decoding takes 16 rows, the fewest that a dot can have.
+spills. Other NVIDIA GPUs get what fits their shared memory. Decoding takes 16 rows, the fewest
+that a dot can have.
 """
 
 from __future__ import annotations
@@ -33,10 +34,9 @@ def _nvidia_tiles(family: str | None, width: int, rows: int) -> Tiles:
         return Tiles(rows=16, keys=64 if width <= 128 else 16, warps=2, stages=3)
     if family != "hopper":
         return Tiles(rows=64, keys=32, warps=4, stages=3 if width <= 128 else 2)
-    rows = 64 if rows <= 64 or width == 128 else 128
-    if width > 128:
-        return Tiles(rows=rows, keys=64, warps=rows // 16, stages=2)
-    return Tiles(rows=rows, keys=64, warps=4, stages=3)
+    if rows <= 64:
+        return Tiles(rows=64, keys=64 if width <= 128 else 32, warps=4, stages=3)
+    return Tiles(rows=128, keys=64, warps=4 if width <= 64 else 8, stages=3 if width <= 128 else 2)
 
 
 def paged_tiles(
