@@ -330,8 +330,8 @@ def decoding(data: Data) -> str:
     case = "transformers decode 16,32,8,8192,128"
     sdpa, ours = (data(case, "us", who) for who in ("SDPA", "ours min_tokens=0"))
     return (
-        f"One token at batch 16, on 8,192 keys, takes SDPA {sdpa} us and Sage {ours}, so by "
-        "default it stays with SDPA."
+        f"One token at batch 16, on 8,192 keys, takes SDPA {sdpa} us and Sage {ours}. So by "
+        "default, decoding goes to SDPA or to `paged_attention`."
     )
 
 

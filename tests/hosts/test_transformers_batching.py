@@ -4,11 +4,11 @@ import gc
 
 import pytest
 import torch
-from support import DEVICE, assert_close
+from support import DEVICE, assert_close, needs_gpu
 from support.hosts import ops_run
 from support.tiny_transformers import build, tiny, transformers
 
-from torchattn_ops import ArgumentError
+from torchattn_ops import ArgumentError, call_counts
 from torchattn_ops.integrations import register_transformers
 from torchattn_ops.integrations.transformers import batching
 
@@ -47,11 +47,12 @@ def model_of(kind, name="rocmattn"):
 
 
 def settings(**options):
-    options = {"page_size": 4, "num_blocks": 64, "max_batch_tokens": 12, **options}
+    sizes = {"page_size": 4, "num_blocks": 64, "max_batch_tokens": 12}
+    options = {**sizes, "use_cuda_graph": False, **options}
     return {
         "generation_config": transformers.GenerationConfig(max_new_tokens=5, eos_token_id=-1),
         "continuous_batching_config": transformers.ContinuousBatchingConfig(
-            return_logprobs=True, use_cuda_graph=False, **options
+            return_logprobs=True, **options
         ),
     }
 
@@ -131,6 +132,17 @@ def test_graphs_are_the_default_on_our_kernels(monkeypatch, recwarn, backend, as
         chosen = model.init_continuous_batching(**options).continuous_batching_config
     assert chosen.use_cuda_graph == (expected, expected) and chosen.use_async_batching == expected
     assert any("torch backend" in str(w.message) for w in recwarn) == (backend == "torch")
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_steps_are_replayed_as_graphs(monkeypatch, kind):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    options = settings(use_cuda_graph=None, max_batch_tokens=16)
+    results = model_of(kind).generate_batch(prompts(3, 29, 1, 9), **options)
+    assert_as_eager(results.values(), kind, 4)
+    assert replays and {backend for _, backend in call_counts()} == {"triton"}
 
 
 def test_other_implementations_are_left_alone_and_undo_restores_the_classes(registered):

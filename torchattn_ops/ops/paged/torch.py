@@ -74,16 +74,17 @@ def _attend(call: PagedCall, sequences: slice, q: Tensor, out: Tensor, lse: Tens
             page, row, live = _locate(call, call.k_cache, sequences, at)
             visible = (at[:, None] >= lowest[..., None]) & (at[:, None] <= highest[..., None])
             visible &= live[:, None]
-            k, v = call.k_cache[page, row].float(), call.v_cache[page, row].float()
-            v.masked_fill_(~visible.any(1)[..., None, None], 0)  # it may be NaN
-            logits = torch.einsum("bqhgd,bkhd->bqhgk", scaled, k)
+            place = page[:, None], row[:, None], _arange(slice(0, kv_heads), q)[:, None]
+            k, v = call.k_cache[place].float(), call.v_cache[place].float()
+            v.masked_fill_(~visible.any(1)[:, None, :, None], 0)  # it may be NaN
+            logits = torch.einsum("bqhgd,bhkd->bqhgk", scaled, k)
             if call.softcap is not None:
                 logits = logits.div_(call.softcap).tanh_().mul_(call.softcap)
             logits.masked_fill_(~visible[:, :, None, None], -torch.inf)
             before, row_max = row_max, row_max.maximum(logits.amax(-1))
             weights, rescale = logits.sub_(row_max[..., None]).exp_(), (before - row_max).exp_()
             row_sum = row_sum * rescale + weights.sum(-1)
-            acc = acc * rescale[..., None] + torch.einsum("bqhgk,bkhd->bqhgd", weights, v)
+            acc = acc * rescale[..., None] + torch.einsum("bqhgk,bhkd->bqhgd", weights, v)
         lse[:, rows] = (row_sum.log() + row_max).flatten(2)
         result = (acc / row_sum.clamp(min=1)[..., None]).flatten(2, 3)
         if call.attn_sink is not None:
