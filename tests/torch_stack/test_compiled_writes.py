@@ -137,6 +137,7 @@ def test_appending_follows_the_same_rules(dynamic):
     for layer in (0, 4):
         compiled(*actual[layer : layer + 2], *others), append(*expected[layer : layer + 2], *others)
         assert expected[layer].any() and torch.equal(actual, expected)
-    fails_by_itself = dynamic and torch.__version__ < "2.10"
-    with pytest.raises(RuntimeError, match="proxy" if fails_by_itself else "pass the whole buffer"):
-        compiled(*randn(2, 5, 2, 2, 8).unbind(2), *others)
+    interleaved = actual.new_zeros(2, 5, 2, 2, 8)
+    with pytest.raises(RuntimeError, match="pass the whole buffer"):
+        compiled(*interleaved.unbind(2), *others)
+    assert not interleaved.any()
