@@ -235,6 +235,16 @@ def test_lengths_out_of_range_stay_inside_the_caches_and_the_rotary_tables(fa):
     assert out.isfinite().all() and not out[1].any() and torch.equal(call["k_cache"], before)
 
 
+@pytest.mark.parametrize("queries", [1, 12], ids=["decoding", "prefill"])
+def test_a_wrong_shape_is_named_as_the_caller_knows_it(fa, queries):
+    q, kv = normal(2, queries, 4, 16), normal(3, 12, 2, 16)
+    with pytest.raises(ArgumentError, match="q, k and v must have the same batch size"):
+        fa.flash_attn_func(q, kv, kv)
+    sequences = bounds(0, queries), bounds(0, 12), queries, 12
+    with pytest.raises(ArgumentError, match="k and v must have the same number of heads"):
+        fa.flash_attn_varlen_func(q[0], kv[0], kv[0, :, :1], *sequences)
+
+
 def test_what_the_ops_lack_raises(fa):
     qkv = normal(1, 12, 3, 2, 16)
     with pytest.raises(ArgumentError, match="no dropout"):

@@ -50,10 +50,16 @@ def count_blocks(tokens: int, size: int = SOL_BLOCK) -> int:
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, layout: str, precision: str, backend: str) -> None:
     check_choice("precision", precision, PRECISIONS)
     check_choice("backend", backend, BACKEND_CHOICES)
-    form, rank, head, token = _LAYOUTS[layout]
+    form, rank, _, _ = _LAYOUTS[layout]
     check_tensor("q", q, form, rank, FLOAT_DTYPES, q)
     check_tensor("k", k, form, rank, (q.dtype,), q)
     check_tensor("v", v, form, rank, (q.dtype,), q)
+    check_sizes(q, k, v, layout)
+
+
+def check_sizes(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
+    """Check that q, k and v, which have the layout's rank, fit each other."""
+    form, rank, head, token = _LAYOUTS[layout]
     qs, ks, vs = q.shape, k.shape, v.shape
     problem = None
     if rank == 4 and certainly((qs[0] != ks[0]) | (qs[0] != vs[0])):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchattn_ops.common.qkv import check_sizes
 from torchattn_ops.core._compat.tracing import certainly, holds
 from torchattn_ops.core.checks import INDEX_DTYPES, check_tensor
 from torchattn_ops.core.errors import ArgumentError
@@ -56,6 +57,7 @@ def cached(
 def batched(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], with_lse: bool) -> Attended:
     """Attend over [B, T, H, D]."""
     if _is_decoding(q, k, v, q.shape[1], k.shape[1]):
+        check_sizes(q, k, v, "NHD")  # the op's own error would speak of caches
         lengths = torch.full(q.shape[:1], k.shape[1], dtype=torch.int32, device=q.device)
         return cached(q, k, v, lengths, keywords, with_lse)
     precision = precision_for(q, k, v, is_causal=keywords["is_causal"], window=keywords["window"])
@@ -107,6 +109,8 @@ def packed(
     check_tensor("cu_seqlens_k", cu_seqlens_k, "[sequences + 1]", 1, INDEX_DTYPES, q)
     is_cut = leftpad_k is not None or seqused_k is not None
     if block_table is not None or is_cut or _is_decoding(q, k, v, *longest):
+        if block_table is None:
+            check_sizes(q, k, v, "THD")
         k, v, lengths, starts = _cached_keys(k, v, cu_seqlens_k, block_table, leftpad_k, seqused_k)
         tensors = {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q, "cache_starts": starts}
         return cached(q, k, v, lengths, keywords, with_lse, **tensors)
