@@ -167,9 +167,11 @@ def register_kernels(
         pairs = zip(args, spec.autocast(args, dtype), strict=True)
         with torch.autocast(device_type, enabled=False):
             result = op(*(arg if to is None else arg.to(to) for arg, to in pairs), **kwargs)
-        if isinstance(result, tuple) and spec.results[0] == "out":
-            return result[0].to(dtype), *result[1:]
-        return result.to(dtype) if isinstance(result, Tensor) else result
+        if spec.results[:1] != ("out",):
+            return result
+        return (
+            result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), *result[1:])
+        )
 
     _library.impl(name, real, "CompositeExplicitAutograd")
     _library.impl(name, under_autograd, "Autograd", with_keyset=True)

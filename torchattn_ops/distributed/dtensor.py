@@ -132,7 +132,7 @@ class _Work(NamedTuple):
         )
         result = attend(*args)
         if isinstance(result, Tensor):
-            return self._like_q("out", result, *self.expected)
+            return self._like_q(self.spec.results[0], result, *self.expected)
         return tuple(map(self._like_q, self.spec.results, result, self.expected))
 
     def _like_q(self, name: str, tensor: Any, like: Tensor) -> DTensor:
@@ -181,7 +181,7 @@ def _attend(
     def on_shards(*moved: Any) -> Result:
         result = op(*(x.to_local() if isinstance(x, DTensor) else x for x in moved), **kwargs)
         if isinstance(result, Tensor):
-            return wrap("out", result, *work.expected)
+            return wrap(spec.results[0], result, *work.expected)
         return tuple(map(wrap, spec.results, result, work.expected))
 
     return work.run(on_shards)
