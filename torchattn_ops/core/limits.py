@@ -18,6 +18,8 @@ class Limits:
     fused_keys: int = 512  # up to this length, one launch calibrates and quantises
     dsv4_splits: int = 32  # the most programs that share one query's columns
     split_keys: int = 4096  # paged decoding splits a longer sequence even if the GPU is full
+    indexer_scores: int = 2**25  # the most of the indexer's scores that exist at a time
+    indexer_chunk: int = 4096  # the scores that one program selects from, if `topk` is small
     newest_tested_triton: tuple[int, ...] = NEWEST_TESTED  # see `triton_is_tested`
 
 

@@ -34,7 +34,9 @@ def _useful(code: Code, constants: dict[str, Any], warps: int) -> int | None:
     """Count the main loop's matrix instructions, less those for padding, repeats and fp32."""
     if "BLOCK_N" not in constants or not code.loops or not code.loops[0].products:
         return None
-    if "SHAPE" in constants:
+    if "DTYPE" in constants:  # the indexer, which has one dot
+        channels = constants["SHAPE"].dim
+    elif "SHAPE" in constants:
         channels = 2 * constants["SHAPE"].dim / constants["SHAPE"].slabs
     elif "LAZY" in constants:
         channels = constants["FMT"].dim + constants["FMT"].dim_v
