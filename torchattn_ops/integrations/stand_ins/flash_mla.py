@@ -118,7 +118,7 @@ def _pages(name: str, cache: Tensor, is_fp8: bool, q: Tensor) -> tuple[Tensor, s
             "which with .view(torch.float8_e4m3fnuz) or .view(torch.float8_e4m3fn)"
         )
     pages = cache.squeeze(2).view(torch.uint8)
-    check_fp8_pages(name, pages)
+    check_fp8_pages(name, pages, "ocp", True)
     return pages, _FORMATS.get(cache.dtype, "ocp")
 
 

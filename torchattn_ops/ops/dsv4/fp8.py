@@ -4,10 +4,9 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.numbers import round_to
-from torchattn_ops.ops.dsv4 import pages
 
-_FP8_CHANNELS = tl.constexpr(pages.FP8_CHANNELS)
-_GROUP = tl.constexpr(pages.GROUP)
+_FP8_CHANNELS = tl.constexpr(448)
+_GROUP = tl.constexpr(64)
 
 
 @triton.jit

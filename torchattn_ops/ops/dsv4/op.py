@@ -6,7 +6,7 @@ Each function's signature is its op's schema.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,16 +29,19 @@ def sparse_dsv4(
     cmp_counts: Tensor | None = None,
     cmp_idxs: Tensor | None = None,
     window_counts: Tensor | None = None,
+    window_indptr: Tensor | None = None,
+    cmp_indptr: Tensor | None = None,
     *,
     backend: str = "auto",
     fp8_format: str = "ocp",
+    interleaved: bool = True,
 ) -> Tensor:
     """DeepSeek-V4 sparse attention over rows gathered from two pools.
 
     Args:
         q: [b, m, h, d].
-        window_pool, cmp_pool: each [rows, d], [pages, page_size, d], or FP8 pages, which are uint8
-            [pages, page_size, 584]. A row is both key and value, for all heads.
+        window_pool, cmp_pool: each [rows, d] or [pages, page_size, d]; or quantised, as uint8 with
+            584, 528 or 288 bytes in place of d. A row is both key and value, for all heads.
         attn_sink: [h], the unscaled logit of one more key whose value is zero; or None.
         topk_idxs: [b, m, topk] slots; in pages, a slot is `page * page_size + row`. One that is
             negative or past its pool's end is skipped.
@@ -47,14 +50,22 @@ def sparse_dsv4(
         cmp_counts: [b, m], how many `cmp_pool` columns are live. It is read on the device.
         cmp_idxs: [b, m, columns], the slots of `cmp_pool`, if `topk_idxs` has the window's alone.
         window_counts: as `cmp_counts`, for the window's columns.
+        window_indptr: [b * m + 1], which makes the window's list ragged (CSR). `topk_idxs` is then
+            1-D, `n_window` is its length, and query i has `topk_idxs[indptr[i]:indptr[i + 1]]`.
+            It is read on the device, and clamped.
+        cmp_indptr: the same for `cmp_idxs`.
         backend: as for `sage`.
         fp8_format: of the values in FP8 pages, "ocp" or "fnuz"; or the window's and the
             compressed pool's, as in "fnuz,ocp".
+        interleaved: with 528 or 288 bytes, whether each row's scales follow its values. If not, a
+            page has all its values and then all its scales, as it always does with 584.
 
     Returns:
         A tensor like q. A query with no live column gives zeros.
     """
-    options = non_default_options("sparse_dsv4", backend=backend, fp8_format=fp8_format)
+    options = non_default_options(
+        "sparse_dsv4", backend=backend, fp8_format=fp8_format, interleaved=interleaved
+    )
     return torch.ops.rocmattn.sparse_dsv4.default(
         q,
         window_pool,
@@ -66,6 +77,8 @@ def sparse_dsv4(
         cmp_counts,
         cmp_idxs,
         window_counts,
+        window_indptr,
+        cmp_indptr,
         **options,
     )
 
@@ -81,15 +94,20 @@ def sparse_dsv4_with_lse(
     cmp_counts: Tensor | None = None,
     cmp_idxs: Tensor | None = None,
     window_counts: Tensor | None = None,
+    window_indptr: Tensor | None = None,
+    cmp_indptr: Tensor | None = None,
     *,
     backend: str = "auto",
     fp8_format: str = "ocp",
+    interleaved: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`sparse_dsv4`, and the natural log-sum-exp of the live columns' logits, as fp32 [b, m, h].
 
     It leaves out the sink, and is -inf for a query with no live column.
     """
-    options = non_default_options("sparse_dsv4_with_lse", backend=backend, fp8_format=fp8_format)
+    options = non_default_options(
+        "sparse_dsv4_with_lse", backend=backend, fp8_format=fp8_format, interleaved=interleaved
+    )
     return torch.ops.rocmattn.sparse_dsv4_with_lse.default(
         q,
         window_pool,
@@ -101,26 +119,36 @@ def sparse_dsv4_with_lse(
         cmp_counts,
         cmp_idxs,
         window_counts,
+        window_indptr,
+        cmp_indptr,
         **options,
     )
 
 
 def write_fp8_pages(
-    pages: Tensor, rows: Tensor, slots: Tensor, *, fp8_format: str = "ocp", backend: str = "auto"
+    pages: Tensor,
+    rows: Tensor,
+    slots: Tensor,
+    *,
+    fp8_format: str = "ocp",
+    backend: str = "auto",
+    interleaved: bool = True,
 ) -> None:
     """Quantise rows into the FP8 pages that `sparse_dsv4` reads, in place.
 
     Args:
-        pages: uint8 [pages, page_size, 584].
+        pages: a quantised pool, uint8 with rows of 584, 528 or 288 bytes.
         rows: [..., 512].
         slots: [...], each `page * page_size + row`. One that is negative or past the end is
             skipped. The others must be distinct.
         fp8_format: "ocp" or "fnuz".
         backend: as for `sage`.
+        interleaved: as for `sparse_dsv4`.
     """
-    torch.ops.rocmattn.write_fp8_pages.default(
-        pages, rows, slots, fp8_format=fp8_format, backend=backend
+    options = non_default_options(
+        "write_fp8_pages", fp8_format=fp8_format, backend=backend, interleaved=interleaved
     )
+    torch.ops.rocmattn.write_fp8_pages.default(pages, rows, slots, **options)
 
 
 def _autocast(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
@@ -137,12 +165,25 @@ _SPLITS: dict[str, Splits] = {
     "attn_sink": {"heads": 0},
 }
 
+
+def _layout(arguments: Mapping[str, Any]) -> str:
+    offsets = arguments.get("window_indptr"), arguments.get("cmp_indptr")
+    return "dense" if all(each is None for each in offsets) else "ragged"
+
+
+def _splits(name: str, tensor: Tensor, layout: str) -> Splits:
+    """A ragged list cannot be cut at a query without reading it, so only the heads are sharded."""
+    ways = _SPLITS.get(name, {})
+    return {way: dim for way, dim in ways.items() if layout == "dense" or way == "heads"}
+
+
 _DSV4 = define_op(
     OpSpec(
         name="sparse_dsv4",
         function=sparse_dsv4,
         call=Dsv4Call,
-        splits=lambda name, tensor, layout: _SPLITS.get(name, {}),
+        splits=_splits,
+        layout_of=_layout,
         autocast=_autocast,
         attends_over_tokens=False,
     )

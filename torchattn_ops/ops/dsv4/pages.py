@@ -1,9 +1,9 @@
-"""How DSV4's pools lie in memory. The FP8 page format is that of vLLM, SGLang and FlashMLA.
+"""How DSV4's pools lie in memory. The formats are those of FlashMLA, vLLM, SGLang and FreeToken.
 
-The portable kernel decodes pages without FP8 instructions, so every GPU reads both formats. With
-bf16 queries a value is read exactly if bf16 can hold it; under a scale byte of 3 or less, some are
-finer than bf16's subnormals and are truncated. Pages at addresses that are not multiples of four
-are read byte by byte.
+The portable kernel decodes rows without FP8 instructions, so every GPU reads every format. With
+bf16 queries a value is read exactly if bf16 can hold it; under an e8m0 scale byte of 3 or less,
+some are finer than bf16's subnormals and are truncated. Rows at addresses that are not multiples
+of four are read byte by byte.
 """
 
 from __future__ import annotations
@@ -19,17 +19,35 @@ from torchattn_ops.core.arithmetic import alignment
 from torchattn_ops.core.errors import ArgumentError
 
 DIM = 512  # channels of a row
-FP8_CHANNELS = 448  # the others are bf16
-GROUP = 64  # FP8 channels that share a scale
-VALUE_BYTES = 576  # for each row; a page holds all its rows' values, then all their scales
-SCALE_BYTES = 8  # for each row; the last byte is unused
-ROW_BYTES = VALUE_BYTES + SCALE_BYTES
-LEAST_SCALE_BYTE = 11  # the smallest that we write, so that every value is normal in bf16
+
+
+class RowFormat(NamedTuple):
+    """How a row is quantised. Every backend's reader and writer follow from this."""
+
+    channels: int  # those that are quantised; the others follow them in bf16
+    bits: int  # of a quantised value: 8 is e4m3, and 4 is e2m1, the even channel in the low bits
+    group: int  # channels that share a scale
+    scale: str  # "e8m0", which is 2^(byte - 127), or "e4m3"
+    least_scale: int  # the smallest scale byte that we write
+    value_bytes: int
+    scale_bytes: int
+
+
+ROW_BYTES = 584  # V4's
+ROW_FORMATS = {  # by a row's bytes
+    # V4. Its least scale keeps every value normal in bf16, and its last scale byte is unused.
+    584: RowFormat(448, 8, 64, "e8m0", least_scale=11, value_bytes=576, scale_bytes=8),
+    # V4.1. The least scales are those of FreeToken's and vLLM's writers.
+    528: RowFormat(512, 8, 32, "e8m0", least_scale=105, value_bytes=512, scale_bytes=16),
+    288: RowFormat(512, 4, 16, "e4m3", least_scale=1, value_bytes=256, scale_bytes=32),
+}
+E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a value's low three bits
 
 DESCRIPTION = (
-    "FP8 pages are uint8 [pages, page_size, 584], with the bytes of each page contiguous: "
-    "page_size rows of 576 bytes (448 e4m3 values, then 64 bf16 values), and then page_size rows "
-    "of 8 bytes (a power-of-two scale for each 64 of the e4m3 values, and one unused byte)"
+    "A quantised pool is uint8 [pages, page_size, bytes], with the bytes of each page contiguous. "
+    "A row has 584 bytes (448 e4m3 values, 64 bf16 values and 8 scale bytes), 528 (512 e4m3 values "
+    "and 16 scales) or 288 (512 e2m1 values and 32 scales). With 528 or 288 and interleaved=True, "
+    "it may also be [rows, bytes]"
 )
 
 
@@ -46,7 +64,13 @@ FP8_FORMATS = {
 
 
 def is_fp8(pool: Tensor) -> bool:
+    """Whether the pool is quantised, in any of the `ROW_FORMATS`."""
     return pool.dtype == torch.uint8
+
+
+def is_interleaved(pool: Tensor, interleaved: bool) -> bool:
+    """Whether each row's scales follow its values. If not, a page's follow all its values."""
+    return interleaved and pool.shape[-1] != ROW_BYTES
 
 
 def slot_count(pool: Tensor) -> int:
@@ -58,41 +82,58 @@ class PoolForm(NamedTuple):
     """The properties of a pool that are compiled into the kernels."""
 
     paged: bool  # if not, its rows are evenly spaced
-    fp8: str | None = None  # the format of its FP8 values; None for a floating pool
-    alignment: int = 1  # the alignment of every FP8 page, in bytes, up to 16
+    # The others describe a quantised pool.
+    row: RowFormat | None = None
+    fp8: str | None = None  # the format of its e4m3 bytes
+    interleaved: bool = False
+    alignment: int = 1  # of every row's values, in bytes, up to 16
 
 
-def describe_pool(pool: Tensor, fp8_format: str) -> tuple[PoolForm, tuple[int, int, int]]:
+def describe_pool(
+    pool: Tensor, fp8_format: str = "ocp", interleaved: bool = True
+) -> tuple[PoolForm, tuple[int, int, int]]:
     """Return a pool's form and its `PoolStrides`. Strides that no kernel uses are zero."""
     *outer, row, channel = pool.stride()
-    if is_fp8(pool):
-        page = outer[0] if len(pool) > 1 else 0
-        of_pages = math.gcd(alignment(pool), page)
-        return PoolForm(paged=True, fp8=fp8_format, alignment=of_pages), (page, 0, 0)
-    if not outer or len(pool) <= 1 or outer[0] == pool.shape[1] * row:
-        return PoolForm(paged=False), (0, row, channel)
-    return PoolForm(paged=True), (outer[0], row, channel)
+    is_even = not outer or len(pool) <= 1 or outer[0] == pool.shape[1] * row
+    if not is_fp8(pool):
+        return PoolForm(paged=not is_even), (0 if is_even else outer[0], row, channel)
+    interleaved = is_interleaved(pool, interleaved)
+    paged = not (interleaved and is_even)
+    page = outer[0] if paged and len(pool) > 1 else 0
+    row = row if interleaved and pool.shape[-2] * (1 if paged else len(pool)) > 1 else 0
+    of_rows = math.gcd(alignment(pool), page, row)
+    form = PoolForm(paged, ROW_FORMATS[pool.shape[-1]], fp8_format, interleaved, of_rows)
+    return form, (page, row, 0)
 
 
 def is_aligned(tensor: Tensor) -> bool:
     """Whether the rows of q or of a pool are contiguous, and start at multiples of 16."""
     if is_fp8(tensor):
-        return describe_pool(tensor, "ocp")[0].alignment == 16
+        return describe_pool(tensor)[0].alignment == 16
     *outer, channel = tensor.stride()
     return channel == 1 and math.gcd(alignment(tensor), *outer) == 16
 
 
-def check_fp8_pages(name: str, pages: Tensor) -> None:
-    """Raise an ArgumentError that describes the format, unless `pages` has it."""
-    problem = None
+def check_fp8_pages(name: str, pages: Tensor, fp8_format: str, interleaved: bool) -> None:
+    """Raise an ArgumentError that describes the formats, unless `pages` has one."""
+    problem, width = None, pages.shape[-1] if pages.ndim else 0
+    may_be_flat = interleaved and not certainly(width == ROW_BYTES)
     if pages.dtype != torch.uint8:
         fix = "; pass its .view(torch.uint8), taken outside any compiled function"
         problem = f"has dtype {pages.dtype}{fix * (pages.dtype.itemsize == 1)}"
-    elif pages.ndim != 3 or certainly(pages.shape[2] != ROW_BYTES):
+    elif pages.ndim not in ((2, 3) if may_be_flat else (3,)) or all(
+        certainly(width != known) for known in ROW_FORMATS
+    ):
         problem = f"has shape {tuple(pages.shape)}"
-    elif certainly(pages.numel() > 0) and certainly(
-        (pages.stride(2) != 1) | ((pages.stride(1) != ROW_BYTES) & (pages.shape[1] > 1))
+    elif certainly(pages.numel() > 0) and (
+        certainly(pages.stride(-1) != 1)
+        or (pages.ndim == 3 and certainly((pages.stride(1) != width) & (pages.shape[1] > 1)))
     ):
         problem = f"has strides {pages.stride()}; only that between pages is free"
     if problem:
         raise ArgumentError(f"{name} {problem}. {DESCRIPTION}.")
+    if fp8_format != "ocp" and certainly(width == 288):
+        raise ArgumentError(
+            f"{name} has rows of 288 bytes, whose scales are always OCP e4m3, so its fp8_format "
+            "must be 'ocp'; beside an FNUZ window, sparse_dsv4 takes 'fnuz,ocp'"
+        )

@@ -6,13 +6,12 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.paging import load_channels, page_and_row
-from torchattn_ops.ops.dsv4 import pages
 from torchattn_ops.ops.dsv4.fp8 import load_fp8_groups
 
-FP8_CHANNELS = tl.constexpr(pages.FP8_CHANNELS)
-GROUP = tl.constexpr(pages.GROUP)
-VALUE_BYTES = tl.constexpr(pages.VALUE_BYTES)
-SCALE_BYTES = tl.constexpr(pages.SCALE_BYTES)
+FP8_CHANNELS = tl.constexpr(448)
+GROUP = tl.constexpr(64)
+VALUE_BYTES = tl.constexpr(576)
+SCALE_BYTES = tl.constexpr(8)
 
 
 class PoolStrides(NamedTuple):

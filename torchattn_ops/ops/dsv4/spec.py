@@ -14,7 +14,7 @@ from torch import Tensor
 from torchattn_ops.common.options import check_sink
 from torchattn_ops.common.tiles import Offer
 from torchattn_ops.core._compat.tracing import certainly
-from torchattn_ops.core.arithmetic import power_of_two
+from torchattn_ops.core.arithmetic import cdiv, power_of_two
 from torchattn_ops.core.checks import (
     BACKEND_CHOICES,
     FLOAT_DTYPES,
@@ -32,7 +32,8 @@ from torchattn_ops.ops.dsv4.pages import (
     DESCRIPTION,
     DIM,
     FP8_FORMATS,
-    ROW_BYTES,
+    ROW_FORMATS,
+    PoolForm,
     check_fp8_pages,
     describe_pool,
     is_aligned,
@@ -45,13 +46,14 @@ if TYPE_CHECKING:
     from torchattn_ops.core.sm90_check import Random
 
 _FORMATS = (*FP8_FORMATS, "fnuz,ocp", "ocp,fnuz")  # of both pools, or of each
+_MOST_RAGGED = 2**29  # so that the kernels count both lists' columns in 32 bits
 
 
-def _check_pool(name: str, pool: Tensor, q: Tensor) -> None:
+def _check_pool(name: str, pool: Tensor, q: Tensor, fp8_format: str, interleaved: bool) -> None:
     d = q.shape[3]
     if pool.dtype.itemsize == 1:
-        check_fp8_pages(name, pool)
-        check_tensor(name, pool, "", 3, (torch.uint8,), q)
+        check_fp8_pages(name, pool, fp8_format, interleaved)
+        check_tensor(name, pool, "", pool.ndim, (torch.uint8,), q)
         if certainly(d != DIM):
             raise ArgumentError(f"q must have d = {DIM} to read {name}, got {d}. {DESCRIPTION}.")
         return
@@ -60,7 +62,8 @@ def _check_pool(name: str, pool: Tensor, q: Tensor) -> None:
             f"{name} must be [rows, d] or [pages, page_size, d], got shape {tuple(pool.shape)}"
         )
     if certainly(pool.shape[-1] != d):
-        hint = f". {DESCRIPTION}." if certainly(pool.shape[-1] == ROW_BYTES) else ""
+        has_bytes = any(certainly(pool.shape[-1] == width) for width in ROW_FORMATS)
+        hint = f". {DESCRIPTION}." * has_bytes
         raise ArgumentError(f"{name} must have q's d = {d}, got shape {tuple(pool.shape)}{hint}")
     check_tensor(name, pool, "", pool.ndim, (q.dtype,), q)
 
@@ -81,6 +84,37 @@ def _check_by_query(name: str, tensor: Tensor | None, form: str, rank: int, q: T
         )
 
 
+def _check_list(
+    pool: str,
+    name: str,
+    slots: Tensor | None,
+    counts: Tensor | None,
+    indptr: Tensor | None,
+    q: Tensor,
+) -> None:
+    """Check the slots of the pool "window" or "cmp", with their counts or offsets."""
+    if indptr is None:
+        _check_by_query(name, slots, f"[b, m, columns], or 1-D with {pool}_indptr", 3, q)
+        _check_by_query(f"{pool}_counts", counts, "[b, m]", 2, q)
+        return
+    if slots is None:
+        raise ArgumentError(f"{pool}_indptr has offsets into {name}, so pass that too")
+    if counts is not None:
+        raise ArgumentError(f"{pool}_indptr already counts the columns, so leave {pool}_counts out")
+    check_tensor(name, slots, f"as {pool}_indptr is given", 1, INDEX_DTYPES, q)
+    check_tensor(f"{pool}_indptr", indptr, "[b * m + 1]", 1, INDEX_DTYPES, q)
+    queries = q.shape[0] * q.shape[1]
+    if certainly(indptr.shape[0] != queries + 1):
+        raise ArgumentError(
+            f"{pool}_indptr must have b * m + 1 = {queries + 1} offsets, got {indptr.shape[0]}"
+        )
+    if certainly((queries > MAX_TOKENS) | (slots.shape[0] > _MOST_RAGGED)):
+        raise ArgumentError(
+            f"a ragged {name} is limited to {MAX_TOKENS} queries and {_MOST_RAGGED} slots, "
+            f"got {queries} and {slots.shape[0]}; split the call"
+        )
+
+
 @dataclass(kw_only=True)
 class Dsv4Call(Call):
     """A call of sparse_dsv4, sparse_dsv4_with_lse, or the form with FlashMLA's results."""
@@ -95,7 +129,10 @@ class Dsv4Call(Call):
     cmp_counts: Tensor | None
     cmp_idxs: Tensor | None
     window_counts: Tensor | None
+    window_indptr: Tensor | None
+    cmp_indptr: Tensor | None
     fp8_format: str
+    interleaved: bool
 
     @property
     def window_format(self) -> str:
@@ -119,33 +156,48 @@ class Dsv4Call(Call):
         check_choice("fp8_format", self.fp8_format, _FORMATS)
         check_tensor("q", q, "[b, m, h, d]", 4, FLOAT_DTYPES, q)
         _, _, h, d = q.shape
-        _check_pool("window_pool", self.window_pool, q)
-        _check_pool("cmp_pool", self.cmp_pool, q)
+        _check_pool("window_pool", self.window_pool, q, self.window_format, self.interleaved)
+        _check_pool("cmp_pool", self.cmp_pool, q, self.cmp_format, self.interleaved)
         check_sink(self.attn_sink, q, h)
-        _check_by_query("topk_idxs", self.topk_idxs, "[b, m, topk]", 3, q)
-        _check_by_query("cmp_idxs", self.cmp_idxs, "[b, m, columns]", 3, q)
-        _check_by_query("cmp_counts", self.cmp_counts, "[b, m]", 2, q)
-        _check_by_query("window_counts", self.window_counts, "[b, m]", 2, q)
-        topk, n_window = self.topk_idxs.shape[2], self.n_window
+        _check_list(
+            "window", "topk_idxs", self.topk_idxs, self.window_counts, self.window_indptr, q
+        )
+        _check_list("cmp", "cmp_idxs", self.cmp_idxs, self.cmp_counts, self.cmp_indptr, q)
+        topk, n_window = self.topk_idxs.shape[-1], self.n_window
         if certainly((n_window < 0) | (n_window > topk)):
             raise ArgumentError(
                 f"n_window must be between 0 and the {topk} columns of topk_idxs, got {n_window}"
             )
-        if self.cmp_idxs is not None and certainly(n_window != topk):
-            raise ArgumentError(
-                f"with cmp_idxs, all {topk} columns of topk_idxs are the window's, so n_window "
-                f"must be {topk}, got {n_window}"
-            )
+        for name in ("cmp_idxs", "window_indptr"):
+            if getattr(self, name) is not None and certainly(n_window != topk):
+                raise ArgumentError(
+                    f"with {name}, all {topk} columns of topk_idxs are the window's, so n_window "
+                    f"must be {topk}, got {n_window}"
+                )
+        if self.window_indptr is not None and self.cmp_idxs is None and self.cmp_counts is not None:
+            raise ArgumentError("with window_indptr, cmp_counts needs the cmp_idxs that it counts")
         self.softmax_scale = checked_scale("softmax_scale", self.softmax_scale, d)
 
     def cmp_columns(self) -> tuple[Tensor, int]:
         """The tensor that has the slots of `cmp_pool`, and the column at which they start."""
         return (self.topk_idxs, self.n_window) if self.cmp_idxs is None else (self.cmp_idxs, 0)
 
-    def columns(self) -> int:
-        """The number of slots that a query has, in both pools together."""
+    def widths(self) -> tuple[int, int]:
+        """The slots that a query has in each pool; in a ragged list, the mean, rounded up."""
         slots, first = self.cmp_columns()
-        return self.n_window + slots.shape[2] - first
+        queries = max(math.prod(self.q.shape[:2]), 1)
+        return (
+            cdiv(self.n_window, 1 if self.window_indptr is None else queries),
+            cdiv(slots.shape[-1] - first, 1 if self.cmp_indptr is None else queries),
+        )
+
+    def columns(self) -> int:
+        return sum(self.widths())
+
+    def forms(self) -> tuple[PoolForm, PoolForm]:
+        window, _ = describe_pool(self.window_pool, self.window_format, self.interleaved)
+        cmp, _ = describe_pool(self.cmp_pool, self.cmp_format, self.interleaved)
+        return window, cmp
 
     def has_fp8_pool(self) -> bool:
         return is_fp8(self.window_pool) or is_fp8(self.cmp_pool)
@@ -180,9 +232,8 @@ class Dsv4Call(Call):
         return (out, *statistics.values()) if statistics else out
 
     def kind(self) -> Hashable:
-        window, _ = describe_pool(self.window_pool, self.window_format)
-        cmp, _ = describe_pool(self.cmp_pool, self.cmp_format)
-        return self.q.dtype, self.q.shape[-2:], window, cmp, self.softmax_scale < 0
+        ragged = self.window_indptr is not None, self.cmp_indptr is not None
+        return self.q.dtype, self.q.shape[-2:], *self.forms(), ragged, self.softmax_scale < 0
 
     def run_in_torch(self, target: Target) -> Result:
         from torchattn_ops.ops.dsv4.torch import sparse_dsv4
@@ -194,7 +245,14 @@ class Dsv4Call(Call):
 
         return plan_dsv4(self, target, sm90)
 
+    def portable_refusal(self, target: Target) -> str | None:
+        ragged = self.window_indptr is not None or self.cmp_indptr is not None
+        new = any(form.row not in (None, ROW_FORMATS[584]) for form in self.forms())
+        return "they take neither ragged lists nor V4.1's rows" if ragged or new else None
+
     def sm90_refusal(self, target: Target) -> str | None:
+        if refusal := self.portable_refusal(target):
+            return refusal
         if self.q.dtype == torch.float32 or not self.has_standard_rows():
             return "they need 16-bit q, and 512 contiguous channels at strides aligned to 16"
         if is_fp8(self.window_pool) != is_fp8(self.cmp_pool):
@@ -212,7 +270,7 @@ class Dsv4Call(Call):
             rows = random.normal(20, 12, DIM)[:, :10]
             if not is_fp8(like):
                 return rows if describe_pool(like, "ocp")[0].paged else rows.flatten(0, 1)
-            pages = like.new_empty(20, 10, ROW_BYTES)
+            pages = like.new_empty(20, 10, 584)
             write_rows(pages, rows, torch.arange(200, device=like.device), "ocp")
             return pages
 
@@ -258,16 +316,18 @@ class WritePagesCall(Call):
     rows: Tensor
     slots: Tensor
     fp8_format: str
+    interleaved: bool
 
     def check(self) -> None:
         pages, rows, slots = self.pages, self.rows, self.slots
         check_choice("backend", self.backend, BACKEND_CHOICES)
         check_choice("fp8_format", self.fp8_format, tuple(FP8_FORMATS))
-        check_fp8_pages("pages", pages)
-        if certainly((pages.shape[0] > 1) & (pages.stride(0) < pages.shape[1] * ROW_BYTES)):
+        check_fp8_pages("pages", pages, self.fp8_format, self.interleaved)
+        page_bytes = math.prod(pages.shape[1:])
+        if certainly((pages.shape[0] > 1) & (pages.stride(0) < page_bytes)):
             raise ArgumentError(
                 f"pages overlap, so a write to one would change another: their stride is "
-                f"{pages.stride(0)}, and must be at least page_size * {ROW_BYTES}"
+                f"{pages.stride(0)}, and must be at least their {page_bytes} bytes"
             )
         for name, tensor, dtypes in (("rows", rows, FLOAT_DTYPES), ("slots", slots, INDEX_DTYPES)):
             check_tensor(name, tensor, "", tensor.ndim, dtypes, tensor)
@@ -294,12 +354,15 @@ class WritePagesCall(Call):
         return self.pages.numel() == 0 or self.slots.numel() == 0
 
     def kind(self) -> Hashable:
-        return self.rows.dtype, self.fp8_format
+        return self.rows.dtype, describe_pool(self.pages, self.fp8_format, self.interleaved)[0]
+
+    def portable_refusal(self, target: Target) -> str | None:
+        return None if self.pages.shape[-1] == 584 else "they do not write V4.1's rows"
 
     def run_in_torch(self, target: Target) -> Result:
         from torchattn_ops.ops.dsv4.torch import write_rows
 
-        write_rows(self.pages, self.rows, self.slots, self.fp8_format)
+        write_rows(self.pages, self.rows, self.slots, self.fp8_format, self.interleaved)
         return ()
 
     def kernel_plan(self, target: Target, sm90: bool) -> Plan:

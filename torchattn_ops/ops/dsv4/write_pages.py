@@ -16,7 +16,7 @@ from torchattn_ops.ops.dsv4.pools import (
     locate_rows,
 )
 
-_LEAST_SCALE_BYTE = tl.constexpr(pages.LEAST_SCALE_BYTE)
+_LEAST_SCALE_BYTE = tl.constexpr(pages.ROW_FORMATS[584].least_scale)
 
 
 @triton.jit
