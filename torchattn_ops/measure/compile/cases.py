@@ -104,10 +104,23 @@ def _block_sparse(precision: str, dim: int, form: str) -> object:
 
 
 _FLOATING_FORMS = ("plain", "largewindow", "largecmp", "large", "fp16", "fp32", "narrow")
+# "v41" is a window of 528 bytes with a compressed pool of 288; "split" is not interleaved.
+_V41_FORMS = ("v41", "v41-ragged-large", "v41-split-fp16", "528-fnuz-large", "v41-fp32-unaligned")
 _DSV4_FORMS = {
-    "prefill": (*_FLOATING_FORMS, "wide", "h16", "lse", "paged", "ocp", "fnuz-large"),
-    "decode": (*_FLOATING_FORMS, "paged-large", "fnuz", "ocp-fp32-unaligned"),
-    "batch": ("ocp-large",),  # split as decode is, with the tiles of prefill
+    "prefill": (
+        *_FLOATING_FORMS,
+        "wide",
+        "h16",
+        "lse",
+        "paged",
+        "ocp",
+        "fnuz-large",
+        "ragged",
+        *_V41_FORMS[:4],
+    ),
+    "decode": (*_FLOATING_FORMS, "paged-large", "fnuz", "ocp-fp32-unaligned", *_V41_FORMS),
+    # Split as decode is, with the tiles of prefill.
+    "batch": ("ocp-large", "ocp-ragged", "v41-large"),
 }
 
 
@@ -115,13 +128,13 @@ def _dtype(words: list[str]) -> torch.dtype:
     return next((_DTYPES[word] for word in words if word in _DTYPES), torch.bfloat16)
 
 
-def _pool(words: list[str], dim: int, is_large: bool) -> torch.Tensor:
+def _pool(words: list[str], dim: int, is_large: bool, v41: int = 528) -> torch.Tensor:
     """Make a DSV4 pool of the form that `words` name. A large one is over 2 GiB."""
     pages = 2**16 if is_large else 2
-    if "ocp" in words or "fnuz" in words:
-        size = 64 * ROW_BYTES
-        storage = torch.empty(pages, size + ("unaligned" in words), dtype=torch.uint8)
-        return storage[:, :size].unflatten(1, (64, ROW_BYTES))
+    widths = {"v41": v41, "528": 528, "288": 288, "ocp": ROW_BYTES, "fnuz": ROW_BYTES}
+    if width := widths.get(words[0]):
+        storage = torch.empty(pages, 128 * width + ("unaligned" in words), dtype=torch.uint8)
+        return storage[:, : 128 * width].unflatten(1, (128, width))
     rows = torch.empty(pages, 32, dim, dtype=_dtype(words))
     return rows[:, :16] if "paged" in words else rows.flatten(0, 1)
 
@@ -131,16 +144,22 @@ def _dsv4(phase: str, form: str) -> object:
     heads, dim = {"narrow": (8, 96), "wide": (64, 576), "h16": (16, 512)}.get(form, (64, 512))
     queries = {"prefill": (1, 1024), "decode": (1, 1), "batch": (4, 1)}[phase]
     window = _pool(words, dim, is_large="large" in words or form == "largewindow")
-    cmp = _pool(words, dim, is_large="large" in words or form == "largecmp")
+    cmp = _pool(words, dim, is_large="large" in words or form == "largecmp", v41=288)
+    slots = torch.empty(*queries, 640, dtype=torch.int32)
+    lists: dict[str, Any] = {"topk_idxs": slots, "n_window": 128}
+    if "ragged" in words:
+        flat, indptr = slots.flatten(), slots.new_empty(queries[0] * queries[1] + 1)
+        lists = {"topk_idxs": flat, "n_window": len(flat), "cmp_idxs": flat}
+        lists |= {"window_indptr": indptr, "cmp_indptr": indptr}
+    elif phase != "prefill":
+        lists["cmp_counts"] = slots.new_empty(queries)
     return (ops.sparse_dsv4_with_lse if form == "lse" else ops.sparse_dsv4)(
         torch.empty(*queries, heads, dim, dtype=_dtype(words)),
         window,
         cmp,
         torch.empty(heads),
-        torch.empty(*queries, 640, dtype=torch.int32),
-        128,
-        None,
-        None if phase == "prefill" else torch.empty(queries, dtype=torch.int32),
+        **lists,
+        interleaved="split" not in words,
         backend="triton",
         fp8_format="fnuz" if "fnuz" in words else "ocp",
     )
@@ -152,7 +171,8 @@ def _write_pages(form: str) -> None:
         _pool(words, 512, "large" in words),
         torch.empty(5, 512, dtype=_dtype(words)),
         torch.empty(5, dtype=torch.int32),
-        fp8_format=words[0],
+        fp8_format="fnuz" if "fnuz" in words else "ocp",
+        interleaved="split" not in words,
         backend="triton",
     )
 
@@ -249,7 +269,7 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
     for phase, dsv4_forms in _DSV4_FORMS.items():
         for form in dsv4_forms:
             cases[f"dsv4-{phase}-{form}"] = partial(_dsv4, phase, form)
-    for form in ("ocp", "fnuz-large", "ocp-fp32-unaligned"):
+    for form in ("ocp", "fnuz-large", "ocp-fp32-unaligned", "528", "288-large", "288-split-fp32"):
         cases[f"pages-{form}"] = partial(_write_pages, form)
     for form in ("plain", "large", "transposed", "lse"):
         cases[f"guards-d128-{form}"] = partial(_guards, 128, form)

@@ -17,9 +17,9 @@ from torchattn_ops.common.device.softmax import (
     with_mask,
 )
 from torchattn_ops.core.launch import kernel
+from torchattn_ops.ops.dsv4.fp8 import GROUP
 from torchattn_ops.ops.dsv4.mainloop_amd import attend_warp_split
 from torchattn_ops.ops.dsv4.pools import (
-    GROUP,
     Pool,
     PoolStrides,
     concat_groups,
@@ -172,9 +172,10 @@ def dsv4_kernel(
     (cmp). A row is both key and value, for all heads. Grid: one program for each task.
 
     - q: [B, length, heads, dim]; sink: [heads] or None.
-    - window, cmp: pools of rows, flat or paged, floating or FP8; WINDOW and CMP say which.
+    - window, cmp: pools of rows, flat or paged, floating or quantised; WINDOW and CMP say which.
     - window_slots, cmp_slots: [B, length, columns], the slots of each query's rows. Their counts,
-      [B, length] or None, say how many columns are live.
+      [B, length] or None, say how many columns are live. A ragged list is 1-D, and has its
+      offsets, [B * length + 1], in place of counts.
     - sums: the output, shaped like q. lse and peak (the highest logit): fp32 [B, length, heads] or
       None.
     - With `states_ptr` the columns are split, and sums and states get the partial results that
@@ -191,7 +192,7 @@ def dsv4_kernel(
     cmp_list = SlotList(
         cmp_slots_ptr, cmp_slot_strides, cmp_counts_ptr, cmp_count_strides, first_cmp, n_cmp
     )
-    in_window, in_cmp = live_columns(window_list, cmp_list, work, splits, BLOCK_N)
+    in_window, in_cmp = live_columns(window_list, cmp_list, work, splits, SHAPE, BLOCK_N)
     matrix = heads_of(q_ptr, q_strides, work)
     one_chunk: tl.constexpr = WARP_SPLIT is not None or SHAPE.chunk >= SHAPE.dim
     zeros = tl.zeros([BLOCK_M], tl.float32)

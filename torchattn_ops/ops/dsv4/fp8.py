@@ -1,12 +1,24 @@
-"""Read rows of FP8 pages, four bytes at a time and without FP8 instructions."""
+"""Read quantised rows, four bytes at a time and without FP8 instructions.
+
+The constant POOL is the pool's `PoolForm`, and `POOL.row` its `RowFormat`.
+"""
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
-from torchattn_ops.common.device.numbers import round_to
+from torchattn_ops.common.device.minifloats import (
+    E2M1_FACTOR,
+    e4m3_nan_bits,
+    from_e4m3,
+    unpack_e2m1,
+    unpack_e4m3,
+)
+from torchattn_ops.common.device.numbers import INTERPRETED, round_to
+from torchattn_ops.ops.dsv4 import pages
 
-_FP8_CHANNELS = tl.constexpr(448)
-_GROUP = tl.constexpr(64)
+DIM = tl.constexpr(pages.DIM)
+GROUP = tl.constexpr(64)  # channels that are loaded together; they have one scale or several
 
 
 @triton.jit
@@ -23,16 +35,20 @@ def _load_words(ptr: tl.tensor, index: tl.tensor, live: tl.tensor, POOL: tl.cons
 
 
 @triton.jit
-def _nan_bits(words: tl.tensor, POOL: tl.constexpr) -> tl.tensor:
-    """Set the top bit of each byte that is an FP8 NaN. The other bits mean nothing."""
-    sizes = words & 0x7F7F7F7F
-    # OCP's NaN has the largest magnitude, and FNUZ's is the negative zero.
-    return sizes + 0x01010101 if POOL.fp8 == "ocp" else words & (0x80808080 - sizes)
+def scale_bytes(
+    word: tl.tensor, first: tl.constexpr, channel: tl.tensor, ROW: tl.constexpr
+) -> tl.tensor:
+    """Pick the scales of a group's channels [1, n] from each row's word, from byte `first` on."""
+    if ROW.group == GROUP:
+        byte = (word >> first % 4 * 8 & 0xFF)[:, None]
+    else:
+        byte = (word >> first % 4 * 8)[:, None] >> (channel // ROW.group * 8).to(tl.uint32) & 0xFF
+    return byte
 
 
 @triton.jit
 def _factors(scale_byte: tl.tensor, POOL: tl.constexpr) -> tl.tuple:
-    """Return a group's scale, times the 2^8 or 2^7 that `_values` lacks, as two factors.
+    """Return an e8m0 scale, times the 2^8 or 2^7 that `unpack_e4m3` lacks, as two factors.
 
     A single factor could leave fp32's range.
     """
@@ -43,21 +59,36 @@ def _factors(scale_byte: tl.tensor, POOL: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _values(words: tl.tensor) -> tl.tensor:
-    """Decode FP8 bytes as the middle bits of an fp16: the value times 2^-8 in OCP, 2^-7 in FNUZ."""
-    pairs = tl.join(words, words >> 8)  # bytes 0 and 2, and bytes 1 and 3
-    pairs = ((pairs & 0x00FF00FF) + (pairs & 0x00800080)) << 7  # adding the sign moves it up
-    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).permute(0, 1, 3, 2)
-    return halves.reshape(words.shape[0], _GROUP).to(tl.float16, bitcast=True).to(tl.float32)
+def _dequantise(words: tl.tensor, scale_byte: tl.tensor, POOL: tl.constexpr) -> tl.tensor:
+    """Return a group's values in fp32, given its [rows, n] scales.
+
+    As a multiply-add, AMD converts and scales in one instruction.
+    """
+    values = (unpack_e4m3(words) if POOL.row.bits == 8 else unpack_e2m1(words)).to(tl.float32)
+    if POOL.row.group < GROUP:
+        values = values.reshape(words.shape[0], scale_byte.shape[1], GROUP // scale_byte.shape[1])
+        scale_byte = scale_byte[:, :, None]
+    if POOL.row.scale == "e8m0":
+        first, second = _factors(scale_byte, POOL)
+        values = tl.fma(values, first, 0.0) * second
+    else:
+        values = tl.fma(values, from_e4m3(scale_byte, "ocp") * E2M1_FACTOR, 0.0)
+    return values.reshape(words.shape[0], GROUP)
 
 
 @triton.jit
-def _in_dtype(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _in_dtype(values: tl.tensor, dtype: tl.constexpr, ROW: tl.constexpr) -> tl.tensor:
     """Convert values that bf16 holds exactly. So bf16 truncates: RDNA would round in software."""
     if dtype == tl.bfloat16:
         result = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(dtype, bitcast=True)
     else:
         result = round_to(values, dtype)
+    if not INTERPRETED and is_hip() and ROW.channels == DIM and dtype != tl.float32:
+        # Without this empty assembly, LLVM keeps the values in fp32, packs them anew for each use,
+        # and spills.
+        bits = result.to(tl.int16, bitcast=True)
+        bits = tl.inline_asm_elementwise("", "=v,0", [bits], tl.int16, True, 2)
+        result = bits.to(dtype, bitcast=True)
     return result
 
 
@@ -74,25 +105,39 @@ def load_fp8_groups(
     A NaN byte puts NaN in some channel of its row. It does not matter which, as it makes the row's
     logits NaN, and through them the whole output.
     """
-    scales = _load_words(scales_ptr, 0, live, POOL), _load_words(scales_ptr, 1, live, POOL)
+    ROW: tl.constexpr = POOL.row
+    words: tl.constexpr = GROUP * ROW.bits // 32  # in a group
+    scales: tl.tuple = ()  # all loads come before any use, so that they are in flight together
+    for word in tl.static_range(ROW.scale_bytes // 4):
+        scales += (_load_words(scales_ptr, word, live, POOL),)
     start, wanted = values_ptr[:, None], live[:, None]
-    loaded: tl.tuple = ()  # all loads come before any use, so that they are in flight together
-    for channel in tl.static_range(0, _FP8_CHANNELS, _GROUP):
-        loaded += (_load_words(start + channel, tl.arange(0, _GROUP // 4)[None, :], wanted, POOL),)
-    last = _load_words(start + _FP8_CHANNELS, tl.arange(0, _GROUP // 2)[None, :], wanted, POOL)
+    loaded: tl.tuple = ()
+    for group in tl.static_range(ROW.channels // GROUP):
+        loaded += (_load_words(start, group * words + tl.arange(0, words)[None, :], wanted, POOL),)
+    if ROW.channels < DIM:
+        last = _load_words(start + ROW.channels, tl.arange(0, GROUP // 2)[None, :], wanted, POOL)
 
     groups: tl.tuple = ()
-    nan_bits = 0
+    nan_bits, channel = 0, tl.arange(0, GROUP // ROW.group)[None, :] * ROW.group
     for group in tl.static_range(len(loaded)):
-        first, second = _factors(scales[group // 4] >> group % 4 * 8 & 0xFF, POOL)
-        # As a multiply-add, AMD converts and multiplies in one instruction.
-        values = tl.fma(_values(loaded[group]), first[:, None], 0.0) * second[:, None]
-        groups += (_in_dtype(values, dtype),)
-        nan_bits |= _nan_bits(loaded[group], POOL)
-    # Without `wanted` here, the rows would depend on loads alone, and Triton would decode them
-    # again for each dot.
-    nan = tl.where(wanted & (nan_bits & 0x80808080 != 0), 0x7FFFFFFF, 0)
-    last |= tl.interleave(nan, nan)
-    values = tl.interleave(last << 16, last & 0xFFFF0000).to(tl.float32, bitcast=True)
-    groups += (_in_dtype(values, dtype),)
+        byte = scale_bytes(
+            scales[group * GROUP // ROW.group // 4], group * GROUP // ROW.group, channel, ROW
+        )
+        values = _dequantise(loaded[group], byte, POOL)
+        if group < DIM // GROUP - 1:
+            groups += (_in_dtype(values, dtype, ROW),)
+        if ROW.bits == 8:
+            nan_bits |= e4m3_nan_bits(loaded[group], tl.constexpr(POOL.fp8))
+    if ROW.bits == 8:
+        # Without `wanted` here, the rows would depend on loads alone, and Triton would decode them
+        # again for each dot.
+        nan = tl.where(wanted & (nan_bits & 0x80808080 != 0), 0x7FFFFFFF, 0)
+        nan = tl.interleave(nan, nan)
+        if ROW.channels < DIM:
+            last |= nan
+            bits = tl.interleave(last << 16, last & 0xFFFF0000)
+        else:
+            bits = values.to(tl.int32, bitcast=True) | tl.interleave(nan, nan)
+        values = bits.to(tl.float32, bitcast=True)
+    groups += (_in_dtype(values, dtype, ROW),)
     return groups

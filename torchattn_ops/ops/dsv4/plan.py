@@ -37,6 +37,8 @@ _PARAMETERS = {  # the kernels' name for each of the op's tensors
     "cmp_counts": "cmp_counts",
     "cmp_idxs": "cmp_slots",
     "window_counts": "window_counts",
+    "window_indptr": "window_counts",  # see `SlotList`
+    "cmp_indptr": "cmp_counts",
 }
 _OPTIONAL: dict[str, Buffer | None] = dict.fromkeys(
     ("sink", "cmp_counts", "window_counts", "units", "states", "lse", "peak")
@@ -75,6 +77,8 @@ class _Kernels:
             chunk=dsv4_chunk(target, variant.dtype, block_d),
             use_int64=variant.use_int64,
             negative=variant.negative,
+            ragged_window="window_indptr" in variant.given,
+            ragged_cmp="cmp_indptr" in variant.given,
         )
         kernel = dsv4_kernel
         if variant.sm90:
@@ -94,13 +98,15 @@ def _count_splits(call: Dsv4Call, target: Target, tiles: Tiles) -> int:
     """Choose how many programs share a query's columns, so that decode can fill the GPU."""
     batch, length, heads, dim = call.q.shape
     tasks = batch * length * cdiv(heads, tiles.rows) * cdiv(dim, _SLAB)
-    iterations = cdiv(call.n_window, tiles.keys) + cdiv(call.columns() - call.n_window, tiles.keys)
+    iterations = sum(cdiv(width, tiles.keys) for width in call.widths())
     splits = min(target.compute_units // tasks, iterations, limits.dsv4_splits) or 1
     return cdiv(iterations, cdiv(iterations, splits))
 
 
-def _strides(tensor: Tensor | None) -> tuple[int, ...]:
-    return (0, 0) if tensor is None else tensor.stride()
+def _strides(rank: int, *either: Tensor | None) -> tuple[int, ...]:
+    """The strides of the tensor that is given, if any, with zeros for the dimensions it lacks."""
+    strides = next((tensor.stride() for tensor in either if tensor is not None), ())
+    return (0,) * (rank - len(strides)) + strides
 
 
 def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
@@ -116,18 +122,18 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
     if splits > 1:  # the attention kernel writes partial sums in place of the output
         row = splits * dim
         sum_strides = (length * heads * row, heads * row, row, 1)
-    window, window_strides = describe_pool(call.window_pool, call.window_format)
-    cmp, cmp_strides = describe_pool(call.cmp_pool, call.cmp_format)
+    window, window_strides = describe_pool(call.window_pool, call.window_format, call.interleaved)
+    cmp, cmp_strides = describe_pool(call.cmp_pool, call.cmp_format, call.interleaved)
     cmp_slots, first_cmp = call.cmp_columns()
     strides: dict[str, Any] = {
         "q_strides": q_strides,
         "window_strides": window_strides,
         "cmp_strides": cmp_strides,
-        "sink_stride": _strides(call.attn_sink)[0],
-        "window_slot_strides": call.topk_idxs.stride(),
-        "cmp_slot_strides": cmp_slots.stride(),
-        "window_count_strides": _strides(call.window_counts),
-        "cmp_count_strides": _strides(call.cmp_counts),
+        "sink_stride": _strides(1, call.attn_sink)[0],
+        "window_slot_strides": _strides(3, call.topk_idxs),
+        "cmp_slot_strides": _strides(3, cmp_slots),
+        "window_count_strides": _strides(2, call.window_counts, call.window_indptr),
+        "cmp_count_strides": _strides(2, call.cmp_counts, call.cmp_indptr),
         "sum_strides": sum_strides,
         "split_stride": dim if splits > 1 else 0,
         "out_strides": out_strides,
@@ -178,9 +184,8 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
             "length": length,
             "slabs": slabs,
             "splits": splits,
-            "columns": call.columns(),
             "n_window": call.n_window,
-            "n_cmp": cmp_slots.shape[2] - first_cmp,
+            "n_cmp": cmp_slots.shape[-1] - first_cmp,
             "first_cmp": first_cmp,
         }
         tasks = len(part) * splits * slabs * cdiv(heads, tiles.rows)
@@ -225,7 +230,7 @@ def plan_write_pages(call: WritePagesCall, target: Target) -> Plan:
     plan, count = Plan(call.op, call.tensors(), target), call.slots.numel()
     rows, flat_rows = _add_flat(plan, plan.inputs[1], call.rows, count, DIM)
     slots, flat_slots = _add_flat(plan, plan.inputs[2], call.slots, count)
-    form, page_strides = describe_pool(call.pages, call.fp8_format)
+    form, page_strides = describe_pool(call.pages, call.fp8_format, call.interleaved)
     strides: dict[str, Any] = {
         "page_strides": page_strides,
         "row_stride": flat_rows.stride(0),

@@ -1,4 +1,4 @@
-"""Find and load the rows of a pool, floating or FP8. The constant POOL is its `PoolForm`."""
+"""Find and load the rows of a pool, floating or quantised. The constant POOL is its `PoolForm`."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,7 @@ import triton
 import triton.language as tl
 
 from torchattn_ops.common.device.paging import load_channels, page_and_row
-from torchattn_ops.ops.dsv4.fp8 import load_fp8_groups
-
-FP8_CHANNELS = tl.constexpr(448)
-GROUP = tl.constexpr(64)
-VALUE_BYTES = tl.constexpr(576)
-SCALE_BYTES = tl.constexpr(8)
+from torchattn_ops.ops.dsv4.fp8 import GROUP, load_fp8_groups
 
 
 class PoolStrides(NamedTuple):
@@ -33,7 +28,7 @@ class Offsets(NamedTuple):
     """The offsets of some rows from the start of their pool."""
 
     row: tl.tensor
-    scales: tl.tensor  # in FP8 pages only
+    scales: tl.tensor  # of quantised rows only
 
 
 @triton.jit
@@ -53,9 +48,14 @@ def locate_rows(pool: Pool, slot: tl.tensor, POOL: tl.constexpr) -> Offsets:
         values = start + row * pool.strides.row
         scales = values
     else:
-        start = tl.multiple_of(start, tl.constexpr(POOL.alignment))
-        values = start + row * VALUE_BYTES
-        scales = start + pool.page_size.to(tl.int64) * VALUE_BYTES + row * SCALE_BYTES
+        ROW: tl.constexpr = POOL.row
+        if POOL.interleaved:
+            values = tl.multiple_of(start + row * pool.strides.row, tl.constexpr(POOL.alignment))
+            scales = values + ROW.value_bytes
+        else:
+            start = tl.multiple_of(start, tl.constexpr(POOL.alignment))
+            values = start + row * ROW.value_bytes
+            scales = start + pool.page_size.to(tl.int64) * ROW.value_bytes + row * ROW.scale_bytes
     return Offsets(row=values, scales=scales)
 
 

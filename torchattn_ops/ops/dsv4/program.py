@@ -24,6 +24,8 @@ class Shape(NamedTuple):
     chunk: int  # channels in one dot of Q with the gathered rows
     use_int64: bool  # offsets within one query need 64 bits
     negative: bool  # the softmax scale is negative
+    ragged_window: bool  # see `SlotList`
+    ragged_cmp: bool
 
 
 class SlotStrides(NamedTuple):
@@ -58,7 +60,10 @@ class WorkTile(NamedTuple):
 
 
 class SlotList(NamedTuple):
-    """Every query's slots in one pool: `width` columns of a tensor, from column `first` on."""
+    """Every query's slots in one pool: `width` columns of a tensor, from column `first` on.
+
+    A ragged list's batch and query strides are zero, and its counts are offsets into the columns.
+    """
 
     slots_ptr: tl.tensor
     strides: SlotStrides
@@ -111,42 +116,59 @@ def heads_of(ptr: tl.tensor, strides: HeadStrides, work: WorkTile) -> Matrix:
 
 
 @triton.jit
-def _count(slots: SlotList, work: WorkTile) -> tl.tensor:
-    """Return the query's number of live columns.
-
-    A negative count also cuts the list before this one.
-    """
-    count = slots.width
-    if slots.counts_ptr is not None:
-        given = tl.load(at_query(slots.counts_ptr, slots.count_strides, work))
-        count = tl.minimum(tl.maximum(given, -slots.first), slots.width).to(tl.int32)
-    return count
+def _clamp(given: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(given, least), most).to(tl.int32)
 
 
 @triton.jit
-def _columns(slots: SlotList, work: WorkTile, first: tl.tensor, end: tl.tensor) -> Columns:
+def _span(slots: SlotList, work: WorkTile, RAGGED: tl.constexpr) -> tl.tuple:
+    """Return the query's first column, and its number of live ones.
+
+    A negative count also cuts the list before this one.
+    """
+    start, count = slots.first, slots.width
+    if RAGGED:
+        at = slots.counts_ptr + work.query.to(tl.int64) * slots.count_strides.query
+        start = _clamp(tl.load(at), 0, slots.width)
+        count = _clamp(tl.load(at + slots.count_strides.query), start, slots.width) - start
+    elif slots.counts_ptr is not None:
+        given = tl.load(at_query(slots.counts_ptr, slots.count_strides, work))
+        count = _clamp(given, -slots.first, slots.width)
+    return start, count
+
+
+@triton.jit
+def _columns(
+    slots: SlotList, work: WorkTile, start: tl.tensor, first: tl.tensor, end: tl.tensor
+) -> Columns:
     stride = slots.strides.column
-    ptr = at_query(slots.slots_ptr, slots.strides, work) + tl.cast(slots.first, tl.int64) * stride
+    ptr = at_query(slots.slots_ptr, slots.strides, work) + tl.cast(start, tl.int64) * stride
     return Columns(slots_ptr=ptr, stride=stride, first=first, end=tl.maximum(first, end))
 
 
 @triton.jit
 def live_columns(
-    window: SlotList, cmp: SlotList, work: WorkTile, splits: tl.tensor, BLOCK_N: tl.constexpr
+    window: SlotList,
+    cmp: SlotList,
+    work: WorkTile,
+    splits: tl.tensor,
+    SHAPE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
     """Return the task's `Columns` in each pool.
 
     The splits divide only the live tiles among them.
     """
-    cmp_end = _count(cmp, work)
-    window_end = tl.minimum(_count(window, work), window.width + cmp_end)
+    cmp_start, cmp_end = _span(cmp, work, SHAPE.ragged_cmp)
+    window_start, window_end = _span(window, work, SHAPE.ragged_window)
+    window_end = tl.minimum(window_end, window.width + cmp_end)
     window_tiles = tl.cdiv(window_end, BLOCK_N)
     share = tl.cdiv(window_tiles + tl.cdiv(tl.maximum(cmp_end, 0), BLOCK_N), splits) * BLOCK_N
     first = work.split * share
     past = first - window_tiles * BLOCK_N
     return (
-        _columns(window, work, first, tl.minimum(first + share, window_end)),
-        _columns(cmp, work, tl.maximum(past, 0), tl.minimum(past + share, cmp_end)),
+        _columns(window, work, window_start, first, tl.minimum(first + share, window_end)),
+        _columns(cmp, work, cmp_start, tl.maximum(past, 0), tl.minimum(past + share, cmp_end)),
     )
 
 

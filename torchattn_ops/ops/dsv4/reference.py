@@ -74,10 +74,10 @@ def pool_rows(
     if width == 288:
         small = _e2m1(torch.stack([values & 15, values >> 4], 2).flatten(1))
         return small * _e4m3(scales, "ocp").repeat_interleave(16, 1)
-    scales = _power_of_two(scales.long() - 127).masked_fill(scales == 255, torch.inf)
+    powers = _power_of_two(scales.long() - 127)
     if width == 528:
-        return _e4m3(values, fp8_format) * scales.repeat_interleave(32, 1)
-    small = _e4m3(values[:, :448], fp8_format) * scales[:, :7].repeat_interleave(64, 1)
+        return _e4m3(values, fp8_format) * powers.repeat_interleave(32, 1)
+    small = _e4m3(values[:, :448], fp8_format) * powers[:, :7].repeat_interleave(64, 1)
     large = values[:, 448:].flatten().view(torch.bfloat16).view(-1, 64)
     return torch.cat([small, large.double()], 1)
 

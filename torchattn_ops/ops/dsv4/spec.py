@@ -245,18 +245,11 @@ class Dsv4Call(Call):
 
         return plan_dsv4(self, target, sm90)
 
-    def portable_refusal(self, target: Target) -> str | None:
-        ragged = self.window_indptr is not None or self.cmp_indptr is not None
-        new = any(form.row not in (None, ROW_FORMATS[584]) for form in self.forms())
-        return "they take neither ragged lists nor V4.1's rows" if ragged or new else None
-
     def sm90_refusal(self, target: Target) -> str | None:
-        if refusal := self.portable_refusal(target):
-            return refusal
         if self.q.dtype == torch.float32 or not self.has_standard_rows():
             return "they need 16-bit q, and 512 contiguous channels at strides aligned to 16"
         if is_fp8(self.window_pool) != is_fp8(self.cmp_pool):
-            return "they need both pools to be FP8 pages, or neither"
+            return "they need both pools to be quantised, or neither"
         if self.has_fp8_pool() and self.fp8_format != "ocp":
             return "they read FP8 pages only in the format 'ocp'"
         if dsv4_has_few_queries(target, math.prod(self.q.shape[:2])):
@@ -264,14 +257,17 @@ class Dsv4Call(Call):
         return None
 
     def samples(self, target: Target, random: Random) -> Iterator[Dsv4Call]:
-        from torchattn_ops.ops.dsv4.torch import write_rows
+        from torchattn_ops.ops.dsv4.torch_rows import write_rows
 
         def pool(like: Tensor) -> Tensor:
             rows = random.normal(20, 12, DIM)[:, :10]
             if not is_fp8(like):
-                return rows if describe_pool(like, "ocp")[0].paged else rows.flatten(0, 1)
-            pages = like.new_empty(20, 10, 584)
-            write_rows(pages, rows, torch.arange(200, device=like.device), "ocp")
+                return rows if describe_pool(like)[0].paged else rows.flatten(0, 1)
+            pages = like.new_empty(20, 12, like.shape[-1])[:, :10]
+            pages = (
+                pages if describe_pool(like, "ocp", self.interleaved)[0].paged else pages.clone()
+            )
+            write_rows(pages, rows, torch.arange(200, device=like.device), "ocp", self.interleaved)
             return pages
 
         heads, integers = self.q.shape[2], random.integers
@@ -287,10 +283,15 @@ class Dsv4Call(Call):
                 "cmp_counts": integers(99, 231, 1, queries),
                 "window_counts": integers(0, 71, 1, queries),
             }
+            for name, indptr in (("topk_idxs", "window_indptr"), ("cmp_idxs", "cmp_indptr")):
+                if getattr(self, indptr) is not None:
+                    drawn[name] = drawn[name].flatten()
+                    drawn[indptr] = integers(0, len(drawn[name]), queries + 1).sort().values
+            n_window = 70 if self.window_indptr is None else len(drawn["topk_idxs"])
             given: dict[str, Any] = {
                 name: drawn[name].to(tensor.dtype) for name, tensor in self.named_tensors().items()
             }
-            yield dataclasses.replace(self, **given, n_window=70, softmax_scale=scale)
+            yield dataclasses.replace(self, **given, n_window=n_window, softmax_scale=scale)
 
     def tuning_key(self, target: Target) -> tuple[str, int]:
         name = f"sparse_dsv4 d{self.q.shape[-1]}" + " fp8" * self.has_fp8_pool()
@@ -356,11 +357,8 @@ class WritePagesCall(Call):
     def kind(self) -> Hashable:
         return self.rows.dtype, describe_pool(self.pages, self.fp8_format, self.interleaved)[0]
 
-    def portable_refusal(self, target: Target) -> str | None:
-        return None if self.pages.shape[-1] == 584 else "they do not write V4.1's rows"
-
     def run_in_torch(self, target: Target) -> Result:
-        from torchattn_ops.ops.dsv4.torch import write_rows
+        from torchattn_ops.ops.dsv4.torch_rows import write_rows
 
         write_rows(self.pages, self.rows, self.slots, self.fp8_format, self.interleaved)
         return ()

@@ -1,6 +1,6 @@
 """The producer of DSV4's Gluon kernel, which gathers Q and the pools' rows into the pipeline.
 
-The rows are scattered, so it uses cp.async and not TMA. Both pools are floating, or both FP8.
+The rows are scattered, so it uses cp.async and not TMA. Both pools are floating, or both quantised.
 """
 
 from typing import NamedTuple
@@ -36,6 +36,7 @@ from torchattn_ops.ops.dsv4.sm90.pipeline import (
 )
 from torchattn_ops.ops.dsv4.sm90.producer_fp8 import (
     WORDS,
+    Half,
     Tile,
     load_half,
     load_half_after,
@@ -66,8 +67,10 @@ class Task(NamedTuple):
 
 
 @gluon.jit
-def _read_task(inputs: Inputs, grid: Grid, work: WorkTile) -> Task:
-    window, cmp = live_columns(inputs.window_list, inputs.cmp_list, work, grid.splits, BLOCK_N)
+def _read_task(inputs: Inputs, grid: Grid, work: WorkTile, SHAPE: gl.constexpr) -> Task:
+    window, cmp = live_columns(
+        inputs.window_list, inputs.cmp_list, work, grid.splits, SHAPE, BLOCK_N
+    )
     window_iterations = gl.cdiv(window.end - window.first, BLOCK_N)
     iterations = gl.maximum(window_iterations + gl.cdiv(cmp.end - cmp.first, BLOCK_N), 1)
     return Task(window=window, cmp=cmp, window_iterations=window_iterations, iterations=iterations)
@@ -97,7 +100,13 @@ def _tile_in(pool: Pool, slots: gl.tensor, POOL: gl.constexpr) -> Tile:
 def _tile(
     inputs: Inputs, in_window: gl.tensor, slots: gl.tensor, WINDOW: gl.constexpr, CMP: gl.constexpr
 ) -> Tile:
-    if in_window:  # noqa: SIM108 (Triton's conditional expression cannot give a tuple)
+    """Locate an iteration's rows. A form that is None leaves its pool out."""
+    if WINDOW is None:
+        tile = _tile_in(inputs.cmp, slots, CMP)
+    elif CMP is None:
+        tile = _tile_in(inputs.window, slots, WINDOW)
+        tile = Tile(tile.row_ptr, tile.scales_ptr, tile.live & in_window)
+    elif in_window:
         tile = _tile_in(inputs.window, slots, WINDOW)
     else:
         tile = _tile_in(inputs.cmp, slots, CMP)
@@ -117,13 +126,15 @@ def _copy_half(
 
 
 @gluon.jit
-def _convert_half(pipe: Pipeline, half_stage: KVStage, tile: Tile, loaded: gl.tuple) -> None:
+def _convert_half(
+    pipe: Pipeline, half_stage: KVStage, tile: Tile, loaded: Half, ROW: gl.constexpr
+) -> None:
     """Dequantise half a tile into a KV stage.
 
     The producer is the bottleneck here, so it waits once.
     """
     mbarrier.wait(pipe.kv_empty.index(half_stage.chunk + 1), half_stage.phase ^ 1)
-    store_half(pipe.rows, half_stage.chunk, tile, loaded)
+    store_half(pipe.rows, half_stage.chunk, tile, loaded, ROW)
     async_copy.mbarrier_arrive(pipe.kv_full.index(half_stage.half), increment_count=False)
     signal(pipe.kv_full.index(half_stage.half))
 
@@ -146,6 +157,67 @@ def _copy_q(
 
 
 @gluon.jit
+def _dequantise_tiles(
+    pipe: Pipeline,
+    state: PipelineState,
+    inputs: Inputs,
+    task: Task,
+    first: gl.tensor,
+    end: gl.tensor,
+    loading: gl.tuple,
+    WINDOW: gl.constexpr,
+    CMP: gl.constexpr,
+) -> PipelineState:
+    """Produce a task's iterations [first, end), whose rows have one format.
+
+    Each half is loaded while the one before it is converted. `loading` is the first tile, its left
+    half, and the second tile's slots.
+    """
+    ROW: gl.constexpr = CMP.row if WINDOW is None else WINDOW.row
+    tile, left, slots = loading
+    for iteration in range(first, end):
+        right = load_half_after(tile, 1, left, state, ROW)
+        publish_flags(pipe, state.iteration, tile.live, iteration == task.iterations - 1)
+        _convert_half(pipe, kv_stage(pipe, state, 0), tile, left, ROW)
+        ahead = _tile(inputs, iteration + 1 < task.window_iterations, slots, WINDOW, CMP)
+        left = load_half_after(ahead, 0, right, state, ROW)
+        slots = _slots(task, iteration + 2, WORDS)
+        _convert_half(pipe, kv_stage(pipe, state, 1), tile, right, ROW)
+        tile, state = ahead, next_iteration(state)
+    return state
+
+
+@gluon.jit
+def _dequantise_task(
+    pipe: Pipeline,
+    state: PipelineState,
+    inputs: Inputs,
+    grid: Grid,
+    work: WorkTile,
+    task: Task,
+    WINDOW: gl.constexpr,
+    CMP: gl.constexpr,
+) -> PipelineState:
+    """Produce a task from quantised pools: in one loop, or if their formats differ, in two."""
+    mixed: gl.constexpr = WINDOW.row.value_bytes != CMP.row.value_bytes
+    middle, slots = task.window_iterations, _slots(task, 0, WORDS)
+    if mixed:
+        column = gl.arange(0, BLOCK_N, gl.SliceLayout(1, WORDS))
+        cmp_slots = load_slots(task.cmp, task.cmp.first + column)
+    ALSO: gl.constexpr = None if mixed else CMP
+    tile = _tile(inputs, middle > 0, slots, WINDOW, ALSO)
+    loading = tile, load_half(tile, 0, gl.constexpr(WINDOW.row)), _slots(task, 1, WORDS)
+    _copy_q(pipe, state, inputs, grid, work)
+    end = middle if mixed else task.iterations
+    state = _dequantise_tiles(pipe, state, inputs, task, 0, end, loading, WINDOW, ALSO)
+    if mixed:
+        tile = _tile_in(inputs.cmp, cmp_slots, CMP)
+        later = tile, load_half(tile, 0, gl.constexpr(CMP.row)), _slots(task, middle + 1, WORDS)
+        state = _dequantise_tiles(pipe, state, inputs, task, end, task.iterations, later, None, CMP)
+    return state
+
+
+@gluon.jit
 def producer(
     pipe: Pipeline,
     tasks: gl.tensor,
@@ -156,31 +228,19 @@ def producer(
     CMP: gl.constexpr,
 ) -> None:
     """Run the producer over all the program's tasks."""
-    fp8: gl.constexpr = WINDOW.fp8 is not None
-    layout: gl.constexpr = WORDS if fp8 else _WIDE
     state = initial_state()
     for task_id in range(gl.program_id(0), tasks, gl.num_programs(0)):
         work, state = locate_task(task_id, grid, SHAPE, BLOCK_M), start_task(pipe, state)
-        task = _read_task(inputs, grid, work)
-        slots = _slots(task, 0, layout)
-        if fp8:  # each half is loaded while the one before it is converted
-            tile = _tile(inputs, task.window_iterations > 0, slots, WINDOW, CMP)
-            left, slots = load_half(tile, 0), _slots(task, 1, layout)
-        _copy_q(pipe, state, inputs, grid, work)
-        for iteration in range(task.iterations):
-            if fp8:
-                right = load_half_after(tile, 1, left, state)
-                publish_flags(pipe, state.iteration, tile.live, iteration == task.iterations - 1)
-                _convert_half(pipe, kv_stage(pipe, state, 0), tile, left)
-                ahead = _tile(inputs, iteration + 1 < task.window_iterations, slots, WINDOW, CMP)
-                left = load_half_after(ahead, 0, right, state)
-                slots = _slots(task, iteration + 2, layout)
-                _convert_half(pipe, kv_stage(pipe, state, 1), tile, right)
-                tile = ahead
-            else:
+        task = _read_task(inputs, grid, work, SHAPE)
+        if WINDOW.fp8 is not None:
+            state = _dequantise_task(pipe, state, inputs, grid, work, task, WINDOW, CMP)
+        else:
+            slots = _slots(task, 0, _WIDE)
+            _copy_q(pipe, state, inputs, grid, work)
+            for iteration in range(task.iterations):
                 rows = _tile(inputs, iteration < task.window_iterations, slots, WINDOW, CMP)
                 publish_flags(pipe, state.iteration, rows.live, iteration == task.iterations - 1)
-                slots = _slots(task, iteration + 1, layout)
+                slots = _slots(task, iteration + 1, _WIDE)
                 _copy_half(pipe, kv_stage(pipe, state, 0), rows.row_ptr, rows.live, 0)
                 _copy_half(pipe, kv_stage(pipe, state, 1), rows.row_ptr, rows.live, 2 * CHUNK)
-            state = next_iteration(state)
+                state = next_iteration(state)
