@@ -75,6 +75,17 @@ def sparse_call(rng, op, tensor, shape, options):
     return op, [*args, mask], choice | options if op == "sol" else choice
 
 
+def indexer_call(rng, op, tensor, length, heads):
+    integers = rng.choice([torch.int32] * 3 + [torch.int64])
+    rows = (2, rng.choice([16, 17])) if rng.random() < 0.5 else (rng.choice([1, 16, 17, 5000]),)
+    keys = tensor(*rows, 32, **rng.choice([{}, {}, {"dtype": torch.float8_e4m3fn}]))
+    scales = tensor(*rows, dtype=torch.float32) if rng.random() < 0.3 else None
+    table = tensor(1, rng.choice([1, 16, 17]), dtype=integers) if len(rows) == 2 else None
+    ranges = rng.choice([None, tensor(length, dtype=integers)]), tensor(length, dtype=integers)
+    args = tensor(length, heads, 32), keys, tensor(length, heads), *ranges, scales, table
+    return op, args, {"topk": rng.choice([1, 16])} if op == "dsv4_indexer" else {}
+
+
 def random_call(rng):
     op = rng.choice(
         [
@@ -91,6 +102,8 @@ def random_call(rng):
             "write_fp8_pages",
             "paged_attention",
             "append_to_cache",
+            "dsv4_indexer",
+            "dsv4_indexer_scores",
         ]
     )
     dtype = rng.choice([torch.bfloat16] * 5 + [torch.float16])
@@ -104,6 +117,8 @@ def random_call(rng):
         strides = (size * 584 + padding, 584, 1)
         return torch.empty(4000, dtype=torch.uint8).as_strided((2, size, 584), strides, offset)
 
+    if op.startswith("dsv4_indexer"):
+        return indexer_call(rng, op, tensor, length, heads)
     if op in ("paged_attention", "append_to_cache"):
         cache, integers = (
             tensor(2, rng.choice([16, 17, 64]), 1, 32),

@@ -114,8 +114,11 @@ def calls(length, storage_bytes):
     slots, pages = new(1, length, 48, dtype=torch.int32), stored(2, 2, 584, dtype=torch.uint8)
     dsv4 = new(1, length, 16, 64), new(length, 64), stored(length, 64), new(16), slots, 16
     cache, lengths = stored(1, length, 2, 64), new(1, dtype=torch.int32)
+    indexer = new(1, 16, 64), stored(length, 64), new(1, 16), None, lengths
     return {
         "paged_attention": ((new(1, 1, 4, 64), cache, cache, lengths), {}),
+        "dsv4_indexer": (indexer, {"topk": 16}),
+        "dsv4_indexer_scores": (indexer, {}),
         "append_to_cache": ((cache, new(1, length, 2, 64), lengths), {}),
         "sage": ((q, k, v), {**nhd, "scale": 1 / length}),
         "sage_with_lse": ((q, k, v), nhd),

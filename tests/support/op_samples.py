@@ -3,6 +3,7 @@
 import torch
 
 from support import DEVICE, bounds, dsv4_inputs, fp8_pages, randn
+from support.indexer import fp8_key_pages, indexer_inputs, page_table
 
 TRAINABLE = ["sage", "sage_with_lse", "sage_varlen", "sol", "block_sparse", "sage_varlen_with_lse"]
 OPS = ["sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4", "block_sparse", "sol_blocks"]
@@ -11,6 +12,8 @@ OPS += [
     "sage_varlen_with_lse",
     "paged_attention",
     "paged_attention_with_lse",
+    "dsv4_indexer",
+    "dsv4_indexer_scores",
 ]
 
 
@@ -22,6 +25,12 @@ def sample(op, length=70):
         q, window, _, _, slots, _ = dsv4_inputs(b=2, m=length, h=2, d=512, topk=12)
         lists = slots[..., :5].contiguous(), slots[..., 5:].contiguous()
         return q, fp8_pages(window, page_size=4), *lists, slots[..., 0] // 8
+    if op.startswith("dsv4_indexer"):  # the one with the scores has the engines' pages
+        q, keys, weights, starts, ends = indexer_inputs(m=length, n=length)
+        if op == "dsv4_indexer":
+            return q, keys, weights, starts, ends
+        pages = fp8_key_pages(randn(3, 8, 32).to(torch.float8_e4m3fn), randn(3, 8).float())
+        return q, pages, weights, ends * 0 + 24, page_table(length, 3)
     if op.startswith("paged"):  # the one with the LSE has packed queries and a block table
         caches = (randn(2, 2, length, 96).transpose(1, 2) for _ in "kv")
         lengths = torch.randint(5, length, (2,), device=DEVICE)
@@ -53,6 +62,8 @@ def dynamic_shapes(op, dim):
         "sage_varlen_with_lse": ({0: dim}, {0: dim}, {0: dim}, None, None),
         "paged_attention": (None, {1: dim}, {1: dim}, None),
         "paged_attention_with_lse": ({0: dim}, {1: dim}, {1: dim}, *[None] * 4),
+        "dsv4_indexer": ({0: dim},) * 5,
+        "dsv4_indexer_scores": ({0: dim}, None, {0: dim}, {0: dim}, {0: dim}),
         "sol_blocks": ({2: dim}, {2: dim}, {3: dim}),
         "block_sparse": (None, {2: dim}, {2: dim}, None, None, {3: dim}),
         "sage_with_lse": ({2: dim}, {2: dim}, {2: dim}, {0: dim, 1: dim}),
@@ -66,6 +77,10 @@ def arguments(op, tensors):
     if op == "sparse_dsv4_with_lse":
         q, pages, in_window, in_cmp, counts = tensors
         return (q, pages, pages, None, in_window, 5, None, None, in_cmp, counts), {}
+    if op == "dsv4_indexer":
+        return tensors, {"topk": 12}
+    if op == "dsv4_indexer_scores":
+        return (*tensors[:3], None, tensors[3], None, tensors[4]), {}
     if op.startswith("sage_varlen"):
         return (*tensors, tensors[0].shape[0], tensors[1].shape[0]), {"is_causal": True}
     if op.startswith("paged"):

@@ -23,7 +23,7 @@ DOCUMENTED = """
     ArgumentError BackendError FallbackWarning
     block_sparse sage sage_varlen sage_with_lse sol sol_blocks sparse_dsv4 sparse_dsv4_with_lse
     paged_attention paged_attention_with_lse append_to_cache sage_varlen_with_lse
-    to_block_indices write_fp8_pages Blocks
+    dsv4_indexer dsv4_indexer_scores to_block_indices write_fp8_pages Blocks
     call_counts capture_activations count_promotions reset_call_counts explain probe
     Route.kernels Route.profile Route.tiles Route.why_portable
     patch_sdpa replace_sdpa scaled_dot_product_attention sdpa.native_sdpa

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import DEVICE, LOOPBACK, ROOT, assert_close, run_python
+from support.indexer import indexer_inputs, page_table
 from support.ranks import assert_passed, run_rank, run_ranks
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -172,6 +173,24 @@ def check_dtensor_caches_stay_where_they_are():
         assert torch.equal(sharded[1].full_tensor(), cache)
     with pytest.raises(ArgumentError, match="cache must be replicated or sharded by its heads"):
         step(*spread(inputs, mesh, batch))
+
+
+def check_dtensor_indexer():
+    mesh, (q, keys, *by_query) = (
+        line(),
+        (x.cpu() for x in indexer_inputs(m=6, n=96, dtype=torch.float32)),
+    )
+    # With three sequences, a shard of the queries would end inside one.
+    for table in (None, page_table(6, 3).cpu(), page_table(3, 3).cpu()):
+        inputs = [q, keys if table is None else keys.view(3, 32, -1), *by_query, None, table]
+        for dim in (0, 1):
+            sharded = [
+                None if x is None else spread([x], mesh, Shard(dim % x.ndim))[0] for x in inputs
+            ]
+            chosen = counted("dsv4_indexer", torchattn_ops.dsv4_indexer, *sharded, topk=7)
+            assert torch.equal(chosen.full_tensor(), torchattn_ops.dsv4_indexer(*inputs, topk=7))
+            scores = torchattn_ops.dsv4_indexer_scores(*sharded).full_tensor()
+            torch.testing.assert_close(scores, torchattn_ops.dsv4_indexer_scores(*inputs))
 
 
 def check_dtensor_sparse_ops():

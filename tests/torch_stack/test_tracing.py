@@ -104,7 +104,9 @@ def test_backward_raises(op, compiled):
 def test_autocast(op, compiled, dtype):
     q, *rest = sample(op)
     model = Attention(op)
-    if op == "sparse_dsv4" or op.startswith("paged"):  # a cache is not cast
+    if op.startswith("dsv4_indexer"):  # nothing is cast
+        expected = model((q.float(), *rest))
+    elif op == "sparse_dsv4" or op.startswith("paged"):  # a cache is not cast
         exact = model((q, *rest))
         expected = (exact[0].to(dtype), exact[1]) if op.endswith("lse") else exact.to(dtype)
     else:

@@ -26,7 +26,7 @@ from torchattn_ops.cli.arguments import (
     sizes,
 )
 from torchattn_ops.core.checks import BACKEND_CHOICES, PRECISIONS
-from torchattn_ops.measure import activations
+from torchattn_ops.measure import activations, indexer
 from torchattn_ops.measure.bench import command, peers, record
 from torchattn_ops.measure.bench.command import (
     DEFAULT_LISTED,
@@ -41,6 +41,7 @@ from torchattn_ops.measure.bench.measurement import Settings
 from torchattn_ops.measure.cases import (
     DSV4_COMPRESSED,
     DSV4_HEADS,
+    DSV4_POOLS,
     INPUT_KINDS,
     PADDING_PLACES,
     PAGED_DEFAULTS,
@@ -51,7 +52,11 @@ from torchattn_ops.measure.cases import (
 )
 from torchattn_ops.ops.sparse.spec import BLOCK_SIDES, GROUPINGS
 
-_ON_A_CACHE = ("paged_attention", "sparse_dsv4")
+_ON_A_CACHE = {  # each op's flags, of which the first gives its shapes
+    "paged_attention": ("paged_shape", "page_size"),
+    "sparse_dsv4": ("dsv4_shape", "dsv4_pools"),
+    "dsv4_indexer": ("indexer_shape", "indexer_keys"),
+}
 _OPS = ("sage", "sol", *_ON_A_CACHE)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -78,7 +83,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=sizes("b,m", "b,m,h,columns"),
         metavar="b,m[,h,columns]",
     )
-    several("--dsv4-pools", "default: floating", choices=("floating", "fp8"))
+    several(
+        "--dsv4-pools", "floating (default), V4's FP8 pages, or V4.1's rows", choices=DSV4_POOLS
+    )
+    several(
+        "--indexer-shape",
+        f"shapes for dsv4_indexer: the last m tokens of B sequences; h defaults to {indexer.HEADS}",
+        type=sizes("B,m,keys", "B,m,keys,h"),
+        metavar="B,m,keys[,h]",
+    )
+    several("--indexer-keys", "default: floating", choices=indexer.KEY_KINDS)
     several(
         "--paged-shape",
         f"shapes for paged_attention; Tq,H,KV,D default to {','.join(map(str, PAGED_DEFAULTS))}",
@@ -184,12 +198,24 @@ def _with_defaults(paged_shape: Shape) -> Shape:
     return *paged_shape, *PAGED_DEFAULTS[len(paged_shape) - 2 :]
 
 
+def _of_each_kind(
+    op: str, shapes: Sequence[Shape], kinds: Sequence[str] | None, dtype: torch.dtype
+) -> Iterator[Group]:
+    for shape, kind in itertools.product(shapes, kinds or ("floating",)):
+        yield [Case(op, shape, inputs="normal" if kind == "floating" else kind, dtype=dtype)]
+
+
 def _groups(op: str, args: argparse.Namespace, dtype: torch.dtype) -> Iterator[Group]:
     defaults = DEFAULTS[args.device.type]
     if op == "sparse_dsv4":
         shapes = args.dsv4_shape or defaults.sparse_dsv4
-        for shape, pools in itertools.product(shapes, args.dsv4_pools or ("floating",)):
-            yield [Case(op, shape, inputs="fp8" if pools == "fp8" else "normal", dtype=dtype)]
+        yield from _of_each_kind(op, shapes, args.dsv4_pools, dtype)
+        return
+    if op == "dsv4_indexer":
+        shapes = [
+            (*shape, indexer.HEADS)[:4] for shape in args.indexer_shape or defaults.dsv4_indexer
+        ]
+        yield from _of_each_kind(op, shapes, args.indexer_keys, dtype)
         return
     if op == "paged_attention":
         shapes = args.paged_shape or defaults.paged_attention
@@ -212,7 +238,7 @@ def _groups(op: str, args: argparse.Namespace, dtype: torch.dtype) -> Iterator[G
 
 def _captured_groups(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[Group]:
     """Read the files of --activations. Raises ValueError, with a message for the user."""
-    shaping = ("shape", "dsv4_shape", "dsv4_pools", "paged_shape", "page_size")
+    shaping = ("shape", *itertools.chain(*_ON_A_CACHE.values()))
     for name in (*shaping, "inputs", "causal", "sweep", "host"):
         if getattr(args, name):
             raise ValueError(f"takes its calls from the files; drop --{name.replace('_', '-')}")
@@ -238,8 +264,7 @@ def _captured_groups(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[G
 
 def _chosen_ops(args: argparse.Namespace) -> list[str]:
     shaped = ["sage", "sol"] * bool(args.shape or args.sweep or args.activations)
-    shaped += ["sparse_dsv4"] * bool(args.dsv4_shape or args.dsv4_pools)
-    shaped += ["paged_attention"] * bool(args.paged_shape or args.page_size)
+    shaped += [op for op, flags in _ON_A_CACHE.items() if any(getattr(args, x) for x in flags)]
     every = ("sage", "sol", "block_sparse") if args.backward else _OPS
     return list(dict.fromkeys(args.ops or shaped or every))
 
@@ -265,7 +290,11 @@ def run(args: argparse.Namespace) -> int:
     if args.inputs and on_a_cache == _chosen_ops(args):
         return _refuse(f"--inputs is not for {on_a_cache[0]}; drop it, or see --dsv4-pools")
     if args.backward and (args.host or on_a_cache):
-        return _refuse("--backward is not for --host or sparse_dsv4, nor for paged_attention")
+        return _refuse(
+            "--backward is not for --host or sparse_dsv4, nor for paged_attention or dsv4_indexer"
+        )
+    if any(queries > indexer.RATIO * keys for _, queries, keys, *_ in args.indexer_shape or ()):
+        return _refuse(f"--indexer-shape needs m of at most {indexer.RATIO} tokens for each key")
     for _, keys, queries, heads, kv_heads, _ in map(_with_defaults, args.paged_shape or ()):
         if queries > keys or heads % kv_heads:
             return _refuse("--paged-shape needs Tq of at most keys, and KV that divides H")
@@ -313,7 +342,7 @@ def run(args: argparse.Namespace) -> int:
         return _refuse("--shape: only sage has causal calls; drop ',causal', or pass --ops sage")
     if not any(command.may_fit(group[0], args.device) for group in groups):
         first = groups[0][0]
-        flag = "--dsv4-shape" if first.is_dsv4 else "--paged-shape" if first.is_paged else "--shape"
+        flag = "--" + _ON_A_CACHE.get(first.op, ("shape",))[0].replace("_", "-")
         flag = "--heads and --lengths give" if first.activations else flag
         return _refuse(f"{flag} {first} on {args.device}: {command.TOO_LARGE}")
     return 0 if command.bench(groups, settings, outputs) else 1

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.qkv import SOL_BLOCK
+from torchattn_ops.measure import indexer
 from torchattn_ops.measure.activations import Activations
 from torchattn_ops.ops.dsv4.pages import ROW_BYTES
 from torchattn_ops.ops.dsv4.torch import write_rows
 
 DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COMPRESSED = 64, 512, 128, 512
 DSV4_ARGUMENTS = (DSV4_WINDOW, DSV4_DIM**-0.5)  # those that follow the tensors
+DSV4_POOLS = ("floating", "fp8", "v41")
+_V41_ROW_BYTES = 528, 288  # of the window's pool, and of the compressed one
 PAGED_DEFAULTS = 1, 32, 8, 128  # Tq, H, KV heads and D
 _POOL_ROWS, _PAGE_SIZE = 16384, 64
 INPUT_KINDS = ("normal", "clustered", "sharp")
@@ -75,14 +78,15 @@ class Padding(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """One call of sage, sol, block_sparse, paged_attention or sparse_dsv4."""
+    """One call of sage, sol, block_sparse, paged_attention, sparse_dsv4 or dsv4_indexer."""
 
     op: str
     # (H, T, D); for sparse_dsv4, (b, m) or (b, m, heads, compressed columns); for paged_attention,
-    # (B, keys, Tq, H, KV heads, D)
+    # (B, keys, Tq, H, KV heads, D); for dsv4_indexer, (B, m, keys, h)
     shape: Shape
     causal: bool = False
-    inputs: str = "normal"  # one of INPUT_KINDS, "captured", or "fp8" for DSV4's rows in FP8 pages
+    # One of INPUT_KINDS, "captured", or a quantised kind of DSV4_POOLS or of `indexer.KEY_KINDS`.
+    inputs: str = "normal"
     sweep: str | None = None  # the quantity that this case's sweep varies
     batch: int = 1  # not for the ops whose shape has it
     dtype: torch.dtype = torch.bfloat16
@@ -115,9 +119,13 @@ class Case:
         return self.op == "paged_attention"
 
     @property
+    def is_indexer(self) -> bool:
+        return self.op == "dsv4_indexer"
+
+    @property
     def reads_a_cache(self) -> bool:
         """Whether the op is one of those for serving: unquantised, and with no backward."""
-        return self.is_dsv4 or self.is_paged
+        return self.is_dsv4 or self.is_paged or self.is_indexer
 
     @property
     def is_decode(self) -> bool:
@@ -142,6 +150,9 @@ class Case:
         if self.is_paged:
             batch, keys, queries, heads, _, dim = self.shape
             return heads, batch * queries, keys, dim
+        if self.is_indexer:
+            batch, queries, keys, heads = self.shape
+            return heads, batch * queries, keys, indexer.DIM
         heads, tokens, dim = self.shape
         return heads, tokens, self.other_keys or tokens, dim
 
@@ -156,6 +167,8 @@ class Case:
 
         A sparse call counts as dense.
         """
+        if self.is_indexer:  # one product, over the keys that the middle query sees
+            return 2.0 * self.work * (1 - self.shape[1] / indexer.RATIO / 2 / self.shape[2])
         beyond_window = 0 if self.window is None else max(0, 1 - self.window / self.shape[1]) ** 2
         products = 7 if self.backward else 2
         return (1.0 if self.causal else 2.0) * products * self.work * (1 - beyond_window)
@@ -167,6 +180,8 @@ class Case:
         others = queries * keys if self.is_dsv4 else 2 * heads * keys * dim
         if self.is_paged:
             others = 2 * self.shape[0] * keys * self.shape[4] * dim
+        if self.is_indexer:
+            others = self.shape[0] * keys * dim
         copies = self.batch * (1 + self.is_beside_random) * (1 + self.backward)
         return copies * (2 * heads * queries * dim + others) * self.dtype.itemsize
 
@@ -203,6 +218,9 @@ class Case:
         """The op's positional and keyword arguments. Defaults are left out, as a user would."""
         if self.is_dsv4:
             return [*inputs, *DSV4_ARGUMENTS], {}
+        if self.is_indexer:
+            args, of_keys = indexer.arguments(inputs)
+            return args, {"topk": indexer.TOPK, **of_keys}
         options: dict[str, Any] = {"is_causal": True} if self.causal else {}
         if (mask := self.mask(inputs[0].device)) is not None:
             options["attn_mask"] = mask
@@ -243,6 +261,13 @@ def _in_fp8_pages(rows: Tensor) -> Tensor:
     return pages
 
 
+def _in_v41_rows(rows: Tensor, row_bytes: int) -> Tensor:
+    pool = rows.new_zeros(len(rows), row_bytes, dtype=torch.uint8)
+    if not rows.is_meta:
+        write_rows(pool, rows, torch.arange(len(rows), device=rows.device), "ocp")
+    return pool
+
+
 def gathered(case: Case, inputs: Inputs) -> Inputs:
     """Return a paged case's q, k and v as [B, T, heads, D], with the pages copied into order."""
     q, k, v, _, *table = inputs
@@ -259,6 +284,8 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     def integers(limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=generator, device=device, dtype=torch.int32)
 
+    if case.is_indexer:
+        return indexer.make_inputs(case.shape, case.inputs, case.dtype, device, generator)
     if case.is_paged:
         batch, keys, queries, heads, kv_heads, dim = case.shape
         page_size = case.page_size or keys
@@ -270,12 +297,10 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     heads, queries, keys, dim = case.sizes
     if case.is_dsv4:
         q, pools = normal(*case.shape[:2], heads, dim), normal(2, _POOL_ROWS, dim)
-        return (
-            q,
-            *(_in_fp8_pages(pool) if case.inputs == "fp8" else pool for pool in pools),
-            normal(heads).float(),
-            integers(_POOL_ROWS, *case.shape[:2], keys),
-        )
+        stored = [_in_fp8_pages(pool) if case.inputs == "fp8" else pool for pool in pools]
+        if case.inputs == "v41":
+            stored = list(map(_in_v41_rows, pools, _V41_ROW_BYTES))
+        return q, *stored, normal(heads).float(), integers(_POOL_ROWS, *case.shape[:2], keys)
     if case.activations:
         captured = case.activations.repeated(heads, queries, device)
         return tuple((x if case.heads_first else x.transpose(1, 2)).contiguous() for x in captured)

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchattn_ops import ops
 from torchattn_ops.core._compat.sdpa import MATH, sdpa_kernel_name
 from torchattn_ops.core._compat.torch import native_sdpa
+from torchattn_ops.measure import indexer
 from torchattn_ops.measure.cases import DSV4_DIM, DSV4_WINDOW, Case, Inputs, gathered
 from torchattn_ops.ops.dsv4.pages import is_fp8
 from torchattn_ops.ops.dsv4.torch import read_rows
@@ -93,7 +94,8 @@ class Contender:
 
 
 def baseline(case: Case) -> Contender:
-    return Contender("torch gather" if case.is_dsv4 else "SDPA", BASELINE)
+    names = {"sparse_dsv4": "torch gather", "dsv4_indexer": "torch top-k"}
+    return Contender(names.get(case.op, "SDPA"), BASELINE)
 
 
 def _heads_first(case: Case, inputs: Inputs) -> Inputs:
@@ -113,6 +115,8 @@ def sdpa_kernel_of(case: Case, inputs: Inputs) -> str:
 def _bind_baseline(case: Case, inputs: Inputs) -> Attend:
     if case.is_dsv4:
         return functools.partial(_gather_attention, *inputs)
+    if case.is_indexer:
+        return indexer.bind_baseline(inputs, case.dtype)
     if case.is_paged:
         from torch.nn.attention.bias import causal_lower_right
 

@@ -147,7 +147,8 @@ def captured(call: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     # The outer context restores the stream even when a failed capture cannot be ended.
     with torch.cuda.stream(side), torch.cuda.graph(graph, stream=side):
         out = call()
-    out.fill_(torch.nan)  # a launch that escaped the capture must not look right
+    # A launch that escaped the capture must not look right.
+    out.fill_(torch.nan if out.is_floating_point() else -1)
     graph.replay()
     return graph.replay, out
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchattn_ops import ops, reference
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.core.target import target_of
+from torchattn_ops.measure import indexer
 from torchattn_ops.measure.cases import DSV4_WINDOW, Case, Inputs, gathered
 from torchattn_ops.ops.dense.reference import softmax
 
@@ -143,7 +144,13 @@ class Validator:
         return self.whole or not case.sparsity or case.sparsity.grouping != "content"
 
     def error(self, case: Case, out: Any) -> float:
-        """The relative L2 error against the definition of `case`; of gradients, the largest."""
+        """The relative L2 error against the definition of `case`; of gradients, the largest.
+
+        For the indexer it is the share of the best columns that were not chosen.
+        """
+        if case.is_indexer:
+            rows = _evenly_spaced(len(out), _SAMPLED_ON_A_CACHE).to(out.device)
+            return indexer.missed_share(self._inputs, out, rows)
         return max(reference.relative_error(*pair) for pair in self._pairs(case, out))
 
     def fault(self, case: Case, out: Any, precision: str) -> str | None:

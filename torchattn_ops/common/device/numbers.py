@@ -72,6 +72,15 @@ def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def exactly_as(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Convert values that `dtype` holds exactly. bf16 truncates: RDNA would round in software."""
+    if dtype == tl.bfloat16 and x.dtype != dtype:
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        x = (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
 def fp8_byte(x: tl.tensor) -> tl.tensor:
     """Return the OCP e4m3 byte of 256 * x, for x in [0, 1.75], from the middle of x's fp16 bits."""
     # Truncation converts two values in one instruction, and the addition rounds anyway.

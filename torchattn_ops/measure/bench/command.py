@@ -35,6 +35,7 @@ class Defaults:
     sage_causal: Shape
     sol: tuple[Shape, ...]
     sparse_dsv4: tuple[Shape, ...]
+    dsv4_indexer: tuple[Shape, ...]
     paged_attention: tuple[Shape, ...]
     sweep_shape: Shape
     sweep_lengths: tuple[int, ...]
@@ -52,6 +53,13 @@ DEFAULTS = {
         sage_causal=(24, 16384, 128),
         sol=((12, 32760, 128), (14, 109000, 128)),
         sparse_dsv4=((1, 4096), (128, 1), (32, 1), (1, 1)),
+        dsv4_indexer=(
+            (1, 8192, 2048),
+            (1, 8192, 16384),
+            (1, 1, 1024),
+            (1, 1, 262144),
+            (32, 1, 16384),
+        ),
         paged_attention=((1, 32768), (16, 8192), (100, 1800), (1, 16384, 2048)),
         sweep_shape=(12, 32760, 128),
         sweep_lengths=(1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072),
@@ -63,6 +71,7 @@ DEFAULTS = {
         sage_causal=(4, 1024, 64),
         sol=((1, 8192, 64),),
         sparse_dsv4=((1, 16), (1, 1)),
+        dsv4_indexer=((1, 16, 1024),),
         paged_attention=((2, 1024),),
         sweep_shape=(1, 4096, 64),
         sweep_lengths=(512, 1024, 2048, 4096, 8192),

@@ -6,6 +6,7 @@ For Sage q, k and v are [B, H, T, D], and for the sparse ops [B, T, H, D].
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from torchattn_ops.core._compat.torch import native_sdpa
 from torchattn_ops.core.target import target_of
+from torchattn_ops.measure import indexer
 from torchattn_ops.measure.cases import (
     DSV4_ARGUMENTS,
     DSV4_DIM,
@@ -28,6 +30,7 @@ from torchattn_ops.ops.dsv4.pages import is_fp8
 from torchattn_ops.ops.sparse.patterns import to_block_indices
 
 _FP8_MAX = 448.0
+_FREETOKEN_KERNELS = "freetoken.kernel.triton"
 _FLEX_BLOCK = 128  # the side of FlexAttention's default block
 
 
@@ -162,11 +165,51 @@ def kitchen_sol(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
 def freetoken(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     if case.inputs == "fp8":
         raise Refused("it does not read FP8 pages")
-    return lambda: module.sparse_attn_paged(*inputs, *DSV4_ARGUMENTS)
+    if case.inputs != "v41":
+        return lambda: module.sparse_attn_paged(*inputs, *DSV4_ARGUMENTS)
+    formats = import_module("freetoken.kvcache.dsv4.v41_row_format")
+    attend = import_module(f"{_FREETOKEN_KERNELS}.dsv41.sparse_attn").sparse_attn_packed
+    q, window, cmp, *lists = inputs
+    pools = window, formats.FP8_E8M0_B32, cmp, formats.FP4_E4M3_B16
+    return lambda: attend(q, *pools, *lists, *DSV4_ARGUMENTS)
+
+
+def freetoken_indexer(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
+    """Bind V4's indexer on floating keys, or V4.1's on MXFP4. Gathering keys is not timed."""
+    if case.inputs == "fp8":
+        raise Refused("it does not read FP8 pages")
+    (batch, queries, *_), (_, pool, _, _, ends, table) = case.shape, inputs
+    q, weights, live = (inputs[at].unflatten(0, (batch, queries)) for at in (0, 2, 4))
+    in_page = torch.arange(indexer.PAGE_SIZE, device=q.device)
+    rows, pool = (table[:, :, None] * indexer.PAGE_SIZE + in_page).flatten(1), pool.flatten(0, 1)
+    width, topk = rows.shape[1], indexer.TOPK
+    if case.inputs == "mxfp4":
+        form = import_module("freetoken.kvcache.dsv4.v41_row_format").FP4_E8M0_B32
+        score = import_module(f"{_FREETOKEN_KERNELS}.dsv41.indexer").indexer_logits_packed
+        select = import_module(f"{_FREETOKEN_KERNELS}.dsv41.topk").dsv41_topk
+        return lambda: select(
+            score(q, weights, pool, form, rows, 1, live).flatten(0, 1), ends, topk
+        )
+    kernels, backend = (
+        import_module(f"{_FREETOKEN_KERNELS}.dsv4.indexer"),
+        module.IndexerBackendMixin(),
+    )
+    if queries == 1:
+        given = q[:, 0], weights[:, 0], pool, rows, ends, width, 1
+        return lambda: backend.indexer_select_decode(
+            kernels.indexer_decode_logits(*given)[:, None], valid=ends, topk=topk, offset=0
+        )[:, 0]
+    keys, first = pool[rows], indexer.RATIO * (case.shape[2] + 1) - 1 - queries
+    where = {"start_pos": first, "seqlen": queries, "ratio": indexer.RATIO}
+    return lambda: backend.indexer_select_prefill(
+        kernels.indexer_logits(q, keys, weights), **where, topk=topk, offset=0
+    ).flatten(0, 1)
 
 
 def flash_mla(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     """Bind FlashMLA. Joining the pools, splitting the slots and scheduling are not timed."""
+    if case.inputs == "v41":
+        raise Refused("its releases disagree on the layout of V4.1's rows")
     q, window_pool, cmp_pool, sink, slots = inputs
     window, compressed = (
         slots[..., :DSV4_WINDOW].contiguous(),

@@ -46,6 +46,7 @@ _PEERS = (
     _Peer("sol_attn", "sol", "sol_attn", calls.sol_attn),
     _Peer("comfy_kitchen", "sol", "comfy_kitchen", calls.kitchen_sol),
     _Peer("freetoken", "sparse_dsv4", "freetoken.kernel.triton.dsv4.sparse_attn", calls.freetoken),
+    _Peer("freetoken", "dsv4_indexer", "freetoken.attention.dsv4_indexer", calls.freetoken_indexer),
     _Peer("flash_mla", "sparse_dsv4", "flash_mla", calls.flash_mla),
 )
 CHOICES = tuple(dict.fromkeys(peer.choice for peer in _PEERS))

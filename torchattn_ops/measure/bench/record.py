@@ -36,7 +36,10 @@ def _case_name(case: Case) -> str:
     """Name a case, as in "sage 24,16384,128 causal" or "sol 12,32760,128 keep=0.2 content"."""
     words = [case.op, str(case)]
     if case.is_dsv4:
-        words[1:] = [",".join(map(str, case.dsv4_sizes)), *["fp8"] * (case.inputs == "fp8")]
+        words[1:] = [
+            ",".join(map(str, case.dsv4_sizes)),
+            *[case.inputs] * (case.inputs != "normal"),
+        ]
     if case.sparsity:
         tau, keep, grouping, side, sla = case.sparsity
         words.append(f"tau={tau:g}" if keep is None else f"keep={keep:g}")

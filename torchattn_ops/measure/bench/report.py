@@ -37,6 +37,8 @@ _NOTES = {
     "pages. On a GPU, decode (Tq of 1 or 2) is timed as a graph replay.",
     "sparse_dsv4": "Shapes are b,m or b,m,h,columns. "
     "On a GPU, decode (m of 1 or 2) is timed as a graph replay.",
+    "dsv4_indexer": "Shapes are B,m,keys,h, and 512 keys are chosen. Error is the share of the "
+    "exact choice that is missed. On a GPU, decode (m of 1 or 2) is timed as a graph replay.",
 }
 _BACKWARD_NOTE = (
     "'backward' is the forward and the backward together. Its error is the worst gradient's, in "

@@ -34,8 +34,8 @@ def _useful(code: Code, constants: dict[str, Any], warps: int) -> int | None:
     """Count the main loop's matrix instructions, less those for padding, repeats and fp32."""
     if "BLOCK_N" not in constants or not code.loops or not code.loops[0].products:
         return None
-    if "DTYPE" in constants:  # the indexer, which has one dot
-        channels = constants["SHAPE"].dim
+    if "KEYS" in constants:  # the indexer, which has one dot
+        channels = constants["KEYS"].dim
     elif "SHAPE" in constants:
         channels = 2 * constants["SHAPE"].dim / constants["SHAPE"].slabs
     elif "LAZY" in constants:

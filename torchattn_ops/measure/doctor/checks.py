@@ -13,6 +13,7 @@ from torch import Tensor
 from torchattn_ops import ops, reference
 from torchattn_ops.core.errors import Broken
 from torchattn_ops.core.routing import Route
+from torchattn_ops.measure import indexer
 from torchattn_ops.measure.validator import (
     GRADIENT_TOLERANCE,
     definition,
@@ -122,8 +123,8 @@ def _dsv4(batch: int, queries: int) -> Callable[[], Arguments]:
     return make
 
 
-def _rows_for_pages() -> Arguments:
-    pages = torch.zeros(44, 16, ROW_BYTES, dtype=torch.uint8)
+def _rows_for_pages(row_bytes: int = ROW_BYTES) -> Arguments:
+    pages = torch.zeros(44, 16, row_bytes, dtype=torch.uint8)
     return pages, _normal(700, 512), torch.randperm(720)[:700] - 8
 
 
@@ -131,6 +132,34 @@ def _dsv4_on_pages() -> Arguments:
     (q, _, _, *rest), (pages, rows, slots) = _dsv4(5, 1)(), _rows_for_pages()
     write_rows(pages, rows, slots, "ocp")
     return q, pages, pages, *rest
+
+
+def _dsv4_on_v41_rows() -> Arguments:
+    """Make V4.1's two kinds of rows, with a ragged list for the compressed ones."""
+    (q, _, _, sink, slots, *_), pools = _dsv4(5, 1)(), []
+    for pages, rows, at in map(_rows_for_pages, (528, 288)):
+        write_rows(pages, rows, at, "ocp")
+        pools.append(pages)
+    ragged = slots[..., 128:].flatten(), None, None, torch.tensor([0, 500, 500, 533, 1000, 1400])
+    return q, *pools, sink, slots[..., :128], 128, None, None, *ragged
+
+
+def _indexer(queries: int, kind: str) -> Callable[[], Arguments]:
+    def make() -> Arguments:
+        inputs = indexer.make_inputs(
+            (2, queries, 700, 64), kind, torch.bfloat16, torch.device("cpu")
+        )
+        return (*indexer.arguments(inputs)[0],)
+
+    return make
+
+
+def _indexer_with_ties() -> Arguments:
+    """Make small integers, whose scores are exact and often equal, in more than one chunk."""
+    q, keys, weights = (
+        torch.randint(-2, 3, shape).bfloat16() for shape in ((3, 64, 128), (5000, 128), (3, 64))
+    )
+    return q, keys, weights, torch.tensor([0, 70, 4900]), torch.tensor([5000, 3000, 5000])
 
 
 _SAGE, _SOL = _qkv(1, 2, 333, 128), _qkv(1, 1100, 2, 128)
@@ -161,7 +190,12 @@ CHECKS = (
     Check("sparse_dsv4", "decode", _dsv4(2, 1), precision="full"),
     Check("sparse_dsv4", "prefill", _dsv4(1, 160), precision="full"),
     Check("sparse_dsv4_with_lse", "FP8 pages", _dsv4_on_pages, precision="full"),
+    Check("sparse_dsv4", "V4.1's rows, ragged", _dsv4_on_v41_rows, precision="full"),
     Check("write_fp8_pages", "700 rows", _rows_for_pages, precision="full"),
+    Check("write_fp8_pages", "FP4 rows", lambda: _rows_for_pages(288), precision="full"),
+    Check("dsv4_indexer", "ties", _indexer_with_ties, {"topk": 512}, "full"),
+    Check("dsv4_indexer_scores", "decode, FP8 pages", _indexer(1, "fp8"), precision="full"),
+    Check("dsv4_indexer_scores", "prefill, MXFP4", _indexer(5, "mxfp4"), precision="full"),
     Check("sage", "gradients", _SAGE, precision="full", backward=True),
     Check("sage", "gradients, causal, fp16", _grouped, {"is_causal": True}, "full", backward=True),
     Check("sage", "gradients, window, sink", _with_sink, _BANDED, backward=True),
@@ -193,7 +227,8 @@ def _pairs(
     if check.op == "write_fp8_pages":
         pages, rows, slots = on_cpu
         live = (slots >= 0) & (slots < slot_count(pages))
-        return [(reference.pool_rows(arguments[0].cpu(), slots), reference.fp8_rows(rows[live]))]
+        exact = reference.fp8_rows(rows[live], row_bytes=pages.shape[-1])
+        return [(reference.pool_rows(arguments[0].cpu(), slots), exact)]
     if check.op == "append_to_cache":
         cache, rows, lengths, table = on_cpu
         exact = cache[table].flatten(1, 2)
@@ -202,6 +237,10 @@ def _pairs(
         )
         return [(actual.cpu()[table].flatten(1, 2), exact)]
     expected = definition(check.op, on_cpu, check.options, arguments[0].device, backend)
+    if check.op == "dsv4_indexer":  # one wrong column would hide in a relative error
+        return [((actual.cpu() == expected).float(), torch.ones(expected.shape))]
+    if check.op == "dsv4_indexer_scores":
+        actual, expected = (x.masked_fill(x == -torch.inf, -1) for x in (actual, expected))
     if check.op == "sol_blocks":
         expected, actual = to_block_indices(expected), actual[:2]
     pairs = (

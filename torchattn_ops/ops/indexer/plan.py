@@ -12,19 +12,20 @@ from torch import Tensor
 
 from torchattn_ops.common.tiles import Tiles
 from torchattn_ops.core._compat.triton import interpreting
-from torchattn_ops.core.arithmetic import alignment, cdiv, even_parts, padded, power_of_two
+from torchattn_ops.core.arithmetic import alignment, cdiv, even_parts, power_of_two
 from torchattn_ops.core.cache import built
 from torchattn_ops.core.launch import Launch, assumptions, tiled_launch
 from torchattn_ops.core.limits import limits
 from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.core.target import Target
 from torchattn_ops.ops.indexer.keys import FP8_DTYPES
-from torchattn_ops.ops.indexer.score import Shape, indexer_score_kernel
+from torchattn_ops.ops.indexer.load import Form
+from torchattn_ops.ops.indexer.score import indexer_score_kernel
 from torchattn_ops.ops.indexer.select import ROW_ALIGNMENT, indexer_select_kernel
 from torchattn_ops.ops.indexer.spec import IndexerCall
-from torchattn_ops.ops.indexer.tiles import Chunk, score_tiles, select_chunk
+from torchattn_ops.ops.indexer.tiles import Chunk, score_channels, score_tiles, select_chunk
 
-_FORMATS = {torch.uint8: "mxfp4", **{dtype: name for name, dtype in FP8_DTYPES.items()}}
+_ENCODINGS = {torch.uint8: "mxfp4", **{dtype: name for name, dtype in FP8_DTYPES.items()}}
 _IN_TRITON = {
     torch.float32: tl.float32,
     torch.float16: tl.float16,
@@ -39,7 +40,10 @@ class _ScoreVariant(NamedTuple):
     """All that `indexer_score_kernel` is compiled from."""
 
     target: Target
-    shape: Shape
+    q: Form
+    keys: Form
+    heads: int
+    page_size: int | None  # None without a block table
     dtype: torch.dtype  # of the dot's operands
     tiles: Tiles
     given: tuple[str, ...]  # the names of the tensors
@@ -56,13 +60,22 @@ class _SelectVariant(NamedTuple):
 
 
 def _score_launch(variant: _ScoreVariant) -> Launch:
-    constants = {"SHAPE": variant.shape, "DTYPE": _IN_TRITON[variant.dtype]}
+    constants = {
+        "Q": variant.q,
+        "KEYS": variant.keys,
+        "DTYPE": _IN_TRITON[variant.dtype],
+        "PAGE_SIZE": variant.page_size,
+        "HEADS": variant.heads,
+        "BLOCK_H": power_of_two(variant.heads),
+    }
     return tiled_launch(indexer_score_kernel, variant.target, constants, variant.tiles)
 
 
 def _select_launch(variant: _SelectVariant) -> Launch:
-    size, warps = variant.chunk
-    return Launch(indexer_select_kernel, variant.target, {"CHUNK": size}, warps=warps)
+    size, most_kept, warps = variant.chunk
+    return Launch(
+        indexer_select_kernel, variant.target, {"CHUNK": size, "MOST_KEPT": most_kept}, warps=warps
+    )
 
 
 def _dot_dtype(q: torch.dtype, keys: torch.dtype, target: Target) -> torch.dtype:
@@ -73,6 +86,17 @@ def _dot_dtype(q: torch.dtype, keys: torch.dtype, target: Target) -> torch.dtype
     return torch.float32 if len(needed) > 1 else needed.pop() if needed else torch.float16
 
 
+def _form(
+    tensor: Tensor, strides: tuple[int, ...], dim: int, dtype: torch.dtype, shuffled: bool
+) -> Form:
+    """Describe q or the keys, for dots in `dtype`."""
+    encoding = None if tensor.dtype == dtype else _ENCODINGS.get(tensor.dtype)
+    is_aligned = (
+        strides[2] == 1 and math.gcd(alignment(tensor), *strides[:2], tensor.shape[2], 4) == 4
+    )
+    return Form(dim, score_channels(dtype, dim), encoding, bool(encoding) and is_aligned, shuffled)
+
+
 def _strides(tensor: Tensor | None) -> tuple[int, ...]:
     return (0, 0) if tensor is None else tensor.stride()
 
@@ -80,7 +104,7 @@ def _strides(tensor: Tensor | None) -> tuple[int, ...]:
 def _within(given: Buffer, whole: Tensor, view: Tensor) -> Buffer:
     """Describe a view of an input as a buffer."""
     offset = view.storage_offset() * view.itemsize - whole.storage_offset() * whole.itemsize
-    return Buffer(given.base, view.dtype, offset, tuple(view.shape), view.stride())
+    return Buffer(given.base, view.dtype, int(offset), tuple(view.shape), view.stride())
 
 
 class _Scoring:
@@ -102,22 +126,11 @@ class _Scoring:
             "table_strides": _strides(table),
             "score_stride": score_stride,
         }
-        in_words = math.gcd(alignment(values), *strides["key_strides"][:2], 4) == 4
-        shape = Shape(
-            heads=heads,
-            block_h=power_of_two(heads),
-            dim=dim,
-            block_d=padded(dim),
-            q_format=None if call.q.dtype == dtype else _FORMATS.get(call.q.dtype),
-            key_format=None if values.dtype == dtype else _FORMATS.get(values.dtype),
-            word_bytes=4 if in_words and values.dtype == torch.uint8 else 1,
-            page_size=None if table is None else values.shape[1],
-            shuffled=call.shuffled,
+        q = _form(call.q, call.q.stride(), dim, dtype, shuffled=False)
+        keys = _form(values, strides["key_strides"], dim, dtype, call.shuffled)
+        tiles = score_tiles(
+            target, dtype, heads=heads, one_query=length == 1, is_encoded=bool(keys.encoding)
         )
-        # Two sizes at most, for decoding and for the rest, so that a new length compiles nothing.
-        rows = shape.block_h if length == 1 else 2**30
-        tiles = score_tiles(target, dtype, width=shape.block_d, rows=rows)
-        tiles = tiles._replace(rows=max(tiles.rows, shape.block_h))
         self.buffers = {name: given.get(name) for name in ("q", "weights", "starts", "ends")}
         self.buffers |= {
             "keys": _within(given["keys"], call.keys, values),
@@ -126,15 +139,18 @@ class _Scoring:
         }
         if scales is not None and call.key_scales is None:
             self.buffers["scales"] = _within(given["keys"], call.keys, scales)
-        for name, to_decode in (("q", shape.q_format), ("keys", shape.key_format)):
+        for name, to_decode in (("q", q.encoding), ("keys", keys.encoding)):
             if to_decode and (buffer := self.buffers[name]):
                 self.buffers[name] = buffer._replace(dtype=torch.uint8)
         views = [x for x in (*tensors.values(), values, scales) if x is not None]
         assumed = assumptions(views, strides.values()), len(values) >= 2**31
-        variant = _ScoreVariant(target, shape, dtype, tiles, tuple(tensors), assumed)
+        page_size = None if table is None else values.shape[1]
+        variant = _ScoreVariant(
+            target, q, keys, heads, page_size, dtype, tiles, tuple(tensors), assumed
+        )
         self._plan, self._launch, self._length = plan, built(_score_launch, variant), length
         self.scalars = {**strides, "length": length, "width": call.width(), "pages": len(values)}
-        self.tile_queries = tiles.rows // shape.block_h
+        self.tile_queries = tiles.rows // power_of_two(heads)
         self._sequence_tiles = cdiv(length, self.tile_queries)
         self.tiles = call.sequences() * self._sequence_tiles
         self._programs = _PROGRAMS_PER_UNIT * target.compute_units
@@ -163,7 +179,10 @@ def _plan_scores(plan: Plan, call: IndexerCall, target: Target) -> None:
 
 
 def _plan_indices(plan: Plan, call: IndexerCall, target: Target, topk: int) -> None:
-    chunk, widths = select_chunk(target, topk), [call.width()]  # the candidates of each level
+    chunk, widths = (
+        select_chunk(target, topk, call.width()),
+        [call.width()],
+    )  # the candidates of each level
     while widths[-1] > chunk.size:
         widths.append(cdiv(widths[-1], chunk.size) * topk)
     units = [cdiv(width, ROW_ALIGNMENT) for width in (*widths, 0)]

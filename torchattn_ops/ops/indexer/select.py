@@ -30,7 +30,8 @@ def _ordinal(scores: tl.tensor) -> tl.tensor:
 def _threshold(ordinal: tl.tensor, topk: tl.tensor) -> tl.tuple:
     """Bisect for a bound such that the `topk` best are those above it and the first of those at it.
 
-    Returns the bound, and how many of those at it are wanted. It is above `_HIDDEN`.
+    Returns the bound, which is above `_HIDDEN`; the most to take of those at it; and how many are
+    taken in all.
     """
     low, high = tl.full([], _HIDDEN + 1, tl.int32), tl.max(ordinal)
     from_low, above_high = tl.sum((ordinal >= low).to(tl.int32)), tl.zeros([], tl.int32)
@@ -62,6 +63,7 @@ def indexer_select_kernel(
     width: tl.tensor,
     topk: tl.tensor,
     CHUNK: tl.constexpr,
+    MOST_KEPT: tl.constexpr,
 ) -> None:
     """Run one level of the selection. Grid: `chunks` programs for each query from `first_query` on.
 
@@ -101,7 +103,7 @@ def indexer_select_kernel(
         before = tl.cumsum(tl.where(ordinal > bound, 1, tl.where(ordinal == bound, 1 << 16, 0)), 0)
         is_chosen = (ordinal > bound) | ((ordinal == bound) & (before >> 16 <= ties))
         place = (before & 0xFFFF) + tl.minimum(before >> 16, ties) - 1
-        rest = found + tl.arange(0, CHUNK // 4)
+        rest = found + tl.arange(0, MOST_KEPT)
         if count <= CHUNK:
             to = out_ptr + (first_query + row) * topk
             tl.store(to + place, column, is_chosen)

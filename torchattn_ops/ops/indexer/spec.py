@@ -22,7 +22,7 @@ from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.spec import Call, Result
 from torchattn_ops.core.target import Target
 from torchattn_ops.ops.indexer.keys import FP8_DTYPES, Keys, check_packed_keys, split_keys
-from torchattn_ops.ops.indexer.tiles import MAX_DIM, MAX_HEADS, MAX_TOPK
+from torchattn_ops.ops.indexer.tiles import MAX_HEADS, MAX_TOPK
 
 if TYPE_CHECKING:
     from torchattn_ops.core.plan import Plan
@@ -150,10 +150,8 @@ class IndexerCall(Call):
         return plan_indexer(self, target)
 
     def portable_refusal(self, target: Target) -> str | None:
-        _, heads, dim = self.q.shape
         for what, size, most in (
-            ("heads", heads, MAX_HEADS),
-            ("channels", dim, MAX_DIM),
+            ("heads", self.q.shape[1], MAX_HEADS),
             ("chosen columns", self.topk or 0, MAX_TOPK),
         ):
             if size > most:

@@ -1,6 +1,6 @@
 """The tile sizes of the indexer's kernels.
 
-Those for Hopper come from timing an H100, and those for AMD from the compiled code, where nothing
+Those for NVIDIA come from timing an H200, and those for AMD from the compiled code, where nothing
 spills.
 """
 
@@ -11,31 +11,44 @@ from typing import NamedTuple
 import torch
 
 from torchattn_ops.common.tiles import Tiles
-from torchattn_ops.core.arithmetic import power_of_two
+from torchattn_ops.core.arithmetic import padded, power_of_two
 from torchattn_ops.core.limits import limits
 from torchattn_ops.core.target import Target
 
-MAX_HEADS, MAX_DIM, MAX_TOPK = 128, 256, 4096
+MAX_HEADS, MAX_TOPK = 128, 4096
 
 
-def score_tiles(target: Target, dtype: torch.dtype, *, width: int, rows: int) -> Tiles:
-    """Return the tiles for dots in `dtype`, if a sequence has so many `rows`: queries times heads."""
-    rows, row_bytes = max(power_of_two(rows), 16), width * dtype.itemsize
+def score_tiles(
+    target: Target, dtype: torch.dtype, *, heads: int, one_query: bool, is_encoded: bool
+) -> Tiles:
+    """Return the tiles for dots in `dtype`. Their rows are the heads of one query, or of several.
+
+    `one_query`: no two queries share their keys. `is_encoded`: the kernel must decode the keys.
+    """
+    rows = max(power_of_two(heads), 16) if one_query or dtype == torch.float32 else MAX_HEADS
+    if dtype == torch.float32:
+        return Tiles(rows=rows, keys=32, warps=8)
     if target.vendor == "amd":
-        return Tiles(rows=min(rows, 128 if row_bytes <= 256 else 64), keys=32, warps=8)
-    if row_bytes > 256:
-        return Tiles(rows=min(rows, 64), keys=32, warps=4)
-    return Tiles(rows=min(rows, 128), keys=64, warps=4, stages=3)
+        return Tiles(rows=rows, keys=32 if target.family == "rdna3" else 64, warps=8)
+    return Tiles(rows=rows, keys=64, warps=4, stages=1 if is_encoded else 2)
+
+
+def score_channels(dtype: torch.dtype, dim: int) -> int:
+    """Return the channels in one dot: all of them, if Q then fits the registers."""
+    return 16 if dtype == torch.float32 else padded(dim) if dim <= 128 else 32
 
 
 class Chunk(NamedTuple):
-    """The scores that one program of `select_kernel` holds in registers, and its warps."""
+    """The scores that one program of `indexer_select_kernel` holds in registers."""
 
     size: int
+    most_kept: int  # a power of two that covers `topk`
     warps: int
 
 
-def select_chunk(target: Target, topk: int) -> Chunk:
-    """Return a chunk of at least four times `topk`, so that each level leaves a quarter at most."""
-    size = max(limits.indexer_chunk, 4 * power_of_two(topk))
-    return Chunk(size=size, warps=max(1, min(size // 512, 16)))
+def select_chunk(target: Target, topk: int, width: int) -> Chunk:
+    """Return a chunk that holds the whole `width`, or of which a level keeps a quarter at most."""
+    most_kept = power_of_two(topk)
+    size = min(max(limits.indexer_chunk, 4 * most_kept), max(power_of_two(width), 1024))
+    for_each_warp = 512 if target.vendor == "amd" else 1024
+    return Chunk(size=size, most_kept=most_kept, warps=min(max(size // for_each_warp, 4), 16))

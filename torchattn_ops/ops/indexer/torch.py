@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.chunks import slices
-from torchattn_ops.ops.indexer.keys import MXFP4_GROUP, SHUFFLE, Keys
+from torchattn_ops.ops.indexer.keys import MXFP4_GROUP, SHUFFLE
 from torchattn_ops.ops.indexer.spec import IndexerCall
 
 
@@ -21,10 +21,10 @@ def _decode_mxfp4(rows: Tensor, dim: int) -> Tensor:
     return (values * scales.contiguous().view(torch.float8_e8m0fnu).float()[..., None]).flatten(1)
 
 
-def _sequence_keys(call: IndexerCall, keys: Keys, sequence: int) -> tuple[Tensor, Tensor, Tensor]:
+def sequence_keys(call: IndexerCall, sequence: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return a sequence's keys and their scales in fp32, and which of its columns exist."""
-    (values, scales), dim, width = keys, call.q.shape[2], call.width()
-    count, size, _ = values.shape
+    (values, scales), dim, width = call.split_keys(), call.q.shape[2], call.width()
+    count, size, row = values.shape
     exists = call.ends.new_ones(width, dtype=torch.bool)
     if call.block_table is not None:
         pages = call.block_table[sequence]
@@ -33,7 +33,7 @@ def _sequence_keys(call: IndexerCall, keys: Keys, sequence: int) -> tuple[Tensor
         values, scales = values[pages], None if scales is None else scales[pages]
     if call.shuffled:
         values = values.reshape(-1, dim // SHUFFLE, SHUFFLE, SHUFFLE).transpose(1, 2)
-    rows = values.reshape(-1, keys.values.shape[2])[:width]
+    rows = values.reshape(-1, row)[:width]
     rows = _decode_mxfp4(rows, dim) if rows.dtype == torch.uint8 else rows.float()
     return rows, rows.new_ones(1) if scales is None else scales.flatten()[:width].float(), exists
 
@@ -48,11 +48,11 @@ def _best_columns(scores: Tensor, topk: int) -> Tensor:
 
 
 def indexer(call: IndexerCall) -> Tensor:
-    result, keys, width, device = call.empty_result(), call.split_keys(), call.width(), call.device
+    result, width, device = call.empty_result(), call.width(), call.device
     queries, heads = len(call.q) // call.sequences(), call.q.shape[1]
     column = torch.arange(width, device=device)
     for sequence in range(call.sequences()):
-        rows, scales, exists = _sequence_keys(call, keys, sequence)
+        rows, scales, exists = sequence_keys(call, sequence)
         for some in slices(queries, heads * width, device):
             at = slice(sequence * queries + some.start, sequence * queries + some.stop)
             by_head = (call.q[at].float() @ rows.T).relu_()
