@@ -5,7 +5,12 @@ import contextlib
 import pytest
 import torch
 from support import DEVICE, assert_close, bounds, dsv4_inputs, qkv, randn
-from support.sm90 import dsv4_on_pages, nothing_remembered, spoil  # noqa: F401 (a fixture)
+from support.sm90 import (  # noqa: F401 (a fixture)
+    dsv4_on_pages,
+    dsv4_on_v41_rows,
+    nothing_remembered,
+    spoil,
+)
 
 import torchattn_ops
 from torchattn_ops import FallbackWarning, explain, reference
@@ -47,6 +52,7 @@ CALLS = {
     ),
     "dsv4": lambda: ("sparse_dsv4", dsv4_inputs(b=9, h=64, d=512, topk=300), {}),
     "dsv4 on pages": lambda: ("sparse_dsv4", dsv4_on_pages(), {}),
+    "dsv4 on V4.1's rows, ragged": lambda: ("sparse_dsv4", dsv4_on_v41_rows(), {}),
 }
 every_call = pytest.mark.parametrize("call", CALLS)
 

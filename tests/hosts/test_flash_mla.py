@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import DEVICE, assert_close, randn, run_python
 from support.hosts import ops_run
+from support.rows import packed, unpacked, varied_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchattn_ops
@@ -82,6 +83,19 @@ def decode_call(fp8_format="ocp"):
     return call, out, lse.transpose(1, 2)
 
 
+def v41_call():
+    """`decode_call` with a window of 528 bytes and an extra cache of 288, and its output."""
+    call, lists = decode_call()[0], []
+    for name, indices, length, shape in [
+        ("k_cache", "indices", "topk_length", (16, 528)),
+        ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length", (2, 288)),
+    ]:
+        pages = packed(varied_rows(48), *shape)
+        call[name] = pages[:, :, None]
+        lists.append((unpacked(pages), call[indices], call[length]))
+    return call, definition(call["q"], 0.06, call["attn_sink"], *lists)[0]
+
+
 def prefill_call():
     return {
         "q": randn(4, 6, 512), "kv": randn(30, 1, 512), "indices": integers(-3, 35, 4, 1, 20),
@@ -102,6 +116,15 @@ def test_decode(flash_mla, backend, monkeypatch, fp8_format):
     assert_close(out, expected)
     assert_same_logits(lse, expected_lse)
     assert not out[2].any() and lse[2].isposinf().all()
+
+
+def test_decode_on_v41_rows(flash_mla, backend, monkeypatch):
+    monkeypatch.setenv("TORCHATTN_OPS_BACKEND", backend.name)
+    call, expected = v41_call()
+    assert_close(flash_mla.flash_mla_with_kvcache(**call)[0], expected)
+    assert torchattn_ops.call_counts() == {("sparse_dsv4_with_lse", backend.name): 1}
+    with pytest.raises(ArgumentError, match="use_legacy"):
+        flash_mla.flash_mla_with_kvcache(**call, use_legacy=True)
 
 
 def test_prefill(flash_mla, backend, monkeypatch):
@@ -175,8 +198,9 @@ def test_only_views_surround_the_op(flash_mla):
     assert others == ["rocmattn._flash_mla.default"] * 2
 
 
-def test_fullgraph(flash_mla):
-    call, expected, _ = decode_call()
+@pytest.mark.parametrize("make_call", [decode_call, v41_call])
+def test_fullgraph(flash_mla, make_call):
+    call, expected, *_ = make_call()
     compiled = torch.compile(flash_mla.flash_mla_with_kvcache, backend="aot_eager", fullgraph=True)
     assert_close(compiled(**call)[0], expected)
     assert ops_run() == {"sparse_dsv4_with_lse": 1}
@@ -266,6 +290,15 @@ def test_an_installed_package_gets_the_calls_that_the_op_cannot_serve(installed,
     assert package.flash_mla_with_kvcache is interface.flash_mla_sparse_fwd is package.cuda.run
 
 
+def test_an_installed_package_keeps_v41_rows_unless_the_call_names_their_layout(installed):
+    call, expected = v41_call()
+    with install_stand_ins():
+        decode = importlib.import_module("flash_mla").flash_mla_with_kvcache
+        with pytest.warns(FallbackWarning, match="installed FlashMLA's release"):
+            assert decode(**call)[0] == "real"
+        assert_close(decode(**call, use_legacy=False)[0], expected)
+
+
 @pytest.mark.slow
 def test_a_package_beside_the_program_is_shared_too(installed):
     (program := installed.parent / "main.py").write_text(
@@ -282,6 +315,8 @@ def test_an_installed_package_that_cannot_be_imported_is_replaced(installed):
         importlib.import_module("flash_mla.flash_mla_interface").flash_mla_sparse_fwd(
             **prefill_call()
         )
+        with pytest.raises(ArgumentError, match="installed FlashMLA's release"):
+            sys.modules["flash_mla"].flash_mla_with_kvcache(**v41_call()[0])
     assert ops_run() == {"sparse_dsv4_with_lse": 1}
     assert "flash_mla" not in sys.modules
 

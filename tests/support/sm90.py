@@ -3,6 +3,7 @@
 import pytest
 
 from support import dsv4_inputs, fp8_pages
+from support.rows import packed, ragged
 from torchattn_ops.core import routing, sm90_check
 from torchattn_ops.core.registry import specs
 
@@ -10,6 +11,24 @@ from torchattn_ops.core.registry import specs
 def dsv4_on_pages(**options):
     q, window, cmp, *rest = dsv4_inputs(b=9, h=64, d=512, topk=300)
     return [q, *(fp8_pages(pool, page_size=2, **options) for pool in (window, cmp)), *rest]
+
+
+def dsv4_on_v41_rows():
+    """The compressed pool's list is ragged."""
+    q, window, cmp, *rest = dsv4_inputs(b=9, h=64, d=512, n_window=128, topk=128)
+    slots, indptr = ragged([0, 1, 63, 64, 65, 200, 512, 0, 7])
+    return [
+        q,
+        packed(window, 528),
+        packed(cmp, 2, 288),
+        *rest,
+        None,
+        None,
+        slots,
+        None,
+        None,
+        indptr,
+    ]
 
 
 def spoil(monkeypatch, change):

@@ -147,6 +147,23 @@ def check_dtensor_fp8_pages():
         same(tuple(x.full_tensor() for x in results), expected)
 
 
+def check_dtensor_ragged_lists():
+    mesh, q, pool = line(), torch.randn(3, 3, 4, 512), torch.zeros(3, 4, 288, dtype=torch.uint8)
+    (whole,), written = spread([pool.clone()], mesh, Replicate()), (q[0, 0], torch.arange(4) * 3)
+    torchattn_ops.write_fp8_pages(whole, *spread(written, mesh, Shard(0)), interleaved=False)
+    torchattn_ops.write_fp8_pages(pool, *written, interleaved=False)
+    lists = torch.randint(12, (3, 3, 5)), torch.randint(12, (40,)), torch.arange(10) ** 2 // 2
+
+    def attend(q, pool, window, cmp, indptr):
+        ragged = {"cmp_idxs": cmp, "cmp_indptr": indptr, "interleaved": False}
+        return torchattn_ops.sparse_dsv4_with_lse(q, pool, pool, None, window, 5, **ragged)
+
+    for dim in range(3):
+        results = attend(*spread([q], mesh, Shard(dim)), whole, *spread(lists, mesh, Shard(0)))
+        assert results[0].placements == (Shard(dim),)
+        same(tuple(x.full_tensor() for x in results), attend(q, pool, *lists))
+
+
 def check_dtensor_caches_stay_where_they_are():
     from torch.distributed.tensor.debug import CommDebugMode
 

@@ -1,4 +1,4 @@
-"""The sparse functions of FlashMLA for DeepSeek-V4, with its signatures and vLLM's `out`.
+"""The sparse functions of FlashMLA for DeepSeek-V4 and V4.1, with its signatures and vLLM's `out`.
 
 Each is one call of the op on views of its arguments. The op plans each call itself, so the
 scheduler's metadata is accepted and has no effect.
@@ -6,7 +6,10 @@ scheduler's metadata is accepted and has no effect.
 
 from __future__ import annotations
 
+import functools
+import sys
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +19,7 @@ from torchattn_ops.core._compat.tracing import run_while_tracing
 from torchattn_ops.core.checks import INDEX_DTYPES
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.target import target_of
-from torchattn_ops.ops.dsv4.pages import DIM, FP8_FORMATS, ROW_BYTES, check_fp8_pages
+from torchattn_ops.ops.dsv4.pages import DIM, FP8_FORMATS, ROW_BYTES, ROW_FORMATS, check_fp8_pages
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -37,8 +40,8 @@ _OFF_IF_FALSE = (
 )  # options of FlashMLA's forks
 _BYTES = (torch.uint8, torch.int8)
 _PAGES = (
-    f"[pages, page_size, 1, {ROW_BYTES}] of uint8, int8 or float8_e4m3. A page has page_size rows "
-    "of 448 e4m3 and 64 bf16 values, then page_size rows of 7 scale bytes and an unused one"
+    "[pages, page_size, 1, bytes] of uint8, int8 or float8_e4m3: 584 bytes for 448 e4m3 and 64 "
+    "bf16 values, 528 for e4m3 values alone, or 288 for e2m1 values"
 )
 
 
@@ -68,6 +71,21 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None
 @run_while_tracing
 def _has_fnuz(device: torch.device) -> bool:
     return target_of(device).fp8 == torch.float8_e4m3fnuz
+
+
+@functools.cache
+def _hides_a_package(stand_in: ModuleType | None) -> bool:
+    from torchattn_ops.integrations.stand_ins import packages  # which imports this module
+
+    return packages._find_real("flash_mla") is not None
+
+
+@run_while_tracing
+def _is_installed() -> bool:
+    """Whether there is a real FlashMLA, even one that could not be imported."""
+    package = sys.modules.get("flash_mla")
+    is_real = package is not None and not hasattr(package, "__torchattn_ops_stand_in__")
+    return is_real or _hides_a_package(package)
 
 
 def _check_call(q: Tensor, layout: str, value_channels: int, others: dict[str, Any]) -> None:
@@ -100,26 +118,41 @@ def _check_integers(name: str, tensor: Tensor | None, layout: str, *sizes: int |
     _check_shape(name, tensor, layout, *sizes)
 
 
-def _pages(name: str, cache: Tensor, is_fp8: bool, q: Tensor) -> tuple[Tensor, str]:
-    """Return the cache as a pool of the op, and its FP8 format. One-byte dtypes mean FP8 pages."""
+def _pages(
+    name: str, cache: Tensor, is_fp8: bool, is_current: bool, q: Tensor
+) -> tuple[Tensor, str]:
+    """Return the cache as a pool of the op, and its FP8 format. One-byte dtypes mean FP8 pages.
+
+    V4.1's rows are read as the release of 2026-09-30 has them. Earlier ones, and SGLang's fork,
+    keep a page's scales apart, in as many bytes. So a program that has a FlashMLA of its own must
+    say that the layout `is_current`.
+    """
     is_fp8 = is_fp8 or cache.dtype.itemsize == 1
     dtypes = (*_BYTES, *_FORMATS) if is_fp8 else (q.dtype,)
-    row = (1, ROW_BYTES if is_fp8 else DIM)
-    if cache.dtype not in dtypes or cache.dim() != 4 or tuple(cache.shape[2:]) != row:
+    rows = [(1, width) for width in (ROW_FORMATS if is_fp8 else [DIM])]
+    if cache.dtype not in dtypes or tuple(cache.shape[2:]) not in rows:
         raise ArgumentError(
             f"{name} is {list(cache.shape)} of {cache.dtype}. An FP8 cache must be {_PAGES}. "
             f"Another must be [pages, page_size, 1, {DIM}] of q's dtype, with is_fp8_kvcache=False"
         )
     if not is_fp8:
         return cache.squeeze(2), "ocp"
-    if cache.dtype in _BYTES and _has_fnuz(cache.device):
+    if cache.shape[3] != ROW_BYTES and not is_current and _is_installed():
+        raise ArgumentError(
+            f"{name} has V4.1's rows, whose layout depends on the installed FlashMLA's release. "
+            "If each row's scales follow its values, as they do since 2026-09-30, uninstall it; or "
+            "call torchattn_ops.sparse_dsv4, whose argument `interleaved` names the layout"
+        )
+    has_e4m3_values = ROW_FORMATS[cache.shape[3]].bits == 8  # e4m3 scales are always OCP
+    if has_e4m3_values and cache.dtype in _BYTES and _has_fnuz(cache.device):
         raise ArgumentError(
             f"{name} is plain bytes, and on this chip caches are written in both FP8 formats; say "
             "which with .view(torch.float8_e4m3fnuz) or .view(torch.float8_e4m3fn)"
         )
     pages = cache.squeeze(2).view(torch.uint8)
-    check_fp8_pages(name, pages, "ocp", True)
-    return pages, _FORMATS.get(cache.dtype, "ocp")
+    fp8_format = _FORMATS.get(cache.dtype, "ocp")
+    check_fp8_pages(name, pages, fp8_format, interleaved=True)
+    return pages, fp8_format
 
 
 def _check_out(out: Tensor | None, q: Tensor) -> None:
@@ -180,10 +213,13 @@ def flash_mla_with_kvcache(
     _check_integers("topk_length", topk_length, "[b]", b)
     _check_integers("extra_topk_length", extra_topk_length, "[b]", b)
     _check_out(out, q)
-    pool, fp8_format = _pages("k_cache", k_cache, is_fp8_kvcache, q)
+    is_current = kwargs.get("use_legacy") is not None  # `_check_call` has refused True
+    pool, fp8_format = _pages("k_cache", k_cache, is_fp8_kvcache, is_current, q)
     extra_pool = pool
     if extra_k_cache is not None:
-        extra_pool, extra_format = _pages("extra_k_cache", extra_k_cache, is_fp8_kvcache, q)
+        extra_pool, extra_format = _pages(
+            "extra_k_cache", extra_k_cache, is_fp8_kvcache, is_current, q
+        )
         if extra_format != fp8_format:
             fp8_format = f"{fp8_format},{extra_format}"
     lists = (indices, indices.shape[2], softmax_scale)
