@@ -81,6 +81,7 @@ def main(folder: str, flags: str, name: str, *arguments: str) -> None:
     others = [path for path in sys.path if os.path.realpath(path) != here and path != folder]
     sys.path[:] = [home, folder, *others]  # an embedded Python ignores PYTHONPATH
     importlib.import_module(os.path.basename(folder))  # startup.py, if sitecustomize has not run it
+    os.environ.setdefault("TORCHATTN_OPS_ENGINES", "1")  # for the plugins of vLLM and SGLang
     sys.argv = [name, *arguments]
     if is_module:
         runpy.run_module(name, run_name="__main__", alter_sys=True)
