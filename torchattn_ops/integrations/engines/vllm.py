@@ -99,7 +99,7 @@ def decode(
     options: dict[str, Any] = {"window_counts": counts, "window_indptr": indptr}
     pool, fp8_format = swa_k_cache, vllm.fp8_format()
     if kv_cache is not None and not swa_only:
-        pool, fp8_format = kv_cache, f"{fp8_format},ocp"
+        pool, fp8_format = kv_cache, "fnuz,ocp" if fp8_format == "fnuz" else "ocp"
         lists = _lists(topk_indices, topk_lens, topk_ragged_indices, topk_ragged_indptr)
         options.update(zip(("cmp_idxs", "cmp_counts", "cmp_indptr"), lists, strict=True))
     tensors = q[None], swa_k_cache, pool, _sink(attn_sink, q), slots

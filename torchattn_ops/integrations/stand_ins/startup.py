@@ -21,9 +21,15 @@ class AbsentAiter:
 
     @classmethod
     def find_spec(cls, name: str, *where: object) -> ModuleSpec | None:
-        # xDiT takes a successful import for the whole of aiter, and then imports its kernels.
-        is_wanted = name == "aiter" and "xfuser" not in sys.modules
-        return ModuleSpec(name, cls, is_package=True) if is_wanted else None  # type: ignore[arg-type]
+        if name != "aiter":
+            return None
+        # xDiT and the engines take a successful import for the whole of aiter, and then import its
+        # kernels. LightX2V needs this one, and only borrows other kernels from an engine.
+        loaded = sys.modules.keys()
+        is_engine = loaded & {"vllm", "sglang"} and not loaded & {"lightx2v", "lightx2v_platform"}
+        if "xfuser" in loaded or is_engine:
+            return None
+        return ModuleSpec(name, cls, is_package=True)  # type: ignore[arg-type]
 
     @staticmethod
     def create_module(spec: ModuleSpec) -> None:
