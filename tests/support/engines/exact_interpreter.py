@@ -47,4 +47,5 @@ def install():
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
     InterpreterBuilder.cast_impl = lambda self, x, to: convert(x, to)
     InterpreterBuilder.create_fp_to_fp = lambda self, x, to, rounding: convert(x, to)
+    tl.float8e4b8.to_ir = lambda builder: tl.float8e4b8
     InterpreterBuilder.get_bf16 = lambda self, x: convert(self.get_fp32(x), tl.bfloat16)

@@ -1,5 +1,6 @@
 """Make torch answer as on an AMD GPU, while every tensor stays on the CPU."""
 
+import importlib
 import os
 import runpy
 import types
@@ -30,6 +31,12 @@ def error(actual, expected):
     """The largest relative L2 error of any token."""
     actual, expected = actual.flatten(1).double(), expected.flatten(1).double()
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+
+
+def outcome(errors):
+    """The ops' calls since the last reset, and the errors."""
+    calls = importlib.import_module("torchattn_ops").call_counts()
+    return {"counts": {" on ".join(key): count for key, count in calls.items()}, "errors": errors}
 
 
 def score_error(actual, expected, is_live):

@@ -42,16 +42,18 @@ from sglang.srt.plugins import load_plugins
 
 load_plugins()
 
-import torchattn_ops
 from sglang.kernels.ops.kvcache.triton_store_cache import triton_fused_store_indexer
 from sglang.srt.environ import envs
-from sglang.srt.layers.attention import hip_flash_mla
+from sglang.srt.layers.attention import deepseek_v4_backend_hip_radix
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 from sglang.srt.layers.attention.dsv4 import indexer
 from sglang.srt.models.deepseek_common.amd import deepseek_v4_hip
 from sglang.test.kits.attention_unittest.attention_methods import dsv4_attention as kit
 
+import torchattn_ops
+
 HEADS, INDEX_HEADS, COMPRESSED = 4, 4, 128
+deepseek_v4_backend_hip_radix.create_paged_compressor_data = mock.Mock()  # it plans in C++
 
 
 def random_rows(count):
@@ -96,6 +98,7 @@ def run_indexer(fixture, tokens):
         triton_fused_store_indexer.__globals__, aiter_can_use_preshuffle_paged_mqa=lambda: False
     ):
         triton_fused_store_indexer(keys, flat, slots, 64)
+    assert torch.equal(pages, flat) != envs.SGLANG_USE_AITER.get()
     q = torch.randn(tokens, INDEX_HEADS, 128).to(indexer.FP8_DTYPE)
     weights = torch.randn(tokens, INDEX_HEADS, 1)
     layer = types.SimpleNamespace(
@@ -112,7 +115,6 @@ def run_indexer(fixture, tokens):
         errors.append(radeon.score_error(actual, expected, is_live))
         return actual
 
-    fixture.backend.dsa_topk_backend = DSATopKBackend.TORCH
     with mock.patch.object(indexer, "_aiter_fp8_paged_mqa_logits", checked):
         fixture.backend.forward_c4_indexer(q, q, layer, fixture.forward_batch, skip_compressor=True)
     assert (fixture.backend.forward_metadata.core_metadata.c4_sparse_page_indices >= 0).any()
@@ -130,6 +132,7 @@ def run(mode, ratio, layout):
         fixture = kit.build_dsv4_attention_fixture(None, case, device="cpu")
     backend, batch, layer = fixture.backend, fixture.forward_batch, fixture.actual_module
     assert type(backend).__name__ == "DeepseekV4HipRadixBackend"
+    backend.dsa_topk_backend = DSATopKBackend.TORCH
     layer.attn_sink.normal_(3, 1)
     fill_caches(fixture, layout)
     q, errors, extras = 3 * torch.randn(tokens, HEADS, 512).bfloat16(), {}, {}
@@ -144,7 +147,12 @@ def run(mode, ratio, layout):
         actual = backend.forward(
             q, q, q, layer.attn, batch, ratio, False, attn_sink=layer.attn_sink, **extras
         )
+        core = backend.forward_metadata.core_metadata
+        lists = core.c128_page_indices, core.c128_topk_lengths_clamp1
+        if ratio == 4:
+            lists = core.sparse_page_indices(4), core.sparse_topk_lengths(4)
         with (  # the reference is to keep the indexer's choice
+            mock.patch.object(kit, "_extra_metadata_indices", return_value=lists),
             mock.patch.object(backend, "init_forward_metadata"),
             mock.patch.object(kit, "_seed_c4_if_needed"),
         ):
@@ -153,12 +161,10 @@ def run(mode, ratio, layout):
         pairs = torch.view_as_complex(expected[..., 448:].unflatten(-1, (32, 2)))
         pairs *= turns[batch.positions, None].conj()
     errors["attention"] = [radeon.error(actual, expected)]
-    counts = {" on ".join(key): count for key, count in torchattn_ops.call_counts().items()}
-    return {"counts": counts, "errors": errors}
+    return radeon.outcome(errors)
 
 
 def main():
-    assert deepseek_v4_hip.hip_attention_needs_head_pad is hip_flash_mla.hip_attention_needs_head_pad
     assert deepseek_v4_hip.skip_head_pad(types.SimpleNamespace(attn_tp_size=8))
     results = {}
     for case in CASES:

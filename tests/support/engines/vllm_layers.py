@@ -201,8 +201,15 @@ def checked_scores(errors, shuffled):
         expected = kernels.fp8_paged_mqa_logits_torch(*arguments)
         return note("decode scores", paged(q, pages, *rest, **options), expected)
 
+    def check_drafts(q, pages, weights, lengths, *rest, **options):
+        """Also score 3 tokens of a request, with a length for each, and with only the last's."""
+        drafts = torch.randn(1, 3, *q.shape[2:]).to(q.dtype), pages, torch.randn(3, q.shape[2])
+        for ends in (lengths.flatten(), lengths.view(1, 1) - torch.tensor([1, 1, 0])):
+            check_paged(*drafts, ends, *rest, **options)
+        return check_paged(q, pages, weights, lengths, *rest, **options)
+
     with mock.patch.multiple(
-        kernels, rocm_fp8_mqa_logits=check_flat, rocm_fp8_paged_mqa_logits=check_paged
+        kernels, rocm_fp8_mqa_logits=check_flat, rocm_fp8_paged_mqa_logits=check_drafts
     ):
         yield
 
@@ -225,11 +232,11 @@ def run(model, length, config):
     with checked_scores(errors, shuffled=model == "deepseek_v41"):
         step((0, length - 1), (0, length - 4))
         ours = step(*last)
-    counts = {" on ".join(key): count for key, count in torchattn_ops.call_counts().items()}
+    outcome = radeon.outcome(errors)
     with own_attention(module):
         errors["layers"] = list(map(radeon.error, ours, step(*last)))
     errors["decode against prefill"] = [radeon.error(out[:1], out[-1:]) for out in ours]
-    return {"counts": counts, "errors": errors}
+    return outcome
 
 
 def main():

@@ -141,18 +141,27 @@ def paged_scores(
     shares_lengths = len(ends) != requests * tokens
     if shares_lengths:
         ends = (ends[:, None] + torch.arange(1 - tokens, 1, device=ends.device)).flatten()
-    return dsv4_indexer_scores(
-        q_fp8.flatten(0, 1),
-        kv_cache_fp8.squeeze(2),
-        weights,
-        None,
-        ends,
-        block_table=block_tables[:requests],
-        columns=max_model_len,
-        fill=shares_lengths,
-        fp8_format=vllm.fp8_format(),
-        shuffled=vllm.is_shuffled(kv_cache_fp8.shape[1], compress_ratio, cache_layout),
-    )
+    shuffled = vllm.is_shuffled(kv_cache_fp8.shape[1], compress_ratio, cache_layout)
+    try:
+        return dsv4_indexer_scores(
+            q_fp8.flatten(0, 1),
+            kv_cache_fp8.squeeze(2),
+            weights,
+            None,
+            ends,
+            block_table=block_tables[:requests],
+            columns=max_model_len,
+            fill=shares_lengths,
+            fp8_format=vllm.fp8_format(),
+            shuffled=shuffled,
+        )
+    except ArgumentError as error:
+        if shuffled:
+            raise
+        raise RuntimeError(
+            f"the op cannot score these pages: {error}. vLLM's own function is not tried, because "
+            "on a Radeon it would read them as shuffled"
+        ) from error
 
 
 _FUNCTIONS: dict[str, Any] = {
