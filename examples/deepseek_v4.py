@@ -1,4 +1,4 @@
-"""transformers' DeepSeek-V4 generates through sparse_dsv4, and then with its own eager attention.
+"""transformers' DeepSeek-V4 generates on the ops, and then with its own indexer and attention.
 
 The model is tiny and randomly initialised, so its tokens mean nothing. It has one layer of each
 type, with the real window, compression rates and head size.

@@ -291,5 +291,6 @@ def test_deepseek_v4(example):
     pytest.importorskip("transformers", minversion="5.9")
     output = example("deepseek_v4.py", "--tokens", 200, "--new-tokens", 3, "--heads", 2)
     assert "randomly initialised" in output and "the same tokens" in output
-    assert row(output, "rocmattn")[1] == {"sparse_dsv4": 3 * 3} and not row(output, "eager")[1]
+    assert row(output, "rocmattn")[1] == {"sparse_dsv4": 3 * 3, "dsv4_indexer": 3}
+    assert not row(output, "eager")[1]
     assert row(output, "largest difference")[0][0] < 1e-4

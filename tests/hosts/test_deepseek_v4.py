@@ -4,9 +4,10 @@ import pytest
 import torch
 from support import DEVICE
 from support.hosts import ops_run
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchattn_ops
-from torchattn_ops import ArgumentError
+from torchattn_ops import ArgumentError, FallbackWarning
 from torchattn_ops.integrations import register_transformers
 from torchattn_ops.integrations.transformers import deepseek
 
@@ -59,6 +60,12 @@ def both(model, run):
     return ours, eager
 
 
+def calls(steps, backend=None):
+    """The counts after that many steps: of `ops_run`, or with a backend, of `call_counts`."""
+    counts = {"sparse_dsv4": 3 * steps, "dsv4_indexer": steps}
+    return {(op, backend.name): count for op, count in counts.items()} if backend else counts
+
+
 def assert_same(ours, eager):
     torch.testing.assert_close(ours, eager, rtol=0, atol=1e-4)
 
@@ -68,7 +75,7 @@ def test_logits(backend, padding):
     model, inputs = build(), batch(padding)
     with register_transformers(backend=backend.name):
         assert_same(*both(model, lambda: model(**inputs).logits))
-    assert torchattn_ops.call_counts() == {("sparse_dsv4", backend.name): 3}
+    assert torchattn_ops.call_counts() == calls(1, backend)
 
 
 def assert_same_generation(model, inputs, **options):
@@ -81,7 +88,7 @@ def assert_same_generation(model, inputs, **options):
 def test_generation(backend):
     with register_transformers(backend=backend.name):
         assert_same_generation(build(), batch("left", 21), max_new_tokens=6)
-    assert torchattn_ops.call_counts() == {("sparse_dsv4", backend.name): 3 * 6}
+    assert torchattn_ops.call_counts() == calls(6, backend)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +107,7 @@ def test_generation_from_before_the_first_compressed_row(options):
     inputs = batch(length=3)
     inputs["attention_mask"][1, 0] = 0
     assert_same_generation(build(), inputs, max_new_tokens=15, **options)
-    assert ops_run() == {"sparse_dsv4": 3 * 15}
+    assert ops_run() == calls(15)
 
 
 @pytest.mark.parametrize("padding", ["none", "left"])
@@ -115,7 +122,7 @@ def test_a_cache_is_continued_with_several_tokens(padding):
         return torch.cat(logits, 1)
 
     assert_same(*both(model, run))
-    assert ops_run() == {"sparse_dsv4": 3 * 4}
+    assert ops_run() == calls(4)
 
 
 @pytest.mark.parametrize("layers", [LAYERS, LAYERS[:1] * 3], ids=["compressed", "window alone"])
@@ -123,28 +130,68 @@ def test_packed_sequences(layers):
     model, ids = build(layer_types=layers), batch()["input_ids"]
     positions = torch.cat([torch.arange(11), torch.arange(16)]).to(DEVICE)[None]
     assert_same(*both(model, lambda: model(ids, position_ids=positions, use_cache=False).logits))
-    assert ops_run() == {"sparse_dsv4": 3}
+    assert ops_run() == (calls(1) if layers is LAYERS else {"sparse_dsv4": 3})
 
 
-def test_no_tensor_of_the_attention_grows_with_the_square(monkeypatch):
-    stored = []
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_the_indexer_chooses_what_transformers_does(backend, monkeypatch, sequences):
+    model, chosen = build(index_topk=8), []
+    inputs = {name: x[-sequences:] for name, x in batch("left", 70).items()}
 
-    def sparse_dsv4(*args, **kwargs):
-        stored.append([a.untyped_storage().nbytes() for a in args if torch.is_tensor(a)])
-        return torchattn_ops.sparse_dsv4(*args, **kwargs)
+    def attend(*args, attend=deepseek.attend, **kwargs):
+        if (selected := kwargs[deepseek.KEYWORD].selected) is not None:
+            chosen.append(selected.sort(-1).values)
+        return attend(*args, **kwargs)
 
-    def attend(layer, query, key, value, mask, *args, attend=deepseek.attend, **kwargs):
-        assert mask is None or mask.shape[-1] <= query.shape[2] // 4  # the compressor's own
-        return attend(layer, query, key, value, mask, *args, **kwargs)
-
-    monkeypatch.setattr(deepseek, "sparse_dsv4", sparse_dsv4)
     monkeypatch.setattr(deepseek, "attend", attend)
-    model = build()
-    for length in (64, 256):
-        model(**batch("left", length))
-    assert len(stored) == 6
-    for short, long in zip(stored[:3], stored[3:], strict=True):
-        assert all(b <= 4 * a for a, b in zip(short, long, strict=True))
+    with register_transformers(backend=backend.name):
+        model(**inputs)
+    assert torchattn_ops.call_counts() == calls(1, backend)
+    indexer = model.model.layers[1].self_attn.compressor.indexer
+    indexer.register_forward_hook(lambda *call: chosen.append(call[2].sort(-1).values.int()))
+    model.set_attn_implementation("eager")
+    model(**inputs)
+    ours, theirs = chosen
+    assert torch.equal(ours, theirs)
+
+
+class Sizes(TorchDispatchMode):
+    """Notes the bytes of the largest tensor that an op returns."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if torch.is_tensor(result):
+            self.largest = max(self.largest, result.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_no_tensor_grows_with_the_square(use_cache):
+    """At the greater length, even a boolean mask over 1 in 8 tokens would be the largest tensor."""
+    model, largest = build(index_n_heads=2, experts_implementation="eager"), []
+    for length in (1024, 8192):
+        with Sizes() as sizes:
+            model(batch(length=length)["input_ids"][:1], use_cache=use_cache)
+        largest.append(sizes.largest)
+    assert largest[1] <= 8.1 * largest[0] < 8192 * 8192 // 8
+    assert ops_run() == calls(2)
+
+
+@pytest.mark.parametrize("way", ["hook", "forward"])
+def test_an_indexer_that_other_code_changes_is_left_to_transformers(way):
+    model, inputs = build(), batch("left")
+    indexer = model.model.layers[1].self_attn.compressor.indexer
+    if way == "hook":
+        indexer.register_forward_hook(lambda module, args, chosen: chosen[..., :1])
+    elif scorer := getattr(indexer, "scorer", None):  # as expert parallelism sums sharded heads
+        scorer.forward = lambda *args, forward=scorer.forward: -forward(*args)
+    else:
+        pytest.skip("the scorer came with 5.10")
+    with pytest.warns(FallbackWarning, match="quadratic memory"):
+        assert_same(*both(model, lambda: model(**inputs).logits))
+    assert ops_run() == {"sparse_dsv4": 3}
 
 
 def test_compiled():
@@ -154,7 +201,7 @@ def test_compiled():
     ours = compiled(**inputs).logits
     model.set_attn_implementation("eager")
     assert_same(ours, model(**inputs).logits)
-    assert ops_run() == {"sparse_dsv4": 3}
+    assert ops_run() == calls(1)
 
 
 def test_a_model_that_accelerate_hooked_before_the_registration(registered):
@@ -165,13 +212,13 @@ def test_a_model_that_accelerate_hooked_before_the_registration(registered):
         hooks.add_hook_to_module(module, hooks.AlignDevicesHook(DEVICE))
     with register_transformers():
         assert_same(*both(model, lambda: model(**inputs).logits))
-    assert ops_run() == {"sparse_dsv4": 3}
+    assert ops_run() == calls(1)
 
 
 def test_undo_leaves_the_classes_as_they_were(registered):
     layer = build().model.layers[1].self_attn
     registered.undo()
-    for module in (layer, layer.compressor.indexer):
+    for module in layer.modules():
         assert type(module).__call__ is torch.nn.Module.__call__
 
 

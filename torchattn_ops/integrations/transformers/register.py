@@ -13,10 +13,14 @@ from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.integrations.handle import Handle
 from torchattn_ops.integrations.transformers import batching, deepseek, dense, masks
 from torchattn_ops.integrations.transformers.dense import NAME
-from torchattn_ops.sdpa.policy import make_policy
+from torchattn_ops.sdpa.policy import Policy, make_policy
 
 _registered: list[functools.partial[Any]] = []  # the attention functions in force, the latest last
 _shared = Handle()  # the mask function and the wrappers, which stay until the last undo
+
+
+def _policy() -> Policy:
+    return _registered[-1].keywords["rocmattn_policy"]
 
 
 def _attention(sdpa_attention: Any, batched: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,9 +69,9 @@ def register_transformers(
 ) -> Handle:
     """Make `attn_implementation="rocmattn"` run a model's attention on the ops.
 
-    DeepSeek-V4 runs on `sparse_dsv4`, which has no `precision`, and other models on Sage.
-    `paged_attention`, which has none either, serves continuous batching, and decoding where torch
-    has no fused kernel.
+    DeepSeek-V4 runs on `dsv4_indexer` and `sparse_dsv4`, which have no `precision`, and other
+    models on Sage. `paged_attention`, which has none either, serves continuous batching, and
+    decoding where torch has no fused kernel.
     A later call replaces the options, until it is undone. Switch models back to another
     implementation before the last undo.
 
@@ -112,8 +116,8 @@ def register_transformers(
         _shared.set_item(registry_of(AttentionMaskInterface), NAME, mask)
         masks.label_windows(_shared, masking_utils)
         _refuse_unsuitable_models(_shared, PreTrainedModel)
-        deepseek.watch_layers(_shared)
-        batching.admit(_shared, lambda: _registered[-1].keywords["rocmattn_policy"])
+        deepseek.watch_layers(_shared, _policy)
+        batching.admit(_shared, _policy)
     _registered.append(attention)
     AttentionInterface.register(NAME, attention)
 
