@@ -1,9 +1,8 @@
-"""The private names of diffusers, transformers and FreeToken."""
+"""The private names of diffusers and transformers."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +13,6 @@ from torchattn_ops.core._compat.names import find, require
 # own never reaches our function, and `enable_diffusers` warns of that.
 ATTENTION_BACKEND = "_attention_backend"
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # of a module of diffusers that checkpoints
-FREETOKEN_KERNEL = "freetoken.kernel.triton.dsv4.sparse_attn"
 # What Dynamo asks of a tensor that enters a graph. If one is renamed, such a lazy mask is built.
 VIEW_READERS = (find(Tensor, "_is_view"), find(Tensor, "_base.__get__"))
 # The models that lack SDPA only because of a cap or a sink, by their package in transformers.
@@ -59,17 +57,6 @@ def takes_registered_attention(model: Any) -> bool:
     is_known = any(base.__module__.startswith(packages) for base in type(model).__mro__)
     is_served = is_known or require(model, "_supports_sdpa", to=purpose)
     return is_served and require(model, "_can_set_attn_implementation", to=purpose)()
-
-
-def check_freetoken_kernel(module: Any, ours: Callable[..., Any]) -> None:
-    """Raise unless FreeToken's kernel has the parameters of ours: others may change its meaning."""
-    real = require(module, ours.__name__, to="serve FreeToken's DeepSeek-V4 attention")
-    theirs, known = (list(inspect.signature(function).parameters) for function in (real, ours))
-    if theirs != known:
-        raise RuntimeError(
-            f"this FreeToken's {ours.__name__} takes {theirs}, and torchattn-ops knows {known}. "
-            "Upgrade torchattn-ops, or set TORCHATTN_OPS_NO_STAND_IN=freetoken to keep its kernel."
-        )
 
 
 def with_diffusers_backend(backend: Any, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:

@@ -66,7 +66,7 @@ def _write_folder(folder: str, rows: list[StandIn]) -> str:
     root = Path(folder)
     for row in rows:
         packages.write(root, row)
-    awaited = {row.patch[0]: row.patch[1].__name__ for row in rows if row.patch}
+    awaited = {module: patch.__name__ for row in rows for module, patch in row.patches.items()}
     arguments = (packages.ROOT, str(root / "counts"), awaited)
     startup = Path(__file__).with_name("startup.py").read_text()
     (root / f"{root.name}.py").write_text(f"{startup}\n\nstart(*{arguments!a})\n")
@@ -106,7 +106,7 @@ def _install(rows: list[StandIn], changes: Handle) -> None:
     changes.on_undo(restore)
     for name in hidden:
         importlib.import_module(name)
-    awaited = dict(row.patch for row in rows if row.patch)
+    awaited = {module: patch for row in rows for module, patch in row.patches.items()}
     if awaited:
         changes.on_undo(patches.undo_point(awaited))
     if "aiter" in awaited:
@@ -144,7 +144,7 @@ def install_stand_ins(*, also: Iterable[str] = (), quantise: bool = False) -> Ha
 
     Call it before importing the program that uses them. Until the undo, it hides `sageattention`
     and `sol_attn`, provides `flash_mla` or takes DeepSeek-V4's calls of an installed one, adds the
-    gfx1201 functions that aiter lacks, and replaces FreeToken's DeepSeek-V4 kernel.
+    gfx1201 functions that aiter lacks, and replaces FreeToken's DeepSeek-V4 kernels.
     TORCHATTN_OPS_NO_STAND_IN lists any to leave alone.
 
     Args:

@@ -121,6 +121,6 @@ def _load_real(row: StandIn) -> bool:
         sys.modules[row.name] = stand_in
         warn_once(f"the installed {row.name} is replaced by the stand-in: import {describe(error)}")
         return False
-    if row.patch is not None:
-        row.patch[1]()
+    if patch := row.patches.get(row.name):
+        patch()
     return True

@@ -1,7 +1,7 @@
 """Patches to packages that stay importable beside the stand-ins.
 
-aiter gains its two gfx1201 functions if it lacks them, FreeToken's DeepSeek-V4 kernel is replaced,
-FlashMLA loses only the calls that the op can serve, and FastVideo accepts VSA on ROCm.
+aiter gains its two gfx1201 functions if it lacks them, FreeToken's DeepSeek-V4 kernels are
+replaced, FlashMLA loses only the calls that the op can serve, and FastVideo accepts VSA on ROCm.
 """
 
 from __future__ import annotations
@@ -15,12 +15,13 @@ from typing import Any
 from torch import Tensor
 
 from torchattn_ops.adapters.optional import ORIGINALS
-from torchattn_ops.core._compat.libraries import FREETOKEN_KERNEL, check_freetoken_kernel
+from torchattn_ops.core._compat import freetoken as in_freetoken
+from torchattn_ops.core._compat.names import require
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.integrations.handle import Handle
-from torchattn_ops.integrations.stand_ins import flash_mla
-from torchattn_ops.ops import sage, sol, sparse_dsv4
+from torchattn_ops.integrations.stand_ins import flash_mla, freetoken
+from torchattn_ops.ops import sage, sol
 
 FASTVIDEO_ON_ROCM = "fastvideo.platforms.rocm"
 _VSA_BACKENDS = {
@@ -30,15 +31,21 @@ _VSA_BACKENDS = {
 _replacements: list[tuple[str, Handle]] = []  # each with the name of its module
 
 
-def _replace(module: ModuleType, functions: Mapping[str, Callable[..., Any]]) -> None:
-    """Set functions in a module, and record the originals there. A second call does nothing."""
+def _replace(
+    module: ModuleType, functions: Mapping[str, Callable[..., Any]], of_class: type | None = None
+) -> None:
+    """Set functions in a module, and record the originals there. A second call does nothing.
+
+    With `of_class`, they are set as methods of that class of the module.
+    """
     names = vars(module)
     if ORIGINALS in names:
         return
     handle = Handle()
-    handle.set_item(names, ORIGINALS, {name: names.get(name) for name in functions})
+    originals = {} if of_class else {name: names.get(name) for name in functions}
+    handle.set_item(names, ORIGINALS, originals)
     for name, function in functions.items():
-        handle.set_item(names, name, function)
+        handle.set_attribute(of_class or module, name, function)
     _replacements.append((module.__name__, handle))
 
 
@@ -119,27 +126,31 @@ def patch_aiter() -> None:
     _replace(module, lacking)
 
 
-def sparse_attn_paged(
-    q: Tensor,
-    window_pool: Tensor,
-    cmp_pool: Tensor,
-    attn_sink: Tensor,
-    topk_idxs: Tensor,
-    n_window: int,
-    softmax_scale: float,
-    cmp_counts: Tensor | None = None,
-) -> Tensor:
-    """Run `sparse_dsv4` with the signature of FreeToken's kernel, and a contiguous result."""
-    return sparse_dsv4(
-        q, window_pool, cmp_pool, attn_sink, topk_idxs, n_window, softmax_scale, cmp_counts
-    ).contiguous()
+def _replace_in_freetoken(
+    module: str, functions: Collection[Callable[..., Any]], of_class: type | None = None
+) -> None:
+    """Replace functions in an imported module or its class, where each call looks them up."""
+    for function in functions:
+        in_freetoken.check_signature(of_class or sys.modules[module], function)
+    _replace(sys.modules[module], {f.__name__: f for f in functions}, of_class)
 
 
-def patch_freetoken() -> None:
-    """Replace the kernel in its imported module, where FreeToken looks it up at each call."""
-    module = sys.modules[FREETOKEN_KERNEL]
-    check_freetoken_kernel(module, sparse_attn_paged)
-    _replace(module, {"sparse_attn_paged": sparse_attn_paged})
+def patch_freetoken_v4_attention() -> None:
+    _replace_in_freetoken(in_freetoken.V4_KERNEL, [freetoken.sparse_attn_paged])
+
+
+def patch_freetoken_v41_attention() -> None:
+    _replace_in_freetoken(in_freetoken.V41_KERNEL, [freetoken.sparse_attn_packed])
+
+
+def patch_freetoken_v4_indexer() -> None:
+    backend = require(*in_freetoken.V4_BACKEND, to=in_freetoken.PURPOSE)
+    _replace_in_freetoken(backend.__module__, freetoken.V4_INDEXER, backend)
+
+
+def patch_freetoken_v41_indexer() -> None:
+    backend = require(*in_freetoken.V41_BACKEND, to=in_freetoken.PURPOSE)
+    _replace_in_freetoken(backend.__module__, freetoken.v41_indexer(backend), backend)
 
 
 def _ours_or(real: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from torchattn_ops.core._compat.libraries import FREETOKEN_KERNEL
+from torchattn_ops.core._compat import freetoken
 from torchattn_ops.core.checks import check_choice
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.integrations.stand_ins import patches
@@ -27,7 +27,7 @@ class StandIn(NamedTuple):
         is_default: False if it is given only by name, because a program that finds such a
             package changes what it does.
         if_installed: the real package is "hidden"; or it is imported and "patched".
-        patch: a module of the real package, and the function to call once it is imported.
+        patches: for modules of the real package, the function to call once each is imported.
     """
 
     name: str
@@ -36,7 +36,7 @@ class StandIn(NamedTuple):
     distributions: tuple[str, ...] = ()
     is_default: bool = False
     if_installed: Literal["hidden", "patched"] = "hidden"
-    patch: tuple[str, Callable[[], None]] | None = None
+    patches: Mapping[str, Callable[[], None]] = {}
 
 
 _ROWS = (
@@ -61,19 +61,24 @@ _ROWS = (
         distributions=("flash_mla",),
         is_default=True,
         if_installed="patched",
-        patch=("flash_mla", patches.patch_flash_mla),
+        patches={"flash_mla": patches.patch_flash_mla},
     ),
     StandIn(  # where it is not installed, startup.py provides an empty one to patch
         "aiter",
         is_default=True,
         if_installed="patched",
-        patch=("aiter", patches.patch_aiter),
+        patches={"aiter": patches.patch_aiter},
     ),
     StandIn(
         "freetoken",
         is_default=True,
         if_installed="patched",
-        patch=(FREETOKEN_KERNEL, patches.patch_freetoken),
+        patches={
+            freetoken.V4_KERNEL: patches.patch_freetoken_v4_attention,
+            freetoken.V41_KERNEL: patches.patch_freetoken_v41_attention,
+            freetoken.V4_BACKEND[0]: patches.patch_freetoken_v4_indexer,
+            freetoken.V41_BACKEND[0]: patches.patch_freetoken_v41_indexer,
+        },
     ),
     StandIn(
         "flash_attn", modules={"": "flash_attn"}, version="2.8.3", distributions=("flash-attn",)
@@ -86,7 +91,7 @@ _ROWS = (
         ),
         version="0.3.5",
         distributions=("fastvideo-kernel",),
-        patch=(patches.FASTVIDEO_ON_ROCM, patches.patch_fastvideo),
+        patches={patches.FASTVIDEO_ON_ROCM: patches.patch_fastvideo},
     ),
     StandIn("vsa", modules={"": "sparse.vsa"}, version="0.0.4", distributions=("vsa",)),
     StandIn(
