@@ -92,6 +92,14 @@ def test_mxfp4_keys(backend, paged, d, dtype):
     check(backend, q, keys.view(5, 16, -1) if paged else keys, *others, None, table)
 
 
+def test_an_mxfp4_scale_byte_is_a_power_of_two_or_nan(backend):
+    keys = torch.full((3, 17), 0x22, dtype=torch.uint8, device=DEVICE)  # every value is 1
+    keys[:, 16] = bounds(127, 130, 255)
+    ones = torch.ones(1, 1, 32, dtype=BF16, device=DEVICE)
+    scores = backend("dsv4_indexer_scores", ones, keys, ones[..., 0], None, bounds(3))
+    assert scores.nan_to_num(nan=-1).tolist() == [[32, 256, -1]]
+
+
 @pytest.mark.parametrize("fp8_format", FP8)
 def test_every_fp8_byte_is_decoded(backend, fp8_format):
     keys = torch.arange(256, device=DEVICE).to(torch.uint8).view(FP8[fp8_format])[:, None]

@@ -85,10 +85,8 @@ def indexer_score_kernel(
     tiles = tl.cdiv(length, queries)
     sequence, first = (tile // tiles).to(tl.int64), tile % tiles * queries
     # A position past the sequence's last query repeats that one.
-    position = first + tl.arange(0, queries)
-    query = sequence * length + tl.minimum(position, length - 1)
+    query = sequence * length + tl.minimum(first + tl.arange(0, queries), length - 1)
     start, end = load_range(Ranges(starts_ptr, ends_ptr, start_stride, end_stride, width), query)
-    end = tl.where(position < length, end, start)
     lowest = tl.min(tl.where(start < end, start, width)) // BLOCK_N
     highest = tl.max(tl.where(start < end, end, 0))
     share = tl.cdiv(tl.maximum(tl.cdiv(highest, BLOCK_N) - lowest, 0), splits)

@@ -29,7 +29,8 @@ def score_tiles(
     if dtype == torch.float32:
         return Tiles(rows=rows, keys=32, warps=8)
     if target.vendor == "amd":
-        return Tiles(rows=rows, keys=32 if target.family == "rdna3" else 64, warps=8)
+        keys = 32 if target.family == "rdna3" else 64
+        return Tiles(rows=rows, keys=keys, warps=min(rows // 16 * keys // 16, 8))
     return Tiles(rows=rows, keys=64, warps=4, stages=1 if is_encoded else 2)
 
 
