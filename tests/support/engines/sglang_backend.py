@@ -15,9 +15,11 @@ from unittest import mock
 import radeon
 import torch
 import transformers.utils
+import triton
 
 ARCH, *CASES = sys.argv[1:]
 os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # or it starts a compiler
+os.environ["SGLANG_OPT_USE_AITER_INDEXER"] = "1"  # as the server does on ROCm before 1.0
 
 
 class Absent:
@@ -36,6 +38,7 @@ transformers.utils.is_torchvision_available()  # it remembers the true answer
 sys.meta_path.insert(0, Absent)
 radeon.pretend(ARCH)
 torch.cuda.is_available = lambda: True
+triton.runtime.driver.set_active(mock.Mock())  # before 1.0 it is asked for the target
 torch.Tensor.pin_memory = lambda self, *where: self
 
 from sglang.srt.plugins import load_plugins

@@ -163,10 +163,16 @@ class Cache:
         return self.builder.build(0, common)
 
 
+def spec_of(owner, config):
+    if not hasattr(owner, "get_kv_cache_config"):  # before 0.35
+        return owner.get_kv_cache_spec(config)
+    return getattr(owner.get_kv_cache_config(config), "spec", None)
+
+
 def make_caches(config):
     owners = config.compilation_config.static_forward_context
-    wanted = {name: owner.get_kv_cache_config(config) for name, owner in owners.items()}
-    return {name: Cache(name, owners[name], x.spec, config) for name, x in wanted.items() if x}
+    specs = {name: spec_of(owner, config) for name, owner in owners.items()}
+    return {name: Cache(name, owners[name], spec, config) for name, spec in specs.items() if spec}
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-RELEASES = ("0.33.0", "0.34.0", "0.35.0", "0.36.0")
+RELEASES = ("0.34.0", "0.35.0", "0.36.0")
 KERNELS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
 LAYER = "vllm.models.deepseek_v4.amd.rocm"  # V4.1's imports it too
 _INDEXER_LAYER = "vllm.model_executor.layers.sparse_attn_indexer"
