@@ -23,7 +23,7 @@ os.environ["SGLANG_OPT_USE_AITER_INDEXER"] = "1"  # as the server does on ROCm b
 
 
 class Absent:
-    """Finds empty shells for the compiled packages that SGLang imports on ROCm. None is called."""
+    """Finds empty shells for the compiled packages that SGLang imports on ROCm."""
 
     @classmethod
     def find_spec(cls, name, *where):
