@@ -37,6 +37,7 @@ SAMPLE = {
         "sage-int8_fp8-d128-causal", "sage-int8_fp8-d64-varlen", "sage-int8_fp8-d128-lse",
         "sage-int8-d128-keymask", "sage-full-d96-plain", "sage-int8_int8-d128-plain",
         "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain", "dsv4-prefill-plain",
+        "dsv4-prefill-v41-ragged-large",
     ],
 }  # fmt: skip
 if not IS_3_6:  # CI has time for only these with other releases
@@ -103,7 +104,10 @@ def test_default_kernels_have_short_loops_and_no_spills(arch, case, most):
 
 @pytest.mark.parametrize(
     ("arch", "forms"),
-    [("gfx1201", ["plain", "h16", "fnuz-large"]), ("gfx1100", ["large", "ocp"])],
+    [
+        ("gfx1201", ["plain", "h16", "fnuz-large", "v41-ragged-large"]),
+        ("gfx1100", ["large", "ocp", "v41"]),
+    ],
 )
 def test_dsv4_wastes_nothing_on_radeon(arch, forms):
     """No matrix instruction is repeated, few barriers are waited at, and nothing spills."""
@@ -116,7 +120,7 @@ def test_dsv4_wastes_nothing_on_radeon(arch, forms):
         (kernel,) = outcome.kernels
         tiles, *_ = dsv4_tiles(
             target, torch.bfloat16, dim=512, heads=16 if outcome.case == "h16" else 64,
-            few_queries=False, standard=False, fp8=outcome.case.startswith(("ocp", "fnuz")),
+            few_queries=False, standard=False, fp8=outcome.case.startswith(("ocp", "fnuz", "v41")),
         )  # fmt: skip
         # Two dots, by instructions of 16 x 16 x 16, in the loop of each pool.
         needed = 2 * tiles.rows * tiles.keys * 512 // 16**3

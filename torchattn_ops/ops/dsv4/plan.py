@@ -26,6 +26,7 @@ from torchattn_ops.ops.dsv4.tiles import dsv4_chunk, dsv4_warp_split
 from torchattn_ops.ops.dsv4.write_pages import write_pages_kernel
 
 _SLAB = 512  # the most output channels in one task
+_MERGED = 2048  # the most partial sums in one program of the merge
 # The kernel starts 12 more warps itself.
 _SM90_TILES = Tiles(rows=64, keys=64, warps=4, registers=128)
 _PARAMETERS = {  # the kernels' name for each of the op's tensors
@@ -91,7 +92,11 @@ class _Kernels:
             "SPLITS": max(4, splits),
         }
         self.attend = tiled_launch(kernel, target, constants, variant.tiles)
-        self.merge = Launch(merge_kernel, target, constants, warps=max(1, splits // 4))
+        # One warp has all the splits of its channels, since a sum across warps is slow.
+        block_d = min(block_d, max(_MERGED // splits, 16))
+        self.merge_slabs = cdiv(variant.dim, block_d)
+        constants["SHAPE"] = shape._replace(block_d=block_d, slabs=self.merge_slabs)
+        self.merge = Launch(merge_kernel, target, constants, warps=1)
 
 
 def _count_splits(call: Dsv4Call, target: Target, tiles: Tiles) -> int:
@@ -193,7 +198,7 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
         programs = min(tasks, target.compute_units) if sm90 else tasks
         plan.launch(kernels.attend, programs, scalars, named)
     if splits > 1:
-        plan.launch(kernels.merge, queries * heads * slabs, scalars, named)
+        plan.launch(kernels.merge, queries * heads * kernels.merge_slabs, scalars, named)
     return plan
 
 
