@@ -135,8 +135,8 @@ def test_packed_sequences(layers):
 
 @pytest.mark.parametrize("sequences", [1, 2])
 def test_the_indexer_chooses_what_transformers_does(backend, monkeypatch, sequences):
-    model, chosen = build(index_topk=8), []
-    inputs = {name: x[-sequences:] for name, x in batch("left", 70).items()}
+    model, chosen = build(index_topk=5), []
+    inputs = {name: x[-sequences:] for name, x in batch("left", 42).items()}
 
     def attend(*args, attend=deepseek.attend, **kwargs):
         if (selected := kwargs[deepseek.KEYWORD].selected) is not None:
