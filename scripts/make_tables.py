@@ -254,6 +254,31 @@ def dsv4(data: Data) -> str:
 
 
 @block
+def v41_rows(data: Data) -> str:
+    rows = []
+    for shape in ("1,4096", "128,1", "32,1", "8,1", "1,1"):
+        case = f"sparse_dsv4 {shape},64,512 v41"
+        times = [data(case, "ms", who, 1e3) for who in ("freetoken", "ours")]
+        rows.append([shape, *times, data(case, "our_speed.ours", "freetoken")])
+    return table("b,m | FreeToken | ours | speed", rows)
+
+
+@block
+def indexer(data: Data) -> str:
+    def cell(case: str) -> str:
+        return f"{data(case, 'ms', unit=1e3)} ({data(case, 'our_speed.ours', 'freetoken')})"
+
+    rows = []
+    for shape in ("1,8192,2048", "1,8192,16384", "1,1,1024", "1,1,262144", "32,1,16384"):
+        v4, v41 = f"dsv4_indexer {shape},64", f"dsv4_indexer {shape},32 mxfp4"
+        in_torch, in_fp8 = data(v4, "ms", "torch top-k", 1e3), data(f"{v4} fp8", "ms", unit=1e3)
+        rows.append([shape, in_torch, cell(v4), in_fp8, cell(v41)])
+    return table(
+        "B,m,keys | PyTorch | V4, bf16 (speed over FreeToken) | V4, FP8 | V4.1, MXFP4", rows
+    )
+
+
+@block
 def models(data: Data) -> str:
     def cell(case: str, who: str) -> str:
         op = data.rows.get((case, who), {}).get("op")

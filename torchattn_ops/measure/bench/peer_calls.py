@@ -6,13 +6,13 @@ For Sage q, k and v are [B, H, T, D], and for the sparse ops [B, T, H, D].
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchattn_ops.adapters import optional
 from torchattn_ops.core._compat.torch import native_sdpa
 from torchattn_ops.core.target import target_of
 from torchattn_ops.measure import indexer
@@ -30,7 +30,6 @@ from torchattn_ops.ops.dsv4.pages import is_fp8
 from torchattn_ops.ops.sparse.patterns import to_block_indices
 
 _FP8_MAX = 448.0
-_FREETOKEN_KERNELS = "freetoken.kernel.triton"
 _FLEX_BLOCK = 128  # the side of FlexAttention's default block
 
 
@@ -162,13 +161,21 @@ def kitchen_sol(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     return lambda: module.sol_attn(*inputs, **options)
 
 
+def _of_freetoken(name: str, inputs: Inputs) -> ModuleType:
+    """Import one of its modules, with its own functions where a stand-in has replaced them."""
+    module = optional.load(f"freetoken.{name}", target_of(inputs[0].device))
+    if isinstance(module, str):  # a release before V4.1
+        raise Refused(module)
+    return module
+
+
 def freetoken(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     if case.inputs == "fp8":
         raise Refused("it does not read FP8 pages")
     if case.inputs != "v41":
         return lambda: module.sparse_attn_paged(*inputs, *DSV4_ARGUMENTS)
-    formats = import_module("freetoken.kvcache.dsv4.v41_row_format")
-    attend = import_module(f"{_FREETOKEN_KERNELS}.dsv41.sparse_attn").sparse_attn_packed
+    formats = _of_freetoken("kvcache.dsv4.v41_row_format", inputs)
+    attend = _of_freetoken("kernel.triton.dsv41.sparse_attn", inputs).sparse_attn_packed
     q, window, cmp, *lists = inputs
     pools = window, formats.FP8_E8M0_B32, cmp, formats.FP4_E4M3_B16
     return lambda: attend(q, *pools, *lists, *DSV4_ARGUMENTS)
@@ -184,14 +191,14 @@ def freetoken_indexer(module: ModuleType, case: Case, inputs: Inputs) -> Attend:
     rows, pool = (table[:, :, None] * indexer.PAGE_SIZE + in_page).flatten(1), pool.flatten(0, 1)
     width, topk = rows.shape[1], indexer.TOPK
     if case.inputs == "mxfp4":
-        form = import_module("freetoken.kvcache.dsv4.v41_row_format").FP4_E8M0_B32
-        score = import_module(f"{_FREETOKEN_KERNELS}.dsv41.indexer").indexer_logits_packed
-        select = import_module(f"{_FREETOKEN_KERNELS}.dsv41.topk").dsv41_topk
+        form = _of_freetoken("kvcache.dsv4.v41_row_format", inputs).FP4_E8M0_B32
+        score = _of_freetoken("kernel.triton.dsv41.indexer", inputs).indexer_logits_packed
+        select = _of_freetoken("kernel.triton.dsv41.topk", inputs).dsv41_topk
         return lambda: select(
             score(q, weights, pool, form, rows, 1, live).flatten(0, 1), ends, topk
         )
     kernels, backend = (
-        import_module(f"{_FREETOKEN_KERNELS}.dsv4.indexer"),
+        _of_freetoken("kernel.triton.dsv4.indexer", inputs),
         module.IndexerBackendMixin(),
     )
     if queries == 1:
