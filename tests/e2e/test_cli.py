@@ -17,7 +17,7 @@ from torchattn_ops import call_counts, ops, reference
 from torchattn_ops.cli import main
 from torchattn_ops.measure import contenders, timer
 from torchattn_ops.measure.cases import Case, Sparsity, make_inputs
-from torchattn_ops.measure.doctor.checks import CHECKS, perform
+from torchattn_ops.measure.doctor.checks import CHECKS, ROUTE, Outcome, perform
 from torchattn_ops.measure.validator import Validator
 from torchattn_ops.reference import TOLERANCE
 from torchattn_ops.testing import assume_target
@@ -267,6 +267,14 @@ def test_doctor_without_triton(monkeypatch, tmp_path, capsys):
     assert "triton: Triton is not installed" in report
     assert "broken" in report and "no ROCm here" in report
     assert f"{len(CHECKS)} passed, 0 failed" in report
+
+
+def test_doctor_aligns_its_columns(monkeypatch, capsys):
+    results = [(name, x, Outcome("ok", "DETAIL")) for name in (ROUTE, "torch") for x in CHECKS]
+    monkeypatch.setattr("torchattn_ops.measure.doctor.command.outcomes", lambda *_: results)
+    main(["doctor", "--device", "cpu"])
+    for section in capsys.readouterr().out.split("Self-test of torch"):
+        assert len({x.index("DETAIL") for x in section.splitlines() if "DETAIL" in x}) == 1
 
 
 def test_doctor_goes_on_after_an_abort(monkeypatch, tmp_path, capsys):

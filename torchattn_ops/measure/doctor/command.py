@@ -19,7 +19,7 @@ from torchattn_ops.core._compat.triton import slow_on_rdna, unavailable
 from torchattn_ops.core.errors import FallbackWarning, describe, is_fatal
 from torchattn_ops.core.target import target_of
 from torchattn_ops.core.tuning import store
-from torchattn_ops.measure.doctor.checks import ROUTE, Check, Outcome, jobs, perform
+from torchattn_ops.measure.doctor.checks import CHECKS, ROUTE, Check, Outcome, jobs, perform
 from torchattn_ops.measure.environment import (
     describe_environment,
     installed_version,
@@ -38,6 +38,8 @@ _VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
     "CUDA_VISIBLE_DEVICES",
 )
+_OP_WIDTH = max(len(check.op) for check in CHECKS)
+_CHECK_WIDTH = 8 + max(len(f"{check.op}, {check.title}") for check in CHECKS)  # after a status
 
 
 def _set_up_worker() -> None:
@@ -142,14 +144,14 @@ def _print_section(backend: str, results: Iterable[tuple[str, Check, Outcome]]) 
     for _, check, outcome in results:
         statuses.append(outcome.status)
         if is_route:
-            _line(check.op, "FAILED: " * (outcome.status != "ok") + outcome.detail, 14)
+            _line(check.op, "FAILED: " * (outcome.status != "ok") + outcome.detail, _OP_WIDTH)
         elif outcome.status in ("refused", "broken"):
             unserved.setdefault(outcome, []).append(check)
         else:
-            _line(f"{outcome.status:<8}{check.op}, {check.title}", outcome.detail, 38)
+            _line(f"{outcome.status:<8}{check.op}, {check.title}", outcome.detail, _CHECK_WIDTH)
     for outcome, checks in unserved.items():
         what = f"{len(checks)} checks" if len(checks) > 1 else f"{checks[0].op}, {checks[0].title}"
-        _line(f"{outcome.status:<8}{what}", outcome.detail, 38)
+        _line(f"{outcome.status:<8}{what}", outcome.detail, _CHECK_WIDTH)
     return statuses
 
 
