@@ -23,9 +23,8 @@ def noise(*shape: int) -> Tensor:
 def build(name: str, is_real: bool, tiny: dict[str, Any], **config: Any) -> Any:
     with torch.device(DEVICE):
         model = getattr(diffusers, name)(**config | ({} if is_real else tiny))
-    return torch.nn.Module.to(
-        model.eval(), DTYPE
-    )  # diffusers' own `to` warns of checkpoints' needs
+    # diffusers' own `to` warns that a checkpoint may need some layers in fp32.
+    return torch.nn.Module.to(model.eval(), DTYPE)
 
 
 def sdxl(is_real: bool) -> Built:

@@ -86,11 +86,12 @@ def test_kandinskys_own_sparse_attention_keeps_its_backend():
         model.set_attention_backend("native")  # it is also diffusers' default from now on
 
 
-def copy_of_flux(name="FluxTransformer2DModel"):
+def copy_of_flux():
     """A tiny Flux of a class that has diffusers' code, but is not diffusers'."""
     tiny = tiny_models.flux()
     kind = type(tiny.model)
-    tiny.model.__class__ = type(name, kind.__bases__, {**vars(kind), "__module__": "vendored"})
+    members = {**vars(kind), "__module__": "vendored"}
+    tiny.model.__class__ = type(kind.__name__, kind.__bases__, members)
     return tiny
 
 

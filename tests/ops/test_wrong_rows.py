@@ -191,9 +191,9 @@ def test_a_very_low_constant_mask(backend, low, keep, precision):
     assert_right(out, reference.sol(q, k, v, mask, keep=keep, **HND), "int8_fp8")
 
 
-def with_outliers(heads=1, queries=130, keys=1100, dim=32):
+def with_outliers():
     """A large key, and in another tile a value past the range. Both matter to many rows."""
-    q, k, v = randn(1, heads, queries, dim), *qkv(1, 1, keys, dim)[:2]
+    q, k, v = randn(1, 1, 130, 32), *qkv(1, 1, 1100, 32)[:2]
     k[:, :, 70] *= 8
     k[:, :, -3] *= 2
     v[:, :, -3] *= 3000

@@ -1,4 +1,4 @@
-"""Stand-ins for aiter and sageattention, with their signatures, demands and known faults."""
+"""Mocks of aiter and sageattention, with their signatures, demands and known faults."""
 
 import ast
 import importlib

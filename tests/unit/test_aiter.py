@@ -1,4 +1,4 @@
-"""The aiter adapter, against a stand-in that follows aiter's source."""
+"""The aiter adapter, against a mock that follows aiter's source."""
 
 import sys
 import types

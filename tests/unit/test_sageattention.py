@@ -1,4 +1,4 @@
-"""The sageattention adapter, against stand-ins and whichever real version is installed."""
+"""The sageattention adapter, against mocks and whichever real version is installed."""
 
 import sys
 

@@ -20,6 +20,7 @@ from torchattn_ops.adapters.guards import Options
 from torchattn_ops.adapters.guards import torch as plain
 from torchattn_ops.common import promotion
 from torchattn_ops.core._compat import triton as compat
+from torchattn_ops.core.arithmetic import cdiv
 from torchattn_ops.core.errors import describe, is_fatal
 from torchattn_ops.core.imports import load
 from torchattn_ops.core.reports import warn_once
@@ -42,7 +43,7 @@ def _head_cost(call: SageCall | SolCall) -> int:
     """Elements in the largest tensor that a package makes for one KV head, with its padding."""
     head, token = (1, 2) if call.tensor_layout == "HND" else (2, 1)
     q, k = call.q.shape, call.k.shape
-    queries, keys = -(-q[token] // 128) * 128, -(-k[token] // 128) * 128
+    queries, keys = cdiv(q[token], 128) * 128, cdiv(k[token], 128) * 128
     return max(q[head] // max(k[head], 1) * queries, keys) * (64 if q[3] <= 64 else 128)
 
 
@@ -53,7 +54,7 @@ def size_refusal(call: SageCall | SolCall) -> str | None:
 
 
 def _even_slices(count: int, most: int) -> list[slice]:
-    parts = -(-count // max(most, 1))
+    parts = cdiv(count, max(most, 1))
     return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 

@@ -14,7 +14,7 @@ _COMMANDS = {
     "comfyui": "install or remove the ComfyUI nodes",
     "compile": "compile the kernels for a GPU that need not be present",
     "doctor": "report versions and routes, and self-test every usable backend",
-    "run": "run a script with these ops for sageattention, sol_attn, flash_mla and FreeToken",
+    "run": "run a program or a serving engine, with the ops in place of other attention kernels",
     "tune": "measure the fastest tiles, routes and thresholds on this GPU, and save them",
 }
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchattn_ops.common import promotion
 from torchattn_ops.common.qkv import QKVCall
 from torchattn_ops.common.visibility import ALL_KEYS, Visibility
+from torchattn_ops.core.arithmetic import cdiv
 from torchattn_ops.core.counts import promotion_counters
 from torchattn_ops.core.launch import assumptions
 from torchattn_ops.core.plan import Buffer, Plan
@@ -162,7 +163,7 @@ class Problem:
 
     def slots(self, tokens: int, size: int) -> int:
         """Count the tiles of `size` tokens, with a spare one for each packed sequence."""
-        return tokens // size + self.sequences if self.packed else -(-tokens // size)
+        return tokens // size + self.sequences if self.packed else cdiv(tokens, size)
 
     def for_tma(self, x: Buffer, strides: str, dim: int) -> Buffer:
         """View k or v as [B, H, T, D] for a TMA descriptor, up to the last key that a query sees.

@@ -14,6 +14,7 @@ import torch
 
 from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.core._compat.triton import release
+from torchattn_ops.core.arithmetic import power_of_two
 from torchattn_ops.core.reports import warn_once
 from torchattn_ops.core.target import Target
 from torchattn_ops.core.tuning.profile import Profile
@@ -25,7 +26,7 @@ _SM90_TILE_BYTES = 224 * 1024  # shared memory for Q, K and V
 class Tiles(NamedTuple):
     """A kernel's tile sizes and launch settings. Tuning profiles store these field names."""
 
-    rows: int  # BLOCK_M: queries, or for DSV4 heads, in one program
+    rows: int  # BLOCK_M: a program's queries; in the ops on a cache, its queries times their heads
     keys: int  # BLOCK_N: keys in one iteration
     warps: int
     stages: int = 1
@@ -262,7 +263,7 @@ def halving_tiles(target: Target, tokens: int) -> Tiles:
     lanes = 64 if target.family == "cdna" else 32
     if tokens > MOST_HALVED:
         return Tiles(rows=256, keys=512, warps=512 // (2 * lanes))
-    keys = 1 << (tokens - 1).bit_length()
+    keys = power_of_two(tokens)
     warps = max(keys // (lanes * (4 if target.vendor == "amd" else 8)), 1)
     # Programs mostly wait, so more of them should fit on a multiprocessor.
     registers = {2: 168, 4: 168, 8: 128}.get(warps) if target.vendor == "nvidia" else None

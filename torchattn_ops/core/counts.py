@@ -49,7 +49,10 @@ _file_counts: list[_FileCounts] = []
 
 
 def copy_to(folder: str) -> None:
-    """From now on, also count in files, for `torchattn-ops run --counts`. They are never reset."""
+    """From now on, also count in files, for `torchattn-ops run --counts`. They are never reset.
+
+    integrations/stand_ins/startup.py calls this by its name.
+    """
     _file_counts.append(_FileCounts(folder))
 
 

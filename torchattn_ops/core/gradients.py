@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchattn_ops.core.spec import OpSpec, Result, Splits
+from torchattn_ops.core.spec import OpSpec, Result, Splits, cast_nothing
 
 LEADING = {"grad_out": "Tensor", "grad_lse": "Tensor | None", "out": "Tensor | None"}
 _DIFFERENTIATED = ("q", "k", "v", "attn_sink")
@@ -53,7 +53,7 @@ def backward_spec(spec: OpSpec) -> OpSpec:
         backward_call=None,
         results=tuple(f"grad_{x}" for x in _DIFFERENTIATED if x in spec.parameters),
         splits=splits,
-        autocast=lambda args, dtype: [None] * len(args),
+        autocast=cast_nothing,
         packages=(),
         attends_over_tokens=False,  # its forward has seen to that
         stands_for_sdpa=False,

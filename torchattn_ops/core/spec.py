@@ -150,6 +150,11 @@ def cast_like_sdpa(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
     return dtypes
 
 
+def cast_nothing(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
+    """The `OpSpec.autocast` of an op that takes its arguments as they are."""
+    return [None] * len(args)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class OpSpec:
     """An op as torch sees it. Its schema is the signature of its Python function."""

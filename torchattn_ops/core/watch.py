@@ -24,9 +24,7 @@ class Seen(NamedTuple):
     layout: str = "HND"
     layer: int | None = None  # if the caller knows it
     text: Sequence[int] | None = None  # the text tokens' range, as (first, end)
-    is_main: bool = (
-        True  # False if the caller knows it to be outside the main blocks, as in a refiner
-    )
+    is_main: bool = True  # False for a call known to be outside the main blocks, as in a refiner
 
 
 class _State(threading.local):

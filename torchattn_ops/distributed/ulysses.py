@@ -20,6 +20,7 @@ from torch import Tensor
 from torchattn_ops.common.qkv import check_qkv
 from torchattn_ops.core import gradients
 from torchattn_ops.core._compat.torch import process_group
+from torchattn_ops.core.arithmetic import cdiv
 from torchattn_ops.core.checks import FLOAT_DTYPES, check_choice
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.core.registry import refuse_context_parallel, register_kernels, specs
@@ -64,12 +65,12 @@ def _assign_heads(heads: int, kv_heads: int, ranks: int) -> tuple[list[slice], l
     """
     group = heads // kv_heads
     cuts = max(n for n in range(1, max(ranks // kv_heads, 1) + 1) if group % n == 0)
-    bounds = [-(-rank * kv_heads * cuts // ranks) for rank in range(ranks + 1)]
+    bounds = [cdiv(rank * kv_heads * cuts, ranks) for rank in range(ranks + 1)]
     pairs = list(itertools.pairwise(bounds))
     size = group // cuts
     return (
         [slice(a * size, b * size) for a, b in pairs],
-        [slice(a // cuts, -(-b // cuts) if b > a else a // cuts) for a, b in pairs],
+        [slice(a // cuts, cdiv(b, cuts) if b > a else a // cuts) for a, b in pairs],
     )
 
 

@@ -1,4 +1,4 @@
 """Time calls and check their results, for `bench`, `tune`, `doctor`, `compile` and `probe`.
 
-The modules at this level are what those share, and each of them has a folder of its own.
+Each of those has a folder of its own, and the modules at this level are what they share.
 """

@@ -37,9 +37,7 @@ class _Entry(NamedTuple):
 
     decision: Decision
     kernel: str = ""  # the one that torch would have run, whose strides the result gets
-    spec: OpSpec | None = (
-        None  # set if the op takes the call's tensors in the shapes that they have
-    )
+    spec: OpSpec | None = None  # set if the op takes the call's tensors without broadcasting
     casts: Dtypes | None = None  # set if that op is called under autocast
     replay: Replay | None = None  # set once that op has a plan
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchattn_ops.core._compat.names import find, require
+from torchattn_ops.core._compat.oldest import release_of
 from torchattn_ops.core.errors import ArgumentError
 
 _PACKAGE = "transformers.generation.continuous_batching"
@@ -39,7 +40,7 @@ def table_check() -> tuple[dict[str, Any], str]:
 def refusal() -> ArgumentError | None:
     """Return the error for a release whose continuous batching is not the one known here."""
     release = require("transformers", "__version__", to=_PURPOSE)
-    if tuple(map(int, release.split(".")[:2])) < _OLDEST:
+    if release_of(release) < _OLDEST:
         remedy = "pip install 'transformers>=5.24'"
     elif not (
         find(manager_class(), CHOICE_OF_ATTENTION)

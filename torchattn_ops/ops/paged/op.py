@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, plain
 from torchattn_ops.core.registry import define_op, non_default_options
-from torchattn_ops.core.spec import Dtypes, OpSpec, Splits
+from torchattn_ops.core.spec import Dtypes, OpSpec, Splits, cast_nothing
 from torchattn_ops.ops.paged.spec import AppendCall, PagedCall
 
 
@@ -124,7 +124,7 @@ def _autocast(args: Sequence[Any], dtype: torch.dtype) -> Dtypes:
     """
     q, k, v, *others = args
     if not all(x.dtype in FLOAT_DTYPES for x in (q, k, v)):
-        return [None] * len(args)
+        return cast_nothing(args, dtype)
     return [k.dtype if k.dtype == v.dtype else dtype] * 3 + [None] * len(others)
 
 
@@ -171,7 +171,7 @@ define_op(
         schema_types={"cache": "Tensor(a!)"},
         splits=_splits,
         layout_of=_layout,
-        autocast=lambda args, dtype: [None] * len(args),
+        autocast=cast_nothing,
         attends_over_tokens=False,
     )
 )

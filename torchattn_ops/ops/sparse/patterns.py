@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torchattn_ops.core.arithmetic import cdiv
 from torchattn_ops.core.errors import ArgumentError
 from torchattn_ops.ops.sparse.spec import BLOCK_SIDES
 
@@ -55,7 +56,7 @@ def _block_map(mask: Any) -> Tensor:
         raise ArgumentError(
             f"pattern has BLOCK_SIZE={mask.BLOCK_SIZE}; make it with sides of 64 or 128"
         )
-    blocks = -(-mask.seq_lengths[1] // mask.BLOCK_SIZE[1])
+    blocks = cdiv(mask.seq_lengths[1], mask.BLOCK_SIZE[1])
     found = _listed(mask.kv_num_blocks, mask.kv_indices, blocks)
     if mask.mask_mod is not noop_mask:  # FlexAttention applies it to its partial blocks only
         for part in found.nonzero().split(_BLOCKS_AT_ONCE):

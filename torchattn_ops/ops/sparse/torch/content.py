@@ -29,6 +29,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.qkv import SOL_BLOCK, count_blocks
+from torchattn_ops.core.arithmetic import cdiv
 from torchattn_ops.ops.sparse.blocks import (
     FEATURES,
     GOLDEN,
@@ -124,7 +125,7 @@ def _order(features: Tensor, live: Tensor | None, sink: tuple[int, int]) -> Tens
         halves = torch.arange(2 ** (level + 1) + 1, device=device) * blocks // 2 ** (level + 1)
         bounds = ((fixed + halves) * SOL_BLOCK).clamp_max(tokens)[:, None]
         start, middle, end = bounds[:-1:2], bounds[1::2], bounds[2::2]
-        places = start + torch.arange(-(-blocks // 2**level) * SOL_BLOCK, device=device)
+        places = start + torch.arange(cdiv(blocks, 2**level) * SOL_BLOCK, device=device)
         exists = places < end
         places = places.where(exists, tokens)
         members = order[:, places]
