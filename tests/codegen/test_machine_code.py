@@ -17,7 +17,7 @@ pytestmark = pytest.mark.machine_code
 triton = pytest.importorskip("triton")
 IS_3_5, IS_3_6 = (triton.__version__.startswith(release) for release in ("3.5.", "3.6."))
 IS_FOR_WINDOWS = triton.__version__.startswith(("3.7.", "3.8."))
-MAIN_KERNELS = ("sage_", "sol_", "dsv4_", "paged_")
+MAIN_KERNELS = ("sage_", "sol_", "dsv4_", "paged_", "indexer_score")
 
 # A sample. `torchattn-ops compile --arch all` compiles every case for every target.
 SAMPLE = {
@@ -26,10 +26,11 @@ SAMPLE = {
         "sage-int8-d64-varlen", "sol-int8*-d128-plain", "dsv4-prefill-largecmp",
         "dsv4-decode-plain", "sol-int8_fp8-d128-contentmask", "block-int8_fp8-d128-plain",
         "sage-int8_fp8-d128-short", "paged-prefill-d128-pages16-all-large",
+        "indexer-decode-fp8-pages-shuffled-large",
     ],
     "gfx1101": [
         "sage-int8-d128-causal", "sol-int8-d128-content", "sol-int8_int8-d128-keepmask",
-        "dsv4-prefill-large", "paged-decode-d256-pages256-large",
+        "dsv4-prefill-large", "paged-decode-d256-pages256-large", "indexer-prefill-fp8-pages",
     ],
     "gfx942": ["sage-int8_fp8-d128-plain", "sol-int8_fp8-d64-keepmask", "dsv4-decode-largewindow"],
     "sm89": ["sage-int8_fp8-d256-plain", "dsv4-prefill-plain", "dsv4-prefill-ocp"],
@@ -45,6 +46,7 @@ if not IS_3_6:  # CI has time for only these with other releases
         "gfx1201": [
             "sage-int8-d128-plain", "sage-int8_int8-d128-causal", "sol-int8_fp8-d128-contentmask",
             "dsv4-decode-plain", "paged-decode-d128-pages16-large",
+            "indexer-prefill-mxfp4-pages-h32",
         ],
         "gfx1101": ["sage-int8-d128-causal"],
         "sm90": [

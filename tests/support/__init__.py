@@ -12,7 +12,7 @@ import torch
 import torchattn_ops
 from torchattn_ops import reference
 from torchattn_ops.core.target import target_of
-from torchattn_ops.ops.dsv4.torch import write_rows
+from torchattn_ops.ops.dsv4.torch_rows import write_rows
 from torchattn_ops.reference import TOLERANCE
 
 ROOT = Path(__file__).parents[2]

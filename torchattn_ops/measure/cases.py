@@ -13,7 +13,7 @@ from torchattn_ops.common.qkv import SOL_BLOCK
 from torchattn_ops.measure import indexer
 from torchattn_ops.measure.activations import Activations
 from torchattn_ops.ops.dsv4.pages import ROW_BYTES
-from torchattn_ops.ops.dsv4.torch import write_rows
+from torchattn_ops.ops.dsv4.torch_rows import write_rows
 
 DSV4_HEADS, DSV4_DIM, DSV4_WINDOW, DSV4_COMPRESSED = 64, 512, 128, 512
 DSV4_ARGUMENTS = (DSV4_WINDOW, DSV4_DIM**-0.5)  # those that follow the tensors

@@ -19,7 +19,7 @@ from torchattn_ops.core._compat.torch import native_sdpa
 from torchattn_ops.measure import indexer
 from torchattn_ops.measure.cases import DSV4_DIM, DSV4_WINDOW, Case, Inputs, gathered
 from torchattn_ops.ops.dsv4.pages import is_fp8
-from torchattn_ops.ops.dsv4.torch import read_rows
+from torchattn_ops.ops.dsv4.torch_rows import read_rows
 from torchattn_ops.sdpa import patch_sdpa
 
 Attend = Callable[[], Any]  # it returns the output, or for `Case.backward` three gradients

@@ -13,6 +13,7 @@ from torchattn_ops import ops
 from torchattn_ops.adapters.guards import Options
 from torchattn_ops.core.imports import load
 from torchattn_ops.core.target import Target, target_of
+from torchattn_ops.measure.compile.indexer_cases import indexer_cases
 from torchattn_ops.ops.dsv4.pages import ROW_BYTES
 
 ARCHITECTURES = (
@@ -275,4 +276,4 @@ def cases_for(target: Target) -> dict[str, Callable[[], object]]:
         cases[f"guards-d128-{form}"] = partial(_guards, 128, form)
     for dim, form in ((40, "fp16"), (64, "plain"), (96, "fp32")):
         cases[f"guards-d{dim}-{form}"] = partial(_guards, dim, form)
-    return cases | _backward_cases() | _paged_cases()
+    return cases | _backward_cases() | _paged_cases() | indexer_cases()

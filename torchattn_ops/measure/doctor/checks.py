@@ -23,7 +23,7 @@ from torchattn_ops.measure.validator import (
     with_exact_summaries,
 )
 from torchattn_ops.ops.dsv4.pages import ROW_BYTES, slot_count
-from torchattn_ops.ops.dsv4.torch import write_rows
+from torchattn_ops.ops.dsv4.torch_rows import write_rows
 from torchattn_ops.ops.sparse.patterns import to_block_indices
 
 Arguments = tuple[Any, ...]

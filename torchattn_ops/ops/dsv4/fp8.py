@@ -14,7 +14,7 @@ from torchattn_ops.common.device.minifloats import (
     unpack_e2m1,
     unpack_e4m3,
 )
-from torchattn_ops.common.device.numbers import INTERPRETED, round_to
+from torchattn_ops.common.device.numbers import INTERPRETED, exactly_as
 from torchattn_ops.ops.dsv4 import pages
 
 DIM = tl.constexpr(pages.DIM)
@@ -78,11 +78,8 @@ def _dequantise(words: tl.tensor, scale_byte: tl.tensor, POOL: tl.constexpr) -> 
 
 @triton.jit
 def _in_dtype(values: tl.tensor, dtype: tl.constexpr, ROW: tl.constexpr) -> tl.tensor:
-    """Convert values that bf16 holds exactly. So bf16 truncates: RDNA would round in software."""
-    if dtype == tl.bfloat16:
-        result = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(dtype, bitcast=True)
-    else:
-        result = round_to(values, dtype)
+    """Convert dequantised values, which bf16 holds exactly, to the dtype of the dots."""
+    result = exactly_as(values, dtype)
     if not INTERPRETED and is_hip() and ROW.channels == DIM and dtype != tl.float32:
         # Without this empty assembly, LLVM keeps the values in fp32, packs them anew for each use,
         # and spills.

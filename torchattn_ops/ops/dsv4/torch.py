@@ -12,9 +12,7 @@ from torchattn_ops.common.chunks import grid_slices, slices
 from torchattn_ops.core.spec import Result
 from torchattn_ops.ops.dsv4.pages import is_fp8, slot_count
 from torchattn_ops.ops.dsv4.spec import Dsv4Call
-from torchattn_ops.ops.dsv4.torch_rows import read_rows, write_rows
-
-__all__ = ["read_rows", "sparse_dsv4", "write_rows"]
+from torchattn_ops.ops.dsv4.torch_rows import read_rows
 
 _Queries = tuple[slice, slice]  # a slice of the batch, and one of its queries
 _TILE = 64  # the columns of a ragged list that are attended to together
