@@ -121,6 +121,16 @@ def test_a_later_release_with_the_same_functions_is_served_with_a_warning(instal
         assert is_served(install("sglang", "1.1.0"))
 
 
+def test_sglang_keeps_its_attention_for_deterministic_inference(install):
+    install("sglang")
+    torchattn_ops_engines.sglang()
+    module = importlib.import_module(sglang.sglang.ATTENTION)
+    module.hip_attn_kv_splits = lambda: 4
+    with pytest.warns(FallbackWarning, match="deterministic inference"):
+        assert module.flash_mla_with_kvcache_entrypoint("aiter_sparse") == "own"
+        assert module.hip_attention_needs_head_pad() == "own"
+
+
 def test_sglang_0_5_12_still_runs_for_the_flash_mla_stand_in(install):
     with pytest.warns(FallbackWarning, match=r"0\.5\.12 is too old .* keeps its own kernels"):
         assert not is_served(install("sglang", "0.5.12", edit=("def ", "def old_")))

@@ -36,7 +36,7 @@ def with_scores(scores):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32, *FP8.values()], ids=str)
-@pytest.mark.parametrize("keys_dtype", [None, BF16, FP8["ocp"]], ids=str)
+@pytest.mark.parametrize("keys_dtype", [None, FP32, FP8["ocp"]], ids=str)
 def test_dtypes(backend, dtype, keys_dtype):
     inputs = indexer_inputs(n=70, dtype=dtype, keys_dtype=keys_dtype)
     check(backend, *inputs, randn(70, dtype=FP32))
@@ -48,6 +48,13 @@ def test_dtypes(backend, dtype, keys_dtype):
 def test_shapes(backend, m, h, d):
     q, keys, weights, starts, ends = indexer_inputs(m=m, n=90, h=h, d=d)
     check(backend, q, keys, weights, starts, ends + 9)
+
+
+def test_fp16_beside_bf16_is_exact_and_says_that_it_is_slow(triton_backend):
+    inputs = indexer_inputs(dtype=FP16, keys_dtype=BF16)
+    with pytest.warns(torchattn_ops.FallbackWarning, match="multiplies in fp32"):
+        torchattn_ops.dsv4_indexer(*inputs, topk=3, backend="triton")
+    check(triton_backend, *inputs)
 
 
 def test_any_strides(backend):
@@ -82,7 +89,7 @@ def test_the_engines_fp8_pages(backend, fp8_format, shuffled):
     )
 
 
-@pytest.mark.parametrize(("d", "dtype"), [(128, BF16), (96, FP16), (32, FP8["ocp"])])
+@pytest.mark.parametrize(("d", "dtype"), [(128, BF16), (96, BF16), (64, FP32), (32, FP8["ocp"])])
 @pytest.mark.parametrize("paged", [False, True])
 def test_mxfp4_keys(backend, paged, d, dtype):
     q, _, *others = indexer_inputs(n=80, d=d, dtype=dtype)
@@ -226,12 +233,13 @@ def test_inputs_may_require_grad_but_the_scores_have_no_backward():
         torchattn_ops.dsv4_indexer_scores(*inputs).sum().backward()
 
 
+@pytest.mark.parametrize(("topk", "mebibytes"), [(512, 192), (1024, 256)])
 @pytest.mark.parametrize("tokens", [65536, 2**18])
-def test_the_scratch_is_bounded(triton_backend, tokens):
+def test_the_scratch_is_bounded(triton_backend, tokens, topk, mebibytes):
     q, keys, weights, _, ends = indexer_inputs(m=1, n=1, h=64, d=128)
     inputs = q.expand(tokens, -1, -1), keys.expand(tokens // 4, -1), weights.expand(tokens, -1)
-    plan = plan_of("dsv4_indexer", *inputs, None, ends.expand(tokens), topk=512)
-    assert plan.workspace_bytes < 192 * 2**20
+    plan = plan_of("dsv4_indexer", *inputs, None, ends.expand(tokens), topk=topk)
+    assert plan.workspace_bytes < mebibytes * 2**20
 
 
 def test_a_call_beyond_the_kernels_says_why():

@@ -32,6 +32,12 @@ def is_interleaved() -> bool:
     return asks is not None and asks()
 
 
+def is_deterministic() -> bool:
+    """Whether it pins its kernels' splits, so that a query's bits do not depend on its batch."""
+    asks = getattr(importlib.import_module(ATTENTION), "hip_attn_kv_splits", None)
+    return asks is not None and asks() > 0
+
+
 def is_shuffled() -> bool:
     """Whether the indexer's pages were written in 16x16 tiles."""
     return importlib.import_module(INDEXER).aiter_can_use_preshuffle_paged_mqa()

@@ -67,13 +67,20 @@ def _attend(
     return out
 
 
+def _refuse_deterministic_inference() -> None:
+    if sglang.is_deterministic():
+        raise ArgumentError("deterministic inference is on, and the op's bits depend on the batch")
+
+
 def attention(backend: str, **kwargs: Any) -> tuple[Tensor, None]:
     """Attend in prefill or decode, with FlashMLA's keywords. SGLang does not read the LSE."""
+    _refuse_deterministic_inference()
     return _attend(**kwargs), None
 
 
 def needs_padded_heads() -> bool:
     """The op takes any number of heads, so a tensor-parallel rank need not pad its own to 64."""
+    _refuse_deterministic_inference()  # SGLang's own kernel will attend
     return False
 
 

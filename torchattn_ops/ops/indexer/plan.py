@@ -17,6 +17,7 @@ from torchattn_ops.core.cache import built
 from torchattn_ops.core.launch import Launch, assumptions, tiled_launch
 from torchattn_ops.core.limits import limits
 from torchattn_ops.core.plan import Buffer, Plan
+from torchattn_ops.core.reports import warn_once
 from torchattn_ops.core.target import Target
 from torchattn_ops.ops.indexer.keys import FP8_DTYPES
 from torchattn_ops.ops.indexer.load import Form
@@ -83,6 +84,11 @@ def _dot_dtype(q: torch.dtype, keys: torch.dtype, target: Target) -> torch.dtype
     if q == keys == target.fp8 and not interpreting():  # the interpreter reads FP8's NaN as 480
         return q
     needed = {torch.bfloat16 if x == torch.uint8 else x for x in (q, keys)} - {*FP8_DTYPES.values()}
+    if needed == {torch.float16, torch.bfloat16}:
+        warn_once(
+            "the indexer multiplies in fp32, which is slow, because neither fp16 nor bf16 holds "
+            "both q and these keys; cast q to the keys' dtype, or for MXFP4 to bf16"
+        )
     return torch.float32 if len(needed) > 1 else needed.pop() if needed else torch.float16
 
 
