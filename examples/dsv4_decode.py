@@ -2,7 +2,8 @@
 
 Each step writes its latent into a ring of the latest 128, and every fourth step appends one
 compressed row. All shapes are fixed; the ops read the slots and live lengths on the device. Random
-queries and latents, a mean and a dot product stand for the model, its compressor and its indexer.
+queries and latents stand for the model, a mean for its compressor, and their first channels for the
+indexer's projections.
 """
 
 import argparse
@@ -57,7 +58,8 @@ window, compressed = Cache(WINDOW), Cache(capacity)
 ring = window.slots(torch.arange(WINDOW)[None])
 latest = torch.zeros(args.batch, RATIO, args.dim, dtype=torch.bfloat16)
 indexer_keys = torch.zeros(args.batch, capacity, INDEXER_DIM, dtype=torch.bfloat16)
-sink = torch.randn(args.heads)
+indexer_table = torch.arange(args.batch)[:, None]  # a request's keys are one page
+sink, indexer_weights = torch.randn(args.heads), torch.rand(args.batch, args.heads)
 
 # A graph reads its inputs from these tensors, so the loop refills them in place.
 q = torch.zeros(args.batch, 1, args.heads, args.dim, dtype=torch.bfloat16)
@@ -73,9 +75,9 @@ def decode() -> tuple[Tensor, dict]:
     compressed.write(at // RATIO, mean)  # it is live from the group's last write on
     indexer_keys.index_copy_(1, at // RATIO, mean[..., :INDEXER_DIM])
 
-    finished = (position + 1) // RATIO
-    scores = (q[..., :INDEXER_DIM].mean(2) @ indexer_keys.mT)[:, 0]
-    scores = scores.masked_fill(torch.arange(capacity) >= finished, -torch.inf)
+    finished = ((position + 1) // RATIO).expand(args.batch)
+    scored = q[:, 0, :, :INDEXER_DIM], indexer_keys, indexer_weights, None, finished
+    chosen = torchattn_ops.dsv4_indexer(*scored, block_table=indexer_table, topk=args.topk)
     call = {
         "q": q,
         "attn_sink": sink,
@@ -84,8 +86,8 @@ def decode() -> tuple[Tensor, dict]:
         "n_window": WINDOW,
         "window_counts": (position + 1).clamp_max(WINDOW).expand(args.batch, 1),
         "cmp_pool": compressed.pages,
-        "cmp_idxs": compressed.slots(scores.topk(args.topk).indices),  # the live ones come first
-        "cmp_counts": finished.clamp_max(args.topk).expand(args.batch, 1),
+        "cmp_idxs": compressed.slots(chosen.long().clamp_min(0)),  # the -1s are past the count
+        "cmp_counts": finished.clamp_max(args.topk)[:, None],
     }
     return torchattn_ops.sparse_dsv4(**call), call
 

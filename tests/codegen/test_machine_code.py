@@ -77,6 +77,14 @@ def test_kernels_compile(arch):
             assert loop["vector"] <= most * loop["matrix"] and loop["lds"] <= loop["matrix"], case
 
 
+def test_the_indexers_bisection_is_a_reducible_loop(tmp_path):
+    """Its `while` depends on a sum across waves; see "Compiler faults" in docs/amd-kernels.md."""
+    command = ["-m", "torchattn_ops", "compile", "--jobs", "1", "--arch", "gfx1201", "gfx942"]
+    run_python(*command, "--case", "indexer-decode-pages", env={"TRITON_CACHE_DIR": str(tmp_path)})
+    sources = [path.read_text() for path in tmp_path.glob("*/indexer_select_kernel.amdgcn")]
+    assert len(sources) == 4 and not any("irr.guard" in source for source in sources)
+
+
 @pytest.mark.skipif(IS_3_5, reason="its loops are longer, as docs/amd-kernels.md says")
 @pytest.mark.parametrize(
     ("arch", "case", "most"),

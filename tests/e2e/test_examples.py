@@ -284,7 +284,9 @@ def test_dsv4_decode(example, dim):
     (error, against_bf16), _ = row(output, "step   149")
     assert error < against_bf16 < 0.06 if dim == 512 else error == against_bf16
     calls = 2 if DEVICE.type == "cuda" else 151
-    assert ops_run() == Counter(sparse_dsv4=calls, write_fp8_pages=2 * calls * (dim == 512))
+    assert ops_run() == Counter(
+        dsv4_indexer=calls, sparse_dsv4=calls, write_fp8_pages=2 * calls * (dim == 512)
+    )
 
 
 def test_deepseek_v4(example):

@@ -1,4 +1,4 @@
-"""The strides of an op's output, which follow the memory order of its queries."""
+"""The strides of an op's tensors. Its output's follow the memory order of its queries."""
 
 from __future__ import annotations
 
@@ -49,3 +49,9 @@ def output_like(q: Tensor, channels: int) -> Tensor:
     """An uninitialised output with q's dtype and order of dimensions in memory."""
     strides = output_strides(q.shape, q.stride(), channels)
     return q.new_empty_strided((*q.shape[:-1], channels), strides)
+
+
+def strides_of(rank: int, *either: Tensor | None) -> tuple[int, ...]:
+    """The strides of the tensor that is given, if any, with zeros for the dimensions it lacks."""
+    strides = next((tensor.stride() for tensor in either if tensor is not None), ())
+    return (0,) * (rank - len(strides)) + strides

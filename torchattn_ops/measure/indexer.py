@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops import reference
+from torchattn_ops.core.arithmetic import cdiv
 from torchattn_ops.core.registry import specs
 from torchattn_ops.core.target import target_of
 from torchattn_ops.ops.indexer.keys import MXFP4_GROUP
@@ -34,7 +35,7 @@ def make_inputs(
     FP8 keys come with FP8 queries, in the GPU's own format if it has one.
     """
     batch, queries, keys, heads = shape
-    pages = batch * -(-keys // PAGE_SIZE)
+    pages = batch * cdiv(keys, PAGE_SIZE)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=dtype)

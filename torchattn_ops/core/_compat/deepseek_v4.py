@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.core._compat.names import find, require
+from torchattn_ops.core._compat.oldest import release_of
 from torchattn_ops.core.errors import ArgumentError
 
 _PACKAGE = "transformers.models.deepseek_v4"
@@ -42,7 +43,7 @@ def classes(role: str) -> list[type]:
 
 def check_release() -> None:
     release = require("transformers", "__version__", to=_PURPOSE)
-    if tuple(map(int, release.split(".")[:2])) < _OLDEST:
+    if release_of(release) < _OLDEST:
         raise ArgumentError(
             f"in transformers {release}, DeepSeek-V4's queries see compressed rows of later "
             "tokens, which torchattn-ops does not reproduce; pip install 'transformers>=5.9'"

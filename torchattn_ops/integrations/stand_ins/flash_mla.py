@@ -33,11 +33,7 @@ __all__ = [
 __torchattn_ops_stand_in__ = True
 
 _FORMATS = {form.dtype: name for name, form in FP8_FORMATS.items()}
-_OFF_IF_FALSE = (
-    "enable_batch_invariant",
-    "indexer_topk",
-    "use_legacy",
-)  # options of FlashMLA's forks
+_OFF_IF_FALSE = ("enable_batch_invariant", "indexer_topk", "use_legacy")  # of FlashMLA's forks
 _BYTES = (torch.uint8, torch.int8)
 _PAGES = (
     "[pages, page_size, 1, bytes] of uint8, int8 or float8_e4m3: 584 bytes for 448 e4m3 and 64 "

@@ -73,9 +73,7 @@ class Row:
     refused: bool = False  # the failure is that a peer has no such call
     rounds_ms: list[float] = field(default_factory=list)
     over_peers: dict[str, float] = field(default_factory=dict)  # our speed, by the peer's name
-    over_unmasked: float | None = (
-        None  # its speed over the same call's without mask, window and cap
-    )
+    over_unmasked: float | None = None  # its speed over the call's without mask, window and cap
     portable: bool = False  # the environment asked for the portable kernels, and Triton served
     backward_backend: str | None = None
     # Of our rows on captured or sharp inputs:

@@ -67,7 +67,7 @@ def _refused(reason: str, case: Case, inputs: Inputs) -> Attend:
     raise Refused(reason)
 
 
-def _is_unasked(choice: str, case: Case, device: torch.device) -> bool:
+def _is_default(choice: str, case: Case, device: torch.device) -> bool:
     """Whether the peer takes part without being named."""
     if choice == "flex":  # everyone has it, and it compiles for seconds at each shape
         return case.op != "sage" and device.type == "cuda"
@@ -79,8 +79,8 @@ def peers(case: Case, device: torch.device, named: Sequence[str] | None) -> Iter
     if case != case.like_sdpa():  # no peer is given a window or a cap
         return
     target = target_of(device)
-    unasked = [x for x in CHOICES if _is_unasked(x, case, device)]
-    for choice in dict.fromkeys(unasked if named is None else named):
+    defaults = [x for x in CHOICES if _is_default(x, case, device)]
+    for choice in dict.fromkeys(defaults if named is None else named):
         found, absent = False, []
         for peer in _PEERS:
             if (peer.choice, peer.op) != (choice, case.op):

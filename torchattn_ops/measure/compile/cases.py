@@ -11,6 +11,7 @@ import torch
 
 from torchattn_ops import ops
 from torchattn_ops.adapters.guards import Options
+from torchattn_ops.core.arithmetic import cdiv
 from torchattn_ops.core.imports import load
 from torchattn_ops.core.target import Target, target_of
 from torchattn_ops.measure.compile.indexer_cases import indexer_cases
@@ -98,7 +99,7 @@ def _sol_blocks(form: str) -> object:
 
 def _block_sparse(precision: str, dim: int, form: str) -> object:
     (q, k, v), side = _qkv(dim, form), 64 if form == "plain" else 128
-    indices = torch.zeros(1, 2, -(-_TOKENS // side), 4, dtype=torch.int32)
+    indices = torch.zeros(1, 2, cdiv(_TOKENS, side), 4, dtype=torch.int32)
     args = q, k, v, indices, indices[..., 0], _key_mask(form)
     options = {"block_size": (side, side), "summaries": form != "plain", "tensor_layout": "NHD"}
     return _attend("block_sparse", args, precision, **options)

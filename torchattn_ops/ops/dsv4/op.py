@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchattn_ops.core.checks import FLOAT_DTYPES, plain
 from torchattn_ops.core.registry import define_op, non_default_options
-from torchattn_ops.core.spec import Dtypes, OpSpec, Splits
+from torchattn_ops.core.spec import Dtypes, OpSpec, Splits, cast_nothing
 from torchattn_ops.ops.dsv4.spec import Dsv4Call, WritePagesCall
 
 
@@ -206,7 +206,7 @@ define_op(
         results=(),
         schema_types={"pages": "Tensor(a!)"},
         splits=lambda name, tensor, layout: {},
-        autocast=lambda args, dtype: [None] * len(args),
+        autocast=cast_nothing,
         attends_over_tokens=False,
     )
 )

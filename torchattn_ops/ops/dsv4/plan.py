@@ -15,7 +15,7 @@ from torchattn_ops.core.cache import built
 from torchattn_ops.core.launch import Launch, assumptions, tiled_launch
 from torchattn_ops.core.limits import limits
 from torchattn_ops.core.plan import Buffer, Plan
-from torchattn_ops.core.strides import output_strides
+from torchattn_ops.core.strides import output_strides, strides_of
 from torchattn_ops.core.target import Target
 from torchattn_ops.core.tuning.store import profile_for
 from torchattn_ops.ops.dsv4.forward import dsv4_kernel
@@ -108,12 +108,6 @@ def _count_splits(call: Dsv4Call, target: Target, tiles: Tiles) -> int:
     return cdiv(iterations, cdiv(iterations, splits))
 
 
-def _strides(rank: int, *either: Tensor | None) -> tuple[int, ...]:
-    """The strides of the tensor that is given, if any, with zeros for the dimensions it lacks."""
-    strides = next((tensor.stride() for tensor in either if tensor is not None), ())
-    return (0,) * (rank - len(strides)) + strides
-
-
 def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
     """Plan a call: the attention kernel and, if the columns are split, the merge."""
     batch, length, heads, dim = shape = tuple(call.q.shape)
@@ -134,11 +128,11 @@ def plan_dsv4(call: Dsv4Call, target: Target, sm90: bool) -> Plan:
         "q_strides": q_strides,
         "window_strides": window_strides,
         "cmp_strides": cmp_strides,
-        "sink_stride": _strides(1, call.attn_sink)[0],
-        "window_slot_strides": _strides(3, call.topk_idxs),
-        "cmp_slot_strides": _strides(3, cmp_slots),
-        "window_count_strides": _strides(2, call.window_counts, call.window_indptr),
-        "cmp_count_strides": _strides(2, call.cmp_counts, call.cmp_indptr),
+        "sink_stride": strides_of(1, call.attn_sink)[0],
+        "window_slot_strides": strides_of(3, call.topk_idxs),
+        "cmp_slot_strides": strides_of(3, cmp_slots),
+        "window_count_strides": strides_of(2, call.window_counts, call.window_indptr),
+        "cmp_count_strides": strides_of(2, call.cmp_counts, call.cmp_indptr),
         "sum_strides": sum_strides,
         "split_stride": dim if splits > 1 else 0,
         "out_strides": out_strides,

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from torchattn_ops.core._compat.tracing import certainly
 from torchattn_ops.core.errors import ArgumentError
+from torchattn_ops.ops.dsv4.pages import FP8_FORMATS
 
-FP8_DTYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
+FP8_DTYPES = {name: form.dtype for name, form in FP8_FORMATS.items()}
 MXFP4_GROUP = 32  # channels that share a scale
 SHUFFLE = 16  # the side of a shuffled tile
 _SCALE_BYTES = 4
@@ -25,9 +26,7 @@ _FORMATS = (
 class Keys(NamedTuple):
     """Views of the caller's keys. Flat keys are one page."""
 
-    values: (
-        Tensor  # [pages, page_size, d], floating or FP8; for MXFP4, uint8 rows with their scales
-    )
+    values: Tensor  # [pages, page_size, d]; for MXFP4, uint8 rows that have their scales too
     scales: Tensor | None  # [pages, page_size]
 
 

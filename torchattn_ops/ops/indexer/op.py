@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.core.registry import define_op, non_default_options
-from torchattn_ops.core.spec import OpSpec, Splits
+from torchattn_ops.core.spec import OpSpec, Splits, cast_nothing
 from torchattn_ops.ops.indexer.spec import IndexerCall
 
 
@@ -112,7 +112,7 @@ _INDEXER = define_op(
         fixed={"columns": None, "fill": False},
         splits=_splits,
         layout_of=_layout,
-        autocast=lambda args, dtype: [None] * len(args),  # a cast would change the choice
+        autocast=cast_nothing,  # a cast would change the choice
         attends_over_tokens=False,
     )
 )

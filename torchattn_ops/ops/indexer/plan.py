@@ -18,6 +18,7 @@ from torchattn_ops.core.launch import Launch, assumptions, tiled_launch
 from torchattn_ops.core.limits import limits
 from torchattn_ops.core.plan import Buffer, Plan
 from torchattn_ops.core.reports import warn_once
+from torchattn_ops.core.strides import strides_of
 from torchattn_ops.core.target import Target
 from torchattn_ops.ops.indexer.keys import FP8_DTYPES
 from torchattn_ops.ops.indexer.load import Form
@@ -103,10 +104,6 @@ def _form(
     return Form(dim, score_channels(dtype, dim), encoding, bool(encoding) and is_aligned, shuffled)
 
 
-def _strides(tensor: Tensor | None) -> tuple[int, ...]:
-    return (0, 0) if tensor is None else tensor.stride()
-
-
 def _within(given: Buffer, whole: Tensor, view: Tensor) -> Buffer:
     """Describe a view of an input as a buffer."""
     offset = view.storage_offset() * view.itemsize - whole.storage_offset() * whole.itemsize
@@ -126,10 +123,10 @@ class _Scoring:
             "q_strides": call.q.stride(),
             "key_strides": (0,) * first + values.stride()[first:],
             "weight_strides": call.weights.stride(),
-            "start_stride": _strides(call.starts)[0],
+            "start_stride": strides_of(1, call.starts)[0],
             "end_stride": call.ends.stride(0),
-            "scale_strides": (0,) * first + _strides(scales)[first:],
-            "table_strides": _strides(table),
+            "scale_strides": (0,) * first + strides_of(2, scales)[first:],
+            "table_strides": strides_of(2, table),
             "score_stride": score_stride,
         }
         q = _form(call.q, call.q.stride(), dim, dtype, shuffled=False)
@@ -199,7 +196,7 @@ def _plan_indices(plan: Plan, call: IndexerCall, target: Target, topk: int) -> N
 
     out = plan.output(torch.int32, (len(call.q), topk))
     scores = plan.scratch(torch.float32, rows * units[0] * ROW_ALIGNMENT)
-    levels: list[list[Buffer | None]] = [[scores, None]]
+    levels: list[list[Buffer | None]] = [[scores._replace(dtype=torch.int32), None]]
     for size in units[1:]:  # the last level keeps nothing, but shares the others' kernel
         levels.append([plan.scratch(torch.int32, rows * size * ROW_ALIGNMENT or 1) for _ in "sc"])
     bounds = [x for x in (call.starts, call.ends) if x is not None]

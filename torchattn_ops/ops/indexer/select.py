@@ -19,11 +19,10 @@ _HIDDEN = tl.constexpr(-0x7F800000)  # the ordinal of -inf
 
 
 @triton.jit
-def _ordinal(scores: tl.tensor) -> tl.tensor:
-    """Map fp32 to int32 in the same order. The two zeros are equal, and a NaN is the highest."""
-    bits = scores.to(tl.int32, bitcast=True)
-    size = bits & 0x7FFFFFFF
-    return tl.where(size > 0x7F800000, 0x7F800001, tl.where(bits < 0, -size, size))
+def _ordinal(bits: tl.tensor) -> tl.tensor:
+    """Map fp32's bits to int32 in the same order. The zeros are equal, and a NaN is the highest."""
+    size, sign = bits & 0x7FFFFFFF, bits >> 31  # a `where` on the sign aborts Triton 3.9 on gfx942
+    return tl.where(size > 0x7F800000, 0x7F800001, (size ^ sign) - sign)
 
 
 @triton.jit
@@ -67,8 +66,8 @@ def indexer_select_kernel(
 ) -> None:
     """Run one level of the selection. Grid: `chunks` programs for each query from `first_query` on.
 
-    - scores: [queries, row_units * ROW_ALIGNMENT]. At level 0 they are fp32, and columns is None.
-      Later, they and columns are what the level before kept.
+    - scores: int32 [queries, row_units * ROW_ALIGNMENT]. At level 0 they are fp32's bits, and
+      columns is None. Later, they and columns are what the level before kept.
     - kept_scores (as ordinals), kept_columns: int32 [queries, kept_units * ROW_ALIGNMENT].
     - out: int32 [m, topk]. A query whose live candidates fit one chunk goes there, and takes no
       part in later levels, so the work follows the range and not the width.

@@ -18,7 +18,7 @@ from torchattn_ops.core.checks import MAX_TOKENS
 from torchattn_ops.core.launch import Launch, assumptions, tiled_launch
 from torchattn_ops.core.limits import limits
 from torchattn_ops.core.plan import Buffer, Plan
-from torchattn_ops.core.strides import output_strides
+from torchattn_ops.core.strides import output_strides, strides_of
 from torchattn_ops.core.target import Target
 from torchattn_ops.ops.paged.append import append_kernel
 from torchattn_ops.ops.paged.forward import Shape, paged_kernel
@@ -81,10 +81,6 @@ def _count_splits(
     return least, max(least, min(cdiv(capacity, limits.split_keys), 16, most))
 
 
-def _strides(tensor: Tensor | None) -> tuple[int, ...]:
-    return (0, 0) if tensor is None else tensor.stride()
-
-
 def _named(call: CacheCall, plan: Plan) -> dict[str, Buffer | None]:
     names = (_PARAMETERS.get(name, name) for name in call.named_tensors())
     return _OPTIONAL | dict(zip(names, plan.inputs, strict=True))
@@ -94,7 +90,7 @@ def _paging(call: CacheCall, cache: Tensor) -> tuple[dict[str, Any], dict[str, i
     """Return the strides and the sizes with which a kernel finds a sequence's keys."""
     strides = {
         "length_stride": call.cache_lengths.stride(0),
-        "table_strides": _strides(call.block_table),
+        "table_strides": strides_of(2, call.block_table),
     }
     (pages, page_size), capacity = cache.shape[:2], call.capacity(cache)
     sizes = {"pages": min(pages, 2**31 - 1), "page_size": page_size, "capacity": capacity}
@@ -173,8 +169,8 @@ def plan_paged(call: PagedCall, target: Target) -> Plan:
         "q_strides": (0, *call.q.stride())[-4:],
         "k_strides": call.k_cache.stride(),
         "v_strides": call.v_cache.stride(),
-        "sink_stride": _strides(call.attn_sink)[0],
-        "start_stride": _strides(call.cache_starts)[0],
+        "sink_stride": strides_of(1, call.attn_sink)[0],
+        "start_stride": strides_of(1, call.cache_starts)[0],
         "sum_strides": sum_strides,
         "split_stride": dim if splits > 1 else 0,
         "out_strides": out_strides,
