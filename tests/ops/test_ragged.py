@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_close, dsv4_inputs, randn
+from support import DEVICE, assert_close, dsv4_inputs, needs_gpu, randn
 from support.rows import packed, ragged, varied_rows
 
 import torchattn_ops
@@ -12,9 +12,9 @@ from torchattn_ops.testing import override_limits
 LENGTHS = [70, 0, 1, 64, 0, 131], [3, 0, 0, 65, 150, 32]  # in the window, and in cmp_pool
 
 
-def both_ragged(d, h=3):
+def both_ragged(d):
     """The arguments, by name, of a call with 2 x 3 queries."""
-    q, window, cmp, sink, *_ = dsv4_inputs(b=2, m=3, h=h, d=d)
+    q, window, cmp, sink, *_ = dsv4_inputs(b=2, m=3, h=3, d=d)
     given = {"q": q, "window_pool": window, "cmp_pool": cmp, "attn_sink": sink}
     given["topk_idxs"], given["window_indptr"] = ragged(LENGTHS[0])
     given["cmp_idxs"], given["cmp_indptr"] = ragged(LENGTHS[1], torch.int64)
@@ -93,6 +93,17 @@ def test_one_long_list_in_several_slices(monkeypatch):
     given["q"] *= 8
     out = torchattn_ops.sparse_dsv4(**given, backend="torch")
     assert_close(out, reference.sparse_dsv4(**given))
+
+
+@needs_gpu
+def test_the_torch_backend_gives_the_same_bits_in_a_graph():
+    given = both_ragged(512) | {"backend": "torch"}
+    expected = torchattn_ops.sparse_dsv4(**given)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = torchattn_ops.sparse_dsv4(**given)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(out, expected)
 
 
 def test_opcheck():

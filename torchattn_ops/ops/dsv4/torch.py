@@ -104,7 +104,10 @@ def _attend_ragged(call: Dsv4Call, of: _List, indptr: Tensor) -> _Softmax:
         old, new = (before - peak[query]).exp_(), (part.peak - peak[query]).exp_()
         for total, term in ((row_sum, part.row_sum), (sums, part.sums)):
             total[query] *= old
-            total.index_add_(0, query, term * new)
+            if q.is_cpu:  # on each device, only this one of the two adds in a fixed order
+                total.index_add_(0, query, term * new)
+            else:
+                total.index_put_((query,), term * new, accumulate=True)
     return result
 
 
