@@ -20,7 +20,7 @@ DTYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 @pytest.fixture
 def flash_mla(monkeypatch):
     """The stand-in, as it is where FlashMLA is not installed."""
-    monkeypatch.setattr(packages, "_find_real", lambda name: None)
+    monkeypatch.setattr(packages, "find_real", lambda name: None)
     with install_stand_ins():
         yield importlib.import_module("flash_mla")
 

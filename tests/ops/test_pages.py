@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import DEVICE, dsv4_inputs, fp8_pages, randn
 from support.inputs import varied
-from support.op_checks import Step, all_rows, decode
+from support.op_checks import Step, decode
+from support.rows import unpacked
 
 import torchattn_ops
 from torchattn_ops import ArgumentError, reference
@@ -25,9 +26,9 @@ def test_the_reference_reads_a_page_that_is_spelt_out():
     page[576 + 448 + 3] = 0x40  # the high byte of channel 449: 2.0
     expected = torch.zeros(2, 512, dtype=torch.float64, device=DEVICE)
     expected[1, 65], expected[1, 449] = -12, 2
-    assert torch.equal(all_rows(page.view(1, 2, 584)), expected)
+    assert torch.equal(unpacked(page.view(1, 2, 584)), expected)
     expected[1, 65] = -6
-    assert torch.equal(all_rows(page.view(1, 2, 584), "fnuz"), expected)
+    assert torch.equal(unpacked(page.view(1, 2, 584), "fnuz"), expected)
 
 
 @pytest.mark.parametrize("fp8_format", [*FP8_FORMATS, "fnuz,ocp"])
@@ -86,7 +87,7 @@ def test_every_byte_and_scale_is_read_exactly(backend, fp8_format):
     q, slots = randn(len(scales), 1, 2, 512) * 0, torch.arange(len(scales), device=DEVICE)
     args = q, pages, pages, None, slots.view(-1, 1, 1), 1
     out = backend("sparse_dsv4", *args, fp8_format=fp8_format)
-    assert torch.equal(out[:, 0, 1].double(), all_rows(pages, fp8_format))
+    assert torch.equal(out[:, 0, 1].double(), unpacked(pages, fp8_format))
     for at, byte in enumerate(nan):
         pages[at, 0, 70 + at] = byte
     out = backend("sparse_dsv4", *args, fp8_format=fp8_format)
@@ -124,7 +125,7 @@ def test_the_writer_rounds_to_nearest_under_the_least_scale(backend, fp8_format,
     rows = rows.to(dtype)
     pages = torch.zeros(2, 3, 584, dtype=torch.uint8, device=DEVICE)
     backend("write_fp8_pages", pages, rows, torch.arange(6, device=DEVICE), fp8_format=fp8_format)
-    read = all_rows(pages, fp8_format)
+    read = unpacked(pages, fp8_format)
     assert torch.equal(read[:, :448], reference.fp8_rows(rows, fp8_format)[:, :448])
     assert (read[:, 448:] - rows[:, 448:].double()).abs().le(rows[:, 448:].abs() / 256).all()
     assert relative_error(read[0], rows[0]) < 0.03
@@ -135,7 +136,7 @@ def test_the_writer_keeps_a_bad_value_to_itself(backend, fp8_format):
     rows, pages = randn(1, 512), torch.zeros(1, 1, 584, dtype=torch.uint8, device=DEVICE)
     rows[0, [3, 70, 140, 500]] = rows.new_tensor([math.nan, math.inf, -math.inf, math.nan])
     backend("write_fp8_pages", pages, rows, pages.new_zeros(1).int(), fp8_format=fp8_format)
-    read = all_rows(pages, fp8_format)
+    read = unpacked(pages, fp8_format)
     assert torch.equal(read.isnan(), ~rows.isfinite())
     assert relative_error(read.nan_to_num(0), rows.nan_to_num(0, 0, 0)) < 0.03
 

@@ -1,5 +1,5 @@
 /* A libamdhip64.so with one gfx1201 that runs nothing. It hands each code object and each launch
-   to tests/hip_launches.py. Build it with the HIP headers of the Triton that will load it. */
+   to hip_launches.py. Build it with the HIP headers of the Triton that will load it. */
 #define __HIP_PLATFORM_AMD__
 #include <hip/hip_runtime_api.h>
 #include <string.h>

@@ -7,8 +7,8 @@ import torch
 import torchattn_ops
 from support import DEVICE, assert_close, dsv4_inputs, fp8_pages, qkv, randn
 from support.inputs import varied
+from support.rows import unpacked
 from torchattn_ops import reference
-from torchattn_ops.reference import pool_rows
 
 ON_GPU = DEVICE.type == "cuda"
 LENGTH = 1111 if ON_GPU else 200
@@ -28,10 +28,6 @@ def check_every_op(backend, precision, masks_sol=True):
     if precision == "full":
         for b in (1, 400 if ON_GPU else 5):
             backend.check("sparse_dsv4", *dsv4_inputs(b=b, h=64, d=512))
-
-
-def all_rows(pages, fp8_format="ocp"):
-    return pool_rows(pages, torch.arange(pages.numel() // 584, device=DEVICE), fp8_format)
 
 
 class Step(torch.nn.Module):
@@ -58,4 +54,4 @@ def decode(prepare):
         out, stored = step(q, pages, row, position), fp8_pages(rows, page_size=2)
         slots = torch.arange(at + 1, device=DEVICE).expand(3, 1, -1)
         assert_close(out, reference.sparse_dsv4(q, stored, stored, None, slots, 0))
-    assert torch.equal(all_rows(pages)[:3], all_rows(stored)[:3])
+    assert torch.equal(unpacked(pages)[:3], unpacked(stored)[:3])

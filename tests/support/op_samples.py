@@ -6,8 +6,14 @@ from support import DEVICE, bounds, dsv4_inputs, fp8_pages, randn
 from support.indexer import fp8_key_pages, indexer_inputs, page_table
 
 TRAINABLE = ["sage", "sage_with_lse", "sage_varlen", "sol", "block_sparse", "sage_varlen_with_lse"]
-OPS = ["sage", "sage_with_lse", "sage_varlen", "sol", "sparse_dsv4", "block_sparse", "sol_blocks"]
-OPS += [
+OPS = [
+    "sage",
+    "sage_with_lse",
+    "sage_varlen",
+    "sol",
+    "sparse_dsv4",
+    "block_sparse",
+    "sol_blocks",
     "sparse_dsv4_with_lse",
     "sage_varlen_with_lse",
     "paged_attention",

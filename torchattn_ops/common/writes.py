@@ -1,4 +1,4 @@
-"""Write only some rows to a cache in torch, with no wait for the device."""
+"""Write to some rows of a tensor in torch, with no wait for the device."""
 
 from __future__ import annotations
 
@@ -13,3 +13,11 @@ def live_sources(live: Tensor) -> Tensor:
     live, the caller must rewrite some place with what it already holds.
     """
     return torch.where(live, torch.arange(len(live), device=live.device), live.int().argmax())
+
+
+def add_to_rows(total: Tensor, rows: Tensor, terms: Tensor) -> None:
+    """Add each term to its row of `total`. Terms that share a row are added in a fixed order."""
+    if total.is_cpu:  # each of the two is deterministic only on its device
+        total.index_add_(0, rows, terms)
+    else:
+        total.index_put_((rows,), terms, accumulate=True)

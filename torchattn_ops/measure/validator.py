@@ -108,7 +108,7 @@ def _listed_rows(
     v: Tensor,
     rows: Tensor,
 ) -> Tensor:
-    """Likewise `reference.block_sparse`. `lists` has each query block's key blocks, or -1."""
+    """`_dense_rows` for `reference.block_sparse`. `lists` has each query block's key blocks."""
     assert case.sparsity
     side = case.sparsity.block_size
     visible = rows.new_ones(len(k), dtype=torch.bool) if mask is None else mask.flatten()

@@ -143,7 +143,7 @@ def _visit_means(
     FMT: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> _State:
-    """Loop over the summaries. Centring K's means has `taken` so much from each row's scores."""
+    """Loop over the summaries. `taken` is what centring K's means took from each row's scores."""
     columns, channels = tl.arange(0, BLOCK_N), tl.arange(0, FMT.block_d)
     for_centre = tl.zeros_like(state.row_sum)
     for first in tl.range(0, blocks, BLOCK_N, num_stages=1, disable_licm=FMT.rdna):

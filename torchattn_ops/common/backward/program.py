@@ -31,7 +31,7 @@ class Form(NamedTuple):
     block_dv: int
     use_int64: bool
     rdna: bool
-    negative: bool  # the scale is
+    negative: bool  # the softmax scale is negative
     additive: bool  # there is a mask of floats; scores are then logits in log2 units
     key_mask: bool  # all queries share the mask's one row
     chunk: int  # unless 0, each iteration loads the held operands anew, so many channels at a time
@@ -56,7 +56,7 @@ def scaling_of(scale: tl.tensor, softcap: tl.tensor, FMT: tl.constexpr) -> Scali
 
 
 class Statistics(NamedTuple):
-    """Where a head's queries have theirs. A weight is `exp2((score - row_max) * slope - log_sum)`.
+    """One head's softmax statistics. A weight is `exp2((score - row_max) * slope - log_sum)`.
 
     One LSE would not do: a huge maximum, as under a mask of `finfo.min` throughout, would absorb
     the sum. The two share an int64, because each load in the loop costs Hopper a few per cent.
@@ -229,7 +229,8 @@ def first_at(
 ) -> tl.tensor:
     """Return the first token that an iteration visits. `row_ptr` is a list's row, or None.
 
-    A list's partial blocks are at the end of its row if FROM_BACK; else the ragged one is the only.
+    With FROM_BACK, a list's partial blocks are at the end of its row. Without, the only partial
+    block is the ragged last one.
     """
     offset = tl.cast(offset, tl.int32)  # the interpreter's loops give Python's ints
     if row_ptr is None:

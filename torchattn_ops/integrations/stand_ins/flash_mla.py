@@ -73,7 +73,7 @@ def _has_fnuz(device: torch.device) -> bool:
 def _hides_a_package(stand_in: ModuleType | None) -> bool:
     from torchattn_ops.integrations.stand_ins import packages  # which imports this module
 
-    return packages._find_real("flash_mla") is not None
+    return packages.find_real("flash_mla") is not None
 
 
 @run_while_tracing

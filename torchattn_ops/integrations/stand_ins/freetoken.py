@@ -62,6 +62,7 @@ class Unscored(NamedTuple):
     columns: int
 
     def view(self, *shape: int) -> Unscored:
+        """V4 reshapes its scores in decode. These inputs already have that shape."""
         return self
 
     def run(self, op: Callable[..., Tensor], ends: Tensor, **options: Any) -> Tensor:

@@ -51,7 +51,7 @@ def write(root: Path, row: StandIn) -> None:
         folder = root.joinpath(*name.split("."))
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "__init__.py").write_text(_SOURCE)
-    if row.distributions and row.if_installed == "patched" and _find_real(row.name):
+    if row.distributions and row.if_installed == "patched" and find_real(row.name):
         return
     for name in row.distributions:
         metadata = root / f"{name.replace('-', '_')}-{row.version}.dist-info"
@@ -94,7 +94,7 @@ def _holds_stand_ins(folder: str) -> bool:
     return os.path.basename(folder).startswith(FOLDER_PREFIX)
 
 
-def _find_real(name: str) -> ModuleSpec | None:
+def find_real(name: str) -> ModuleSpec | None:
     """Find the package that would be imported without the stand-in."""
     path = [entry for entry in sys.path if not _holds_stand_ins(str(entry))]
     for finder in sys.meta_path:
@@ -108,7 +108,7 @@ def _find_real(name: str) -> ModuleSpec | None:
 
 def _load_real(row: StandIn) -> bool:
     """Import and patch the real package in the stand-in's place, and return whether that worked."""
-    spec = _find_real(row.name)
+    spec = find_real(row.name)
     if spec is None or spec.loader is None:
         return False
     stand_in = sys.modules[row.name]

@@ -51,8 +51,8 @@ def _by_thread(by_head: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
 def _sum_lanes(by_thread: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
     """Sum over each head's lanes.
 
-    It uses three axes, because on two Triton 3.6 tries WMMA's layout, and aborts if one is under
-    16.
+    It uses three axes. Given two, Triton 3.6 tries WMMA's layout, and aborts if an axis is shorter
+    than 16.
     """
     return tl.sum(by_thread.reshape(1, by_thread.numel // lanes, lanes), 2).ravel()
 

@@ -124,7 +124,8 @@ def _clamp(given: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
 def _span(slots: SlotList, work: WorkTile, RAGGED: tl.constexpr) -> tl.tuple:
     """Return the query's first column, and its number of live ones.
 
-    A negative count also cuts the list before this one.
+    If both pools share one tensor of slots, the count may be negative: `live_columns` then drops
+    that many of the window's last columns.
     """
     start, count = slots.first, slots.width
     if RAGGED:

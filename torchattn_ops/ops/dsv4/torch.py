@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.chunks import grid_slices, slices
+from torchattn_ops.common.writes import add_to_rows
 from torchattn_ops.core.spec import Result
 from torchattn_ops.ops.dsv4.pages import is_fp8, slot_count
 from torchattn_ops.ops.dsv4.spec import Dsv4Call
@@ -104,10 +105,7 @@ def _attend_ragged(call: Dsv4Call, of: _List, indptr: Tensor) -> _Softmax:
         old, new = (before - peak[query]).exp_(), (part.peak - peak[query]).exp_()
         for total, term in ((row_sum, part.row_sum), (sums, part.sums)):
             total[query] *= old
-            if q.is_cpu:  # on each device, only this one of the two adds in a fixed order
-                total.index_add_(0, query, term * new)
-            else:
-                total.index_put_((query,), term * new, accumulate=True)
+            add_to_rows(total, query, term * new)
     return result
 
 

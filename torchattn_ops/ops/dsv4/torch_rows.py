@@ -38,7 +38,7 @@ def _power_of_two(byte: Tensor) -> Tensor:
     return (byte.int() << 23).clamp_(min=1 << 22).view(torch.float32)
 
 
-def _from_e2m1(pairs: Tensor) -> Tensor:
+def from_e2m1(pairs: Tensor) -> Tensor:
     """Decode each half of a byte as the middle bits of an fp16, which is the value times 2^-14."""
     codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).short()
     return ((codes & 7) << 9 | (codes & 8) << 12).view(torch.half).float() * 2.0**14
@@ -51,7 +51,7 @@ def read_rows(pages: Tensor, slots: Tensor, fp8_format: str, interleaved: bool =
     at = slots // parts[0].shape[1], slots % parts[0].shape[1]
     values, scales = (part[at].contiguous() for part in parts)
     end, scales = form.channels * form.bits // 8, scales[..., : form.channels // form.group, None]
-    small = values[..., :end].view(e4m3).float() if form.bits == 8 else _from_e2m1(values)
+    small = values[..., :end].view(e4m3).float() if form.bits == 8 else from_e2m1(values)
     scales = _power_of_two(scales) if form.scale == "e8m0" else scales.view(e4m3).float()
     scaled = (small.unflatten(-1, (-1, form.group)) * scales).flatten(-2)
     if form.channels == DIM:

@@ -57,7 +57,7 @@ class _SelectVariant(NamedTuple):
 
     target: Target
     chunk: Chunk
-    is_first_level: bool
+    is_first_level: bool  # then its `columns_ptr` is None
     assumptions: Hashable
 
 
@@ -182,10 +182,8 @@ def _plan_scores(plan: Plan, call: IndexerCall, target: Target) -> None:
 
 
 def _plan_indices(plan: Plan, call: IndexerCall, target: Target, topk: int) -> None:
-    chunk, widths = (
-        select_chunk(target, topk, call.width()),
-        [call.width()],
-    )  # the candidates of each level
+    chunk = select_chunk(target, topk, call.width())
+    widths = [call.width()]  # the candidates of each level
     while widths[-1] > chunk.size:
         widths.append(cdiv(widths[-1], chunk.size) * topk)
     units = [cdiv(width, ROW_ALIGNMENT) for width in (*widths, 0)]
@@ -198,7 +196,8 @@ def _plan_indices(plan: Plan, call: IndexerCall, target: Target, topk: int) -> N
     scores = plan.scratch(torch.float32, rows * units[0] * ROW_ALIGNMENT)
     levels: list[list[Buffer | None]] = [[scores._replace(dtype=torch.int32), None]]
     for size in units[1:]:  # the last level keeps nothing, but shares the others' kernel
-        levels.append([plan.scratch(torch.int32, rows * size * ROW_ALIGNMENT or 1) for _ in "sc"])
+        kept = rows * size * ROW_ALIGNMENT or 1
+        levels.append([plan.scratch(torch.int32, kept) for _ in ("scores", "columns")])
     bounds = [x for x in (call.starts, call.ends) if x is not None]
     assumed = assumptions(bounds, [x.stride(0) for x in bounds])
     for tiles in parts:

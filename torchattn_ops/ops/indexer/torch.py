@@ -8,17 +8,15 @@ import torch
 from torch import Tensor
 
 from torchattn_ops.common.chunks import slices
+from torchattn_ops.ops.dsv4.torch_rows import from_e2m1
 from torchattn_ops.ops.indexer.keys import MXFP4_GROUP, SHUFFLE
 from torchattn_ops.ops.indexer.spec import IndexerCall
 
 
 def _decode_mxfp4(rows: Tensor, dim: int) -> Tensor:
-    pairs, scales = rows[:, : dim // 2].int(), rows[:, dim // 2 :]
-    codes = torch.stack([pairs & 15, pairs >> 4], 2).view(len(rows), -1, MXFP4_GROUP)
-    exponent, mantissa = codes >> 1 & 3, codes & 1
-    halves = torch.where(exponent == 0, mantissa, (2 + mantissa) << exponent >> 1)
-    values = torch.where(codes >= 8, -halves, halves) / 2
-    return (values * scales.contiguous().view(torch.float8_e8m0fnu).float()[..., None]).flatten(1)
+    values = from_e2m1(rows[:, : dim // 2]).unflatten(1, (-1, MXFP4_GROUP))
+    scales = rows[:, dim // 2 :].contiguous().view(torch.float8_e8m0fnu).float()
+    return (values * scales[..., None]).flatten(1)
 
 
 def sequence_keys(call: IndexerCall, sequence: int) -> tuple[Tensor, Tensor, Tensor]:

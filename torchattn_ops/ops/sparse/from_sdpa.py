@@ -19,7 +19,7 @@ NO_KEY_MASK = "an attn_mask that is not over keys alone"
 
 
 def has_enough_queries(queries: int, keys: int) -> Any:
-    """Whether Sol suits the lengths. Under a block of queries on a cache loses much for no gain."""
+    """Whether Sol suits the lengths. In decoding it loses much accuracy, and gains no time."""
     return (queries == keys) | (queries >= SOL_BLOCK)
 
 

@@ -166,7 +166,7 @@ def block_sparse(
         q, k, v: as for `sage`.
         block_indices: int32 or int64 [B or 1, H or 1, query blocks, n], in any order. An index out
             of range is skipped. `sol_blocks` and `to_block_indices` make them.
-        block_counts: [B or 1, H or 1, query blocks]: how many of a row count. None means all n.
+        block_counts: [B or 1, H or 1, query blocks]: the length of each row. None means all n.
         attn_mask: over keys alone, as for `sol`.
         block_size: the queries and the keys in a block; each is 64 or 128.
         summaries: each unlisted block counts as one key, its mean, as in `sol`.

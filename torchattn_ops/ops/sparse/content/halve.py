@@ -276,7 +276,7 @@ def direction_kernel(
     tl.store(projections_ptr + FEATURES, (projection.offset * scale - _MIDDLE + low) * zoom - 1)
 
 
-@kernel(triton.jit)  # with `pdl`, this took up to twice as long
+@kernel(triton.jit)  # `pdl` would make it up to twice as slow
 def bin_kernel(
     features_ptr: tl.tensor,
     order_ptr: tl.tensor,

@@ -74,7 +74,7 @@ def record(
     kinds, width = kinds_of(key_blocks, columns), list_width(tl.cdiv(key_blocks.keys, BLOCK))
     if row.summary_bias is not None:
         logs = summary_logs(key_blocks, columns)
-        if key_blocks.kinds_ptr is not None:  # such a mask would absorb a summary's length too
+        if key_blocks.kinds_ptr is not None:  # an ABSORBING mask would absorb a summary's length
             exact |= logs < _ABSORBED
         bias = tl.where(exact, NEG_INF, logs)
         tl.store(row.summary_bias + columns, bias, columns < width)

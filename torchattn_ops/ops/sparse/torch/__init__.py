@@ -50,7 +50,7 @@ def _scores_of_means(
     """Return the scores less their row's mean, and the "diag" estimate of their variance."""
     k_means = k_means.repeat_interleave(q_means.shape[1] // k_means.shape[1], 1).mT
     k_means = k_means - _mean(k_means, filled)
-    q_means = q_means * (call.scale * math.log2(math.e))
+    q_means = q_means * (call.scale * _LOG2E)
     return q_means @ k_means, q_means.square() @ _mean(k_means.square(), filled)
 
 

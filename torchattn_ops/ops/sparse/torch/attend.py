@@ -182,7 +182,7 @@ def gathers(tokens: Tokens, exact_in: Exact, summaries: Summaries | None) -> Ite
         exact = exact_in(rows).flatten(0, 2)
         at = (every_head * q_blocks + torch.arange(rows.start, rows.stop, device=device)).flatten()
         table = at // (q_blocks * heads // tokens.k.shape[1])
-        if summary_bias is not None:  # such a mask would absorb a summary's length too
+        if summary_bias is not None:  # an ABSORBING mask would absorb a summary's length
             exact = exact | (summary_bias[table].nan_to_num(neginf=0.0) < masks.ABSORBING / 2)
         for part, width in _by_width(exact, SOL_BLOCK * max(dim, SOL_BLOCK), mean_tiles):
             chosen, bias = _tiles_and_bias(exact[part], width, table[part], key_bias, summary_bias)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchattn_ops.common.backward.torch import softmax_backward
 from torchattn_ops.common.qkv import SOL_BLOCK, count_blocks
+from torchattn_ops.common.writes import add_to_rows
 from torchattn_ops.ops.sparse.blocks import key_shares
 from torchattn_ops.ops.sparse.torch.attend import (
     Exact,
@@ -20,12 +21,8 @@ from torchattn_ops.ops.sparse.torch.attend import (
 
 
 def _add_to_tiles(table: Tensor, tiles: Tensor, grads: Tensor) -> None:
-    """The transpose of `gathered`. Each device has one way to add in a fixed order."""
-    grads = grads.view(-1, *table.shape[1:])
-    if table.is_cpu:
-        table.index_add_(0, tiles.flatten(), grads)
-    else:
-        table.index_put_((tiles.flatten(),), grads, accumulate=True)
+    """The transpose of `gathered`."""
+    add_to_rows(table, tiles.flatten(), grads.view(-1, *table.shape[1:]))
 
 
 def attend_backward(

@@ -126,10 +126,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Any, scale: float |
     q, k, v = _with_one_head_dim(query, key, value)
     if isinstance(bias, (BlockDiagonalMask, BlockDiagonalPaddedKeysMask)):
         return _attend_packed(q, k, v, bias, scale)
-    mask, pattern = (
-        _as_mask(bias, query),
-        bias if isinstance(bias, AttentionBias) else AttentionBias,
-    )
+    mask = _as_mask(bias, query)
+    pattern = bias if isinstance(bias, AttentionBias) else AttentionBias
     seen: dict[str, Any] = {"is_causal": pattern.is_causal, "window": pattern.window}
     precision = precision_for(q, k, v, mask, **seen)
     seen.update(align=pattern.align, scale=scale, precision=precision)

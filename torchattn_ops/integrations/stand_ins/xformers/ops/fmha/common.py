@@ -1,4 +1,4 @@
-"""The values of `op=`. There they choose among kernels of one function, so here they are alike."""
+"""The values of `op=`. In xformers they only choose a kernel, so here they have no effect."""
 
 from __future__ import annotations
 
