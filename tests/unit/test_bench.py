@@ -417,7 +417,8 @@ def test_the_documented_cases_are_recorded_under_the_names_that_the_tables_read(
     assert [make_tables(*x, "--root", root) for x in (["--check"], [], ["--check"])] == [1, 0, 0]
     page = (root / "docs" / "performance.md").read_text(encoding="utf-8")
     assert page.count(" 777") == len(cases) + 1  # Sage's table has both figures
-    [line] = [x for x in page.splitlines() if x.startswith("| 128,1 |")]
+    table = page.partition("<!--dsv4-->")[2].partition("<!--end-->")[0]
+    [line] = [x for x in table.splitlines() if x.startswith("| 128,1 |")]
     flash_mla = next(x for x in before["rows"] if "our_speed" in x and "128,1," in x["case"])
     assert f"| 777000 | {flash_mla['our_speed']['ours']:g}" in line  # of FlashMLA's own run
 
