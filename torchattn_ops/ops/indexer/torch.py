@@ -28,7 +28,9 @@ def sequence_keys(call: IndexerCall, sequence: int) -> tuple[Tensor, Tensor, Ten
         pages = call.block_table[sequence]
         exists = ((pages >= 0) & (pages < count)).repeat_interleave(size)[:width]
         pages = pages.clamp(0, count - 1)
-        values, scales = values[pages], None if scales is None else scales[pages]
+        # torch 2.9 cannot index FP8 on a CPU.
+        plain = values.view(torch.uint8) if values.itemsize == 1 else values
+        values, scales = plain[pages].view(values.dtype), None if scales is None else scales[pages]
     if call.shuffled:
         values = values.reshape(-1, dim // SHUFFLE, SHUFFLE, SHUFFLE).transpose(1, 2)
     rows = values.reshape(-1, row)[:width]
