@@ -74,6 +74,7 @@ def _scaled(values: tl.tensor, factors: tl.tensor) -> tl.tensor:
 def _load_mxfp4(
     start: tl.tensor, stride: tl.tensor, wanted: tl.tensor, first: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
+    """Load and dequantise MXFP4 rows, as fp32 [rows, block_d]."""
     group = (first + 8 * tl.arange(0, FORM.block_d // 8)[None, :]) // _MXFP4_GROUP  # of each word
     exists = wanted & (group < FORM.dim // _MXFP4_GROUP)
     if FORM.in_words:  # one word has the scales of 128 channels
@@ -92,7 +93,10 @@ def _load_mxfp4(
 def _load_e4m3(
     start: tl.tensor, stride: tl.tensor, wanted: tl.tensor, first: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
-    """A NaN spreads to its word, which makes no difference to a dot."""
+    """Load and decode e4m3 rows, as fp16 [rows, block_d].
+
+    A NaN spreads to the other values of its word, which makes no difference to a dot.
+    """
     words = _load_words(start, stride, wanted, first, 1, FORM)
     has_nan = e4m3_nan_bits(words, tl.constexpr(FORM.encoding)) & 0x80808080 != 0
     factors = tl.where(has_nan, float("nan"), 256.0 if FORM.encoding == "ocp" else 128.0)

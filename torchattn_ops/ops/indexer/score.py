@@ -31,7 +31,7 @@ class Strides(NamedTuple):
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """fp32 takes multiply-adds: splitting it for the matrix units would cost more, and spill."""
+    """Return `acc + a @ b`, in fp32 by multiply-adds: `dot` would split it, and spill."""
     return tl.dot(a, b, acc, input_precision="ieee") if a.dtype == tl.float32 else dot(a, b, acc)
 
 
